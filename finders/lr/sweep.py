@@ -18,7 +18,7 @@ _BRIEF_FEWEST = 20
 # The smoothing spans a tenth of the sweep, under a decade of rates, so that the curve lags by little at any length.
 _SMOOTHING_SHARE = 0.1
 # Fewer losses than this say too little about the noise between batches to tell a rise from it.
-_CALM_STEPS = 5
+_CALM_STEPS = 8
 
 
 def sweep(train: Train, plan: Plan, *, brief: bool, around: Verdict | None = None) -> Sweep:
@@ -46,6 +46,8 @@ def _length(plan: Plan, brief: bool) -> int:
 
 def _range(plan: Plan, around: Verdict | None) -> tuple[float, float]:
     low, high = (around.usable[0] / _MARGIN, around.usable[1] * _MARGIN) if around else _RANGE
+    if plan.mode == "linear":
+        high /= 10  # even spacing spends nine steps in ten on the top decade, where the loss has long diverged
     # A single given bound may lie beyond the other's default.
     if plan.min_lr is not None:
         low, high = plan.min_lr, max(high, plan.min_lr * _MARGIN)
@@ -78,7 +80,7 @@ def _diverged(threshold: float | None, safe: int) -> Stop:
         if len(before) < _CALM_STEPS:
             return False
         start = statistics.median(before[:_CALM_STEPS])
-        noise = statistics.median(abs(b - a) for a, b in pairwise(before))
+        noise = statistics.fmean(abs(b - a) for a, b in pairwise(before))
         unit = max(start - min(before), noise, ROUNDING * abs(start))
         return min(recent) > min(before) + threshold * unit and min(recent) > max(before[:_CALM_STEPS])
 

@@ -23,6 +23,7 @@ _TRIAL_SHARE = 0.6  # of num_training: momentum needs some tens of steps to show
 _FEWEST_LOSSES = 4  # the first precedes any update, and an error estimate needs two in the scored half
 _MOST_TRIALS = 8  # over two decades, which is further than a scout is ever wrong by
 _SIGMAS = 3.0  # more than the usual two, as the best of several trials is tested and their steps are correlated
+_NEGLIGIBLE = 0.02  # of the noise between batches: pairing can resolve less, but that is the luck of these batches
 _USABLE = 0.1  # rates within this share of the best gain are too close for a short trial to rank
 _TIED = 0.03  # a fall this small may be the flat of a dead network, with better rates below it
 # Short runs favour high rates (Wu et al., 2018). Measured: a run 25 times as long as a trial wants 0.45 of its rate.
@@ -48,7 +49,8 @@ def settle(train: Train, plan: Plan) -> Verdict:
     if not any(outcome.effect for outcome in scouts.outcomes.values()):
         raise NoAnswer(_unresponsive(scouts))
     trials = _Round(train, plan, untrained, long, scouts.unit)
-    _climb(trials, scouts.best if scouts.learned else scouts.harmless)
+    # Some models learn nothing in a scout's few steps. Their best rate is near the highest that they tolerate.
+    _climb(trials, scouts.best if scouts.learned else scouts.harmless(slack=scouts.noise / 2))
     return _verdict(scouts, trials)
 
 
@@ -94,10 +96,10 @@ class _Round:
     def learned(self) -> bool:
         return any(outcome.gain > _SIGMAS * outcome.error for outcome in self.outcomes.values())
 
-    @property
-    def harmless(self) -> int:
+    def harmless(self, slack: float = 0.0) -> int:
         """The highest rung that left the loss no worse, or else the lowest tried."""
-        return max((rung for rung, o in self.outcomes.items() if o.gain >= -o.error), default=min(self.outcomes))
+        rungs = [rung for rung, outcome in self.outcomes.items() if outcome.gain >= -max(slack, outcome.error)]
+        return max(rungs, default=min(self.outcomes))
 
     @property
     def noise(self) -> float:
@@ -145,17 +147,20 @@ class _Round:
             return _Outcome(diverged, finite=False)
         pairs = [pair for pair in pairs if math.isfinite(pair[1])]
         pairs = pairs[len(pairs) // 2 :]
-        if run.validation is not None and self.untrained.validation not in (None, math.inf):
-            pairs = [(self.untrained.validation or 0.0, run.validation)]
+        noise, reference = self.noise, self.untrained.validation
+        if run.validation is not None and reference is not None and math.isfinite(reference):
+            pairs, noise = [(reference, run.validation)], 0.0
         if not pairs:
             return _Outcome(diverged, finite=False)
         gains = [before - after for before, after in pairs]
         rounding = ROUNDING * max(abs(before) for before, _ in pairs)
         # A loss that swings more than the batches explain is unstable, which must not pass for uncertain.
-        error = min(_spread(gains), math.sqrt(2) * self.noise) / math.sqrt(len(gains))
+        error = min(_spread(gains), math.sqrt(2) * noise) / math.sqrt(len(gains))
         effect = fmean(map(abs, gains))
         trial = RateTrial(rate, self.steps, fmean(after for _, after in pairs), False)
-        return _Outcome(trial, fmean(gains), max(error, rounding), effect if effect > rounding else 0.0)
+        return _Outcome(
+            trial, fmean(gains), max(error, rounding, _NEGLIGIBLE * noise), effect if effect > rounding else 0.0
+        )
 
 
 def _scout(scouts: _Round) -> None:
@@ -182,12 +187,15 @@ def _climb(trials: _Round, start: int) -> None:
         start = trials.clip(start - (_RUNGS if len(trials.outcomes) > 1 else 1))
     for _ in range(_MOST_TRIALS - 1):
         best, lowest = trials.best, min(trials.outcomes)
+        last = trials.at(lowest)
         if trials.learned:
-            tied = trials.at(lowest).gain >= (1 - _TIED) * trials.at(best).gain
-            wanted = [best - 1, best + 1, *([lowest - 1] if tied else [])]
+            unsettled = last.trial.diverged or last.gain >= (1 - _TIED) * trials.at(best).gain
+            wanted = [best - 1, best + 1, *([lowest - 1] if unsettled else [])]
+        elif last.gain < -last.error:
+            wanted = [lowest - 1]
         else:
-            outcome = trials.at(lowest)
-            wanted = [lowest - 1] if lowest > start - _RUNGS or outcome.gain < -outcome.error else [best + 1]
+            # With no slope to follow, look between this scout and its neighbours: learning may need a narrow range.
+            wanted = [start - 1, start + 1, start - 2, start + 2]
         untried = [rung for rung in map(trials.clip, wanted) if rung not in trials.outcomes]
         if not untried:
             return
@@ -207,15 +215,16 @@ def _verdict(scouts: _Round, trials: _Round) -> Verdict:
         weights = {o.trial.rate: o.gain - floor for o in trials.outcomes.values() if o.gain > floor}
         centre = math.exp(sum(math.log(rate) * weight for rate, weight in weights.items()) / sum(weights.values()))
         top = max(weights)
-        rate, bottom = centre * factor, min(weights) * factor
+        # With only the user's ceiling usable, the peak is beyond it, and going lower would only starve the run.
+        rate, bottom = (high, high) if list(weights) == [high] else (centre * factor, min(weights) * factor)
         if best.trial.rate == low < high or best.trial.rate == high > low:
             side, name = ("lowest", "min_lr") if best.trial.rate == low else ("highest", "max_lr")
-            doubt = f"The {side} rate allowed, {best.trial.rate:.3g}, trained best, so a better one may lie past {name}."
+            doubt = f"The {side} rate allowed, {best.trial.rate:.3g}, trained best; a better one may lie past {name}."
         elif any(trials.clip(trials.best + step) not in trials.outcomes for step in (-1, 1)):
             doubt = f"The trials ran out while still improving, at {best.trial.rate:.3g}."
     else:
         # Half a decade of margin, since harm too small for a trial to show can add up over a run.
-        top = trials.rate(trials.harmless)
+        top = trials.rate(trials.harmless())
         rate = bottom = top * factor / math.sqrt(10)
         doubt = (
             f"No rate clearly lowered the loss in {trials.steps} steps, so this one is only cautious: the model may be "
