@@ -12,8 +12,8 @@ from finders.lr.trials import PATIENCE, ROUNDING, broke_down, expected_trial_ste
 _RANGE = (1e-7, 10.0)
 # Beside a verdict, the plot needs the flat start, the fall and the rise: two decades either side of the usable range.
 _MARGIN = 100.0
-# Beside a verdict the sweep decides nothing, and 30 points of the default 100 draw a readable curve.
-_BRIEF_SHARE = 0.3
+# Beside a verdict the sweep decides nothing, and 25 points of the default 100 draw a readable curve.
+_BRIEF_SHARE = 0.25
 _BRIEF_FEWEST = 20
 # The smoothing spans a tenth of the sweep, under a decade of rates, so that the curve lags by little at any length.
 _SMOOTHING_SHARE = 0.1

@@ -25,10 +25,11 @@ _MOST_TRIALS = 8  # over two decades, which is further than a scout is ever wron
 _SIGMAS = 3.0  # more than the usual two, as the best of several trials is tested and their steps are correlated
 _NEGLIGIBLE = 0.02  # of the noise between batches: pairing can resolve less, but that is the luck of these batches
 _USABLE = 0.1  # rates within this share of the best gain are too close for a short trial to rank
-_TIED = 0.03  # a fall this small may be the flat of a dead network, with better rates below it
+_TIED = 0.02  # a fall this small may be the flat of a dead network, with better rates below it
 # Short runs favour high rates (Wu et al., 2018). Measured: a run 25 times as long as a trial wants 0.45 of its rate.
 _HORIZON_POWER = 0.25
 _USUAL_HORIZON = 2000  # steps assumed of a run whose length is unknown
+_CLEARANCE = math.sqrt(10)  # half a decade below a rate in doubt: harm too slow for a trial adds up over a run
 _DECAY_BONUS = 2.0  # a linear or cosine schedule averages half its peak
 
 
@@ -49,13 +50,12 @@ def settle(train: Train, plan: Plan) -> Verdict:
     if not any(outcome.effect for outcome in scouts.outcomes.values()):
         raise NoAnswer(_unresponsive(scouts))
     trials = _Round(train, plan, untrained, long, scouts.unit)
-    # Some models learn nothing in a scout's few steps. Their best rate is near the highest that they tolerate.
-    _climb(trials, scouts.best if scouts.learned else scouts.harmless(slack=scouts.noise / 2))
+    _climb(trials, scouts)
     return _verdict(scouts, trials)
 
 
 def expected_trial_steps(plan: Plan) -> int:
-    """The usual cost of `settle`: five scouts, the untrained run and four trials."""
+    """The usual cost of `settle`: five scouts, the untrained run and about four trials."""
     short, long = _lengths(plan)
     return 5 * short + 5 * long
 
@@ -181,21 +181,24 @@ def _scout(scouts: _Round) -> None:
         rung = scouts.clip(rung - _RUNGS)
 
 
-def _climb(trials: _Round, start: int) -> None:
+def _climb(trials: _Round, scouts: _Round) -> None:
     """Try neighbouring rungs until the best has a clearly worse one below it and a worse one above."""
+    # Some models learn nothing in a scout's few steps. Their best rate is near the highest that they tolerate.
+    start = scouts.best if scouts.learned else scouts.harmless(slack=scouts.noise / 2)
+    side = -1 if scouts.learned else 1  # the likelier side goes first, as a success there spares the other
     while trials.at(start).trial.diverged and trials.clip(start - 1) != start:
         start = trials.clip(start - (_RUNGS if len(trials.outcomes) > 1 else 1))
     for _ in range(_MOST_TRIALS - 1):
-        best, lowest = trials.best, min(trials.outcomes)
+        best, lowest, highest = trials.best, min(trials.outcomes), max(trials.outcomes)
         last = trials.at(lowest)
         if trials.learned:
             unsettled = last.trial.diverged or last.gain >= (1 - _TIED) * trials.at(best).gain
-            wanted = [best - 1, best + 1, *([lowest - 1] if unsettled else [])]
+            wanted = [best + side, best - side, *([lowest - 1] if unsettled else [])]
         elif last.gain < -last.error:
             wanted = [lowest - 1]
         else:
-            # With no slope to follow, look between this scout and its neighbours: learning may need a narrow range.
-            wanted = [start - 1, start + 1, start - 2, start + 2]
+            # With no slope to follow, look on both sides, and upwards until a rate does harm.
+            wanted = [start + 1, start - 1, start - 2, *([highest + 1] if trials.harmless() == highest else [])]
         untried = [rung for rung in map(trials.clip, wanted) if rung not in trials.outcomes]
         if not untried:
             return
@@ -217,15 +220,16 @@ def _verdict(scouts: _Round, trials: _Round) -> Verdict:
         top = max(weights)
         # With only the user's ceiling usable, the peak is beyond it, and going lower would only starve the run.
         rate, bottom = (high, high) if list(weights) == [high] else (centre * factor, min(weights) * factor)
+        harmful = [o.trial.rate for rung, o in trials.outcomes.items() if rung > trials.best and o.gain < 0]
+        rate = min(rate, min(harmful, default=math.inf) / _CLEARANCE)
         if best.trial.rate == low < high or best.trial.rate == high > low:
             side, name = ("lowest", "min_lr") if best.trial.rate == low else ("highest", "max_lr")
             doubt = f"The {side} rate allowed, {best.trial.rate:.3g}, trained best; a better one may lie past {name}."
         elif any(trials.clip(trials.best + step) not in trials.outcomes for step in (-1, 1)):
             doubt = f"The trials ran out while still improving, at {best.trial.rate:.3g}."
     else:
-        # Half a decade of margin, since harm too small for a trial to show can add up over a run.
         top = trials.rate(trials.harmless())
-        rate = bottom = top * factor / math.sqrt(10)
+        rate = bottom = top * factor / _CLEARANCE
         doubt = (
             f"No rate clearly lowered the loss in {trials.steps} steps, so this one is only cautious: the model may be "
             "trained already, or need a larger num_training or other bounds."

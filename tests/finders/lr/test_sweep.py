@@ -81,7 +81,7 @@ def test_sweep_ends_once_the_loss_stays_infinite():
 
 def test_brief_sweep_surrounds_the_verdict():
     found = sweep(curve(dips), PLAN, brief=True, around=VERDICT)
-    assert len(found.rates) <= 30
+    assert len(found.rates) <= 25
     assert found.rates[0] < VERDICT.usable[0] < VERDICT.usable[1] < found.rates[-1]
 
 
