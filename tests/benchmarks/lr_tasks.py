@@ -1,0 +1,246 @@
+"""Small training jobs that differ in architecture, optimizer, loss, scale, schedule and length.
+
+`DEVELOPMENT` was in view while the default rule's constants were chosen. `HELD_OUT` was not; keep it that way, or move
+the task.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from itertools import pairwise
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from sklearn import datasets
+from torch import Tensor, nn, optim
+from torch.nn import functional as F
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader
+
+Data = tuple[Tensor, Tensor]
+
+SCHEDULES: dict[str, Callable[[optim.Optimizer, int], lr_scheduler.LRScheduler]] = {
+    "cosine": lr_scheduler.CosineAnnealingLR,
+    "stairs": lambda optimizer, steps: lr_scheduler.MultiStepLR(optimizer, [steps // 2, steps * 3 // 4]),
+    "warmup": lambda optimizer, steps: lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / (0.1 * steps), (1 - step / steps) / 0.9)
+    ),
+}
+momentum = partial(optim.SGD, momentum=0.9)
+
+
+class Task(pl.LightningModule):
+    """An ordinary module, to be trained for `steps` steps. `lr` is a placeholder."""
+
+    def __init__(
+        self,
+        net: nn.Module,
+        loss: Callable[[Tensor, Tensor], Tensor],
+        optimizer: Callable[..., optim.Optimizer],
+        data: Data,
+        steps: int,
+        batch_size: int = 32,
+        schedule: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.net, self.loss, self.make_optimizer = net, loss, optimizer
+        self.steps, self.batch_size, self.schedule, self.lr = steps, batch_size, schedule, 1e-3
+        order = torch.randperm(len(data[0]), generator=_source())
+        cut = max(len(order) * 4 // 5, len(order) - 500)
+        self.train_set, self.val_set = (tuple(column[rows] for column in data) for rows in (order[:cut], order[cut:]))
+
+    def training_step(self, batch: Data, batch_idx: int) -> Tensor:
+        return self.loss(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self) -> Any:
+        optimizer = self.make_optimizer(self.parameters(), lr=self.lr)
+        if self.schedule is None:
+            return {"optimizer": optimizer}
+        scheduler = SCHEDULES[self.schedule](optimizer, self.steps)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def train_dataloader(self) -> DataLoader:
+        rows: Any = range(len(self.train_set[0]))
+        return DataLoader(rows, self.batch_size, shuffle=True, drop_last=True, collate_fn=self._gather)
+
+    def _gather(self, rows: list[int]) -> tuple[Tensor, ...]:
+        index = torch.tensor(rows)
+        return tuple(column[index] for column in self.train_set)
+
+
+class Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
+class Apply(nn.Module):
+    def __init__(self, function: Callable[[Any], Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Any) -> Tensor:
+        return self.function(x)
+
+
+def _source() -> torch.Generator:
+    return torch.Generator().manual_seed(0)
+
+
+def _mlp(*widths: int, act: type[nn.Module] = nn.ReLU) -> nn.Sequential:
+    layers = [layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), act())]
+    return nn.Sequential(*layers[:-1])
+
+
+def _table(pair: Any, standardise: bool = True) -> Data:
+    x, y = torch.tensor(pair[0], dtype=torch.float32), torch.tensor(pair[1])
+    return (x - x.mean(0)) / x.std(0) if standardise else x, y.float()[:, None] if y.is_floating_point() else y
+
+
+@cache
+def _clusters() -> Data:
+    return _table(datasets.make_classification(8000, 24, n_informative=12, n_classes=6, class_sep=1.5, random_state=0))
+
+
+@cache
+def _friedman() -> Data:
+    return _table(datasets.make_friedman1(5000, noise=0.5, random_state=0))
+
+
+@cache
+def _waves() -> Data:
+    """Noisy sine waves of 24 samples, labelled by which of six frequencies they have."""
+    source = _source()
+    label, phase = torch.randint(6, (5000,), generator=source), 6.3 * torch.rand(5000, 1, generator=source)
+    clean = torch.sin((label[:, None] + 1) * 0.25 * torch.arange(24) + phase)
+    return clean + 0.7 * torch.randn(5000, 24, generator=source), label
+
+
+@cache
+def _chain() -> Data:
+    """Eight tokens of a second-order Markov chain, and the ninth."""
+    source = _source()
+    odds = (2 * torch.randn(12, 1, 12, generator=source) + 2 * torch.randn(12, 12, 12, generator=source)).softmax(-1)
+    tokens = list(torch.randint(12, (2, 12000), generator=source))
+    for _ in range(7):
+        tokens.append(torch.multinomial(odds[tokens[-2], tokens[-1]], 1, generator=source)[:, 0])
+    return torch.stack(tokens[:-1], 1), tokens[-1]
+
+
+def _trained(task: Task, steps: int, rate: float) -> nn.Module:
+    optimizer, (x, y) = optim.Adam(task.parameters(), rate), task.train_set
+    for rows in torch.randint(len(x), (steps, 32)):
+        task.training_step((x[rows], y[rows]), 0).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return task.net
+
+
+def residual_layernorm_adamw() -> Task:
+    blocks = (Residual(nn.LayerNorm(32), _mlp(32, 64, 32, act=nn.GELU)) for _ in range(2))
+    net = nn.Sequential(nn.Linear(24, 32), *blocks, nn.Linear(32, 6))
+    return Task(net, F.cross_entropy, optim.AdamW, _clusters(), 1200, schedule="warmup")
+
+
+def regression_momentum() -> Task:
+    return Task(_mlp(10, 48, 48, 1), F.mse_loss, momentum, _friedman(), 2000)
+
+
+def lstm_adam() -> Task:
+    cell = nn.LSTM(3, 24, batch_first=True)
+    net = nn.Sequential(nn.Unflatten(1, (8, 3)), cell, Apply(lambda out: out[0][:, -1]), nn.Linear(24, 6))
+    return Task(net, F.cross_entropy, optim.Adam, _waves(), 800)
+
+
+def conv_nesterov() -> Task:
+    net = nn.Sequential(
+        *(nn.Unflatten(1, (1, 24)), nn.Conv1d(1, 12, 7), nn.ReLU(), nn.Conv1d(12, 12, 7), nn.ReLU()),
+        *(Apply(lambda h: h.mean(2)), nn.Linear(12, 6)),
+    )
+    return Task(net, F.cross_entropy, partial(momentum, nesterov=True), _waves(), 1200, schedule="stairs")
+
+
+def embedding_adagrad() -> Task:
+    net = nn.Sequential(nn.Embedding(12, 8), nn.Flatten(), _mlp(64, 48, 12))
+    return Task(net, F.cross_entropy, optim.Adagrad, _chain(), 2500)
+
+
+def raw_features_sgd() -> Task:
+    x, y = _clusters()
+    return Task(_mlp(24, 48, 6), F.cross_entropy, optim.SGD, (100 * x, y), 3000, batch_size=16)
+
+
+def deep_tanh_rmsprop() -> Task:
+    return Task(_mlp(24, *[32] * 5, 6, act=nn.Tanh), F.cross_entropy, optim.RMSprop, _waves(), 1500, batch_size=64)
+
+
+def short_dropout_adam() -> Task:
+    net = nn.Sequential(nn.Linear(30, 64), nn.ReLU(), nn.Dropout(0.3), nn.Linear(64, 2))
+    return Task(net, F.cross_entropy, optim.Adam, _table(datasets.load_breast_cancer(return_X_y=True)), 200, 16)
+
+
+def tiny_loss_sgd() -> Task:
+    net = _mlp(24, 48, 6, act=nn.SiLU)
+    return Task(net, lambda out, y: 1e-3 * F.cross_entropy(out, y), momentum, _clusters(), 1500, 8, "cosine")
+
+
+def finetune_shifted_adam() -> Task:
+    x, y = _clusters()
+    net = _trained(Task(_mlp(24, 64, 64, 6), F.cross_entropy, optim.Adam, (x, y), 0), 400, 3e-3)
+    shifted = x + 0.8 * x.roll(1, 1) + 0.5
+    return Task(net, F.cross_entropy, optim.Adam, (shifted, y), 600, batch_size=16, schedule="warmup")
+
+
+def attention_adam() -> Task:
+    net = nn.Sequential(
+        *(nn.Unflatten(1, (4, 6)), nn.Linear(6, 24), nn.TransformerEncoderLayer(24, 2, 48, 0.1, batch_first=True)),
+        *(nn.Flatten(), nn.Linear(96, 6)),
+    )
+    return Task(net, F.cross_entropy, optim.Adam, _waves(), 800, batch_size=16, schedule="cosine")
+
+
+def absolute_error_adamax() -> Task:
+    return Task(_mlp(10, 64, 1, act=nn.ELU), F.l1_loss, optim.Adamax, _friedman(), 2000)
+
+
+def batchnorm_plain_sgd() -> Task:
+    net = nn.Sequential(nn.Linear(24, 64), nn.BatchNorm1d(64), nn.ReLU(), _mlp(64, 32, 6))
+    return Task(net, F.cross_entropy, optim.SGD, _clusters(), 2000, batch_size=64, schedule="stairs")
+
+
+def denoiser_nadam() -> Task:
+    x, _ = _clusters()
+    noisy = x + 0.3 * torch.randn(x.shape, generator=_source())
+    return Task(_mlp(24, 64, 12, 64, 24, act=nn.LeakyReLU), F.smooth_l1_loss, optim.NAdam, (noisy, x), 1000)
+
+
+def hinge_adadelta() -> Task:
+    return Task(_mlp(24, 48, 6), F.multi_margin_loss, optim.Adadelta, _waves(), 1500)
+
+
+def poisson_momentum() -> Task:
+    x, y = _friedman()
+    counts = torch.poisson(y.clamp(min=0), generator=_source())
+    return Task(_mlp(10, 32, 1, act=nn.Tanh), F.poisson_nll_loss, momentum, (x, counts), 3000, batch_size=16)
+
+
+DEVELOPMENT = [
+    residual_layernorm_adamw,
+    regression_momentum,
+    lstm_adam,
+    conv_nesterov,
+    embedding_adagrad,
+    raw_features_sgd,
+    deep_tanh_rmsprop,
+    short_dropout_adam,
+    tiny_loss_sgd,
+    finetune_shifted_adam,
+]
+HELD_OUT = [
+    attention_adam,
+    absolute_error_adamax,
+    batchnorm_plain_sgd,
+    denoiser_nadam,
+    hinge_adadelta,
+    poisson_momentum,
+]
+TASKS = DEVELOPMENT + HELD_OUT
