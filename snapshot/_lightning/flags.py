@@ -1,0 +1,54 @@
+"""Where Lightning keeps the constructor's arguments, and the constructor's own checks of them."""
+
+import datetime
+import time
+from typing import Any
+
+from snapshot._lightning.names import module_for
+
+
+def home_of(trainer: Any, name: str) -> tuple[dict[str, Any], str]:
+    """The dict that holds a setting, and its key there."""
+    if name in ("max_epochs", "min_epochs"):
+        return vars(trainer.fit_loop), name
+    if name in ("max_steps", "min_steps"):
+        return vars(trainer.fit_loop.epoch_loop), name
+    return vars(trainer), "_loggers" if name == "loggers" else name
+
+
+def batch_limit(trainer: Any, name: str, value: Any) -> Any:
+    return module_for(trainer, "trainer.setup")._determine_batch_limits(value, name)
+
+
+def ordered_callbacks(trainer: Any, callbacks: list[Any]) -> list[Any]:
+    module_for(trainer, "trainer.connectors.callback_connector")._validate_callbacks_list(callbacks)
+    return trainer._callback_connector._reorder_callbacks(callbacks)
+
+
+def time_interval(trainer: Any, value: Any) -> datetime.timedelta:
+    setup = module_for(trainer, "trainer.setup")
+    if not hasattr(setup, "_parse_time_interval_seconds"):
+        raise ValueError("this Lightning takes no length of time here")
+    return datetime.timedelta(seconds=setup._parse_time_interval_seconds(value))
+
+
+def read_validation_interval(trainer: Any) -> Any:
+    seconds = vars(trainer).get("_val_check_time_interval")
+    return vars(trainer).get("val_check_interval") if seconds is None else datetime.timedelta(seconds=seconds)
+
+
+def write_validation_interval(trainer: Any, value: Any) -> None:
+    timed = isinstance(value, datetime.timedelta)
+    if timed:
+        vars(trainer).setdefault("_last_val_time", time.monotonic())
+    else:
+        vars(trainer)["val_check_interval"] = value
+    if timed or "_val_check_time_interval" in vars(trainer):
+        vars(trainer)["_val_check_time_interval"] = value.total_seconds() if timed else None
+
+
+def environment_defaults(trainer_class: Any, like: Any) -> dict[str, Any]:
+    """The arguments of a Trainer class that `PL_TRAINER_*` variables give."""
+    return vars(
+        module_for(like, "utilities.argparse")._parse_env_variables(trainer_class, "PL_TRAINER_%(cls_argument)s")
+    )

@@ -1,0 +1,207 @@
+"""Bring a new fit to the very line at which a snapshot was taken.
+
+The fit sets up and starts as any other. Then its loops jump to the snapshot's epoch and batch, and go through that
+batch, validation or end of epoch with the user's hooks muted. At the hook in which the snapshot was taken, `wake`
+puts the state back, and Lightning's own code goes on from there. So no part of a loop is imitated here.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import attrs
+
+from snapshot._lightning.moments import call_order
+from snapshot._lightning.names import is_a
+from snapshot._lightning.progress import write_counters
+from snapshot._lightning.shadows import do_nothing, next_call, shadow
+
+_START = ("on_fit_start", "on_train_start")
+_BATCH = ("on_train_batch_start", "on_train_batch_end")
+_VALIDATION = tuple(
+    f"on_validation_{when}" for when in ("start", "epoch_start", "batch_start", "batch_end", "epoch_end", "end")
+)
+_IN_LOOP = ("on_train_epoch_start", *_BATCH, *_VALIDATION, "on_train_epoch_end")
+FINISHED = ("on_train_end", "on_fit_end", "teardown")
+BETWEEN_BATCHES = "between batches"
+RESUMABLE = (*_START, *_IN_LOOP, *FINISHED, BETWEEN_BATCHES)
+
+_replaying: set[int] = set()
+
+
+def is_replaying(trainer: Any) -> bool:
+    """Whether this fit is going through hooks that the run it continues has already had."""
+    return id(trainer) in _replaying
+
+
+def pending_resume(trainer: Any) -> Any:
+    return vars(trainer).get("_run")
+
+
+def set_pending_resume(trainer: Any, run: Callable[..., Any] | None) -> None:
+    """Have `run(model, ckpt_path=...)` called in place of the Trainer's next run."""
+    vars(trainer).pop("_run", None)
+    if run is not None:
+        vars(trainer)["_run"] = run
+
+
+def run_as_usual(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    return type(trainer)._run(trainer, *args, **kwargs)
+
+
+def attach(trainer: Any, model: Any) -> None:
+    """Which counter is `global_step` depends on the model."""
+    if model is not None:
+        trainer.strategy.connect(model)
+
+
+def reattach(trainer: Any, model: Any, datamodule: Any) -> None:
+    model.trainer = trainer
+    if datamodule is not None:
+        datamodule.trainer = trainer
+
+
+@contextmanager
+def leaving_the_run(trainer: Any, model: Any) -> Iterator[None]:
+    """Around a restore, outside any run, of state from inside one: keep what says that no run is going on."""
+    bars = [(bar, dict(vars(bar))) for bar in trainer.callbacks if is_a(bar, "ProgressBar")]
+    state = dict(vars(trainer.state))
+    yield
+    vars(trainer.state).update(state)
+    for bar, attributes in bars:
+        vars(bar).update(attributes)
+    trainer.strategy._model = model
+    model._current_fx_name = None
+
+
+@attrs.frozen
+class Destination:
+    hook: str
+    has_had: Callable[[Any], bool]
+    arguments: list[Any]
+    counters: dict[str, Any]
+    wake: Callable[[], None]
+
+    def batches(self, loop: str = "") -> dict[str, Any]:
+        return self.counters[f"fit_loop.epoch_loop.{loop}batch_progress"]
+
+
+class Replay:
+    """A context around one `Trainer._run`. `plan` is asked for the destination once the processes are connected."""
+
+    def __init__(self, trainer: Any, plan: Callable[[], Destination]) -> None:
+        self._trainer, self._plan = trainer, plan
+        self._shadows = ExitStack()
+
+    def __enter__(self) -> None:
+        _replaying.add(id(self._trainer))
+        self._shadows.callback(_replaying.discard, id(self._trainer))
+        self._around(self._trainer._data_connector, "prepare_data", before=self._begin)
+
+    def __exit__(self, *error: object) -> None:
+        self._shadows.close()
+
+    def _begin(self) -> None:
+        trainer, loop = self._trainer, self._trainer.fit_loop
+        self._to = to = self._plan()
+        write_counters(trainer, to.counters)
+        if to.hook not in FINISHED:
+            self._unfinish()
+        if to.hook in _START:
+            self._wake_in_hook()
+        else:
+            self._around(loop, "on_run_start", after=self._wake if to.hook in FINISHED else self._enter_loop)
+        if to.hook != "on_fit_start":
+            self._shadow(trainer, "_run_sanity_check", do_nothing)
+        # A Trainer with nothing left to do skips its loop, and must have the state all the same.
+        self._around(loop, "run", after=self._wake)
+
+    def _unfinish(self) -> None:
+        """The snapshot may be from the last step or epoch. The loop must not take the run for finished before it."""
+        trainer = self._trainer
+        epochs, epoch_loop = trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_loop
+        epochs.processed = epochs.completed
+        if 0 < trainer.max_steps == trainer.global_step:
+            epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed -= 1
+            epoch_loop.manual_optimization.optim_step_progress.total.completed -= 1
+
+    def _enter_loop(self) -> None:
+        trainer, to = self._trainer, self._to
+        epoch_loop = trainer.fit_loop.epoch_loop
+        for owner in (*trainer.callbacks, trainer.lightning_module):
+            if not is_a(owner, "ProgressBar"):
+                for hook in _IN_LOOP:
+                    self._mute(owner, hook)
+        self._mute(trainer.lightning_module, "validation_step")
+        if to.hook in _IN_LOOP:
+            self._wake_in_hook()
+        if to.hook in _BATCH:
+            self._shadow(epoch_loop, "advance", self._feign_batch)
+        elif to.hook in _VALIDATION:
+            self._shadow(epoch_loop, "advance", lambda _: epoch_loop.batch_progress.load_state_dict(to.batches()))
+            self._shadow(epoch_loop, "_should_check_val_fx", lambda _: True)
+        elif to.hook == "on_train_epoch_end":
+            self._shadow(epoch_loop, "run", do_nothing)
+        elif to.hook == BETWEEN_BATCHES:
+            self._around(epoch_loop, "on_run_start", after=self._wake)
+
+    def _feign_batch(self, fetcher: Any) -> None:
+        """Go through the snapshot's batch again, with its stored inputs and outputs in place of a step."""
+        trainer, to = self._trainer, self._to
+        epoch_loop, model = trainer.fit_loop.epoch_loop, trainer.lightning_module
+        *outputs, batch, index = to.arguments
+        epoch_loop.batch_progress.current.ready = index
+        for name in ("_on_before_batch_transfer", "_apply_batch_transfer_handler"):
+            self._shadow(model, name, lambda batch, *_, **__: batch)
+        for optimization in (epoch_loop.automatic_optimization, epoch_loop.manual_optimization):
+            self._shadow(optimization, "run", lambda *_: outputs[0])
+        self._shadow(epoch_loop, "update_lr_schedulers", do_nothing)
+        type(epoch_loop).advance(epoch_loop, _OneBatch(() if batch is None else batch, to.batches()["is_last_batch"]))
+
+    def _wake_in_hook(self) -> None:
+        """Wake after the last owner that has had the hook, or before the first if none has."""
+        to = self._to
+        order = call_order(self._trainer, to.hook)
+        had = [owner for owner in order if to.has_had(owner)]
+        owner = had[-1] if had else order[0]
+        current = getattr(owner, to.hook)
+        val_batches = self._trainer.fit_loop.epoch_loop.val_loop.batch_progress.current
+
+        @functools.wraps(current)
+        def gate(*args: Any, **kwargs: Any) -> Any:
+            if "validation_batch" in to.hook and val_batches.ready < to.batches("val_loop.")["current"]["ready"]:
+                return current(*args, **kwargs)
+            if had:
+                current(*args, **kwargs)
+            self._wake()
+            return None if had else getattr(owner, to.hook)(*args, **kwargs)
+
+        self._shadow(owner, to.hook, gate)
+
+    def _wake(self) -> None:
+        if is_replaying(self._trainer):
+            self._shadows.close()
+            model = self._trainer.lightning_module
+            hook = model._current_fx_name
+            self._to.wake()
+            model._current_fx_name = hook
+
+    def _mute(self, owner: Any, hook: str) -> None:
+        # Lightning reads a hook's signature, and whether it is overridden, through `__wrapped__`.
+        self._shadow(owner, hook, functools.wraps(getattr(owner, hook))(lambda *_, **__: None))
+
+    def _shadow(self, obj: Any, name: str, value: Any) -> None:
+        self._shadows.callback(shadow(obj, name, value))
+
+    def _around(self, obj: Any, name: str, **actions: Callable[[], None]) -> None:
+        self._shadows.callback(next_call(obj, name, **actions))
+
+
+@attrs.frozen
+class _OneBatch:
+    batch: Any
+    done: bool
+
+    def __next__(self) -> tuple[Any, int, int]:
+        return self.batch, 0, 0

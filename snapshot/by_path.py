@@ -1,0 +1,171 @@
+"""Restore into other objects than those that were captured, in this process or another, by finding them by path."""
+
+from typing import Any
+
+import torch
+
+from snapshot._lightning import strategies
+from snapshot._lightning.moments import Moment
+from snapshot._lightning.names import module_for
+from snapshot.errors import StorageError, UsageError, listing, warn
+from snapshot.graph.match import Match
+from snapshot.graph.nodes import Node, Ref, Value
+from snapshot.graph.transfer import Transfer
+from snapshot.graph.undo import plain_torch
+from snapshot.job import Job
+from snapshot.kinds import State
+from snapshot.record import Snapshot, contents_of, paths_in, states_of
+from snapshot.storage.payload import reading
+
+
+class Plan:
+    """What a restore by path will do. Making one checks everything and changes nothing.
+
+    `stage` is "outside" for a snapshot that no fit continues, and otherwise "before" that fit or "inside" it.
+    """
+
+    def __init__(self, snapshot: Snapshot, job: Job, stage: str) -> None:
+        self._snapshot, self._job, self._stage = snapshot, job, stage
+        contents = contents_of(snapshot)
+        self._nodes = contents.nodes
+        self._match = Match(self._nodes)
+        self._parts: dict[State, dict[str, Value]] = {}
+        strategies.reshard(job.model)
+        with plain_torch():
+            roots = [root for state in states_of(snapshot) for root in self._pair(state)]
+            self._check_parameters()
+            self._transfer = Transfer(self._match, roots, _packages(job))
+            with contents.folder.errors("read"), reading() as reader:
+                reader.verify(contents.blobs)
+                self._transfer.prepare(reader)
+
+    def carry_out(self) -> dict[str, dict[str, Any]]:
+        """Write into the live objects. Return the values of the fields that were restored, by kind."""
+        with plain_torch(), contents_of(self._snapshot).folder.errors("restore"), reading() as reader:
+            self._transfer.write(reader)
+        return {
+            state.name: {name: self._transfer.get(value) for name, value in parts.items()}
+            for state, parts in self._parts.items()
+        }
+
+    def warn_of_missing(self, but: frozenset[str] = frozenset()) -> frozenset[str]:
+        """Name, in one warning, what the snapshot does not hold. Return the names."""
+        live, paths, missing = contents_of(self._snapshot).live, None, []
+        for index in self._transfer.reached:
+            node = self._nodes[index]
+            here = live is not None and self._match.found.get(index, self) is live.numbering.objects[index]
+            if not here and self._is_missing(index, node):
+                paths = paths or paths_in(self._snapshot)
+                path = paths.get(index, node.class_name)
+                # `configure_optimizers` has just made these again, and a hook's arguments are of passing use.
+                rebuilt = path.startswith(("optimizers", "schedulers", "scaler")) and index in self._match.found
+                if not rebuilt and not path.startswith(("loops", "data.place")) and path not in but:
+                    missing.append(path)
+        if missing:
+            warn(
+                f"The snapshot at {self._snapshot.url} holds these only by reference, or as objects that cannot be "
+                f"built here, so they stay as they are: {listing(missing, 30)}. Make sure that your code sets them up."
+            )
+        return frozenset(missing)
+
+    def _is_missing(self, index: int, node: Node) -> bool:
+        found = index in self._match.found
+        if self._stage == "before" and (not found or "fingerprint" in node.detail or "hooks" in node.detail):
+            return node.kind == "reference" and len(node.detail) == 1  # the fit's set-up may yet make the others
+        if node.kind in ("reference", "code"):
+            return not self._match.is_as_stored(index) and (found or index not in self._transfer.spare)
+        if node.kind == "tensor" and found:
+            hooked = self._match.found[index]._backward_hooks or self._match.found[index]._post_accumulate_grad_hooks
+            return bool(node.detail["hooks"]) and not hooked
+        return index in self._transfer.unbuildable
+
+    def _pair(self, state: State) -> list[Value]:
+        live = state.capture(self._job, Moment("fit") if self._stage == "inside" else Moment())
+        self._parts[state] = {}
+        roots = []
+        for field, value in state.parts():
+            later = field.metadata["in_fit"] or (state.name == "optimizers" and self._stage == "before")
+            if later and self._stage != "inside":
+                continue
+            if field.metadata["in_place"]:
+                if value is None or live.get(field.name) is None:
+                    continue
+                if field.name == "callbacks":  # one that this Trainer lacks is not added to it
+                    roots += self._pair_callbacks(value, live[field.name])
+                    continue
+                self._match.pair(value, live[field.name])
+            self._parts[state][field.name] = value
+            roots.append(value)
+        return roots
+
+    def _pair_callbacks(self, stored: Value, live: dict[str, Any]) -> list[Value]:
+        node = self._node(stored, "dict")
+        pairs = [
+            (value, live[name]) for name, value in zip(node.keys or (), node.items or (), strict=True) if name in live
+        ]
+        for value, callback in pairs:
+            self._match.pair(value, callback)
+        return [value for value, _ in pairs]
+
+    def _check_parameters(self) -> None:
+        model = self._job.model
+        if model is None or self._snapshot.model.module is None:
+            return
+        stored = self._stored_parameters()
+        live = dict(torch.nn.Module.named_parameters(model, remove_duplicate=False))
+        is_overridden = module_for(model, "utilities.model_helpers").is_overridden
+        may_grow = self._stage == "inside" or any(is_overridden(hook, model) for hook in ("setup", "configure_model"))
+        faults = [f"{name} is not in the snapshot" for name in live if name not in stored]
+        for name, values in stored.items():
+            if name not in live:
+                faults += [] if may_grow else [f"{name} is not in the model"]
+            elif values.layout != "lazy" and not torch.nn.parameter.is_lazy(live[name]):
+                shapes = list(values.shape), list(live[name].shape)
+                faults += [f"{name} has shape {shapes[1]} instead of {shapes[0]}"] if shapes[0] != shapes[1] else []
+        if faults:
+            raise UsageError(
+                f"{type(model).__name__} has another shape than the model in the snapshot at {self._snapshot.url}: "
+                f"{listing(faults, 5)}. Build the model as it was when it was captured."
+            )
+
+    def _stored_parameters(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        queue: list[tuple[str, Value, frozenset[Value]]] = [("", self._snapshot.model.module, frozenset())]
+        for prefix, value, above in queue:
+            module = self._node(value, "object")
+            for registry in ("_parameters", "_modules"):
+                table = module.attributes.get(registry)
+                node = self._nodes[table.index] if isinstance(table, Ref) else Node("dict", "")
+                for name, item in zip(node.keys or (), node.items or (), strict=False):
+                    if not isinstance(item, Ref) or item in above or len(queue) > 16 * len(self._nodes):
+                        continue
+                    if self._nodes[item.index].kind == "tensor":
+                        found[f"{prefix}{name}"] = self._nodes[item.index].detail["values"]
+                    elif self._nodes[item.index].kind == "object":
+                        queue.append((f"{prefix}{name}.", item, above | {value}))
+            if module.items is not None:  # a scripted module, whose tensors are stored in their order
+                live = self._job.model.get_submodule(prefix.rstrip("."))
+                tensors = [self._node(item, "tensor").detail for item in module.items]
+                named = zip(live.state_dict(), tensors, strict=False)
+                found |= {prefix + name: detail["values"] for name, detail in named if detail["parameter"]}
+        return found
+
+    def _node(self, value: Value, kind: str) -> Node:
+        if not isinstance(value, Ref) or self._nodes[value.index].kind != kind:
+            raise StorageError(f"The manifest at {self._snapshot.url} is malformed. Use another copy of the snapshot.")
+        return self._nodes[value.index]
+
+
+def rebuild(snapshot: Snapshot, job: Job, *values: Value) -> list[Any]:
+    """New objects for some of a snapshot's plain data. What cannot be built is None."""
+    contents = contents_of(snapshot)
+    transfer = Transfer(Match(contents.nodes), values, _packages(job))
+    with plain_torch(), contents.folder.errors("read"), reading() as reader:
+        transfer.prepare(reader)
+        transfer.write(reader)
+    return [None if transfer.is_lost(value) else transfer.get(value) for value in values]
+
+
+def _packages(job: Job) -> set[str]:
+    owners = (job.model, job.datamodule, *job.trainer.callbacks)
+    return {type(owner).__module__.partition(".")[0] for owner in owners if owner is not None} | {"__main__"}

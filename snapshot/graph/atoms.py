@@ -1,0 +1,88 @@
+"""Immutable values that JSON has no literal for, as text and back. Decoding runs nothing but these constructors."""
+
+import datetime
+import decimal
+import fractions
+import json
+import pathlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name.removeprefix("torch."))  # getattr would import torch's lazy submodules
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"unknown dtype {name!r}")
+    return dtype
+
+
+def numpy_dtype(description: Any) -> Any:
+    numpy = sys.modules["numpy"]
+    dtype = numpy.lib.format.descr_to_dtype(_as_tuples(description))
+    if dtype.hasobject:
+        raise ValueError("raw bytes cannot hold Python objects")
+    return dtype
+
+
+def describe_numpy_dtype(dtype: Any) -> Any:
+    return json.loads(json.dumps(sys.modules["numpy"].lib.format.dtype_to_descr(dtype)))
+
+
+def _as_tuples(description: Any) -> Any:
+    if isinstance(description, str):
+        return description
+    return [(name, _as_tuples(kind), *map(tuple, shape)) for name, kind, *shape in description]
+
+
+def _numpy_scalar(text: str) -> Any:
+    description, data = json.loads(text)
+    return sys.modules["numpy"].ndarray((), numpy_dtype(description), bytes.fromhex(data))[()]
+
+
+def _bounds(value: Any) -> str:
+    return json.dumps([value.start, value.stop, value.step])
+
+
+_CODECS: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
+    "float": (float, repr, float),
+    "complex": (complex, repr, complex),
+    "bytes": (bytes, bytes.hex, bytes.fromhex),
+    "range": (range, _bounds, lambda text: range(*json.loads(text))),
+    "slice": (slice, _bounds, lambda text: slice(*json.loads(text))),
+    "dtype": (torch.dtype, str, torch_dtype),
+    "device": (torch.device, str, torch.device),
+    "path": (type(pathlib.Path()), str, pathlib.Path),
+    "datetime": (datetime.datetime, str, datetime.datetime.fromisoformat),
+    "date": (datetime.date, str, datetime.date.fromisoformat),
+    "timedelta": (
+        datetime.timedelta,
+        lambda value: str(value // datetime.timedelta(microseconds=1)),
+        lambda text: datetime.timedelta(microseconds=int(text)),
+    ),
+    "decimal": (decimal.Decimal, str, decimal.Decimal),
+    "fraction": (fractions.Fraction, str, lambda text: fractions.Fraction(*map(int, text.split("/")))),
+}
+_NAMES = {cls: name for name, (cls, _, _) in _CODECS.items()}
+_LONGEST_BYTES = 1 << 20  # beyond this, bytes are data, and do not belong in a manifest
+TYPES = frozenset({type(None), bool, int, str, *_NAMES})
+
+
+def encode(value: Any) -> tuple[str, str] | None:
+    """The name of the value's codec and its text, or None if it has no codec."""
+    numpy = sys.modules.get("numpy")
+    if numpy and issubclass(type(value), numpy.generic) and not value.dtype.hasobject:
+        return "numpy", json.dumps([describe_numpy_dtype(value.dtype), value.tobytes().hex()])
+    name = _NAMES.get(type(value))
+    if name is None or (name == "bytes" and len(value) > _LONGEST_BYTES):
+        return None
+    try:
+        return name, _CODECS[name][1](value)
+    except TypeError:  # a slice can hold anything
+        return None
+
+
+def decode(name: str, text: str) -> Any:
+    return _numpy_scalar(text) if name == "numpy" else _CODECS[name][2](text)

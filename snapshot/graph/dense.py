@@ -1,0 +1,76 @@
+"""The bytes of one dense tensor or NumPy array, lent and overwritten without a copy where the layout allows."""
+
+import ctypes
+import hashlib
+from typing import Any
+
+import torch
+
+from snapshot.storage.payload import Blob, Reader
+
+# Tensor.numpy() would be simpler, but it marks the storage as not resizable for good.
+_view_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_WRITABLE = 0x200
+_SAMPLES = 1024
+
+
+def lend(array: Any) -> tuple[memoryview, Any]:
+    """The values in row-major order, and the object that keeps those bytes alive."""
+    if not isinstance(array, torch.Tensor):
+        array = array if array.flags.c_contiguous else array.copy()
+    elif not _is_direct(array):
+        array = array.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return _view(array), array
+
+
+def overwrite(array: Any, blob: Blob, reader: Reader) -> None:
+    if not isinstance(array, torch.Tensor):
+        if array.flags.writeable:
+            staged = array if array.flags.c_contiguous else array.copy()
+            reader.read_into(blob, _view(staged))
+            if staged is not array:
+                array[...] = staged
+        return
+    # Storage that torch does not own may be mapped read-only; if so, it cannot have changed.
+    if not array.untyped_storage().resizable():
+        view, _owner = lend(array)
+        if reader.equals(blob, view):
+            return
+    if _is_direct(array):
+        reader.read_into(blob, _view(array))
+        return
+    staged = torch.empty(array.shape, dtype=array.dtype, device="cpu")
+    reader.read_into(blob, _view(staged))
+    with torch.inference_mode(array.is_inference()), torch.no_grad():
+        array.data.copy_(staged)
+
+
+def fingerprint(array: Any) -> str:
+    """A cheap digest of data that is too large to copy: its shape and an even sample of its values."""
+    shape = tuple(array.shape)
+    count = array.numel() if isinstance(array, torch.Tensor) else array.size
+    digest = hashlib.sha256(repr((str(array.dtype), shape)).encode())
+    if count and shape:
+        flat, index = torch.arange(0, count, max(1, count // _SAMPLES) | 1), []
+        for length in reversed(shape):
+            index.append(flat % length)
+            flat = flat // length
+        if isinstance(array, torch.Tensor):
+            view, _owner = lend(array.detach()[tuple(reversed(index))])
+            digest.update(view)
+        else:
+            digest.update(array[tuple(axis.tolist() for axis in reversed(index))].tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _is_direct(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def _view(array: Any) -> memoryview:
+    size = array.nbytes
+    if not size:
+        return memoryview(bytearray())
+    return _view_at(array.data_ptr() if isinstance(array, torch.Tensor) else array.ctypes.data, size, _WRITABLE)

@@ -1,0 +1,126 @@
+"""The undo log: what every reachable object held, to be put back in place."""
+
+import functools
+import gc
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import attrs
+import torch
+
+from snapshot.graph import atoms
+from snapshot.graph.cells import Cell, DataCell, GeneratorCell
+from snapshot.graph.paths import REGISTRIES, step
+from snapshot.graph.shapes import CONTAINERS, Shape, write_attributes, write_items
+from snapshot.storage.payload import Reader
+
+
+@attrs.define(eq=False)
+class Entry:
+    """One object as it was."""
+
+    obj: Any
+    cls: type
+    shape: Shape
+    holder: "Entry | str"  # what it was first reached from; for a root, the root's name
+    attributes: dict[str, Any] | None = None
+    keys: list[Any] | None = None
+    items: list[Any] | None = None
+    cell: Cell | None = None
+    is_whole: bool = True  # False: the walk did not go on into what it holds
+
+    def put_back(self, reader: Reader | None) -> None:
+        obj = self.obj
+        if type(obj) is not self.cls:
+            object.__setattr__(obj, "__class__", self.cls)
+        if self.attributes is not None:
+            write_attributes(obj, self.shape, self.attributes)
+        if self.items is not None and self.shape.kind in CONTAINERS:
+            write_items(obj, self.shape.kind, self.keys, self.items)
+        if self.cell is not None:
+            self.cell.put_back(obj, reader)
+
+    @property
+    def path(self) -> str:
+        steps, entry = [], self
+        while not isinstance(entry.holder, str):
+            steps.append(entry.holder._step_to(entry.obj))
+            entry = entry.holder
+        return entry.holder + "".join(reversed(steps))
+
+    def _step_to(self, child: Any) -> str:
+        for name, value in (self.attributes or {}).items():
+            if value is child:
+                return "" if self.shape.is_module and name in REGISTRIES else f".{name}"
+        for index, value in enumerate(self.items or ()):
+            if value is child:
+                in_module = isinstance(self.holder, Entry) and not self.holder._step_to(self.obj)
+                key = index if self.keys is None else self.keys[index]
+                return step(key if type(key) in atoms.TYPES else "...", dotted=in_module and self.keys is not None)
+        return ""
+
+
+@attrs.define(eq=False)
+class UndoLog:
+    entries: dict[int, Entry] = attrs.Factory(dict)
+    empties: list[Any] = attrs.Factory(list)  # most of a module's containers are empty; they need no entry
+    one_shots: list[Entry] = attrs.Factory(list)
+    scripted_modes: list[tuple[Any, bool]] = attrs.Factory(list)
+
+    def put_back(self, reader: Reader | None) -> None:
+        """Undo every change. With no reader, the values of tensors and arrays stay as they are."""
+        with plain_torch():
+            for container in self.empties:
+                if container:
+                    container.clear()
+            for entry in self.entries.values():
+                entry.put_back(reader)
+            for module, training in self.scripted_modes:
+                module.training = training
+
+    def put_back_generators(self) -> None:
+        for entry in self._generators:
+            assert entry.cell is not None
+            entry.cell.put_back(entry.obj, None)
+
+    def objects(self, cls: Any) -> list[Any]:
+        return [entry.obj for entry in self.entries.values() if issubclass(entry.cls, cls)]
+
+    def changed_data(self) -> list[str]:
+        """The paths of large data that was not copied and is no longer what it was."""
+        with plain_torch():
+            return [
+                entry.path
+                for entry in self.entries.values()
+                if isinstance(entry.cell, DataCell) and entry.cell.has_changed(entry.obj)
+            ]
+
+    def out_of_reach(self) -> list[str]:
+        """The paths of generators, iterators and files open for reading: what is taken from them stays taken."""
+        found = ((entry.path, entry.cls.__name__) for entry in self.one_shots if _is_source(entry.obj))
+        # A loader's `_iterator` is the live iterator, which is accounted for by its cursor.
+        return [f"{path} (a {name})" for path, name in found if "._iterator" not in path]
+
+    @functools.cached_property
+    def _generators(self) -> list[Entry]:
+        return [entry for entry in self.entries.values() if isinstance(entry.cell, GeneratorCell)]
+
+
+def _is_source(obj: Any) -> bool:
+    return not isinstance(obj, io.IOBase) or (not obj.closed and obj.readable() and not obj.writable())
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Handle tensors as memory: no autograd, no inference mode, no subclass's hooks, no default device."""
+    # The walk makes many small records and no garbage, so collections would only visit every imported module.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
+            yield
+    finally:
+        if collecting:
+            gc.enable()

@@ -1,0 +1,36 @@
+"""The datamodule, the loaders, and where a fit stands in its epoch."""
+
+from typing import Any
+
+import attrs
+
+from snapshot._lightning import loaders
+from snapshot._lightning.moments import Moment
+from snapshot.graph.nodes import Value
+from snapshot.job import Job
+from snapshot.kinds.state import State, part
+
+
+@attrs.frozen
+class DataState(State):
+    name = "data"
+    datamodule: Value = part("datamodule", in_place=True)
+    train_loaders: Value = part("trainer.train_dataloader", in_place=True, in_fit=True)
+    val_loaders: Value = part("trainer.val_dataloaders", in_place=True, in_fit=True)
+    place: Value = part("data.place", in_fit=True)
+
+    @staticmethod
+    def capture(job: Job, moment: Moment) -> dict[str, Any]:
+        if moment.method != "fit":
+            return {"datamodule": job.datamodule}
+        return {
+            "datamodule": job.datamodule,
+            "train_loaders": loaders.built_loaders(job.trainer, "train"),
+            "val_loaders": loaders.built_loaders(job.trainer, "val"),
+            "place": loaders.read_place(job.trainer) if moment.hook else None,
+        }
+
+    @staticmethod
+    def restore(job: Job, values: dict[str, Any]) -> None:
+        loaders.use_loaders(job.trainer, "train", values.get("train_loaders"))
+        loaders.use_loaders(job.trainer, "val", values.get("val_loaders"))

@@ -1,0 +1,53 @@
+"""The loops: their counters, the logged values, and the hook that a fit is in."""
+
+from typing import Any
+
+import attrs
+
+from snapshot._lightning import progress, strategies
+from snapshot._lightning.moments import Moment
+from snapshot.graph.nodes import Value
+from snapshot.job import Job
+from snapshot.kinds.callbacks import by_name
+from snapshot.kinds.state import State, part
+
+
+@attrs.frozen
+class LoopState(State):
+    name = "loops"
+    current_epoch: Value = part("trainer.current_epoch")
+    global_step: Value = part("trainer.global_step")
+    counters: Value = part("loops")
+    metrics: Value = part("metrics")
+    hook: Value = part("loops.hook", in_fit=True)
+    had: Value = part("loops.had", in_fit=True, compared=False)
+    arguments: Value = part("loops.arguments", in_fit=True)
+    running: Value = part("loops.running", in_fit=True)
+    buckets: Value = part("loops.buckets", in_fit=True, compared=False)
+
+    @staticmethod
+    def capture(job: Job, moment: Moment) -> dict[str, Any]:
+        trainer = job.trainer
+        values = {
+            "current_epoch": trainer.current_epoch,
+            "global_step": trainer.global_step,
+            "counters": progress.read_counters(trainer),
+            "metrics": progress.read_metrics(trainer),
+        }
+        if moment.method != "fit" or not moment.hook:
+            return values
+        owners = by_name(trainer) | {"model": job.model}
+        return values | {
+            "hook": "the sanity check" if moment.in_sanity_check else moment.hook,
+            "had": [name for name, owner in owners.items() if any(owner is other for other in moment.had)],
+            "arguments": list(moment.arguments) if moment.hook.startswith("on_train_batch") else [],
+            "running": progress.read_running_state(trainer),
+            "buckets": strategies.read_buckets(trainer),
+        }
+
+    @staticmethod
+    def restore(job: Job, values: dict[str, Any]) -> None:
+        progress.write_counters(job.trainer, values["counters"])
+        progress.write_metrics(job.trainer, values["metrics"])
+        if values.get("running") is not None:
+            progress.write_running_state(job.trainer, values["running"])

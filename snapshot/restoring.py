@@ -1,0 +1,154 @@
+"""Put a snapshot back: through its undo log if the objects are the captured ones, and otherwise by path."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from snapshot._lightning import loaders, progress, replay, strategies
+from snapshot._lightning.moments import Moment, moment_of
+from snapshot.archive import check_world_size
+from snapshot.by_path import Plan
+from snapshot.errors import Error, StorageError, UsageError, listing, warn
+from snapshot.job import Job
+from snapshot.kinds import KINDS
+from snapshot.kinds.generators import generators_kept, global_generators
+from snapshot.record import Live, Snapshot, contents_of
+from snapshot.resuming import InPlaceResume, ResumeByPath, is_resumable, live_values, position_in, seek_data
+from snapshot.storage.payload import reading
+from snapshot.taking import Stash
+
+# In these hooks Lightning holds nothing of the run in local variables that it will use again.
+_REWINDABLE = ("on_train_batch_end", "on_train_epoch_start", "on_train_epoch_end", "on_validation_end")
+
+
+def put_back(snapshot: Snapshot, job: Job, *, together: bool = False) -> None:
+    """`together`: every rank is doing this, so all can stop if one cannot go on."""
+    contents = contents_of(snapshot)
+    contents.check_present()
+    live, now = contents.live, moment_of(job.trainer)
+    if live is None or not _is_same(live.job, job):
+        _by_path(snapshot, job, now)
+        return
+    resumes = now.method is None and is_resumable(snapshot)
+    has_moved = now.method is not None and _check_rewind(snapshot, live, now)
+    _verify(snapshot, job, together)
+    leaving = now.method is None and live.moment.method is not None
+    with replay.leaving_the_run(job.trainer, live.job.model) if leaving else nullcontext():
+        undo(snapshot)
+    if resumes:
+        replay.set_pending_resume(job.trainer, InPlaceResume(live.job, live_values(snapshot)))
+    elif has_moved:
+        seek_data(live.job, live_values(snapshot)["data"]["place"], now.hook)
+    warn_of_changed_data(snapshot)
+
+
+def undo(snapshot: Snapshot) -> None:
+    """Run the undo log, with no checks. Ctrl-C waits until it is done."""
+    live = contents_of(snapshot).live
+    assert live is not None
+    with _uninterrupted():
+        sharded = strategies.sharded_modules(live.job.model)
+        strategies.reshard(live.job.model)
+        with reading() as reader:
+            live.log.put_back(reader)
+        strategies.forget_sharding(sharded, live.job.model)
+        live.log.put_back_generators()  # last, in case the store's client has drawn
+
+
+def warn_of_changed_data(snapshot: Snapshot) -> None:
+    live = contents_of(snapshot).live
+    if live is not None and (paths := live.log.changed_data()):
+        warn(
+            f"{listing(paths)} changed after the capture, and cannot be put back: it was taken for data, and is too "
+            "large to be copied. If it is state, register it as a buffer."
+        )
+
+
+def _is_same(captured: Job, job: Job) -> bool:
+    # A model or a datamodule that the Trainer got after the capture is simply taken off it again.
+    pairs = ((captured.model, job.model), (captured.datamodule, job.datamodule))
+    return captured.trainer is job.trainer and all(old is None or new is None or old is new for old, new in pairs)
+
+
+def _check_rewind(snapshot: Snapshot, live: Live, now: Moment) -> bool:
+    """Whether the run has moved on since the capture. Raises if it cannot be taken back from here."""
+    trainer, then = live.job.trainer, live.moment
+    if (then.method, then.hook) != (now.method, now.hook):
+        raise _not_from_here(snapshot, f"in {then.hook}" if then.method else "outside a run", now)
+    counters = live.numbering.resolve(snapshot.loops.counters)
+    iterators = loaders.live_iterators(trainer)
+    same_iterators = list(map(id, iterators)) == list(map(id, live.iterators))
+    if same_iterators and progress.batches_begun(counters) == progress.batches_begun(progress.read_counters(trainer)):
+        return False
+    same_loaders = live.fetcher is loaders.fetcher_of(trainer) or "epoch" in now.hook
+    if now.method != "fit" or now.hook not in _REWINDABLE or not same_loaders:
+        raise _not_from_here(snapshot, f"in {then.hook} of another batch", now)
+    return True
+
+
+def _not_from_here(snapshot: Snapshot, taken: str, now: Moment) -> UsageError:
+    return UsageError(
+        f"The snapshot at {snapshot.url} was taken {taken}, and the loop cannot go back there from "
+        f"{now.hook or 'here'}. Capture and restore in the same hook, such as on_train_batch_end or "
+        "on_train_epoch_end, or restore outside the run and call `fit` again."
+    )
+
+
+def _verify(snapshot: Snapshot, job: Job, together: bool) -> None:
+    contents, failure = contents_of(snapshot), None
+    try:
+        with generators_kept(job.trainer), contents.folder.errors("read"), reading() as reader:
+            reader.verify(contents.blobs)
+    except Error as error:
+        failure = error
+    messages = strategies.gather(job.trainer, failure and str(failure)) if together else []
+    if failure is not None:
+        raise failure
+    if message := next(filter(None, messages), None):
+        raise StorageError(f"On another rank: {message}")
+
+
+def _by_path(snapshot: Snapshot, job: Job, now: Moment) -> None:
+    trainer = job.trainer
+    check_world_size(snapshot.url, contents_of(snapshot).world_size, trainer.world_size)
+    if now.method is not None:
+        raise _not_from_here(snapshot, "of another run", now)
+    if job.model is None and snapshot.model.module is not None:
+        raise UsageError(f"The snapshot at {snapshot.url} holds a model, and this Trainer has none. Pass `model`.")
+    resumes = is_resumable(snapshot)
+    if job.datamodule is None and snapshot.data.datamodule is not None and not resumes:
+        warn(f"The snapshot at {snapshot.url} holds a datamodule, which is left out. Pass `datamodule=`.")
+    with generators_kept(trainer):
+        plan = Plan(snapshot, job, "before" if resumes else "outside")
+        if resumes:
+            position_in(snapshot, job)
+    earlier = replay.pending_resume(trainer)
+    if isinstance(earlier, ResumeByPath):
+        earlier.get_ready()
+    roots = {"random": global_generators(trainer), "objects": [job.model, job.datamodule, list(trainer.callbacks)]}
+    as_built = Stash(roots, stop_at=(job.trainer_class,), weights=False) if resumes else None
+    with _uninterrupted():
+        values = plan.carry_out()
+        for kind in KINDS:
+            kind.restore(job, values[kind.name] if not resumes or kind.name == "loops" else {})
+        replay.attach(trainer, job.model)
+    warned = plan.warn_of_missing()
+    replay.set_pending_resume(trainer, None if as_built is None else ResumeByPath(job, snapshot, as_built, warned))
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Half a restore is worse than none."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    received = []
+    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if received:
+        handler(*received[0])

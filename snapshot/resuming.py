@@ -1,0 +1,223 @@
+"""Make the next fit continue from a snapshot that was taken inside one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from snapshot._lightning import loaders, replay, strategies
+from snapshot._lightning.moments import SET_UP, Moment
+from snapshot._lightning.names import is_a, module_for
+from snapshot.archive import read_archive
+from snapshot.by_path import Plan, rebuild
+from snapshot.errors import UsageError, listing, warn
+from snapshot.graph import cursors
+from snapshot.graph.shapes import Unwalked
+from snapshot.job import Job
+from snapshot.kinds import KINDS
+from snapshot.kinds.callbacks import BOUND_TO_PROCESS, by_name
+from snapshot.kinds.generators import generators_kept, global_generators
+from snapshot.record import Snapshot, contents_of
+from snapshot.storage.folder import Folder
+from snapshot.taking import Stash, undone
+
+Values = dict[str, dict[str, Any]]  # by kind, then by field
+_EPOCH_IS_OVER = ("on_train_epoch_end", *replay.FINISHED)
+
+
+def is_resumable(snapshot: Snapshot) -> bool:
+    """Whether a fit continues from the snapshot, rather than starting afresh. Raises if neither would be right."""
+    hook = snapshot.loops.hook
+    if hook is None or hook in (*SET_UP, "configure_optimizers"):
+        return False
+    if hook not in replay.RESUMABLE:
+        raise UsageError(
+            f"The snapshot at {snapshot.url} was taken inside {hook}, and no fit can continue from the middle of that. "
+            "Capture in a hook of the loop, such as on_train_batch_end or on_train_epoch_end."
+        )
+    return True
+
+
+class Resume(Unwalked):
+    """Stands in for the Trainer's next run. `validate`, `test` and `predict` pass through, and leave it waiting."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def __call__(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        trainer = self.job.trainer
+        if trainer.state.fn != "fit":
+            return replay.run_as_usual(trainer, model, *args, **kwargs)
+        if model is not self.job.model or kwargs.get("ckpt_path"):
+            given = f"ckpt_path={kwargs['ckpt_path']!r}" if model is self.job.model else "another model"
+            raise UsageError(
+                f"This Trainer is set to continue a run, but `fit` was given {given}. Leave that out, or use a new Trainer."
+            )
+        replay.set_pending_resume(trainer, None)
+        self.job = Job(trainer, model, trainer.datamodule)
+        self.get_ready()
+        with replay.Replay(trainer, self.destination):
+            return replay.run_as_usual(trainer, model, *args, **kwargs)
+
+    def get_ready(self) -> None:
+        raise NotImplementedError
+
+    def destination(self) -> replay.Destination:
+        raise NotImplementedError
+
+    def _heading_for(self, loops: dict[str, Any], put_back: Callable[[], Values]) -> replay.Destination:
+        def has_had(owner: Any) -> bool:
+            owners = by_name(self.job.trainer) | {"model": self.job.model}
+            return any(owners.get(name) is owner for name in loops["had"])
+
+        return replay.Destination(
+            loops["hook"], has_had, loops["arguments"], loops["counters"], lambda: self._wake(put_back)
+        )
+
+    def _wake(self, put_back: Callable[[], Values]) -> None:
+        job, trainer = self.job, self.job.trainer
+        trainable = list(map(id, strategies.trainable_parameters(job.model)))
+        values = put_back()
+        roots = {"data": [values["data"].get("train_loaders"), values["data"].get("val_loaders"), job.datamodule]}
+        with undone(roots | {"random": global_generators(trainer)}, job):  # building a loader draws
+            for kind in KINDS:
+                kind.restore(job, values[kind.name])
+            if trainable != list(map(id, strategies.trainable_parameters(job.model))):
+                strategies.rewrap(trainer)
+            strategies.write_buckets(trainer, values["loops"].get("buckets"))
+        seek_data(job, values["data"].get("place"), values["loops"]["hook"])
+
+
+class InPlaceResume(Resume):
+    """The objects hold the state already. It is kept from the start of the fit, so changes made until then count."""
+
+    def __init__(self, job: Job, values: Values) -> None:
+        super().__init__(job)
+        self._values = values
+
+    def get_ready(self) -> None:
+        job, values = self.job, self._values
+        for kind in KINDS:
+            if kind.name in ("optimizers", "trainer"):
+                values[kind.name] = kind.capture(job, Moment()) | {"should_stop": values["trainer"]["should_stop"]}
+        lightning = module_for(job.trainer, "callbacks")
+        self._callbacks = list(job.trainer.callbacks)
+        callbacks = [callback for callback in self._callbacks if not is_a(callback, *BOUND_TO_PROCESS)]
+        roots = {"random": global_generators(job.trainer), "model": job.model, "callbacks": callbacks}
+        roots |= {"data": [job.datamodule, loaders.passed_loaders(job.trainer)], "values": values}
+        self._stash = Stash(roots, stop_at=(job.trainer_class, lightning.ProgressBar, lightning.Timer), weights=True)
+        self._passed = loaders.passed_loaders(job.trainer)
+
+    def destination(self) -> replay.Destination:
+        def put_back() -> Values:
+            job = self.job
+            device = job.trainer.strategy.root_device
+            strategies.reshard(job.model)
+            self._stash.put_back()
+            del self._stash
+            # `configure_callbacks` has made new ones in place of those that hold the state.
+            if list(map(type, job.trainer.callbacks)) == list(map(type, self._callbacks)):
+                job.trainer.callbacks[:] = self._callbacks
+            strategies.move_to(job.model, self._values["optimizers"]["optimizers"], device)
+            data = self._values["data"]
+            for stage in self._passed.keys() & {"train", "val"}:  # what this fit was given is what it trains on
+                data[f"{stage}_loaders"] = None
+            return self._values
+
+        return self._heading_for(self._values["loops"], put_back)
+
+
+class ResumeByPath(Resume):
+    """The fit sets up from the objects as they were built, and the snapshot is written over what that makes."""
+
+    def __init__(self, job: Job, snapshot: Snapshot, as_built: Stash, warned: frozenset[str]) -> None:
+        super().__init__(job)
+        self._snapshot: Snapshot | None = snapshot
+        self._where = snapshot.url, contents_of(snapshot).folder.storage_options
+        self._as_built, self._warned = as_built, warned
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned rank reads its own part of the snapshot."""
+        return vars(self) | {"_snapshot": None, "_as_built": None}
+
+    def get_ready(self) -> None:
+        if self._as_built is not None:
+            self._as_built.put_back()
+        replay.reattach(self.job.trainer, self.job.model, self.job.datamodule)
+
+    def destination(self) -> replay.Destination:
+        job, snapshot = self.job, self._snapshot
+        if snapshot is None or contents_of(snapshot).rank != job.trainer.global_rank:
+            with generators_kept(job.trainer):
+                snapshot = read_archive(Folder.at(*self._where), job.trainer.global_rank, job.trainer.world_size)
+
+        def put_back() -> Values:
+            assert snapshot is not None
+            for stage in ("train", "val"):
+                if getattr(snapshot.data, f"{stage}_loaders") is not None:
+                    loaders.build_loaders(job.trainer, stage)
+            plan = Plan(snapshot, job, "inside")
+            values = plan.carry_out()
+            plan.warn_of_missing(but=self._warned)
+            return values
+
+        return self._heading_for(position_in(snapshot, job), put_back)
+
+
+def position_in(snapshot: Snapshot, job: Job) -> dict[str, Any]:
+    loops = snapshot.loops
+    had, counters, arguments = rebuild(snapshot, job, loops.had, loops.counters, loops.arguments)
+    if arguments is None and loops.hook == "on_train_batch_start":
+        raise UsageError(
+            f"The snapshot at {snapshot.url} was taken in on_train_batch_start, with a batch that cannot be stored. "
+            "Capture in on_train_batch_end."
+        )
+    if arguments is None:
+        items = contents_of(snapshot).nodes[loops.arguments.index].items or []  # type: ignore[union-attr]
+        arguments = rebuild(snapshot, job, *items)
+    return {"hook": loops.hook, "had": had, "counters": counters, "arguments": arguments}
+
+
+def live_values(snapshot: Snapshot) -> Values:
+    """The values of a snapshot's fields, once its undo log has put them back."""
+    live = contents_of(snapshot).live
+    assert live is not None
+    records = ((kind, getattr(snapshot, kind.name)) for kind in KINDS)
+    return {
+        kind.name: {field.name: live.numbering.resolve(getattr(record, field.name)) for field in attrs.fields(kind)}
+        for kind, record in records
+    }
+
+
+def seek_data(job: Job, place: dict[str, Any] | None, hook: str) -> None:
+    """Give the training loop new iterators that stand where the captured ones stood."""
+    trainer = job.trainer
+    train = loaders.built_loaders(trainer, "train")
+    if place is None or train is None or len(train) != len(place["cursors"]):
+        return
+    val = loaders.built_loaders(trainer, "val") or []
+    between_epochs = hook in _EPOCH_IS_OVER or (hook == "on_train_epoch_start" and trainer.current_epoch > 0)
+    with undone({"data": [train, job.datamodule], "random": global_generators(trainer)}, job):
+        for loader in train:
+            if loaders.has_workers_running(loader):
+                cursors.forget_workers(loader)
+        pairs = zip(train, place["cursors"], strict=True)
+        sought = [cursors.seek(loader, cursor, load=not between_epochs) for loader, cursor in pairs]
+    loaders.write_place(trainer, place, [iterator for iterator, _ in sought])
+    with generators_kept(trainer):  # persistent workers draw their seed once, and the captured run had done so
+        for loader, running in zip(val, place["validation_workers"], strict=False):
+            if running and not loaders.has_workers_running(loader):
+                iter(loader)
+    names = [f"trainer.train_dataloader[{index}]" for index in range(len(train))]
+    if lost := [name for name, (_, exact) in zip(names, sought, strict=True) if not exact]:
+        warn(
+            f"The order of {listing(lost)} for the rest of this epoch could not be recovered. Give the loader a "
+            "`state_dict`, as torchdata's StatefulDataLoader has, or capture at the end of an epoch."
+        )
+    pairs = zip(names, train, strict=True)
+    aged = [name for name, loader in pairs if loaders.has_workers_running(loader) and not cursors.is_stateful(loader)]
+    if aged and (trainer.current_epoch > 0 or between_epochs):
+        warn(
+            f"The persistent workers of {listing(aged)} have started afresh. The order of the data is kept, but what "
+            "they draw at random is not. For an exact resume, use persistent_workers=False."
+        )
