@@ -12,7 +12,7 @@ from snapshot.archive import read_archive
 from snapshot.errors import UsageError
 from snapshot.job import Job, job_of
 from snapshot.kinds.generators import generators_kept
-from snapshot.record import Snapshot, contents_of
+from snapshot.record import Snapshot, contents_of, live_of
 from snapshot.restoring import put_back
 from snapshot.storage.folder import Folder
 from snapshot.taking import in_process, take, warn_of_one_shots
@@ -58,9 +58,7 @@ def capture(
     if folder is not None and trainer.world_size > 1 and not strategies.is_connected(trainer):
         _connect(job)
     snapshot = take(job, folder)
-    live = contents_of(snapshot).live
-    assert live is not None
-    warn_of_one_shots(live.log)
+    warn_of_one_shots(live_of(snapshot).log)
     return snapshot
 
 
@@ -153,10 +151,7 @@ def preserved(
     0
     """
     snapshot = capture(trainer, model, datamodule=datamodule, url=url, storage_options=storage_options)
-    live = contents_of(snapshot).live
-    assert live is not None
-    job, handler = live.job, signal.getsignal(signal.SIGINT)
-    del live
+    job, handler = live_of(snapshot).job, signal.getsignal(signal.SIGINT)
     try:
         yield snapshot
     finally:

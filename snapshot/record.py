@@ -113,6 +113,13 @@ def contents_of(snapshot: Snapshot) -> Contents:
     return snapshot._contents
 
 
+def live_of(snapshot: Snapshot) -> Live:
+    """For a snapshot that this process has taken, and not discarded."""
+    live = snapshot._contents.live
+    assert live is not None
+    return live
+
+
 def states_of(snapshot: Snapshot) -> list[State]:
     return [getattr(snapshot, kind.name) for kind in KINDS]
 

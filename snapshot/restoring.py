@@ -13,7 +13,7 @@ from snapshot.errors import Error, StorageError, UsageError, listing, warn
 from snapshot.job import Job
 from snapshot.kinds import KINDS
 from snapshot.kinds.generators import generators_kept, global_generators
-from snapshot.record import Live, Snapshot, contents_of
+from snapshot.record import Live, Snapshot, contents_of, live_of
 from snapshot.resuming import InPlaceResume, ResumeByPath, is_resumable, live_values, position_in, seek_data
 from snapshot.storage.payload import reading
 from snapshot.taking import Stash
@@ -45,8 +45,7 @@ def put_back(snapshot: Snapshot, job: Job, *, together: bool = False) -> None:
 
 def undo(snapshot: Snapshot) -> None:
     """Run the undo log, with no checks. Ctrl-C waits until it is done."""
-    live = contents_of(snapshot).live
-    assert live is not None
+    live = live_of(snapshot)
     with _uninterrupted():
         sharded = strategies.sharded_modules(live.job.model)
         strategies.reshard(live.job.model)

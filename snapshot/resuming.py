@@ -17,7 +17,7 @@ from snapshot.job import Job
 from snapshot.kinds import KINDS
 from snapshot.kinds.callbacks import BOUND_TO_PROCESS, by_name
 from snapshot.kinds.generators import generators_kept, global_generators
-from snapshot.record import Snapshot, contents_of
+from snapshot.record import Snapshot, contents_of, live_of
 from snapshot.storage.folder import Folder
 from snapshot.taking import Stash, undone
 
@@ -51,7 +51,8 @@ class Resume(Unwalked):
         if model is not self.job.model or kwargs.get("ckpt_path"):
             given = f"ckpt_path={kwargs['ckpt_path']!r}" if model is self.job.model else "another model"
             raise UsageError(
-                f"This Trainer is set to continue a run, but `fit` was given {given}. Leave that out, or use a new Trainer."
+                f"This Trainer is set to continue a run, but `fit` was given {given}. "
+                "Leave that out, or use a new Trainer."
             )
         replay.set_pending_resume(trainer, None)
         self.job = Job(trainer, model, trainer.datamodule)
@@ -180,8 +181,7 @@ def position_in(snapshot: Snapshot, job: Job) -> dict[str, Any]:
 
 def live_values(snapshot: Snapshot) -> Values:
     """The values of a snapshot's fields, once its undo log has put them back."""
-    live = contents_of(snapshot).live
-    assert live is not None
+    live = live_of(snapshot)
     records = ((kind, getattr(snapshot, kind.name)) for kind in KINDS)
     return {
         kind.name: {field.name: live.numbering.resolve(getattr(record, field.name)) for field in attrs.fields(kind)}

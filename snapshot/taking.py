@@ -20,7 +20,7 @@ from snapshot.graph.walk import Walk
 from snapshot.job import Job
 from snapshot.kinds import KINDS
 from snapshot.kinds.generators import generators_kept
-from snapshot.record import Contents, Live, Snapshot, contents_of
+from snapshot.record import Contents, Live, Snapshot, contents_of, live_of
 from snapshot.storage.folder import Folder, fresh_id
 from snapshot.storage.payload import File, Source, reading, write_to_file, write_to_memory
 
@@ -59,13 +59,15 @@ def take_scratch(job: Job, choose: Callable[[int], Folder | None], base: Snapsho
     return snapshot
 
 
-def warn_of_one_shots(log: UndoLog) -> None:
+def warn_of_one_shots(log: UndoLog) -> bool:
+    """Return whether there were any."""
     # What only the Trainer holds is its live iterator, or a loader that a hook will make afresh.
     if paths := [path for path in log.out_of_reach() if not path.startswith(("trainer", "data.place", "loops"))]:
         warn(
             f"{listing(paths)} cannot be rewound: whatever is taken from it between capture and restore stays taken. "
             "Keep a list, a Dataset or a DataLoader there, and make the iterator when it is needed."
         )
+    return bool(paths)
 
 
 def _read(job: Job, moment: Moment, folder: Folder | None) -> tuple[Snapshot, Walk]:
@@ -104,8 +106,7 @@ def _global_hooks() -> list[Any]:
 
 
 def _not_in(base: Snapshot, walk: Walk) -> list[Source]:
-    live = contents_of(base).live
-    assert live is not None
+    live = live_of(base)
     with reading() as reader:
         for owner, (blob, lend) in walk.by_owner.items():
             old = live.blobs_by_owner.get(owner)

@@ -27,7 +27,7 @@ IN_MODULES = {
     "utilities.compile": "_maybe_unwrap_optimized",
 }
 ON_TRAINER = {
-    "": "_detect_anomaly _evaluation_loop _loggers _results _run _run_sanity_check",
+    "": "_evaluation_loop _loggers _results _run _run_sanity_check",
     "_callback_connector": "_attach_model_callbacks _attach_model_logging_functions _reorder_callbacks",
     "_checkpoint_connector": "_ckpt_path _loaded_checkpoint _select_ckpt_path _user_managed restore_callbacks "
     "restore_datamodule restore_model restore_training_state resume_end resume_start",
@@ -39,9 +39,9 @@ ON_TRAINER = {
     "_should_check_val_fx advance batch_progress manual_optimization update_lr_schedulers",
     "fit_loop.epoch_loop.automatic_optimization": "_make_closure _skip_backward _training_step optim_progress",
     "fit_loop.epoch_loop.val_loop": "_combined_loader _data_source _last_val_dl_reload_epoch _logged_outputs "
-    "_max_batches _module_mode _on_evaluation_model_eval _results _seen_batches_per_dataloader on_run_end "
+    "_max_batches _module_mode _results _stage _trainer_fn _seen_batches_per_dataloader on_run_end "
     "on_run_start reset setup_data",
-    "predict_loop": "_combined_loader _data_source _on_predict_model_eval _return_predictions",
+    "predict_loop": "_combined_loader _data_fetcher _data_source _module_mode _predictions _return_predictions",
     "strategy": "_lightning_module _lightning_optimizers _model",
 }
 

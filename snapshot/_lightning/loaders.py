@@ -159,3 +159,17 @@ def _taken(batches: int, length: float, mode: str) -> int:
 
 def _copied(value: Any) -> Any:
     return list(value) if isinstance(value, list) else value
+
+
+def mode_of(combined: Any) -> str:
+    return str(combined._mode)
+
+
+def update_saved_argument(obj: Any, name: str, value: Any) -> None:
+    """Lightning notes the arguments of a loader that a hook builds, and builds it again from them for DDP."""
+    saved = vars(obj)
+    if name in saved.get("__pl_saved_kwargs", ()):
+        saved["__pl_saved_kwargs"] = saved["__pl_saved_kwargs"] | {name: value}
+    elif name in saved.get("__pl_saved_arg_names", ()):
+        pairs = zip(saved["__pl_saved_arg_names"], saved["__pl_saved_args"], strict=True)
+        saved["__pl_saved_args"] = tuple(value if key == name else old for key, old in pairs)

@@ -52,3 +52,9 @@ def is_machinery(cls: type) -> bool:
 def process_local_attributes(cls: type) -> set[str]:
     own = {name for base in lightning_bases(cls) for name in _PROCESS_LOCAL.get(base, ())}
     return own | {"_iterator"} if hasattr(cls, "__iter__") else own
+
+
+def hyperparameters_of(owner: Any) -> tuple[Any, Any]:
+    """The current and the initial ones, or None. The public properties would create the first and copy the second."""
+    attributes = getattr(owner, "__dict__", {})
+    return attributes.get("_hparams"), attributes.get("_hparams_initial")

@@ -51,7 +51,7 @@ class Values:
         """Describe a tensor, and give the dense tensors whose bytes belong in the parts."""
         layout, detail, sources = _split(tensor)
         parts = [Part(source.dtype, source.shape, Blob(source.nbytes)) for source in sources]
-        values = cls(layout, tensor.dtype, () if tensor.is_nested else tensor.shape, tensor.device, parts, detail)
+        values = cls(layout, tensor.dtype, () if tensor.is_nested else tensor.size(), tensor.device, parts, detail)
         if layout == "dense":
             values.storage, values.offset = weakref.ref(tensor.untyped_storage()), int(tensor.storage_offset())
         return values, sources

@@ -138,7 +138,7 @@ class Walk(Unwalked):
     def _save_arrays(self) -> None:
         everything = [entry for entries in self._arrays.values() for entry in entries]
         # An array shaped like a parameter is taken for a shadow of it, such as a moving average, whatever its size.
-        weights = {entry.obj.shape for entry in everything if issubclass(entry.cls, torch.nn.Parameter)}
+        weights = {entry.obj.size() for entry in everything if issubclass(entry.cls, torch.nn.Parameter)}
         for (policy, _), entries in self._arrays.items():
             loose = []
             for entry in entries:

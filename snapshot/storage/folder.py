@@ -53,6 +53,9 @@ class Folder:
     def is_memory(self) -> bool:
         return isinstance(self.fs, MemoryFileSystem)
 
+    def below(self, name: str) -> "Folder":
+        return attrs.evolve(self, url=f"{self.url.rstrip('/')}/{name}", path=self._join(name))
+
     def file(self, name: str, size: int = 0) -> File:
         if not _OWN_FILE.fullmatch(name):
             raise manifest.damaged(self._join(MANIFEST), f"names {name[:80]!r}, which is outside the snapshot's files")
