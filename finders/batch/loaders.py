@@ -1,0 +1,80 @@
+"""Copies of ready-made loaders at another batch size."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from finders.errors import whole
+from snapshot import UsageError
+from snapshot._lightning import loaders
+from snapshot._lightning.names import is_a
+from snapshot.graph import cursors
+
+
+def with_batch_size(loader: Any, size: int) -> Any:
+    """A copy of a loader at another batch size. The loader itself is left as it is.
+
+    >>> small = DataLoader(range(10), batch_size=2)
+    >>> len(with_batch_size(small, 5)), len(small)
+    (2, 5)
+
+    Args:
+        loader: A DataLoader, or a list, dict or CombinedLoader of them. The copy shares its data set and sampler.
+        size: The new batch size.
+
+    Raises:
+        UsageError: If the loader does not make its batches from a `batch_size`.
+    """
+    size = whole("size", size, 1)
+    if is_a(loader, "CombinedLoader"):
+        return type(loader)(with_batch_size(loader.iterables, size), loaders.mode_of(loader))
+    if isinstance(loader, Mapping):
+        return {key: with_batch_size(each, size) for key, each in loader.items()}
+    if isinstance(loader, list | tuple) and loader and all(map(_holds_loaders, loader)):
+        return type(loader)(with_batch_size(each, size) for each in loader)
+    if not isinstance(loader, DataLoader) or batch_size_of(loader) is None:
+        raise UsageError(
+            f"This {type(loader).__name__} has no batch size that can be changed. Build it in a `*_dataloader` hook "
+            "from a `batch_size` attribute, or use a DataLoader whose batch sampler has a `batch_size`."
+        )
+    sampler: Any = copy.copy(loader.batch_sampler)
+    sampler.batch_size = size
+    loaders.update_saved_argument(sampler, "batch_size", size)
+    resized = altered(loader, batch_sampler=sampler, batch_size=None if loader.batch_size is None else size)
+    for name in ("batch_sampler", "batch_size"):
+        loaders.update_saved_argument(resized, name, getattr(resized, name))
+    return resized
+
+
+def altered(loader: Any, **attributes: Any) -> Any:
+    """A shallow copy keeps a subclass's own state, which calling its constructor again could not."""
+    changed = copy.copy(loader)
+    vars(changed).update(attributes)  # a DataLoader refuses `setattr` for these
+    cursors.forget_workers(changed)
+    return changed
+
+
+def batch_size_of(loader: Any) -> int | None:
+    """For a collection of loaders, that of the first."""
+    if is_a(loader, "CombinedLoader"):
+        return batch_size_of(loader.flattened)
+    if isinstance(loader, Mapping | list | tuple):
+        first = next(iter(loader.values() if isinstance(loader, Mapping) else loader), None)
+        return batch_size_of(first) if _holds_loaders(first) else None
+    size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
+    return size if isinstance(size, int) else None
+
+
+def resized_sources(sources: dict[str, Any], size: int) -> dict[str, Any]:
+    """The ready-made loaders among a run's sources, resized. Validation follows if it had the size of training."""
+    (stage, first), *others = sources.items()
+    if not loaders.is_ready_made(first):
+        return {}
+    sharing = [name for name, other in others if batch_size_of(other) == batch_size_of(first)]
+    return {name: with_batch_size(sources[name], size) for name in (stage, *sharing)}
+
+
+def _holds_loaders(value: Any) -> bool:
+    return isinstance(value, DataLoader | Mapping | list | tuple) or is_a(value, "CombinedLoader")

@@ -1,0 +1,121 @@
+"""The largest size that fits: predicted from measured memory and then run, or else found by bisection."""
+
+import bisect
+import math
+from collections.abc import Callable, Sequence
+
+import attrs
+
+FIRST_SIZE = 8  # the search starts no higher, since the first trial is made blind
+MOST_GROWTH = 8  # from one trial to the next
+NOISE = 1 << 20  # bytes by which two readings of the same work may differ
+TRUSTED_SHARE = 0.25  # of the room: once a trial takes this much, the trend may be followed to the limit
+BEND = 1.1  # a slope that has grown by this factor is a curve, not noise
+
+
+@attrs.frozen
+class SizeTrial:
+    """One size that was run. Memory is in bytes, and None where it cannot be measured or the trial failed."""
+
+    size: int
+    fits: bool
+    peak: int | None = None
+    resident: int | None = None  # the part of the peak that stays between steps
+    budget: int | None = None
+    samples_per_second: float | None = None
+    stage: str = "fit"
+    rank: int = 0  # the one that failed, or else the one with the least memory to spare
+    failure: str = ""
+
+
+TrySize = Callable[[int], SizeTrial]
+
+
+@attrs.frozen
+class Bracket:
+    fits: int  # the largest size that has run; 0 if none has
+    limit: float  # the largest that is believed to fit; inf if every candidate does
+    is_predicted: bool = False
+
+
+class Prober:
+    """Runs each size at most once, and remembers what it has seen."""
+
+    def __init__(self, try_size: TrySize) -> None:
+        self._try_size = try_size
+        self.trials: list[SizeTrial] = []
+
+    def run(self, size: int) -> SizeTrial:
+        if not any(trial.size == size for trial in self.trials):
+            self.trials.append(self._try_size(size))
+        return next(trial for trial in self.trials if trial.size == size)
+
+    def largest(self, sizes: Sequence[int], start: int, tolerance: float = 0.0) -> Bracket:
+        """Search sizes in ascending order. Near a measured limit, stop within `tolerance` of it."""
+        while True:
+            failed = min((trial.size for trial in self.trials if not trial.fits), default=math.inf)
+            fitted = sorted((each for each in self.trials if each.fits and each.size < failed), key=_size)
+            low = max((each.size for each in fitted if _index(sizes, each.size) is not None), default=0)
+            first, end = bisect.bisect_right(sizes, low), bisect.bisect_left(sizes, failed)
+            if first >= end:
+                return Bracket(low, math.inf if low == sizes[-1] else low)
+            if not fitted:
+                self.run(sizes[max(first, bisect.bisect_right(sizes, min(start, failed / 2)) - 1)])
+                continue
+            limit, reach = _outlook(fitted)
+            is_near = limit < 2 * fitted[-1].size
+            if limit < sizes[first] or (low and is_near and min(limit, failed - 1) <= low * (1 + tolerance)):
+                return Bracket(low, max(low, limit) if limit < failed - 1 else low, limit < failed - 1)
+            aim = min(reach, limit * (1 - tolerance / 2))
+            if aim >= failed:
+                aim = self._step_back(low, failed, limit, tolerance)
+            self.run(sizes[min(end - 1, max(first, bisect.bisect_right(sizes, aim) - 1))])
+
+    def _step_back(self, low: int, failed: float, limit: float, tolerance: float) -> float:
+        """After a size failed that should have fitted. If it was near the predicted limit, so is the true one."""
+        middle = math.sqrt(max(low, 1) * failed) if failed > 4 * low else (low + failed) / 2
+        if failed < 0.8 * limit or not tolerance:
+            return middle
+        misses = sum(not trial.fits for trial in self.trials)
+        return max(middle, failed * (1 - tolerance * 2 ** (misses - 1)))
+
+
+def _outlook(fitted: list[SizeTrial]) -> tuple[float, float]:
+    """The predicted limit, and the largest size that is safe to try next, where overshooting means being killed."""
+    last = fitted[-1]
+    if last.peak is None or last.budget is None or last.resident is None:
+        return math.inf, last.size * MOST_GROWTH
+    room, passing = last.budget - last.peak, max(last.peak - last.resident, NOISE)
+    # Even if all that a step takes grew with the square of the size, this size would fit.
+    careful = last.size * min(MOST_GROWTH, math.sqrt(1 + room / passing))
+    points = [(last.size, last.peak)]
+    for trial in reversed(fitted):
+        if trial.peak is not None and trial.size <= 0.7 * points[-1][0]:  # closer ones give slopes of noise
+            points.append((trial.size, trial.peak))
+    if len(points) < 2 or points[0][1] - points[1][1] < max(2 * NOISE, 0.1 * passing):
+        # No trend shows, so the size is not what takes the memory yet. If there is no room, it makes no difference.
+        return (math.inf if room > NOISE else last.size), max(careful, last.size * (1 + min(1, room / passing)))
+    limit = last.size + _further(points, room)
+    return limit, limit if passing >= TRUSTED_SHARE * (passing + room) else min(careful, limit)
+
+
+def _further(points: list[tuple[int, int]], room: int) -> float:
+    """By how much the size can grow until the room is used: along a line, or a parabola if memory bends upwards."""
+    (size, peak), (size_before, peak_before) = points[:2]
+    slope = (peak - peak_before) / (size - size_before)
+    if len(points) > 2:
+        earlier = (peak_before - points[2][1] + NOISE) / (size_before - points[2][0])
+        if slope > BEND * earlier:
+            bend = (slope - earlier) / (size - points[2][0])
+            tangent = slope + bend * (size - size_before)
+            return (math.sqrt(tangent**2 + 4 * bend * room) - tangent) / (2 * bend)
+    return room / slope
+
+
+def _size(trial: SizeTrial) -> int:
+    return trial.size
+
+
+def _index(sizes: Sequence[int], size: int) -> int | None:
+    index = bisect.bisect_left(sizes, size)
+    return index if index < len(sizes) and sizes[index] == size else None

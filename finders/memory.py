@@ -1,0 +1,264 @@
+"""How much memory a process uses and may use, on the host and on an accelerator."""
+
+import ctypes
+import multiprocessing
+import numbers
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+import attrs
+import torch
+
+from snapshot import UsageError
+
+USABLE_SHARE = 0.9  # of free host memory: the kernel starts to kill before the last byte is gone
+LEAK = 1 << 20  # more than this still in use after a failed trial is worth a garbage collection
+_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_PROC, _CGROUP = Path("/proc"), Path("/sys/fs/cgroup")
+
+
+@attrs.frozen
+class Reading:
+    """Bytes. `resident` is what stays in use between steps."""
+
+    peak: int
+    resident: int
+    budget: int
+
+
+class Meter(Protocol):
+    def room(self) -> float: ...
+    def begin(self) -> None: ...
+    def end(self) -> Reading | None: ...
+    def wait(self) -> None: ...
+    def has_leaked(self) -> bool: ...
+
+
+def parse_limit(value: Any) -> int | float | None:
+    """Bytes as an int, or a share of the device as a float."""
+    if value is None:
+        return None
+    if isinstance(value, str) and len(value) < 64:
+        found = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(%|([kmgt]?)(i?)b?)", value.strip().lower())
+        if found and found[2] == "%" and 0 < float(found[1]) <= 100:
+            return float(found[1]) / 100
+        if found and not found[2]:
+            value = int(found[1]) if found[1].isdigit() else float(found[1])
+        elif (
+            found
+            and found[2] != "%"
+            and 1 <= (size := float(found[1]) * (1024 if found[4] else 1000) ** _UNITS[found[3]]) < 2**63
+        ):
+            return int(size)
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 < float(value) < 2**63:
+        return float(value) if isinstance(value, float) and value <= 1 else int(float(value))
+    raise UsageError(
+        f"memory_limit={value!r} cannot be used. Give bytes, a size such as '8GB' or '8 GiB', or a share of the "
+        "device such as 0.8."
+    )
+
+
+def in_units(size: float) -> str:
+    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB" if size >= 1e7 else f"{size / 1e6:.1f} MB"
+
+
+def meter_for(device: torch.device, limit: int | float | None, sharing: int) -> Meter:
+    """`sharing` is the number of ranks on this machine."""
+    if device.type in ("cuda", "xpu"):
+        return DeviceMeter(device, limit)
+    if device.type == "cpu" and free_host_memory() is not None:
+        return HostMeter(limit, sharing)
+    if limit is not None:
+        raise UsageError(
+            f"memory_limit={limit!r} cannot be kept: the memory of {device} cannot be measured on {sys.platform}. "
+            "Bound the search with `max_val` instead."
+        )
+    return NoMeter(device)
+
+
+class NoMeter:
+    """The search falls back on bisection."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._backend = getattr(torch, device.type, None)
+
+    def room(self) -> float:
+        return float("inf")
+
+    def begin(self) -> None:
+        getattr(self._backend, "empty_cache", lambda: None)()
+
+    def end(self) -> None:
+        return None
+
+    def wait(self) -> None:
+        getattr(self._backend, "synchronize", lambda: None)()
+
+    def has_leaked(self) -> bool:
+        return True
+
+
+class DeviceMeter:
+    """The caching allocator's statistics."""
+
+    def __init__(self, device: torch.device, limit: int | float | None) -> None:
+        self._device, self._backend, self._limit = device, getattr(torch, device.type), limit
+        self._at_start = 0
+
+    def room(self) -> float:
+        return float("inf")  # a snapshot takes none of a device's memory
+
+    def begin(self) -> None:
+        self.wait()
+        with self._backend.device(self._device):
+            self._backend.empty_cache()
+        self._backend.reset_peak_memory_stats(self._device)
+        self._at_start = self._backend.memory_allocated(self._device)
+
+    def end(self) -> Reading:
+        backend, device = self._backend, self._device
+        self.wait()
+        free, total = backend.mem_get_info(device)
+        share = getattr(backend, "get_per_process_memory_fraction", lambda _: 1.0)(device)
+        most = int(min(free + backend.memory_reserved(device), share * total))
+        resident = backend.memory_allocated(device)
+        if self._limit is None:  # under pressure the allocator gives up its cache, so only what is allocated counts
+            peak = backend.max_memory_allocated(device)
+            return Reading(peak, resident, max(most, peak))
+        limit = self._limit * total if isinstance(self._limit, float) else self._limit
+        return Reading(backend.max_memory_reserved(device), resident, int(min(most, limit)))
+
+    def wait(self) -> None:
+        self._backend.synchronize(self._device)
+
+    def has_leaked(self) -> bool:
+        return bool(self._backend.memory_allocated(self._device) > self._at_start + LEAK)
+
+
+class HostMeter:
+    """The resident memory of this process and its loaders' workers, as Linux counts it."""
+
+    def __init__(self, limit: int | float | None, sharing: int) -> None:
+        _trim_heap()
+        used = _status()["VmRSS"]
+        self._budget = int(used + USABLE_SHARE * (_free_physical() or 0) / sharing)
+        if limit is not None:
+            given = limit * _total_physical() / sharing if isinstance(limit, float) else limit
+            self._budget = int(min(self._budget, given))
+        self._can_reset, self._at_start = True, _status()
+
+    def room(self) -> float:
+        status = _status()
+        return min(self._budget - status["VmRSS"], _below_rlimits(status))
+
+    def begin(self) -> None:
+        _trim_heap()
+        try:
+            (_PROC / "self/clear_refs").write_text("5")  # resets the high-water mark
+        except OSError:
+            self._can_reset = False
+        self._at_start = _status()
+
+    def end(self) -> Reading | None:
+        status = _status()
+        if not self._can_reset and status["VmHWM"] == self._at_start["VmHWM"]:
+            return None  # the peak is hidden below an earlier one
+        workers = sum(_private_memory(child) for child in _children())
+        peak = status["VmHWM"] + workers
+        # Under a resource limit the allocator fails, so whatever ran was within it.
+        budget = min(self._budget, max(peak, status["VmRSS"] + workers + _below_rlimits(status)))
+        _trim_heap()
+        return Reading(peak, _status()["VmRSS"], int(budget))
+
+    def wait(self) -> None:
+        """The CPU has nothing queued."""
+
+    def has_leaked(self) -> bool:
+        _trim_heap()
+        now = _status()
+        return any(now.get(name, 0) > self._at_start.get(name, 0) + LEAK for name in ("VmRSS", "VmData"))
+
+
+def free_host_memory() -> float | None:
+    """What this process could still take, container and resource limits included. None where that is not known."""
+    free = _free_physical()
+    return None if free is None else min(free, _below_rlimits(_status()))
+
+
+def _fields(path: Path) -> dict[str, int]:
+    lines = (line.replace(":", " ").split() for line in path.read_text().splitlines())
+    return {
+        words[0]: int(words[1]) * (1024 if words[2:] == ["kB"] else 1)
+        for words in lines
+        if len(words) > 1 and words[1].isdigit()
+    }
+
+
+def _status() -> dict[str, int]:
+    status = _fields(_PROC / "self/status")
+    return {"VmHWM": status["VmRSS"], **status}  # some sandboxes keep no high-water mark
+
+
+def _free_physical() -> int | None:
+    try:
+        free = _fields(_PROC / "meminfo")["MemAvailable"]
+    except (OSError, KeyError):
+        return None
+    return min([free, *(limit - used for limit, used in _container_limits())])
+
+
+def _total_physical() -> int:
+    return min([_fields(_PROC / "meminfo")["MemTotal"], *(limit for limit, _ in _container_limits())])
+
+
+def _container_limits() -> Iterator[tuple[int, int]]:
+    """The limit and the use of each control group that this process is in. Cached files are given back on demand."""
+    with suppress(OSError):
+        for line in (_PROC / "self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            root, limit, use, prefix = (
+                (_CGROUP / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+                if controllers
+                else (_CGROUP, "memory.max", "memory.current", "")
+            )
+            own = Path(path.lstrip("/"))
+            for group in (root / part for part in (own, *own.parents)):
+                with suppress(OSError, ValueError):  # not mounted here, or without a limit
+                    stat = _fields(group / "memory.stat")
+                    cached = stat.get(f"{prefix}inactive_file", 0) + stat.get(f"{prefix}active_file", 0)
+                    yield int((group / limit).read_text()), int((group / use).read_text()) - cached
+
+
+def _below_rlimits(status: dict[str, int]) -> float:
+    import resource  # Windows has none
+
+    limits = {
+        "VmData": resource.getrlimit(resource.RLIMIT_DATA)[0],
+        "VmSize": resource.getrlimit(resource.RLIMIT_AS)[0],
+    }
+    left = [limit - status.get(name, 0) for name, limit in limits.items() if limit != resource.RLIM_INFINITY]
+    return min(left, default=float("inf"))
+
+
+def _children() -> list[int]:
+    """Loader workers. The ranks that Lightning starts are not `multiprocessing`'s children."""
+    return [child.pid for child in multiprocessing.active_children() if child.pid is not None]
+
+
+def _private_memory(pid: int) -> int:
+    try:
+        return _fields(_PROC / f"{pid}/smaps_rollup").get("Private_Dirty", 0)
+    except OSError:
+        return 0
+
+
+def _trim_heap() -> None:
+    """Memory that malloc is holding on to would pass for memory in use."""
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,72 @@
+"""Tell an out-of-memory error from any other, and get the memory back. Retrying after one is toma's idea."""
+
+import errno
+import gc
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+
+import torch
+
+_CERTAIN = re.compile(
+    r"(CUDA|HIP|XPU|MPS backend|CUDA error:|HIP error:|CUDA driver error:) out of memory"
+    r"|DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc|Cannot allocate memory"
+    r"|CU(BLAS|DNN|SPARSE|SOLVER|FFT)(_STATUS)?_(INTERNAL_ERROR_DEVICE_)?ALLOC(ATION)?_FAILED"
+    r"|RESOURCE_EXHAUSTED|Resource exhausted: |Ran out of memory in memory space|UR_RESULT_ERROR_OUT_OF_\w+_MEMORY"
+    r"|\b(OutOf)?MemoryError\b"
+)
+# Each of these also has other causes, so it counts only once a smaller size has run.
+_POSSIBLE = re.compile(
+    r"CUDNN_STATUS_NOT_SUPPORTED|Unable to find a valid cuDNN algorithm|unable to find an engine to execute"
+    r"|CUBLAS_STATUS_NOT_INITIALIZED|could not create a primitive|Invalid buffer size"
+    r"|32-?bit ?index|canUse32BitIndexMath|invalid configuration argument|INT_MAX"
+    r"|worker \(pid.*(Killed|Bus error)|unable to (allocate shared memory|mmap|write to file </torch_)",
+    re.IGNORECASE,
+)
+
+
+def is_out_of_memory(error: BaseException, *, smaller_has_run: bool) -> bool:
+    for cause in _causes(error):
+        if isinstance(cause, MemoryError | torch.cuda.OutOfMemoryError):
+            return True
+        if isinstance(cause, OSError) and cause.errno == errno.ENOMEM:
+            return True
+        if isinstance(cause, RuntimeError):
+            text = _message(cause)
+            if _CERTAIN.search(text) or (smaller_has_run and _POSSIBLE.search(text)):
+                return True
+    return False
+
+
+def let_go_of(error: BaseException) -> None:
+    """The frames in a traceback keep the failed step's tensors alive."""
+    for cause in _causes(error):
+        traceback.clear_frames(cause.__traceback__)
+
+
+def release_memory(device: torch.device, *, collect: bool = True) -> None:
+    # After a backward pass has failed, the engine holds its tensors until it is given another.
+    with suppress(RuntimeError, MemoryError), torch.inference_mode(False), torch.enable_grad():
+        torch.zeros((), device=device, requires_grad=True).add(1).backward()
+    if collect:
+        gc.collect()
+    getattr(getattr(torch, device.type, None), "empty_cache", lambda: None)()
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """The error, and those that it wraps, as `torch.compile` does."""
+    found = [error]
+    for cause in found:
+        yield cause
+        inner = (cause.__cause__, getattr(cause, "inner_exception", None))
+        found += [each for each in inner if isinstance(each, BaseException) and not any(each is old for old in found)]
+
+
+def _message(error: BaseException) -> str:
+    """A loader's worker sends its whole traceback, whose lines of source must not be read as the message."""
+    text = str(error)
+    if "Traceback (most recent call last)" not in text:
+        return text
+    lines = text.rpartition("Traceback (most recent call last)")[2].splitlines()
+    return "\n".join(line for line in lines if not line.startswith(" "))

@@ -1,0 +1,1 @@
+"""The one trial runner that both finders use."""

@@ -1,0 +1,135 @@
+"""Keep ranks from waiting for one that has failed.
+
+Before every collective in a trial, the ranks tell each other that they are still going. A rank that fails sends
+its news in place of the next such message, whichever collective the others have come to, and all leave the trial.
+"""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import distributed
+
+from snapshot._lightning.shadows import shadowed
+from snapshot._lightning.strategies import is_connected, trainable_parameters
+
+_COLLECTIVES = (
+    *("all_reduce", "all_gather", "all_gather_into_tensor", "all_gather_single", "all_gather_object", "all_to_all"),
+    *("all_to_all_single", "barrier", "broadcast", "broadcast_object_list", "gather", "gather_object", "reduce"),
+    *("reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single", "scatter"),
+)
+_FUNCTIONAL = ("all_reduce", "all_gather_tensor", "all_gather_single", "reduce_scatter_tensor", "reduce_scatter_single")
+_BUCKET = 25 << 20  # DDP's own size for a message
+_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+class PeerFailed(Exception):
+    """Another rank has left the trial."""
+
+
+class Lockstep:
+    """With one process, this does nothing."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.is_shared = is_connected(trainer)
+        self._has_failed = False
+        if self.is_shared:
+            if distributed.group.WORLD not in _groups:  # on the CPU: a rank may have no device memory left
+                _groups[distributed.group.WORLD] = distributed.new_group(backend="gloo")
+            self._group = _groups[distributed.group.WORLD]
+            self._all_reduce, self._all_gather = distributed.all_reduce, distributed.all_gather_object
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """If the block fails on one rank, it fails on all: with PeerFailed on those that were not at fault."""
+        if not self.is_shared:
+            yield
+            return
+        self._has_failed = False
+        functional = sys.modules.get("torch.distributed._functional_collectives")  # what DTensor calls
+        try:
+            with ExitStack() as stack:
+                for module, names in ((distributed, _COLLECTIVES), (functional, _FUNCTIONAL)):
+                    for name in (name for name in names if hasattr(module, name)):
+                        stack.enter_context(shadowed(module, name, self._guard(getattr(module, name))))
+                yield
+        except Exception:
+            if not self._has_failed:
+                self._report(failed=True)
+            raise
+        self.check()
+
+    def check(self) -> None:
+        if self.is_shared and (self._has_failed or self._report(failed=False)):
+            raise PeerFailed
+
+    def gather(self, value: Any) -> list[Any]:
+        if not self.is_shared:
+            return [value]
+        values: list[Any] = [None] * distributed.get_world_size()
+        self._all_gather(values, value, group=self._group)
+        return values
+
+    def mean(self, value: float) -> float:
+        if not self.is_shared:
+            return value
+        self.check()
+        total = torch.tensor(value, dtype=torch.float64, device="cpu")
+        self._all_reduce(total, group=self._group)
+        return total.item() / distributed.get_world_size()
+
+    def _report(self, *, failed: bool) -> bool:
+        flag = torch.tensor(int(failed), device="cpu")
+        self._all_reduce(flag, group=self._group)
+        self._has_failed = bool(flag.item())
+        return self._has_failed
+
+    def _guard(self, collective: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(collective)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            self.check()
+            return collective(*args, **kwargs)
+
+        return guarded
+
+
+def share_weights(model: Any) -> None:
+    """What DDP does as it wraps a model."""
+    for parameter in model.parameters():
+        if not torch.nn.parameter.is_lazy(parameter):
+            staged = parameter.data.contiguous()
+            distributed.broadcast(staged, src=0)
+            parameter.data.copy_(staged)
+
+
+def average_gradients(model: Any) -> None:
+    """What DDP does in backward, but from Python, where the collectives can be guarded."""
+    parameters = trainable_parameters(model)
+    device = parameters[0].device
+    used = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32, device=device)
+    distributed.all_reduce(used)
+    bucket: list[torch.Tensor] = []
+    for parameter in (parameter for parameter, count in zip(parameters, used.tolist(), strict=True) if count):
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        grad = parameter.grad
+        if grad.is_sparse or (grad.nbytes >= _BUCKET and grad.is_contiguous()):
+            distributed.all_reduce(grad.div_(distributed.get_world_size()))
+            continue
+        if bucket and (grad.dtype != bucket[0].dtype or sum(each.nbytes for each in bucket) >= _BUCKET):
+            _average(bucket)
+        bucket.append(grad)
+    _average(bucket)
+
+
+def _average(bucket: list[torch.Tensor]) -> None:
+    if bucket:
+        flat = torch.cat([grad.reshape(-1) for grad in bucket]).div_(distributed.get_world_size())
+        distributed.all_reduce(flat)
+        for grad, mean in zip(bucket, flat.split([grad.numel() for grad in bucket]), strict=True):
+            grad.copy_(mean.view(grad.shape))
+        bucket.clear()

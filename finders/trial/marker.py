@@ -1,0 +1,32 @@
+"""Whether the caller is inside a trial."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_finder: ContextVar[str | None] = ContextVar("snaptune_finder", default=None)
+
+
+def in_trial() -> bool:
+    """Whether a finder is running this code, for hooks whose effects no restore can take back.
+
+    >>> def on_train_batch_end(self, *args):
+    ...     if not in_trial():
+    ...         print("send a message, write a file, ...")
+    >>> in_trial()
+    False
+    """
+    return _finder.get() is not None
+
+
+def running_finder() -> str | None:
+    return _finder.get()
+
+
+@contextmanager
+def searching(finder: str) -> Iterator[None]:
+    token = _finder.set(finder)
+    try:
+        yield
+    finally:
+        _finder.reset(token)

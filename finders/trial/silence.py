@@ -1,0 +1,94 @@
+"""Keep a trial from reporting: to loggers, checkpoints, bars and the console. The snapshot undoes all of this."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from snapshot._lightning.names import is_a, module_for, namespace_of
+from snapshot._lightning.shadows import do_nothing, shadow
+from snapshot._lightning.trial_loops import experiment_of
+from snapshot.graph.shapes import Unwalked
+from snapshot.job import Job
+
+# They stay in `trainer.callbacks`, where user code may look them up, but get no hooks.
+REPORTERS = (
+    *("Checkpoint", "EarlyStopping", "ProgressBar", "Timer", "ModelSummary", "SaveConfigCallback", "SpikeDetection"),
+    *("LearningRateMonitor", "DeviceStatsMonitor", "ThroughputMonitor", "BasePredictionWriter"),
+    *("LearningRateFinder", "BatchSizeFinder"),
+)
+
+
+class Nowhere(Unwalked):
+    """Takes any call, attribute, item or `with`, and does nothing with it."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "Nowhere":
+        return self
+
+    __getitem__ = __enter__ = __call__
+    __setitem__ = __exit__ = do_nothing
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+
+class StandInLogger(Nowhere):
+    """Passes for a logger of the user's class. Its folders are one that the search removes."""
+
+    def __init__(self, logger: Any, folder: str) -> None:
+        self._class = type(logger)
+        self.name, self.version = "trial", 0
+        self.log_dir = self.save_dir = self.root_dir = folder
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._class
+
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(vars(self).get("_class"), name) and name != "experiment":
+            raise AttributeError(name)  # so that `hasattr` picks the same branch as in the real run
+        return Nowhere()
+
+
+def silence_loggers(job: Job, folder: str) -> None:
+    trainer = job.trainer
+    stand_ins: dict[int, Any] = {}
+    for logger in trainer.loggers:
+        stand_ins[id(logger)] = logger if type(logger) is StandInLogger else StandInLogger(logger, folder)
+        if type(logger) is not StandInLogger and experiment_of(logger) is not None:
+            stand_ins[id(experiment_of(logger))] = Nowhere()
+    trainer.loggers[:] = [stand_ins[id(logger)] for logger in trainer.loggers]
+    for owner in (job.model, job.datamodule, *trainer.callbacks):
+        attributes = getattr(owner, "__dict__", {})
+        attributes.update({name: stand_ins[id(value)] for name, value in attributes.items() if id(value) in stand_ins})
+    shadow(trainer, "save_checkpoint", do_nothing)
+
+
+def silence_callbacks(trainer: Any) -> None:
+    hooks = [name for name in vars(module_for(trainer).Callback) if name.startswith("on_")]
+    for callback in trainer.callbacks:
+        if is_a(callback, *REPORTERS):
+            vars(callback).update(dict.fromkeys((*hooks, "setup", "load_state_dict"), do_nothing))
+        elif is_a(callback, "StochasticWeightAveraging"):  # it would take over the rate; its memory still counts
+            shadow(callback, "on_train_epoch_start", do_nothing)
+
+
+@contextmanager
+def quiet_lightning(trainer: Any) -> Iterator[None]:
+    """The real run will give Lightning's advice once; trials would repeat it."""
+    namespace = str(namespace_of(trainer))
+    logger = logging.getLogger(f"{namespace}.utilities.rank_zero")
+    level = logger.level
+    logger.setLevel(max(logging.WARNING, logger.getEffectiveLevel()))
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"(pytorch_lightning|lightning)\.")
+            yield
+    finally:
+        logger.setLevel(level)

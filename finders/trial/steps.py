@@ -1,0 +1,128 @@
+"""One trial: real steps, through Lightning's own loops, with the user's precision, accumulation and clipping."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from finders.request import Request
+from finders.trial.lockstep import Lockstep, average_gradients
+from snapshot._lightning import loaders, strategies, trial_loops
+from snapshot._lightning.names import module_for
+from snapshot._lightning.shadows import do_nothing, shadow
+
+MOST_BATCHES_PER_STEP = 64  # under manual optimization: when to stop waiting for an optimizer to be stepped
+
+
+class Trial:
+    """Set the `on_*` attributes to watch or steer it."""
+
+    def __init__(self, request: Request, ranks: Lockstep, has_ddp_buffers: bool) -> None:
+        self.trainer, self.model = request.job.trainer, request.job.model
+        self._moment, self._ranks = request.moment, ranks
+        self._averages = ranks.is_shared and strategies.family_of(self.trainer) == "ddp"
+        self._needs_buffers = self._averages and not has_ddp_buffers
+        self.on_batch_start: Callable[[], None] = do_nothing
+        self.on_before_backward: Callable[[torch.Tensor], None] = do_nothing
+        self.on_after_backward: Callable[[], None] = do_nothing
+        self.on_batch_end: Callable[[], None] = do_nothing
+        self.updates = 0  # that an optimizer really made: a gradient scaler skips some
+        self._returned: Any = None
+        self._backward_losses: list[float] = []
+        self._stepped: list[Any] = []
+        self._is_repeat = False
+        self._held: list[Any] = []
+        self._hook = register_optimizer_step_post_hook(self._count_update)
+
+    def loaders(self, stage: str) -> list[Any]:
+        if stage == "val" and not self.trainer.enable_validation:
+            return []
+        loaders.build_loaders(self.trainer, stage)
+        return loaders.built_loaders(self.trainer, stage) or []
+
+    def start_fit(self, *, new_optimizers: bool = False) -> None:
+        """Make the optimizers, unless the live run has them, and run the start hooks that it has not had."""
+        if new_optimizers or self._moment.is_ahead("configure_optimizers"):
+            trial_loops.make_optimizers(self.trainer)
+        trial_loops.start_fit(self.trainer, self._moment)
+        for config in self.trainer.lr_scheduler_configs:  # under manual optimization, the user's step calls it
+            shadow(config.scheduler, "step", do_nothing)
+        if self._needs_buffers:  # DDP keeps a second copy of the gradients, in its buckets
+            self._held = [torch.zeros_like(parameter) for parameter in strategies.trainable_parameters(self.model)]
+        watcher = module_for(self.trainer, "callbacks").LambdaCallback
+        first = watcher(on_after_backward=self._average, on_before_optimizer_step=self._before_step)
+        last = watcher(
+            on_train_batch_start=lambda *_: self.on_batch_start(),
+            on_before_backward=self._before_backward,
+            on_after_backward=lambda *_: self.on_after_backward(),
+            on_train_batch_end=self._batch_end,
+        )
+        self.trainer.callbacks[:] = [first, *self.trainer.callbacks, last]
+
+    def steps(self) -> Iterator[float]:
+        """Take one optimizer step for each item: its loss, averaged over batches and ranks.
+
+        It is inf for a loss that is not finite, and nan for a step without one.
+        """
+        losses: list[float] = []
+        updates, batches = self.updates, 0
+        for _ in trial_loops.training_batches(self.trainer):
+            batches += 1
+            if (loss := self._take_loss()) is not None:
+                losses.append(loss if math.isfinite(loss) else math.inf)
+            if self.model.automatic_optimization:
+                is_done = not trial_loops.is_accumulating(self.trainer)
+            else:
+                is_done = self.updates > updates or batches >= MOST_BATCHES_PER_STEP
+            if is_done:
+                yield self._ranks.mean(sum(losses) / len(losses) if losses else math.nan)
+                losses, updates, batches = [], self.updates, 0
+
+    def evaluate(self, stage: str, batches: int | None) -> None:
+        if self.loaders(stage):
+            hook = f"on_{'validation' if stage.startswith('val') else stage}_batch_end"
+            watcher = module_for(self.trainer, "callbacks").LambdaCallback(
+                **{hook: lambda *_, **__: self.on_batch_end()}
+            )
+            self.trainer.callbacks.append(watcher)
+            trial_loops.evaluate(self.trainer, stage, self._moment, batches)
+
+    def close(self) -> None:
+        self._hook.remove()
+        trial_loops.stop_workers(self.trainer)
+        self._held, self._returned = [], None
+
+    def _take_loss(self) -> float | None:
+        returned, backward = self._returned, self._backward_losses
+        self._returned, self._backward_losses, self._stepped, self._is_repeat = None, [], [], False
+        # What is returned can be from a closure's last call, made after the weights were fitted to this batch.
+        if self.model.automatic_optimization and backward:
+            return sum(backward) * int(self.trainer.accumulate_grad_batches)
+        loss = returned.get("loss") if isinstance(returned, dict) else returned
+        if isinstance(loss, torch.Tensor):
+            return float(loss.detach().double().mean())
+        return sum(backward) if backward else None
+
+    def _before_backward(self, trainer: Any, model: Any, loss: torch.Tensor) -> None:
+        self.on_before_backward(loss)
+        if not (self._stepped and (model.automatic_optimization or self._is_repeat)):
+            scale = 1.0 if trainer.scaler is None else trainer.scaler.get_scale()
+            self._backward_losses.append(float(loss.detach().float().sum()) / scale)
+
+    def _before_step(self, trainer: Any, model: Any, optimizer: Any) -> None:
+        self._is_repeat = isinstance(optimizer, torch.optim.LBFGS)
+        self._stepped.append(optimizer)
+
+    def _average(self, trainer: Any, model: Any) -> None:
+        if self._averages and not trial_loops.is_accumulating(trainer):
+            with torch.no_grad():
+                average_gradients(model)
+
+    def _batch_end(self, trainer: Any, model: Any, outputs: Any, *_: Any) -> None:
+        self._returned = outputs
+        self.on_batch_end()
+
+    def _count_update(self, *_: Any) -> None:
+        self.updates += 1
