@@ -1,0 +1,32 @@
+import logging
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests import kit
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+for name in ("pytorch_lightning", "lightning.pytorch"):
+    logging.getLogger(f"{name}.utilities.rank_zero").setLevel(logging.WARNING)
+
+
+@pytest.fixture(autouse=True)
+def clean_slate(tmp_path, monkeypatch):
+    """Each test has an empty working directory, and leaves the environment as it was."""
+    monkeypatch.chdir(tmp_path)
+    kit.JOURNAL.clear()
+    environment = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
