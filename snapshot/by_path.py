@@ -2,18 +2,16 @@
 
 from typing import Any
 
-import torch
-
 from snapshot._lightning import strategies
 from snapshot._lightning.moments import Moment
-from snapshot._lightning.names import module_for
-from snapshot.errors import StorageError, UsageError, listing, warn
+from snapshot.errors import listing, warn
 from snapshot.graph.match import Match
-from snapshot.graph.nodes import Node, Ref, Value
+from snapshot.graph.nodes import Node, Value, node_at
 from snapshot.graph.transfer import Transfer
 from snapshot.graph.undo import plain_torch
 from snapshot.job import Job
 from snapshot.kinds import State
+from snapshot.parameters import check_parameters
 from snapshot.record import Snapshot, contents_of, paths_in, states_of
 from snapshot.storage.payload import reading
 
@@ -31,13 +29,14 @@ class Plan:
         self._match = Match(self._nodes)
         self._parts: dict[State, dict[str, Value]] = {}
         strategies.reshard(job.model)
-        with plain_torch():
-            roots = [root for state in states_of(snapshot) for root in self._pair(state)]
-            self._check_parameters()
+        with plain_torch(), contents.folder.errors("read"), reading() as reader:
+            has_model = job.model is not None and snapshot.model.module is not None
+            is_built = not has_model or check_parameters(self._nodes, snapshot.model.module, job, stage, snapshot.url)
+            states = [state for state in states_of(snapshot) if is_built or state.name in ("loops", "random")]
+            roots = [root for state in states for root in self._pair(state)]
             self._transfer = Transfer(self._match, roots, _packages(job))
-            with contents.folder.errors("read"), reading() as reader:
-                reader.verify(contents.blobs)
-                self._transfer.prepare(reader)
+            reader.verify(contents.blobs)
+            self._transfer.prepare(reader)
 
     def carry_out(self) -> dict[str, dict[str, Any]]:
         """Write into the live objects. Return the values of the fields that were restored, by kind."""
@@ -72,7 +71,7 @@ class Plan:
         found = index in self._match.found
         if self._stage == "before" and (not found or "fingerprint" in node.detail or "hooks" in node.detail):
             return node.kind == "reference" and len(node.detail) == 1  # the fit's set-up may yet make the others
-        if node.kind in ("reference", "code"):
+        if node.kind in ("reference", "code") and (found or index in self._transfer.unbuildable):
             return not self._match.is_as_stored(index) and (found or index not in self._transfer.spare)
         if node.kind == "tensor" and found:
             hooked = self._match.found[index]._backward_hooks or self._match.found[index]._post_accumulate_grad_hooks
@@ -99,7 +98,7 @@ class Plan:
         return roots
 
     def _pair_callbacks(self, stored: Value, live: dict[str, Any]) -> list[Value]:
-        node = self._node(stored, "dict")
+        node = node_at(self._nodes, stored, "dict")
         pairs = [
             (value, live[name]) for name, value in zip(node.keys or (), node.items or (), strict=True) if name in live
         ]
@@ -107,60 +106,12 @@ class Plan:
             self._match.pair(value, callback)
         return [value for value, _ in pairs]
 
-    def _check_parameters(self) -> None:
-        model = self._job.model
-        if model is None or self._snapshot.model.module is None:
-            return
-        stored = self._stored_parameters()
-        live = dict(torch.nn.Module.named_parameters(model, remove_duplicate=False))
-        is_overridden = module_for(model, "utilities.model_helpers").is_overridden
-        may_grow = self._stage == "inside" or any(is_overridden(hook, model) for hook in ("setup", "configure_model"))
-        faults = [f"{name} is not in the snapshot" for name in live if name not in stored]
-        for name, values in stored.items():
-            if name not in live:
-                faults += [] if may_grow else [f"{name} is not in the model"]
-            elif values.layout != "lazy" and not torch.nn.parameter.is_lazy(live[name]):
-                shapes = list(values.shape), list(live[name].shape)
-                faults += [f"{name} has shape {shapes[1]} instead of {shapes[0]}"] if shapes[0] != shapes[1] else []
-        if faults:
-            raise UsageError(
-                f"{type(model).__name__} has another shape than the model in the snapshot at {self._snapshot.url}: "
-                f"{listing(faults, 5)}. Build the model as it was when it was captured."
-            )
-
-    def _stored_parameters(self) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        queue: list[tuple[str, Value, frozenset[Value]]] = [("", self._snapshot.model.module, frozenset())]
-        for prefix, value, above in queue:
-            module = self._node(value, "object")
-            for registry in ("_parameters", "_modules"):
-                table = module.attributes.get(registry)
-                node = self._nodes[table.index] if isinstance(table, Ref) else Node("dict", "")
-                for name, item in zip(node.keys or (), node.items or (), strict=False):
-                    if not isinstance(item, Ref) or item in above or len(queue) > 16 * len(self._nodes):
-                        continue
-                    if self._nodes[item.index].kind == "tensor":
-                        found[f"{prefix}{name}"] = self._nodes[item.index].detail["values"]
-                    elif self._nodes[item.index].kind == "object":
-                        queue.append((f"{prefix}{name}.", item, above | {value}))
-            if module.items is not None:  # a scripted module, whose tensors are stored in their order
-                live = self._job.model.get_submodule(prefix.rstrip("."))
-                tensors = [self._node(item, "tensor").detail for item in module.items]
-                named = zip(live.state_dict(), tensors, strict=False)
-                found |= {prefix + name: detail["values"] for name, detail in named if detail["parameter"]}
-        return found
-
-    def _node(self, value: Value, kind: str) -> Node:
-        if not isinstance(value, Ref) or self._nodes[value.index].kind != kind:
-            raise StorageError(f"The manifest at {self._snapshot.url} is malformed. Use another copy of the snapshot.")
-        return self._nodes[value.index]
-
 
 def rebuild(snapshot: Snapshot, job: Job, *values: Value) -> list[Any]:
     """New objects for some of a snapshot's plain data. What cannot be built is None."""
     contents = contents_of(snapshot)
-    transfer = Transfer(Match(contents.nodes), values, _packages(job))
     with plain_torch(), contents.folder.errors("read"), reading() as reader:
+        transfer = Transfer(Match(contents.nodes), values, _packages(job))
         transfer.prepare(reader)
         transfer.write(reader)
     return [None if transfer.is_lost(value) else transfer.get(value) for value in values]

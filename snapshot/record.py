@@ -32,7 +32,7 @@ class Live:
     moment: Moment
     log: UndoLog
     numbering: Numbering
-    blobs_by_owner: dict[tuple[int, int], Blob]
+    owners: list[int]  # of the blobs, in their order
     iterators: list[Any]
     fetcher: Any
 

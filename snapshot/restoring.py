@@ -14,7 +14,8 @@ from snapshot.job import Job
 from snapshot.kinds import KINDS
 from snapshot.kinds.generators import generators_kept, global_generators
 from snapshot.record import Live, Snapshot, contents_of, live_of
-from snapshot.resuming import InPlaceResume, ResumeByPath, is_resumable, live_values, position_in, seek_data
+from snapshot.resuming import InPlaceResume, ResumeByPath, is_resumable, live_values, position_in
+from snapshot.seeking import seek_data
 from snapshot.storage.payload import reading
 from snapshot.taking import Stash
 
@@ -39,7 +40,7 @@ def put_back(snapshot: Snapshot, job: Job, *, together: bool = False) -> None:
     if resumes:
         replay.set_pending_resume(job.trainer, InPlaceResume(live.job, live_values(snapshot)))
     elif has_moved:
-        seek_data(live.job, live_values(snapshot)["data"]["place"], now.hook)
+        seek_data(live.job, live_values(snapshot)["data"], now.hook)
     warn_of_changed_data(snapshot)
 
 
@@ -127,7 +128,7 @@ def _by_path(snapshot: Snapshot, job: Job, now: Moment) -> None:
         earlier.get_ready()
     roots = {"random": global_generators(trainer), "objects": [job.model, job.datamodule, list(trainer.callbacks)]}
     as_built = Stash(roots, stop_at=(job.trainer_class,), weights=False) if resumes else None
-    with _uninterrupted():
+    with _uninterrupted(), contents_of(snapshot).folder.errors("restore"):
         values = plan.carry_out()
         for kind in KINDS:
             kind.restore(job, values[kind.name] if not resumes or kind.name == "loops" else {})

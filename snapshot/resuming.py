@@ -1,5 +1,6 @@
 """Make the next fit continue from a snapshot that was taken inside one."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,19 +11,19 @@ from snapshot._lightning.moments import SET_UP, Moment
 from snapshot._lightning.names import is_a, module_for
 from snapshot.archive import read_archive
 from snapshot.by_path import Plan, rebuild
-from snapshot.errors import UsageError, listing, warn
-from snapshot.graph import cursors
+from snapshot.errors import UsageError
+from snapshot.graph.nodes import node_at
 from snapshot.graph.shapes import Unwalked
 from snapshot.job import Job
 from snapshot.kinds import KINDS
 from snapshot.kinds.callbacks import BOUND_TO_PROCESS, by_name
 from snapshot.kinds.generators import generators_kept, global_generators
 from snapshot.record import Snapshot, contents_of, live_of
+from snapshot.seeking import seek_data
 from snapshot.storage.folder import Folder
 from snapshot.taking import Stash, undone
 
 Values = dict[str, dict[str, Any]]  # by kind, then by field
-_EPOCH_IS_OVER = ("on_train_epoch_end", *replay.FINISHED)
 
 
 def is_resumable(snapshot: Snapshot) -> bool:
@@ -66,13 +67,16 @@ class Resume(Unwalked):
     def destination(self) -> replay.Destination:
         raise NotImplementedError
 
-    def _heading_for(self, loops: dict[str, Any], put_back: Callable[[], Values]) -> replay.Destination:
+    def _heading_for(
+        self, loops: dict[str, Any], should_stop: Any, started: list[Any], put_back: Callable[[], Values]
+    ) -> replay.Destination:
         def has_had(owner: Any) -> bool:
             owners = by_name(self.job.trainer) | {"model": self.job.model}
             return any(owners.get(name) is owner for name in loops["had"])
 
+        wake = functools.partial(self._wake, put_back)
         return replay.Destination(
-            loops["hook"], has_had, loops["arguments"], loops["counters"], lambda: self._wake(put_back)
+            loops["hook"], has_had, loops["arguments"], loops["counters"], bool(should_stop), started, wake
         )
 
     def _wake(self, put_back: Callable[[], Values]) -> None:
@@ -86,7 +90,7 @@ class Resume(Unwalked):
             if trainable != list(map(id, strategies.trainable_parameters(job.model))):
                 strategies.rewrap(trainer)
             strategies.write_buckets(trainer, values["loops"].get("buckets"))
-        seek_data(job, values["data"].get("place"), values["loops"]["hook"])
+        seek_data(job, values["data"], values["loops"]["hook"])
 
 
 class InPlaceResume(Resume):
@@ -125,7 +129,9 @@ class InPlaceResume(Resume):
                 data[f"{stage}_loaders"] = None
             return self._values
 
-        return self._heading_for(self._values["loops"], put_back)
+        callbacks = [callback for callback in self.job.trainer.callbacks if not is_a(callback, *BOUND_TO_PROCESS)]
+        should_stop = self._values["trainer"]["should_stop"]
+        return self._heading_for(self._values["loops"], should_stop, [*callbacks, self.job.model], put_back)
 
 
 class ResumeByPath(Resume):
@@ -162,7 +168,7 @@ class ResumeByPath(Resume):
             plan.warn_of_missing(but=self._warned)
             return values
 
-        return self._heading_for(position_in(snapshot, job), put_back)
+        return self._heading_for(position_in(snapshot, job), snapshot.trainer.should_stop, [], put_back)
 
 
 def position_in(snapshot: Snapshot, job: Job) -> dict[str, Any]:
@@ -173,9 +179,11 @@ def position_in(snapshot: Snapshot, job: Job) -> dict[str, Any]:
             f"The snapshot at {snapshot.url} was taken in on_train_batch_start, with a batch that cannot be stored. "
             "Capture in on_train_batch_end."
         )
-    if arguments is None:
-        items = contents_of(snapshot).nodes[loops.arguments.index].items or []  # type: ignore[union-attr]
-        arguments = rebuild(snapshot, job, *items)
+    with contents_of(snapshot).folder.errors("read"):
+        if arguments is None:
+            arguments = rebuild(
+                snapshot, job, *node_at(contents_of(snapshot).nodes, loops.arguments, "list").items or ()
+            )
     return {"hook": loops.hook, "had": had, "counters": counters, "arguments": arguments}
 
 
@@ -187,37 +195,3 @@ def live_values(snapshot: Snapshot) -> Values:
         kind.name: {field.name: live.numbering.resolve(getattr(record, field.name)) for field in attrs.fields(kind)}
         for kind, record in records
     }
-
-
-def seek_data(job: Job, place: dict[str, Any] | None, hook: str) -> None:
-    """Give the training loop new iterators that stand where the captured ones stood."""
-    trainer = job.trainer
-    train = loaders.built_loaders(trainer, "train")
-    if place is None or train is None or len(train) != len(place["cursors"]):
-        return
-    val = loaders.built_loaders(trainer, "val") or []
-    between_epochs = hook in _EPOCH_IS_OVER or (hook == "on_train_epoch_start" and trainer.current_epoch > 0)
-    with undone({"data": [train, job.datamodule], "random": global_generators(trainer)}, job):
-        for loader in train:
-            if loaders.has_workers_running(loader):
-                cursors.forget_workers(loader)
-        pairs = zip(train, place["cursors"], strict=True)
-        sought = [cursors.seek(loader, cursor, load=not between_epochs) for loader, cursor in pairs]
-    loaders.write_place(trainer, place, [iterator for iterator, _ in sought])
-    with generators_kept(trainer):  # persistent workers draw their seed once, and the captured run had done so
-        for loader, running in zip(val, place["validation_workers"], strict=False):
-            if running and not loaders.has_workers_running(loader):
-                iter(loader)
-    names = [f"trainer.train_dataloader[{index}]" for index in range(len(train))]
-    if lost := [name for name, (_, exact) in zip(names, sought, strict=True) if not exact]:
-        warn(
-            f"The order of {listing(lost)} for the rest of this epoch could not be recovered. Give the loader a "
-            "`state_dict`, as torchdata's StatefulDataLoader has, or capture at the end of an epoch."
-        )
-    pairs = zip(names, train, strict=True)
-    aged = [name for name, loader in pairs if loaders.has_workers_running(loader) and not cursors.is_stateful(loader)]
-    if aged and (trainer.current_epoch > 0 or between_epochs):
-        warn(
-            f"The persistent workers of {listing(aged)} have started afresh. The order of the data is kept, but what "
-            "they draw at random is not. For an exact resume, use persistent_workers=False."
-        )

@@ -84,9 +84,8 @@ def _read(job: Job, moment: Moment, folder: Folder | None) -> tuple[Snapshot, Wa
         records[kind.name] = kind(**{name: numbering.value(value) for name, value in values.items()})
     roots |= {"trainer itself": trainer, "global hooks": _global_hooks()}
     walk = Walk(roots, stop_at=(job.trainer_class,))
-    blobs = {owner: blob for owner, (blob, _) in walk.by_owner.items()}
     iterators = list(loaders.live_iterators(trainer))
-    live = Live(job, moment, walk.log, numbering, blobs, iterators, loaders.fetcher_of(trainer))
+    live = Live(job, moment, walk.log, numbering, walk.owners, iterators, loaders.fetcher_of(trainer))
     snapshot_id = fresh_id()
     contents = Contents(
         snapshot_id,
@@ -106,10 +105,10 @@ def _global_hooks() -> list[Any]:
 
 
 def _not_in(base: Snapshot, walk: Walk) -> list[Source]:
-    live = live_of(base)
+    stored = dict(zip(live_of(base).owners, contents_of(base).blobs, strict=False))
     with reading() as reader:
-        for owner, (blob, lend) in walk.by_owner.items():
-            old = live.blobs_by_owner.get(owner)
+        for owner, (blob, lend) in zip(walk.owners, walk.sources, strict=True):
+            old = stored.get(owner)
             view, _keep = lend()
             if old is not None and reader.equals(old, view):
                 blob.share(old)

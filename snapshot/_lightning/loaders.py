@@ -6,6 +6,7 @@ from snapshot._lightning.names import is_a, module_for
 from snapshot.graph import cursors
 
 STAGES = ("train", "val", "validate", "test", "predict")
+_MODE_COUNTERS = ("_idx", "_consumed", "_iterator_idx")
 
 
 def loop_of(trainer: Any, stage: str) -> Any:
@@ -118,27 +119,43 @@ def length_of(sized: Any) -> Any:
         return float("inf")
 
 
-def read_place(trainer: Any) -> dict[str, Any] | None:
-    """Where the training data stands in its epoch."""
-    fetcher, iterators = trainer.fit_loop._data_fetcher, live_iterators(trainer)
-    if fetcher is None or not iterators:
+def iterating(trainer: Any, stage: str) -> list[Any]:
+    """The loaders that have a live iterator. Validation goes through its loaders one at a time."""
+    combined = loop_of(trainer, stage)._combined_loader
+    if combined is None or combined._iterator is None or loop_of(trainer, stage)._data_fetcher is None:
+        return []
+    first = getattr(combined._iterator, "_iterator_idx", 0)
+    return combined.flattened[first : first + len(combined._iterator.iterators)]
+
+
+def read_place(trainer: Any, stage: str = "train") -> dict[str, Any] | None:
+    """Where the training or validation data stands in its epoch."""
+    if not (active := iterating(trainer, stage)):
         return None
-    combined = trainer.fit_loop._combined_loader
+    fetcher, combined = loop_of(trainer, stage)._data_fetcher, loop_of(trainer, stage)._combined_loader
     mode = combined._iterator
-    taken = [_taken(mode._idx, length_of(loader), combined._mode) for loader in combined.flattened]
+    taken = [_taken(mode._idx, length_of(loader), combined._mode) for loader in active]
     return {
-        "cursors": [cursors.read_cursor(*each) for each in zip(combined.flattened, iterators, taken, strict=True)],
+        "cursors": [cursors.read_cursor(*each) for each in zip(active, mode.iterators, taken, strict=True)],
         "fetcher": {name: getattr(fetcher, name) for name in ("fetched", "done")},
         "prefetched": list(getattr(fetcher, "batches", ())),
-        "combined": {name: _copied(getattr(mode, name)) for name in ("_idx", "_consumed") if hasattr(mode, name)},
+        "combined": {name: _copied(getattr(mode, name)) for name in _MODE_COUNTERS if hasattr(mode, name)},
         "validation_workers": [has_workers_running(loader) for loader in built_loaders(trainer, "val") or ()],
     }
 
 
-def write_place(trainer: Any, place: dict[str, Any], iterators: list[Any]) -> None:
-    fetcher, combined = trainer.fit_loop._data_fetcher, trainer.fit_loop._combined_loader
+def with_cursors(trainer: Any, stage: str, place: dict[str, Any] | None) -> list[tuple[Any, Any]]:
+    """Each cursor of a place, with its loader."""
+    combined = loop_of(trainer, stage)._combined_loader
+    if place is None or combined is None or combined._iterator is None:
+        return []
+    return list(zip(combined.flattened[place["combined"].get("_iterator_idx", 0) :], place["cursors"], strict=False))
+
+
+def write_place(trainer: Any, stage: str, place: Any, iterators: list[Any]) -> None:
+    fetcher, combined = loop_of(trainer, stage)._data_fetcher, loop_of(trainer, stage)._combined_loader
     combined._iterator.iterators = iterators
-    for loader, iterator in zip(combined.flattened, iterators, strict=True):
+    for (loader, _), iterator in zip(with_cursors(trainer, stage, place), iterators, strict=True):
         if hasattr(loader, "_iterator") and (getattr(loader, "persistent_workers", 0) or cursors.is_stateful(loader)):
             loader._iterator = iterator
     vars(combined._iterator).update({name: _copied(value) for name, value in place["combined"].items()})

@@ -3,6 +3,8 @@
 import importlib
 from typing import Any
 
+import torch
+
 NAMESPACES = ("pytorch_lightning", "lightning.pytorch")
 _PREFIXES = ("pytorch_lightning.", "lightning.pytorch.", "lightning_fabric.", "lightning.fabric.")
 
@@ -17,6 +19,7 @@ _PROCESS_LOCAL = {
     ),
     "LightningDataModule": ("trainer",),
     "Callback": ("log", "log_dict"),
+    "ModelCheckpoint": ("dirpath", "_fs", "_last_time_checked"),  # where to write is for each Trainer to say
 }
 
 
@@ -51,6 +54,8 @@ def is_machinery(cls: type) -> bool:
 
 def process_local_attributes(cls: type) -> set[str]:
     own = {name for base in lightning_bases(cls) for name in _PROCESS_LOCAL.get(base, ())}
+    if issubclass(cls, torch.optim.Optimizer):
+        own.add("step")  # a scheduler's wrapper, which only notes that it was called
     return own | {"_iterator"} if hasattr(cls, "__iter__") else own
 
 

@@ -6,6 +6,7 @@ puts the state back, and Lightning's own code goes on from there. So no part of 
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,7 +16,7 @@ import attrs
 from snapshot._lightning.moments import call_order
 from snapshot._lightning.names import is_a
 from snapshot._lightning.progress import write_counters
-from snapshot._lightning.shadows import do_nothing, next_call, shadow
+from snapshot._lightning.shadows import do_nothing, next_call, shadow, shadowed
 
 _START = ("on_fit_start", "on_train_start")
 _BATCH = ("on_train_batch_start", "on_train_batch_end")
@@ -81,6 +82,8 @@ class Destination:
     has_had: Callable[[Any], bool]
     arguments: list[Any]
     counters: dict[str, Any]
+    should_stop: bool
+    started: list[Any]  # the owners that need no start hooks, as they are the very objects that had them
     wake: Callable[[], None]
 
     def batches(self, loop: str = "") -> dict[str, Any]:
@@ -106,8 +109,12 @@ class Replay:
         trainer, loop = self._trainer, self._trainer.fit_loop
         self._to = to = self._plan()
         write_counters(trainer, to.counters)
-        if to.hook not in FINISHED:
+        if to.hook in FINISHED:
+            trainer.should_stop = to.should_stop
+        else:
             self._unfinish()
+        for owner, hook in itertools.product(to.started, _START):
+            self._mute(owner, hook)
         if to.hook in _START:
             self._wake_in_hook()
         else:
@@ -115,7 +122,17 @@ class Replay:
         if to.hook != "on_fit_start":
             self._shadow(trainer, "_run_sanity_check", do_nothing)
         # A Trainer with nothing left to do skips its loop, and must have the state all the same.
-        self._around(loop, "run", after=self._wake)
+        self._around(loop, "run", after=self._finish)
+
+    def _finish(self) -> None:
+        trainer, to = self._trainer, self._to
+        self._wake()
+        if to.hook == "on_train_end":
+            with ExitStack() as stack:
+                for owner in call_order(trainer, to.hook):
+                    if to.has_had(owner) or is_a(owner, "ProgressBar"):
+                        stack.enter_context(shadowed(owner, to.hook, do_nothing))
+                trainer.fit_loop.on_run_end()
 
     def _unfinish(self) -> None:
         """The snapshot may be from the last step or epoch. The loop must not take the run for finished before it."""
@@ -133,13 +150,13 @@ class Replay:
             if not is_a(owner, "ProgressBar"):
                 for hook in _IN_LOOP:
                     self._mute(owner, hook)
-        self._mute(trainer.lightning_module, "validation_step")
         if to.hook in _IN_LOOP:
             self._wake_in_hook()
         if to.hook in _BATCH:
             self._shadow(epoch_loop, "advance", self._feign_batch)
         elif to.hook in _VALIDATION:
-            self._shadow(epoch_loop, "advance", lambda _: epoch_loop.batch_progress.load_state_dict(to.batches()))
+            self._shadow(epoch_loop, "advance", self._skip_batch)
+            self._shadow(epoch_loop.val_loop, "_evaluation_step", self._feign_validation_batch)
             self._shadow(epoch_loop, "_should_check_val_fx", lambda _: True)
         elif to.hook == "on_train_epoch_end":
             self._shadow(epoch_loop, "run", do_nothing)
@@ -149,15 +166,37 @@ class Replay:
     def _feign_batch(self, fetcher: Any) -> None:
         """Go through the snapshot's batch again, with its stored inputs and outputs in place of a step."""
         trainer, to = self._trainer, self._to
-        epoch_loop, model = trainer.fit_loop.epoch_loop, trainer.lightning_module
+        epoch_loop = trainer.fit_loop.epoch_loop
         *outputs, batch, index = to.arguments
         epoch_loop.batch_progress.current.ready = index
-        for name in ("_on_before_batch_transfer", "_apply_batch_transfer_handler"):
-            self._shadow(model, name, lambda batch, *_, **__: batch)
+        self._skip_transfer()
         for optimization in (epoch_loop.automatic_optimization, epoch_loop.manual_optimization):
             self._shadow(optimization, "run", lambda *_: outputs[0])
         self._shadow(epoch_loop, "update_lr_schedulers", do_nothing)
         type(epoch_loop).advance(epoch_loop, _OneBatch(() if batch is None else batch, to.batches()["is_last_batch"]))
+
+    def _skip_batch(self, fetcher: Any) -> None:
+        self._trainer.fit_loop.epoch_loop.batch_progress.load_state_dict(self._to.batches())
+        # The loop keeps this in a local while it validates. None would make the next batch reset the epoch's means.
+        self._trainer._logger_connector._first_loop_iter = False
+
+    def _feign_validation_batch(self, batch: Any, *rest: Any) -> None:
+        """Pass over the batches before the snapshot's, and go through that one with its stored inputs and outputs."""
+        to, loop = self._to, self._trainer.fit_loop.epoch_loop.val_loop
+        batches = loop.batch_progress
+        if "batch" not in to.hook or batches.current.ready + 1 < to.batches("val_loop.")["current"]["ready"]:
+            batches.increment_ready()
+            return
+        outputs, stored = to.arguments[:2] if to.hook.endswith("end") else (None, to.arguments[0])
+        if stored is not None:
+            self._skip_transfer()
+        model = self._trainer.lightning_module
+        self._shadow(model, "validation_step", functools.wraps(model.validation_step)(lambda *_, **__: outputs))
+        type(loop)._evaluation_step(loop, batch if stored is None else stored, *rest)
+
+    def _skip_transfer(self) -> None:
+        for name in ("_on_before_batch_transfer", "_apply_batch_transfer_handler"):
+            self._shadow(self._trainer.lightning_module, name, lambda batch, *_, **__: batch)
 
     def _wake_in_hook(self) -> None:
         """Wake after the last owner that has had the hook, or before the first if none has."""
@@ -166,12 +205,9 @@ class Replay:
         had = [owner for owner in order if to.has_had(owner)]
         owner = had[-1] if had else order[0]
         current = getattr(owner, to.hook)
-        val_batches = self._trainer.fit_loop.epoch_loop.val_loop.batch_progress.current
 
         @functools.wraps(current)
         def gate(*args: Any, **kwargs: Any) -> Any:
-            if "validation_batch" in to.hook and val_batches.ready < to.batches("val_loop.")["current"]["ready"]:
-                return current(*args, **kwargs)
             if had:
                 current(*args, **kwargs)
             self._wake()

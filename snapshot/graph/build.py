@@ -15,7 +15,7 @@ import torch
 from snapshot.graph import atoms, dense
 from snapshot.graph.cells import GeneratorCell
 from snapshot.graph.match import Match
-from snapshot.graph.nodes import Node, find_imported
+from snapshot.graph.nodes import Node, find_imported, qualified
 from snapshot.graph.shapes import CONTAINERS
 from snapshot.graph.tensors import Values
 from snapshot.storage.payload import Reader
@@ -34,6 +34,7 @@ _STATE_CLASSES = (
     collections.UserList,
     *CONTAINERS.values(),
 )
+_BUILDING_BLOCKS = ("torch.nn.functional.", "torch.nn.modules.", "torch.optim.")
 _FACTORIES = {cls.__name__: cls for cls in (list, dict, set, int, float, str)}
 
 
@@ -52,9 +53,19 @@ def class_for(node: Node, match: Match, packages: Collection[str]) -> Any:
     return cls if is_record or issubclass(cls, _STATE_CLASSES) or cls.__module__.partition(".")[0] in packages else None
 
 
+def _code_for(node: Node, packages: Collection[str]) -> Any:
+    """The function or class that a node names, if it is one of the job's own or a building block of torch."""
+    home, name = node.detail["module"], node.detail["name"]
+    if home.partition(".")[0] not in packages and not f"{home}.".startswith(_BUILDING_BLOCKS):
+        return None
+    found = find_imported(f"{home}:{name}")
+    # What a module has merely imported, such as `os.system`, is not its own.
+    return found if isinstance(found, type | types.FunctionType) and qualified(found) == f"{home}:{name}" else None
+
+
 def can_build(node: Node, match: Match, packages: Collection[str]) -> bool:
     if node.kind in ("reference", "code"):
-        return False
+        return node.kind == "code" and _code_for(node, packages) is not None
     if node.kind == "tensor":
         values = node.detail["values"]
         return values.detail in match.wrappers if values.layout == "wrapped" else values.layout != "lazy"
@@ -66,6 +77,8 @@ def can_build(node: Node, match: Match, packages: Collection[str]) -> bool:
 def build_shell(node: Node, match: Match, packages: Collection[str], reader: Reader) -> Any:
     """A new object for any node but a tuple. Containers and objects come empty, as they may hold each other."""
     kind, detail = node.kind, node.detail
+    if kind == "code":
+        return _code_for(node, packages)
     if kind == "atom":
         return atoms.decode(detail["codec"], detail["text"])
     if kind == "tensor":

@@ -11,25 +11,24 @@ import torch
 from torch import Tensor
 
 from snapshot.graph import dense
-from snapshot.graph.tensors import Values
+from snapshot.graph.tensors import SmallValues, Values
 from snapshot.storage.payload import Blob, Reader
-
-TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 @attrs.define(eq=False)
 class TensorCell:
-    values: Values
+    values: Values | SmallValues
     requires_grad: bool
     is_leaf: bool
     hooks: tuple[Any, ...]
-    grad: Values | None = None
+    grad: Values | SmallValues | None = None
     grad_tensor: Any = None  # weak: a gradient that training has replaced must not go on taking device memory
 
     def put_back(self, tensor: Tensor, reader: Reader | None) -> None:
-        for name, hooks in zip(TENSOR_HOOKS, self.hooks, strict=True):
-            if hooks is None and (added := getattr(tensor, name)):
-                added.clear()
+        if tensor._backward_hooks and self.hooks[0] is None:
+            tensor._backward_hooks.clear()
+        if tensor._post_accumulate_grad_hooks and self.hooks[1] is None:
+            tensor._post_accumulate_grad_hooks.clear()
         if not (self.is_leaf and tensor.is_leaf):
             self.values.put_back(tensor, reader)
             return
@@ -45,7 +44,7 @@ class TensorCell:
         if grad is not None:
             self.grad.put_back(grad, reader)
         else:
-            grad = new_gradient(self.grad, tensor, reader)
+            grad = new_gradient(self.grad.in_full(), tensor, reader)
             self.grad_tensor = weakref.ref(grad)
         tensor.grad = grad
 

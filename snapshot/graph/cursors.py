@@ -1,12 +1,15 @@
 """Where a data iterator stands, and a new iterator that stands in the same place.
 
 A Python generator cannot be copied. But a new one can be brought to the same line by taking as many items, and the
-lists, arrays and random generators among its locals can be overwritten with those of the old one. That recovers a
+numbers, containers and random generators among its locals can be overwritten with those of the old one. That recovers a
 shuffled order with no help from the sampler, and without having watched the epoch begin.
 """
 
+import ctypes
 import gc
 import itertools
+import operator
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -15,9 +18,10 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, dataloader
 
 from snapshot.graph.cells import GeneratorCell
-from snapshot.graph.shapes import read_attributes, shape_of
+from snapshot.graph.shapes import read_attributes, read_items, shape_of, write_items
 
 _LIST_ITERATOR = type(iter([]))
+_COUNTED = (_LIST_ITERATOR, type(iter(range(0))))
 _MOST_LOCALS = 256  # a tuple longer than this holds samples, not the state of an iteration
 _DEEPEST = 4
 
@@ -31,11 +35,11 @@ def read_cursor(loader: Any, iterator: Any, taken: int) -> dict[str, Any]:
     if is_stateful(loader):
         return {"state": loader.state_dict()}
     if not isinstance(iterator, dataloader._BaseDataLoaderIter):
-        return {"taken": taken, "locals": _locals(iterator, loader)}
+        return {"taken": taken, **_inside(iterator, loader)}
     return {
         "taken": iterator._num_yielded,
         "seed": iterator._base_seed,
-        "locals": _locals(_source(iterator), loader),
+        **_inside(_source(iterator), loader),
         "in_flight": [info[1] for info in _in_flight(iterator).values()],
     }
 
@@ -52,7 +56,7 @@ def seek(loader: Any, cursor: dict[str, Any], *, load: bool = True) -> tuple[Any
     if "seed" not in cursor or not isinstance(loader, DataLoader):
         iterator = iter(loader)
         _skip(iterator, taken)
-        return iterator, not load or _overwrite_all(saved, _locals(iterator, loader))
+        return iterator, not load or _make_like(cursor, iterator, loader)
     by_index = not isinstance(loader.dataset, IterableDataset)
     live: Any = _start(loader, cursor["seed"], _order(loader, saved) if by_index and taken else None)
     if not load:
@@ -65,7 +69,7 @@ def seek(loader: Any, cursor: dict[str, Any], *, load: bool = True) -> tuple[Any
     for (index, info), batch in zip(_in_flight(live).items(), cursor["in_flight"], strict=False):
         if batch is not None:
             live._task_info[index] = (info[0], batch)
-    return live, _overwrite_all(saved, _locals(_source(live), loader))
+    return live, _make_like(cursor, _source(live), loader)
 
 
 def forget_workers(loader: Any) -> None:
@@ -149,16 +153,46 @@ def _parts(iterator: Any) -> list[Any]:
 def _locals(iterator: Any, loader: Any) -> list[Any]:
     """The mutable values inside an iterator, apart from the loader and what it holds: they are kept anyway."""
     known = {id(loader), *map(id, getattr(loader, "__dict__", {}).values())}
-    kinds = ("list", "deque", "tensor", "array", "generator", "object")
+    kinds = ("list", "deque", "dict", "set", "tensor", "array", "generator", "object")
     return [part for part in _parts(iterator) if id(part) not in known and shape_of(type(part)).kind in kinds]
 
 
-def _overwrite_all(saved: list[Any], live: list[Any]) -> bool:
-    if len(saved) != len(live):
+def _inside(iterator: Any, loader: Any) -> dict[str, Any]:
+    parts = _parts(iterator)
+    return {
+        "locals": _locals(iterator, loader),
+        "scalars": [_scalars(part) for part in parts if isinstance(part, types.GeneratorType)],
+        "left": [operator.length_hint(part) for part in parts if type(part) in _COUNTED],
+    }
+
+
+def _scalars(generator: Any) -> dict[str, Any] | None:
+    """None for a generator that has ended."""
+    frame = generator.gi_frame
+    return frame and {name: value for name, value in frame.f_locals.items() if type(value) in (bool, int, float, str)}
+
+
+def _make_like(cursor: dict[str, Any], iterator: Any, loader: Any) -> bool:
+    """Give an iterator that has yielded as many items the contents of the old one. Return whether that worked."""
+    if isinstance(iterator, types.GeneratorType) and cursor["scalars"] == [None]:
+        iterator.close()
+        return True
+    parts, live = _parts(iterator), _locals(iterator, loader)
+    generators = [part for part in parts if isinstance(part, types.GeneratorType)]
+    counted = [part for part in parts if type(part) in _COUNTED]
+    if [len(live), len(generators), len(counted)] != [len(cursor[name]) for name in ("locals", "scalars", "left")]:
         return False
-    for old, new in zip(saved, live, strict=True):
+    for old, new in zip(cursor["locals"], live, strict=True):
         _overwrite(old, new, _DEEPEST)
-    return True
+    for generator, scalars in zip(generators, cursor["scalars"], strict=True):
+        if scalars and _scalars(generator) not in (None, scalars):
+            frame = generator.gi_frame
+            frame.f_locals.update(scalars)  # type: ignore[union-attr]
+            if sys.version_info < (3, 13):  # until then, `f_locals` is a copy
+                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+    for part, left in zip(counted, cursor["left"], strict=True):
+        _skip(part, max(0, operator.length_hint(part) - left))
+    return list(map(operator.length_hint, counted)) == cursor["left"]
 
 
 def _overwrite(old: Any, new: Any, depth: int) -> None:
@@ -168,6 +202,8 @@ def _overwrite(old: Any, new: Any, depth: int) -> None:
     if shape.kind in ("list", "deque"):
         new.clear()
         new.extend(old)
+    elif shape.kind in ("dict", "set"):
+        write_items(new, shape.kind, *read_items(old, shape.kind))
     elif shape.kind == "generator":
         GeneratorCell.of(old).put_back(new)
     elif shape.kind == "tensor" and old.shape == new.shape and not torch.equal(old, new):

@@ -9,10 +9,10 @@ import torch
 from snapshot.storage.payload import Blob, Reader
 
 # Tensor.numpy() would be simpler, but it marks the storage as not resizable for good.
-_view_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+view_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
-_WRITABLE = 0x200
+WRITABLE = 0x200
 _SAMPLES = 1024
 
 
@@ -73,4 +73,4 @@ def _view(array: Any) -> memoryview:
     size = array.nbytes
     if not size:
         return memoryview(bytearray())
-    return _view_at(array.data_ptr() if isinstance(array, torch.Tensor) else array.ctypes.data, size, _WRITABLE)
+    return view_at(array.data_ptr() if isinstance(array, torch.Tensor) else array.ctypes.data, size, WRITABLE)

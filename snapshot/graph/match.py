@@ -9,7 +9,7 @@ import torch
 
 from snapshot.graph import atoms, dense
 from snapshot.graph.cells import generator_family
-from snapshot.graph.nodes import Node, Ref, Value, hook_names, name_of, sample_of
+from snapshot.graph.nodes import Node, Ref, Value, find_imported, hook_names, name_of, sample_of
 from snapshot.graph.shapes import CONTAINERS, read_attributes, read_items, shape_of
 from snapshot.graph.tensors import wrapper_signature
 
@@ -75,8 +75,8 @@ class Match:
         if kind == "array":
             same_type = not obj.dtype.hasobject and atoms.describe_numpy_dtype(obj.dtype) == node.detail["dtype"]
             return same_type and list(obj.shape) == node.detail["shape"]
-        if node.detail.get("module"):  # wrapping, sharding and laziness all change a module's class
-            return isinstance(obj, torch.nn.Module)
+        if node.detail.get("module"):
+            return isinstance(obj, torch.nn.Module) and (is_root or _may_be_same_module(node, cls))
         return is_root or cls.__name__ == node.class_name
 
     def _children(self, node: Node, obj: Any) -> list[tuple[Value, Any]]:
@@ -95,3 +95,12 @@ class Match:
             held = by_identity.get(id(self.found.get(key.index, self))) if isinstance(key, Ref) else by_literal.get(key)
             pairs.append((value, held))
         return pairs
+
+
+def _may_be_same_module(node: Node, cls: Any) -> bool:
+    """Wrapping, sharding and laziness change a module's class, and so does moving or renaming it in the code."""
+    stored = find_imported(node.cls)
+    if not isinstance(stored, type) or cls.__name__ == node.class_name:
+        return True
+    first, second = (getattr(each, "cls_to_become", None) or each for each in (stored, cls))
+    return issubclass(first, second) or issubclass(second, first)

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import math
 import sys
+import types
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from snapshot._lightning.names import lightning_bases, process_local_attributes
 from snapshot.graph import atoms
 from snapshot.graph.cells import ArrayCell, DataCell, GeneratorCell, SequenceCell, TensorCell
 from snapshot.graph.paths import REGISTRIES, step
-from snapshot.graph.shapes import CONTAINERS, shape_of
+from snapshot.graph.shapes import CONSTANTS, CONTAINERS, shape_of
 from snapshot.graph.undo import Entry, UndoLog
 
 LONGEST_TEXT_LIST = 100_000  # more strings than this in one container are data
@@ -82,6 +83,12 @@ def describe(log: UndoLog, numbering: Numbering) -> list[Node]:
     return nodes
 
 
+def node_at(nodes: Sequence[Node], value: Value, kind: str) -> Node:
+    if not isinstance(value, Ref) or nodes[value.index].kind != kind:
+        raise ValueError(f"the manifest has no {kind} where one belongs")
+    return nodes[value.index]
+
+
 def qualified(cls: Any) -> str:
     return f"{cls.__module__}:{cls.__qualname__}"
 
@@ -92,13 +99,15 @@ def find_imported(name: str) -> Any:
     found: Any = sys.modules.get(module)
     for part in path.split("."):
         found = getattr(found, "__dict__", {}).get(part)
-    return found
+    return found.__func__ if type(found) is staticmethod else found
 
 
 def name_of(obj: Any) -> str:
     """A name for a value that cannot be stored, the same in every process."""
     if isinstance(obj, functools.partial):
         return name_of(obj.func)
+    if issubclass(type(obj), CONSTANTS):
+        return type(obj).__name__
     named = isinstance(obj, type) or (callable(obj) and type(obj).__module__ == "builtins")
     return str(getattr(obj, "__qualname__", "")) if named and "proxy" not in type(obj).__name__.lower() else ""
 
@@ -128,7 +137,8 @@ def _describe_unwalked(obj: Any) -> Node:
         return Node("atom", cls, detail={"codec": encoded[0], "text": encoded[1]})
     name = name_of(obj)
     if name and "<" not in name:
-        return Node("code", cls, detail={"name": name})
+        home = obj.__module__ if isinstance(obj, type | types.FunctionType) else ""
+        return Node("code", cls, detail={"name": name, "module": str(home)})
     return Node("reference", cls, detail={"name": name})
 
 
@@ -142,7 +152,7 @@ def _describe_entry(entry: Entry, log: UndoLog, empties: set[int], numbering: Nu
     if isinstance(cell, DataCell):
         return Node("reference", cls, detail={"name": "", "fingerprint": cell.fingerprint})
     if kind == "method" or (isinstance(entry.holder, str) and "Trainer" in lightning_bases(entry.cls)):
-        return Node("code", cls, detail={"name": name_of(entry.obj)})
+        return Node("code", cls, detail={"name": name_of(entry.obj), "module": ""})
     if kind == "one-shot" or (kind == "buffer" and cell is None):
         return Node("reference", cls, detail={"name": ""})
     if not entry.is_whole and not _all_literals(entry):
@@ -184,8 +194,8 @@ def _detail(entry: Entry, log: UndoLog, numbering: Numbering) -> dict[str, Any]:
             hook for table in cell.hooks if id(table) in log.entries for hook in log.entries[id(table)].items or ()
         ]
         return {
-            "values": cell.values,
-            "grad": cell.grad,
+            "values": cell.values.in_full(),
+            "grad": cell.grad and cell.grad.in_full(),
             "requires_grad": cell.requires_grad and cell.is_leaf,
             "parameter": issubclass(entry.cls, torch.nn.Parameter) or "_is_param" in (entry.attributes or ()),
             "hooks": hook_names(hooks),
@@ -208,7 +218,7 @@ def _detail(entry: Entry, log: UndoLog, numbering: Numbering) -> dict[str, Any]:
 def children(node: Node, path: str, in_module: bool, key_text: Any) -> Iterator[tuple[Any, Value, str, bool]]:
     """Each value in a node: its key, the value, its path, and whether it is one of a module's registries."""
     for name, value in node.attributes.items():
-        registry = bool(node.detail.get("module")) and name in REGISTRIES
+        registry = node.detail.get("module") is True and name in REGISTRIES
         yield ("attribute", name), value, path if registry else f"{path}.{name}", registry
     for index, value in enumerate(node.items or ()):
         key = index if node.keys is None else node.keys[index]

@@ -4,8 +4,11 @@ import array
 import collections
 import enum
 import functools
+import inspect
 import io
+import logging
 import operator
+import re
 import sys
 import threading
 import types
@@ -34,9 +37,14 @@ _OUTSIDE_PACKAGES = tuple(
         *("torch.profiler", "torch.utils.tensorboard"),
     )
 )
+# These hold no state of a run, so the one that another process has made serves as well.
+CONSTANTS = (
+    *(types.ModuleType, inspect.Signature, re.Pattern, logging.Logger, torch.layout, torch.memory_format),
+    *(torch.qscheme, types.EllipsisType, types.GenericAlias),
+)
 _OPAQUE = (
+    *CONSTANTS,
     type,
-    types.ModuleType,
     types.FunctionType,
     types.BuiltinFunctionType,
     weakref.ReferenceType,

@@ -1,6 +1,5 @@
 """The undo log: what every reachable object held, to be put back in place."""
 
-import functools
 import gc
 import io
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ import attrs
 import torch
 
 from snapshot.graph import atoms
-from snapshot.graph.cells import Cell, DataCell, GeneratorCell
+from snapshot.graph.cells import Cell
 from snapshot.graph.paths import REGISTRIES, step
 from snapshot.graph.shapes import CONTAINERS, Shape, write_attributes, write_items
 from snapshot.storage.payload import Reader
@@ -35,7 +34,9 @@ class Entry:
         obj = self.obj
         if type(obj) is not self.cls:
             object.__setattr__(obj, "__class__", self.cls)
-        if self.attributes is not None:
+        if self.attributes or (
+            self.attributes is not None and (self.shape.slots or object.__getattribute__(obj, "__dict__"))
+        ):
             write_attributes(obj, self.shape, self.attributes)
         if self.items is not None and self.shape.kind in CONTAINERS:
             write_items(obj, self.shape.kind, self.keys, self.items)
@@ -67,21 +68,22 @@ class UndoLog:
     entries: dict[int, Entry] = attrs.Factory(dict)
     empties: list[Any] = attrs.Factory(list)  # most of a module's containers are empty; they need no entry
     one_shots: list[Entry] = attrs.Factory(list)
+    generators: list[Entry] = attrs.Factory(list)
+    data: list[Entry] = attrs.Factory(list)  # too large to copy
     scripted_modes: list[tuple[Any, bool]] = attrs.Factory(list)
 
     def put_back(self, reader: Reader | None) -> None:
         """Undo every change. With no reader, the values of tensors and arrays stay as they are."""
         with plain_torch():
-            for container in self.empties:
-                if container:
-                    container.clear()
+            for container in filter(None, self.empties):
+                container.clear()
             for entry in self.entries.values():
                 entry.put_back(reader)
             for module, training in self.scripted_modes:
                 module.training = training
 
     def put_back_generators(self) -> None:
-        for entry in self._generators:
+        for entry in self.generators:
             assert entry.cell is not None
             entry.cell.put_back(entry.obj, None)
 
@@ -91,21 +93,13 @@ class UndoLog:
     def changed_data(self) -> list[str]:
         """The paths of large data that was not copied and is no longer what it was."""
         with plain_torch():
-            return [
-                entry.path
-                for entry in self.entries.values()
-                if isinstance(entry.cell, DataCell) and entry.cell.has_changed(entry.obj)
-            ]
+            return [entry.path for entry in self.data if entry.cell.has_changed(entry.obj)]  # type: ignore[union-attr]
 
     def out_of_reach(self) -> list[str]:
         """The paths of generators, iterators and files open for reading: what is taken from them stays taken."""
         found = ((entry.path, entry.cls.__name__) for entry in self.one_shots if _is_source(entry.obj))
         # A loader's `_iterator` is the live iterator, which is accounted for by its cursor.
         return [f"{path} (a {name})" for path, name in found if "._iterator" not in path]
-
-    @functools.cached_property
-    def _generators(self) -> list[Entry]:
-        return [entry for entry in self.entries.values() if isinstance(entry.cell, GeneratorCell)]
 
 
 def _is_source(obj: Any) -> bool:

@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import itertools
 import socket
 import threading
 import weakref
@@ -24,7 +25,7 @@ from snapshot.graph.shapes import (
     read_items,
     shape_of,
 )
-from snapshot.graph.tensors import Values
+from snapshot.graph.tensors import SmallValues, Values
 from snapshot.graph.undo import Entry, UndoLog, plain_torch
 from snapshot.storage.payload import Blob, Source
 
@@ -32,6 +33,7 @@ from snapshot.storage.payload import Blob, Source
 LARGE_BYTES = {Policy.PLAIN: 32 << 20, Policy.DATA: 8 << 20, Policy.SHALLOW: 0}
 LARGE_ITEMS = {Policy.PLAIN: 100_000, Policy.DATA: 10_000, Policy.SHALLOW: 100_000}
 SMALL_BYTES = 1 << 20  # copied even beside large data, as a counter next to a table is
+_STATE, _SHALLOW = Policy.STATE, Policy.SHALLOW  # looking up a member of an enum is slow
 _BUILTIN_CONTAINERS = frozenset({dict, collections.OrderedDict, list, set})
 
 
@@ -43,12 +45,13 @@ class Walk(Unwalked):
         self._weights = weights
         self.log = UndoLog()
         self.sources: list[Source] = []
-        self.by_owner: dict[tuple[int, int], Source] = {}
+        self.owners: list[int] = []  # for each source, a key that it has in every walk over the same object
         self._stop_at = stop_at
         self._shape = functools.cache(shape_of)
         self._queue: collections.deque[tuple[Any, Entry | str, Policy, Any]] = collections.deque()
         self._items_seen: collections.Counter[Any] = collections.Counter()
         self._arrays: dict[tuple[Policy, Any], list[Entry]] = collections.defaultdict(list)
+        self._tensors: list[Entry] = []  # those that are state beyond doubt
         self._state: set[int] = set()
         with plain_torch():
             for name, root in roots.items():
@@ -58,24 +61,26 @@ class Walk(Unwalked):
             self._save_arrays()
 
     def _visit(self, obj: Any, holder: Entry | str, policy: Policy, group: Any) -> None:
-        cls = type(obj)
+        cls, key = type(obj), id(obj)
+        if policy is _STATE:
+            self._state.add(key)
+        if key in self.log.entries:
+            return
         shape = self._shape(cls)
         kind = shape.kind
-        if policy is Policy.STATE:
-            self._state.add(id(obj))
-        if kind in ("atom", "opaque") or id(obj) in self.log.entries:
+        if kind in ("atom", "opaque") or (policy is _SHALLOW and kind not in CONTAINERS):
             return
-        if policy is Policy.SHALLOW and kind not in CONTAINERS:
-            return
-        if not isinstance(holder, str) and issubclass(cls, self._stop_at):
+        if kind == "object" and not isinstance(holder, str) and issubclass(cls, self._stop_at):
             return
         entry = Entry(obj, cls, shape, holder)
         if shape.has_dict or shape.slots:
             entry.attributes = read_attributes(obj, shape)
             if shape.policy is None and kind == "object" and _is_handle(entry.attributes):
                 return
-        self.log.entries[id(obj)] = entry
-        if kind in CONTAINERS:
+        self.log.entries[key] = entry
+        if kind == "tensor":
+            self._visit_tensor(entry, policy, group)
+        elif kind in CONTAINERS:
             entry.keys, entry.items = read_items(obj, kind)
             self._follow_items(entry, policy, group)
         elif kind != "object":
@@ -83,19 +88,25 @@ class Walk(Unwalked):
         if entry.attributes:
             self._follow_attributes(entry, policy, group)
 
+    def _visit_tensor(self, entry: Entry, policy: Policy, group: Any) -> None:
+        if policy is _STATE:
+            self._tensors.append(entry)
+        else:
+            self._arrays[policy, group].append(entry)
+        for hooks in (entry.obj._backward_hooks, entry.obj._post_accumulate_grad_hooks):
+            if hooks is not None:
+                self._queue.append((hooks, entry, Policy.PLAIN, group))
+
     def _visit_special(self, entry: Entry, policy: Policy, group: Any) -> None:
         kind, obj = entry.shape.kind, entry.obj
         if kind == "array" and obj.dtype.hasobject:
             entry.cell, entry.items = SequenceCell(obj.copy()), obj.ravel().tolist()
             self._follow_items(entry, policy, group)
-        elif kind in ("tensor", "array"):
+        elif kind == "array":
             self._arrays[policy, group].append(entry)
-            if kind == "tensor":
-                for hooks in (obj._backward_hooks, obj._post_accumulate_grad_hooks):
-                    if hooks is not None:
-                        self._queue.append((hooks, entry, Policy.PLAIN, group))
         elif kind == "generator":
             entry.cell = GeneratorCell.of(obj)
+            self.log.generators.append(entry)
         elif kind == "buffer" and memoryview(obj).nbytes <= LARGE_BYTES[Policy.DATA]:
             entry.cell = SequenceCell(copy.copy(obj))
         elif kind == "method":
@@ -106,7 +117,7 @@ class Walk(Unwalked):
 
     def _follow_items(self, entry: Entry, policy: Policy, group: Any) -> None:
         assert entry.items is not None
-        if policy is not Policy.STATE:
+        if policy is not _STATE:
             self._items_seen[group] += len(entry.items)
             if self._items_seen[group] > LARGE_ITEMS[policy]:
                 entry.is_whole = False
@@ -119,13 +130,13 @@ class Walk(Unwalked):
         shape: Shape = entry.shape
         # Each attribute is weighed by itself, except in the records of a collection, which are weighed together.
         in_collection = shape.policy is None and isinstance(entry.holder, Entry) and entry.holder.items is not None
-        policy = shape.policy or policy
+        policy, empties = shape.policy or policy, self.log.empties
         for name, value in entry.attributes.items():
             cls = type(value)
-            if cls in atoms.TYPES:
-                continue
             if cls in _BUILTIN_CONTAINERS and not value:
-                self.log.empties.append(value)
+                empties.append(value)
+            elif cls in atoms.TYPES:
+                continue
             elif shape.is_module and name in REGISTRIES:
                 self._queue.append((value, entry, Policy.STATE, None))
             else:
@@ -136,9 +147,15 @@ class Walk(Unwalked):
             self._follow_items(entry, Policy.STATE, None)
 
     def _save_arrays(self) -> None:
-        everything = [entry for entries in self._arrays.values() for entry in entries]
+        for entry in self._tensors if self._weights else ():
+            self._save(entry)
+        everything = itertools.chain(self._tensors, *self._arrays.values())
         # An array shaped like a parameter is taken for a shadow of it, such as a moving average, whatever its size.
-        weights = {entry.obj.size() for entry in everything if issubclass(entry.cls, torch.nn.Parameter)}
+        weights = {
+            entry.obj.size()
+            for entry in everything
+            if issubclass(entry.cls, torch.nn.Parameter) and not entry.obj.is_nested
+        }
         for (policy, _), entries in self._arrays.items():
             loose = []
             for entry in entries:
@@ -155,6 +172,7 @@ class Walk(Unwalked):
                     self._save(entry)
                 else:
                     entry.cell = DataCell.of(entry.obj)
+                    self.log.data.append(entry)
 
     def _is_state(self, entry: Entry, weights: set[Any]) -> bool:
         obj = entry.obj
@@ -169,23 +187,26 @@ class Walk(Unwalked):
         obj = entry.obj
         if entry.shape.kind == "array":
             entry.cell = ArrayCell(obj.dtype, obj.shape, Blob(obj.nbytes))
-            self._lend(obj, 0, entry.cell.blob, obj)
+            self._lend(obj, 0, entry.cell.blob, functools.partial(dense.lend, obj))
             return
         hooks = (obj._backward_hooks, obj._post_accumulate_grad_hooks)
         entry.cell = cell = TensorCell(self._values(obj), obj.requires_grad, obj.is_leaf, hooks)
         if cell.is_leaf and (grad := obj.grad) is not None:
             cell.grad, cell.grad_tensor = self._values(grad), weakref.ref(grad)
 
-    def _values(self, tensor: torch.Tensor) -> Values:
+    def _values(self, tensor: torch.Tensor) -> Values | SmallValues:
+        if SmallValues.takes(tensor):
+            small = SmallValues(tensor)
+            self._lend(tensor, 0, small.blob, small)
+            return small
         values, arrays = Values.of(tensor)
         for index, array in enumerate(arrays):
-            self._lend(tensor, index, values.parts[index].blob, array)
+            self._lend(tensor, index, values.parts[index].blob, functools.partial(dense.lend, array))
         return values
 
-    def _lend(self, owner: Any, index: int, blob: Blob, array: Any) -> None:
-        source = (blob, functools.partial(dense.lend, array))
-        self.sources.append(source)
-        self.by_owner[id(owner), index] = source
+    def _lend(self, owner: Any, index: int, blob: Blob, lend: Any) -> None:
+        self.sources.append((blob, lend))
+        self.owners.append(id(owner) + index)
 
 
 def _is_handle(attributes: dict[str, Any]) -> bool:

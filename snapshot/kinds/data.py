@@ -18,16 +18,19 @@ class DataState(State):
     train_loaders: Value = part("trainer.train_dataloader", in_place=True, in_fit=True)
     val_loaders: Value = part("trainer.val_dataloaders", in_place=True, in_fit=True)
     place: Value = part("data.place", in_fit=True)
+    val_place: Value = part("data.place in validation", in_fit=True)
 
     @staticmethod
     def capture(job: Job, moment: Moment) -> dict[str, Any]:
         if moment.method != "fit":
             return {"datamodule": job.datamodule}
+        batches_to_come = job.trainer.validating and not moment.hook.endswith(("epoch_end", "validation_end"))
         return {
             "datamodule": job.datamodule,
             "train_loaders": loaders.built_loaders(job.trainer, "train"),
             "val_loaders": loaders.built_loaders(job.trainer, "val"),
             "place": loaders.read_place(job.trainer) if moment.hook else None,
+            "val_place": loaders.read_place(job.trainer, "val") if batches_to_come else None,
         }
 
     @staticmethod

@@ -40,7 +40,7 @@ class LoopState(State):
         return values | {
             "hook": "the sanity check" if moment.in_sanity_check else moment.hook,
             "had": [name for name, owner in owners.items() if any(owner is other for other in moment.had)],
-            "arguments": list(moment.arguments) if moment.hook.startswith("on_train_batch") else [],
+            "arguments": list(moment.arguments) if "_batch_" in moment.hook else [],
             "running": progress.read_running_state(trainer),
             "buckets": strategies.read_buckets(trainer),
         }

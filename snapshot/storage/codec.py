@@ -21,7 +21,7 @@ _DETAILS: dict[str, dict[str, Any]] = {
     "deque": {"maxlen": int | None},
     "atom": {"codec": str, "text": str},
     "enum": {"name": str},
-    "code": {"name": str},
+    "code": {"name": str, "module": str},
     "reference": {"name": str},
     "tensor": {"values": dict, "grad": dict | None, "requires_grad": bool, "parameter": bool, "hooks": str},
     "array": {"dtype": str | list, "shape": list, "blob": int},

@@ -97,6 +97,10 @@ class Reader:
         self._opened: dict[File, Any] = {}
 
     def read_into(self, blob: Blob, view: memoryview) -> None:
+        source = self._opened.get(blob.file)  # type: ignore[arg-type]
+        if type(source) is memoryview and blob.size < PARALLEL_COPY:
+            view[:] = source[blob.offset : blob.offset + blob.size]
+            return
         start = 0
         for chunk in self._chunks(blob):
             _copy(view[start : start + len(chunk)], chunk)
@@ -123,7 +127,8 @@ class Reader:
         """Raise unless every blob is there and matches its digest."""
         for blob in blobs:
             assert blob.file is not None
-            self._open(blob.file)
+            if blob.file not in self._opened:
+                self._open(blob.file)
             if blob.digest is None:
                 continue
             digest = hashlib.sha256()
