@@ -1,24 +1,20 @@
 """How much memory a process uses and may use, on the host and on an accelerator."""
 
-import ctypes
-import multiprocessing
 import numbers
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, Protocol
 
 import attrs
 import torch
 
+from finders import host
+from finders.host import free_host_memory
 from snapshot import UsageError
 
 USABLE_SHARE = 0.9  # of free host memory: the kernel starts to kill before the last byte is gone
 LEAK = 1 << 20  # more than this still in use after a failed trial is worth a garbage collection
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
-_PROC, _CGROUP = Path("/proc"), Path("/sys/fs/cgroup")
 
 
 @attrs.frozen
@@ -36,6 +32,7 @@ class Meter(Protocol):
     def end(self) -> Reading | None: ...
     def wait(self) -> None: ...
     def has_leaked(self) -> bool: ...
+    def release(self) -> None: ...
 
 
 def parse_limit(value: Any) -> int | float | None:
@@ -90,6 +87,9 @@ class NoMeter:
         return float("inf")
 
     def begin(self) -> None:
+        self.release()
+
+    def release(self) -> None:
         getattr(self._backend, "empty_cache", lambda: None)()
 
     def end(self) -> None:
@@ -113,11 +113,14 @@ class DeviceMeter:
         return float("inf")  # a snapshot takes none of a device's memory
 
     def begin(self) -> None:
+        self.release()
+        self._backend.reset_peak_memory_stats(self._device)
+        self._at_start = self._backend.memory_allocated(self._device)
+
+    def release(self) -> None:
         self.wait()
         with self._backend.device(self._device):
             self._backend.empty_cache()
-        self._backend.reset_peak_memory_stats(self._device)
-        self._at_start = self._backend.memory_allocated(self._device)
 
     def end(self) -> Reading:
         backend, device = self._backend, self._device
@@ -143,122 +146,42 @@ class HostMeter:
     """The resident memory of this process and its loaders' workers, as Linux counts it."""
 
     def __init__(self, limit: int | float | None, sharing: int) -> None:
-        _trim_heap()
-        used = _status()["VmRSS"]
-        self._budget = int(used + USABLE_SHARE * (_free_physical() or 0) / sharing)
+        host.trim_heap()
+        used = host.own_status()["VmRSS"]
+        self._budget = int(used + USABLE_SHARE * (host.free_physical() or 0) / sharing)
         if limit is not None:
-            given = limit * _total_physical() / sharing if isinstance(limit, float) else limit
+            given = limit * host.total_physical() / sharing if isinstance(limit, float) else limit
             self._budget = int(min(self._budget, given))
-        self._can_reset, self._at_start = True, _status()
+        self._can_reset, self._at_start = True, host.own_status()
 
     def room(self) -> float:
-        status = _status()
-        return min(self._budget - status["VmRSS"], _below_rlimits(status))
+        status = host.own_status()
+        return min(self._budget - status["VmRSS"], host.below_rlimits(status))
 
     def begin(self) -> None:
-        _trim_heap()
-        try:
-            (_PROC / "self/clear_refs").write_text("5")  # resets the high-water mark
-        except OSError:
-            self._can_reset = False
-        self._at_start = _status()
+        self.release()
+        self._can_reset = host.reset_peak()
+        self._at_start = host.own_status()
 
     def end(self) -> Reading | None:
-        status = _status()
+        status = host.own_status()
         if not self._can_reset and status["VmHWM"] == self._at_start["VmHWM"]:
             return None  # the peak is hidden below an earlier one
-        workers = sum(_private_memory(child) for child in _children())
+        workers = host.memory_of_workers()
         peak = status["VmHWM"] + workers
         # Under a resource limit the allocator fails, so whatever ran was within it.
-        budget = min(self._budget, max(peak, status["VmRSS"] + workers + _below_rlimits(status)))
-        _trim_heap()
-        return Reading(peak, _status()["VmRSS"], int(budget))
+        budget = min(self._budget, max(peak, status["VmRSS"] + workers + host.below_rlimits(status)))
+        host.trim_heap()
+        return Reading(peak, host.own_status()["VmRSS"], int(budget))
 
     def wait(self) -> None:
         """The CPU has nothing queued."""
 
+    def release(self) -> None:
+        host.free_workspaces()
+        host.trim_heap()
+
     def has_leaked(self) -> bool:
-        _trim_heap()
-        now = _status()
+        self.release()
+        now = host.own_status()
         return any(now.get(name, 0) > self._at_start.get(name, 0) + LEAK for name in ("VmRSS", "VmData"))
-
-
-def free_host_memory() -> float | None:
-    """What this process could still take, container and resource limits included. None where that is not known."""
-    free = _free_physical()
-    return None if free is None else min(free, _below_rlimits(_status()))
-
-
-def _fields(path: Path) -> dict[str, int]:
-    lines = (line.replace(":", " ").split() for line in path.read_text().splitlines())
-    return {
-        words[0]: int(words[1]) * (1024 if words[2:] == ["kB"] else 1)
-        for words in lines
-        if len(words) > 1 and words[1].isdigit()
-    }
-
-
-def _status() -> dict[str, int]:
-    status = _fields(_PROC / "self/status")
-    return {"VmHWM": status["VmRSS"], **status}  # some sandboxes keep no high-water mark
-
-
-def _free_physical() -> int | None:
-    try:
-        free = _fields(_PROC / "meminfo")["MemAvailable"]
-    except (OSError, KeyError):
-        return None
-    return min([free, *(limit - used for limit, used in _container_limits())])
-
-
-def _total_physical() -> int:
-    return min([_fields(_PROC / "meminfo")["MemTotal"], *(limit for limit, _ in _container_limits())])
-
-
-def _container_limits() -> Iterator[tuple[int, int]]:
-    """The limit and the use of each control group that this process is in. Cached files are given back on demand."""
-    with suppress(OSError):
-        for line in (_PROC / "self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controllers and "memory" not in controllers.split(","):
-                continue
-            root, limit, use, prefix = (
-                (_CGROUP / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
-                if controllers
-                else (_CGROUP, "memory.max", "memory.current", "")
-            )
-            own = Path(path.lstrip("/"))
-            for group in (root / part for part in (own, *own.parents)):
-                with suppress(OSError, ValueError):  # not mounted here, or without a limit
-                    stat = _fields(group / "memory.stat")
-                    cached = stat.get(f"{prefix}inactive_file", 0) + stat.get(f"{prefix}active_file", 0)
-                    yield int((group / limit).read_text()), int((group / use).read_text()) - cached
-
-
-def _below_rlimits(status: dict[str, int]) -> float:
-    import resource  # Windows has none
-
-    limits = {
-        "VmData": resource.getrlimit(resource.RLIMIT_DATA)[0],
-        "VmSize": resource.getrlimit(resource.RLIMIT_AS)[0],
-    }
-    left = [limit - status.get(name, 0) for name, limit in limits.items() if limit != resource.RLIM_INFINITY]
-    return min(left, default=float("inf"))
-
-
-def _children() -> list[int]:
-    """Loader workers. The ranks that Lightning starts are not `multiprocessing`'s children."""
-    return [child.pid for child in multiprocessing.active_children() if child.pid is not None]
-
-
-def _private_memory(pid: int) -> int:
-    try:
-        return _fields(_PROC / f"{pid}/smaps_rollup").get("Private_Dirty", 0)
-    except OSError:
-        return 0
-
-
-def _trim_heap() -> None:
-    """Memory that malloc is holding on to would pass for memory in use."""
-    with suppress(OSError, AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)

@@ -10,17 +10,19 @@ from contextlib import suppress
 import torch
 
 _CERTAIN = re.compile(
-    r"(CUDA|HIP|XPU|MPS backend|CUDA error:|HIP error:|CUDA driver error:) out of memory"
+    r"\b(CUDA|HIP|XPU|MPS)\b[^\n]{0,40}out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
     r"|DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc|Cannot allocate memory"
-    r"|CU(BLAS|DNN|SPARSE|SOLVER|FFT)(_STATUS)?_(INTERNAL_ERROR_DEVICE_)?ALLOC(ATION)?_FAILED"
-    r"|RESOURCE_EXHAUSTED|Resource exhausted: |Ran out of memory in memory space|UR_RESULT_ERROR_OUT_OF_\w+_MEMORY"
-    r"|\b(OutOf)?MemoryError\b"
+    r"|CU(BLAS|DNN|SPARSE|SOLVER|FFT)(_STATUS)?_(INTERNAL_ERROR_(DEVICE_|HOST_)?)?ALLOC(ATION)?_FAILED"
+    r"|(RESOURCE_EXHAUSTED|Resource exhausted)[^\n]*?([Mm]emory|[Aa]llocat|OOM)"  # gRPC says it of quotas too
+    r"|Ran out of memory in memory space|UR_RESULT_ERROR_OUT_OF_\w+_MEMORY"
+    r"|^[\w.]*MemoryError(:|$)",  # the name of an error that has been wrapped
+    re.MULTILINE,
 )
 # Each of these also has other causes, so it counts only once a smaller size has run.
 _POSSIBLE = re.compile(
     r"CUDNN_STATUS_NOT_SUPPORTED|Unable to find a valid cuDNN algorithm|unable to find an engine to execute"
     r"|CUBLAS_STATUS_NOT_INITIALIZED|could not create a primitive|Invalid buffer size"
-    r"|32-?bit ?index|canUse32BitIndexMath|invalid configuration argument|INT_MAX"
+    r"|32[- ]?bit ?index|canUse32BitIndexMath|invalid configuration argument|INT_MAX"
     r"|worker \(pid.*(Killed|Bus error)|unable to (allocate shared memory|mmap|write to file </torch_)",
     re.IGNORECASE,
 )
@@ -30,7 +32,7 @@ def is_out_of_memory(error: BaseException, *, smaller_has_run: bool) -> bool:
     for cause in _causes(error):
         if isinstance(cause, MemoryError | torch.cuda.OutOfMemoryError):
             return True
-        if isinstance(cause, OSError) and cause.errno == errno.ENOMEM:
+        if isinstance(cause, OSError) and (cause.errno == errno.ENOMEM or f"[Errno {errno.ENOMEM}]" in _message(cause)):
             return True
         if isinstance(cause, RuntimeError):
             text = _message(cause)

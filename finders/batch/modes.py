@@ -55,8 +55,7 @@ def power(prober: Prober, goal: Goal) -> Answer:
 
 
 def binsearch(prober: Prober, goal: Goal) -> Answer:
-    # The margin makes the last few samples below the limit irrelevant, and they are the dearest to find.
-    found = prober.largest(range(1, goal.cap + 1), goal.start, tolerance=goal.margin / 2)
+    found = prober.largest(range(1, goal.cap + 1), goal.start, goal.margin)
     if found.limit == math.inf:
         answer = _capped(found, goal)
     else:

@@ -1,6 +1,5 @@
 """Running the job at one size: the effect that the pure search is handed."""
 
-import collections
 import itertools
 import math
 import time
@@ -9,17 +8,22 @@ from contextlib import contextmanager
 from typing import Any
 
 import attrs
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_leaves
 
 from finders.attribute import Attribute
-from finders.batch.heaviest import Scan, heaviest_first
+from finders.batch.heaviest import at_its_heaviest
 from finders.batch.loaders import resized_sources
+from finders.batch.scan import Scan, batches_plainly
 from finders.batch.search import SizeTrial
+from finders.errors import SearchError
 from finders.memory import Meter, Reading
 from finders.out_of_memory import is_out_of_memory, let_go_of, release_memory
 from finders.trial.lockstep import PeerFailed
 from finders.trial.session import Session, peer_error
-from finders.trial.steps import Trial
-from snapshot._lightning import loaders
+from finders.trial.steps import MOST_BATCHES_PER_STEP, Trial
+from snapshot._lightning import loaders, trial_loops
 from snapshot.settings import SETTINGS
 
 LEAST_UPDATES = 2  # the optimizer's state appears in the first, so only the second shows the whole cost
@@ -40,25 +44,26 @@ class Load:
 class SizeRunner:
     def __init__(self, session: Session, meter: Meter, size: Attribute, val_size: Attribute | None, steps: int) -> None:
         self._session, self._trainer, self._meter = session, session.trainer, meter
-        self._size, self._val_size, self._steps = size, val_size, steps
+        self._size, self._val_size, self._steps = size, val_size, max(steps, LEAST_UPDATES)
+        self.flags = {name: setting.read(self._trainer) for name, setting in SETTINGS.items()}  # before any is lifted
         self.scans: dict[str, list[Scan]] = {}
         self.sets_up_again = False  # the loaders are built in `setup`
         self.doubtful_error: Exception | None = None
+        self.trains_batch_norm = False
         self._smallest_that_ran = math.inf
 
     @contextmanager
     def trial_at(self, load: Load) -> Iterator[Trial]:
-        trainer, seen = self._trainer, collections.Counter[str]()
+        trainer = self._trainer
 
         def set_sizes() -> None:
             self._size.write(load.size)
             if self._val_size is not None:
                 self._val_size.write(load.val_size or load.size)
 
-        def adapt(stage: str, loader: Any) -> Any:
+        def adapt(stage: str, number: int, loader: Any) -> Any:
             scans = self.scans.get(stage, [])
-            seen[stage] += 1
-            return heaviest_first(loader, scans[seen[stage] - 1]) if seen[stage] <= len(scans) else loader
+            return at_its_heaviest(loader, scans[number]) if number < len(scans) else loader
 
         with self._session.trial(adapt, before_setup=set_sizes if self.sets_up_again else None) as trial:
             set_sizes()
@@ -72,68 +77,115 @@ class SizeRunner:
             yield trial
 
     def run(self, load: Load, label: str) -> SizeTrial:
-        session, size = self._session, load.val_size or load.size
-        outcome, error = SizeTrial(size, False, stage=label, rank=self._trainer.global_rank), None
+        """The outcome on the rank with the least memory to spare."""
+        own = SizeTrial(load.val_size or load.size, False, stage=label, rank=self._trainer.global_rank)
+        error = None
         try:
-            with self.trial_at(load) as trial:
-                self._meter.begin()
-                seconds = self._exercise(trial, load)
-                reading = self._meter.end()
-            outcome = _measured(outcome, reading, seconds)
+            own = self._measure(load, own)
         except PeerFailed:
-            outcome = attrs.evolve(outcome, fits=True)  # as far as this rank knows
+            own = attrs.evolve(own, fits=True)  # as far as this rank knows
         except Exception as caught:
-            error = caught
-        # Until a smaller size has run, a doubtful message is taken for memory on trust, and raised if none does.
-        is_memory = error is not None and is_out_of_memory(error, smaller_has_run=True)
-        if error is not None and is_memory:
-            outcome = attrs.evolve(
-                outcome, failure=f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
-            )
-            let_go_of(error)
-            if not is_out_of_memory(error, smaller_has_run=self._smallest_that_ran < size):
-                self.doubtful_error = self.doubtful_error or error
-            error = None
-        news = session.ranks.gather((outcome, error and f"{type(error).__name__}: {error}"))
+            if self._takes_for_memory(caught, own.size):
+                first_line = str(caught).strip().partition("\n")[0]
+                own = attrs.evolve(own, failure=f"{type(caught).__name__}: {first_line[:200]}")
+            else:
+                error = caught
+        news = self._session.ranks.gather((own, None if error is None else f"{type(error).__name__}: {error}"))
         if error is not None:
             raise error
         if any(message for _, message in news):
             raise peer_error([message for _, message in news])
         worst = min((each for each, _ in news), key=_headroom)
         if worst.fits:
-            self._smallest_that_ran = min(self._smallest_that_ran, size)
+            self._smallest_that_ran = min(self._smallest_that_ran, own.size)
         elif worst.failure:
-            self._recover(is_memory)
+            self._recover(bool(own.failure))
         return worst
 
-    def _exercise(self, trial: Trial, load: Load) -> float | None:
-        """Run the job's stages. Return the time of the quickest batch of the stage whose size is being tried."""
-        trainer, clock = self._trainer, list[float]()
+    def _takes_for_memory(self, error: Exception, size: int) -> bool:
+        """Until a smaller size has run, a doubtful message is taken on trust, and kept to be raised if none does."""
+        if not is_out_of_memory(error, smaller_has_run=True):
+            return False
+        let_go_of(error)
+        if not is_out_of_memory(error, smaller_has_run=self._smallest_that_ran < size):
+            self.doubtful_error = self.doubtful_error or error
+        return True
 
-        def tick() -> None:
-            self._meter.wait()
-            clock.append(time.perf_counter())
+    def _measure(self, load: Load, outcome: SizeTrial) -> SizeTrial:
+        with self.trial_at(load) as trial:
+            self._meter.begin()
+            seconds = {
+                stage: self._train(trial, load) if stage == "train" else self._evaluate(trial, stage)
+                for stage in load.stages
+            }
+            reading = self._meter.end()
+            if reading is not None and load.stages == ("predict",):
+                reading = self._with_all_predictions(trial, reading)
+        timed = seconds["val" if load.val_size else load.stages[0]]
+        if not timed:
+            raise SearchError(
+                f"The {load.stages[0]} loader gave no batch at size {outcome.size}, so nothing shows that it fits. "
+                "Give the search data that can be read more than once, or lower `max_val`."
+            )
+        # Noise only ever adds time. The first batch also pays for starting workers and choosing kernels.
+        speed = outcome.size / max(min(timed[1:] or timed), 1e-9)
+        if reading is None:
+            return attrs.evolve(outcome, fits=True, samples_per_second=speed)
+        fits = reading.peak <= reading.budget
+        return attrs.evolve(outcome, fits=fits, samples_per_second=speed, **attrs.asdict(reading))
 
-        trial.on_batch_end = tick
-        quickest = {}
-        for stage in load.stages:
-            if stage == "train":
-                trial.start_fit()
-                accumulation = load.accumulation or trainer.accumulate_grad_batches
-                SETTINGS["accumulate_grad_batches"].write(trainer, min(accumulation, MOST_ACCUMULATED))
-            clock[:] = [time.perf_counter()]
-            if stage == "train":
-                self._train(trial)
-            else:
-                trial.evaluate(stage, max(self._steps, 2))
-            quickest[stage] = _quickest([after - before for before, after in itertools.pairwise(clock)])
-        return quickest["val" if load.val_size else load.stages[0]]
-
-    def _train(self, trial: Trial) -> None:
+    def _train(self, trial: Trial, load: Load) -> list[float]:
+        """Return the seconds that a batch took in each optimizer step."""
+        trainer = self._trainer
+        trial.start_fit()
+        accumulation = load.accumulation or trainer.accumulate_grad_batches
+        SETTINGS["accumulate_grad_batches"].write(trainer, min(accumulation, MOST_ACCUMULATED))
+        # Other loaders take turns between their two heaviest batches, or may end on a short one.
+        least = max(self._steps, LEAST_UPDATES + (not all(map(batches_plainly, trial.loaders("train")))))
+        marks = [(self._now(), 0)]
         for count, _ in enumerate(trial.steps(), 1):
-            has_state = trial.updates >= LEAST_UPDATES or count >= MOST_SKIPPED_UPDATES
-            if count >= max(self._steps, LEAST_UPDATES) and (has_state or self._trainer.scaler is None):
-                return
+            marks.append((self._now(), trial.batches))
+            if count >= least and not self._awaits_state(trial, count):
+                break
+        self.trains_batch_norm = any(isinstance(each, _BatchNorm) and each.training for each in trial.model.modules())
+        return [(end - start) / (after - before) for (start, before), (end, after) in itertools.pairwise(marks)]
+
+    def _awaits_state(self, trial: Trial, steps: int) -> bool:
+        if trial.fewest_updates >= LEAST_UPDATES:
+            return False
+        if not trial.model.automatic_optimization:  # one optimizer may be stepped more rarely than another
+            return steps < MOST_SKIPPED_UPDATES and trial.batches < LEAST_UPDATES * MOST_BATCHES_PER_STEP
+        return self._trainer.scaler is not None and steps < MOST_SKIPPED_UPDATES
+
+    def _evaluate(self, trial: Trial, stage: str) -> list[float]:
+        """Return the seconds that each batch took."""
+        marks = [self._now()]
+        trial.on_batch_end = lambda: marks.append(self._now())
+        interval = self.flags["val_check_interval"]
+        mid_epoch = not isinstance(interval, float) or interval != 1.0
+        trial.evaluate(stage, self._steps, keep_gradients=mid_epoch and self._trainer.accumulate_grad_batches > 1)
+        return [end - start for start, end in itertools.pairwise(marks)]
+
+    def _with_all_predictions(self, trial: Trial, reading: Reading) -> Reading:
+        """`predict` keeps every result on the host, so its last batch has less room than those of a trial."""
+        if self._trainer.strategy.root_device.type != "cpu":
+            return reading
+        limit, more = self.flags["limit_predict_batches"], 0.0
+        for loader, kept in zip(trial.loaders("predict"), trial_loops.kept_predictions(self._trainer), strict=False):
+            length = loaders.length_of(loader)
+            batches = min(length, limit) if isinstance(limit, int) else length * limit
+            if kept and batches != math.inf:
+                more += _bytes_in(kept) * max(0.0, batches / len(kept) - 1)
+        # If they fit at no size, the run must be one with `return_predictions=False`.
+        return (
+            attrs.evolve(reading, peak=int(reading.peak + more))
+            if reading.resident + more < reading.budget
+            else reading
+        )
+
+    def _now(self) -> float:
+        self._meter.wait()
+        return time.perf_counter()
 
     def _recover(self, failed_here: bool) -> None:
         """A full collection visits every imported module, so it is kept for when the memory has not come back."""
@@ -143,16 +195,10 @@ class SizeRunner:
             release_memory(self._trainer.strategy.root_device)
 
 
-def _quickest(seconds: list[float]) -> float | None:
-    """Noise only ever adds time. The first batch also pays for starting workers and choosing kernels."""
-    return min(seconds[1:] or seconds, default=None)
-
-
-def _measured(outcome: SizeTrial, reading: Reading | None, seconds: float | None) -> SizeTrial:
-    speed = outcome.size / seconds if seconds else None
-    if reading is None:
-        return attrs.evolve(outcome, fits=True, samples_per_second=speed)
-    return attrs.evolve(outcome, fits=reading.peak <= reading.budget, samples_per_second=speed, **attrs.asdict(reading))
+def _bytes_in(results: Any) -> int:
+    tensors = [leaf for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor)]
+    storages = [tensor.untyped_storage() for tensor in tensors if tensor.layout is torch.strided]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def _headroom(trial: SizeTrial) -> tuple[bool, float]:

@@ -10,6 +10,8 @@ FIRST_SIZE = 8  # the search starts no higher, since the first trial is made bli
 MOST_GROWTH = 8  # from one trial to the next
 NOISE = 1 << 20  # bytes by which two readings of the same work may differ
 TRUSTED_SHARE = 0.25  # of the room: once a trial takes this much, the trend may be followed to the limit
+AIM = 0.8  # of the margin below the predicted limit: one trial there both confirms the answer and corrects the limit
+CLOSE = 0.2  # of the margin: so small a gain is not worth another large trial
 BEND = 1.1  # a slope that has grown by this factor is a curve, not noise
 
 
@@ -50,8 +52,8 @@ class Prober:
             self.trials.append(self._try_size(size))
         return next(trial for trial in self.trials if trial.size == size)
 
-    def largest(self, sizes: Sequence[int], start: int, tolerance: float = 0.0) -> Bracket:
-        """Search sizes in ascending order. Near a measured limit, stop within `tolerance` of it."""
+    def largest(self, sizes: Sequence[int], start: int, margin: float = 0.0) -> Bracket:
+        """Search sizes in ascending order. Those within `margin` of a measured limit, the dearest, are spared."""
         while True:
             failed = min((trial.size for trial in self.trials if not trial.fits), default=math.inf)
             fitted = sorted((each for each in self.trials if each.fits and each.size < failed), key=_size)
@@ -63,21 +65,23 @@ class Prober:
                 self.run(sizes[max(first, bisect.bisect_right(sizes, min(start, failed / 2)) - 1)])
                 continue
             limit, reach = _outlook(fitted)
-            is_near = limit < 2 * fitted[-1].size
-            if limit < sizes[first] or (low and is_near and min(limit, failed - 1) <= low * (1 + tolerance)):
-                return Bracket(low, max(low, limit) if limit < failed - 1 else low, limit < failed - 1)
-            aim = min(reach, limit * (1 - tolerance / 2))
-            if aim >= failed:
-                aim = self._step_back(low, failed, limit, tolerance)
+            has_margin = low >= limit * (1 - margin) * (1 - CLOSE * margin) and limit < sizes[-1]
+            if limit < sizes[first] or (has_margin and limit < failed):
+                return Bracket(low, max(low, limit), True)
+            if limit < 2 * low and failed - 1 <= low * (1 + margin / 4):
+                return Bracket(low, low)
+            aim = min(reach, limit if limit >= sizes[-1] else limit * (1 - AIM * margin))
+            if limit >= failed and aim >= failed * (1 - margin):
+                aim = self._step_back(low, failed, limit, margin)
             self.run(sizes[min(end - 1, max(first, bisect.bisect_right(sizes, aim) - 1))])
 
-    def _step_back(self, low: int, failed: float, limit: float, tolerance: float) -> float:
+    def _step_back(self, low: int, failed: float, limit: float, margin: float) -> float:
         """After a size failed that should have fitted. If it was near the predicted limit, so is the true one."""
         middle = math.sqrt(max(low, 1) * failed) if failed > 4 * low else (low + failed) / 2
-        if failed < 0.8 * limit or not tolerance:
+        if failed < 0.8 * limit or not margin:
             return middle
         misses = sum(not trial.fits for trial in self.trials)
-        return max(middle, failed * (1 - tolerance * 2 ** (misses - 1)))
+        return max(middle, failed * (1 - margin * 2 ** (misses - 3)))
 
 
 def _outlook(fitted: list[SizeTrial]) -> tuple[float, float]:
@@ -86,21 +90,31 @@ def _outlook(fitted: list[SizeTrial]) -> tuple[float, float]:
     if last.peak is None or last.budget is None or last.resident is None:
         return math.inf, last.size * MOST_GROWTH
     room, passing = last.budget - last.peak, max(last.peak - last.resident, NOISE)
-    # Even if all that a step takes grew with the square of the size, this size would fit.
+    # These sizes fit even if all that a step takes grows in proportion to the size, and with its square.
+    in_proportion = last.size * (1 + room / passing)
     careful = last.size * min(MOST_GROWTH, math.sqrt(1 + room / passing))
     points = [(last.size, last.peak)]
     for trial in reversed(fitted):
-        if trial.peak is not None and trial.size <= 0.7 * points[-1][0]:  # closer ones give slopes of noise
+        size, peak = points[-1]
+        # Closer points give slopes of noise.
+        if trial.peak is not None and trial.size <= (0.9 if peak - trial.peak > 16 * NOISE else 0.7) * size:
             points.append((trial.size, trial.peak))
     if len(points) < 2 or points[0][1] - points[1][1] < max(2 * NOISE, 0.1 * passing):
         # No trend shows, so the size is not what takes the memory yet. If there is no room, it makes no difference.
-        return (math.inf if room > NOISE else last.size), max(careful, last.size * (1 + min(1, room / passing)))
-    limit = last.size + _further(points, room)
-    return limit, limit if passing >= TRUSTED_SHARE * (passing + room) else min(careful, limit)
+        return (math.inf if room > NOISE else last.size), max(careful, min(in_proportion, 2 * last.size))
+    further, is_straight = _further(points, room)
+    limit = last.size + further
+    if passing < TRUSTED_SHARE * (passing + room):
+        return limit, min(careful, limit)
+    # A slope that began under a peak of another kind, such as the optimizer's, is too gentle to be followed far.
+    return limit, limit if is_straight else min(limit, in_proportion)
 
 
-def _further(points: list[tuple[int, int]], room: int) -> float:
-    """By how much the size can grow until the room is used: along a line, or a parabola if memory bends upwards."""
+def _further(points: list[tuple[int, int]], room: int) -> tuple[float, bool]:
+    """By how much the size can grow until the room is used, and whether three points show a straight line.
+
+    It follows the last slope, or a parabola if memory bends upwards.
+    """
     (size, peak), (size_before, peak_before) = points[:2]
     slope = (peak - peak_before) / (size - size_before)
     if len(points) > 2:
@@ -108,8 +122,8 @@ def _further(points: list[tuple[int, int]], room: int) -> float:
         if slope > BEND * earlier:
             bend = (slope - earlier) / (size - points[2][0])
             tangent = slope + bend * (size - size_before)
-            return (math.sqrt(tangent**2 + 4 * bend * room) - tangent) / (2 * bend)
-    return room / slope
+            return (math.sqrt(tangent**2 + 4 * bend * room) - tangent) / (2 * bend), False
+    return room / slope, len(points) > 2
 
 
 def _size(trial: SizeTrial) -> int:

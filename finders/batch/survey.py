@@ -1,20 +1,23 @@
 """What the data allows, found out before any step: which loaders follow the size, and how far it can go."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
-from torch.utils.data import DataLoader, IterableDataset
 
-from finders.batch.heaviest import Scan, scan, weigh
 from finders.batch.loaders import batch_size_of
+from finders.batch.scan import Scan, bounded, is_stream, scan, weigh
 from finders.trial.steps import Trial
 from snapshot import UsageError
 from snapshot._lightning.loaders import length_of
 
 TrialAt = Callable[[int], AbstractContextManager[Trial]]
+T = TypeVar("T")
+MANY_EPOCHS = 1000  # assumed of a run with no limit on them
+MOST_COUNTED = 4096  # batches of a loader that has no length: at the usual first size, as far as the usual `max_val`
 
 
 @attrs.frozen
@@ -33,16 +36,28 @@ class Survey:
     scans: dict[str, list[Scan]]
     caps: dict[str, list[tuple[int, str]]]  # by stage: the sizes above which its data or its flags give out, and why
     follows: dict[str, bool]
+    kept_whole: list[int]  # the lengths of the first stage's data, where a loader does not drop its last batch
+
+    def last_batches(self, size: int) -> list[int]:
+        return [length % size or size for length in self.kept_whole]
 
 
-def survey(trial_at: TrialAt, stages: tuple[str, ...], size: int, flags: dict[str, Any]) -> Survey:
+def survey(
+    trial_at: TrialAt, stages: tuple[str, ...], size: int, flags: dict[str, Any], is_one_shot: Callable[[Any], bool]
+) -> Survey:
     """Build the loaders at two sizes. `flags` are the Trainer's own settings, which the trials have lifted."""
-    with trial_at(size) as trial:
-        small = {stage: [_look(loader) for loader in trial.loaders(stage)] for stage in stages}
-    with trial_at(2 * size) as trial:
-        large = {stage: [_look(loader) for loader in trial.loaders(stage)] for stage in stages}
-    with trial_at(size) as trial:  # afresh, as looking at a first batch may have used up some data
-        scans = {stage: [scan(loader) for loader in trial.loaders(stage)] for stage in stages}
+
+    def each_loader(size: int, look: Callable[[Any, str], T]) -> dict[str, list[T]]:
+        with trial_at(size) as trial:
+            return {stage: [look(loader, stage) for loader in trial.loaders(stage)] for stage in stages}
+
+    def look_through(loader: Any, stage: str) -> Scan:
+        epochs = flags["max_epochs"] if (flags["max_epochs"] or 0) > 0 else MANY_EPOCHS
+        return Scan() if is_one_shot(loader) else scan(loader, epochs if stage in ("train", "val") else 1)
+
+    small = each_loader(size, lambda loader, _: _look(loader, counting=not is_one_shot(loader)))
+    large = each_loader(2 * size, lambda loader, _: _look(loader, counting=False))
+    scans = each_loader(size, look_through)
     if all(0 in (sight.samples, found.total) for sight, found in zip(small[stages[0]], scans[stages[0]], strict=True)):
         raise UsageError(f"The {stages[0]} loader is empty, so there is nothing to search on. Give it batches.")
     caps, follows = {}, {}
@@ -50,21 +65,34 @@ def survey(trial_at: TrialAt, stages: tuple[str, ...], size: int, flags: dict[st
         moving = [
             (_largest_size(before, after, found, size), before)
             for before, after, found in zip(small[stage], large[stage], scans[stage], strict=True)
-            if (before.batch, before.batches) != (after.batch, after.batches) or before.batches == 1
+            if _follows(before, after, size)
         ]
         follows[stage] = bool(moving)
         caps[stage] = list(_caps(stage, moving, flags)) if moving else []
-    return Survey(scans, caps, follows)
+    whole = [sight.samples for sight in small[stages[0]] if sight.says_size and not sight.drops_last]
+    return Survey(scans, caps, follows, [int(samples) for samples in whole if samples != math.inf])
 
 
-def _look(loader: Any) -> Sight:
+def _look(loader: Any, *, counting: bool) -> Sight:
     size, batches = batch_size_of(loader), length_of(loader)
-    if size is None:
-        first = [batch for batch, _ in zip(loader, range(1), strict=False)]
-        return Sight(weigh(first), batches, batches if first else 0, False, False)
-    is_stream = isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset)
-    samples = length_of(loader.dataset if is_stream else getattr(loader.batch_sampler, "sampler", loader.dataset))
-    return Sight(size, batches, samples, bool(getattr(loader.batch_sampler, "drop_last", False)), True)
+    if size is not None:
+        sampler = getattr(loader.batch_sampler, "sampler", getattr(loader, "dataset", None))
+        samples = length_of(loader.dataset if is_stream(loader) else sampler)
+        return Sight(size, batches, samples, bool(getattr(loader.batch_sampler, "drop_last", False)), True)
+    weighed = (([2 * weigh(batch)], None) for batch in loader)
+    counting = counting and batches == math.inf
+    weights = [weight for (weight,), _ in itertools.islice(bounded(weighed), MOST_COUNTED if counting else 1)]
+    if counting and next(weighed, None) is None:
+        batches = len(weights)
+    return Sight(sum(weights[:1]), batches, batches if weights else 0, False, False)
+
+
+def _follows(before: Sight, after: Sight, size: int) -> bool:
+    if before.batch != after.batch:
+        return True
+    if before.says_size:  # a hook may cut the size down to the length of the data
+        return before.samples == before.batch <= size
+    return before.batches == 1 or math.inf != after.batches != before.batches
 
 
 def _largest_size(before: Sight, after: Sight, found: Scan, size: int) -> float:

@@ -167,8 +167,15 @@ def _search(request: Request, options: RateOptions, to_apply: bool) -> LearningR
     low = options.min_lr or min(1e-3, (options.max_lr or 1.0) / 10)
     high = min(low * 10, options.max_lr or math.inf)
     with Session(request, "lr_find", options.ckpt_path, options.snapshot_url) as session:
-        runner = RateRunner(session, attribute, options.monitor, low)
-        wiring = runner.wire(options.optimizer, high, bool(options.attr_name))
+        runner = RateRunner(
+            session,
+            attribute,
+            (low, high),
+            optimizer=options.optimizer,
+            is_named=bool(options.attr_name),
+            monitor=options.monitor,
+        )
+        wiring = runner.wiring
         has_optimizers = wiring.is_ready_made or not request.moment.is_ahead("configure_optimizers")
         if to_apply and not (wiring.reconfigures or has_optimizers or (session.is_resumed and wiring.attribute)):
             raise _nowhere_to_go(request, attribute)

@@ -1,5 +1,6 @@
 """A search, from its capture to its restore, and the trials inside it. Each trial starts from the same state."""
 
+import collections
 import copy
 import logging
 import tempfile
@@ -11,7 +12,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from finders.errors import SearchError
-from finders.memory import free_host_memory, in_units
+from finders.host import free_host_memory
+from finders.memory import in_units
 from finders.request import Request
 from finders.trial.lockstep import Lockstep, PeerFailed, share_weights
 from finders.trial.marker import searching
@@ -22,6 +24,7 @@ from snapshot._lightning import strategies, trial_loops
 from snapshot._lightning.names import namespace_of
 from snapshot._lightning.shadows import shadow
 from snapshot.graph import cursors
+from snapshot.graph.walk import Walk
 from snapshot.kinds.generators import generators_kept
 from snapshot.record import live_of
 from snapshot.restoring import undo, warn_of_changed_data
@@ -29,7 +32,8 @@ from snapshot.storage.folder import Folder, fresh_id
 from snapshot.taking import take_scratch, warn_of_one_shots
 
 T = TypeVar("T")
-Adapt = Callable[[str, Any], Any]  # (stage, loader) -> the loader that the trial uses
+Adapt = Callable[[str, int, Any], Any]  # (stage, number in the stage, loader) -> the loader that the trial uses
+DEFAULT_EPOCHS = 1000  # what `fit` puts in place of no limit, so it says nothing of the run's length
 ROOM_TO_TRAIN = 4  # a snapshot stays in memory if this many fit: gradients and optimizer state are yet to come
 
 
@@ -53,7 +57,7 @@ class Session:
         self._finder, self._ckpt_path, self._most_in_memory = finder, ckpt_path, most_in_memory
         self._place = None if snapshot_url is None else Folder.at(snapshot_url)
         self._stack = ExitStack()
-        self.has_epoch_limit = self.trainer.max_epochs not in (None, -1)
+        self.has_epoch_limit = self.trainer.max_epochs not in (None, -1, DEFAULT_EPOCHS)
         self.has_ddp_buffers = strategies.wrapper_of(self.trainer) is not None
 
     def __enter__(self) -> "Session":
@@ -62,7 +66,7 @@ class Session:
             stack.enter_context(trial_loops.clocks_stopped(self.trainer))
             self._scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="snaptune-"))
             self.before = self._take(None)
-            self.has_one_shots = warn_of_one_shots(live_of(self.before).log)
+            self._has_one_shots = warn_of_one_shots(live_of(self.before).log)
             stack.callback(warn_of_changed_data, self.before)
             stack.enter_context(searching(self._finder))
             stack.enter_context(quiet_lightning(self.trainer))
@@ -116,11 +120,12 @@ class Session:
             if isinstance(loader, DataLoader):
                 loader = copy.copy(loader)  # or the trial would reset the live run's persistent workers
                 cursors.forget_workers(loader)
-            stage = {"train": "train", "validate": "val" if self.request.method == "fit" else "validate"}
-            name = trainer.state.stage.value
-            return own(loader if adapt is None else adapt(stage.get(name, name), loader))
+            stage = trainer.state.stage.value
+            stage = "val" if stage == "validate" and self.request.method == "fit" else stage
+            seen[stage] += 1
+            return own(loader if adapt is None else adapt(stage, seen[stage] - 1, loader))
 
-        own = trainer.strategy.process_dataloader
+        own, seen = trainer.strategy.process_dataloader, collections.Counter[str]()
         shadow(trainer.strategy, "process_dataloader", process)
         trial = Trial(self.request, self.ranks, self.has_ddp_buffers)
         try:
@@ -128,6 +133,10 @@ class Session:
                 yield trial
         finally:
             trial.close()
+
+    def is_one_shot(self, loader: Any) -> bool:
+        """Whether what is taken from this loader stays taken."""
+        return self._has_one_shots and bool(Walk({"loader": loader}, weights=False).log.out_of_reach())
 
     def rewind(self) -> None:
         """Let go of all that the last trial made."""

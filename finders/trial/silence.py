@@ -42,7 +42,7 @@ class StandInLogger(Nowhere):
     """Passes for a logger of the user's class. Its folders are one that the search removes."""
 
     def __init__(self, logger: Any, folder: str) -> None:
-        self._class = type(logger)
+        self._class, self._own_names = type(logger), frozenset(getattr(logger, "__dict__", ()))
         self.name, self.version = "trial", 0
         self.log_dir = self.save_dir = self.root_dir = folder
 
@@ -51,7 +51,8 @@ class StandInLogger(Nowhere):
         return self._class
 
     def __getattr__(self, name: str) -> Any:
-        if not hasattr(vars(self).get("_class"), name) and name != "experiment":
+        own = vars(self)
+        if not hasattr(own.get("_class"), name) and name not in ("experiment", *own.get("_own_names", ())):
             raise AttributeError(name)  # so that `hasattr` picks the same branch as in the real run
         return Nowhere()
 

@@ -1,11 +1,12 @@
 """One trial: real steps, through Lightning's own loops, with the user's precision, accumulation and clipping."""
 
+import collections
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from finders.request import Request
 from finders.trial.lockstep import Lockstep, average_gradients
@@ -26,15 +27,23 @@ class Trial:
         self._needs_buffers = self._averages and not has_ddp_buffers
         self.on_batch_start: Callable[[], None] = do_nothing
         self.on_before_backward: Callable[[torch.Tensor], None] = do_nothing
-        self.on_after_backward: Callable[[], None] = do_nothing
+        self.on_before_update: Callable[[], None] = do_nothing  # at least once between backward and the update
         self.on_batch_end: Callable[[], None] = do_nothing
-        self.updates = 0  # that an optimizer really made: a gradient scaler skips some
+        self.batches = 0  # of training
+        self._updates = collections.Counter[int]()  # that optimizers really made: a gradient scaler skips some
         self._returned: Any = None
         self._backward_losses: list[float] = []
         self._stepped: list[Any] = []
         self._is_repeat = False
         self._held: list[Any] = []
-        self._hook = register_optimizer_step_post_hook(self._count_update)
+        self._hooks = (
+            register_optimizer_step_pre_hook(self._before_update),
+            register_optimizer_step_post_hook(self._count_update),
+        )
+
+    @property
+    def fewest_updates(self) -> int:
+        return min((self._updates[_identity(optimizer)] for optimizer in self.trainer.optimizers), default=0)
 
     def loaders(self, stage: str) -> list[Any]:
         if stage == "val" and not self.trainer.enable_validation:
@@ -56,7 +65,7 @@ class Trial:
         last = watcher(
             on_train_batch_start=lambda *_: self.on_batch_start(),
             on_before_backward=self._before_backward,
-            on_after_backward=lambda *_: self.on_after_backward(),
+            on_after_backward=lambda *_: self.on_before_update(),
             on_train_batch_end=self._batch_end,
         )
         self.trainer.callbacks[:] = [first, *self.trainer.callbacks, last]
@@ -67,30 +76,31 @@ class Trial:
         It is inf for a loss that is not finite, and nan for a step without one.
         """
         losses: list[float] = []
-        updates, batches = self.updates, 0
+        updates, batches = self._updates.total(), self.batches
         for _ in trial_loops.training_batches(self.trainer):
-            batches += 1
+            self.batches += 1
             if (loss := self._take_loss()) is not None:
                 losses.append(loss if math.isfinite(loss) else math.inf)
             if self.model.automatic_optimization:
                 is_done = not trial_loops.is_accumulating(self.trainer)
             else:
-                is_done = self.updates > updates or batches >= MOST_BATCHES_PER_STEP
+                is_done = self._updates.total() > updates or self.batches - batches >= MOST_BATCHES_PER_STEP
             if is_done:
                 yield self._ranks.mean(sum(losses) / len(losses) if losses else math.nan)
-                losses, updates, batches = [], self.updates, 0
+                losses, updates, batches = [], self._updates.total(), self.batches
 
-    def evaluate(self, stage: str, batches: int | None) -> None:
+    def evaluate(self, stage: str, batches: int | None, *, keep_gradients: bool = False) -> None:
         if self.loaders(stage):
             hook = f"on_{'validation' if stage.startswith('val') else stage}_batch_end"
             watcher = module_for(self.trainer, "callbacks").LambdaCallback(
                 **{hook: lambda *_, **__: self.on_batch_end()}
             )
             self.trainer.callbacks.append(watcher)
-            trial_loops.evaluate(self.trainer, stage, self._moment, batches)
+            trial_loops.evaluate(self.trainer, stage, self._moment, batches, keep_gradients)
 
     def close(self) -> None:
-        self._hook.remove()
+        for hook in self._hooks:
+            hook.remove()
         trial_loops.stop_workers(self.trainer)
         self._held, self._returned = [], None
 
@@ -124,5 +134,14 @@ class Trial:
         self._returned = outputs
         self.on_batch_end()
 
-    def _count_update(self, *_: Any) -> None:
-        self.updates += 1
+    def _before_update(self, *_: Any) -> None:
+        if not self.model.automatic_optimization:  # the step may call `backward` itself, which runs no hook
+            self.on_before_update()
+
+    def _count_update(self, optimizer: Any, *_: Any) -> None:
+        self._updates[_identity(optimizer)] += 1
+
+
+def _identity(optimizer: Any) -> int:
+    """The same for an optimizer and for one that wraps it, as Lookahead does."""
+    return next((id(parameter) for group in optimizer.param_groups for parameter in group["params"]), 0)

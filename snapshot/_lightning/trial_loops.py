@@ -141,12 +141,13 @@ def is_accumulating(trainer: Any) -> bool:
     return bool(trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate())
 
 
-def evaluate(trainer: Any, stage: str, moment: Moment, batches: int | None) -> None:
+def evaluate(trainer: Any, stage: str, moment: Moment, batches: int | None, keep_gradients: bool = False) -> None:
     """Run the first batches of each loader of a stage, with the hooks that start it and none that end it."""
     loop, model = loaders.loop_of(trainer, stage), trainer.lightning_module
     if stage == "val":
         trainer.validating = True
-        module_for(trainer, "trainer.call")._call_lightning_module_hook(trainer, "on_validation_model_zero_grad")
+        if not keep_gradients:
+            module_for(trainer, "trainer.call")._call_lightning_module_hook(trainer, "on_validation_model_zero_grad")
         moment = Moment()
     loaders.build_loaders(trainer, stage)
     if batches is not None:
@@ -171,8 +172,15 @@ def stop_workers(trainer: Any) -> None:
             fetcher.teardown()
 
 
-def kept_predictions(trainer: Any) -> Any:
-    return trainer.predict_loop._predictions
+def kept_predictions(trainer: Any) -> list[list[Any]]:
+    """By loader and batch."""
+    return list(trainer.predict_loop._predictions)
+
+
+def batch_sampler_of(loader: Any) -> Any:
+    """The user's own, which Lightning wraps for `predict`."""
+    sampler = loader.batch_sampler
+    return sampler._batch_sampler if is_a(sampler, "_IndexBatchSamplerWrapper") else sampler
 
 
 def experiment_of(logger: Any) -> Any:

@@ -1,0 +1,87 @@
+"""The arguments of a batch-size search, and the checks that come before any step."""
+
+import numbers
+from typing import Any
+
+import attrs
+
+from finders.attribute import Attribute
+from finders.batch.loaders import batch_size_of, resized_sources
+from finders.batch.modes import MODES
+from finders.errors import one_of, whole
+from finders.memory import parse_limit
+from finders.request import Request, check_moment
+from snapshot import UsageError
+from snapshot._lightning.strategies import require_strategy
+
+
+def _margin(value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
+        raise UsageError(f"margin={value!r} cannot be used. `margin` should be between 0 and 1, such as 0.05.")
+    return float(value)
+
+
+def _whole(name: str, least: int, default: int | None) -> Any:
+    def convert(value: Any) -> int | None:
+        return None if value is None and default is None else whole(name, value, least)
+
+    return attrs.field(default=default, converter=convert)
+
+
+@attrs.frozen(kw_only=True)
+class SizeOptions:
+    """The arguments of a search, checked."""
+
+    mode: str = attrs.field(default="power", converter=lambda value: one_of("mode", value, MODES))
+    steps_per_trial: int = _whole("steps_per_trial", 1, 3)
+    init_val: int = _whole("init_val", 1, 2)
+    max_trials: int = _whole("max_trials", 0, 25)
+    batch_arg_name: str = "batch_size"
+    margin: float = attrs.field(default=0.05, converter=_margin)
+    max_val: int = _whole("max_val", 1, 8192)
+    memory_limit: int | float | None = attrs.field(default=None, converter=parse_limit)
+    effective_batch_size: int | None = _whole("effective_batch_size", 1, None)
+    val_batch_arg_name: str | None = None
+    ckpt_path: Any = None
+    snapshot_url: Any = None
+
+
+def size_attributes(request: Request, options: SizeOptions) -> tuple[Attribute, Attribute | None]:
+    owners = request.job.model, request.datamodule
+    size = Attribute(options.batch_arg_name, *owners)
+    if not size.exists and not request.has_ready_made_loaders:
+        raise size.missing("batch_arg_name")
+    if options.val_batch_arg_name is None:
+        return size, None
+    val_size = Attribute(options.val_batch_arg_name, *owners)
+    if not val_size.exists:
+        raise val_size.missing("val_batch_arg_name")
+    return size, val_size
+
+
+def current_size(request: Request, attribute: Attribute) -> Any:
+    return batch_size_of(request.sources[request.stage]) if request.has_ready_made_loaders else attribute.read()
+
+
+def check_size_request(request: Request, options: SizeOptions) -> None:
+    trainer, target = request.job.trainer, options.effective_batch_size
+    require_strategy(
+        trainer, "scale_batch_size", ("single", "ddp"), "Set the batch size by hand; `lr_find` does work on shards."
+    )
+    check_moment(request, "scale_batch_size")
+    size_attributes(request, options)
+    resized_sources(request.sources, 1)
+    for name in ("effective_batch_size", "val_batch_arg_name"):
+        if getattr(options, name) is not None and request.method != "fit":
+            raise UsageError(f"{name}={getattr(options, name)!r} is for method='fit', not {request.method!r}. Drop it.")
+    if options.val_batch_arg_name == options.batch_arg_name:
+        raise UsageError(f"val_batch_arg_name={options.batch_arg_name!r} is the size for training too. Drop it.")
+    if target is not None and target % trainer.world_size:
+        raise UsageError(
+            f"effective_batch_size={target} cannot be split over {trainer.world_size} ranks. Use a multiple."
+        )
+    if target is not None and not request.job.model.automatic_optimization:
+        raise UsageError(
+            f"effective_batch_size={target} needs the Trainer to accumulate, which it does not under manual "
+            "optimization. Leave it out, and accumulate in `training_step`."
+        )
