@@ -63,7 +63,7 @@ def on_every_rank(trainer: Any, function: Callable[..., T], *args: Any) -> T:
 
 
 def send_to_parent(trainer: Any, key: str, function: Callable[..., None], *args: Any) -> None:
-    """Have `function(trainer, *args)` called in the process that spawned this one, when the run ends."""
+    """Have `function(trainer, datamodule, *args)` called in the process that spawned this one, when the run ends."""
     launcher = trainer.strategy.launcher
     if is_a(launcher, "_MultiProcessingLauncher"):
         collect = launcher.get_extra_results
@@ -84,7 +84,8 @@ def _deliver(function: Callable[..., None], args: tuple[Any, ...]) -> None:
     frame: Any = sys._getframe()
     while not (frame.f_code.co_name == "launch" and is_a(frame.f_locals.get("trainer"), "Trainer")):
         frame = frame.f_back
-    function(frame.f_locals["trainer"], *args)
+    datamodule = next((each for each in frame.f_locals["args"] if is_a(each, "LightningDataModule")), None)
+    function(frame.f_locals["trainer"], datamodule, *args)
 
 
 def connect(trainer: Any, model: Any) -> None:

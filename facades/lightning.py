@@ -1,0 +1,51 @@
+"""The facades for `lightning.pytorch`."""
+
+from typing import Any
+
+import lightning.pytorch as pl
+
+from facades.finder_callbacks import BatchSizeFinderBase, LearningRateFinderBase
+from facades.finetuning import FinetuningBase
+from facades.recovery import OutOfMemoryRecoveryBase
+from facades.trainer import TrainerBase, complete
+from facades.tuner import Tuner, tune
+
+__all__ = [
+    "BatchSizeFinder",
+    "Finetuning",
+    "LearningRateFinder",
+    "OutOfMemoryRecovery",
+    "Trainer",
+    "Tuner",
+    "TunerCLI",  # noqa: F822
+    "tune",
+]
+
+
+@complete
+class Trainer(TrainerBase, pl.Trainer):
+    """Lightning's Trainer with `tune()`, and with settings that can be assigned."""
+
+
+class LearningRateFinder(LearningRateFinderBase, pl.callbacks.LearningRateFinder):  # type: ignore[misc]
+    """Find the learning rate inside `fit`, and apply it."""
+
+
+class BatchSizeFinder(BatchSizeFinderBase, pl.callbacks.BatchSizeFinder):  # type: ignore[misc]
+    """Find the batch size inside a run, and apply it."""
+
+
+class Finetuning(FinetuningBase, pl.Callback):  # type: ignore[misc]
+    """Freeze and unfreeze, and tune again each time."""
+
+
+class OutOfMemoryRecovery(OutOfMemoryRecoveryBase, pl.Callback):  # type: ignore[misc]
+    """Run a batch that does not fit again, in pieces."""
+
+
+def __getattr__(name: str) -> Any:
+    if name != "TunerCLI":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from facades.cli import cli_for
+
+    return cli_for(Trainer, __name__)

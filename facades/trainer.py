@@ -1,0 +1,136 @@
+"""A Trainer with `tune()`, as in Lightning 1.x, and with settings that can be assigned."""
+
+import functools
+import inspect
+from typing import Any
+
+from facades.continuing import continue_last_fit, watch_for_stop
+from facades.tuner import TrainersOwnTuner, Tuner, tune
+from snapshot import UsageError
+from snapshot._lightning import flags, replay
+from snapshot._lightning.names import is_a
+from snapshot.job import job_of
+from snapshot.settings import FIXED, SETTINGS, Setting, checked
+
+FLAGS = ("auto_scale_batch_size", "auto_lr_find")
+
+
+class TrainerBase:
+    """What `facades.Trainer` adds to Lightning's. It takes all of that one's arguments, and two more.
+
+    Args:
+        auto_scale_batch_size: Have `tune` find the batch size. A string is a mode, or else the attribute's name.
+        auto_lr_find: Have `tune` find the learning rate. A string is the attribute's name.
+    """
+
+    auto_scale_batch_size: bool | str
+    auto_lr_find: bool | str
+    _is_built = False
+
+    def tune(
+        self,
+        model: Any,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        datamodule: Any = None,
+        *,
+        dataloaders: Any = None,
+        scale_batch_size_kwargs: dict[str, Any] | None = None,
+        lr_find_kwargs: dict[str, Any] | None = None,
+        method: str = "fit",
+    ) -> dict[str, Any] | None:
+        """Find the batch size and the learning rate, and apply them.
+
+        Args:
+            model: The LightningModule.
+            train_dataloaders: As for `fit`.
+            val_dataloaders: As for `fit`.
+            datamodule: As for `fit`.
+            dataloaders: As for `validate`, `test` and `predict`.
+            scale_batch_size_kwargs: Arguments for the search for the batch size, which runs if they are given.
+            lr_find_kwargs: Arguments for the search for the learning rate, which runs if they are given.
+            method: The stage to find a batch size for: fit, validate, test or predict.
+        """
+        return tune(
+            self,
+            model,
+            train_dataloaders,
+            val_dataloaders,
+            datamodule,
+            dataloaders=dataloaders,
+            scale_batch_size_kwargs=scale_batch_size_kwargs,
+            lr_find_kwargs=lr_find_kwargs,
+            method=method,
+        )
+
+    @property
+    def tuner(self) -> Tuner:
+        """A Tuner whose `lr_find` applies nothing unless `update_attr` is True."""
+        return TrainersOwnTuner(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in FIXED and self._is_built:
+            checked(self, {name: value})
+        super().__setattr__(name, value)
+
+
+def complete(cls: Any) -> Any:
+    """Give a subclass of TrainerBase and a Lightning Trainer its properties, and the full signatures.
+
+    LightningCLI and the `PL_TRAINER_*` variables go by signatures, which `**kwargs` would hide.
+    """
+    base = next(each for each in cls.__mro__[1:] if hasattr(each, "fit"))
+
+    def __init__(self: Any, **kwargs: Any) -> None:
+        kwargs = flags.environment_defaults(cls, self) | kwargs
+        for name in FLAGS:
+            if not isinstance(value := kwargs.pop(name, False), bool | str):
+                raise UsageError(f"{name}={value!r} cannot be used. Give True, False or a name.")
+            setattr(self, name, value)
+        getattr(base.__init__, "__wrapped__", base.__init__)(self, **kwargs)  # the wrapper would pass on the two flags
+        self._is_built = True
+
+    def fit(self: Any, *args: Any, keep_optimizers: bool = False, **kwargs: Any) -> None:
+        given = inspect.signature(base.fit).bind(self, *args, **kwargs).arguments
+        if keep_optimizers and self.optimizers and replay.pending_resume(self) is None:
+            _keep_optimizers(self, given)
+        watch_for_stop(self)
+        base.fit(self, *args, **kwargs)
+
+    cls.__init__ = _extending(base.__init__, __init__, dict.fromkeys(FLAGS, bool | str))
+    cls.fit = _extending(base.fit, fit, {"keep_optimizers": bool})
+    for setting in SETTINGS.values():
+        setattr(cls, setting.name, property(setting.read, functools.partial(_assign, setting)))
+    return cls
+
+
+def _keep_optimizers(trainer: Any, given: dict[str, Any]) -> None:
+    source = given.get("train_dataloaders")
+    datamodule = source if is_a(source, "LightningDataModule") else given.get("datamodule")
+    job = job_of(trainer, given["model"], datamodule)
+    if job.model is not trainer.lightning_module or given.get("ckpt_path"):
+        what = f"ckpt_path={given['ckpt_path']!r}" if given.get("ckpt_path") else "another model than last time"
+        raise UsageError(f"`fit` was given keep_optimizers=True and {what}. Leave out one of the two.")
+    continue_last_fit(job, next(each for each in (datamodule, source, job.model) if each is not None))
+
+
+def _assign(setting: Setting, trainer: Any, value: Any) -> None:
+    if trainer._is_built:
+        setting.write(trainer, checked(trainer, {setting.name: value})[setting.name])
+    else:
+        home, key = flags.home_of(trainer, setting.name)
+        home[key] = value
+
+
+def _extending(original: Any, function: Any, added: dict[str, Any]) -> Any:
+    """Show `function` with the documentation and the parameters of `original`, and some keywords that are False."""
+    signature = inspect.signature(original)
+    own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    extra = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=False, annotation=annotation)
+        for name, annotation in added.items()
+    ]
+    functools.update_wrapper(function, original)
+    function.__annotations__ = original.__annotations__ | added
+    function.__signature__ = signature.replace(parameters=[*own, *extra])
+    return function
