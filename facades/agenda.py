@@ -17,7 +17,7 @@ from finders.lr.result import rate_result_from
 from finders.request import request_for
 from snapshot import UsageError
 from snapshot._lightning import live, strategies
-from snapshot._lightning.moments import moment_of
+from snapshot._lightning.moments import between_hooks, moment_of
 from snapshot._lightning.trial_loops import has_checkpoint_pending
 
 Epochs = int | list[int] | Callable[[int], bool] | None
@@ -158,7 +158,7 @@ class Searching:
             return
         self.load_state_dict(state)
         # Schedules are sized as they were in the first run, and only then do later answers apply.
-        self._recall(trainer, "first")
+        between_hooks(trainer, "on_load_checkpoint", lambda: self._recall(trainer, "first"))
         if not is_echo(trainer):
             live.before_training(trainer, lambda: self._recall(trainer, "latest"))
 

@@ -164,8 +164,7 @@ def watch_first_loaders(trainer: Any, model: Any) -> None:
 
 def _generators(trainer: Any, model: Any) -> UndoLog:
     roots = {"random": global_generators(trainer), "data": [model, trainer.datamodule, loaders.passed_loaders(trainer)]}
-    log = Walk(roots, stop_at=(type(trainer),), weights=False).log
-    return UndoLog({key: entry for key, entry in log.entries.items() if entry.shape.kind == "generator"})
+    return UndoLog(generators=Walk(roots, stop_at=(type(trainer),), weights=False).log.generators)
 
 
 @contextlib.contextmanager

@@ -78,7 +78,7 @@ class Classifier(pl.LightningModule):
         return DataLoader(self.train_set, self.hparams.batch_size, shuffle=True, num_workers=self.workers)
 
     def val_dataloader(self):
-        return DataLoader(self.val_set, self.hparams.batch_size)
+        return DataLoader(self.val_set, batch_size=self.hparams.batch_size)
 
     def test_dataloader(self):
         return self.val_dataloader()

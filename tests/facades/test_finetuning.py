@@ -1,0 +1,270 @@
+"""Finetuning: tuned runs equal runs by hand, and resumed runs equal unbroken ones."""
+
+import itertools
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.callbacks import BackboneFinetuning, BaseFinetuning
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader
+
+import snapshot
+from facades import BatchSizeFinder, Finetuning, LearningRateFinder
+from tests.kit import JOURNAL, Classifier, make_trainer, outcome, seeded, sizes
+from tests.limited import finishes, needs_rlimit, under_memory_limit
+
+SHORT = {"num_training": 8}
+STRATEGIES = {
+    "no_freeze": ("no_freeze", [0]),
+    "freeze": ("freeze", [0]),
+    "freeze_unfreeze": (("freeze_unfreeze", 2), [0, 2]),
+    "unfreeze_milestones": (["unfreeze_milestones", [[1, 3], 2]], [0, 1, 3]),
+    "wrapped": (None, [0, 2]),
+}
+
+
+class Hungry(Classifier):
+    """The more of it trains, the fewer samples fit."""
+
+    def training_step(self, batch, batch_idx):
+        self.limit = 20 - 4 * sum(parameter.requires_grad for parameter in self.backbone.parameters())
+        return super().training_step(batch, batch_idx)
+
+
+def finetuning(name, **kwargs):
+    strategy = STRATEGIES[name][0] or BackboneFinetuning(2, should_align=False)
+    return Finetuning(strategy, **{"lr_find": SHORT, "scale_batch_size": True} | kwargs)
+
+
+class Resizable(torch.utils.data.BatchSampler):
+    """Reads the size from the model each epoch, as a user would who changes it by hand."""
+
+    def __init__(self, sampler, hparams):
+        super().__init__(sampler, 1, False)
+        self.hparams = hparams
+
+    def __iter__(self):
+        self.batch_size = self.hparams.batch_size
+        return super().__iter__()
+
+    def __len__(self):
+        return -(-len(self.sampler) // self.hparams.batch_size)
+
+
+class HandTuned(Hungry):
+    def train_dataloader(self):
+        order = torch.utils.data.RandomSampler(self.train_set)
+        return DataLoader(self.train_set, batch_sampler=Resizable(order, self.hparams))
+
+
+class ByHand(BaseFinetuning):
+    """Lightning's own tools, and a table of values."""
+
+    def __init__(self, name, values):
+        super().__init__()
+        self.name, self.values = name, values
+
+    def freeze_before_training(self, module):
+        if self.name != "no_freeze":
+            self.freeze(module.backbone)
+
+    def finetune_function(self, module, epoch, optimizer):
+        layers = {("freeze_unfreeze", 2): module.backbone, ("wrapped", 2): module.backbone}
+        layers |= {("unfreeze_milestones", 1): module.backbone[2:], ("unfreeze_milestones", 3): module.backbone[:2]}
+        head = optimizer.param_groups[0]["lr"]
+        if (self.name, epoch) in layers:
+            rate = head * 0.1 if self.name == "wrapped" else None
+            self.unfreeze_and_add_param_group(layers[self.name, epoch], optimizer, rate)
+        if self.name == "wrapped" and epoch > 2:
+            optimizer.param_groups[1]["lr"] *= 2.0
+        if epoch in self.values and epoch:
+            module.hparams.batch_size, rate = self.values[epoch]
+            for group in optimizer.param_groups:
+                group["lr"] = rate * (group["lr"] / head)
+            loop = module.trainer.fit_loop
+            loop._combined_loader.limits = loop.max_batches = len(module.trainer.train_dataloader)
+            module.trainer.val_check_batch = loop.max_batches
+            loop.epoch_loop.val_loop._combined_loader = None
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_the_tuned_run_equals_the_run_by_hand(name):
+    callback, model = finetuning(name), seeded(Hungry)
+    trainer = make_trainer(callback, max_epochs=4)
+    trainer.fit(model)
+    tuned = outcome(trainer, model)
+    assert list(callback.results) == STRATEGIES[name][1]
+    found = callback.results.items()
+    values = {epoch: (each["scale_batch_size"].suggestion(), each["lr_find"].suggestion()) for epoch, each in found}
+    assert values[max(values)][0] == (16 if name == "freeze" else 4)
+
+    model = seeded(HandTuned, batch_size=values[0][0], lr=values[0][1])
+    trainer = make_trainer(ByHand(name, values), max_epochs=4)
+    trainer.fit(model)
+    assert outcome(trainer, model) == tuned
+
+
+class Steady(Hungry):
+    """A Lightning checkpoint has no random state, so this model uses none."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.head[0].p = 0.0
+
+    def train_dataloader(self):
+        return DataLoader(self.train_set, self.hparams.batch_size)
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.8**epoch)]
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_a_run_resumed_from_a_checkpoint_equals_the_unbroken_one(name):
+    checkpoints = pl.callbacks.ModelCheckpoint(".", "{epoch}", save_top_k=-1)
+    model, trainer = (
+        seeded(Steady),
+        make_trainer(finetuning(name), checkpoints, max_epochs=4, enable_checkpointing=True),
+    )
+    trainer.fit(model)
+    unbroken = outcome(trainer, model)
+    for epoch in (0, 1, 2):
+        callback, model = finetuning(name), seeded(Steady, seed=1)
+        trainer = make_trainer(callback, max_epochs=4)
+        trainer.fit(model, ckpt_path=f"epoch={epoch}.ckpt")
+        resumed = outcome(trainer, model)
+        for part in ("weights", "trainable", "optimizers", "progress"):
+            assert resumed[part] == unbroken[part], (epoch, part)
+        assert {step[2] for step in JOURNAL if step[1]} == {later for later in STRATEGIES[name][1] if later > epoch}
+        assert list(callback.results) == STRATEGIES[name][1]
+
+
+class Saver(pl.Callback):
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        if batch_idx == 1 and not JOURNAL[-1][1]:
+            snapshot.capture(trainer, url=f"epoch-{trainer.current_epoch}")
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_a_run_resumed_from_a_snapshot_equals_the_unbroken_one(name):
+    model, trainer = seeded(Hungry), make_trainer(finetuning(name), Saver(), max_epochs=4)
+    trainer.fit(model)
+    unbroken = outcome(trainer, model)
+    for epoch in (0, 2):
+        model, trainer = seeded(Hungry, seed=1), make_trainer(finetuning(name), max_epochs=4)
+        snapshot.restore(f"epoch-{epoch}", trainer, model)
+        trainer.fit(model)
+        resumed = outcome(trainer, model)
+        assert resumed | {"steps": None} == unbroken | {"steps": None}
+        assert resumed["steps"] == unbroken["steps"][-len(resumed["steps"]) :]
+
+
+def test_the_order_of_the_callbacks_does_not_matter():
+    outcomes = []
+    for order in itertools.permutations(range(3)):
+        callbacks = [
+            BackboneFinetuning(1),
+            LearningRateFinder(num_training_steps=8, epochs=[1]),
+            BatchSizeFinder(epochs=[1]),
+        ]
+        model, trainer = seeded(Hungry), make_trainer(*(callbacks[index] for index in order))
+        trainer.fit(model)
+        outcomes.append(outcome(trainer, model))
+    assert all(each == outcomes[0] for each in outcomes)
+    assert set(sizes(epoch=1)) == {4}
+    head, backbone = (group["lr"] for group in trainer.optimizers[0].param_groups)
+    assert backbone == pytest.approx(head * 0.2), "BackboneFinetuning doubles the tuned rate, not its old one"
+
+
+SCHEDULERS = {
+    "lambda": lambda opt: lr_scheduler.LambdaLR(opt, lambda step: 1 / (1 + step)),
+    "cosine": lambda opt: lr_scheduler.CosineAnnealingLR(opt, 20),
+    "one-cycle": lambda opt: lr_scheduler.OneCycleLR(opt, opt.defaults["lr"], total_steps=20),
+    "cyclic": lambda opt: lr_scheduler.CyclicLR(opt, opt.defaults["lr"] / 10, opt.defaults["lr"], 3),
+    "chained": lambda opt: lr_scheduler.SequentialLR(
+        opt, [lr_scheduler.LinearLR(opt, 0.1, total_iters=8), lr_scheduler.CosineAnnealingLR(opt, 20)], [8]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULERS)
+def test_a_new_group_keeps_its_ratio_and_the_head_keeps_its_state(name):
+    class Model(Classifier):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return [optimizer], [{"scheduler": SCHEDULERS[name](optimizer), "interval": "step"}]
+
+    model, trainer = Model(), make_trainer(Finetuning(("freeze_unfreeze", 1), lr_find=SHORT))
+    trainer.fit(model)
+    optimizer = trainer.optimizers[0]
+    assert optimizer.param_groups[1]["lr"] == pytest.approx(optimizer.param_groups[0]["lr"] / 10)
+    assert (optimizer.state[model.head[1].bias]["step"], optimizer.state[model.backbone[0].bias]["step"]) == (15, 10)
+
+
+@pytest.mark.parametrize("strategy", [("freeze_unfreeze", 1), "wrapped"])
+def test_parameters_that_equal_others_are_not_dropped(strategy):
+    model = Classifier()
+    model.backbone.extend([nn.LayerNorm(8), nn.LayerNorm(8)])
+    model.unused = nn.LayerNorm(8)
+    trainer = make_trainer(Finetuning(BackboneFinetuning(1) if strategy == "wrapped" else strategy, lr_find=False))
+    trainer.fit(model)
+    assert len(trainer.optimizers[0].param_groups[1]["params"]) == 8
+
+
+@pytest.mark.parametrize("train_bn", [True, False])
+def test_train_bn(train_bn):
+    model = Classifier()
+    model.backbone.append(nn.BatchNorm1d(8))
+    make_trainer(Finetuning("freeze", train_bn=train_bn, lr_find=False)).fit(model)
+    norm = model.backbone[-1]
+    assert (norm.weight.requires_grad, bool(norm.running_mean.any())) == (train_bn, train_bn)
+    assert not model.backbone[0].weight.requires_grad
+
+
+def test_where_the_modules_come_from():
+    class Own(Classifier):
+        def modules_to_freeze(self):
+            return [self.backbone[0]]
+
+    def frozen(model, **kwargs):
+        make_trainer(Finetuning("freeze", lr_find=False, **kwargs), max_steps=1).fit(model)
+        return {name.rpartition(".")[0] for name, parameter in model.named_parameters() if not parameter.requires_grad}
+
+    model = Own()
+    assert frozen(model, modules=model.head) == {"head.1"}
+    assert frozen(Own(), modules=["backbone.2"]) == {"backbone.2"}
+    assert frozen(Own()) == {"backbone.0"}
+    with pytest.raises(snapshot.UsageError, match="got 'trunk'"):
+        frozen(Own(), modules="trunk")
+
+
+@pytest.mark.parametrize("strategy", ["thaw", ("freeze_unfreeze", -1), ("unfreeze_milestones", ((3, 1), 2)), None])
+def test_a_bad_strategy_is_refused(strategy):
+    with pytest.raises(snapshot.UsageError, match=r"cannot be used\. Give one of 'no_freeze'"):
+        Finetuning(strategy)
+
+
+def test_an_unfreeze_in_mid_epoch_is_tuned_for_before_the_next_step():
+    class Thaw(pl.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            if (trainer.current_epoch, batch_idx) == (1, 0) and not JOURNAL[-1][1]:
+                BaseFinetuning.unfreeze_and_add_param_group(module.backbone, trainer.optimizers[0])
+
+    callback = finetuning("freeze")
+    make_trainer(callback, Thaw()).fit(Hungry())
+    assert (list(callback.results), sizes(epoch=1)) == ([0, 1], [16] + [4] * 6)
+
+
+@needs_rlimit
+def test_a_job_that_dies_at_the_unfreeze_finishes_with_the_callback():
+    def run(scale_batch_size):
+        model = Classifier(batch_size=512, rows=1024)
+        model.backbone = nn.Sequential(nn.Linear(5, 8192), *(nn.GELU() for _ in range(24)), nn.Linear(8192, 8))
+        callback = Finetuning(("freeze_unfreeze", 1), lr_find=False, scale_batch_size=scale_batch_size)
+        trainer = make_trainer(callback, max_epochs=2)
+        return finishes(trainer, model), trainer.current_epoch
+
+    assert under_memory_limit(150, run, False) == (False, 1)
+    assert under_memory_limit(150, run, {"max_val": 512}) == (True, 2)

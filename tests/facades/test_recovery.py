@@ -1,0 +1,197 @@
+"""OutOfMemoryRecovery: a run with failed steps equals, closely, the run with all the memory it wanted."""
+
+import collections
+import dataclasses
+import warnings
+
+import pytest
+import torch
+import torchmetrics
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.data import DataLoader
+
+import finders
+import snapshot
+from facades import OutOfMemoryRecovery
+from facades.splitting import length_of_batch, piece_of
+from tests.kit import Blobs, Classifier, make_trainer, seeded, sizes
+from tests.limited import finishes, needs_rlimit, under_memory_limit
+
+pytestmark = pytest.mark.filterwarnings("ignore:A training step ran out of memory")
+FAILED = []
+
+
+class Tight(Classifier):
+    """From batch `from_batch` on, more than `most` samples fail: late in forward, or half way through backward."""
+
+    def __init__(self, most=None, where="forward", from_batch=0):
+        super().__init__(rows=44)
+        self.head[0].p = 0.0
+        self.most, self.where, self.from_batch = most, where, from_batch
+        self.samples, self.history = 0, []
+        self.register_buffer("count", torch.zeros(()))
+        self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
+
+    def training_step(self, batch, batch_idx):
+        x, y = batch
+        hidden = self.backbone(x)
+        logits = self.head(hidden)
+        loss = nn.functional.cross_entropy(logits, y)
+        self.samples += len(x)
+        self.count += len(x)
+        self.history.extend(y.tolist())
+        self.accuracy.update(logits, y)
+        self.log("loss", loss, on_step=False, on_epoch=True, batch_size=len(x))
+        if self.most is not None and len(x) > self.most and (batch_idx >= self.from_batch or self.current_epoch):
+            self.fail() if self.where == "forward" else hidden.register_hook(self.fail)
+        return {"loss": loss, "labels": y}
+
+    def fail(self, *_):
+        FAILED.append(True)
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        assert torch.equal(outputs["labels"], batch[1])
+        self.last_loss = outputs["loss"]
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
+
+
+def fit(model, *callbacks, **flags):
+    trainer = make_trainer(*callbacks, max_epochs=2, **flags)
+    trainer.fit(model)
+    return trainer
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+@pytest.mark.parametrize(("accumulate", "from_batch"), [(1, 1), (3, 0), (3, 1), (3, 2)])
+@pytest.mark.parametrize("most", [5, 1])
+def test_the_run_equals_an_unlimited_one(where, accumulate, from_batch, most):
+    free = seeded(Tight)
+    expected = fit(free, accumulate_grad_batches=accumulate).callback_metrics
+    FAILED.clear()
+    tight, recovery = seeded(Tight, most, where, from_batch), OutOfMemoryRecovery()
+    with pytest.warns(UserWarning, match="ran out of memory") as caught:
+        logged = fit(tight, recovery, accumulate_grad_batches=accumulate).callback_metrics
+    torch.testing.assert_close(tight.state_dict(), free.state_dict())
+    torch.testing.assert_close((logged, tight.last_loss), (expected, free.last_loss))
+    assert (tight.samples, tight.history) == (free.samples, free.history)
+    assert tight.accuracy.compute() == free.accuracy.compute()
+    assert len([each for each in caught if "ran out" in str(each.message)]) == 1
+    assert (recovery.piece_size, len(FAILED)) == ((4, 1) if most == 5 else (1, 3)), "it remembers the size"
+
+
+def test_steps_that_do_not_fail_are_untouched():
+    plain, guarded = seeded(Classifier), seeded(Classifier)
+    torch.manual_seed(1)
+    fit(plain)
+    torch.manual_seed(1)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "A training step")
+        fit(guarded, OutOfMemoryRecovery())
+    torch.testing.assert_close(guarded.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+def test_batch_norm_forgets_the_failed_pass():
+    model = Tight(4, "backward")
+    model.backbone.append(nn.BatchNorm1d(8))
+    fit(model, OutOfMemoryRecovery(), max_steps=1)
+    assert model.backbone[-1].num_batches_tracked == 2
+
+
+def test_when_one_sample_does_not_fit_the_error_comes_through_with_advice():
+    with pytest.raises(torch.OutOfMemoryError, match=r"(?s)CUDA out of memory.*not even one sample"):
+        fit(Tight(0), OutOfMemoryRecovery())
+
+
+def test_other_errors_pass_unchanged():
+    class Broken(Classifier):
+        def training_step(self, batch, batch_idx):
+            raise RuntimeError("shapes differ")
+
+    with pytest.raises(RuntimeError, match=r"^shapes differ$"):
+        fit(Broken(), OutOfMemoryRecovery())
+
+
+class Rows:
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __len__(self):
+        return len(self.samples)
+
+
+class TakesRows(Classifier):
+    def training_step(self, batch, batch_idx):
+        return self.loss("train", torch.utils.data.default_collate(batch.samples))
+
+    def train_dataloader(self):
+        return DataLoader(Blobs(8), 8, collate_fn=Rows)
+
+
+def test_a_batch_of_another_kind_needs_a_split_function():
+    def split(batch, size):
+        return [Rows(batch.samples[start : start + size]) for start in range(0, len(batch), size)]
+
+    with pytest.raises(torch.OutOfMemoryError, match="`split` function"):
+        fit(TakesRows(limit=3), OutOfMemoryRecovery(), limit_val_batches=0)
+    fit(TakesRows(limit=3), OutOfMemoryRecovery(split), limit_val_batches=0)
+    assert sizes() == [2] * 8
+    with pytest.raises(snapshot.UsageError, match="every sample once"):
+        fit(TakesRows(limit=3), OutOfMemoryRecovery(lambda batch, size: [batch]), limit_val_batches=0)
+
+
+Pair = collections.namedtuple("Pair", "x names")
+
+
+@dataclasses.dataclass(frozen=True)
+class Box:
+    pair: Pair
+
+
+@given(st.integers(1, 9), st.integers(1, 9))
+def test_pieces_hold_every_sample_once(length, size):
+    names = [str(index) for index in range(length)]
+    batch = {
+        "box": Box(Pair(torch.arange(length), names)),
+        "more": [torch.arange(length).numpy()],
+        "scale": torch.ones(()),
+    }
+    assert length_of_batch(batch) == length
+    pieces = [piece_of(batch, length, start, start + size) for start in range(0, length, size)]
+    assert [name for piece in pieces for name in piece["box"].pair.names] == names
+    assert [int(x) for piece in pieces for x in piece["box"].pair.x] == [
+        x for piece in pieces for x in piece["more"][0]
+    ]
+    assert all(piece["scale"] is batch["scale"] for piece in pieces)
+
+
+def test_manual_optimization_is_refused():
+    model = Classifier()
+    model.automatic_optimization = False
+    with pytest.raises(snapshot.UsageError, match="manual optimization"):
+        fit(model, OutOfMemoryRecovery())
+
+
+def test_it_helps_a_search_for_the_rate_and_hides_nothing_from_one_for_the_size():
+    recovery = OutOfMemoryRecovery()
+    assert finders.scale_batch_size(make_trainer(recovery), Tight(5)).suggestion() == 4
+    assert finders.lr_find(make_trainer(recovery), Tight(5), num_training=4).tried
+    assert recovery.piece_size is None
+
+
+@needs_rlimit
+def test_one_oversized_batch_under_a_real_memory_limit():
+    def run(*callbacks):
+        model = seeded(Tight)
+        model.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), 0.001)
+        model.backbone = nn.Sequential(nn.Linear(5, 8192), *(nn.GELU() for _ in range(4)), nn.Linear(8192, 8))
+        loader = DataLoader(Blobs(2048), batch_sampler=[range(32), range(32, 2048), range(32), range(64)])
+        trainer = make_trainer(*callbacks, max_epochs=1, accumulate_grad_batches=2)
+        return finishes(trainer, model, loader), [parameter.detach().numpy() for parameter in model.parameters()]
+
+    assert not under_memory_limit(150, run)[0]
+    torch.testing.assert_close(under_memory_limit(150, run, OutOfMemoryRecovery()), under_memory_limit(4000, run))

@@ -1,0 +1,184 @@
+"""`facades.Trainer`: its flags, its assignable settings, and `keep_optimizers`."""
+
+import pickle
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from torch.utils.data import DataLoader
+
+import facades
+import snapshot
+from tests.facades.test_doors import SCHEDULES, SHORT
+from tests.kit import Blobs, Classifier, make_trainer, outcome, seeded, sizes
+
+
+def trainer_with(*callbacks, **flags):
+    return make_trainer(*callbacks, cls=facades.Trainer, **flags)
+
+
+@pytest.mark.parametrize(
+    ("flags", "kwargs", "ran"),
+    [
+        ({"auto_scale_batch_size": True}, {}, {"scale_batch_size"}),
+        ({"auto_lr_find": True}, {"lr_find_kwargs": SHORT}, {"lr_find"}),
+        ({"auto_scale_batch_size": "binsearch"}, {"lr_find_kwargs": SHORT}, {"scale_batch_size", "lr_find"}),
+        ({}, {"scale_batch_size_kwargs": {}}, {"scale_batch_size"}),
+        ({}, {}, {"scale_batch_size", "lr_find"}),
+        ({}, {"method": "test"}, {"scale_batch_size"}),
+    ],
+)
+def test_which_finders_run(flags, kwargs, ran):
+    assert set(trainer_with(**flags).tune(Classifier(limit=10), **kwargs)) == ran
+
+
+def test_a_flag_may_name_a_mode_or_an_attribute():
+    class Named(Classifier):
+        size, rate = 2, 1e-7
+
+        def train_dataloader(self):
+            return DataLoader(self.train_set, self.size)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), self.rate)
+
+    model = Named(limit=21)
+    found = trainer_with(auto_scale_batch_size="size", auto_lr_find="rate").tune(model, lr_find_kwargs=SHORT)
+    assert (model.size, model.rate, model.hparams.lr) == (16, found["lr_find"].suggestion(), 0.01)
+    assert trainer_with(auto_scale_batch_size="binsearch").tune(Classifier(limit=21)) == {"scale_batch_size": 19}
+
+
+def test_the_trainers_own_tuner_applies_a_rate_only_if_asked():
+    model, trainer = Classifier(), trainer_with()
+    trainer.tuner.lr_find(model, **SHORT)
+    assert model.hparams.lr == 0.01
+    assert trainer.tuner.lr_find(model, update_attr=True, **SHORT).suggestion() == model.hparams.lr
+
+
+def test_environment_variables_count_also_for_a_subclass(monkeypatch):
+    class Mine(facades.Trainer):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+
+    monkeypatch.setenv("PL_TRAINER_MAX_STEPS", "7")
+    monkeypatch.setenv("PL_TRAINER_AUTO_LR_FIND", "True")
+    for cls in (facades.Trainer, Mine):
+        assert (cls(logger=False).max_steps, cls(logger=False).auto_lr_find) == (7, True)
+    assert facades.Trainer(max_steps=3, logger=False).max_steps == 3
+
+
+ASSIGNED = {
+    "max_epochs": 2,
+    "min_epochs": 1,
+    "max_steps": 5,
+    "min_steps": 2,
+    "limit_train_batches": 0.8,
+    "limit_val_batches": 1,
+    "val_check_interval": 0.5,
+    "check_val_every_n_epoch": 2,
+    "num_sanity_val_steps": -1,
+    "log_every_n_steps": 2,
+    "gradient_clip_val": 0.01,
+    "gradient_clip_algorithm": "value",
+    "accumulate_grad_batches": 2,
+}
+
+
+def test_assigning_settings_equals_constructing_with_them():
+    model, assigned = seeded(), trainer_with()
+    for name, value in ASSIGNED.items():
+        setattr(assigned, name, value)
+    assigned = pickle.loads(pickle.dumps(assigned))
+    assigned.fit(model)
+    first = outcome(assigned, model)
+    model, constructed = seeded(), make_trainer(**ASSIGNED)
+    constructed.fit(model)
+    assert first == outcome(constructed, model)
+    assert all(getattr(assigned, name) == getattr(constructed, name) for name in ASSIGNED)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("max_epochs", -2, "max_epochs=-2"),
+        ("limit_val_batches", 1.5, "limit_val_batches=1.5"),
+        ("gradient_clip_algorithm", "both", "'norm', 'value'"),
+        ("callbacks", [3], "not a Callback"),
+        ("devices", 2, "Make a new Trainer"),
+        ("precision", "64-true", "Make a new Trainer"),
+        ("strategy", "ddp", "Make a new Trainer"),
+    ],
+)
+def test_a_bad_assignment_changes_nothing(name, value, message):
+    trainer = trainer_with()
+    before = getattr(trainer, name, None)
+    with pytest.raises(snapshot.UsageError, match=message):
+        setattr(trainer, name, value)
+    assert getattr(trainer, name, None) == before
+
+
+def test_lists_change_in_place():
+    trainer = trainer_with()
+    callbacks, loggers = trainer.callbacks, trainer.loggers
+    checkpoint, timer, logger = pl.callbacks.ModelCheckpoint(), pl.callbacks.Timer(), pl.loggers.CSVLogger(".")
+    trainer.callbacks += [checkpoint, timer]
+    trainer.loggers = logger
+    assert (callbacks, loggers) == ([timer, checkpoint], [logger])
+    trainer.logger = None
+    assert trainer.loggers is loggers == []
+
+
+def test_a_limit_assigned_inside_a_fit_takes_effect():
+    class Shorten(pl.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            trainer.limit_train_batches = 5 - trainer.current_epoch
+
+    trainer_with(Shorten()).fit(Classifier())
+    assert [len(sizes(epoch=epoch)) for epoch in range(3)] == [5, 4, 3]
+    assert len(sizes("val", epoch=2)) == 2
+
+
+def test_a_second_fit_goes_on_counting_with_new_optimizers():
+    model, trainer = Classifier(), trainer_with(max_epochs=1)
+    trainer.fit(model)
+    trainer.max_epochs += 2
+    trainer.fit(model)
+    assert (trainer.global_step, trainer.optimizers[0].state[model.head[1].bias]["step"]) == (15, 10)
+
+
+class OwnGenerator(Classifier):
+    def train_dataloader(self):
+        return DataLoader(self.train_set, 8, shuffle=True, generator=torch.Generator().manual_seed(1))
+
+
+@pytest.mark.parametrize("cls", [Classifier, OwnGenerator, SCHEDULES["plateau"]])
+@pytest.mark.parametrize(("limit", "short", "long"), [("max_epochs", 1, 3), ("max_steps", 4, 8), ("max_steps", 3, 8)])
+def test_keep_optimizers_equals_the_longer_run(cls, limit, short, long):
+    flags = {"max_epochs": None, "accumulate_grad_batches": 2}
+    model, trainer = seeded(cls, noise=0.1), trainer_with(**flags | {limit: long})
+    trainer.fit(model)
+    longer = outcome(trainer, model)
+
+    model, trainer = seeded(cls, noise=0.1), trainer_with(**flags | {limit: short})
+    trainer.fit(model)
+    optimizer = trainer.optimizers[0]
+    setattr(trainer, limit, long)
+    trainer.fit(model, keep_optimizers=True)
+    assert outcome(trainer, model) == longer
+    assert trainer.optimizers[0] is optimizer
+
+
+def test_keep_optimizers_takes_new_data_and_a_tuned_rate():
+    model, trainer = Classifier(), trainer_with(max_epochs=1)
+    trainer.fit(model)
+    model.hparams.batch_size = 20
+    rate = trainer.tune(model, lr_find_kwargs=SHORT)["lr_find"].suggestion()
+    trainer.max_epochs += 1
+    trainer.fit(model, keep_optimizers=True)
+    trainer.max_epochs += 1
+    trainer.fit(model, DataLoader(Blobs(), 10), keep_optimizers=True)
+    assert (sizes(epoch=1), sizes(epoch=2)) == ([20] * 2, [10] * 4)
+    assert trainer.optimizers[0].param_groups[0]["lr"] == rate
+    assert trainer.optimizers[0].state[model.head[1].bias]["step"] == 11
+    with pytest.raises(snapshot.UsageError, match="another model"):
+        trainer.fit(Classifier(), keep_optimizers=True)
