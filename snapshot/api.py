@@ -13,7 +13,7 @@ from snapshot.errors import UsageError
 from snapshot.job import Job, job_of
 from snapshot.kinds.generators import generators_kept
 from snapshot.record import Snapshot, contents_of, live_of
-from snapshot.restoring import put_back
+from snapshot.restoring import put_back, uninterrupted
 from snapshot.storage.folder import Folder
 from snapshot.taking import in_process, take, warn_of_one_shots
 
@@ -156,11 +156,12 @@ def preserved(
         yield snapshot
     finally:
         _reinstate(handler)
-        put_back(snapshot, job)
-        with generators_kept(trainer):
-            if url is not None and sys.exc_info()[0] is None:
-                strategies.gather(trainer, None)  # the other ranks may still be reading rank 0's payload
-            snapshot.discard()
+        with uninterrupted():
+            put_back(snapshot, job)
+            with generators_kept(trainer):
+                if url is not None and sys.exc_info()[0] is None:
+                    strategies.gather(trainer, None)  # the other ranks may still be reading rank 0's payload
+                snapshot.discard()
 
 
 def _reinstate(handler: Any) -> None:

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from snapshot._lightning.strategies import gather
 from snapshot.errors import Error, StorageError, UsageError
+from snapshot.graph.collector import collector_paused
 from snapshot.kinds import KINDS
 from snapshot.record import Contents, Snapshot, contents_of, paths_in, states_of
 from snapshot.storage import manifest
@@ -119,7 +120,7 @@ def write_progress(trainer: Any, size: int) -> Iterator[Callable[[int], Any]]:
 
 def read_archive(folder: Folder, rank: int | None = None, world_size: int | None = None) -> Snapshot:
     """Read one rank's part. The payloads' sizes are checked here, and their digests before a restore."""
-    with folder.errors("read"):
+    with folder.errors("read"), collector_paused():
         header = folder.read()
         try:
             return _decode(folder, header, rank, world_size)

@@ -18,7 +18,7 @@ class UsageError(Error, ValueError, MisconfigurationException):
     def __new__(cls, *args: Any) -> "UsageError":
         # `lightning.pytorch` has a MisconfigurationException of its own, which its users catch.
         other = getattr(sys.modules.get("lightning.fabric.utilities.exceptions"), "MisconfigurationException", None)
-        return super().__new__(cls if other is None or issubclass(cls, other) else _also(cls, other), *args)
+        return super().__new__(cls if other is None or issubclass(cls, other) else _also(cls, other), *args)  # type: ignore[arg-type]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr(type(self), "_plain", type(self)), self.args

@@ -1,6 +1,6 @@
 """The Snapshot record, and its two halves: portable values in a store, and the live objects that they go back into."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
@@ -33,7 +33,7 @@ class Live:
     log: UndoLog
     numbering: Numbering
     owners: list[int]  # of the blobs, in their order
-    iterators: list[Any]
+    iterators: list[Callable[[], Any]]  # weak where they can be
     fetcher: Any
 
 

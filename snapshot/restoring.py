@@ -47,7 +47,7 @@ def put_back(snapshot: Snapshot, job: Job, *, together: bool = False) -> None:
 def undo(snapshot: Snapshot) -> None:
     """Run the undo log, with no checks. Ctrl-C waits until it is done."""
     live = live_of(snapshot)
-    with _uninterrupted():
+    with uninterrupted():
         sharded = strategies.sharded_modules(live.job.model)
         strategies.reshard(live.job.model)
         with reading() as reader:
@@ -78,7 +78,7 @@ def _check_rewind(snapshot: Snapshot, live: Live, now: Moment) -> bool:
         raise _not_from_here(snapshot, f"in {then.hook}" if then.method else "outside a run", now)
     counters = live.numbering.resolve(snapshot.loops.counters)
     iterators = loaders.live_iterators(trainer)
-    same_iterators = list(map(id, iterators)) == list(map(id, live.iterators))
+    same_iterators = list(map(id, iterators)) == [id(reference()) for reference in live.iterators]
     if same_iterators and progress.batches_begun(counters) == progress.batches_begun(progress.read_counters(trainer)):
         return False
     same_loaders = live.fetcher is loaders.fetcher_of(trainer) or "epoch" in now.hook
@@ -128,7 +128,7 @@ def _by_path(snapshot: Snapshot, job: Job, now: Moment) -> None:
         earlier.get_ready()
     roots = {"random": global_generators(trainer), "objects": [job.model, job.datamodule, list(trainer.callbacks)]}
     as_built = Stash(roots, stop_at=(job.trainer_class,), weights=False) if resumes else None
-    with _uninterrupted(), contents_of(snapshot).folder.errors("restore"):
+    with uninterrupted(), contents_of(snapshot).folder.errors("restore"):
         values = plan.carry_out()
         for kind in KINDS:
             kind.restore(job, values[kind.name] if not resumes or kind.name == "loops" else {})
@@ -138,7 +138,7 @@ def _by_path(snapshot: Snapshot, job: Job, now: Moment) -> None:
 
 
 @contextmanager
-def _uninterrupted() -> Iterator[None]:
+def uninterrupted() -> Iterator[None]:
     """Half a restore is worse than none."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):

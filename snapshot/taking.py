@@ -25,6 +25,7 @@ from snapshot.storage.folder import Folder, fresh_id
 from snapshot.storage.payload import File, Source, reading, write_to_file, write_to_memory
 
 KEPT_BY_TRAINER = 4  # stored snapshots whose live half outlasts their record, for `restore(url, ...)`
+_WHOLE = {field.metadata["label"] for kind in KINDS for field in attrs.fields(kind) if field.metadata["whole"]}
 
 in_process: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictionary()
 
@@ -83,8 +84,12 @@ def _read(job: Job, moment: Moment, folder: Folder | None) -> tuple[Snapshot, Wa
         roots |= {field.metadata["label"]: values.get(field.name) for field in attrs.fields(kind)}
         records[kind.name] = kind(**{name: numbering.value(value) for name, value in values.items()})
     roots |= {"trainer itself": trainer, "global hooks": _global_hooks()}
-    walk = Walk(roots, stop_at=(job.trainer_class,))
-    iterators = list(loaders.live_iterators(trainer))
+    # Workers end when the loop drops their iterator, and a fit that continues makes new ones.
+    holders = loaders.holders_of_workers(trainer) if moment.method == "fit" and moment.hook else []
+    walk = Walk(roots, stop_at=(job.trainer_class,), whole=_WHOLE, skip=[holder._iterator for holder, _ in holders])
+    for holder, recall in holders:
+        walk.log.let_go(holder, "_iterator", recall)
+    iterators = list(map(loaders.weakly, loaders.live_iterators(trainer)))
     live = Live(job, moment, walk.log, numbering, walk.owners, iterators, loaders.fetcher_of(trainer))
     snapshot_id = fresh_id()
     contents = Contents(

@@ -1,5 +1,8 @@
 """The loaders and iterators inside Lightning's loops, and the batch counts that follow from them."""
 
+import copy
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from snapshot._lightning.names import is_a, module_for
@@ -42,6 +45,41 @@ def live_iterators(trainer: Any) -> list[Any]:
     """The iterators of the training loaders, in their order; none if no epoch is under way."""
     combined = trainer.fit_loop._combined_loader
     return [] if combined is None or combined._iterator is None else combined._iterator.iterators
+
+
+def holders_of_workers(trainer: Any) -> list[tuple[Any, Callable[[], Any]]]:
+    """The objects of a fit whose `_iterator` keeps worker processes alive, each with a weak way to get it back."""
+    found: list[tuple[Any, Callable[[], Any]]] = []
+    for stage in ("train", "val"):
+        if (combined := loop_of(trainer, stage)._combined_loader) is None:
+            continue
+        if combined._iterator is not None and any(map(_has_workers, combined._iterator.iterators)):
+            found.append((combined, _recipe_for(combined._iterator)))
+        for loader in combined.flattened:
+            if _has_workers(getattr(loader, "_iterator", None)):
+                found.append((loader, weakref.ref(loader._iterator)))
+    return found
+
+
+def weakly(iterator: Any) -> Callable[[], Any]:
+    return weakref.ref(iterator) if type(iterator).__weakrefoffset__ else lambda: iterator
+
+
+def _has_workers(iterator: Any) -> bool:
+    return bool(getattr(iterator, "_workers", None))
+
+
+def _recipe_for(mode: Any) -> Callable[[], Any]:
+    cls, iterators = type(mode), list(map(weakly, mode.iterators))
+    fields = vars(mode) | {"iterators": None}
+    counters = {name: _copied(fields[name]) for name in _MODE_COUNTERS if name in fields}
+
+    def make() -> Any:
+        made = object.__new__(cls)
+        vars(made).update(fields | copy.deepcopy(counters), iterators=[recall() for recall in iterators])
+        return made
+
+    return make
 
 
 def fetcher_of(trainer: Any) -> Any:
@@ -144,6 +182,10 @@ def read_place(trainer: Any, stage: str = "train") -> dict[str, Any] | None:
     }
 
 
+def loaded_ahead(place: dict[str, Any]) -> list[Any]:
+    return [place["prefetched"], *(cursor.get("in_flight") for cursor in place["cursors"])]
+
+
 def with_cursors(trainer: Any, stage: str, place: dict[str, Any] | None) -> list[tuple[Any, Any]]:
     """Each cursor of a place, with its loader."""
     combined = loop_of(trainer, stage)._combined_loader
@@ -156,7 +198,9 @@ def write_place(trainer: Any, stage: str, place: Any, iterators: list[Any]) -> N
     fetcher, combined = loop_of(trainer, stage)._data_fetcher, loop_of(trainer, stage)._combined_loader
     combined._iterator.iterators = iterators
     for (loader, _), iterator in zip(with_cursors(trainer, stage, place), iterators, strict=True):
-        if hasattr(loader, "_iterator") and (getattr(loader, "persistent_workers", 0) or cursors.is_stateful(loader)):
+        if hasattr(loader, "_iterator") and (
+            getattr(loader, "persistent_workers", False) or cursors.is_stateful(loader)
+        ):
             loader._iterator = iterator
     vars(combined._iterator).update({name: _copied(value) for name, value in place["combined"].items()})
     vars(fetcher).update(place["fetcher"])

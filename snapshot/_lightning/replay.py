@@ -150,6 +150,7 @@ class Replay:
             if not is_a(owner, "ProgressBar"):
                 for hook in _IN_LOOP:
                     self._mute(owner, hook)
+        self._shadow(trainer._logger_connector, "log_metrics", do_nothing)
         if to.hook in _IN_LOOP:
             self._wake_in_hook()
         if to.hook in _BATCH:
@@ -173,7 +174,11 @@ class Replay:
         for optimization in (epoch_loop.automatic_optimization, epoch_loop.manual_optimization):
             self._shadow(optimization, "run", lambda *_: outputs[0])
         self._shadow(epoch_loop, "update_lr_schedulers", do_nothing)
-        type(epoch_loop).advance(epoch_loop, _OneBatch(() if batch is None else batch, to.batches()["is_last_batch"]))
+        if is_a(fetcher, "_DataLoaderIterDataFetcher"):  # the step does the fetching, so the loop takes nothing
+            fetcher._batch, fetcher._batch_idx, fetcher.done = batch, index, False
+        else:
+            fetcher = _OneBatch(() if batch is None else batch, to.batches()["is_last_batch"])
+        type(epoch_loop).advance(epoch_loop, fetcher)
 
     def _skip_batch(self, fetcher: Any) -> None:
         self._trainer.fit_loop.epoch_loop.batch_progress.load_state_dict(self._to.batches())

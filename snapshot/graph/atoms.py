@@ -75,6 +75,8 @@ def encode(value: Any) -> tuple[str, str] | None:
     numpy = sys.modules.get("numpy")
     if numpy and issubclass(type(value), numpy.generic) and not value.dtype.hasobject:
         return "numpy", json.dumps([describe_numpy_dtype(value.dtype), value.tobytes().hex()])
+    if numpy and issubclass(type(value), numpy.dtype) and not value.hasobject:
+        return "numpy.dtype", json.dumps(describe_numpy_dtype(value))
     name = _NAMES.get(type(value))
     if name is None or (name == "bytes" and len(value) > _LONGEST_BYTES):
         return None
@@ -85,4 +87,6 @@ def encode(value: Any) -> tuple[str, str] | None:
 
 
 def decode(name: str, text: str) -> Any:
+    if name == "numpy.dtype":
+        return numpy_dtype(json.loads(text))
     return _numpy_scalar(text) if name == "numpy" else _CODECS[name][2](text)

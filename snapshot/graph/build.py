@@ -17,7 +17,7 @@ from snapshot.graph.cells import GeneratorCell
 from snapshot.graph.match import Match
 from snapshot.graph.nodes import Node, find_imported, qualified
 from snapshot.graph.shapes import CONTAINERS
-from snapshot.graph.tensors import Values
+from snapshot.graph.tensors import Values, usable
 from snapshot.storage.payload import Reader
 
 # A manifest must not be able to conjure an instance of just any class that happens to be imported. Besides the
@@ -82,8 +82,7 @@ def build_shell(node: Node, match: Match, packages: Collection[str], reader: Rea
     if kind == "atom":
         return atoms.decode(detail["codec"], detail["text"])
     if kind == "tensor":
-        tensor = build_tensor(detail["values"], match, reader)
-        return torch.nn.Parameter(tensor, requires_grad=False) if detail["parameter"] else tensor
+        return as_stored(node, build_tensor(detail["values"], match, reader))
     if kind == "array":
         built = sys.modules["numpy"].empty(detail["shape"], atoms.numpy_dtype(detail["dtype"]))
         dense.overwrite(built, detail["blob"], reader)
@@ -109,6 +108,10 @@ def build_shell(node: Node, match: Match, packages: Collection[str], reader: Rea
     return container
 
 
+def as_stored(node: Node, tensor: torch.Tensor) -> torch.Tensor:
+    return torch.nn.Parameter(tensor, requires_grad=False) if node.detail["parameter"] else tensor
+
+
 def build_tuple(node: Node, cls: Any, items: list[Any]) -> Any:
     if cls is torch.Size:
         return torch.Size(items)
@@ -119,16 +122,7 @@ def build_tuple(node: Node, cls: Any, items: list[Any]) -> Any:
 
 def build_tensor(values: Values, match: Match, reader: Reader) -> torch.Tensor:
     if values.layout != "wrapped":
-        return values.build(reader, usable(values.device))
+        return values.build(reader, values.usable_device)
     tensor = torch.empty_like(match.wrappers[values.detail], dtype=values.dtype)
     values.fill(tensor, reader)
     return tensor
-
-
-def usable(device: torch.device) -> torch.device:
-    """The device, or the CPU on a machine that lacks it."""
-    if device.type in ("cpu", "meta"):
-        return device
-    backend = vars(torch).get(device.type)
-    present = backend is not None and backend.is_available() and (device.index or 0) < backend.device_count()
-    return device if present else torch.device("cpu")

@@ -20,7 +20,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, dataload
 from snapshot.graph.cells import GeneratorCell
 from snapshot.graph.shapes import read_attributes, read_items, shape_of, write_items
 
-_LIST_ITERATOR = type(iter([]))
+_LIST_ITERATOR: Any = type(iter([]))
 _COUNTED = (_LIST_ITERATOR, type(iter(range(0))))
 _MOST_LOCALS = 256  # a tuple longer than this holds samples, not the state of an iteration
 _DEEPEST = 4
@@ -100,8 +100,8 @@ def _order(loader: Any, saved: list[Any]) -> Any:
     one_batch = (1, len(first) if isinstance(first, list) else 1)
     fresh = _locals(order, loader)
     if list(map(type, fresh)) == list(map(type, saved)):
-        for cursor in _parts(order):
-            if type(cursor) is _LIST_ITERATOR and len(state := cursor.__reduce__()) == 3:
+        for cursor in [part for part in _parts(order) if isinstance(part, _LIST_ITERATOR)]:
+            if len(state := cursor.__reduce__()) == 3:
                 items = state[1][0]
                 old = next((old for old, new in zip(saved, fresh, strict=True) if new is items), ())
                 if len(old) == len(items) and state[2] in one_batch:

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ import torch
 from snapshot.graph import atoms, dense
 from snapshot.graph.cells import generator_family
 from snapshot.graph.nodes import Node, Ref, Value, find_imported, hook_names, name_of, sample_of
-from snapshot.graph.shapes import CONTAINERS, read_attributes, read_items, shape_of
+from snapshot.graph.shapes import CONTAINERS, Shape, read_attributes, read_items, shape_of
 from snapshot.graph.tensors import wrapper_signature
 
 
@@ -22,7 +22,7 @@ class Match:
         self.found: dict[int, Any] = {}
         self.classes: dict[str, type] = {}  # of the live objects, local classes included
         self.wrappers: dict[str, torch.Tensor] = {}
-        self.shape = functools.cache(shape_of)
+        self.shape: Callable[[type], Shape] = functools.cache(shape_of)
         self._taken: set[int] = set()
 
     def pair(self, root: Value, live: Any) -> None:

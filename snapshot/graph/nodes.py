@@ -15,8 +15,9 @@ import torch
 
 from snapshot._lightning.names import lightning_bases, process_local_attributes
 from snapshot.graph import atoms
+from snapshot.graph.aliases import mark_views
 from snapshot.graph.cells import ArrayCell, DataCell, GeneratorCell, SequenceCell, TensorCell
-from snapshot.graph.paths import REGISTRIES, step
+from snapshot.graph.paths import REGISTRIES, attribute, step
 from snapshot.graph.shapes import CONSTANTS, CONTAINERS, shape_of
 from snapshot.graph.undo import Entry, UndoLog
 
@@ -80,6 +81,7 @@ def describe(log: UndoLog, numbering: Numbering) -> list[Node]:
             shape = shape_of(type(obj))
             entry = Entry(obj, type(obj), shape, "", keys=[] if isinstance(obj, dict) else None, items=[])
         nodes.append(_describe_unwalked(obj) if entry is None else _describe_entry(entry, log, empties, numbering))
+    mark_views(nodes)
     return nodes
 
 
@@ -219,7 +221,7 @@ def children(node: Node, path: str, in_module: bool, key_text: Any) -> Iterator[
     """Each value in a node: its key, the value, its path, and whether it is one of a module's registries."""
     for name, value in node.attributes.items():
         registry = node.detail.get("module") is True and name in REGISTRIES
-        yield ("attribute", name), value, path if registry else f"{path}.{name}", registry
+        yield ("attribute", name), value, path if registry else path + attribute(name), registry
     for index, value in enumerate(node.items or ()):
         key = index if node.keys is None else node.keys[index]
         if isinstance(key, Ref):

@@ -4,6 +4,11 @@ from typing import Any
 
 # A module shows the contents of these as its own attributes, and so do paths.
 REGISTRIES = ("_parameters", "_buffers", "_modules")
+_PUBLIC_NAMES = {"_hparams": "hparams", "_hparams_initial": "hparams_initial"}
+
+
+def attribute(name: str) -> str:
+    return f".{_PUBLIC_NAMES.get(name, name)}"
 
 
 def step(key: Any, *, dotted: bool = False) -> str:

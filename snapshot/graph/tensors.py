@@ -19,7 +19,7 @@ _COMPRESSED = {
 _PLAIN = (Tensor, torch.nn.Parameter)
 _SMALL = 256 << 10
 SPARSE_LAYOUTS = {str(layout).removeprefix("torch."): layout for layout in (torch.sparse_coo, *_COMPRESSED)}
-LAYOUTS = ("dense", "wrapped", "quantized", "lazy", "valueless", *SPARSE_LAYOUTS)
+LAYOUTS = ("dense", "wrapped", "quantized", "nested", "lazy", "valueless", *SPARSE_LAYOUTS)
 
 
 @attrs.define(eq=False)
@@ -46,6 +46,16 @@ class Values:
     detail: Any = None  # dense: the strides; COO: whether coalesced; quantized: the axis; wrapped: what it is
     storage: Any = None
     offset: int = 0
+    memory: Any = None  # dense: what tells its storage from the others of the capture
+    view: Any = None  # dense, sharing its storage: the number of the group, and its offset there
+
+    @property
+    def start(self) -> int:
+        return self.offset * self.dtype.itemsize
+
+    @property
+    def usable_device(self) -> torch.device:
+        return usable(self.device)
 
     @classmethod
     def of(cls, tensor: Tensor) -> tuple["Values", list[Tensor]]:
@@ -55,6 +65,7 @@ class Values:
         values = cls(layout, tensor.dtype, () if tensor.is_nested else tensor.size(), tensor.device, parts, detail)
         if layout == "dense":
             values.storage, values.offset = weakref.ref(tensor.untyped_storage()), int(tensor.storage_offset())
+            values.memory = tensor.device, tensor.untyped_storage().data_ptr()
         return values, sources
 
     def in_full(self) -> "Values":
@@ -79,8 +90,8 @@ class Values:
         """Overwrite a tensor that already has the right shape and type."""
         if self.layout == "dense":
             dense.overwrite(_without_repeats(tensor), self.parts[0].blob, reader)
-        elif self.layout == "wrapped":
-            for inner, part in zip(_inner_tensors(tensor), self.parts, strict=True):
+        elif self.layout in ("wrapped", "nested"):
+            for inner, part in zip(_split(tensor)[2], self.parts, strict=True):
                 dense.overwrite(inner, part.blob, reader)
         elif self.layout in ("quantized", "sparse_coo"):
             tensor.data = self.build(reader, tensor.device)
@@ -93,10 +104,11 @@ class Values:
         layout, detail, sources = _split(tensor)
         if layout != self.layout or (layout == "wrapped" and detail != self.detail):
             return False
-        if layout not in ("dense", "wrapped"):
+        if layout not in ("dense", "wrapped", "nested"):
             return tensor.dtype == self.dtype
         wanted = [(part.dtype, part.shape) for part in self.parts]
-        return tensor.shape == self.shape and [(source.dtype, source.shape) for source in sources] == wanted
+        same_parts = [(source.dtype, source.shape) for source in sources] == wanted
+        return same_parts and (layout == "nested" or tensor.shape == self.shape)
 
     def build(self, reader: Reader, device: torch.device) -> Tensor:
         """A new tensor with these values. A wrapped tensor needs a model to be made like, so it is not built here."""
@@ -113,6 +125,8 @@ class Values:
             built = torch.sparse_compressed_tensor(
                 parts[0], parts[1], parts[2], self.shape, layout=SPARSE_LAYOUTS[self.layout], check_invariants=True
             )
+        elif self.layout == "nested":
+            built = torch.nested.nested_tensor(list(parts), dtype=self.dtype)
         elif self.layout == "quantized" and self.detail is None:
             built = torch._make_per_tensor_quantized_tensor(parts[0], parts[1].item(), int(parts[2].item()))
         elif self.layout == "quantized":
@@ -161,8 +175,10 @@ class SmallValues:
     def in_full(self) -> Values:
         alias = self.alias
         storage, parts = weakref.ref(alias.untyped_storage()), [Part(alias.dtype, alias.shape, self.blob)]
-        offset = int(alias.storage_offset())
-        return Values("dense", alias.dtype, alias.shape, alias.device, parts, alias.stride(), storage, offset)
+        values = Values("dense", alias.dtype, alias.shape, alias.device, parts, alias.stride(), storage)
+        values.offset = int(alias.storage_offset())
+        values.memory = alias.device, self.address - values.start
+        return values
 
     def put_back(self, tensor: Tensor, reader: Reader | None) -> None:
         alias = self.alias
@@ -178,8 +194,10 @@ def _split(tensor: Tensor) -> tuple[str, Any, list[Tensor]]:
             return "lazy", None, []
         if hasattr(tensor, "__tensor_flatten__"):
             return "wrapped", wrapper_signature(tensor), _inner_tensors(tensor)
-    if tensor.is_meta or tensor.is_nested or tensor.is_mkldnn:
+    if tensor.is_meta or tensor.is_mkldnn:
         return "valueless", None, []
+    if tensor.is_nested:
+        return "nested", None, list(tensor.unbind())
     if tensor.is_quantized:
         if tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
             scale = torch.tensor(tensor.q_scale(), dtype=torch.float64)
@@ -195,6 +213,15 @@ def _split(tensor: Tensor) -> tuple[str, Any, list[Tensor]]:
         return "sparse_coo", tensor.is_coalesced(), [tensor._indices(), tensor._values()]
     indices = [getattr(tensor, name)() for name in _COMPRESSED[layout]]
     return str(layout).removeprefix("torch."), None, [*indices, tensor.values()]
+
+
+def usable(device: torch.device) -> torch.device:
+    """The device, or the CPU on a machine that lacks it."""
+    if device.type in ("cpu", "meta"):
+        return device
+    backend = vars(torch).get(device.type)
+    present = backend is not None and backend.is_available() and (device.index or 0) < backend.device_count()
+    return device if present else torch.device("cpu")
 
 
 def wrapper_signature(tensor: Tensor) -> str:

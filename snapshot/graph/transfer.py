@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from snapshot.graph import dense
-from snapshot.graph.build import build_shell, build_tensor, build_tuple, can_build, class_for
+from snapshot.graph import aliases, dense
+from snapshot.graph.build import as_stored, build_shell, build_tensor, build_tuple, can_build, class_for
 from snapshot.graph.cells import GeneratorCell, new_gradient
 from snapshot.graph.match import Match
 from snapshot.graph.nodes import Node, Ref, Value
@@ -22,7 +22,9 @@ class Transfer:
 
     def __init__(self, match: Match, roots: Iterable[Value], packages: Collection[str]) -> None:
         self._match, self._nodes, self._packages = match, match.nodes, packages
+        aliases.untangle(match.nodes, match.found)
         self._objects = dict(match.found)
+        self._unfilled: Collection[int] = ()
         self.reached = self._reach(roots)
         self.unbuildable = {
             index
@@ -41,8 +43,10 @@ class Transfer:
 
     def prepare(self, reader: Reader) -> None:
         new = [index for index in self.reached if index not in self._objects and index not in self.unbuildable]
+        self._unfilled = views = aliases.new_views(self._nodes, self._match.found, new)
+        self._objects |= {index: as_stored(self._nodes[index], view) for index, view in views.items()}
         for index in new:
-            if self._nodes[index].kind not in _IMMUTABLE:
+            if self._nodes[index].kind not in _IMMUTABLE and index not in views:
                 self._objects[index] = build_shell(self._nodes[index], self._match, self._packages, reader)
         for index in new:
             self._build_tuples(index)
@@ -56,7 +60,7 @@ class Transfer:
                 continue
             obj, is_live = self._objects[index], index in self._match.found
             if node.kind == "tensor":
-                self._write_tensor(node, obj, is_live, reader)
+                self._write_tensor(node, obj, is_live or index in self._unfilled, reader)
             elif node.kind == "array" and is_live:
                 dense.overwrite(obj, node.detail["blob"], reader)
             elif node.kind == "generator":
@@ -131,7 +135,7 @@ class Transfer:
         elif is_live:
             tensor.data = build_tensor(values, self._match, reader).to(tensor.device)
             if torch.nn.parameter.is_lazy(tensor):
-                tensor.__class__ = tensor.cls_to_become
+                tensor.__class__ = tensor.cls_to_become  # type: ignore[union-attr]
         if tensor.is_leaf and not tensor.is_inference():
             tensor.requires_grad = node.detail["requires_grad"]
             tensor.grad = None if grad is None else new_gradient(grad, tensor, reader)

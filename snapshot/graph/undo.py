@@ -1,8 +1,7 @@
 """The undo log: what every reachable object held, to be put back in place."""
 
-import gc
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +10,8 @@ import torch
 
 from snapshot.graph import atoms
 from snapshot.graph.cells import Cell
-from snapshot.graph.paths import REGISTRIES, step
+from snapshot.graph.collector import collector_paused
+from snapshot.graph.paths import REGISTRIES, attribute, step
 from snapshot.graph.shapes import CONTAINERS, Shape, write_attributes, write_items
 from snapshot.storage.payload import Reader
 
@@ -54,7 +54,7 @@ class Entry:
     def _step_to(self, child: Any) -> str:
         for name, value in (self.attributes or {}).items():
             if value is child:
-                return "" if self.shape.is_module and name in REGISTRIES else f".{name}"
+                return "" if self.shape.is_module and name in REGISTRIES else attribute(name)
         for index, value in enumerate(self.items or ()):
             if value is child:
                 in_module = isinstance(self.holder, Entry) and not self.holder._step_to(self.obj)
@@ -70,6 +70,7 @@ class UndoLog:
     one_shots: list[Entry] = attrs.Factory(list)
     generators: list[Entry] = attrs.Factory(list)
     data: list[Entry] = attrs.Factory(list)  # too large to copy
+    loose: list[tuple[Any, Any, Any]] = attrs.Factory(list)  # see `let_go`
     scripted_modes: list[tuple[Any, bool]] = attrs.Factory(list)
 
     def put_back(self, reader: Reader | None) -> None:
@@ -77,10 +78,20 @@ class UndoLog:
         with plain_torch():
             for container in filter(None, self.empties):
                 container.clear()
+            for held, key, recall in self.loose:
+                held[key] = recall()
             for entry in self.entries.values():
                 entry.put_back(reader)
+            for held, key, _ in self.loose:
+                held[key] = None
             for module, training in self.scripted_modes:
                 module.training = training
+
+    def let_go(self, holder: Any, name: str, recall: Callable[[], Any]) -> None:
+        """Do not hold the value of an attribute. A restore asks `recall` for one."""
+        if (entry := self.entries.get(id(holder))) is not None and entry.attributes:
+            entry.attributes[name] = None
+            self.loose.append((entry.attributes, name, recall))
 
     def put_back_generators(self) -> None:
         for entry in self.generators:
@@ -109,12 +120,5 @@ def _is_source(obj: Any) -> bool:
 @contextmanager
 def plain_torch() -> Iterator[None]:
     """Handle tensors as memory: no autograd, no inference mode, no subclass's hooks, no default device."""
-    # The walk makes many small records and no garbage, so collections would only visit every imported module.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        with torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
-            yield
-    finally:
-        if collecting:
-            gc.enable()
+    with collector_paused(), torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
+        yield

@@ -7,7 +7,7 @@ import itertools
 import socket
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -40,14 +40,26 @@ _BUILTIN_CONTAINERS = frozenset({dict, collections.OrderedDict, list, set})
 class Walk(Unwalked):
     """`log` is the undo log. `sources` holds the arrays whose bytes the caller must store before anything changes."""
 
-    def __init__(self, roots: Mapping[str, Any], *, stop_at: tuple[type, ...] = (), weights: bool = True) -> None:
-        """Instances of `stop_at` are entered only as roots. `weights=False` leaves out the tensors of training."""
+    def __init__(
+        self,
+        roots: Mapping[str, Any],
+        *,
+        stop_at: tuple[type, ...] = (),
+        weights: bool = True,
+        whole: Collection[str] = (),
+        skip: Collection[Any] = (),
+    ) -> None:
+        """Instances of `stop_at` are entered only as roots. `weights=False` leaves out the tensors of training.
+
+        Below the roots named in `whole`, nothing counts as large data. The objects in `skip` are not entered.
+        """
+        self._skip = set(map(id, skip))
         self._weights = weights
         self.log = UndoLog()
         self.sources: list[Source] = []
         self.owners: list[int] = []  # for each source, a key that it has in every walk over the same object
         self._stop_at = stop_at
-        self._shape = functools.cache(shape_of)
+        self._shape: Callable[[type], Shape] = functools.cache(shape_of)
         self._queue: collections.deque[tuple[Any, Entry | str, Policy, Any]] = collections.deque()
         self._items_seen: collections.Counter[Any] = collections.Counter()
         self._arrays: dict[tuple[Policy, Any], list[Entry]] = collections.defaultdict(list)
@@ -55,7 +67,7 @@ class Walk(Unwalked):
         self._state: set[int] = set()
         with plain_torch():
             for name, root in roots.items():
-                self._queue.append((root, name, Policy.PLAIN, name))
+                self._queue.append((root, name, Policy.STATE if name in whole else Policy.PLAIN, name))
                 while self._queue:
                     self._visit(*self._queue.popleft())
             self._save_arrays()
@@ -64,7 +76,7 @@ class Walk(Unwalked):
         cls, key = type(obj), id(obj)
         if policy is _STATE:
             self._state.add(key)
-        if key in self.log.entries:
+        if key in self.log.entries or key in self._skip:
             return
         shape = self._shape(cls)
         kind = shape.kind

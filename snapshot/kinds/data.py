@@ -17,6 +17,7 @@ class DataState(State):
     datamodule: Value = part("datamodule", in_place=True)
     train_loaders: Value = part("trainer.train_dataloader", in_place=True, in_fit=True)
     val_loaders: Value = part("trainer.val_dataloaders", in_place=True, in_fit=True)
+    batches: Value = part("data.place, loaded ahead", in_fit=True, compared=False, whole=True)
     place: Value = part("data.place", in_fit=True)
     val_place: Value = part("data.place in validation", in_fit=True)
 
@@ -25,12 +26,15 @@ class DataState(State):
         if moment.method != "fit":
             return {"datamodule": job.datamodule}
         batches_to_come = job.trainer.validating and not moment.hook.endswith(("epoch_end", "validation_end"))
+        place = loaders.read_place(job.trainer) if moment.hook else None
+        val_place = loaders.read_place(job.trainer, "val") if batches_to_come else None
         return {
             "datamodule": job.datamodule,
             "train_loaders": loaders.built_loaders(job.trainer, "train"),
             "val_loaders": loaders.built_loaders(job.trainer, "val"),
-            "place": loaders.read_place(job.trainer) if moment.hook else None,
-            "val_place": loaders.read_place(job.trainer, "val") if batches_to_come else None,
+            "batches": [loaders.loaded_ahead(each) for each in (place, val_place) if each],
+            "place": place,
+            "val_place": val_place,
         }
 
     @staticmethod

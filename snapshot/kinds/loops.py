@@ -1,5 +1,6 @@
 """The loops: their counters, the logged values, and the hook that a fit is in."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import attrs
@@ -21,7 +22,7 @@ class LoopState(State):
     metrics: Value = part("metrics")
     hook: Value = part("loops.hook", in_fit=True)
     had: Value = part("loops.had", in_fit=True, compared=False)
-    arguments: Value = part("loops.arguments", in_fit=True)
+    arguments: Value = part("loops.arguments", in_fit=True, whole=True)
     running: Value = part("loops.running", in_fit=True)
     buckets: Value = part("loops.buckets", in_fit=True, compared=False)
 
@@ -32,7 +33,7 @@ class LoopState(State):
             "current_epoch": trainer.current_epoch,
             "global_step": trainer.global_step,
             "counters": progress.read_counters(trainer),
-            "metrics": progress.read_metrics(trainer),
+            "metrics": SimpleNamespace(**progress.read_metrics(trainer)),
         }
         if moment.method != "fit" or not moment.hook:
             return values
@@ -48,6 +49,6 @@ class LoopState(State):
     @staticmethod
     def restore(job: Job, values: dict[str, Any]) -> None:
         progress.write_counters(job.trainer, values["counters"])
-        progress.write_metrics(job.trainer, values["metrics"])
+        progress.write_metrics(job.trainer, vars(values["metrics"]))
         if values.get("running") is not None:
             progress.write_running_state(job.trainer, values["running"])

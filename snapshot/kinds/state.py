@@ -9,7 +9,9 @@ from snapshot.graph.nodes import Value
 from snapshot.job import Job
 
 
-def part(label: str, *, in_place: bool = False, in_fit: bool = False, compared: bool = True) -> Any:
+def part(
+    label: str, *, in_place: bool = False, in_fit: bool = False, compared: bool = True, whole: bool = False
+) -> Any:
     """A field of a record. It holds a JSON literal, or the number of a node in the snapshot's graph.
 
     Args:
@@ -18,10 +20,10 @@ def part(label: str, *, in_place: bool = False, in_fit: bool = False, compared: 
             data, which is rebuilt and handed to `restore`.
         in_fit: It is restored only by the fit that continues from the snapshot, and is None outside a fit.
         compared: `diff` looks at it.
+        whole: Its tensors are copied however large they are.
     """
-    return attrs.field(
-        default=None, metadata={"label": label, "in_place": in_place, "in_fit": in_fit, "compared": compared}
-    )
+    metadata = {"label": label, "in_place": in_place, "in_fit": in_fit, "compared": compared, "whole": whole}
+    return attrs.field(default=None, metadata=metadata)
 
 
 @attrs.frozen

@@ -1,5 +1,6 @@
 """The Trainer's own settings and flags."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import attrs
@@ -23,10 +24,10 @@ class TrainerState(State):
     @staticmethod
     def capture(job: Job, moment: Moment) -> dict[str, Any]:
         settings = {name: setting.read(job.trainer) for name, setting in SETTINGS.items() if not setting.is_list}
-        return {"settings": settings, "should_stop": bool(job.trainer.should_stop)}
+        return {"settings": SimpleNamespace(**settings), "should_stop": bool(job.trainer.should_stop)}
 
     @staticmethod
     def restore(job: Job, values: dict[str, Any]) -> None:
         for name in _PART_OF_THE_RUN if "settings" in values else ():
-            SETTINGS[name].write(job.trainer, values["settings"][name])
+            SETTINGS[name].write(job.trainer, getattr(values["settings"], name))
         job.trainer.should_stop = values.get("should_stop", False)

@@ -63,6 +63,7 @@ class Encoder:
             "shape": list(value.shape),
             "device": str(value.device),
             "detail": value.detail,
+            "view": value.view,
             "parts": [[str(part.dtype), list(part.shape), self.number(part.blob)] for part in value.parts],
         }
 
@@ -141,7 +142,11 @@ class Decoder:
                 own not in (1, full) for own, full, _ in zip(part.shape, shape, detail, strict=True)
             ):
                 raise ValueError("a tensor does not agree with its bytes")
-        return Values(layout, dtype, shape, torch.device(encoded["device"]), parts, detail)
+        view = None
+        if encoded["view"] is not None:
+            group, offset = _shape(encoded["view"])
+            view = group, offset
+        return Values(layout, dtype, shape, torch.device(encoded["device"]), parts, detail, view=view)
 
     def _blob(self, number: Any, size: int | None = None) -> Blob:
         blob = self._blobs[_index(number, len(self._blobs))]
