@@ -13,6 +13,8 @@ from finders.host import free_host_memory
 from snapshot import UsageError
 
 USABLE_SHARE = 0.9  # of free host memory: the kernel starts to kill before the last byte is gone
+# glibc serves tensors below 32 MB from a heap, whose holes made the same step's peak vary by about this share of it.
+FRAGMENTS = 0.3
 LEAK = 1 << 20  # more than this still in use after a failed trial is worth a garbage collection
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
@@ -153,6 +155,7 @@ class HostMeter:
             given = limit * host.total_physical() / sharing if isinstance(limit, float) else limit
             self._budget = int(min(self._budget, given))
         self._can_reset, self._at_start = True, host.own_status()
+        self._heap = 0  # the most that malloc has held on to after a trial
 
     def room(self) -> float:
         status = host.own_status()
@@ -168,11 +171,13 @@ class HostMeter:
         if not self._can_reset and status["VmHWM"] == self._at_start["VmHWM"]:
             return None  # the peak is hidden below an earlier one
         workers = host.memory_of_workers()
-        peak = status["VmHWM"] + workers
+        host.trim_heap()
+        resident = host.own_status()["VmRSS"]
+        self._heap = max(self._heap, status["VmRSS"] - resident)
+        peak = status["VmHWM"] + workers + int(FRAGMENTS * self._heap)
         # Under a resource limit the allocator fails, so whatever ran was within it.
         budget = min(self._budget, max(peak, status["VmRSS"] + workers + host.below_rlimits(status)))
-        host.trim_heap()
-        return Reading(peak, host.own_status()["VmRSS"], int(budget))
+        return Reading(peak, resident + workers, int(budget))
 
     def wait(self) -> None:
         """The CPU has nothing queued."""

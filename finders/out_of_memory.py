@@ -21,7 +21,7 @@ _CERTAIN = re.compile(
 # Each of these also has other causes, so it counts only once a smaller size has run.
 _POSSIBLE = re.compile(
     r"CUDNN_STATUS_NOT_SUPPORTED|Unable to find a valid cuDNN algorithm|unable to find an engine to execute"
-    r"|CUBLAS_STATUS_NOT_INITIALIZED|could not create a primitive|Invalid buffer size"
+    r"|CUBLAS_STATUS_NOT_INITIALIZED|could not create a primitive(?! descriptor)|Invalid buffer size"
     r"|32[- ]?bit ?index|canUse32BitIndexMath|invalid configuration argument|INT_MAX"
     r"|worker \(pid.*(Killed|Bus error)|unable to (allocate shared memory|mmap|write to file </torch_)",
     re.IGNORECASE,

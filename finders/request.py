@@ -9,6 +9,7 @@ from snapshot import UsageError
 from snapshot._lightning import loaders
 from snapshot._lightning.moments import START, Moment, moment_of
 from snapshot._lightning.names import is_a, module_for
+from snapshot._lightning.trial_loops import noted_hook
 from snapshot.job import Job, job_of
 
 STAGES_OF = {"fit": ("train", "val"), "validate": ("validate",), "test": ("test",), "predict": ("predict",)}
@@ -88,7 +89,10 @@ def check_moment(request: Request, finder: str) -> None:
     live, trainer = request.live, request.job.trainer
     if live.method is None:
         return
-    if not live.hook:
+    place = live.inner_hook or noted_hook(trainer) or "this place"
+    if not live.hook and place in ("on_load_checkpoint", "load_state_dict"):
+        why = "a checkpoint is half loaded"
+    elif not live.hook:
         why = "the run is going on, and the call comes from none of its hooks"
     elif live.in_training_step:
         why = "a training step is half done, and its gradients and graph cannot be set aside"
@@ -101,6 +105,6 @@ def check_moment(request: Request, finder: str) -> None:
     else:
         return
     raise UsageError(
-        f"{finder} cannot run in {live.inner_hook or 'this place'}: {why}. Call it before the run, or from a hook "
+        f"{finder} cannot run in {place}: {why}. Call it before the run, or from a hook "
         "such as on_train_epoch_start, on_train_batch_start or on_train_batch_end."
     )

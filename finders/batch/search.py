@@ -1,6 +1,7 @@
 """The largest size that fits: predicted from measured memory and then run, or else found by bisection."""
 
 import bisect
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -9,6 +10,7 @@ import attrs
 FIRST_SIZE = 8  # the search starts no higher, since the first trial is made blind
 MOST_GROWTH = 8  # from one trial to the next
 NOISE = 1 << 20  # bytes by which two readings of the same work may differ
+NOISE_SHARE = 0.015  # or this share of what a step takes
 TRUSTED_SHARE = 0.25  # of the room: once a trial takes this much, the trend may be followed to the limit
 AIM = 0.8  # of the margin below the predicted limit: one trial there both confirms the answer and corrects the limit
 CLOSE = 0.2  # of the margin: so small a gain is not worth another large trial
@@ -64,7 +66,12 @@ class Prober:
             if not fitted:
                 self.run(sizes[max(first, bisect.bisect_right(sizes, min(start, failed / 2)) - 1)])
                 continue
-            limit, reach = _outlook(fitted)
+            outlook = _outlook(fitted)
+            limit = min(outlook.limit, _crossing(fitted[-1], next((t for t in self.trials if t.size == failed), None)))
+            reach = min(outlook.reach, limit)
+            if limit < sizes[first] <= outlook.at_most and fitted[-1].size + 1 <= 0.9 * reach:
+                self.run(int(reach))  # the bend that rules out the next size may be a mere kink
+                continue
             has_margin = low >= limit * (1 - margin) * (1 - CLOSE * margin) and limit < sizes[-1]
             if limit < sizes[first] or (has_margin and limit < failed):
                 return Bracket(low, max(low, limit), True)
@@ -84,30 +91,50 @@ class Prober:
         return max(middle, failed * (1 - margin * 2 ** (misses - 3)))
 
 
-def _outlook(fitted: list[SizeTrial]) -> tuple[float, float]:
-    """The predicted limit, and the largest size that is safe to try next, where overshooting means being killed."""
+@attrs.frozen
+class _Outlook:
+    limit: float  # as predicted
+    reach: float  # the largest size that is safe to try next, where overshooting means being killed
+    at_most: float  # the limit if memory bends no further
+
+
+def _outlook(fitted: list[SizeTrial]) -> _Outlook:
     last = fitted[-1]
     if last.peak is None or last.budget is None or last.resident is None:
-        return math.inf, last.size * MOST_GROWTH
+        return _Outlook(math.inf, last.size * MOST_GROWTH, math.inf)
     room, passing = last.budget - last.peak, max(last.peak - last.resident, NOISE)
     # These sizes fit even if all that a step takes grows in proportion to the size, and with its square.
     in_proportion = last.size * (1 + room / passing)
     careful = last.size * min(MOST_GROWTH, math.sqrt(1 + room / passing))
-    points = [(last.size, last.peak)]
-    for trial in reversed(fitted):
-        size, peak = points[-1]
-        # Closer points give slopes of noise.
-        if trial.peak is not None and trial.size <= (0.9 if peak - trial.peak > 16 * NOISE else 0.7) * size:
-            points.append((trial.size, trial.peak))
-    if len(points) < 2 or points[0][1] - points[1][1] < max(2 * NOISE, 0.1 * passing):
-        # No trend shows, so the size is not what takes the memory yet. If there is no room, it makes no difference.
-        return (math.inf if room > NOISE else last.size), max(careful, min(in_proportion, 2 * last.size))
+    points = _trend([(trial.size, trial.peak) for trial in fitted if trial.peak is not None], passing)
+    if not points:
+        # The size is not what takes the memory yet. If there is no room, that makes no difference.
+        limit = math.inf if room > NOISE else last.size
+        return _Outlook(limit, max(careful, min(in_proportion, 2 * last.size)), limit)
     further, is_straight = _further(points, room)
-    limit = last.size + further
+    limit, at_most = last.size + further, last.size + _further(points[:2], room)[0]
     if passing < TRUSTED_SHARE * (passing + room):
-        return limit, min(careful, limit)
-    # A slope that began under a peak of another kind, such as the optimizer's, is too gentle to be followed far.
-    return limit, limit if is_straight else min(limit, in_proportion)
+        return _Outlook(limit, careful, at_most)
+    # Noise, or a start under a peak of another kind such as the optimizer's, can make a slope too gentle to follow.
+    return _Outlook(limit, limit if is_straight else in_proportion, at_most)
+
+
+def _trend(readings: list[tuple[int, int]], passing: int) -> list[tuple[int, int]]:
+    """Sizes and peaks from the largest down, far enough apart to give slopes. None if memory is not seen to grow."""
+    points = readings[-1:]
+    for size, peak in reversed(readings):
+        if size <= (0.9 if points[-1][1] - peak > 16 * NOISE else 0.7) * points[-1][0]:
+            points.append((size, peak))
+    falls = (before - after for (_, before), (_, after) in itertools.pairwise(readings))  # which only noise can cause
+    noise = max([NOISE, NOISE_SHARE * passing, *falls])
+    return points if len(points) > 1 and points[0][1] - points[1][1] >= 2 * noise else []
+
+
+def _crossing(below: SizeTrial, above: SizeTrial | None) -> float:
+    """Where the budget ends, if a larger size has been measured beyond it."""
+    if above is None or above.peak is None or below.peak is None or below.budget is None or above.peak <= below.budget:
+        return math.inf
+    return below.size + (above.size - below.size) * (below.budget - below.peak) / (above.peak - below.peak)
 
 
 def _further(points: list[tuple[int, int]], room: int) -> tuple[float, bool]:
@@ -123,7 +150,8 @@ def _further(points: list[tuple[int, int]], room: int) -> tuple[float, bool]:
             bend = (slope - earlier) / (size - points[2][0])
             tangent = slope + bend * (size - size_before)
             return (math.sqrt(tangent**2 + 4 * bend * room) - tangent) / (2 * bend), False
-    return room / slope, len(points) > 2
+        return room / slope, slope * BEND**2 > earlier
+    return room / slope, False
 
 
 def _size(trial: SizeTrial) -> int:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import attrs
+
 from finders.batch.modes import MODES, Answer, Goal
 from finders.batch.options import SizeOptions, current_size, size_attributes
 from finders.batch.result import BatchSizeResult
@@ -45,8 +47,6 @@ class _Sizing:
 
     def run(self, size_before: Any) -> BatchSizeResult:
         found, val_name = self._survey(), self._options.val_batch_arg_name
-        if val_name is not None and not any(self._session.ranks.gather(found.follows["val"])):
-            raise UsageError(f"No validation loader is built from `{val_name}`. Check `val_batch_arg_name`.")
         answer = self._main_size(found, self._stages[:1] if val_name else self._stages)
         limiting = min(self._trials, key=lambda trial: (trial.fits, -trial.size if trial.fits else trial.size))
         accumulation = self._per_rank // answer.size or None
@@ -72,23 +72,33 @@ class _Sizing:
         )
 
     def _survey(self) -> Survey:
-        session, runner, stages = self._session, self._runner, self._stages
-        start = Goal(self._options.init_val, 1, "").start
-        # If the loaders do not follow the attribute, `setup` may be building them, and then it must run in each trial.
-        for runner.sets_up_again in (False, True) if session.request.moment.is_ahead("prepare_data") else (False,):
+        session, runner, options = self._session, self._runner, self._options
+        start, stages = Goal(options.init_val, 1, "").start, self._stages
+
+        def surveyed(stages: tuple[str, ...], load: Callable[[int], Load]) -> Survey | None:
             try:
                 found = survey(
-                    lambda size: runner.trial_at(Load(size, stages)), stages, start, runner.flags, session.is_one_shot
+                    lambda size: runner.trial_at(load(size)), stages, start, runner.flags, session.is_one_shot
                 )
             except Exception as error:
                 session.fail_together(error)
                 raise
-            if any(session.ranks.gather(found.follows[stages[0]])):
+            return found if any(session.ranks.gather(found.follows[stages[0]])) else None
+
+        # If the loaders do not follow the attribute, `setup` may be building them, and then it must run in each trial.
+        for runner.sets_up_again in (False, True) if session.request.moment.is_ahead("prepare_data") else (False,):
+            stage, argument = stages[0], "batch_arg_name"
+            found = surveyed(stages[:1] if options.val_batch_arg_name else stages, lambda size: Load(size, stages))
+            if found is not None and options.val_batch_arg_name:
+                stage, argument = "val", "val_batch_arg_name"
+                val = surveyed(("val",), lambda size: Load(start, stages, size))
+                found = val and attrs.evolve(found, scans=found.scans | val.scans, caps=found.caps | val.caps)
+            if found is not None:
                 runner.scans = found.scans
                 return found
         raise UsageError(
-            f"The {stages[0]} loader is the same whatever `{self._options.batch_arg_name}` is. Build it from that "
-            "attribute in the `*_dataloader` hook, or name the attribute that it is built from with `batch_arg_name=`."
+            f"The {stage} loader is the same whatever `{getattr(options, argument)}` is. Build it from that attribute "
+            f"in the `*_dataloader` hook, or name the attribute that it is built from with `{argument}=`."
         )
 
     def _main_size(self, found: Survey, stages: tuple[str, ...]) -> Answer:

@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 
 from attrs import frozen
 
+NEVER_FINITE = "The loss is not finite even before any update. Check the data and the loss function."
+NO_LOSS = "None of {steps} training steps returned a loss. Return it from `training_step`, or use `manual_backward`."
+
 Stop = Callable[[Sequence[float]], bool]
 """Shown the losses so far after each step; True ends the run."""
 

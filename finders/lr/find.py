@@ -198,7 +198,7 @@ def _search(request: Request, options: RateOptions, to_apply: bool) -> LearningR
             except NoAnswer as error:
                 raise SearchError(str(error)) from None
         if verdict is None:
-            runner.check_gradients()
+            runner.check_sweep(curve)
     result = LearningRateResult(
         None,
         "",

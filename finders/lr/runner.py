@@ -10,7 +10,7 @@ import torch
 
 from finders.attribute import Attribute
 from finders.errors import SearchError
-from finders.lr.evidence import Run, Stop
+from finders.lr.evidence import NEVER_FINITE, NO_LOSS, Run, Stop, Sweep
 from finders.lr.groups import nominal_rates, reference_rate, set_rate
 from finders.lr.wiring import Wiring, wire
 from finders.out_of_memory import is_out_of_memory
@@ -49,6 +49,10 @@ class RateRunner:
         self.steps = 0
         self.advance: Advance = lambda status: None
         self.wiring = wire(session, self._started, attribute, probes, optimizer, is_named)
+        if monitor is not None:
+            with self._started(self._neutral if self.wiring.reconfigures else None) as trial:
+                if not trial.loaders("val"):
+                    raise UsageError(f"monitor={monitor!r} needs validation, and this run has none. Give it some.")
 
     def train(self, rates: Sequence[float], stop: Stop) -> Run:
         losses, built_at = list[float](), rates[0] or self._neutral
@@ -70,7 +74,12 @@ class RateRunner:
                 validation = self._validate(trial)
         return Run(tuple(losses), validation)
 
-    def check_gradients(self) -> None:
+    def check_sweep(self, curve: Sweep) -> None:
+        """A rule that reads a sweep would find a rate in noise, so make sure that there was learning to read."""
+        if not curve.raw:
+            raise SearchError(NO_LOSS.format(steps=self.steps))
+        if all(map(math.isinf, curve.raw)):
+            raise SearchError(NEVER_FINITE)
         if not any(self._session.ranks.gather(self._has_gradient)):
             raise SearchError(UNRESPONSIVE.format(cause="no parameter of the optimizer gets a gradient"))
 
@@ -124,7 +133,8 @@ class _Steering:
             if not math.isnan(nominal) and (wiring.reconfigures or power)
         ]
         self._reference, self._attribute, self._neutral = reference or 1.0, wiring.attribute, neutral
-        self._reads_rate_first = any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in tuned)
+        self._line_searches = [each.param_groups[0] for each in tuned if isinstance(each, torch.optim.LBFGS)]
+        self._methods = [group["line_search_fn"] for group in self._line_searches]
         self.rate, self.has_gradient = 0.0, False
         trial.on_batch_start, trial.on_before_update = self._before_batch, self._before_update
         trial.on_before_backward = _check_loss
@@ -134,11 +144,13 @@ class _Steering:
         seen = self.rate or self._neutral
         if self._attribute is not None and self._attribute.read() != seen:
             self._attribute.write(seen)
-        self._set(self.rate if self._reads_rate_first else seen)
+        self._set(self.rate if self._line_searches else seen)  # LBFGS reads its rate before the closure runs
+        for group, method in zip(self._line_searches, self._methods, strict=True):
+            group["line_search_fn"] = method if self.rate else None  # it would move away from zero, or divide by it
 
     def _before_update(self) -> None:
         tuned = (parameter for group, _, power in self._groups if power for parameter in group["params"])
-        self.has_gradient = self.has_gradient or any(parameter.grad is not None for parameter in tuned)
+        self.has_gradient = self.has_gradient or any(map(_has_gradient, tuned))
         self._set(self.rate)
 
     def _set(self, rate: float) -> None:
@@ -153,6 +165,11 @@ def _start(trial: Trial, *, new_optimizers: bool) -> None:
         if "empty parameter list" in str(error):
             raise SearchError(UNRESPONSIVE.format(cause="the optimizer got no parameters")) from error
         raise
+
+
+def _has_gradient(parameter: torch.Tensor) -> bool:
+    grad = getattr(parameter.grad, "_local_tensor", parameter.grad)  # asking a shard's own values takes no collective
+    return grad is not None and (grad.is_sparse or bool(grad.any()))
 
 
 def _check_loss(loss: torch.Tensor) -> None:

@@ -10,7 +10,7 @@ from statistics import fmean
 
 from attrs import Factory, define, frozen
 
-from finders.lr.evidence import NoAnswer, Plan, RateTrial, Run, Train, Verdict
+from finders.lr.evidence import NEVER_FINITE, NO_LOSS, NoAnswer, Plan, RateTrial, Run, Train, Verdict
 
 ROUNDING = 4 * 2.0**-23  # losses are float32, so a few units in the last place are not evidence
 PATIENCE = 3  # one or two bad losses in a row may be bad batches, or a spike that heals
@@ -40,8 +40,8 @@ def settle(train: Train, plan: Plan) -> Verdict:
     seen = [step for step, loss in enumerate(untrained.losses, 1) if math.isfinite(loss)]
     if not seen and untrained.validation is None:
         if any(map(math.isinf, untrained.losses)):
-            raise NoAnswer("The loss is not finite even before any update. Check the data and the loss function.")
-        raise NoAnswer(f"None of {long} training steps returned a loss. Return it from `training_step`.")
+            raise NoAnswer(NEVER_FINITE)
+        raise NoAnswer(NO_LOSS.format(steps=long))
     short = max([short, *seen[:_FEWEST_LOSSES]])
     # Running statistics move even at rate zero, so a validation loss compares only after equally many steps.
     early = untrained if untrained.validation is None else train([0.0] * short, broke_down)

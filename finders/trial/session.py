@@ -5,7 +5,7 @@ import copy
 import logging
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -92,7 +92,9 @@ class Session:
             trainer.strategy.setup_environment()
         self.ranks = Lockstep(trainer)
         ckpt_path = trial_loops.checkpoint_to_load(trainer, request.method, moment, self._ckpt_path)
-        if ckpt_path is not None and (strategies.family_of(trainer) == "sharded" or not moment.is_ahead("setup")):
+        if ckpt_path is not None and (
+            strategies.family_of(trainer) == "sharded" or not moment.is_ahead("on_load_checkpoint")
+        ):
             raise UsageError(
                 f"A search cannot load ckpt_path={ckpt_path!r} into a sharded model or a run that has begun. "
                 "Resume with `fit(ckpt_path=...)`, and search from a callback."
@@ -177,7 +179,7 @@ class Session:
         if self._place is not None:
             with self._place.errors("write"):
                 if not self._place.fs.exists(self._place.path):
-                    self._stack.callback(self._place.remove, fresh_id(), with_folder=True)
+                    self._stack.callback(_remove_if_empty, self._place)
             return self._place.below(f"search-{fresh_id()}")
         free = free_host_memory()
         too_large = free is not None and size * ROOM_TO_TRAIN > free
@@ -195,6 +197,11 @@ class Session:
                 else "out of the memory that it measures",
             )
         return Folder.at(self._scratch).below(fresh_id())
+
+
+def _remove_if_empty(folder: Folder) -> None:
+    with suppress(OSError):  # it could not be made, and the error that says so must not be hidden
+        folder.remove(fresh_id(), with_folder=True)
 
 
 def peer_error(messages: list[str | None]) -> SearchError:

@@ -183,6 +183,11 @@ def batch_sampler_of(loader: Any) -> Any:
     return sampler._batch_sampler if is_a(sampler, "_IndexBatchSamplerWrapper") else sampler
 
 
+def noted_hook(trainer: Any) -> str | None:
+    """The hook that Lightning says it is in, which it does even for those that it calls by a way of their own."""
+    return getattr(trainer.lightning_module, "_current_fx_name", None)
+
+
 def experiment_of(logger: Any) -> Any:
     """Asking for `experiment` would make one."""
     return getattr(logger, "__dict__", {}).get("_experiment")

@@ -1,0 +1,155 @@
+"""Real memory: a forked child under a limit, and a CUDA device where there is one."""
+
+import ctypes
+import multiprocessing
+import sys
+import traceback
+import weakref
+
+import psutil
+import pytest
+import pytorch_lightning as pl
+import torch
+from torch.utils.data import DataLoader
+
+import finders
+from finders import memory
+from tests import kit
+
+MB = 1 << 20
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+class Hungry(pl.LightningModule):
+    """Takes about three times `width` floats for each sample, and `surprise` bytes more above 20 samples."""
+
+    def __init__(self, width=1 << 16, surprise=0):
+        super().__init__()
+        self.weight, self.batch_size, self.surprise = torch.nn.Parameter(torch.ones(width)), 1000, surprise
+
+    def training_step(self, batch, index):
+        torch.empty(self.surprise * (len(batch) > 20), dtype=torch.uint8, device=self.device)
+        return (batch[:, None] * self.weight).tanh().mean()
+
+    def predict_step(self, batch, index):
+        return (batch[:, None] * self.weight).tanh()[:, :1024].clone()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+    def train_dataloader(self):
+        return DataLoader(torch.ones(500), batch_size=self.batch_size)
+
+    def predict_dataloader(self):
+        return DataLoader(torch.ones(4000), batch_size=self.batch_size)
+
+
+def in_child(function, room=None):
+    def child():
+        import resource
+
+        try:
+            ctypes.CDLL(None).mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD: freed tensors go back, so the limit is sharp
+            if room is not None:
+                resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + room,) * 2)
+            send.send((function(), None))
+        except BaseException:
+            send.send((None, traceback.format_exc()))
+
+    kit.make_trainer(max_steps=1).fit(kit.Classifier())  # lazy imports would not fit under the limit
+    receive, send = multiprocessing.Pipe(duplex=False)
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    send.close()
+    result, error = receive.recv()
+    process.join()
+    assert error is None, error
+    return result
+
+
+def search_and_run(model, method="fit", **options):
+    trainer = kit.make_trainer(max_steps=3, accelerator=options.pop("accelerator", "cpu"))
+    result = finders.scale_batch_size(trainer, model, method=method, **options)
+    model.batch_size = result.suggestion()
+    getattr(trainer, method)(model)
+    return result
+
+
+@linux
+@pytest.mark.integration
+@pytest.mark.parametrize("options", [{"mode": "binsearch"}, {"init_val": 1000, "max_trials": 10}], ids=str)
+def test_the_job_runs_under_a_real_limit(options):
+    assert 32 <= in_child(lambda: search_and_run(Hungry(), **options), 64 * MB).suggestion() < 128
+
+
+@linux
+@pytest.mark.integration
+def test_a_real_allocator_failure():
+    result = in_child(lambda: search_and_run(Hungry(surprise=1 << 30)), 64 * MB)
+    assert result.suggestion() == 16
+    assert any("can't allocate memory" in trial.failure for trial in result.trials)
+
+
+@linux
+@pytest.mark.integration
+def test_the_results_that_predict_keeps_count():
+    assert in_child(lambda: search_and_run(Hungry(), "predict", mode="binsearch"), 48 * MB).suggestion() > 40
+
+
+@linux
+@pytest.mark.integration
+def test_a_search_stays_inside_a_budget():
+    def budgeted():
+        limit = psutil.Process().memory_info().rss + 64 * MB
+        return limit, search_and_run(Hungry(), mode="binsearch", memory_limit=limit)
+
+    limit, result = in_child(budgeted)
+    assert limit - 16 * MB < max(trial.peak for trial in result.trials) <= limit + 2 * MB
+
+
+@linux
+def test_a_budget_that_is_spent_already():
+    with pytest.raises(finders.SearchError, match=r"the budget is 1\.0 MB"):
+        finders.scale_batch_size(kit.make_trainer(), kit.Classifier(), memory_limit="1MB")
+
+
+def test_a_failed_steps_tensors_are_gone_before_the_next_trial():
+    held, alive = [], []
+
+    class Holds(kit.Classifier):
+        def training_step(self, batch, index):
+            alive.extend(tensor() is not None for tensor in held)
+            local = torch.ones(1 << 20)
+            if len(batch[0]) > 9:
+                held.append(weakref.ref(local))
+                raise torch.OutOfMemoryError
+            return self.loss("train", batch)
+
+    finders.scale_batch_size(kit.make_trainer(), Holds(), mode="binsearch")
+    assert alive
+    assert not any(alive)
+
+
+@pytest.mark.gpu
+def test_cuda_under_a_share_of_the_device():
+    torch.cuda.set_per_process_memory_fraction(256 * MB / torch.cuda.mem_get_info()[1])
+    try:
+        result = search_and_run(Hungry(1 << 18), accelerator="cuda", mode="binsearch")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert 16 < result.suggestion() < 256
+    assert all(trial.samples_per_second for trial in result.trials if trial.fits)
+
+
+@pytest.mark.gpu
+def test_cuda_memory_comes_back_after_a_failure():
+    before = torch.cuda.memory_allocated()
+    trainer = kit.make_trainer(accelerator="cuda")
+    assert finders.scale_batch_size(trainer, Hungry(surprise=1 << 45)).suggestion() == 16
+    assert torch.cuda.memory_allocated() <= before + memory.LEAK
+
+
+@pytest.mark.gpu
+def test_cuda_within_a_budget():
+    result = search_and_run(Hungry(1 << 18), accelerator="cuda", mode="binsearch", memory_limit="256 MiB")
+    assert 128 * MB < max(trial.peak for trial in result.trials if trial.fits) <= 256 * MB

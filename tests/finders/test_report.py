@@ -1,0 +1,62 @@
+"""Results as text, JSON, HTML and figures."""
+
+import json
+import pickle
+import sys
+
+import attrs
+import matplotlib
+import pytest
+from matplotlib import pyplot
+
+import finders
+from finders.batch.result import size_result_from
+from finders.lr.result import rate_result_from
+from tests import kit
+
+matplotlib.use("agg")
+SEARCHES = {
+    "trials": lambda *job: finders.lr_find(*job, num_training=10, min_lr=1e-2, max_lr=1e30, early_stop_threshold=None),
+    "valley": lambda *job: finders.lr_find(*job, num_training=30, rule="valley"),
+    "size": lambda *job: finders.scale_batch_size(*job, mode="binsearch"),
+    "untried": lambda *job: finders.scale_batch_size(*job, max_trials=0),
+}
+
+
+@pytest.fixture(scope="module", params=SEARCHES)
+def result(request):
+    return SEARCHES[request.param](kit.make_trainer(), kit.seeded(limit=20))
+
+
+def test_text(result):
+    assert f"{result.suggestion():.3g}" in str(result).splitlines()[0]
+    assert result.reason in repr(result)
+    assert len(str(result).splitlines()) > len(result.trials)
+
+
+def test_it_is_frozen_and_survives_json_and_pickle(result):
+    read = size_result_from if isinstance(result, finders.BatchSizeResult) else rate_result_from
+    assert read(json.loads(result.to_json())) == pickle.loads(pickle.dumps(result)) == result
+    with pytest.raises(attrs.exceptions.FrozenInstanceError):
+        result.reason = ""
+
+
+def test_the_plot_marks_the_suggestion(result):
+    figure, ax = pyplot.subplots()
+    assert result.plot(suggest=True, ax=ax) is figure
+    assert [result.suggestion()] * 2 in [list(line.get_xdata()) for line in ax.lines]
+    pyplot.close(figure)
+
+
+def test_without_matplotlib(result, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(ImportError, match="pip install matplotlib"):
+        result.plot()
+    page = attrs.evolve(result, reason="<script>")._repr_html_()
+    assert "&lt;script&gt;" in page
+    assert "<img" not in page
+
+
+def test_a_notebook_gets_the_plot_and_no_stray_figure():
+    assert "<img" in SEARCHES["size"](kit.make_trainer(), kit.seeded())._repr_html_()
+    assert not pyplot.get_fignums()
