@@ -19,6 +19,7 @@ from snapshot import UsageError
 from snapshot._lightning import live, strategies
 from snapshot._lightning.moments import between_hooks, moment_of
 from snapshot._lightning.trial_loops import has_checkpoint_pending
+from snapshot.job import check_namespace
 
 Epochs = int | list[int] | Callable[[int], bool] | None
 
@@ -87,6 +88,7 @@ class Searching:
     _turn: int  # among the callbacks at the start of a fit: sizes, then finetuning, then rates
 
     def setup(self, trainer: Any, pl_module: Any, stage: str | None = None) -> None:
+        check_namespace(trainer, self)
         if stage != "fit":
             return
         ours = sorted((each for each in trainer.callbacks if isinstance(each, Searching)), key=lambda each: each._turn)

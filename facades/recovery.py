@@ -16,6 +16,7 @@ from snapshot._lightning.closures import Step
 from snapshot._lightning.names import module_for
 from snapshot.errors import warn
 from snapshot.graph.shapes import Unwalked
+from snapshot.job import check_namespace
 
 
 class OutOfMemoryRecoveryBase:
@@ -44,6 +45,7 @@ class OutOfMemoryRecoveryBase:
         self._has_warned = False
 
     def setup(self, trainer: Any, pl_module: Any, stage: str | None = None) -> None:
+        check_namespace(trainer, self)
         if stage != "fit":
             return
         strategies.require_strategy(

@@ -1,6 +1,7 @@
 """Every private name of Lightning that this package uses, checked before anything is changed."""
 
 import functools
+import inspect
 import operator
 from typing import Any
 
@@ -11,6 +12,7 @@ TESTED_VERSION = "2.6"
 
 IN_MODULES = {
     "loops": "_EvaluationLoop _FitLoop _PredictionLoop",
+    "loops.fit_loop": "_set_sampler_epoch",
     "loops.progress": "_BaseProgress",
     "loops.utilities": "_parse_loop_limits",
     "strategies.strategy": "_optimizers_to_device",
@@ -38,12 +40,30 @@ ON_TRAINER = {
     "fit_loop.epoch_loop": "_batches_that_stepped _num_ready_batches_reached _results _should_accumulate "
     "_should_check_val_fx advance batch_progress manual_optimization update_lr_schedulers",
     "fit_loop.epoch_loop.automatic_optimization": "_make_closure _skip_backward _training_step optim_progress",
-    "fit_loop.epoch_loop.val_loop": "_combined_loader _data_source _last_val_dl_reload_epoch _logged_outputs "
+    "fit_loop.epoch_loop.val_loop": "_combined_loader _data_source _last_val_dl_reload_epoch _evaluation_step _logged_outputs "
     "_max_batches _module_mode _results _stage _trainer_fn _seen_batches_per_dataloader on_run_end "
     "on_run_start reset setup_data",
     "predict_loop": "_combined_loader _data_fetcher _data_source _module_mode _predictions _return_predictions",
     "strategy": "_lightning_module _lightning_optimizers _model",
 }
+# On objects that a Trainer does not have yet. `instance_of` makes one of each.
+ON_INSTANCES = {
+    "callbacks.Timer": "_end_time _start_time",
+    "core.LightningModule": "_apply_batch_transfer_handler _current_fx_name _device _log_hyperparams "
+    "_on_before_batch_transfer",
+    "loops.fetchers._DataLoaderIterDataFetcher": "_batch _batch_idx done fetched length",
+    "loops.optimization.automatic.Closure": "_backward_fn _result _zero_grad_fn closure consume_result",
+    "strategies.launchers._MultiProcessingLauncher": "_start_method get_extra_results",
+    "utilities.combined_loader.CombinedLoader": "_iterator _mode",
+    "utilities.combined_loader._MaxSizeCycle": "_consumed _idx iterators limits",
+    "utilities.combined_loader._Sequential": "_iterator_idx",
+}
+# Names of torch and Python, and those that only newer Lightnings have, which the code checks for.
+NOT_REQUIRED = (
+    "_batch_sampler _closure _get_ddp_logging_data _getframe _has_rebuilt_buckets _last_val_time _module_parameters "
+    "_module_state_mapping _num_yielded _parse_time_interval_seconds _rebuild_buckets _remove_autograd_hooks "
+    "_sampler_iter"
+)
 
 _passed: set[str | None] = set()
 
@@ -64,12 +84,20 @@ def missing_names(trainer: Any) -> list[str]:
     for path, names in ON_TRAINER.items():
         find = functools.partial(operator.attrgetter(path) if path else lambda obj: obj, trainer)
         owners.append((f"Trainer.{path}".rstrip("."), find, names))
+    owners += [(path, functools.partial(instance_of, trainer, path), names) for path, names in ON_INSTANCES.items()]
     missing = []
     for path, find, names in owners:
         try:
             present = dir(find())
-        except (ImportError, AttributeError):
+        except (ImportError, AttributeError, TypeError):
             missing.append(path)
         else:
             missing += [f"{path}.{name}" for name in names.split() if name not in present]
     return missing
+
+
+def instance_of(trainer: Any, path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    cls = getattr(module_for(trainer, module), name)
+    parameters = inspect.signature(cls).parameters.values()
+    return cls(*([] for each in parameters if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD))

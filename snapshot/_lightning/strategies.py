@@ -145,7 +145,7 @@ def write_buckets(trainer: Any, buckets: dict[str, Any] | None) -> None:
     if buckets is None or (wrapper := wrapper_of(trainer)) is None:
         return
     wrapper.require_forward_param_sync = buckets["sync"]
-    parameters = wrapper._build_parameters_for_reducer()[0]
+    parameters = [parameter for parameter in wrapper._module_parameters if parameter.requires_grad]
     if wrapper._has_rebuilt_buckets or sorted(buckets["order"]) != list(range(len(parameters))):
         return
     gradients = [parameter.grad for parameter in parameters]

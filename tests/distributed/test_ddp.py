@@ -1,0 +1,229 @@
+"""Both finders, the facades and snapshots under DDP."""
+
+import ctypes
+import json
+import logging
+import os
+import pathlib
+
+import psutil
+import pytest
+import pytorch_lightning as pl
+import torch
+from torch import nn
+
+import facades
+import finders
+import snapshot
+from tests.distributed.ranks import ddp_trainer, on_ranks, rank
+from tests.kit import JOURNAL, Classifier, make_trainer, outcome, seeded, sizes
+from tests.limited import M_MMAP_THRESHOLD, needs_rlimit
+
+pytestmark = [pytest.mark.integration, pytest.mark.timeout(200)]
+
+
+class Synchronised(Classifier):
+    """Uses collectives of its own in the step, and has buffers for DDP to broadcast."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**{"rows": 96, "noise": 0.1, "batch_size": 4} | kwargs)
+        self.backbone.append(nn.BatchNorm1d(8))
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        self.log("shared", loss, sync_dist=True)
+        return loss + 0 * self.all_gather(loss.detach()).sum()
+
+
+def model_of_this_rank(cls=Synchronised, **kwargs):
+    """Each rank has its own random state and first weights."""
+    return seeded(cls, seed=rank(), **kwargs)
+
+
+class Search(pl.Callback):
+    def __init__(self, active):
+        self.active = active
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        if self.active and (trainer.current_epoch, batch_idx) in ((0, 0), (1, 2)) and not finders.in_trial():
+            JOURNAL.append(("answers", True, *both_answers(trainer, module)))
+
+
+def both_answers(trainer, model):
+    size = finders.scale_batch_size(trainer, model, mode="binsearch", margin=0)
+    return size.suggestion(), size.limiting_rank, finders.lr_find(trainer, model, num_training=6).suggestion()
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_searches_before_and_inside_a_run_agree_and_leave_no_trace(count):
+    def run(searches):
+        model = model_of_this_rank(limit=9 if rank() == 1 else 14)
+        trainer = ddp_trainer(Search(searches), accumulate_grad_batches=2)
+        answers = [both_answers(trainer, model)] if searches else []
+        trainer.fit(model)
+        return answers + [entry[2:] for entry in JOURNAL if entry[0] == "answers"], outcome(trainer, model)
+
+    searched, plain = on_ranks(count, run, True), on_ranks(count, run, False)
+    assert [each[1] for each in searched] == [each[1] for each in plain]
+    assert all(each[0] == searched[0][0] for each in searched)
+    assert [answer[:2] for answer in searched[0][0]] == [(9, 1)] * 3
+
+
+def test_every_door_equals_the_run_by_hand_and_only_rank_0_speaks():
+    def run(door, **values):
+        said = []
+        handler = logging.Handler()
+        handler.emit = said.append
+        logging.getLogger("pytorch_lightning.snaptune").addHandler(handler)
+        model, size, rate = model_of_this_rank(limit=10, **values), {"effective_batch_size": 32}, {"num_training": 8}
+        if door == "tune":
+            trainer = ddp_trainer(cls=facades.Trainer)
+            trainer.tune(model, scale_batch_size_kwargs=size, lr_find_kwargs=rate)
+        elif door == "callbacks":
+            trainer = ddp_trainer(facades.LearningRateFinder(num_training_steps=8), facades.BatchSizeFinder(**size))
+        else:
+            trainer = ddp_trainer(accumulate_grad_batches=2)
+        trainer.fit(model)
+        return dict(model.hparams), outcome(trainer, model), len(said)
+
+    tuned, by_callbacks = on_ranks(2, run, "tune"), on_ranks(2, run, "callbacks")
+    assert (tuned[0][0]["batch_size"], tuned[0][2], tuned[1][2]) == (8, 2, 0)
+    assert tuned == by_callbacks
+    assert [each[:2] for each in tuned] == [each[:2] for each in on_ranks(2, lambda: run(None, **tuned[0][0]))]
+
+
+def test_one_rank_running_out_in_backward_fails_the_trial_for_all():
+    class InBackward(Synchronised):
+        def forward(self, x):
+            hidden = self.backbone(x)
+            if rank() == 0 and len(x) > 5 and hidden.requires_grad:
+                hidden.register_hook(self.fail)
+            return self.head(hidden)
+
+        def fail(self, grad):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    def run():
+        result = finders.scale_batch_size(ddp_trainer(), model_of_this_rank(InBackward))
+        return result.suggestion(), result.limiting_rank, "rank 0" in str(result)
+
+    assert on_ranks(2, run) == [(4, 0, True)] * 2
+
+
+@needs_rlimit
+def test_the_size_fits_the_rank_with_the_least_real_memory():
+    def run():
+        import resource
+
+        torch.backends.mkldnn.enabled = False
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)
+        ddp_trainer(max_steps=1).fit(Classifier())  # so that gloo's threads are not counted
+        model, trainer = Classifier(rows=8192), ddp_trainer(max_steps=3)
+        model.backbone = nn.Sequential(nn.Linear(5, 8192), *(nn.GELU() for _ in range(4)), nn.Linear(8192, 8))
+        limit = psutil.Process().memory_info().data + ((900, 200)[rank()] << 20)
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+        tuner = facades.Tuner(trainer)
+        size = tuner.scale_batch_size(model, mode="binsearch")
+        trainer.fit(model)
+        return size, tuner.results["scale_batch_size"].limiting_rank, sizes()[-1]
+
+    first, second = on_ranks(2, run)
+    assert first == second == (first[0], 1, first[0])
+    assert 400 < first[0] < 1300  # a sample takes about 0.2 MB
+
+
+@pytest.mark.parametrize("hook", ["setup", "train_dataloader", "training_step", "on_after_backward"])
+def test_an_error_on_one_rank_ends_all_and_is_shown(hook):
+    def broken(self, *args, **kwargs):
+        if rank() == 1 and finders.in_trial():
+            raise KeyError("a typo")
+        return getattr(Synchronised, hook)(self, *args, **kwargs)
+
+    def run():
+        model, trainer, errors = model_of_this_rank(type("Broken", (Synchronised,), {hook: broken})), ddp_trainer(), []
+        before = snapshot.capture(trainer, model)
+        for finder in (finders.lr_find, finders.scale_batch_size):
+            with pytest.raises(Exception, match="a typo") as caught:
+                finder(trainer, model)
+            errors.append((caught.type.__name__, "rank 1" in str(caught.value)))
+        return errors, snapshot.diff(before, snapshot.capture(trainer, model))
+
+    assert on_ranks(2, run) == [([("SearchError", True)] * 2, []), ([("KeyError", False)] * 2, [])]
+
+
+def test_finetuning_keeps_unfrozen_parameters_in_step():
+    def run():
+        model, callback = model_of_this_rank(), facades.Finetuning(("freeze_unfreeze", 1), lr_find={"num_training": 6})
+        ddp_trainer(callback).fit(model)
+        return [parameter.tolist() for parameter in model.parameters()], list(callback.results)
+
+    first, second = on_ranks(2, run)
+    assert first == second
+    assert first[0][0] != seeded(Synchronised).backbone[0].weight.tolist()
+
+
+class Saver(pl.Callback):
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        if (trainer.current_epoch, batch_idx) == (1, 2):
+            snapshot.capture(trainer, url="saved")
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_exact_resume(count):
+    def run(resumes):
+        model = seeded(Synchronised, seed=rank() + 10 * resumes)
+        trainer = ddp_trainer(*[] if resumes else [Saver()], accumulate_grad_batches=2)
+        if resumes:
+            snapshot.restore("saved", trainer, model)
+        trainer.fit(model)
+        return outcome(trainer, model)
+
+    for unbroken, resumed in zip(on_ranks(count, run, False), on_ranks(count, run, True), strict=True):
+        assert resumed == unbroken | {"steps": unbroken["steps"][-len(resumed["steps"]) :]}
+    with pytest.raises(snapshot.UsageError, match=f"world size {count}, and this Trainer has 1"):
+        snapshot.restore("saved", make_trainer(), Synchronised())
+
+
+def test_replicated_tensors_are_stored_once_and_only_a_whole_snapshot_counts():
+    def run():
+        model, trainer = Classifier(), ddp_trainer(max_steps=2)
+        model.backbone = nn.Sequential(nn.Linear(5, 600), nn.Linear(600, 600), nn.Linear(600, 8))
+        trainer.fit(model)
+        whole = snapshot.capture(trainer, url="saved")
+        if rank() == 1:
+            import resource
+            import signal
+
+            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100, resource.RLIM_INFINITY))
+        with pytest.raises(snapshot.StorageError, match="Could not write"):
+            snapshot.capture(trainer, url="saved")
+        torch.distributed.barrier()
+        return whole.nbytes, snapshot.diff(whole, snapshot.load("saved"))
+
+    (size, differences), _ = on_ranks(2, run)
+    files = sorted(pathlib.Path("saved").iterdir())
+    assert differences == []
+    assert [file.name.split("-")[0] for file in files] == ["manifest.json", "payload", "payload", "rank"]
+    assert sum(file.stat().st_size for file in files) < 1.1 * size
+    assert json.loads(files[0].read_text())["world_size"] == 2
+
+
+def test_recovery_is_refused_by_name():
+    def run():
+        with pytest.raises(snapshot.UsageError, match=r"OutOfMemoryRecovery does not work with DDPStrategy.*BatchSize"):
+            ddp_trainer(facades.OutOfMemoryRecovery()).fit(Classifier())
+        return len(JOURNAL)
+
+    assert on_ranks(2, run) == [0, 0]
+
+
+@pytest.mark.parametrize("name", ["DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy"])
+def test_other_strategies_are_refused_by_name(name):
+    trainer = make_trainer()
+    # None of them can be built on this machine.
+    trainer.strategy.__class__ = getattr(pl.strategies, name)
+    for call in (finders.lr_find, finders.scale_batch_size, snapshot.capture, facades.tune):
+        with pytest.raises(snapshot.UsageError, match=f"does not work with {name}.*by hand"):
+            call(trainer, Classifier())
+    assert os.listdir() == JOURNAL == []

@@ -1,0 +1,107 @@
+"""FSDP2 and tensor parallelism, through ModelParallelStrategy."""
+
+import pytest
+import pytorch_lightning as pl
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import facades
+import finders
+import snapshot
+from tests.distributed.ranks import ddp_trainer, on_ranks
+from tests.kit import Classifier, outcome, seeded
+
+pytestmark = [pytest.mark.integration, pytest.mark.timeout(200)]
+
+
+class Sharded(Classifier):
+    sizes = {"data_parallel_size": 2, "tensor_parallel_size": 1}
+
+    def configure_model(self):
+        if not isinstance(self.backbone[0].weight, DTensor):
+            self.shard()
+
+    def shard(self):
+        for module in (self.backbone[0], self.backbone, self.head):
+            fully_shard(module, mesh=self.device_mesh["data_parallel"])
+
+
+class Split(Sharded):
+    sizes = {"data_parallel_size": 1, "tensor_parallel_size": 2}
+
+    def shard(self):
+        plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+        parallelize_module(self.backbone, self.device_mesh["tensor_parallel"], plan)
+
+
+def sharded_trainer(model, *callbacks):
+    return ddp_trainer(*callbacks, strategy=pl.strategies.ModelParallelStrategy(**model.sizes))
+
+
+def local_outcome(trainer, model):
+    def local(tensors):
+        return [(each.to_local() if isinstance(each, DTensor) else each).tolist() for each in tensors]
+
+    states = [value for state in trainer.optimizers[0].state.values() for value in state.values()]
+    shards = local(model.state_dict().values()), local(states)
+    trainer.optimizers = []
+    return outcome(trainer, pl.LightningModule()), shards
+
+
+class Search(pl.Callback):
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        if (trainer.current_epoch, batch_idx) == (1, 0):
+            finders.lr_find(trainer, module, num_training=4)
+
+    def on_validation_end(self, trainer, module):
+        finders.lr_find(trainer, module, num_training=2)
+
+
+@pytest.mark.parametrize("cls", [Sharded, Split])
+def test_a_tuned_run_equals_the_run_by_hand(cls, monkeypatch):
+    monkeypatch.setattr(DTensor, "full_tensor", None)  # nothing may gather the model
+
+    def run(rate):
+        model = seeded(cls, lr=rate or 1e-7)
+        trainer = sharded_trainer(model, *[] if rate else [Search()])
+        if rate is None:
+            facades.Tuner(trainer).lr_find(model, num_training=8)
+        trainer.fit(model)
+        return model.hparams.lr, local_outcome(trainer, model)
+
+    tuned = on_ranks(2, run, None)
+    assert tuned[0][0] == tuned[1][0] > 1e-4
+    assert tuned == on_ranks(2, run, tuned[0][0])
+
+
+class Saver(pl.Callback):
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        if (trainer.current_epoch, batch_idx) == (1, 0):
+            snapshot.capture(trainer, url="saved")
+
+
+@pytest.mark.parametrize("cls", [Sharded, Split])
+def test_exact_resume_from_the_shards(cls, monkeypatch):
+    monkeypatch.setattr(DTensor, "full_tensor", None)
+
+    def run(resumes):
+        model = seeded(cls, seed=int(resumes))
+        trainer = sharded_trainer(model, *[] if resumes else [Saver()])
+        if resumes:
+            snapshot.restore("saved", trainer, model)
+        trainer.fit(model)
+        return local_outcome(trainer, model)
+
+    for (unbroken, shards), resumed in zip(on_ranks(2, run, False), on_ranks(2, run, True), strict=True):
+        assert resumed == (unbroken | {"steps": unbroken["steps"][-len(resumed[0]["steps"]) :]}, shards)
+
+
+def test_the_batch_size_is_refused_by_name():
+    def run():
+        model = Sharded()
+        with pytest.raises(snapshot.UsageError, match="scale_batch_size does not work with ModelParallelStrategy"):
+            finders.scale_batch_size(sharded_trainer(model), model)
+        return True
+
+    assert on_ranks(2, run) == [True, True]

@@ -1,0 +1,172 @@
+"""`tune` writes a config that `fit` takes, and the callbacks work from YAML."""
+
+import codecs
+import pathlib
+import sys
+
+import pytest
+import pytorch_lightning as pl
+import yaml
+from pytorch_lightning.cli import LightningCLI
+
+import facades
+import snapshot
+from tests.kit import JOURNAL, no_steps, outcome, sizes
+from tests.scripts.cli_app import Data, Model
+
+CONFIG = """\
+seed_everything: 3
+model:
+  lr: 1e-7
+  title: Größe
+trainer:
+  max_epochs: 1
+  accelerator: cpu
+  logger: False
+  enable_checkpointing: False
+  enable_progress_bar: False
+  enable_model_summary: False
+"""
+SHORT = ["--lr_find_kwargs={num_training: 8, min_lr: 1e-4}", "--trainer.auto_scale_batch_size=True"]
+
+
+@pytest.fixture(autouse=True)
+def no_arguments(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["app"])
+    pathlib.Path("config.yaml").write_text(CONFIG, encoding="utf-8")
+
+
+def run(*args, cls=None, classes=(Model, Data), **kwargs):
+    JOURNAL.clear()
+    return (cls or facades.TunerCLI)(*classes, args=list(args), save_config_callback=None, **kwargs)
+
+
+def tuned(path="tuned.yaml"):
+    return yaml.safe_load(pathlib.Path(path).read_text())
+
+
+@pytest.mark.parametrize("cls", [None, LightningCLI])
+def test_fit_takes_what_tune_writes(cls, capsys):
+    cli = run("tune", "--config=config.yaml", *SHORT)
+    printed = capsys.readouterr().out
+    assert (tuned()["model"]["lr"], tuned()["data"]["batch_size"]) == (cli.model.hparams.lr, 16)
+    assert "data.batch_size: 16" in printed and "Learning rate" in printed and "tuned.yaml" in printed
+    assert sizes() == []
+    cli = run("fit", "--config=tuned.yaml", cls=cls)
+    from_file = outcome(cli.trainer, cli.model)
+    assert cli.model.title == "Größe"
+    cli = run("fit", "--config=config.yaml", f"--model.lr={cli.model.hparams.lr!r}", "--data.batch_size=16")
+    assert from_file == outcome(cli.trainer, cli.model)
+
+
+def test_classes_by_path_the_accumulation_and_another_place():
+    classes = ["--model=tests.scripts.cli_app.Model", "--data=tests.scripts.cli_app.Data", "--trainer.logger=False"]
+    run("tune", *classes, "--scale_batch_size_kwargs={effective_batch_size: 48}", "--output=a b/[x].yaml", classes=())
+    config = tuned("a b/[x].yaml")
+    assert (config["data"]["init_args"]["batch_size"], config["trainer"]["accumulate_grad_batches"]) == (16, 3)
+
+
+@pytest.mark.filterwarnings("ignore:.*will be overridden")
+def test_an_optimizer_from_the_config():
+    optimizer = ["--optimizer=Adam", "--optimizer.lr=1e-7", "--lr_scheduler=ExponentialLR", "--lr_scheduler.gamma=0.5"]
+    run("tune", "--config=config.yaml", *optimizer, *SHORT)
+    rate = tuned()["optimizer"]["init_args"]["lr"]
+    assert rate > 1e-4
+    assert run("fit", "--config=tuned.yaml").trainer.optimizers[0].param_groups[0]["initial_lr"] == rate
+
+    finder = ["--trainer.callbacks+=facades.LearningRateFinder", "--trainer.callbacks.num_training_steps=8"]
+    cli = run("fit", "--config=config.yaml", *optimizer, *finder)
+    (group,), state = cli.trainer.optimizers[0].param_groups, cli.trainer.optimizers[0].state
+    assert group["initial_lr"] == cli.trainer.callbacks[0].optimal_lr.suggestion()
+    assert {int(each["step"]) for each in state.values()} == {32}, "the trials' steps are not in it"
+
+
+def test_a_linked_argument_and_a_plain_trainer_class():
+    class Linked(facades.TunerCLI):
+        def add_arguments_to_parser(self, parser):
+            parser.add_argument("--batch_size", type=int, default=2)
+            parser.link_arguments("batch_size", "data.batch_size")
+
+    run("tune", "--config=config.yaml", "--scale_batch_size_kwargs={}", cls=Linked, trainer_class=pl.Trainer)
+    assert run("fit", "--config=tuned.yaml", cls=Linked).datamodule.batch_size == 16
+
+
+def test_the_config_that_a_fit_saved_can_be_tuned():
+    facades.TunerCLI(
+        Model,
+        Data,
+        args=[
+            "fit",
+            "--config=config.yaml",
+            "--trainer.logger=pytorch_lightning.loggers.CSVLogger",
+            "--trainer.logger.save_dir=.",
+        ],
+    )
+    run("tune", "--config=lightning_logs/version_0/config.yaml", *SHORT)
+    assert tuned()["data"]["batch_size"] == 16
+
+
+def test_a_value_with_no_place_in_the_config_is_refused():
+    class Fixed(Data):
+        def __init__(self):
+            super().__init__()
+            self.rows = 2
+
+    with no_steps(), pytest.raises(snapshot.UsageError, match="The config has no `rows`"):
+        run("tune", "--config=config.yaml", "--trainer.auto_scale_batch_size=rows", classes=(Model, Fixed))
+
+
+CALLBACKS = """\
+  callbacks:
+    - class_path: facades.BatchSizeFinder
+      init_args: {epochs: [0], memory_limit: 20GB, mode: binsearch, margin: 0}
+    - class_path: facades.LearningRateFinder
+      init_args: {min_lr: 1e-3, max_lr: 1, num_training_steps: 4, update_attr: True, epochs: [0]}
+    - class_path: facades.OutOfMemoryRecovery
+    - class_path: facades.Finetuning
+      init_args:
+        lr_find: {num_training: 4, min_lr: 1e-3}
+"""
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        "[freeze_unfreeze, 1]\n        modules: [backbone]",
+        "[unfreeze_milestones, [[1, 1], 2]]",
+        "{class_path: pytorch_lightning.callbacks.BackboneFinetuning, init_args: {unfreeze_backbone_at_epoch: 1}}",
+    ],
+)
+def test_callbacks_from_yaml(strategy):
+    pathlib.Path("config.yaml").write_text(f"{CONFIG}{CALLBACKS}        strategy: {strategy}\n", encoding="utf-8")
+    cli = run("fit", "--config=config.yaml", "--trainer.max_epochs=2")
+    (finetuning,) = (each for each in cli.trainer.callbacks if isinstance(each, facades.Finetuning))
+    assert (cli.datamodule.batch_size, list(finetuning.results)) == (20, [0, 1])
+    assert all(parameter.requires_grad for parameter in cli.model.parameters())
+
+
+WINDOWS = CONFIG.replace("\n", "\r\n")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        WINDOWS.encode("utf-8-sig"),
+        WINDOWS.encode("cp1252"),
+        WINDOWS.encode("utf-16"),
+        WINDOWS.encode("utf-16-le"),
+        codecs.BOM_UTF16_BE + WINDOWS.encode("utf-16-be"),
+    ],
+    ids=["bom", "ansi", "powershell", "no bom", "big-endian"],
+)
+def test_configs_saved_by_windows_editors(data):
+    pathlib.Path("config.yaml").write_bytes(data)
+    run("tune", "--config=config.yaml", "--scale_batch_size_kwargs={}")
+    assert (tuned()["seed_everything"], tuned()["model"]) == (3, {"lr": 1e-7, "limit": 20, "title": "Größe", "batch_size": 16})
+
+
+def test_a_config_past_the_limits_is_refused(capsys):
+    pathlib.Path("config.yaml").write_text("model: " + "[" * 5000)
+    with pytest.raises(SystemExit):
+        run("tune", "--config=config.yaml")
+    assert "config.yaml cannot be read: it is nested deeper" in capsys.readouterr().err
