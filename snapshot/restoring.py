@@ -81,9 +81,13 @@ def _check_rewind(snapshot: Snapshot, live: Live, now: Moment) -> bool:
     same_iterators = list(map(id, iterators)) == [id(reference()) for reference in live.iterators]
     if same_iterators and progress.batches_begun(counters) == progress.batches_begun(progress.read_counters(trainer)):
         return False
-    same_loaders = live.fetcher is loaders.fetcher_of(trainer) or "epoch" in now.hook
-    if now.method != "fit" or now.hook not in _REWINDABLE or not same_loaders:
+    if now.method != "fit" or now.hook not in _REWINDABLE:
         raise _not_from_here(snapshot, f"in {then.hook} of another batch", now)
+    if live.fetcher is not loaders.fetcher_of(trainer) and "epoch" not in now.hook:
+        raise UsageError(
+            f"The loaders have been reloaded since the snapshot at {snapshot.url}, so {now.hook} cannot go back to it. "
+            "Capture and restore in on_train_epoch_end, or restore outside the run and call `fit` again."
+        )
     return True
 
 

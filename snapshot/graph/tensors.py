@@ -75,6 +75,8 @@ class Values:
         """Give the tensor its old memory again where that still exists, and then, with a reader, its old values."""
         if self.layout == "dense":
             storage = self.storage()
+            if storage is not None and self.parts[0].blob.size and not storage.nbytes():
+                storage = None  # it was freed in place, as offloading does
             now = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
             if tensor.untyped_storage() is not storage or now != (self.offset, self.shape, self.detail, self.dtype):
                 if storage is None and reader is None:

@@ -1,13 +1,10 @@
 """Payload files: the raw bytes of tensors and arrays, end to end."""
 
-import ctypes
 import hashlib
 import io
-import mmap
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import attrs
@@ -58,7 +55,6 @@ def write_to_memory(file: File, sources: Sequence[Source]) -> None:
     stored = MemoryFile(file.fs, file.path, bytes(file.size))
     offset = 0
     with stored.getbuffer() as buffer:
-        _ask_for_huge_pages(buffer)
         for blob, lend in sources:
             view, _owner = lend()
             _copy(buffer[offset : offset + blob.size], view)
@@ -194,15 +190,3 @@ def _equal(first: memoryview, second: memoryview) -> bool:
     # Comparing memoryviews goes element by element; comparing bytes is a memcmp.
     step = PARALLEL_COPY
     return all(bytes(first[at : at + step]) == bytes(second[at : at + step]) for at in range(0, len(first), step))
-
-
-def _ask_for_huge_pages(buffer: memoryview) -> None:
-    """Most of the time of a copy into fresh memory goes to page faults, and a huge page saves 511 of 512."""
-    if sys.platform != "linux" or len(buffer) < 4 * CHUNK:
-        return
-    address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
-    skip = -address % mmap.PAGESIZE
-    with suppress(OSError, AttributeError):
-        ctypes.CDLL(None).madvise(
-            ctypes.c_void_p(address + skip), ctypes.c_size_t(len(buffer) - skip), mmap.MADV_HUGEPAGE
-        )

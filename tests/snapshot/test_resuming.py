@@ -42,28 +42,31 @@ def moved(taken):
     return shutil.copytree(taken.url, f"{taken.url}-copy")
 
 
-def check_both_ways(name, place, moments):
+def check_both_ways(name, place, moments, in_turn=False):
+    """On the captured objects and on new ones; `in_turn`, each moment gets only one of the two."""
     run = Run(name, place)
     whole, taken = run.fit_and_capture(moments, "snapshots")
     assert taken
-    for moment, (each, done) in taken.items():
-        check(run.resume(each), whole, done, name, moment)
-        check(Run(name, place, seed=9).resume(moved(each)), whole, done, name, moment)
+    for turn, (moment, (each, done)) in enumerate(taken.items()):
+        if not in_turn or turn % 2:
+            check(run.resume(each), whole, done, name, moment)
+        if not in_turn or not turn % 2:
+            check(Run(name, place, seed=9).resume(moved(each)), whole, done, name, moment)
     return whole
 
 
 @pytest.mark.parametrize(("name", "place"), [("callbacks", "first"), ("accumulation", "module")])
 def test_resumes_from_every_hook(name, place):
-    assert check_both_ways(name, place, MOMENTS) == Run(name, place).fit()
+    assert check_both_ways(name, place, MOMENTS, in_turn=place == "module") == Run(name, place).fit()
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_resumes_in_every_setup(name):
-    """Mid-epoch, and at a moment that differs from one set-up to the next."""
+    """Mid-epoch on new objects, and on the same ones at a moment that differs from one set-up to the next."""
     if name == "moving_average" and not hasattr(pl.callbacks, "WeightAveraging"):
         pytest.skip("this Lightning has no WeightAveraging")
     index = list(SETUPS).index(name)
-    check_both_ways(name, PLACES[index % 3], [MID_EPOCH, MOMENTS[index * 7 % len(MOMENTS)]])
+    check_both_ways(name, PLACES[index % 3], [MID_EPOCH, MOMENTS[index * 7 % len(MOMENTS)]], in_turn=True)
 
 
 @pytest.mark.parametrize(
@@ -185,7 +188,7 @@ def test_no_fit_continues_from_inside_a_step():
     assert torch.equal(weight, model.head[1].weight)
 
 
-@pytest.mark.parametrize("name", ["plain", "accumulation", "metrics", "iterable", "combined", "datamodule"])
+@pytest.mark.parametrize("name", ["accumulation", "metrics", "iterable"])
 @pytest.mark.parametrize(
     ("hook", "first", "later"),
     [

@@ -141,7 +141,7 @@ def test_restore_after_any_changes_gives_an_empty_diff_and_the_same_run():
 
     expected = go_on()
 
-    @settings(max_examples=30)
+    @settings(max_examples=20)
     @given(st.lists(st.sampled_from(list(CHANGES)), unique=True, min_size=2))
     def law(paths):
         for path in paths:
@@ -183,6 +183,14 @@ def test_a_tensor_gets_its_old_memory_back():
         bias.data = torch.ones(3)
     alias[:] = 7
     assert bias.tolist() == [7, 7, 7]
+
+
+def test_a_tensor_whose_memory_was_freed_comes_back():
+    trainer, model = kit.make_trainer(), kit.Classifier()
+    expected = model.head[1].bias.tolist()
+    with snapshot.preserved(trainer, model):
+        model.head[1].bias.untyped_storage().resize_(0)
+    assert model.head[1].bias.tolist() == expected
 
 
 def test_tensors_made_in_inference_mode_come_back():

@@ -89,6 +89,24 @@ def test_only_a_snapshots_own_files_are_removed(store):
     assert [fs.cat_file(name) for name in foreign] == [b"mine"] * 4
 
 
+@pytest.mark.integration
+def test_s3_takes_a_payload_in_several_parts_and_reports_damage(s3):
+    trainer, model = kit.make_trainer(), kit.Classifier()
+    model.wide = torch.nn.Linear(2200, 2200)
+    expected, fs = model.wide.weight.clone(), fsspec.filesystem("s3", **s3)
+    with snapshot.preserved(trainer, model, url="s3://bucket/large", storage_options=s3):
+        model.wide.reset_parameters()
+    assert torch.equal(model.wide.weight, expected) and names(fs, "bucket/large") == []
+    del model.wide
+    snapshot.capture(trainer, model, url="s3://bucket/small", storage_options=s3)
+    payload = f"bucket/small/{names(fs, 'bucket/small')[1]}"
+    fs.pipe_file(payload, fs.cat_file(payload)[::-1])
+    with pytest.raises(snapshot.StorageError, match="digest"):
+        snapshot.restore("s3://bucket/small", trainer, model, storage_options=s3)
+    with pytest.raises(snapshot.StorageError, match="s3://absent/run"):
+        snapshot.capture(trainer, model, url="s3://absent/run", storage_options=s3)
+
+
 def test_a_foreign_manifest_or_file_is_not_overwritten():
     Path("folder").mkdir()
     for name, url in (("folder/manifest.json", "folder"), ("file", "file")):
