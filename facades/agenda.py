@@ -93,10 +93,9 @@ class Searching:
             return
         ours = sorted((each for each in trainer.callbacks if isinstance(each, Searching)), key=lambda each: each._turn)
         turns = iter(ours)
-        # A new list, as Lightning is going through the old one.
-        vars(trainer)["callbacks"] = [
-            next(turns) if isinstance(each, Searching) else each for each in trainer.callbacks
-        ]
+        ordered = [next(turns) if isinstance(each, Searching) else each for each in trainer.callbacks]
+        if ordered != trainer.callbacks:
+            vars(trainer)["callbacks"] = ordered  # a new list, as Lightning is going through the old one
         live.before_every(trainer, "epoch", _search_before_epoch)
 
     def _prepare_epoch(self, trainer: Any) -> None:
@@ -153,9 +152,11 @@ class Searching:
         """Bring public attributes in line with records that have been loaded."""
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        states, key = checkpoint.get("callbacks") or {}, self.state_key
-        stem = key.partition("'epochs'")[0]  # a resumed run may list other epochs
-        state = states.get(key) or next((states[other] for other in states if str(other).startswith(stem)), None)
+        states = checkpoint.get("callbacks") or {}
+        # A resumed run may list other epochs, which are part of the key.
+        stem, taken = "".join(self.state_key.partition("'epochs'")[:2]), {each.state_key for each in trainer.callbacks}
+        orphans = (state for key, state in states.items() if key not in taken and str(key).startswith(f"{stem}:"))
+        state = states.get(self.state_key) or next(orphans, None)
         if not state or trainer.state.fn != "fit":
             return
         self.load_state_dict(state)

@@ -64,7 +64,8 @@ class TunerCLIBase:
 
     def init_parser(self, **kwargs: Any) -> Any:
         parser = super().init_parser(**kwargs)  # type: ignore[misc]
-        parser.__class__ = _with_decoding(type(parser))
+        plain: type = type(parser)
+        parser.__class__ = _with_decoding(plain)
         return parser
 
     def subcommands(self) -> dict[str, set[str]]:

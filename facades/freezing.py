@@ -58,7 +58,7 @@ def modules_to_freeze(model: Any, given: Any) -> list[torch.nn.Module]:
     found = list(given) if isinstance(given, Iterable) and not isinstance(given, str | torch.nn.Module) else [given]
     inside = {id(module): name for name, module in model.named_modules()}
     named = dict(model.named_modules(remove_duplicate=False))
-    modules = [named.get(each) if isinstance(each, str) else each for each in found]
+    modules: list[Any] = [named.get(each) if isinstance(each, str) else each for each in found]
     for each, module in zip(found or [None], modules or [None], strict=True):
         if not isinstance(module, torch.nn.Module) or not any(id(part) in inside for part in module.modules()):
             what = "nothing" if each is None else repr(each) if isinstance(each, str) else f"a {type(each).__name__}"

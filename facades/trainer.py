@@ -9,7 +9,7 @@ from facades.tuner import TrainersOwnTuner, Tuner, tune
 from snapshot import UsageError
 from snapshot._lightning import flags, replay
 from snapshot._lightning.names import is_a
-from snapshot.job import job_of
+from snapshot.job import check_namespace, job_of
 from snapshot.settings import FIXED, SETTINGS, Setting, checked
 
 FLAGS = ("auto_scale_batch_size", "auto_lr_find")
@@ -87,11 +87,15 @@ def complete(cls: Any) -> Any:
             if not isinstance(value := kwargs.pop(name, False), bool | str):
                 raise UsageError(f"{name}={value!r} cannot be used. Give True, False or a name.")
             setattr(self, name, value)
+        callbacks = kwargs.get("callbacks")
+        for callback in callbacks if isinstance(callbacks, list | tuple) else [callbacks]:
+            check_namespace(self, callback)
         getattr(base.__init__, "__wrapped__", base.__init__)(self, **kwargs)  # the wrapper would pass on the two flags
         self._is_built = True
 
     def fit(self: Any, *args: Any, keep_optimizers: bool = False, **kwargs: Any) -> None:
         given = inspect.signature(base.fit).bind(self, *args, **kwargs).arguments
+        check_namespace(self, given["model"])
         if keep_optimizers and self.optimizers and replay.pending_resume(self) is None:
             _keep_optimizers(self, given)
         watch_for_stop(self)

@@ -26,7 +26,7 @@ def family_of(trainer: Any) -> str | None:
     return next((family for base, family in families.items() if base in bases), None)
 
 
-def require_strategy(trainer: Any, feature: str, families: Iterable[str], instead: str) -> None:
+def require_strategy(trainer: Any, feature: str, families: tuple[str, ...], instead: str) -> None:
     if family_of(trainer) not in families:
         raise UsageError(f"{feature} does not work with {type(trainer.strategy).__name__}. {instead}")
 

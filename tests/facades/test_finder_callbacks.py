@@ -125,6 +125,7 @@ def test_a_size_that_stays_leaves_no_trace():
     assert searched == outcome(trainer, model)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("bar", [pl.callbacks.TQDMProgressBar, pl.callbacks.RichProgressBar])
 def test_the_progress_bar_follows(bar):
     totals = []
@@ -168,7 +169,14 @@ def test_a_first_search_in_a_resumed_run_outlasts_the_checkpoint():
     assert sizes(epoch=1) == [16, 16, 8]
 
 
-def test_two_of_a_kind_have_their_own_state():
-    first, second = LearningRateFinder(num_training_steps=4), LearningRateFinder(num_training_steps=4, epochs=[1])
-    make_trainer(first, second).fit(Classifier())
-    assert (list(first.results), list(second.results)) == ([0], [1])
+def test_two_of_a_kind_have_their_own_state_and_a_resumed_run_may_list_other_epochs():
+    def run(epochs, max_epochs, **fit):
+        finders = LearningRateFinder(num_training_steps=4), LearningRateFinder(num_training_steps=4, epochs=epochs)
+        trainer = make_trainer(*finders, max_epochs=max_epochs)
+        trainer.fit(Classifier(), **fit)
+        trainer.save_checkpoint("last.ckpt")
+        return [list(finder.results) for finder in finders]
+
+    assert run([1], 1) == [[0], []]
+    assert run([1], 2, ckpt_path="last.ckpt") == [[0], [1]]
+    assert run([2], 3, ckpt_path="last.ckpt") == [[0], [1, 2]]
