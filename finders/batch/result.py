@@ -92,9 +92,11 @@ class BatchSizeResult(Report):
         ax.set_xscale("log", base=2)
         ax.xaxis.set_major_formatter("{x:g}")
         ax.set(xlabel="Batch size", ylabel="Peak memory (MB)")
-        speeds.set(ylabel="Samples a second", ylim=(0, None))
+        speeds.set(ylabel="Samples a second")
+        for axes in (ax, speeds):  # from zero, or noise would look like a trend; with room for the crosses on top
+            axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
         handles = ax.get_legend_handles_labels()[0] + speeds.get_legend_handles_labels()[0]
-        speeds.legend(handles=handles, fontsize="small", loc="upper left")
+        speeds.legend(handles=handles, fontsize="small", loc="lower right")
 
 
 def size_result_from(fields: dict[str, Any]) -> BatchSizeResult:

@@ -26,6 +26,7 @@ MOST_SECONDS = 30.0
 
 _MOST_DRAWS = 100_000  # of a shuffled run's samples, among which its heaviest batch is looked for
 _CHUNK = 64  # samples that are loaded together
+_STREAM_CHUNK = 8  # fewer, as the size of a sample cannot be looked up first
 _CHUNK_ELEMENTS = 1_000_000  # a chunk is smaller than this, so that the scan itself takes little memory
 _WHOLE = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler, data.WeightedRandomSampler)
 _SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
@@ -151,16 +152,17 @@ def _scan_indices(loader: Any, epochs: int) -> Scan:
 
 
 def _scan_stream(loader: Any) -> Scan:
-    samples = iter(_plain(loader, batch_size=None, collate_fn=functools.partial(_with_weight, loader.collate_fn)))
-    sums, least, most, heaviest = array("q", [0]), float("inf"), -1, None
-    for (weight,), (sample,) in bounded(samples):
-        sums.append(sums[-1] + weight)
-        least = min(least, weight)
-        if weight > most:
-            most, heaviest = weight, sample
-    seen = len(sums) - 1
-    total = seen if next(samples, None) is None else _known(length_of(loader.dataset))
-    return Scan(seen, total, (heaviest,), sums=sums) if least < most else Scan(seen, total)
+    collate = functools.partial(_with_heaviest, loader.collate_fn)
+    chunks = iter(_plain(loader, batch_size=_STREAM_CHUNK, collate_fn=collate))
+    weights, most, heaviest = list[int](), -1, None
+    for own, sample in bounded(chunks):
+        weights += own
+        if max(own) > most:
+            most, heaviest = max(own), sample
+    total = len(weights) if next(chunks, None) is None else _known(length_of(loader.dataset))
+    if len(set(weights)) < 2:
+        return Scan(len(weights), total)
+    return Scan(len(weights), total, (heaviest,), sums=array("q", itertools.accumulate(weights, initial=0)))
 
 
 def _shuffled(indices: list[Any], count: int) -> list[Any]:
@@ -198,8 +200,9 @@ def _weigh_chunk(collate: Any, samples: Any) -> list[int]:
     return [weigh_sample(collate, sample) for sample in samples]
 
 
-def _with_weight(collate: Any, sample: Any) -> tuple[list[int], tuple[Any]]:
-    return [weigh_sample(collate, sample)], (sample,)
+def _with_heaviest(collate: Any, samples: list[Any]) -> tuple[list[int], Any]:
+    weights = _weigh_chunk(collate, samples)
+    return weights, samples[weights.index(max(weights))]
 
 
 def _is_key(index: Any) -> bool:

@@ -113,7 +113,7 @@ def _outlook(fitted: list[SizeTrial]) -> _Outlook:
         return _Outlook(limit, max(careful, min(in_proportion, 2 * last.size)), limit)
     further, is_straight = _further(points, room)
     limit, at_most = last.size + further, last.size + _further(points[:2], room)[0]
-    if passing < TRUSTED_SHARE * (passing + room):
+    if len(points) < 3 or passing < TRUSTED_SHARE * (passing + room):
         return _Outlook(limit, careful, at_most)
     # Noise, or a start under a peak of another kind such as the optimizer's, can make a slope too gentle to follow.
     return _Outlook(limit, limit if is_straight else in_proportion, at_most)

@@ -29,6 +29,7 @@ class Sight:
     samples: float
     drops_last: bool
     says_size: bool
+    shards: int = 1  # workers that each drop a last batch of their own
 
 
 @attrs.frozen
@@ -78,7 +79,9 @@ def _look(loader: Any, *, counting: bool) -> Sight:
     if size is not None:
         sampler = getattr(loader.batch_sampler, "sampler", getattr(loader, "dataset", None))
         samples = length_of(loader.dataset if is_stream(loader) else sampler)
-        return Sight(size, batches, samples, bool(getattr(loader.batch_sampler, "drop_last", False)), True)
+        drops_last = bool(getattr(loader.batch_sampler, "drop_last", False))
+        shards = max(1, loader.num_workers) if drops_last and is_stream(loader) else 1
+        return Sight(size, batches, samples, drops_last, True, shards)
     weighed = (([2 * weigh(batch)], None) for batch in loader)
     counting = counting and batches == math.inf
     weights = [weight for (weight,), _ in itertools.islice(bounded(weighed), MOST_COUNTED if counting else 1)]
@@ -101,7 +104,7 @@ def _largest_size(before: Sight, after: Sight, found: Scan, size: int) -> float:
         return before.batches * size
     samples = before.samples if before.samples != math.inf or found.total is None else found.total
     per_unit = (after.batch - before.batch) / size or 1.0  # a hook may pass on a multiple of the setting
-    return samples / per_unit
+    return samples / per_unit / before.shards
 
 
 def _caps(stage: str, moving: list[tuple[float, Sight]], flags: dict[str, Any]) -> Iterator[tuple[int, str]]:

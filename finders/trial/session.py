@@ -216,5 +216,20 @@ def _as_in_training(trainer: Any) -> Iterator[None]:
     with torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
         if torch.amp.is_autocast_available(device):
             stack.enter_context(torch.autocast(device, enabled=False))
+        stack.enter_context(_outside_autocast_blocks())
         stack.enter_context(torch.autograd.set_detect_anomaly(False))  # divergence is expected here
         yield
+
+
+@contextmanager
+def _outside_autocast_blocks() -> Iterator[None]:
+    """Autocast keeps its casts of the weights until the outermost block ends, so trials would see no update."""
+    depth = torch.autocast_increment_nesting() - 1
+    for _ in range(depth + 1):
+        torch.autocast_decrement_nesting()
+    torch.clear_autocast_cache()
+    try:
+        yield
+    finally:
+        for _ in range(depth):
+            torch.autocast_increment_nesting()

@@ -21,7 +21,15 @@ REPORTERS = (
 
 
 class Nowhere(Unwalked):
-    """Takes any call, attribute, item or `with`, and does nothing with it."""
+    """Takes any call, attribute, item or `with`, and does nothing with it. As a path, it is a scratch folder."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def __fspath__(self) -> str:
+        return self._folder
+
+    __str__ = __fspath__
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -42,6 +50,7 @@ class StandInLogger(Nowhere):
     """Passes for a logger of the user's class. Its folders are one that the search removes."""
 
     def __init__(self, logger: Any, folder: str) -> None:
+        super().__init__(folder)
         self._class, self._own_names = type(logger), frozenset(getattr(logger, "__dict__", ()))
         self.name, self.version = "trial", 0
         self.log_dir = self.save_dir = self.root_dir = folder
@@ -54,7 +63,7 @@ class StandInLogger(Nowhere):
         own = vars(self)
         if not hasattr(own.get("_class"), name) and name not in ("experiment", *own.get("_own_names", ())):
             raise AttributeError(name)  # so that `hasattr` picks the same branch as in the real run
-        return Nowhere()
+        return Nowhere(self._folder)
 
 
 def silence_loggers(job: Job, folder: str) -> None:
@@ -63,7 +72,7 @@ def silence_loggers(job: Job, folder: str) -> None:
     for logger in trainer.loggers:
         stand_ins[id(logger)] = logger if type(logger) is StandInLogger else StandInLogger(logger, folder)
         if type(logger) is not StandInLogger and experiment_of(logger) is not None:
-            stand_ins[id(experiment_of(logger))] = Nowhere()
+            stand_ins[id(experiment_of(logger))] = Nowhere(folder)
     trainer.loggers[:] = [stand_ins[id(logger)] for logger in trainer.loggers]
     for owner in (job.model, job.datamodule, *trainer.callbacks):
         attributes = getattr(owner, "__dict__", {})

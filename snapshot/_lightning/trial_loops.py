@@ -116,6 +116,8 @@ def start_fit(trainer: Any, moment: Moment) -> None:
         trainer.fit_loop.epoch_progress.current.completed = trainer.fit_loop.epoch_progress.current.processed
     trainer.lightning_module.zero_grad()
     loaders.build_loaders(trainer, "train")
+    if trainer.enable_validation:  # training hooks may look at them
+        loaders.build_loaders(trainer, "val")
     _call(trainer, moment, "on_train_start")
     _call(trainer, moment, "on_train_epoch_start")
 

@@ -6,33 +6,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pytorch_lightning.utilities import CombinedLoader
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 import finders
 import snapshot
 from tests import kit
-from tests.finders.helpers import At, during_fit, unchanged, variant
+from tests.finders.batch.helpers import Rows, exact, failing_if, plain, run_out
+from tests.finders.helpers import unchanged, variant
 from tests.finders.trial.setups import Data, build
-
-
-def exact(model, *args, flags=None, **options):
-    options = {"mode": "binsearch", "margin": 0} | options
-    return finders.scale_batch_size(kit.make_trainer(**flags or {}), model, *args, **options)
-
-
-def run_out():
-    raise torch.OutOfMemoryError("CUDA out of memory.")
-
-
-def failing_if(condition, **methods):
-    def loss(self, stage, batch):
-        if condition(self, stage, len(batch[0])):
-            run_out()
-        return kit.Classifier.loss(self, stage, batch)
-
-    return variant(loss=loss, **methods)
 
 
 @settings(max_examples=25)
@@ -159,82 +141,6 @@ def test_a_placeholder_on_the_model_and_a_size_on_the_datamodule():
     flags = {f"limit_{stage}_batches": 1 for stage in ("train", "val", "test", "predict")}
     assert exact(model, datamodule=data, flags=flags, mode="power", init_val=1000, max_trials=10).suggestion() == 15
     assert (model.batch_size, data.hparams.batch_size) == ("unset", 1000)
-
-
-@pytest.mark.parametrize("rows", [3, 40])
-def test_loaders_that_are_built_in_setup(rows):
-    def setup(self, stage):
-        self.loader = DataLoader(kit.Blobs(rows), self.hparams.batch_size)
-
-    model = failing_if(
-        lambda self, stage, size: size > 2 + rows // 4, setup=setup, train_dataloader=lambda self: self.loader
-    )
-    assert exact(model, flags={"limit_val_batches": 0}).suggestion() == 2 + rows // 4
-
-
-class Rows(IterableDataset):
-    def __init__(self, count, size=None):
-        self.rows, self.size = kit.Blobs(count), size
-
-    def __iter__(self):
-        return iter(DataLoader(self.rows, self.size))
-
-
-def plain(count, size=2, **options):
-    return DataLoader(kit.Blobs(count), batch_size=size, **options)
-
-
-LOADERS = {
-    "stream": (lambda size: DataLoader(Rows(30), size), 30),
-    "batches by itself": (lambda size: DataLoader(Rows(30, size), None), 30),
-    "generator": (lambda size: iter(plain(30, size)), 30),
-    "drop_last": (lambda size: plain(30, size, drop_last=True), 30),
-    "a multiple": (lambda size: plain(30, 2 * size), 15),
-    "clipped": (lambda size: plain(2, min(size, 2)), 2),
-    "dict": (lambda size: {"a": plain(30, size), "b": plain(10, size)}, 30),
-    "combined": (lambda size: CombinedLoader({"a": plain(30, size), "b": plain(9, 3)}, "min_size"), 30),
-}
-
-
-@pytest.mark.parametrize("name", LOADERS)
-def test_no_answer_is_longer_than_the_data(name):
-    make, length = LOADERS[name]
-    model = variant(
-        train_dataloader=lambda self: make(self.hparams.batch_size),
-        on_before_batch_transfer=lambda self, batch, _: batch["a"] if isinstance(batch, dict) else batch,
-    )
-    assert exact(model).suggestion() == length
-
-
-@pytest.mark.parametrize("flags", [{"val_check_interval": 4}, {"limit_train_batches": 0.25}], ids=str)
-def test_no_answer_leaves_too_few_batches_for_the_trainers_flags(flags):
-    model = kit.seeded()
-    model.hparams.batch_size = exact(model, flags=flags).suggestion()
-    assert model.hparams.batch_size == 13
-    kit.make_trainer(**flags).fit(model)
-
-
-@pytest.mark.parametrize("method", ["validate", "test", "predict"])
-def test_several_passed_loaders_are_sized_and_left_as_they_are(method):
-    loaders = [plain(5), plain(50)]
-    model = kit.seeded(limit=21)
-    del model.hparams["batch_size"]
-    assert exact(model, dataloaders=loaders, method=method).suggestion() == 21
-    assert [len(loader) for loader in loaders] == [3, 25]
-    assert not kit.steps("train", trial=True)
-
-
-def test_the_method_is_the_one_that_is_running():
-    at = At("on_test_start", finders.scale_batch_size)
-    kit.make_trainer(at).test(kit.seeded(limit=9), verbose=False)
-    assert (at.results[0].method, at.results[0].suggestion()) == ("test", 8)
-
-
-def test_in_a_fit_the_runs_own_loaders_are_used():
-    at = At("on_train_batch_end", finders.scale_batch_size, 2)
-    kit.make_trainer(at).fit(kit.seeded(), plain(12))
-    assert at.results[0].suggestion() == 12
-    assert during_fit(finders.scale_batch_size).suggestion() == 40
 
 
 @pytest.mark.parametrize(("target", "answer"), [(96, (12, 8)), (10, (10, 1)), (17, (1, 17))])

@@ -32,7 +32,7 @@ class Hungry(pl.LightningModule):
         return (batch[:, None] * self.weight).tanh().mean()
 
     def predict_step(self, batch, index):
-        return (batch[:, None] * self.weight).tanh()[:, :1024].clone()
+        return (batch[:, None] * self.weight).tanh()[:, :4096].clone()
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters())
@@ -41,7 +41,7 @@ class Hungry(pl.LightningModule):
         return DataLoader(torch.ones(500), batch_size=self.batch_size)
 
     def predict_dataloader(self):
-        return DataLoader(torch.ones(4000), batch_size=self.batch_size)
+        return DataLoader(torch.ones(1000), batch_size=self.batch_size)
 
 
 def in_child(function, room=None):

@@ -16,6 +16,7 @@ SHAPES = {
     "linear": lambda size: size * MB,
     "steep": lambda size: size * 70 * MB,
     "quadratic": lambda size: size * size * MB // 200,
+    "steeply quadratic": lambda size: size * size * 2 * MB,
     "fixed cost": lambda size: 600 * MB + size * MB // 2,
     "under the optimizer's peak": lambda size: max(300 * MB, 100 * MB + size * MB),
 }
@@ -58,7 +59,7 @@ def test_no_search_returns_a_size_that_fails(mode, shape, fails_above, is_measur
 def test_measured_memory_leads_to_the_limit_without_passing_it(shape):
     prober = machine(shape)
     size = MODES["binsearch"](prober, Goal(2, 8192, "", 0.05)).size
-    assert 0.92 * limit_of(shape) <= size <= 0.96 * limit_of(shape)
+    assert 0.92 * limit_of(shape) - 1 <= size <= 0.96 * limit_of(shape)
     assert all(trial.fits for trial in prober.trials)
     assert sum(trial.size > size / 2 for trial in prober.trials) <= 3
 

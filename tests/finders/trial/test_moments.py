@@ -4,6 +4,7 @@ import inspect
 
 import pytest
 import pytorch_lightning as pl
+import torch
 from pytorch_lightning.core import hooks
 
 import finders
@@ -49,7 +50,10 @@ def cases(names):
 def both(trainer, model):
     """Refusals are returned, and their number tells which searches were refused."""
     refusals = []
-    for search in (find_size, lambda *job: find_rate(*job, num_training=4, rule=lambda rates, losses: 0.02)):
+    for search in (
+        lambda *job: find_size(*job, max_val=2),
+        lambda *job: find_rate(*job, num_training=2, rule=lambda rates, losses: 0.02),
+    ):
         try:
             assert search(trainer, model).tried
         except snapshot.UsageError as error:
@@ -173,3 +177,27 @@ def test_another_model_than_the_running_one_is_refused():
     at = At("on_train_start", lambda trainer, _: find_rate(trainer, kit.Classifier()))
     with pytest.raises(snapshot.UsageError, match="another model"):
         kit.make_trainer(at).fit(kit.seeded())
+
+
+def test_training_hooks_find_the_validation_loader():
+    class Looks(kit.Classifier):
+        def on_train_batch_end(self, *_):
+            next(iter(self.trainer.val_dataloaders))
+
+    assert both(kit.make_trainer(), kit.seeded(Looks)) == []
+
+
+def test_steps_under_autocast_see_their_updates():
+    class Casts(kit.Classifier):
+        def forward(self, x):
+            with torch.autocast("cpu"):
+                return self.head[1](x.repeat(1, 2)[:, :8]).float()
+
+    model, x = kit.seeded(Casts, batch_size=40), torch.ones(1, kit.FEATURES)
+    with torch.autocast("cpu"):
+        before = model(x)
+        result = finders.lr_find(kit.make_trainer(), model, num_training=20)
+        assert torch.is_autocast_enabled("cpu")
+        assert torch.equal(model(x), before)
+    assert result.confident
+    assert min(trial.score for trial in result.trials) < result.sweep.raw[0] / 2

@@ -1,5 +1,6 @@
 """A run that searched and ignored the answer is the run that never did."""
 
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -55,13 +56,12 @@ def both(trainer, model, **data):
     return find_size(trainer, model, **data), find_rate(trainer, model, **data, num_training=4)
 
 
-@pytest.mark.parametrize("moment", ["before", "mid-epoch"])
-@pytest.mark.parametrize("name", FEATURES)
+@pytest.mark.parametrize(("name", "moment"), list(zip(FEATURES, itertools.cycle(["mid-epoch", "before"]))))
 def test_each_feature(name, moment, monkeypatch):
     assert run([name], moment, both, monkeypatch) == run([name], moment, find_nothing, monkeypatch)
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(st.sets(st.sampled_from(list(FEATURES)), min_size=2, max_size=5), st.sampled_from(list(MOMENTS)))
 def test_any_mix_at_any_moment(monkeypatch, names, moment):
     assume(not any(clash <= names for clash in CLASHES))

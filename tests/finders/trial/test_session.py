@@ -91,8 +91,11 @@ def test_fifty_searches_leave_nothing_behind(temporary):
 
     def usage(searches):
         for number in range(searches):
-            model.workers = number % 25 == 1 or number == 8
-            (find_size if number % 2 else find_rate)(trainer, model, **({} if number % 2 else {"num_training": 2}))
+            model.workers = number == 2
+            if number % 2:
+                find_size(trainer, model)
+            else:
+                find_rate(trainer, model, num_training=2, rule=lambda rates, losses: 0.02)
             kit.JOURNAL.clear()
         held = (process.num_fds(), len(multiprocessing.active_children()), fsspec.filesystem("memory").find("/"))
         return held, process.memory_info().rss
