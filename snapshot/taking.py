@@ -124,11 +124,10 @@ def _write_scratch(snapshot: Snapshot, sources: list[Source], trainer: Any) -> N
     """Store the payload alone. The manifest is of use only to another process, and costs more than the copy."""
     contents = contents_of(snapshot)
     folder = contents.folder
-    file = folder.file(f"payload-{contents.id}-0.bin")
     if folder.is_memory:
-        write_to_memory(file, sources)
-        weakref.finalize(contents, _forget, file)
+        _keep_in_memory(contents, folder, contents.id, sources)
         return
+    file = folder.file(f"payload-{contents.id}-0.bin")
     try:
         with folder.errors("write"), write_progress(trainer, sum(blob.size for blob, _ in sources)) as advance:
             contents.own_folder = folder.prepare()
@@ -139,9 +138,16 @@ def _write_scratch(snapshot: Snapshot, sources: list[Source], trainer: Any) -> N
         raise
 
 
-def _forget(file: File) -> None:
-    with suppress(FileNotFoundError):
-        file.fs.rm_file(file.path)
+def _keep_in_memory(owner: Any, folder: Folder, name: str, sources: list[Source]) -> None:
+    """The files last as long as their owner."""
+    files = write_to_memory(lambda number: folder.file(f"payload-{name}-{number}.bin"), sources)
+    weakref.finalize(owner, _forget, files)
+
+
+def _forget(files: list[File]) -> None:
+    for file in files:
+        with suppress(FileNotFoundError):
+            file.fs.rm_file(file.path)
 
 
 class Stash:
@@ -150,10 +156,8 @@ class Stash:
     def __init__(self, roots: Mapping[str, Any], *, stop_at: tuple[type, ...], weights: bool) -> None:
         walk = Walk(roots, stop_at=stop_at, weights=weights)
         self.log = walk.log
-        file = Folder.at("memory://snaptune").file(f"payload-{fresh_id()}.bin")
         with plain_torch():
-            write_to_memory(file, walk.sources)
-        weakref.finalize(self, _forget, file)
+            _keep_in_memory(self, Folder.at("memory://snaptune"), fresh_id(), walk.sources)
 
     def put_back(self) -> None:
         with reading() as reader:

@@ -1,5 +1,6 @@
 """Payload files: the raw bytes of tensors and arrays, end to end."""
 
+import ctypes
 import hashlib
 import io
 import os
@@ -17,6 +18,10 @@ from snapshot.storage.manifest import damaged
 
 CHUNK = 8 << 20  # the most that is in transit at a time
 PARALLEL_COPY = 1 << 20  # from here on, torch's threads repay the cost of calling them
+# BytesIO adopts such an object, so the copy is the only pass over the memory.
+_unfilled_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
 
 
 @attrs.define(eq=False)
@@ -49,18 +54,31 @@ class Blob:
 Source = tuple[Blob, Callable[[], tuple[memoryview, Any]]]
 
 
-def write_to_memory(file: File, sources: Sequence[Source]) -> None:
-    file.size = sum(blob.size for blob, _ in sources)
-    # bytes(n) is not touched until it is written to, and BytesIO adopts it: one pass over the memory in all.
-    stored = MemoryFile(file.fs, file.path, bytes(file.size))
-    offset = 0
-    with stored.getbuffer() as buffer:
-        for blob, lend in sources:
-            view, _owner = lend()
-            _copy(buffer[offset : offset + blob.size], view)
-            blob.file, blob.offset = file, offset
-            offset += blob.size
-    stored.commit()
+def write_to_memory(file_for: Callable[[int], File], sources: Sequence[Source]) -> list[File]:
+    """Store the sources in numbered files of moderate size, and return those.
+
+    The allocator can serve such sizes from memory that training has freed. One large block would always be fresh
+    from the system, and its page faults cost more than the copy.
+    """
+    groups: list[list[Source]] = []
+    files: list[File] = []
+    for source in sources:
+        blob = source[0]
+        if not files or files[-1].size + blob.size > CHUNK:
+            files.append(file_for(len(files)))
+            groups.append([])
+        blob.file, blob.offset = files[-1], files[-1].size
+        files[-1].size += blob.size
+        groups[-1].append(source)
+    stored = [MemoryFile(file.fs, file.path, _unfilled_bytes(None, file.size)) for file in files]
+    for stream, group in zip(stored, groups, strict=True):
+        with stream.getbuffer() as buffer:
+            for blob, lend in group:
+                view, _owner = lend()
+                _copy(buffer[blob.offset : blob.offset + blob.size], view)
+    for stream in stored:
+        stream.commit()
+    return files
 
 
 def write_to_file(
