@@ -2,14 +2,25 @@
 
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
+
+import attrs
 
 from snapshot import Error, UsageError
 
 
 class SearchError(Error, RuntimeError):
     """The trials ran, and show that there is no answer. All state is back."""
+
+
+def checked(check: Callable[..., Any], name: str, default: Any, *rules: Any) -> Any:
+    """A field of a record of arguments, which goes through `check(name, value, *rules)`. It may stay at None."""
+
+    def convert(value: Any) -> Any:
+        return None if value is None and default is None else check(name, value, *rules)
+
+    return attrs.field(default=default, converter=convert)
 
 
 def whole(name: str, value: Any, least: int) -> int:

@@ -8,7 +8,7 @@ import attrs
 from finders.attribute import Attribute
 from finders.batch.loaders import batch_size_of, resized_sources
 from finders.batch.modes import MODES
-from finders.errors import one_of, whole
+from finders.errors import checked, one_of, whole
 from finders.memory import parse_limit
 from finders.request import Request, check_moment
 from snapshot import UsageError
@@ -21,26 +21,19 @@ def _margin(value: Any) -> float:
     return float(value)
 
 
-def _whole(name: str, least: int, default: int | None) -> Any:
-    def convert(value: Any) -> int | None:
-        return None if value is None and default is None else whole(name, value, least)
-
-    return attrs.field(default=default, converter=convert)
-
-
 @attrs.frozen(kw_only=True)
 class SizeOptions:
     """The arguments of a search, checked."""
 
-    mode: str = attrs.field(default="power", converter=lambda value: one_of("mode", value, MODES))
-    steps_per_trial: int = _whole("steps_per_trial", 1, 3)
-    init_val: int = _whole("init_val", 1, 2)
-    max_trials: int = _whole("max_trials", 0, 25)
+    mode: str = checked(one_of, "mode", "power", MODES)
+    steps_per_trial: int = checked(whole, "steps_per_trial", 3, 1)
+    init_val: int = checked(whole, "init_val", 2, 1)
+    max_trials: int = checked(whole, "max_trials", 25, 0)
     batch_arg_name: str = "batch_size"
     margin: float = attrs.field(default=0.05, converter=_margin)
-    max_val: int = _whole("max_val", 1, 8192)
+    max_val: int = checked(whole, "max_val", 8192, 1)
     memory_limit: int | float | None = attrs.field(default=None, converter=parse_limit)
-    effective_batch_size: int | None = _whole("effective_batch_size", 1, None)
+    effective_batch_size: int | None = checked(whole, "effective_batch_size", None, 1)
     val_batch_arg_name: str | None = None
     ckpt_path: Any = None
     snapshot_url: Any = None

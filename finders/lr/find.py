@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from finders.attribute import Attribute
-from finders.errors import SearchError, one_of, positive, whole
+from finders.errors import SearchError, checked, one_of, positive, whole
 from finders.lr.evidence import NoAnswer, Plan
 from finders.lr.groups import reference_rate
 from finders.lr.result import LearningRateResult, Rule, rate_by_rule
@@ -34,18 +34,14 @@ def _rule(rule: Any) -> Any:
 class RateOptions:
     """The arguments of a search, checked."""
 
-    min_lr: float | None = attrs.field(default=None, converter=lambda value: positive("min_lr", value))
-    max_lr: float | None = attrs.field(default=None, converter=lambda value: positive("max_lr", value))
-    num_training: int = attrs.field(default=100, converter=lambda value: whole("num_training", value, 1))
-    mode: str = attrs.field(default="exponential", converter=lambda value: one_of("mode", value, MODES))
-    early_stop_threshold: float | None = attrs.field(
-        default=4.0, converter=lambda value: positive("early_stop_threshold", value)
-    )
+    min_lr: float | None = checked(positive, "min_lr", None)
+    max_lr: float | None = checked(positive, "max_lr", None)
+    num_training: int = checked(whole, "num_training", 100, 1)
+    mode: str = checked(one_of, "mode", "exponential", MODES)
+    early_stop_threshold: float | None = checked(positive, "early_stop_threshold", 4.0)
     attr_name: str = ""
     rule: str | Rule = attrs.field(default="trials", converter=_rule)
-    optimizer: int | None = attrs.field(
-        default=None, converter=lambda value: None if value is None else whole("optimizer", value, 0)
-    )
+    optimizer: int | None = checked(whole, "optimizer", None, 0)
     monitor: str | None = None
     ckpt_path: Any = None
     snapshot_url: Any = None

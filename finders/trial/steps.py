@@ -101,7 +101,7 @@ class Trial:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        trial_loops.stop_workers(self.trainer)
+        trial_loops.let_go(self.trainer)
         self._held, self._returned = [], None
 
     def _take_loss(self) -> float | None:

@@ -168,7 +168,9 @@ def evaluate(trainer: Any, stage: str, moment: Moment, batches: int | None, keep
     loop.run()
 
 
-def stop_workers(trainer: Any) -> None:
+def let_go(trainer: Any) -> None:
+    """Stop the workers and drop the results. A loop and its fetcher form a cycle, which would keep both."""
+    trainer.predict_loop._predictions = []
     for stage in loaders.STAGES:
         if (fetcher := loaders.loop_of(trainer, stage)._data_fetcher) is not None:
             fetcher.teardown()
