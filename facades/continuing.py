@@ -48,7 +48,7 @@ def continue_last_fit(job: Job, source: Any) -> None:
     """`source` is where the new fit will get its training data from."""
     trainer = job.trainer
     stop = vars(trainer).get(_STOP, _Stop())
-    values = _capture(job, "on_train_end", tuple(kind.name for kind in KINDS))
+    values = _capture(job, "teardown", tuple(kind.name for kind in KINDS))
     values["data"]["place"], values["trainer"]["should_stop"] = None, False
     earlier = stop.values["data"] if stop.step == trainer.global_step else values["data"]
     if not _has_same_data(job, source, earlier["train_loaders"]):

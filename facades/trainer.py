@@ -10,7 +10,7 @@ from snapshot import UsageError
 from snapshot._lightning import flags, replay
 from snapshot._lightning.names import is_a
 from snapshot.job import check_namespace, job_of
-from snapshot.settings import FIXED, SETTINGS, Setting, checked
+from snapshot.settings import AS_CALLBACKS, FIXED, SETTINGS, Setting, checked
 
 FLAGS = ("auto_scale_batch_size", "auto_lr_find")
 
@@ -69,7 +69,7 @@ class TrainerBase:
         return TrainersOwnTuner(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in FIXED and self._is_built:
+        if name in (*FIXED, *AS_CALLBACKS) and self._is_built:
             checked(self, {name: value})
         super().__setattr__(name, value)
 

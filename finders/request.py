@@ -81,7 +81,9 @@ def request_for(
             f"There is no data for method={method!r}: {type(sources[stages[0]]).__name__} has no `{hook}`. "
             "Add it, or pass loaders or a datamodule."
         )
-    return Request(attrs.evolve(job, loaders=passed), model or job.model, method, sources, datamodule, live)
+    return Request(
+        attrs.evolve(job, loaders=passed), job.model if model is None else model, method, sources, datamodule, live
+    )
 
 
 def check_moment(request: Request, finder: str) -> None:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from snapshot._lightning import replay, strategies
+from snapshot._lightning.moments import moment_of
 from snapshot.archive import read_archive
 from snapshot.errors import UsageError
 from snapshot.job import Job, job_of
@@ -57,6 +58,8 @@ def capture(
         )
     if folder is not None and trainer.world_size > 1 and not strategies.is_connected(trainer):
         _connect(job)
+    if folder is not None and not moment_of(trainer).in_training_step:
+        strategies.settle_buckets(trainer)
     snapshot = take(job, folder)
     warn_of_one_shots(live_of(snapshot).log)
     return snapshot

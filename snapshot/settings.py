@@ -18,8 +18,9 @@ Check = Callable[[Any, str, Any], Any]
 
 FIXED = (
     *("accelerator", "devices", "num_devices", "num_nodes", "strategy", "precision", "plugins", "sync_batchnorm"),
-    *("use_distributed_sampler", "deterministic", "benchmark"),
+    *("use_distributed_sampler", "deterministic", "benchmark", "inference_mode", "detect_anomaly"),
 )
+AS_CALLBACKS = ("enable_checkpointing", "enable_progress_bar", "enable_model_summary")
 
 
 def _whole(least: int, *, optional: bool = False) -> Check:
@@ -42,6 +43,12 @@ def _limit(trainer: Any, name: str, value: Any) -> Any:
 def _interval(trainer: Any, name: str, value: Any) -> Any:
     timed = isinstance(value, str | dict | datetime.timedelta)
     return flags.time_interval(trainer, value) if timed else _limit(trainer, name, value)
+
+
+def _time_limit(trainer: Any, name: str, value: Any) -> Any:
+    if value is not None and not isinstance(value, str | dict | datetime.timedelta):
+        raise ValueError("it must be 'DD:HH:MM:SS', a timedelta, a dict of a timedelta's arguments, or None")
+    return flags.duration_of(module_for(trainer, "callbacks").Timer(value))
 
 
 def _sanity_steps(trainer: Any, name: str, value: Any) -> Any:
@@ -87,16 +94,16 @@ class Setting:
     stage: str | None = None  # whose batches must be counted again, if a fit is under way
 
     def read(self, trainer: Any) -> Any:
-        if self.name == "val_check_interval":
-            return flags.read_validation_interval(trainer)
+        if self.name in flags.DERIVED:
+            return flags.DERIVED[self.name][0](trainer)
         home, key = flags.home_of(trainer, self.name)
         return home.get(key)
 
     def write(self, trainer: Any, value: Any) -> None:
         """Store a value that has been checked. A list is changed in place."""
         home, key = flags.home_of(trainer, self.name)
-        if self.name == "val_check_interval":
-            flags.write_validation_interval(trainer, value)
+        if self.name in flags.DERIVED:
+            flags.DERIVED[self.name][1](trainer, value)
         elif self.is_list and key in home:
             home[key][:] = value
         else:
@@ -112,6 +119,7 @@ SETTINGS = {
         Setting("min_epochs", _whole(0, optional=True)),
         Setting("max_steps", _whole(-1)),
         Setting("min_steps", _whole(0, optional=True)),
+        Setting("max_time", _time_limit),
         Setting("limit_train_batches", _limit, stage="train"),
         Setting("limit_val_batches", _limit, stage="val"),
         Setting("limit_test_batches", _limit),
@@ -140,6 +148,8 @@ def checked(trainer: Any, settings: dict[str, Any]) -> dict[str, Any]:
                 f"`{name}` cannot change on a Trainer that exists, to {value!r} or anything else. Make a new Trainer "
                 "with it, and bring the run along with `snapshot.restore` or `fit(ckpt_path=...)`."
             )
+        if name in AS_CALLBACKS:
+            raise UsageError(f"{name}={value!r} is only for the constructor. Add or remove that one of `callbacks`.")
         if name not in SETTINGS:
             close = difflib.get_close_matches(name, SETTINGS, n=1)
             hint = f"Did you mean `{close[0]}`?" if close else f"These can: {', '.join(SETTINGS)}."
@@ -177,7 +187,10 @@ def override(trainer: Any, **settings: Any) -> Iterator[None]:
     check_trainer(trainer)
     values = checked(trainer, settings)
     # `fit` settles the epoch limits from all four limits, and the result must not outlive the block.
-    also = ("max_epochs", "min_epochs") if any(name.startswith(("max_", "min_")) for name in values) else ()
+    also: tuple[str, ...] = (
+        ("max_epochs", "min_epochs") if any(name.startswith(("max_", "min_")) for name in values) else ()
+    )
+    also += ("callbacks",) if "max_time" in values else ()  # it may add a Timer
     with ExitStack() as stack:
         for name in dict.fromkeys((*also, *values)):
             setting = SETTINGS[name]

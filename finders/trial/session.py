@@ -5,16 +5,16 @@ import copy
 import logging
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
-import torch
 from torch.utils.data import DataLoader
 
 from finders.errors import SearchError
 from finders.host import free_host_memory
 from finders.memory import in_units
 from finders.request import Request
+from finders.trial.conditions import as_in_training, compiler_left_alone, seed_generators
 from finders.trial.lockstep import Lockstep, PeerFailed, share_weights
 from finders.trial.marker import searching
 from finders.trial.silence import quiet_lightning, silence_callbacks, silence_loggers
@@ -70,7 +70,8 @@ class Session:
             stack.callback(warn_of_changed_data, self.before)
             stack.enter_context(searching(self._finder))
             stack.enter_context(quiet_lightning(self.trainer))
-            stack.enter_context(_as_in_training(self.trainer))
+            stack.enter_context(as_in_training(self.trainer))
+            stack.enter_context(compiler_left_alone())
             stack.callback(undo, self.before)
             self._start = self.before
             self.set_up()
@@ -117,6 +118,7 @@ class Session:
             undo(self._start)
         else:
             self.set_up(before_setup)
+        seed_generators(trainer)
 
         def process(loader: Any) -> Any:
             if isinstance(loader, DataLoader):
@@ -179,7 +181,7 @@ class Session:
         if self._place is not None:
             with self._place.errors("write"):
                 if not self._place.fs.exists(self._place.path):
-                    self._stack.callback(_remove_if_empty, self._place)
+                    self._stack.callback(self._place.remove, fresh_id(), with_folder=True)
             return self._place.below(f"search-{fresh_id()}")
         free = free_host_memory()
         too_large = free is not None and size * ROOM_TO_TRAIN > free
@@ -199,37 +201,6 @@ class Session:
         return Folder.at(self._scratch).below(fresh_id())
 
 
-def _remove_if_empty(folder: Folder) -> None:
-    with suppress(OSError):  # it could not be made, and the error that says so must not be hidden
-        folder.remove(fresh_id(), with_folder=True)
-
-
 def peer_error(messages: list[str | None]) -> SearchError:
     rank, message = next((rank, message) for rank, message in enumerate(messages) if message)
     return SearchError(f"The search failed on rank {rank}, with {message}")
-
-
-@contextmanager
-def _as_in_training(trainer: Any) -> Iterator[None]:
-    """Leave the inference mode and the autocast of an evaluation hook."""
-    device = trainer.strategy.root_device.type
-    with torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
-        if torch.amp.is_autocast_available(device):
-            stack.enter_context(torch.autocast(device, enabled=False))
-        stack.enter_context(_outside_autocast_blocks())
-        stack.enter_context(torch.autograd.set_detect_anomaly(False))  # divergence is expected here
-        yield
-
-
-@contextmanager
-def _outside_autocast_blocks() -> Iterator[None]:
-    """Autocast keeps its casts of the weights until the outermost block ends, so trials would see no update."""
-    depth = torch.autocast_increment_nesting() - 1
-    for _ in range(depth + 1):
-        torch.autocast_decrement_nesting()
-    torch.clear_autocast_cache()
-    try:
-        yield
-    finally:
-        for _ in range(depth):
-            torch.autocast_increment_nesting()

@@ -34,9 +34,10 @@ ON_TRAINER = {
     "_checkpoint_connector": "_ckpt_path _loaded_checkpoint _select_ckpt_path _user_managed restore_callbacks "
     "restore_datamodule restore_model restore_training_state resume_end resume_start",
     "_data_connector": "attach_data prepare_data",
-    "_logger_connector": "_callback_metrics _current_fx _first_loop_iter _logged_metrics _progress_bar_metrics",
+    "_logger_connector": "_callback_metrics _current_fx _first_loop_iter _logged_metrics _progress_bar_metrics "
+    "log_metrics",
     "fit_loop": "_combined_loader _data_fetcher _data_source _last_train_dl_reload_epoch advance epoch_progress "
-    "max_batches on_advance_end on_run_start run setup_data",
+    "max_batches on_advance_end on_advance_start on_run_end on_run_start run setup_data",
     "fit_loop.epoch_loop": "_batches_that_stepped _num_ready_batches_reached _results _should_accumulate "
     "_should_check_val_fx advance batch_progress manual_optimization update_lr_schedulers",
     "fit_loop.epoch_loop.automatic_optimization": "_make_closure _skip_backward _training_step optim_progress",
@@ -48,7 +49,8 @@ ON_TRAINER = {
 }
 # On objects that a Trainer does not have yet. `instance_of` makes one of each.
 ON_INSTANCES = {
-    "callbacks.Timer": "_end_time _start_time",
+    "callbacks.Timer": "_duration _end_time _start_time",
+    "callbacks.ModelCheckpoint": "_last_time_checked",
     "core.LightningModule": "_apply_batch_transfer_handler _current_fx_name _device _log_hyperparams "
     "_on_before_batch_transfer",
     "loops.fetchers._DataLoaderIterDataFetcher": "_batch _batch_idx done fetched length",
@@ -62,7 +64,7 @@ ON_INSTANCES = {
 NOT_REQUIRED = (
     "_batch_sampler _closure _get_ddp_logging_data _getframe _has_rebuilt_buckets _last_val_time _module_parameters "
     "_module_state_mapping _num_yielded _parse_time_interval_seconds _rebuild_buckets _remove_autograd_hooks "
-    "_sampler_iter"
+    "_get_zeros_like_grad_buckets _sampler_iter"
 )
 
 _passed: set[str | None] = set()

@@ -4,7 +4,7 @@ import datetime
 import time
 from typing import Any
 
-from snapshot._lightning.names import module_for
+from snapshot._lightning.names import is_a, module_for
 
 
 def home_of(trainer: Any, name: str) -> tuple[dict[str, Any], str]:
@@ -45,6 +45,33 @@ def write_validation_interval(trainer: Any, value: Any) -> None:
         vars(trainer)["val_check_interval"] = value
     if timed or "_val_check_time_interval" in vars(trainer):
         vars(trainer)["_val_check_time_interval"] = value.total_seconds() if timed else None
+
+
+def duration_of(timer: Any) -> datetime.timedelta | None:
+    return None if timer is None or timer._duration is None else datetime.timedelta(seconds=timer._duration)
+
+
+def read_time_limit(trainer: Any) -> datetime.timedelta | None:
+    return duration_of(next((callback for callback in trainer.callbacks if is_a(callback, "Timer")), None))
+
+
+def write_time_limit(trainer: Any, limit: datetime.timedelta | None) -> None:
+    """`max_time` is a Timer. One that is there keeps the time that has passed."""
+    timer = next((callback for callback in trainer.callbacks if is_a(callback, "Timer")), None)
+    if timer is not None:
+        timer._duration = None if limit is None else limit.total_seconds()
+    elif limit is not None:
+        timer = module_for(trainer, "callbacks").Timer(limit)
+        if trainer.state.status == "running":
+            timer.on_train_start(trainer, trainer.lightning_module)
+        trainer.callbacks[:] = ordered_callbacks(trainer, [*trainer.callbacks, timer])
+
+
+# Settings that the Trainer does not keep as they were given: how to read and to write each.
+DERIVED: dict[str, tuple[Any, Any]] = {
+    "val_check_interval": (read_validation_interval, write_validation_interval),
+    "max_time": (read_time_limit, write_time_limit),
+}
 
 
 def environment_defaults(trainer_class: Any, like: Any) -> dict[str, Any]:

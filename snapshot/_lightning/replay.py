@@ -126,8 +126,9 @@ class Replay:
 
     def _finish(self) -> None:
         trainer, to = self._trainer, self._to
+        was_skipped = is_replaying(trainer)  # a loop that had more to do has called its own end hooks
         self._wake()
-        if to.hook == "on_train_end":
+        if was_skipped and to.hook == "on_train_end":
             with ExitStack() as stack:
                 for owner in call_order(trainer, to.hook):
                     if to.has_had(owner) or is_a(owner, "ProgressBar"):

@@ -2,7 +2,7 @@
 
 import pickle
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -128,16 +128,32 @@ def rewrap(trainer: Any) -> None:
         buffer.data.copy_(own)
 
 
+def settle_buckets(trainer: Any) -> None:
+    """Have DDP regroup now, if it would before its next step, so that `read_buckets` sees it. All ranks must call."""
+    if (wrapper := wrapper_of(trainer)) is not None and wrapper.reducer._rebuild_buckets():
+        wrapper._has_rebuilt_buckets = True
+
+
 def read_buckets(trainer: Any) -> dict[str, Any] | None:
     """DDP regroups the gradients after its first step. With three ranks or more, that decides the order of sums."""
     if (wrapper := wrapper_of(trainer)) is None:
         return None
-    data = wrapper._get_ddp_logging_data()
-    order = data.get("rebuilt_per_bucket_param_indices", "") if wrapper._has_rebuilt_buckets else ""
-    return {
-        "order": [int(index) for index in order.replace(",", " ").split()],
-        "sync": wrapper.require_forward_param_sync,
-    }
+    return {"order": _gradient_order(wrapper), "sync": wrapper.require_forward_param_sync}
+
+
+def _gradient_order(wrapper: Any) -> list[int]:
+    if not wrapper._has_rebuilt_buckets:
+        return []
+    if logged := wrapper._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices"):
+        return [int(index) for index in logged.replace(",", " ").split()]
+    # The log lags by a step. This way takes a passing copy of the buckets.
+    numbers = {id(parameter): number for number, parameter in enumerate(_reduced_parameters(wrapper))}
+    buckets = wrapper.reducer._get_zeros_like_grad_buckets()
+    return [numbers.get(id(parameter), -1) for bucket in buckets for parameter in bucket.parameters()]
+
+
+def _reduced_parameters(wrapper: Any) -> list[Any]:
+    return [parameter for parameter in wrapper._module_parameters if parameter.requires_grad]
 
 
 def write_buckets(trainer: Any, buckets: dict[str, Any] | None) -> None:
@@ -145,7 +161,7 @@ def write_buckets(trainer: Any, buckets: dict[str, Any] | None) -> None:
     if buckets is None or (wrapper := wrapper_of(trainer)) is None:
         return
     wrapper.require_forward_param_sync = buckets["sync"]
-    parameters = [parameter for parameter in wrapper._module_parameters if parameter.requires_grad]
+    parameters = _reduced_parameters(wrapper)
     if wrapper._has_rebuilt_buckets or sorted(buckets["order"]) != list(range(len(parameters))):
         return
     gradients = [parameter.grad for parameter in parameters]

@@ -125,7 +125,7 @@ class Folder:
         """The id of the snapshot that is here now, read from the head of its manifest."""
         try:
             head = self.fs.cat_file(self._join(MANIFEST), start=0, end=200)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return None
         found = re.search(rb'"id": ?"([0-9a-f]{32})"', head)
         return found[1].decode() if found else None
@@ -153,7 +153,7 @@ class Folder:
         self.fs.invalidate_cache(self.path)
         try:
             return [path.rstrip("/").rpartition("/")[2] for path in self.fs.ls(self.path, detail=False)]
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return []
 
     def _join(self, name: str) -> str:

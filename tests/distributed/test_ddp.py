@@ -164,24 +164,28 @@ def test_finetuning_keeps_unfrozen_parameters_in_step():
 
 class Saver(pl.Callback):
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        if (trainer.current_epoch, batch_idx) == (1, 2):
-            snapshot.capture(trainer, url="saved")
+        if (trainer.current_epoch, batch_idx) in ((0, 1), (1, 2)):  # after the first step, and in mid-accumulation
+            snapshot.capture(trainer, url=f"epoch-{trainer.current_epoch}")
 
 
 @pytest.mark.parametrize("count", [2, 3])
 def test_exact_resume(count):
-    def run(resumes):
-        model = seeded(Synchronised, seed=rank() + 10 * resumes)
-        trainer = ddp_trainer(*[] if resumes else [Saver()], accumulate_grad_batches=2)
-        if resumes:
-            snapshot.restore("saved", trainer, model)
+    def run(url, *callbacks):
+        model = seeded(Synchronised, seed=rank() + 10 * bool(url))
+        trainer = ddp_trainer(*callbacks, accumulate_grad_batches=2)
+        if url:
+            snapshot.restore(url, trainer, model)
         trainer.fit(model)
         return outcome(trainer, model)
 
-    for unbroken, resumed in zip(on_ranks(count, run, False), on_ranks(count, run, True), strict=True):
-        assert resumed == unbroken | {"steps": unbroken["steps"][-len(resumed["steps"]) :]}
+    def runs():
+        return run(None), run(None, Saver()), run("epoch-0"), run("epoch-1")
+
+    for unbroken, *others in on_ranks(count, runs):
+        for other in others:
+            assert other == unbroken | {"steps": unbroken["steps"][-len(other["steps"]) :]}
     with pytest.raises(snapshot.UsageError, match=f"world size {count}, and this Trainer has 1"):
-        snapshot.restore("saved", make_trainer(), Synchronised())
+        snapshot.restore("epoch-1", make_trainer(), Synchronised())
 
 
 def test_replicated_tensors_are_stored_once_and_only_a_whole_snapshot_counts():

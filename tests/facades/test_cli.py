@@ -162,7 +162,10 @@ WINDOWS = CONFIG.replace("\n", "\r\n")
 def test_configs_saved_by_windows_editors(data):
     pathlib.Path("config.yaml").write_bytes(data)
     run("tune", "--config=config.yaml", "--scale_batch_size_kwargs={}")
-    assert (tuned()["seed_everything"], tuned()["model"]) == (3, {"lr": 1e-7, "limit": 20, "title": "Größe", "batch_size": 16})
+    assert (tuned()["seed_everything"], tuned()["model"]) == (
+        3,
+        {"lr": 1e-7, "limit": 20, "title": "Größe", "batch_size": 16},
+    )
 
 
 def test_a_config_past_the_limits_is_refused(capsys):

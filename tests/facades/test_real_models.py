@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import facades
+import finders
 from tests.facades.test_doors import assert_as_by_hand, through_callbacks, through_tuner
 from tests.kit import QUIET, Blobs, Classifier, as_lists, make_trainer, outcome, seeded
 
@@ -37,14 +38,21 @@ def test_a_gradient_scaler():
 def test_torch_compile(whole):
     def run(tunes, **values):
         torch.compiler.reset()
+        graphs = []
+
+        def backend(graph, inputs):
+            if not finders.in_trial():
+                graphs.append([tuple(getattr(each, "shape", ())) for each in inputs])
+            return graph.forward
+
         model, trainer = seeded(**values), make_trainer(max_epochs=2)
         if not whole:
-            model.backbone = torch.compile(model.backbone, backend="aot_eager")
-        given = torch.compile(model, backend="aot_eager") if whole else model
+            model.backbone = torch.compile(model.backbone, backend=backend)
+        given = torch.compile(model, backend=backend) if whole else model
         if tunes:
             facades.tune(trainer, given, **TUNING)
         trainer.fit(given)
-        return dict(model.hparams), outcome(trainer, model)
+        return dict(model.hparams), outcome(trainer, model), graphs
 
     tuned = run(True)
     assert tuned == run(False, **tuned[0])
@@ -93,7 +101,7 @@ def test_a_hugging_face_model_with_a_padding_collator():
     import tokenizers
     import transformers
 
-    words = "[PAD] [UNK] good bad film very not the a".split()
+    words = ["[PAD]", "[UNK]", "good", "bad", "film", "very", "not", "the", "a"]
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(dict(zip(words, range(9), strict=True)), "[UNK]"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="[PAD]")
@@ -142,8 +150,6 @@ def test_pytorch_forecasting():
     import lightning.pytorch
     import pandas
     from pytorch_forecasting import QuantileLoss, TemporalFusionTransformer, TimeSeriesDataSet
-
-    import finders
 
     time = np.tile(np.arange(30), 3)
     frame = pandas.DataFrame({"time": time, "series": np.repeat(list("abc"), 30), "value": np.sin(time / 3) + 2})

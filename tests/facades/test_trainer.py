@@ -1,5 +1,6 @@
 """`facades.Trainer`: its flags, its assignable settings, and `keep_optimizers`."""
 
+import datetime
 import pickle
 
 import pytest
@@ -104,6 +105,8 @@ def test_assigning_settings_equals_constructing_with_them():
         ("limit_val_batches", 1.5, "limit_val_batches=1.5"),
         ("gradient_clip_algorithm", "both", "'norm', 'value'"),
         ("callbacks", [3], "not a Callback"),
+        ("max_time", "soon", "max_time='soon'"),
+        ("enable_progress_bar", True, "Add or remove"),
         ("devices", 2, "Make a new Trainer"),
         ("precision", "64-true", "Make a new Trainer"),
         ("strategy", "ddp", "Make a new Trainer"),
@@ -115,6 +118,17 @@ def test_a_bad_assignment_changes_nothing(name, value, message):
     with pytest.raises(snapshot.UsageError, match=message):
         setattr(trainer, name, value)
     assert getattr(trainer, name, None) == before
+
+
+def test_max_time_is_a_timer():
+    trainer = trainer_with(max_time="00:01:00:00")
+    trainer.max_time -= datetime.timedelta(hours=1)
+    trainer.fit(Classifier())
+    assert (trainer.global_step, len(trainer.callbacks)) == (0, 1)
+    plain = make_trainer()
+    with snapshot.override(plain, max_time={"seconds": 0}):
+        plain.fit(Classifier())
+    assert (plain.global_step, plain.callbacks) == (0, [])
 
 
 def test_lists_change_in_place():
@@ -166,6 +180,24 @@ def test_keep_optimizers_equals_the_longer_run(cls, limit, short, long):
     trainer.fit(model, keep_optimizers=True)
     assert outcome(trainer, model) == longer
     assert trainer.optimizers[0] is optimizer
+
+
+@pytest.mark.parametrize("from_snapshot", [False, True])
+def test_a_run_that_goes_on_after_its_end_ends_once_more(from_snapshot):
+    ends, snapshots = [], []
+
+    def on_train_end(trainer, module):
+        snapshots.append(snapshot.capture(trainer))
+
+    model = Classifier()
+    model.on_train_end = lambda: ends.append(model.current_epoch)
+    trainer = trainer_with(pl.callbacks.LambdaCallback(on_train_end=on_train_end), max_epochs=1)
+    trainer.fit(model)
+    if from_snapshot:
+        snapshot.restore(snapshots[0], trainer)
+    trainer.max_epochs = 2
+    trainer.fit(model, keep_optimizers=not from_snapshot)
+    assert ends == [1, 2]
 
 
 def test_keep_optimizers_takes_new_data_and_a_tuned_rate():

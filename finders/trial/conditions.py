@@ -1,0 +1,69 @@
+"""The state of torch and of the generators under which trials run, whatever the caller's is."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from snapshot._lightning.names import is_a
+from snapshot.kinds.generators import global_generators
+
+
+@contextmanager
+def as_in_training(trainer: Any) -> Iterator[None]:
+    """Leave the inference mode and the autocast of an evaluation hook."""
+    device = trainer.strategy.root_device.type
+    with torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
+        if torch.amp.is_autocast_available(device):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        stack.enter_context(_outside_autocast_blocks())
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))  # divergence is expected here
+        yield
+
+
+@contextmanager
+def _outside_autocast_blocks() -> Iterator[None]:
+    """Autocast keeps its casts of the weights until the outermost block ends, so trials would see no update."""
+    depth = torch.autocast_increment_nesting() - 1
+    for _ in range(depth + 1):
+        torch.autocast_decrement_nesting()
+    torch.clear_autocast_cache()
+    try:
+        yield
+    finally:
+        for _ in range(depth):
+            torch.autocast_increment_nesting()
+
+
+@contextmanager
+def compiler_left_alone() -> Iterator[None]:
+    """`torch.compile` remembers the shapes that it has seen, and would compile other kernels for the real run.
+
+    If nothing has been compiled yet, trials compile as the run will, and that is forgotten afterwards. Otherwise they
+    use what is there, and run the rest eagerly.
+    """
+    if _has_compiled():
+        with torch.compiler.set_stance("eager_on_recompile"):
+            yield
+        return
+    try:
+        yield
+    finally:
+        if _has_compiled():
+            torch.compiler.reset()
+
+
+def _has_compiled() -> bool:
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    return frames is not None and bool(frames.input_codes.seen)
+
+
+def seed_generators(trainer: Any) -> None:
+    """Doors reach a search after different numbers of draws, and must get the same answer all the same."""
+    seed = (trainer.global_step * trainer.world_size + trainer.global_rank) % 2**32
+    if is_a(trainer.strategy, "ModelParallelStrategy"):  # ranks that split a tensor must draw alike
+        seed = trainer.global_step % 2**32
+    for generator in global_generators(trainer).values():
+        (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(seed)

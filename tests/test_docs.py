@@ -1,0 +1,50 @@
+"""Every Python block in the README and the docs runs, and every link in them leads somewhere."""
+
+import pathlib
+import re
+import runpy
+
+import pytest
+import pytorch_lightning as pl
+
+import facades
+import finders
+import snapshot
+from tests.kit import Classifier, make_trainer, seeded
+
+ROOT = pathlib.Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_on_a_page_run(page):
+    """A page may take these four names for granted."""
+    names = {"pl": pl, "LitModel": Classifier, "model": seeded(), "trainer": make_trainer(max_epochs=2)}
+    text = page.read_text(encoding="utf-8")
+    for block in re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        exec(compile("\n" * text.count("\n", 0, block.start(1)) + block[1], page, "exec"), names)
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+        assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+@pytest.mark.integration
+def test_the_yaml_example_runs():
+    (config,) = re.findall(r"^```yaml\n(.*?)^```", (ROOT / "docs/cli.md").read_text(), re.DOTALL | re.MULTILINE)
+    pathlib.Path("config.yaml").write_text(config)
+    cli = facades.TunerCLI(Classifier, args=["fit", "--config=config.yaml", "--trainer.max_epochs=2"])
+    assert cli.model.hparams.batch_size == 16
+
+
+def test_the_reference_has_every_public_name():
+    reference = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    assert [
+        name for package in (snapshot, finders, facades) for name in package.__all__ if f"`{name}" not in reference
+    ] == []
+
+
+@pytest.mark.integration
+def test_the_quickstart_trains_well(capsys):
+    runpy.run_path(str(ROOT / "docs/examples/quickstart.py"), run_name="__main__")
+    assert float(re.search(r"Validation accuracy: ([\d.]+)%", capsys.readouterr().out)[1]) >= 97
+    assert pathlib.Path("learning_rate.png").stat().st_size > 1000
