@@ -41,9 +41,9 @@ ON_TRAINER = {
     "fit_loop.epoch_loop": "_batches_that_stepped _num_ready_batches_reached _results _should_accumulate "
     "_should_check_val_fx advance batch_progress manual_optimization update_lr_schedulers",
     "fit_loop.epoch_loop.automatic_optimization": "_make_closure _skip_backward _training_step optim_progress",
-    "fit_loop.epoch_loop.val_loop": "_combined_loader _data_source _last_val_dl_reload_epoch _evaluation_step _logged_outputs "
-    "_max_batches _module_mode _results _stage _trainer_fn _seen_batches_per_dataloader on_run_end "
-    "on_run_start reset setup_data",
+    "fit_loop.epoch_loop.val_loop": "_combined_loader _data_source _last_val_dl_reload_epoch "
+    "_evaluation_step _logged_outputs _max_batches _module_mode _results _seen_batches_per_dataloader _stage "
+    "_trainer_fn on_run_end on_run_start reset setup_data",
     "predict_loop": "_combined_loader _data_fetcher _data_source _module_mode _predictions _return_predictions",
     "strategy": "_lightning_module _lightning_optimizers _model",
 }

@@ -67,6 +67,4 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     for make in (mlp, cnn, transformer):
         plain, guarded = step_times(make)
-        print(
-            f"{make.__name__:12} {plain * 1e3:6.2f} ms plain, {guarded * 1e3:6.2f} ms guarded: {guarded / plain - 1:+.1%}"
-        )
+        print(f"{make.__name__:12} {plain * 1e3:6.2f} ms, guarded {guarded * 1e3:6.2f} ms: {guarded / plain - 1:+.1%}")
