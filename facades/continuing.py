@@ -56,7 +56,7 @@ def continue_last_fit(job: Job, source: Any) -> None:
     elif stop.step == trainer.global_step and stop.stash is not None:
         stop.stash.put_back()
         values |= stop.values
-    replay.set_pending_resume(trainer, InPlaceResume(job, values))
+    replay.set_pending_resume(trainer, InPlaceResume(attrs.evolve(job, datamodule=trainer.datamodule), values))
 
 
 def _capture(job: Job, hook: str, names: tuple[str, ...]) -> dict[str, dict[str, Any]]:

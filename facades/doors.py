@@ -71,7 +71,8 @@ def settle_size(request: Request, options: SizeOptions) -> tuple[BatchSizeResult
     def announce() -> None:
         is_left = request.has_ready_made_loaders and request.moment.method is None
         advice = (
-            f"The loaders that were passed are unchanged: use finders.with_batch_size(loader, {result.suggestion()})."
+            "The loaders that were passed are unchanged, and a rate from the same call assumes the new size: train on "
+            f"finders.with_batch_size(loader, {result.suggestion()})."
         )
         say(request, result, places, advice if is_left else "")
         values = {name: getattr(result, name) for name in ("val_batch_size", "accumulate_grad_batches")}

@@ -182,6 +182,7 @@ def run_tuning(request: Request, plan: TuningPlan) -> dict[str, Any]:
     try:
         if plan.size is not None:
             undo = Stash(roots, stop_at=(job.trainer_class,), weights=False).put_back
+            _stand_in_for_a_missing_rate(request, plan)
             results["scale_batch_size"], announce = settle_size(request, plan.size)
             announcements.append(announce)
             resized = resized_sources(request.sources, results["scale_batch_size"].suggestion())
@@ -191,7 +192,7 @@ def run_tuning(request: Request, plan: TuningPlan) -> dict[str, Any]:
             results["lr_find"], announce = settle_rate(request, plan.rate, update=plan.updates_rate)
             announcements.append(announce)
     except BaseException:
-        if undo is not None and results:
+        if undo is not None:
             undo()
         raise
     for announce in announcements:
@@ -206,6 +207,14 @@ def _check_rate_has_a_place(request: Request, plan: TuningPlan) -> None:
         return
     if request.moment.is_ahead("configure_optimizers") and not ready_made_optimizers(request).optimizers:
         raise Attribute("lr", request.job.model).missing("attr_name", "`lr` or `learning_rate`")
+
+
+def _stand_in_for_a_missing_rate(request: Request, plan: TuningPlan) -> None:
+    """The search for the size builds optimizers, which a rate of None would break. The next search replaces it."""
+    if plan.rate is not None and plan.updates_rate and not is_echo(request.job.trainer):
+        attribute = rate_attribute(request, plan.rate.attr_name)
+        if attribute is not None and attribute.read() is None:
+            attribute.write(plan.rate.min_lr or 1e-3)
 
 
 def _merged(defaults: dict[str, Any], given: Any) -> Any:

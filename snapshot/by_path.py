@@ -60,6 +60,19 @@ class Plan:
                 rebuilt = path.startswith(("optimizers", "schedulers", "scaler")) and index in self._match.found
                 if not rebuilt and not path.startswith(("loops", "data.place")) and path not in but:
                     missing.append(path)
+        # A new object that would lack a part is left out whole, and it is the whole that the user will miss.
+        if missing and paths and self._stage != "before":
+            dropped = sorted(
+                paths[index] for index in self._transfer.lost - self._transfer.unbuildable if index in paths
+            )
+            wholes = [
+                next((whole for whole in dropped if path.startswith((f"{whole}.", f"{whole}["))), path)
+                for path in missing
+            ]
+            missing = [
+                path if whole == path else f"all of {whole} (for {path})"
+                for whole, path in zip(wholes, missing, strict=True)
+            ]
         if missing:
             warn(
                 f"The snapshot at {self._snapshot.url} holds these only by reference, or as objects that cannot be "

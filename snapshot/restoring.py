@@ -34,6 +34,7 @@ def put_back(snapshot: Snapshot, job: Job, *, together: bool = False) -> None:
     resumes = now.method is None and is_resumable(snapshot)
     has_moved = now.method is not None and _check_rewind(snapshot, live, now)
     _verify(snapshot, job, together)
+    late = _attached_since(live)
     leaving = now.method is None and live.moment.method is not None
     with replay.leaving_the_run(job.trainer, live.job.model) if leaving else nullcontext():
         undo(snapshot)
@@ -42,6 +43,21 @@ def put_back(snapshot: Snapshot, job: Job, *, together: bool = False) -> None:
     elif has_moved:
         seek_data(live.job, live_values(snapshot)["data"], now.hook)
     warn_of_changed_data(snapshot)
+    if late:
+        warn(
+            f"The Trainer got its {' and '.join(late)} only after the capture, so the restore leaves that as it is. "
+            "A Trainer that has not run has no model or datamodule: pass them to `capture` or `preserved`."
+        )
+
+
+def _attached_since(live: Live) -> list[str]:
+    trainer = live.job.trainer
+    held = {"model": trainer.lightning_module, "datamodule": trainer.datamodule}
+    return [
+        name
+        for name, obj in held.items()
+        if obj is not None and getattr(live.job, name) is None and id(obj) not in live.log.entries
+    ]
 
 
 def undo(snapshot: Snapshot) -> None:
@@ -136,7 +152,7 @@ def _by_path(snapshot: Snapshot, job: Job, now: Moment) -> None:
         values = plan.carry_out()
         for kind in KINDS:
             kind.restore(job, values[kind.name] if not resumes or kind.name == "loops" else {})
-        replay.attach(trainer, job.model)
+        replay.attach(trainer, job.model, job.datamodule)
     warned = plan.warn_of_missing()
     replay.set_pending_resume(trainer, None if as_built is None else ResumeByPath(job, snapshot, as_built, warned))
 

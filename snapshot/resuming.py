@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from snapshot._lightning import loaders, replay, strategies
+from snapshot._lightning import live, loaders, replay, strategies
 from snapshot._lightning.moments import SET_UP, Moment
 from snapshot._lightning.names import is_a, module_for
 from snapshot.archive import read_archive
@@ -87,6 +87,9 @@ class Resume(Unwalked):
         with undone(roots | {"random": global_generators(trainer)}, job):  # building a loader draws
             for kind in KINDS:
                 kind.restore(job, values[kind.name])
+            for stage in ("train", "val") if values["loops"]["hook"] in replay.FINISHED else ():
+                if values["data"].get(f"{stage}_loaders") is None:  # this fit's are from before the state came back
+                    live.renew_loaders(trainer, stage)
             if trainable != list(map(id, strategies.trainable_parameters(job.model))):
                 strategies.rewrap(trainer)
             strategies.write_buckets(trainer, values["loops"].get("buckets"))
@@ -98,7 +101,7 @@ class InPlaceResume(Resume):
 
     def __init__(self, job: Job, values: Values) -> None:
         super().__init__(job)
-        self._values = values
+        self._values, self._datamodule = values, job.datamodule
 
     def get_ready(self) -> None:
         job, values = self.job, self._values
@@ -109,7 +112,9 @@ class InPlaceResume(Resume):
         self._callbacks = list(job.trainer.callbacks)
         callbacks = [callback for callback in self._callbacks if not is_a(callback, *BOUND_TO_PROCESS)]
         roots = {"random": global_generators(job.trainer), "model": job.model, "callbacks": callbacks}
-        roots |= {"data": [job.datamodule, loaders.passed_loaders(job.trainer)], "values": values}
+        if job.datamodule is not self._datamodule:  # one that is new to the run must keep what its `setup` makes
+            values["data"] = dict.fromkeys(values["data"])
+        roots |= {"data": [self._datamodule, loaders.passed_loaders(job.trainer)], "values": values}
         self._stash = Stash(roots, stop_at=(job.trainer_class, lightning.ProgressBar, lightning.Timer), weights=True)
         self._passed = loaders.passed_loaders(job.trainer)
 
@@ -189,9 +194,9 @@ def position_in(snapshot: Snapshot, job: Job) -> dict[str, Any]:
 
 def live_values(snapshot: Snapshot) -> Values:
     """The values of a snapshot's fields, once its undo log has put them back."""
-    live = live_of(snapshot)
+    numbering = live_of(snapshot).numbering
     records = ((kind, getattr(snapshot, kind.name)) for kind in KINDS)
     return {
-        kind.name: {field.name: live.numbering.resolve(getattr(record, field.name)) for field in attrs.fields(kind)}
+        kind.name: {field.name: numbering.resolve(getattr(record, field.name)) for field in attrs.fields(kind)}
         for kind, record in records
     }

@@ -49,6 +49,7 @@ class _Sizing:
         found, val_name = self._survey(), self._options.val_batch_arg_name
         answer = self._main_size(found, self._stages[:1] if val_name else self._stages)
         limiting = min(self._trials, key=lambda trial: (trial.fits, -trial.size if trial.fits else trial.size))
+        answer = self._without_a_last_batch_of_one(answer, found)
         accumulation = self._per_rank // answer.size or None
         val_answer = self._val_size(found, answer.size) if val_name else None
         notes = [f"Validation batch size {val_answer.size}. {val_answer.reason}"] if val_answer else []
@@ -107,6 +108,25 @@ class _Sizing:
             goal, lambda size: Load(size, stages, None, -(-self._per_rank // size) or None), self._method
         )
 
+    def _without_a_last_batch_of_one(self, answer: Answer, found: Survey) -> Answer:
+        """BatchNorm refuses one sample, unless that has more dimensions to average over. A trial tells which."""
+        is_at_risk = self._runner.trains_batch_norm and answer.size > 1 and 1 in found.last_batches(answer.size)
+        if not any(self._session.ranks.gather(is_at_risk)) or self._run(Load(1, self._stages[:1]), "fit") is not None:
+            return answer
+        sizes = (size for size in range(answer.size - 1, 1, -1) if self._per_rank % size == 0)
+        size = min(self._session.ranks.gather(next((size for size in sizes if 1 not in found.last_batches(size)), 0)))
+        why = f"It is the next below {answer.size}, which would end an epoch on one sample, and BatchNorm refuses that."
+        return attrs.evolve(answer, size=size, reason=why) if size else answer
+
+    def _run(self, load: Load, label: str) -> SizeTrial | None:
+        """None if the size is 1, and the model cannot train on that."""
+        try:
+            return self._runner.run(load, label)
+        except (ValueError, SearchError) as error:
+            if load.size == 1 and "more than 1 value per channel" in str(error):
+                return None
+            raise
+
     def _val_size(self, found: Survey, train_size: int) -> Answer:
         """Validation runs beside the optimizer's state, but after the activations of training are gone."""
         lengths = [(scan.total, "that is the length of the data") for scan in found.scans["val"] if scan.total]
@@ -128,7 +148,10 @@ class _Sizing:
 
     def _answer(self, goal: Goal, load: Callable[[int], Load], label: str) -> Answer:
         def try_size(size: int) -> SizeTrial:
-            trial = self._runner.run(load(size), label)
+            if (trial := self._run(load(size), label)) is None:
+                if not self._trials:
+                    raise UsageError("The search may try no size but 1, which BatchNorm refuses. Allow larger ones.")
+                raise _nothing_fits(self._trials[-1], self._session.trainer.world_size)
             self._trials.append(trial)
             self._advance(f"{size} {'fits' if trial.fits else 'does not fit'}")
             return trial

@@ -51,8 +51,9 @@ def run_as_usual(trainer: Any, *args: Any, **kwargs: Any) -> Any:
     return type(trainer)._run(trainer, *args, **kwargs)
 
 
-def attach(trainer: Any, model: Any) -> None:
+def attach(trainer: Any, model: Any, datamodule: Any) -> None:
     """Which counter is `global_step` depends on the model."""
+    trainer.datamodule = datamodule
     if model is not None:
         trainer.strategy.connect(model)
 

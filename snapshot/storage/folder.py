@@ -97,7 +97,8 @@ class Folder:
         try:
             info = self.fs.info(path)
         except (FileNotFoundError, NotADirectoryError):
-            raise StorageError(f"There is no snapshot at {self.url}: {name} is missing. Check the URL.") from None
+            remedy = "A Lightning checkpoint goes to `ckpt_path=`" if self.url.endswith(".ckpt") else "Check the URL"
+            raise StorageError(f"There is no snapshot at {self.url}: {name} is missing. {remedy}.") from None
         manifest.check_size(self.fs.size(path) if info.get("islink") else info["size"], path)
         return manifest.opened(self.fs.cat_file(path), path)
 

@@ -234,6 +234,12 @@ def test_bad_input_is_refused_before_any_step(call, message):
         call(make_trainer())
 
 
+def test_tune_takes_placeholders_for_both():
+    model = Classifier(lr=None, batch_size=None)
+    found = facades.tune(make_trainer(), model, scale_batch_size_kwargs={}, lr_find_kwargs=SHORT)
+    assert dict(model.hparams) == {"lr": found["lr_find"].suggestion(), "batch_size": 40}
+
+
 def test_a_callback_needs_no_attribute():
     model, finder = NoRate(), LearningRateFinder(num_training_steps=12)
     trainer = make_trainer(finder)

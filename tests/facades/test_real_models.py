@@ -36,6 +36,14 @@ def test_a_gradient_scaler():
 
 @pytest.mark.parametrize("whole", [True, False])
 def test_torch_compile(whole):
+    class Silent(Classifier):
+        """Lightning's `self.log` cannot be compiled by this torch, with or without tuning."""
+
+        def training_step(self, batch, batch_idx):
+            return torch.nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+        validation_step = training_step
+
     def run(tunes, **values):
         torch.compiler.reset()
         graphs = []
@@ -45,7 +53,7 @@ def test_torch_compile(whole):
                 graphs.append([tuple(getattr(each, "shape", ())) for each in inputs])
             return graph.forward
 
-        model, trainer = seeded(**values), make_trainer(max_epochs=2)
+        model, trainer = seeded(Silent, **values), make_trainer(max_epochs=2)
         if not whole:
             model.backbone = torch.compile(model.backbone, backend=backend)
         given = torch.compile(model, backend=backend) if whole else model

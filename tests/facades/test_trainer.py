@@ -200,6 +200,39 @@ def test_a_run_that_goes_on_after_its_end_ends_once_more(from_snapshot):
     assert ends == [1, 2]
 
 
+class Splits(pl.LightningDataModule):
+    def setup(self, stage):
+        self.train_set, self.val_set = torch.utils.data.random_split(Blobs(48), [32, 16])
+
+    def train_dataloader(self):
+        return DataLoader(self.train_set, batch_size=8, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(self.val_set, batch_size=8)
+
+
+def test_keep_optimizers_after_a_restore_into_new_objects_keeps_the_split():
+    model, trainer = seeded(), trainer_with(max_epochs=2)
+    trainer.fit(model, Splits())
+    longer = outcome(trainer, model)
+    model, trainer = seeded(), trainer_with(max_epochs=1)
+    trainer.fit(model, Splits())
+    saved = snapshot.capture(trainer)
+    model, data, trainer = Classifier(), Splits(), trainer_with(max_epochs=2)
+    snapshot.restore(saved, trainer, model, datamodule=data)
+    trainer.fit(model, data, keep_optimizers=True)
+    assert outcome(trainer, model) == longer
+
+
+def test_keep_optimizers_with_a_new_datamodule():
+    model, data, trainer = Classifier(), Splits(), trainer_with(max_epochs=1)
+    trainer.fit(model)
+    trainer.max_epochs += 1
+    trainer.fit(model, data, keep_optimizers=True)
+    assert trainer.train_dataloader.dataset is data.train_set
+    assert sizes(epoch=1) == [8] * 4
+
+
 def test_keep_optimizers_takes_new_data_and_a_tuned_rate():
     model, trainer = Classifier(), trainer_with(max_epochs=1)
     trainer.fit(model)

@@ -8,6 +8,7 @@ import weakref
 import attrs
 import fsspec
 import pytest
+import torch
 import pytorch_lightning as pl
 
 import snapshot
@@ -155,3 +156,17 @@ def test_the_other_namespace_resumes():
     assert kit.as_lists(new_model.state_dict()) == kit.as_lists(model.state_dict())
     with pytest.raises(snapshot.UsageError, match="Import everything from one"):
         snapshot.capture(pl.Trainer(logger=False), model)
+
+
+def test_a_model_that_the_trainer_got_after_the_capture_is_named():
+    trainer = kit.make_trainer(max_steps=1)
+    with pytest.warns(UserWarning, match="got its model only after the capture"), snapshot.preserved(trainer):
+        trainer.fit(kit.Classifier())
+
+
+def test_an_object_that_is_left_out_for_one_part_is_named_whole():
+    model = kit.Classifier()
+    model.average = torch.optim.swa_utils.AveragedModel(model.head, avg_fn=lambda old, new, count: new)
+    saved = snapshot.capture(kit.make_trainer(), model)
+    with pytest.warns(UserWarning, match=r"all of model.average \(for model.average.avg_fn\)"):
+        snapshot.restore(saved, kit.make_trainer(), kit.Classifier())

@@ -155,7 +155,9 @@ def test_the_report_says_what_batch_norm_will_see():
     model.backbone.append(nn.BatchNorm1d(8))
     assert "will see 20 samples at a time instead of 8" in str(exact(model))
     assert "ghost batch" in str(exact(model, effective_batch_size=40))
-    assert "a batch of one sample" in str(exact(model, mode="power"))
+    assert exact(model, mode="power").suggestion() == 15
+    with pytest.raises(finders.SearchError, match="Not even a batch of 2 fits in memory"):
+        exact(model, memory_limit="100MB")
     model.backbone.eval()
     assert "BatchNorm" not in str(exact(model))
 
