@@ -75,6 +75,8 @@ def settle_size(request: Request, options: SizeOptions) -> tuple[BatchSizeResult
             f"finders.with_batch_size(loader, {result.suggestion()})."
         )
         say(request, result, places, advice if is_left else "")
+        if is_left and result.accumulate_grad_batches is not None:
+            warn(f"The accumulation is set for batches of {result.suggestion()}. {advice}")
         values = {name: getattr(result, name) for name in ("val_batch_size", "accumulate_grad_batches")}
         record(request, "batch_size", result, {"batch_size": result.suggestion(), **values})
 

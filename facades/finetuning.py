@@ -54,7 +54,7 @@ class FinetuningBase(Searching):
         self._rate_options = _options(RateOptions, lr_find, "lr_find")
         self._sizing = _options(SizeOptions, scale_batch_size, "scale_batch_size")
         self._rates, self._sizes = Record(), Record()
-        self._thawed = 0
+        self._thawed, self._epoch = 0, -1
         self._layout: dict[str, Any] = {}  # the trainable parameters and the optimizers' groups, by name
         self._watched: list[tuple[Any, bool]] = []
         self._is_size_due = self._is_rate_due = False
@@ -79,7 +79,7 @@ class FinetuningBase(Searching):
         )
         if self._freezing.freezes:
             _base(trainer).freeze(modules_to_freeze(pl_module, self._modules), train_bn=self._train_bn)
-        self._thawed, self._layout = 0, {}
+        self._thawed, self._epoch, self._layout = 0, -1, {}
         watch_first_loaders(trainer, pl_module)
         for when in ("fetch", "step"):
             live.before_every(trainer, when, _look_for_changes)
@@ -98,6 +98,7 @@ class FinetuningBase(Searching):
             self._note_layout(trainer)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._epoch = trainer.current_epoch
         self._forward("on_train_epoch_start", trainer, pl_module)
         for thaw in self._freezing.thaws[self._thawed :]:
             if thaw.epoch <= trainer.current_epoch:
@@ -111,13 +112,14 @@ class FinetuningBase(Searching):
     def state_dict(self) -> dict[str, Any]:
         return {
             "thawed": self._thawed,
+            "epoch": self._epoch,
             "layout": self._layout,
             "wrapped": {} if self._wrapped is None else self._wrapped.state_dict(),
             **{name: record.state_dict() for name, record in self._records().items()},
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._thawed, self._layout = state_dict["thawed"], state_dict["layout"]
+        self._thawed, self._epoch, self._layout = (state_dict[key] for key in ("thawed", "epoch", "layout"))
         for name, record in self._records().items():
             record.load_state_dict(state_dict.get(name, {}))
         if self._wrapped is not None and state_dict["wrapped"]:
@@ -128,6 +130,8 @@ class FinetuningBase(Searching):
         self._forward("on_load_checkpoint", trainer, pl_module, checkpoint)
 
     def _prepare_epoch(self, trainer: Any) -> None:
+        if self._epoch != trainer.current_epoch:  # after some checkpoints, Lightning leaves this hook out
+            self.on_train_epoch_start(trainer, trainer.lightning_module)
         before = self._layout
         self._note_layout(trainer)
         if self._layout["groups"] != before.get("groups"):

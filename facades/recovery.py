@@ -1,5 +1,6 @@
 """Survive a training step that runs out of memory, by running its batch again in pieces. The idea is toma's."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -86,10 +87,12 @@ class OutOfMemoryRecoveryBase:
         return len(batch) if length is None and self._split is not None and hasattr(batch, "__len__") else length
 
     def _pieces(self, batch: Any, length: int, size: int) -> list[tuple[Any, int]]:
+        """As even as they can be: a remainder of one sample would break BatchNorm."""
+        number = -(-length // size)
         if self._split is None:
-            starts = range(0, length, size)
-            return [(piece_of(batch, length, at, at + size), min(size, length - at)) for at in starts]
-        pieces = [(piece, self._count(piece) or 0) for piece in self._split(batch, size)]
+            bounds = itertools.pairwise(length * index // number for index in range(number + 1))
+            return [(piece_of(batch, length, start, stop), stop - start) for start, stop in bounds]
+        pieces = [(piece, self._count(piece) or 0) for piece in self._split(batch, -(-length // number))]
         counts = [count for _, count in pieces]
         if sum(counts) != length or max(counts) >= length:
             raise UsageError(

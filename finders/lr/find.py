@@ -216,6 +216,6 @@ def _nowhere_to_go(request: Request, attribute: Attribute | None) -> UsageError:
         return Attribute("lr", request.job.model).missing("attr_name", "`lr` or `learning_rate`")
     return UsageError(
         f"`configure_optimizers` does not take the rate to tune from `{attribute.name}` alone, so setting that would "
-        "not apply the answer. Name the attribute that it reads with `attr_name=`, or use the LearningRateFinder "
-        "callback, which changes the live optimizer."
+        "not apply the answer. Pass it to the optimizer as `lr=`, name the attribute that is read with `attr_name=`, "
+        "or use the LearningRateFinder callback, which changes the live optimizer."
     )

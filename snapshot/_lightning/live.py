@@ -58,7 +58,14 @@ def before_first_loaders(trainer: Any, action: Callable[[], None]) -> None:
 def repeats_an_epoch(trainer: Any) -> bool:
     """Whether the loop is entering an epoch that had begun before the checkpoint that it resumes from."""
     loop = trainer.fit_loop
-    return bool(getattr(loop, "restarted_mid_epoch", False) or getattr(loop, "restarted_on_epoch_end", False))
+    restarted = getattr(loop, "restarted_mid_epoch", False) or getattr(loop, "restarted_on_epoch_end", False)
+    return bool(restarted) and not _skips_epoch_start(trainer)
+
+
+def _skips_epoch_start(trainer: Any) -> bool:
+    """From a checkpoint of an epoch's last batch, Lightning enters the next epoch without its start hooks."""
+    loop = trainer.fit_loop
+    return bool(getattr(loop, "restarted_mid_epoch", False) and loop.epoch_loop.batch_progress.is_last_batch)
 
 
 def is_inside_epoch(moment: Moment) -> bool:
@@ -122,7 +129,10 @@ def uses_its_first_iterator(trainer: Any, moment: Moment) -> bool:
 
 
 def restart_iterator(trainer: Any) -> None:
-    iter(trainer.fit_loop._data_fetcher)
+    loop = trainer.fit_loop
+    iter(loop._data_fetcher)
+    if _skips_epoch_start(trainer):  # Lightning tells by this count that the checkpoint's epoch was complete
+        loop.epoch_loop.batch_progress.current.completed = loop.max_batches
 
 
 def restart_evaluation(trainer: Any, stage: str) -> None:

@@ -163,7 +163,7 @@ def _describe_entry(entry: Entry, log: UndoLog, empties: set[int], numbering: Nu
     attributes = {}
     skipped = process_local_attributes(entry.cls) if entry.attributes else ()
     for name, value in (entry.attributes or {}).items():
-        if name in skipped or type(name) is not str:
+        if name in skipped or type(name) is not str or _is_own_method(entry, name, value):
             continue
         if not is_hook_table(name, value):
             attributes[name] = numbering.value(value)
@@ -173,6 +173,13 @@ def _describe_entry(entry: Entry, log: UndoLog, empties: set[int], numbering: Nu
     items = None if entry.items is None else [numbering.value(item) for item in _in_order(entry)]
     detail = _detail(entry, log, numbering)
     return Node("objects" if kind == "array" and items is not None else kind, cls, attributes, keys, items, detail)
+
+
+def _is_own_method(entry: Entry, name: str, value: Any) -> bool:
+    """Code that swaps a method and puts it back, as DDP's steps do with `forward`, leaves it in the instance."""
+    if type(value) is not types.MethodType:
+        return False
+    return value.__self__ is entry.obj and value.__func__ is getattr(entry.cls, name, None)
 
 
 def _in_order(entry: Entry) -> list[Any]:

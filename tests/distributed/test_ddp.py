@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import pathlib
+import warnings
 
 import psutil
 import pytest
@@ -179,6 +180,7 @@ def test_exact_resume(count):
         return outcome(trainer, model)
 
     def runs():
+        warnings.filterwarnings("error", "The snapshot")
         return run(None), run(None, Saver()), run("epoch-0"), run("epoch-1")
 
     for unbroken, *others in on_ranks(count, runs):

@@ -263,6 +263,11 @@ def test_loaders_that_are_passed_in():
     assert (set(sizes()), set(sizes("val")), loader.batch_size) == ({16}, {16}, 2)
 
 
+def test_accumulation_for_a_loader_that_stays_as_it_is_gets_a_warning():
+    with pytest.warns(UserWarning, match=r"with_batch_size\(loader, 16\)"):
+        Tuner(make_trainer()).scale_batch_size(Classifier(limit=20), DataLoader(Blobs()), effective_batch_size=32)
+
+
 def test_effective_batch_size_sets_the_accumulation():
     model = Classifier(rows=96, limit=20)
     trainer = make_trainer(BatchSizeFinder(effective_batch_size=48))

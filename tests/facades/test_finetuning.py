@@ -141,6 +141,23 @@ def test_a_run_resumed_from_a_checkpoint_equals_the_unbroken_one(name):
         assert list(callback.results) == STRATEGIES[name][1]
 
 
+@pytest.mark.skipif(pl.__version__ < "2.5", reason="older Lightnings repeat the checkpoint's batch")
+@pytest.mark.parametrize("name", ["freeze_unfreeze", "wrapped"])
+def test_a_checkpoint_of_the_last_batch_before_the_unfreeze(name):
+    class Unscheduled(Steady):
+        configure_optimizers = Hungry.configure_optimizers
+
+    checkpoints = pl.callbacks.ModelCheckpoint(".", "{step}", save_top_k=-1, every_n_train_steps=6)
+    model, trainer = seeded(Unscheduled), make_trainer(finetuning(name), checkpoints, enable_checkpointing=True)
+    trainer.fit(model)
+    unbroken = outcome(trainer, model)
+    callback, model = finetuning(name), seeded(Unscheduled, seed=1)
+    trainer = make_trainer(callback)
+    trainer.fit(model, ckpt_path="step=6.ckpt")
+    assert list(callback.results) == [0, 2]
+    assert outcome(trainer, model)["weights"] == unbroken["weights"]
+
+
 class Saver(pl.Callback):
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         if batch_idx == 1 and not JOURNAL[-1][1]:

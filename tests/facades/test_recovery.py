@@ -102,6 +102,13 @@ def test_batch_norm_forgets_the_failed_pass():
     assert model.backbone[-1].num_batches_tracked == 2
 
 
+def test_pieces_are_even():
+    model = Classifier(rows=49, batch_size=32, limit=20)
+    model.backbone.append(nn.BatchNorm1d(8))
+    fit(model, OutOfMemoryRecovery())
+    assert sizes(epoch=0) == [16, 16, 8, 9]
+
+
 def test_when_one_sample_does_not_fit_the_error_comes_through_with_advice():
     with pytest.raises(torch.OutOfMemoryError, match=r"(?s)CUDA out of memory.*not even one sample"):
         fit(Tight(0), OutOfMemoryRecovery())

@@ -8,8 +8,8 @@ import weakref
 import attrs
 import fsspec
 import pytest
-import torch
 import pytorch_lightning as pl
+import torch
 
 import snapshot
 from tests import kit
@@ -165,8 +165,8 @@ def test_a_model_that_the_trainer_got_after_the_capture_is_named():
 
 
 def test_an_object_that_is_left_out_for_one_part_is_named_whole():
-    model = kit.Classifier()
-    model.average = torch.optim.swa_utils.AveragedModel(model.head, avg_fn=lambda old, new, count: new)
-    saved = snapshot.capture(kit.make_trainer(), model)
-    with pytest.warns(UserWarning, match=r"all of model.average \(for model.average.avg_fn\)"):
-        snapshot.restore(saved, kit.make_trainer(), kit.Classifier())
+    model, callback = kit.Classifier(), pl.Callback()
+    callback.ema = torch.optim.swa_utils.AveragedModel(model.head, avg_fn=lambda old, new, count: new)
+    saved = snapshot.capture(kit.make_trainer(callback), model)
+    with pytest.warns(UserWarning, match=r"all of callbacks\['Callback'\]\.ema \(for .*avg_fn\)"):
+        snapshot.restore(saved, kit.make_trainer(pl.Callback()), kit.Classifier())
