@@ -215,7 +215,7 @@ def test_a_run_without_a_limit_gets_one_answer_before_it_and_at_its_start():
         ({"train_dataloaders": DataLoader([])}, "empty"),
         ({"train_dataloaders": DataLoader(kit.Blobs(3), 8, drop_last=True)}, "empty"),
     ],
-    ids=str,
+    ids=lambda value: value if isinstance(value, str) else ",".join(value),
 )
 def test_bad_arguments_fail_before_any_step(options, message):
     with kit.no_steps(), pytest.raises(snapshot.UsageError, match=message):
