@@ -2,6 +2,8 @@
 
 import ctypes
 import hashlib
+import mmap
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ view_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t,
 )
 WRITABLE = 0x200
 _SAMPLES = 1024
+_MAPPED_FROM = 4 << 20
 
 
 def lend(array: Any) -> tuple[memoryview, Any]:
@@ -21,7 +24,7 @@ def lend(array: Any) -> tuple[memoryview, Any]:
     if not isinstance(array, torch.Tensor):
         array = array if array.flags.c_contiguous else array.copy()
     elif not _is_direct(array):
-        array = array.detach().cpu().resolve_conj().resolve_neg().contiguous()
+        array = _staging_for(array).copy_(array.detach())
     return _view(array), array
 
 
@@ -41,7 +44,7 @@ def overwrite(array: Any, blob: Blob, reader: Reader) -> None:
     if _is_direct(array):
         reader.read_into(blob, _view(array))
         return
-    staged = torch.empty(array.shape, dtype=array.dtype, device="cpu")
+    staged = _staging_for(array)
     reader.read_into(blob, _view(staged))
     with torch.inference_mode(array.is_inference()), torch.no_grad():
         array.data.copy_(staged)
@@ -63,6 +66,15 @@ def fingerprint(array: Any) -> str:
         else:
             digest.update(array[tuple(axis.tolist() for axis in reversed(index))].tobytes())
     return digest.hexdigest()[:16]
+
+
+def _staging_for(tensor: torch.Tensor) -> torch.Tensor:
+    """Large copies get pages of their own: glibc may not reuse a freed, aligned block, and they would pile up."""
+    if tensor.nbytes >= _MAPPED_FROM:
+        with suppress(OSError):  # under a memory limit, the heap may still have room
+            pages = mmap.mmap(-1, tensor.nbytes, access=mmap.ACCESS_COPY)
+            return torch.frombuffer(pages, dtype=torch.uint8).view(tensor.dtype).view(tensor.shape)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
 
 
 def _is_direct(tensor: torch.Tensor) -> bool:

@@ -271,6 +271,17 @@ def test_writing_and_reading_a_disk_streams(monkeypatch):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize("side", [3, 2048])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.complex64])
+def test_staged_tensors_come_back(side, dtype):
+    trainer, model = kit.make_trainer(), kit.Classifier()
+    model.register_buffer("table", torch.rand(side, side).triu().to(dtype).t().conj())
+    before, stored = model.table.clone(), snapshot.capture(trainer, model, url="snapshot")
+    model.table.zero_()
+    snapshot.restore(stored, trainer, model)
+    assert torch.equal(model.table, before)
+
+
 @pytest.mark.parametrize("bar", [True, False])
 def test_a_long_write_shows_progress_if_the_trainer_does(bar, monkeypatch, capsys):
     monkeypatch.setattr("snapshot.archive.SLOW_WRITE", 0)
