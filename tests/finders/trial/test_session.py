@@ -2,7 +2,7 @@
 
 import gc
 import logging
-import multiprocessing
+import multiprocessing.util
 import signal
 import tempfile
 import warnings
@@ -26,6 +26,7 @@ searches = pytest.mark.parametrize("search", [find_rate, find_size])
 @pytest.fixture
 def temporary(tmp_path, monkeypatch):
     (folder := tmp_path / "temporary").mkdir()
+    multiprocessing.util.get_temp_dir()  # settled first: in this folder, the workers' socket paths would be too long
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     return folder
 
