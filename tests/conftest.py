@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with Ctrl-C ignored
 for name in ("pytorch_lightning", "lightning.pytorch"):
     logging.getLogger(f"{name}.utilities.rank_zero").setLevel(logging.WARNING)
 

@@ -52,7 +52,7 @@ def terminal(monkeypatch):
 
 
 @pytest.mark.parametrize("inside", [False, True])
-@pytest.mark.parametrize("bar", [TQDMProgressBar, RichProgressBar])
+@pytest.mark.parametrize("bar", [TQDMProgressBar, pytest.param(RichProgressBar, marks=pytest.mark.integration)])
 def test_on_a_terminal(bar, inside, monkeypatch):
     with terminal(monkeypatch) as shown:
         run(bar, inside)

@@ -3,6 +3,7 @@
 import multiprocessing
 
 import pytest
+import pytorch_lightning as pl
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -54,7 +55,14 @@ def test_which_answer_is_wanted(options, size):
 
 @pytest.mark.parametrize(
     "flags",
-    [{"limit_train_batches": 1}, {"max_epochs": 1}, {"max_steps": 1}, {"val_check_interval": "00:01:00:00"}],
+    [
+        {"limit_train_batches": 1},
+        {"max_epochs": 1},
+        {"max_steps": 1},
+        pytest.param(
+            {"val_check_interval": "00:01:00:00"}, marks=pytest.mark.skipif(pl.__version__ < "2.6", reason="new in 2.6")
+        ),
+    ],
     ids=str,
 )
 def test_every_size_that_fits_has_run_its_steps_on_full_batches(flags):

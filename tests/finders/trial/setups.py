@@ -166,9 +166,11 @@ def finetuning(parts):
     parts.callbacks.append(callbacks.BackboneFinetuning(1))
 
 
-@feature
-def averaging(parts):
-    parts.callbacks.append(callbacks.WeightAveraging())
+if hasattr(callbacks, "WeightAveraging"):
+
+    @feature
+    def averaging(parts):
+        parts.callbacks.append(callbacks.WeightAveraging())
 
 
 @feature
