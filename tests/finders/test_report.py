@@ -58,5 +58,6 @@ def test_without_matplotlib(result, monkeypatch):
 
 
 def test_a_notebook_gets_the_plot_and_no_stray_figure():
+    pyplot.close("all")  # those of earlier tests in this process
     assert "<img" in SEARCHES["size"](kit.make_trainer(), kit.seeded())._repr_html_()
     assert not pyplot.get_fignums()
