@@ -1,13 +1,12 @@
 """What the searching callbacks share: when they search, in which order, and what they remember."""
 
-import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
 
 from facades.apply import apply_size
-from facades.doors import is_echo, is_skipped, settle_rate, settle_size
+from facades.doors import is_skipped, settle_rate, settle_size
 from finders import BatchSizeResult, LearningRateResult
 from finders.attribute import Attribute
 from finders.batch.find import SizeOptions
@@ -15,10 +14,12 @@ from finders.batch.result import size_result_from
 from finders.lr.find import RateOptions
 from finders.lr.result import rate_result_from
 from finders.request import request_for
+from finders.trial.marker import is_echo
 from snapshot import UsageError
 from snapshot._lightning import live, strategies
 from snapshot._lightning.moments import between_hooks, moment_of
 from snapshot._lightning.trial_loops import has_checkpoint_pending
+from snapshot.errors import is_whole
 from snapshot.job import check_namespace
 
 Epochs = int | list[int] | Callable[[int], bool] | None
@@ -28,7 +29,7 @@ def checked_epochs(epochs: Any) -> Any:
     if epochs is None or callable(epochs):
         return epochs
     values = list(epochs) if isinstance(epochs, Iterable) and not isinstance(epochs, str) else [epochs]
-    if not all(isinstance(each, numbers.Integral) and not isinstance(each, bool) and int(each) >= 0 for each in values):
+    if not all(map(is_whole, values)):
         raise UsageError(f"epochs={epochs!r} cannot be used. Give epochs counted from 0, or a function of the epoch.")
     return sorted(map(int, values))
 

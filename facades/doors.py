@@ -8,12 +8,13 @@ import attrs
 
 from facades.announce import record, say
 from facades.apply import apply_rate, apply_size, check_size_can_apply
-from finders import BatchSizeResult, LearningRateResult, in_trial
+from finders import BatchSizeResult, LearningRateResult
 from finders.batch.find import SizeOptions, find_size
 from finders.lr.find import RateOptions, find_rate
 from finders.request import Request
+from finders.trial.marker import is_echo
 from snapshot import UsageError
-from snapshot._lightning.replay import is_replaying, pending_resume
+from snapshot._lightning.replay import pending_resume
 from snapshot._lightning.trial_loops import has_checkpoint_pending
 from snapshot.errors import warn
 
@@ -37,11 +38,6 @@ def is_skipped(trainer: Any, what: str) -> bool:
     if trainer.fast_dev_run:
         warn(f"Skipping {what} since `fast_dev_run` is enabled.")
     return bool(trainer.fast_dev_run)
-
-
-def is_echo(trainer: Any) -> bool:
-    """Whether this call comes from a trial, or from a hook that a resumed run goes through again."""
-    return in_trial() or is_replaying(trainer)
 
 
 def settle_rate(request: Request, options: RateOptions, *, update: bool) -> tuple[LearningRateResult, Announce]:

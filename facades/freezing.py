@@ -1,6 +1,5 @@
 """Lightning Flash's finetuning strategies: what is frozen, and when each part thaws."""
 
-import numbers
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +8,7 @@ import attrs
 import torch
 
 from snapshot import UsageError
+from snapshot.errors import is_whole
 
 _FORMS = "'no_freeze', 'freeze', ('freeze_unfreeze', epoch), ('unfreeze_milestones', ((first, second), layers))"
 
@@ -33,19 +33,15 @@ def parse_strategy(strategy: Any) -> Freezing:
     match strategy:
         case "no_freeze" | "freeze":
             return Freezing(strategy == "freeze")
-        case ["freeze_unfreeze", epoch] if _is_whole(epoch):
+        case ["freeze_unfreeze", epoch] if is_whole(epoch):
             return Freezing(True, (Thaw(int(epoch)),))
-        case ["unfreeze_milestones", [[first, second], layers]] if all(map(_is_whole, (first, second, layers))):
+        case ["unfreeze_milestones", [[first, second], layers]] if all(map(is_whole, (first, second, layers))):
             if first <= second and layers:
                 return Freezing(True, (Thaw(int(first), start=-int(layers)), Thaw(int(second), end=-int(layers))))
     raise UsageError(
         f"strategy={strategy!r} cannot be used. Give one of {_FORMS}, with epochs in order and at least one layer, "
         "or a BaseFinetuning callback."
     )
-
-
-def _is_whole(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0
 
 
 def modules_to_freeze(model: Any, given: Any) -> list[torch.nn.Module]:

@@ -140,7 +140,7 @@ class _Recovery(Unwalked):
         callback = self._callback
         for piece, count in callback._pieces(batch, length, callback.piece_size or 1):
             reached: list[torch.Tensor] = []
-            if count <= (callback.piece_size or 1) or count == 1:
+            if count <= (callback.piece_size or 1):
                 undo = StepUndo(self._watch, keeps_gradients=True)
                 try:
                     with ExitStack() as hooks:

@@ -6,14 +6,14 @@ from typing import Any
 import attrs
 
 from facades.apply import ready_made_optimizers
-from facades.doors import Announce, is_echo, is_skipped, options_from, settle_rate, settle_size
+from facades.doors import Announce, is_skipped, options_from, settle_rate, settle_size
 from finders import BatchSizeResult, LearningRateResult
-from finders.attribute import Attribute
 from finders.batch.find import SizeOptions
 from finders.batch.loaders import resized_sources
 from finders.batch.modes import MODES
-from finders.lr.find import RateOptions, rate_attribute
+from finders.lr.find import RateOptions, nowhere_to_go, rate_attribute
 from finders.request import Request, request_for
+from finders.trial.marker import is_echo
 from snapshot import UsageError
 from snapshot.job import check_trainer
 from snapshot.taking import Stash
@@ -206,7 +206,7 @@ def _check_rate_has_a_place(request: Request, plan: TuningPlan) -> None:
     if rate_attribute(request, plan.rate.attr_name) is not None or not plan.updates_rate:
         return
     if request.moment.is_ahead("configure_optimizers") and not ready_made_optimizers(request).optimizers:
-        raise Attribute("lr", request.job.model).missing("attr_name", "`lr` or `learning_rate`")
+        raise nowhere_to_go(request, None)
 
 
 def _stand_in_for_a_missing_rate(request: Request, plan: TuningPlan) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from snapshot import Error, UsageError
+from snapshot.errors import is_whole
 
 
 class SearchError(Error, RuntimeError):
@@ -24,7 +25,7 @@ def checked(check: Callable[..., Any], name: str, default: Any, *rules: Any) -> 
 
 
 def whole(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+    if not is_whole(value, least):
         raise UsageError(f"{name}={value!r} cannot be used. Give a whole number of {least} or more.")
     return int(value)
 

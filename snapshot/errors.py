@@ -1,6 +1,7 @@
-"""The errors and the warning that the three packages share."""
+"""The errors, the warning and the helpers for them that the three packages share."""
 
 import functools
+import numbers
 import sys
 import warnings
 from typing import Any
@@ -49,3 +50,7 @@ def warn(message: str) -> None:
 def listing(names: list[str], most: int = 12) -> str:
     """Join names for a message, and count those that do not fit in one."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def is_whole(value: Any, least: int = 0) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= least

@@ -2,7 +2,6 @@
 
 import datetime
 import difflib
-import numbers
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,7 +10,7 @@ import attrs
 
 from snapshot._lightning import flags, loaders
 from snapshot._lightning.names import is_a, module_for
-from snapshot.errors import UsageError
+from snapshot.errors import UsageError, is_whole
 from snapshot.job import check_namespace, check_trainer
 
 Check = Callable[[Any, str, Any], Any]
@@ -27,7 +26,7 @@ def _whole(least: int, *, optional: bool = False) -> Check:
     def check(trainer: Any, name: str, value: Any) -> Any:
         if value is None and optional:
             return None
-        if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+        if not is_whole(value, least):
             raise ValueError(f"it must be a whole number of {least} or more{', or None' if optional else ''}")
         return int(value)
 

@@ -8,10 +8,9 @@ from finders.batch.options import SizeOptions, check_size_request, current_size,
 from finders.batch.result import BatchSizeResult
 from finders.batch.sizing import search_sizes
 from finders.request import Request, request_for
-from finders.trial.marker import in_trial
+from finders.trial.marker import is_echo
 from finders.trial.session import run_search
 from snapshot import UsageError
-from snapshot._lightning.replay import is_replaying
 
 __all__ = ["SizeOptions", "check_size_request", "current_size", "find_size", "scale_batch_size", "size_attributes"]
 
@@ -96,7 +95,7 @@ def scale_batch_size(
 
 def find_size(request: Request, options: SizeOptions) -> BatchSizeResult:
     untried = functools.partial(BatchSizeResult, mode=options.mode, method=request.method, tried=False)
-    if in_trial() or is_replaying(request.job.trainer):
+    if is_echo(request.job.trainer):
         size = current_size(request, Attribute(options.batch_arg_name, request.job.model, request.datamodule))
         reason = "It is the current size: no search starts inside a trial, or in a hook that a resumed run repeats."
         return untried(size or options.init_val, reason)

@@ -16,10 +16,9 @@ from finders.lr.sweep import expected_steps, sweep
 from finders.lr.trials import settle
 from finders.progress import progress_bar
 from finders.request import Request, check_moment, request_for
-from finders.trial.marker import in_trial
+from finders.trial.marker import is_echo
 from finders.trial.session import Session, run_search
 from snapshot import UsageError
-from snapshot._lightning.replay import is_replaying
 
 USUAL_NAMES = ("lr", "learning_rate")
 MODES = ("exponential", "linear")
@@ -138,7 +137,7 @@ def rate_attribute(request: Request, name: str | None) -> Attribute | None:
 def find_rate(request: Request, options: RateOptions, *, to_apply: bool = False) -> LearningRateResult:
     """`to_apply`: refuse, before any step, a job in which the answer would have nowhere to go."""
     trainer, attribute = request.job.trainer, rate_attribute(request, options.attr_name)
-    if in_trial() or is_replaying(trainer):
+    if is_echo(trainer):
         value = attribute.read() if attribute else None
         current = reference_rate(trainer, trainer.optimizers, value) if value is None else value
         reason = "It is the current rate: no search starts inside a trial, or in a hook that a resumed run repeats."
@@ -174,7 +173,7 @@ def _search(request: Request, options: RateOptions, to_apply: bool) -> LearningR
         wiring = runner.wiring
         has_optimizers = wiring.is_ready_made or not request.moment.is_ahead("configure_optimizers")
         if to_apply and not (wiring.reconfigures or has_optimizers or (session.is_resumed and wiring.attribute)):
-            raise _nowhere_to_go(request, attribute)
+            raise nowhere_to_go(request, attribute)
         plan = Plan(
             options.min_lr,
             options.max_lr,
@@ -211,7 +210,7 @@ def _search(request: Request, options: RateOptions, to_apply: bool) -> LearningR
     return attrs.evolve(result, **answer)
 
 
-def _nowhere_to_go(request: Request, attribute: Attribute | None) -> UsageError:
+def nowhere_to_go(request: Request, attribute: Attribute | None) -> UsageError:
     if attribute is None:
         return Attribute("lr", request.job.model).missing("attr_name", "`lr` or `learning_rate`")
     return UsageError(

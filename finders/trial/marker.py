@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
+
+from snapshot._lightning.replay import is_replaying
 
 _finder: ContextVar[str | None] = ContextVar("snaptune_finder", default=None)
 
@@ -30,3 +33,8 @@ def searching(finder: str) -> Iterator[None]:
         yield
     finally:
         _finder.reset(token)
+
+
+def is_echo(trainer: Any) -> bool:
+    """Whether this call comes from a trial, or from a hook that a resumed run goes through again."""
+    return in_trial() or is_replaying(trainer)
