@@ -9,9 +9,9 @@ from facades.apply import apply_size
 from facades.doors import is_skipped, settle_rate, settle_size
 from finders import BatchSizeResult, LearningRateResult
 from finders.attribute import Attribute
-from finders.batch.find import SizeOptions
+from finders.batch.options import SizeOptions
 from finders.batch.result import size_result_from
-from finders.lr.find import RateOptions
+from finders.lr.options import RateOptions
 from finders.lr.result import rate_result_from
 from finders.request import request_for
 from finders.trial.marker import is_echo

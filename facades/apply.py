@@ -10,8 +10,8 @@ import torch
 from facades.schedules import stretch
 from finders import BatchSizeResult, LearningRateResult
 from finders.attribute import Attribute
-from finders.batch.find import SizeOptions, current_size, size_attributes
 from finders.batch.loaders import batch_size_of, resized_sources
+from finders.batch.options import SizeOptions, current_size, size_attributes
 from finders.lr.groups import reference_rate, scale_rates
 from finders.request import Request
 from snapshot import UsageError

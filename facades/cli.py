@@ -15,13 +15,13 @@ from facades.config import MOST_BYTES, check_depth, decoded, places_of
 from facades.doors import is_skipped
 from facades.trainer import FLAGS, TrainerBase, complete
 from facades.tuner import TuningPlan, plan_tuning, run_tuning
-from finders.lr.find import rate_attribute
+from finders.lr.options import rate_attribute
 from finders.report import summary_of
 from finders.request import Request, request_for
 from snapshot import UsageError
 from snapshot._lightning.names import module_for
 
-_TUNE_ONLY = ("scale_batch_size_kwargs", "lr_find_kwargs", "method", "output")
+_TUNE_ONLY = ("scale_batch_size_kwargs", "lr_find_kwargs", "method", "time_limit", "output")
 _FROM_FIT = {"ckpt_path": str, "weights_only": bool, "keep_optimizers": bool}
 Places = list[tuple[dict[str, Any], str, str]]
 
@@ -89,7 +89,9 @@ class TunerCLIBase:
                 f"ckpt_path={given['ckpt_path']!r} would overwrite tuned values when the fit resumes. Tune without it, "
                 "or add LearningRateFinder or BatchSizeFinder to the callbacks of that fit."
             )
-        plan = plan_tuning(trainer, arguments["scale_batch_size_kwargs"], arguments["lr_find_kwargs"], method)
+        plan = plan_tuning(
+            trainer, arguments["scale_batch_size_kwargs"], arguments["lr_find_kwargs"], method, arguments["time_limit"]
+        )
         if is_skipped(trainer, "tuning"):
             return
         parser = self._parser("tune")  # type: ignore[attr-defined]
@@ -107,6 +109,8 @@ class TunerCLIBase:
         values |= {name: getattr(size, name, None) for name in ("val_batch_size", "accumulate_grad_batches")}
         for result in results.values():
             print(summary_of(result))
+        if plan.advice:
+            print(plan.advice)
         for name, found in places.items():
             for holder, key, path in found:
                 holder[key] = values[name]

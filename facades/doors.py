@@ -9,8 +9,10 @@ import attrs
 from facades.announce import record, say
 from facades.apply import apply_rate, apply_size, check_size_can_apply
 from finders import BatchSizeResult, LearningRateResult
-from finders.batch.find import SizeOptions, find_size
-from finders.lr.find import RateOptions, find_rate
+from finders.batch.find import find_size
+from finders.batch.options import SizeOptions
+from finders.lr.find import find_rate
+from finders.lr.options import RateOptions
 from finders.request import Request
 from finders.trial.marker import is_echo
 from snapshot import UsageError
@@ -40,12 +42,14 @@ def is_skipped(trainer: Any, what: str) -> bool:
     return bool(trainer.fast_dev_run)
 
 
-def settle_rate(request: Request, options: RateOptions, *, update: bool) -> tuple[LearningRateResult, Announce]:
+def settle_rate(
+    request: Request, options: RateOptions, *, update: bool, expected: float | None = None
+) -> tuple[LearningRateResult, Announce]:
     if is_echo(request.job.trainer):
         return find_rate(request, options), lambda: None
     if update:
         _check_will_last(request, "learning rate", has_checkpoint_pending(request.job.trainer))
-    result = find_rate(request, options, to_apply=update)
+    result = find_rate(request, options, to_apply=update, expected=expected)
     places = apply_rate(request, result) if update else []
 
     def announce() -> None:
@@ -56,12 +60,14 @@ def settle_rate(request: Request, options: RateOptions, *, update: bool) -> tupl
     return result, announce
 
 
-def settle_size(request: Request, options: SizeOptions) -> tuple[BatchSizeResult, Announce]:
+def settle_size(
+    request: Request, options: SizeOptions, rates: RateOptions | None = None
+) -> tuple[BatchSizeResult, Announce]:
     if is_echo(request.job.trainer):
         return find_size(request, options), lambda: None
     _check_will_last(request, "batch size", False)
     check_size_can_apply(request, options)
-    result = find_size(request, options)
+    result = find_size(request, options, rates)
     places = apply_size(request, options, result)
 
     def announce() -> None:

@@ -6,9 +6,10 @@ from typing import Any
 from facades.agenda import Epochs, Record, Searching, checked_epochs, is_due, is_resuming
 from facades.apply import watch_first_loaders
 from finders import BatchSizeResult, LearningRateResult
-from finders.batch.find import SizeOptions
 from finders.batch.modes import MODES as SIZE_MODES
-from finders.lr.find import RateOptions
+from finders.batch.options import SizeOptions
+from finders.deadline import TimeLimit
+from finders.lr.options import RateOptions
 from snapshot._lightning import live
 
 
@@ -51,7 +52,7 @@ class LearningRateFinderBase(_Finder):
     Args:
         min_lr: A bound that is never crossed. None leaves it to the search.
         max_lr: Likewise.
-        num_training_steps: The scale of the search, which takes about four times this many steps.
+        num_training_steps: The scale of the search, which takes about three times this many steps.
         mode: The spacing of the sweep, "exponential" or "linear".
         early_stop_threshold: Scales the test for divergence. None turns it off.
         update_attr: False searches, and applies and records nothing.
@@ -60,6 +61,8 @@ class LearningRateFinderBase(_Finder):
         rule: "trials", or a rule that reads the sweep.
         optimizer: With several optimizers, the number of the one to tune.
         monitor: Judge trials by this value from `validation_step`.
+        maximize: Whether more of the monitor is better.
+        time_limit: For each search: seconds, or a time as `max_time` takes it.
         snapshot_url: Where the search keeps its snapshot.
     """
 
@@ -79,6 +82,8 @@ class LearningRateFinderBase(_Finder):
         rule: str | Callable[..., Any] = "trials",
         optimizer: int | None = None,
         monitor: str | None = None,
+        maximize: bool = False,
+        time_limit: TimeLimit = None,
         snapshot_url: str | None = None,
     ) -> None:
         super().__init__(epochs)
@@ -90,6 +95,8 @@ class LearningRateFinderBase(_Finder):
             "rule": rule,
             "optimizer": optimizer,
             "monitor": monitor,
+            "maximize": maximize,
+            "time_limit": time_limit,
             "snapshot_url": snapshot_url,
         }
         self._is_postponed = False
@@ -145,7 +152,7 @@ class BatchSizeFinderBase(_Finder):
     """Find the batch size inside `fit`, `validate`, `test` or `predict`, and apply it.
 
     Args:
-        mode: "power", "binsearch" or "throughput".
+        mode: "power", "binsearch", "throughput" or "efficient".
         steps_per_trial: Steps at each size.
         init_val: The size that "power" doubles and halves.
         max_trials: No answer exceeds `init_val * 2**(max_trials - 1)`.
@@ -157,6 +164,7 @@ class BatchSizeFinderBase(_Finder):
         memory_limit: The most that each process may use: bytes, "8GB", or a share of the device.
         effective_batch_size: Choose a size and an accumulation that make exactly this many samples a step.
         val_batch_arg_name: The attribute for validation, where that has a size of its own.
+        time_limit: For each search: seconds, or a time as `max_time` takes it.
         snapshot_url: Where the search keeps its snapshot.
     """
 
@@ -177,6 +185,7 @@ class BatchSizeFinderBase(_Finder):
         memory_limit: int | float | str | None = None,
         effective_batch_size: int | None = None,
         val_batch_arg_name: str | None = None,
+        time_limit: TimeLimit = None,
         snapshot_url: str | None = None,
     ) -> None:
         super().__init__(epochs)
@@ -184,7 +193,11 @@ class BatchSizeFinderBase(_Finder):
         self._mode, self._steps_per_trial, self._init_val = mode, steps_per_trial, init_val
         self._max_trials, self._batch_arg_name = max_trials, batch_arg_name
         self._margin, self._max_val = margin, max_val
-        self._more: dict[str, Any] = {"memory_limit": memory_limit, "snapshot_url": snapshot_url}
+        self._more: dict[str, Any] = {
+            "memory_limit": memory_limit,
+            "time_limit": time_limit,
+            "snapshot_url": snapshot_url,
+        }
         self._for_fit: dict[str, Any] = {
             "effective_batch_size": effective_batch_size,
             "val_batch_arg_name": val_batch_arg_name,

@@ -10,8 +10,8 @@ from facades.apply import watch_first_loaders
 from facades.doors import options_from
 from facades.freezing import Freezing, modules_to_freeze, parameters_compared_by_identity, parse_strategy
 from facades.schedules import follow_new_groups
-from finders.batch.find import SizeOptions
-from finders.lr.find import RateOptions
+from finders.batch.options import SizeOptions
+from finders.lr.options import RateOptions
 from finders.trial.marker import is_echo
 from snapshot import UsageError
 from snapshot._lightning import live, strategies

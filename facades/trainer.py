@@ -6,6 +6,7 @@ from typing import Any
 
 from facades.continuing import continue_last_fit, watch_for_stop
 from facades.tuner import TrainersOwnTuner, Tuner, tune
+from finders.deadline import TimeLimit
 from snapshot import UsageError
 from snapshot._lightning import flags, replay
 from snapshot._lightning.names import is_a
@@ -38,8 +39,9 @@ class TrainerBase:
         scale_batch_size_kwargs: dict[str, Any] | None = None,
         lr_find_kwargs: dict[str, Any] | None = None,
         method: str = "fit",
+        time_limit: TimeLimit = None,
     ) -> dict[str, Any] | None:
-        """Find the batch size and the learning rate, and apply them.
+        """Find the batch size and the learning rate, and apply them. By default, the size is the "efficient" one.
 
         Args:
             model: The LightningModule.
@@ -50,6 +52,7 @@ class TrainerBase:
             scale_batch_size_kwargs: Arguments for the search for the batch size, which runs if they are given.
             lr_find_kwargs: Arguments for the search for the learning rate, which runs if they are given.
             method: The stage to find a batch size for: fit, validate, test or predict.
+            time_limit: For the whole call: seconds, or a time as `max_time` takes it.
         """
         return tune(
             self,
@@ -61,6 +64,7 @@ class TrainerBase:
             scale_batch_size_kwargs=scale_batch_size_kwargs,
             lr_find_kwargs=lr_find_kwargs,
             method=method,
+            time_limit=time_limit,
         )
 
     @property

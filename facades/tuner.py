@@ -1,22 +1,30 @@
 """`Tuner`, as in Lightning 2.x, and `tune`, as in 1.x."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import attrs
 
 from facades.apply import ready_made_optimizers
-from facades.doors import Announce, is_skipped, options_from, settle_rate, settle_size
+from facades.doors import Announce, Options, is_skipped, options_from, settle_rate, settle_size
 from finders import BatchSizeResult, LearningRateResult
-from finders.batch.find import SizeOptions
 from finders.batch.loaders import resized_sources
 from finders.batch.modes import MODES
-from finders.lr.find import RateOptions, nowhere_to_go, rate_attribute
+from finders.batch.options import SizeOptions
+from finders.deadline import Deadline, TimeLimit, in_seconds
+from finders.lr.find import nowhere_to_go
+from finders.lr.options import RateOptions, rate_attribute
+from finders.progress import telling_if_interrupted
+from finders.report import summary_of
 from finders.request import Request, request_for
 from finders.trial.marker import is_echo
+from finders.trial.session import logger_for
 from snapshot import UsageError
 from snapshot.job import check_trainer
 from snapshot.taking import Stash
+
+SIZE_SHARE = 0.6  # of a time limit for both searches
 
 
 class Tuner:
@@ -122,10 +130,13 @@ def tune(
     scale_batch_size_kwargs: dict[str, Any] | None = None,
     lr_find_kwargs: dict[str, Any] | None = None,
     method: str = "fit",
+    time_limit: TimeLimit = None,
 ) -> dict[str, Any] | None:
     """Find the batch size and then the learning rate, and apply both. If either search fails, nothing is applied.
 
-    A finder runs if its flag on the Trainer is set or its kwargs are given. With none of the four, both run.
+    A finder runs if its flag on the Trainer is set or its kwargs are given. With none of the four, both run, and
+    the size is the "efficient" one: the largest that fits and trains as well as smaller ones. `time_limit` is for the
+    whole call: seconds, or a time as `max_time` takes it.
 
     >>> import pytorch_lightning as pl, torch
     >>> from pytorch_lightning.demos.boring_classes import BoringModel
@@ -138,7 +149,7 @@ def tune(
         The size under "scale_batch_size" and the LearningRateResult under "lr_find", for the finders that ran.
     """
     check_trainer(trainer)
-    plan = plan_tuning(trainer, scale_batch_size_kwargs, lr_find_kwargs, method)
+    plan = plan_tuning(trainer, scale_batch_size_kwargs, lr_find_kwargs, method, time_limit)
     if is_skipped(trainer, "tuning"):
         return None
     request = request_for(trainer, model, train_dataloaders, val_dataloaders, dataloaders, datamodule, method)
@@ -151,16 +162,20 @@ class TuningPlan:
     size: SizeOptions | None
     rate: RateOptions | None
     updates_rate: bool
+    time_limit: float | None
+    advice: str  # if only one finder runs where both could
 
 
-def plan_tuning(trainer: Any, size_arguments: Any, rate_arguments: Any, method: str) -> TuningPlan:
+def plan_tuning(
+    trainer: Any, size_arguments: Any, rate_arguments: Any, method: str, time_limit: TimeLimit
+) -> TuningPlan:
     size_flag, rate_flag = getattr(trainer, "auto_scale_batch_size", False), getattr(trainer, "auto_lr_find", False)
     wants_size, wants_rate = (
         bool(size_flag) or size_arguments is not None,
         bool(rate_flag) or rate_arguments is not None,
     )
     if not wants_size and not wants_rate:
-        wants_size, wants_rate = True, method == "fit"
+        wants_size, wants_rate, size_arguments = True, method == "fit", {"mode": "efficient"}
     size = rate = None
     if wants_size:
         named = {"mode" if size_flag in MODES else "batch_arg_name": size_flag} if isinstance(size_flag, str) else {}
@@ -170,11 +185,19 @@ def plan_tuning(trainer: Any, size_arguments: Any, rate_arguments: Any, method: 
     if wants_rate:
         _check_is_fit(method)
         rate = options_from(RateOptions, arguments, "lr_find_kwargs")
-    return TuningPlan(size, rate, bool(update))
+    found, other = (
+        ("batch size", "lr_find_kwargs={}")
+        if wants_size
+        else ("learning rate", 'scale_batch_size_kwargs={"mode": "efficient"}')
+    )
+    advice = f"Only the {found} was tuned. For both, leave out the flags and the kwargs, or add `{other}`."
+    is_half = method == "fit" and wants_size != wants_rate
+    return TuningPlan(size, rate, bool(update), in_seconds(time_limit), advice if is_half else "")
 
 
 def run_tuning(request: Request, plan: TuningPlan) -> dict[str, Any]:
     job, results, announcements = request.job, dict[str, Any](), list[Announce]()
+    deadline, expected = Deadline.after(plan.time_limit), None
     if plan.rate is not None and not is_echo(job.trainer):
         _check_rate_has_a_place(request, plan)
     roots = {"objects": [job.model, request.datamodule], "trainer": job.trainer}
@@ -183,13 +206,18 @@ def run_tuning(request: Request, plan: TuningPlan) -> dict[str, Any]:
         if plan.size is not None:
             undo = Stash(roots, stop_at=(job.trainer_class,), weights=False).put_back
             _stand_in_for_a_missing_rate(request, plan)
-            results["scale_batch_size"], announce = settle_size(request, plan.size)
+            options = _until(plan.size, deadline if plan.rate is None else deadline.share(SIZE_SHARE))
+            results["scale_batch_size"], announce = settle_size(request, options, plan.rate)
+            expected = results["scale_batch_size"].learning_rate
             announcements.append(announce)
             resized = resized_sources(request.sources, results["scale_batch_size"].suggestion())
             job = attrs.evolve(job, loaders=job.loaders | resized)
             request = attrs.evolve(request, job=job, sources=request.sources | resized)
         if plan.rate is not None:
-            results["lr_find"], announce = settle_rate(request, plan.rate, update=plan.updates_rate)
+            with telling_if_interrupted(job.trainer, lambda: " ".join(map(summary_of, results.values()))):
+                results["lr_find"], announce = settle_rate(
+                    request, _until(plan.rate, deadline), update=plan.updates_rate, expected=expected
+                )
             announcements.append(announce)
     except BaseException:
         if undo is not None:
@@ -197,7 +225,14 @@ def run_tuning(request: Request, plan: TuningPlan) -> dict[str, Any]:
         raise
     for announce in announcements:
         announce()
+    if plan.advice and job.trainer.is_global_zero and not is_echo(job.trainer):
+        logger_for(job.trainer).info("%s", plan.advice)
     return results
+
+
+def _until(options: Options, deadline: Deadline) -> Options:
+    left = min(max(deadline.seconds_left, 1e-9), options.time_limit or math.inf)
+    return attrs.evolve(options, time_limit=None if left == math.inf else left)
 
 
 def _check_rate_has_a_place(request: Request, plan: TuningPlan) -> None:

@@ -1,44 +1,91 @@
-"""One progress bar for each search, of the kind that the Trainer has."""
+"""One progress bar for each search, of the kind that the Trainer has: the phase, the value on trial, the time left."""
 
+import math
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from finders.deadline import Deadline
 from snapshot._lightning.names import is_a
 
-Advance = Callable[[str], None]  # one more unit is done; the text says what the search is at
+Draw = Callable[[float, str], None]  # the share that is done, and the status
+_MARGIN = 0.05  # a search that outlasts its estimate is taken to need this share more
+
+
+class Progress:
+    """Work is counted in any one unit, and the time left follows from the time that it has taken."""
+
+    def __init__(self, draw: Draw, deadline: Deadline) -> None:
+        self._draw, self._deadline, self._began = draw, deadline, time.monotonic()
+        self._phase, self._done, self._total = "", 0.0, 0.0
+
+    def begin(self, phase: str, work_left: float) -> None:
+        """`work_left` is an estimate for the whole search, this phase included."""
+        self._phase, self._total = phase, self._done + work_left
+
+    @contextmanager
+    def aside(self, phase: str, work_left: float) -> Iterator[None]:
+        """A phase inside another, which needs at least this much more."""
+        before, self._phase, self._total = self._phase, phase, max(self._total, self._done + work_left)
+        yield
+        self._phase = before
+
+    def advance(self, value: str, work: float = 1.0) -> None:
+        self._done += work
+        share = self._done / max(self._total, self._done * (1 + _MARGIN), 1e-9)
+        left = (time.monotonic() - self._began) * (1 / share - 1) if share else math.inf
+        left = min(left, self._deadline.seconds_left)
+        estimate = "" if left == math.inf else ", about {}:{:02} left".format(*divmod(math.ceil(left), 60))
+        self._draw(share, f"{self._phase}, {value}{estimate}")
 
 
 @contextmanager
-def progress_bar(trainer: Any, title: str, total: int | None, unit: str) -> Iterator[Advance]:
+def progress_bar(trainer: Any, title: str, deadline: Deadline) -> Iterator[Progress]:
+    with _display(trainer, title) as draw:
+        yield Progress(draw, deadline)
+
+
+@contextmanager
+def telling_if_interrupted(trainer: Any, best_so_far: Callable[[], str | None]) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        if trainer.is_global_zero and (summary := best_so_far()):
+            print(f"Interrupted, and not applied. The best so far: {summary}", flush=True)
+        raise
+
+
+@contextmanager
+def _display(trainer: Any, title: str) -> Iterator[Draw]:
     bar = trainer.progress_bar_callback
     if bar is None or not getattr(bar, "is_enabled", True) or not trainer.is_global_zero:
-        yield lambda status: None
+        yield lambda share, status: None
     elif not (sys.stdout.isatty() or "ipykernel" in sys.modules):
         print(f"{title} ...", flush=True)  # a bar would fill a file with redrawn lines
-        yield lambda status: None
+        yield lambda share, status: None
     elif is_a(bar, "RichProgressBar"):
-        yield from _rich(bar, title, total)
+        yield from _rich(bar, title)
     else:
-        yield from _tqdm(title, total, unit)
+        yield from _tqdm(title)
 
 
-def _tqdm(title: str, total: int | None, unit: str) -> Iterator[Advance]:
+def _tqdm(title: str) -> Iterator[Draw]:
     from tqdm.auto import tqdm
 
-    with tqdm(desc=title, total=total, unit=f" {unit}", leave=False, file=sys.stdout, dynamic_ncols=True) as bar:
+    layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
+    with tqdm(desc=title, total=1.0, bar_format=layout, leave=False, file=sys.stdout, dynamic_ncols=True) as bar:
+        bar.miniters, bar.dynamic_miniters = -1, False  # the share may fall, when the estimate grows
 
-        def advance(status: str) -> None:
-            if bar.total is not None and bar.n + 1 >= bar.total:  # the total is an estimate
-                bar.total = bar.n + 2
-            bar.set_postfix_str(status, refresh=False)
-            bar.update()
+        def draw(share: float, status: str) -> None:
+            bar.set_postfix_str(status, refresh=not bar.postfix)
+            bar.update(share - bar.n)
 
-        yield advance
+        yield draw
 
 
-def _rich(callback: Any, title: str, total: int | None) -> Iterator[Advance]:
+def _rich(callback: Any, title: str) -> Iterator[Draw]:
     from rich import progress
 
     live = callback.progress  # a console shows one display at a time, so join the Trainer's while it is on
@@ -49,20 +96,19 @@ def _rich(callback: Any, title: str, total: int | None) -> Iterator[Advance]:
     )
     is_joined = live is not None and live.live.is_started
     display = live if is_joined else progress.Progress(*columns, transient=True)
-    task, done = display.add_task(title, total=total or float("inf") if is_joined else total), 0
+    task = display.add_task(title, total=100)
 
-    def advance(status: str) -> None:
-        nonlocal done
-        done += 1
-        display.update(task, completed=min(done, total - 1) if total else done, description=f"{title}: {status}")
+    def draw(share: float, status: str) -> None:
+        display.update(task, completed=int(100 * share), description=f"{title}: {status}")
         if is_joined:
             callback.refresh()
 
     if not is_joined:
         display.start()
     try:
-        yield advance
+        yield draw
     finally:
+        display.refresh()
         display.remove_task(task)
         if not is_joined:
             display.stop()

@@ -9,19 +9,26 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
+
+from finders.records import Stored
 from snapshot import UsageError
 
 Table = Sequence[Sequence[str]]  # the first row is the heading
+_FIGURE_SIZE = (7, 4.8)
 
 
 class MatplotlibMissing(UsageError, ImportError):
     """Plots are an extra."""
 
 
-class Report:
-    """A result gives `summary`, `table`, `draw` and `to_dict`, and gets the rest."""
+class Report(Stored):
+    """A result gives `suggestion`, `summary`, `table` and `draw`, and gets the rest."""
 
     __slots__ = ()
+
+    def suggestion(self) -> Any:
+        raise NotImplementedError
 
     def _summary(self) -> str:
         raise NotImplementedError
@@ -33,7 +40,13 @@ class Report:
         raise NotImplementedError
 
     def to_dict(self) -> dict[str, Any]:
-        raise NotImplementedError
+        """All of it as plain data."""
+        record: Any = self
+        fields = attrs.asdict(record, filter=lambda field, _: not field.name.startswith("_"))
+        return dict(plain({"suggestion": self.suggestion(), **fields}))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {self._summary()}>"
 
     def to_json(self) -> str:
         """Strict JSON: a number that is not finite is null."""
@@ -46,7 +59,7 @@ class Report:
         from matplotlib import pyplot
 
         if ax is None:
-            ax = pyplot.figure(figsize=(7, 4.2), layout="constrained").subplots()
+            ax = pyplot.figure(figsize=_FIGURE_SIZE, layout="constrained").subplots()
         self._draw(ax, suggest)
         if show:
             pyplot.show()
@@ -54,11 +67,7 @@ class Report:
 
     def __str__(self) -> str:
         table = self._table()
-        if len(table) < 2:
-            return self._summary()
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        rows = ("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in table)
-        return "\n".join([self._summary(), *rows])
+        return self._summary() if len(table) < 2 else f"{self._summary()}\n{aligned(table)}"
 
     def _repr_html_(self) -> str:
         heading, *rows = self._table()
@@ -67,6 +76,11 @@ class Report:
         if not rows:
             return text + _image(self)
         return f"{text}<table>{''.join(lines)}</table>{_image(self)}"
+
+
+def aligned(table: Table) -> str:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in table)
 
 
 def has_matplotlib() -> bool:
@@ -84,7 +98,7 @@ def figure_of(report: Report) -> Any:
     """A figure that pyplot does not know of, so that no window or notebook shows it."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    figure = Figure(figsize=_FIGURE_SIZE, layout="constrained")
     report._draw(figure.subplots(), True)
     return figure
 

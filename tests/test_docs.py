@@ -46,5 +46,5 @@ def test_the_reference_has_every_public_name():
 @pytest.mark.integration
 def test_the_quickstart_trains_well(capsys):
     runpy.run_path(str(ROOT / "docs/examples/quickstart.py"), run_name="__main__")
-    assert float(re.search(r"Validation accuracy: ([\d.]+)%", capsys.readouterr().out)[1]) >= 97
+    assert float(re.search(r"Validation accuracy: ([\d.]+)%", capsys.readouterr().out)[1]) >= 98
     assert pathlib.Path("learning_rate.png").stat().st_size > 1000

@@ -52,16 +52,8 @@ def main():
     pl.seed_everything(0)
     torch.set_num_threads(1)  # a model this small gains nothing from more
     model = DigitsCNN()
-    trainer = facades.Trainer(
-        max_epochs=20,
-        auto_scale_batch_size=True,
-        auto_lr_find=True,
-        logger=False,
-        enable_checkpointing=False,
-        enable_model_summary=False,
-    )
-    # All 1,437 images would fit in one batch, but that would leave one step an epoch.
-    found = trainer.tune(model, scale_batch_size_kwargs={"max_val": 64})
+    trainer = facades.Trainer(max_epochs=20, logger=False, enable_checkpointing=False, enable_model_summary=False)
+    found = trainer.tune(model)
     found["lr_find"].plot().savefig("learning_rate.png", dpi=110)
     trainer.fit(model)
 

@@ -3,16 +3,19 @@
 import functools
 from typing import Any
 
+import attrs
+
 from finders.attribute import Attribute
-from finders.batch.options import SizeOptions, check_size_request, current_size, size_attributes
+from finders.batch.options import SizeOptions, check_size_request, current_size
 from finders.batch.result import BatchSizeResult
 from finders.batch.sizing import search_sizes
+from finders.deadline import Deadline, TimeLimit
+from finders.lr.options import RateOptions
 from finders.request import Request, request_for
 from finders.trial.marker import is_echo
 from finders.trial.session import run_search
 from snapshot import UsageError
-
-__all__ = ["SizeOptions", "check_size_request", "current_size", "find_size", "scale_batch_size", "size_attributes"]
+from snapshot.errors import warn
 
 
 def scale_batch_size(
@@ -34,6 +37,7 @@ def scale_batch_size(
     memory_limit: int | float | str | None = None,
     effective_batch_size: int | None = None,
     val_batch_arg_name: str | None = None,
+    time_limit: TimeLimit = None,
     ckpt_path: Any = None,
     snapshot_url: Any = None,
 ) -> BatchSizeResult:
@@ -55,8 +59,9 @@ def scale_batch_size(
         dataloaders: As for `validate`, `test` and `predict`.
         datamodule: As for any of those.
         method: "fit", "validate", "test" or "predict". None is the one that is running, or else "fit".
-        mode: "power" is the largest `init_val * 2**k` that fits, "binsearch" the largest size less `margin`, and
-            "throughput" the smallest size within 5% of the best samples a second.
+        mode: "power" is the largest `init_val * 2**k` that fits, and "efficient" the largest that also trains as well
+            as smaller ones in the planned run. "binsearch" is the largest size that fits, less `margin`, and
+            "throughput" the smallest that is not clearly slower than the best.
         steps_per_trial: Optimizer steps, or evaluation batches, at each size. At least two are run.
         init_val: See `mode`.
         max_trials: No answer exceeds `init_val * 2**(max_trials - 1)`. With 0, the answer is `init_val`, untried.
@@ -68,6 +73,7 @@ def scale_batch_size(
         effective_batch_size: Choose a size, and the accumulation, that make exactly this many samples in an
             optimizer step, over all ranks.
         val_batch_arg_name: The attribute for validation, where that has a size of its own. Both are found.
+        time_limit: End with the best size so far after this many seconds, or a time as `max_time` takes it.
         ckpt_path: Search from this checkpoint.
         snapshot_url: Where the search keeps its snapshot. By default in memory, or on disk if its size matters.
 
@@ -86,6 +92,7 @@ def scale_batch_size(
         memory_limit=memory_limit,
         effective_batch_size=effective_batch_size,
         val_batch_arg_name=val_batch_arg_name,
+        time_limit=time_limit,
         ckpt_path=ckpt_path,
         snapshot_url=snapshot_url,
     )
@@ -93,7 +100,8 @@ def scale_batch_size(
     return find_size(request, options)
 
 
-def find_size(request: Request, options: SizeOptions) -> BatchSizeResult:
+def find_size(request: Request, options: SizeOptions, rates: RateOptions | None = None) -> BatchSizeResult:
+    """`rates` says how the efficient mode may set the learning rate."""
     untried = functools.partial(BatchSizeResult, mode=options.mode, method=request.method, tried=False)
     if is_echo(request.job.trainer):
         size = current_size(request, Attribute(options.batch_arg_name, request.job.model, request.datamodule))
@@ -101,7 +109,14 @@ def find_size(request: Request, options: SizeOptions) -> BatchSizeResult:
         return untried(size or options.init_val, reason)
     check_size_request(request, options)
     if options.max_trials:
-        return run_search(request, search_sizes, options)
+        rates = attrs.evolve(rates or RateOptions(), rule="trials", monitor=None, maximize=False)
+        result = run_search(request, search_sizes, options, rates, Deadline.after(options.time_limit))
+        if result.starves_the_run and options.mode != "efficient" and request.job.trainer.is_global_zero:
+            warn(
+                f"A batch size of {result.suggestion()} leaves the run only {result.planned_steps} optimizer steps, "
+                'which may be too few to train. mode="efficient" finds the largest size that still trains well.'
+            )
+        return result
     per_rank = (options.effective_batch_size or 0) // request.job.trainer.world_size
     if per_rank % options.init_val:
         raise UsageError(f"init_val={options.init_val} does not divide effective_batch_size. Allow some `max_trials`.")

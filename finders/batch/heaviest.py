@@ -8,6 +8,7 @@ from typing import Any
 
 from finders.batch.loaders import altered
 from finders.batch.scan import Scan, batches_plainly, first_batches, is_stream, weigh_sample
+from finders.trial.workers import Around
 
 
 def at_its_heaviest(loader: Any, found: Scan) -> Any:
@@ -17,7 +18,8 @@ def at_its_heaviest(loader: Any, found: Scan) -> Any:
     if is_stream(loader):
         size = min(loader.batch_size, found.total or loader.batch_size)
         target = _heaviest_window(found.sums, size)[1] if found.heaviest else 0
-        return altered(loader, collate_fn=functools.partial(_fill, loader.collate_fn, size, found.heaviest, target))
+        fill = functools.partial(_fill, size, found.heaviest, target)
+        return altered(loader, collate_fn=Around(fill, loader.collate_fn))
     if not found.heaviest and not batches_plainly(loader):
         return loader
     return altered(loader, batch_sampler=_Heaviest(loader.batch_sampler, found, batches_plainly(loader)))
@@ -73,7 +75,7 @@ def _heaviest_window(sums: Sequence[int], size: int) -> tuple[int, float]:
     return start, weight
 
 
-def _fill(collate: Any, size: int, heaviest: tuple[Any, ...], target: float, samples: list[Any]) -> Any:
+def _fill(size: int, heaviest: tuple[Any, ...], target: float, collate: Any, samples: list[Any]) -> Any:
     """A stream cannot be indexed, so its heaviest sample stands in for others until the batch weighs enough."""
     samples = list(itertools.islice(itertools.cycle(samples), size))
     if heaviest:

@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from finders.errors import whole
+from finders.trial.workers import forget_serving
 from snapshot import UsageError
 from snapshot._lightning import loaders
 from snapshot._lightning.names import is_a
@@ -53,6 +54,7 @@ def altered(loader: Any, **attributes: Any) -> Any:
     changed = copy.copy(loader)
     vars(changed).update(attributes)  # a DataLoader refuses `setattr` for these
     cursors.forget_workers(changed)
+    forget_serving(changed)
     return changed
 
 

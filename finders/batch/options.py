@@ -8,8 +8,10 @@ import attrs
 from finders.attribute import Attribute
 from finders.batch.loaders import batch_size_of, resized_sources
 from finders.batch.modes import MODES
+from finders.deadline import in_seconds
 from finders.errors import checked, one_of, whole
 from finders.memory import parse_limit
+from finders.records import Stored
 from finders.request import Request, check_moment
 from snapshot import UsageError
 from snapshot._lightning.strategies import require_strategy
@@ -22,7 +24,7 @@ def _margin(value: Any) -> float:
 
 
 @attrs.frozen(kw_only=True)
-class SizeOptions:
+class SizeOptions(Stored):
     """The arguments of a search, checked."""
 
     mode: str = checked(one_of, "mode", "power", MODES)
@@ -35,6 +37,7 @@ class SizeOptions:
     memory_limit: int | float | None = attrs.field(default=None, converter=parse_limit)
     effective_batch_size: int | None = checked(whole, "effective_batch_size", None, 1)
     val_batch_arg_name: str | None = None
+    time_limit: float | None = attrs.field(default=None, converter=in_seconds)
     ckpt_path: Any = None
     snapshot_url: Any = None
 

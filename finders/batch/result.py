@@ -1,12 +1,15 @@
 """What `scale_batch_size` returns."""
 
+import math
 from typing import Any
 
 import attrs
 
+from finders.batch.miniatures import QualityTrial
+from finders.batch.plot import draw_sizes
 from finders.batch.search import SizeTrial
 from finders.memory import in_units
-from finders.report import Report, Table, plain
+from finders.report import Report, Table, aligned
 
 
 @attrs.frozen(repr=False)
@@ -22,6 +25,13 @@ class BatchSizeResult(Report):
         samples_seen: How many samples were looked at in the search for the largest, of `samples_total`.
         limiting_rank: With several ranks, the one whose memory set the limit.
         notes: What else to know, such as that BatchNorm will see other batches.
+        limited_by: What decided: "memory", "quality", "data", "max_val", "max_trials", "effective_batch_size",
+            "throughput" or "time". None if sizes could not be compared.
+        cut_short: Whether `time_limit` ended the search.
+        planned_steps: About how many optimizer steps the run has left at this size, where it has a set end.
+        starves_the_run: Whether this size leaves only a few of them, where a smaller one would leave more.
+        quality_trials: The miniatures of the run that the efficient mode trained.
+        learning_rate: The rate that they point to, at this size.
     """
 
     _size: int
@@ -36,25 +46,29 @@ class BatchSizeResult(Report):
     samples_total: int | None = None
     limiting_rank: int | None = None
     notes: tuple[str, ...] = ()
+    limited_by: str | None = None
+    cut_short: bool = False
+    planned_steps: int | None = None
+    starves_the_run: bool = False
+    quality_trials: tuple[QualityTrial, ...] = ()
+    learning_rate: float | None = None
 
     def suggestion(self) -> int:
         """The batch size."""
         return self._size
 
-    def to_dict(self) -> dict[str, Any]:
-        fields = attrs.asdict(self, filter=lambda field, _: not field.name.startswith("_"))
-        return dict(plain({"suggestion": self._size, **fields}))
-
-    def __repr__(self) -> str:
-        return f"<BatchSizeResult: {self._summary()}>"
-
     def __str__(self) -> str:
         total = "an unknown number of" if self.samples_total is None else f"{self.samples_total:,}"
         seen = f"\nLooked at {self.samples_seen:,} of {total} samples for the largest." if self.tried else ""
-        return Report.__str__(self) + seen
+        rows = [
+            (str(each.size), f"{each.rate:.3g}", str(each.steps), f"{each.loss:.5g}", f"{each.shortfall:.1%}")
+            for each in sorted(self.quality_trials, key=lambda trial: (trial.size, trial.rate))
+        ]
+        table = aligned([("size", "rate", "steps", "loss", "learnt less by"), *rows])
+        return Report.__str__(self) + seen + (f"\nMiniatures of the run:\n{table}" if rows else "")
 
     def _summary(self) -> str:
-        head = f"Batch size {self._size}" + ("" if self.tried else " (untried)")
+        head = f"Batch size {self._size}" + (" (cut short)" if self.cut_short else "" if self.tried else " (untried)")
         if self.accumulate_grad_batches is not None:
             head += f", accumulated over {self.accumulate_grad_batches}"
         rank = [] if self.limiting_rank is None else [f"The limit is that of rank {self.limiting_rank}."]
@@ -74,29 +88,8 @@ class BatchSizeResult(Report):
         return [("stage", "size", "result", "peak memory", "samples/s"), *rows]
 
     def _draw(self, ax: Any, suggest: bool) -> None:
-        trials = sorted((trial for trial in self.trials if trial.stage == self.method), key=lambda trial: trial.size)
-        speeds = ax.twinx()
-        if measured := [trial for trial in trials if trial.peak and trial.budget]:
-            peaks = [(trial.peak or 0) / 1e6 for trial in measured]
-            ax.plot([trial.size for trial in measured], peaks, "o-", color="tab:blue", label="peak memory")
-            if (budget := (measured[-1].budget or 0) / 1e6) < 3 * max(peaks):  # further off, it would flatten the rest
-                ax.axhline(budget, color="tab:blue", linestyle=":", label="memory budget")
-        if timed := [trial for trial in trials if trial.samples_per_second]:
-            rates = [trial.samples_per_second for trial in timed]
-            speeds.plot([trial.size for trial in timed], rates, "s-", color="tab:orange", label="throughput")
-        if failed := [trial.size for trial in trials if not trial.fits]:
-            top = ax.get_xaxis_transform()
-            ax.plot(failed, [0.97] * len(failed), "x", color="tab:red", transform=top, label="does not fit")
-        if suggest:
-            ax.axvline(self._size, color="tab:red", linestyle="--", label=f"suggestion: {self._size}")
-        ax.set_xscale("log", base=2)
-        ax.xaxis.set_major_formatter("{x:g}")
-        ax.set(xlabel="Batch size", ylabel="Peak memory (MB)")
-        speeds.set(ylabel="Samples a second")
-        for axes in (ax, speeds):  # from zero, or noise would look like a trend; with room for the crosses on top
-            axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
-        handles = ax.get_legend_handles_labels()[0] + speeds.get_legend_handles_labels()[0]
-        speeds.legend(handles=handles, fontsize="small", loc="lower right")
+        trials = [trial for trial in self.trials if trial.stage == self.method]
+        draw_sizes(ax, trials, self.quality_trials, self._size if suggest else None)
 
 
 def size_result_from(fields: dict[str, Any]) -> BatchSizeResult:
@@ -104,4 +97,8 @@ def size_result_from(fields: dict[str, Any]) -> BatchSizeResult:
     rest = dict(fields)
     rest["size"], rest["notes"] = rest.pop("suggestion"), tuple(rest["notes"])
     rest["trials"] = tuple(SizeTrial(**trial) for trial in rest["trials"])
+    rest["quality_trials"] = tuple(
+        QualityTrial(**trial | {"loss": math.inf if trial["loss"] is None else trial["loss"]})
+        for trial in rest.get("quality_trials", ())
+    )
     return BatchSizeResult(**rest)

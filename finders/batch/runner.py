@@ -21,7 +21,7 @@ from finders.errors import SearchError
 from finders.memory import Meter, Reading
 from finders.out_of_memory import is_out_of_memory, let_go_of, release_memory
 from finders.trial.lockstep import PeerFailed
-from finders.trial.session import Session, peer_error
+from finders.trial.session import Adapt, Session, peer_error
 from finders.trial.steps import MOST_BATCHES_PER_STEP, Trial
 from snapshot._lightning import loaders, trial_loops
 from snapshot.settings import SETTINGS
@@ -53,7 +53,8 @@ class SizeRunner:
         self._smallest_that_ran = math.inf
 
     @contextmanager
-    def trial_at(self, load: Load) -> Iterator[Trial]:
+    def trial_at(self, load: Load, adapt: Adapt | None = None) -> Iterator[Trial]:
+        """Every batch is the heaviest that the run may meet, unless `adapt` makes something else of the loaders."""
         trainer = self._trainer
 
         def set_sizes() -> None:
@@ -61,11 +62,11 @@ class SizeRunner:
             if self._val_size is not None:
                 self._val_size.write(load.val_size or load.size)
 
-        def adapt(stage: str, number: int, loader: Any) -> Any:
+        def heaviest(stage: str, number: int, loader: Any) -> Any:
             scans = self.scans.get(stage, [])
             return at_its_heaviest(loader, scans[number]) if number < len(scans) else loader
 
-        with self._session.trial(adapt, before_setup=set_sizes if self.sets_up_again else None) as trial:
+        with self._session.trial(adapt or heaviest, before_setup=set_sizes if self.sets_up_again else None) as trial:
             set_sizes()
             for stage, source in resized_sources(self._session.request.sources, load.size).items():
                 loaders.set_data_source(trainer, stage, source)

@@ -1,8 +1,8 @@
 """Look through the data for its largest samples, with no model and within a bounded effort."""
 
 import dataclasses
-import functools
 import itertools
+import math
 import random
 import time
 from array import array
@@ -14,6 +14,7 @@ import attrs
 import torch
 from torch.utils import data
 
+from finders.trial.workers import Around, share_workers
 from snapshot._lightning.loaders import length_of
 from snapshot._lightning.trial_loops import batch_sampler_of
 
@@ -91,11 +92,11 @@ def batches_plainly(loader: Any) -> bool:
     return type(sampler).__iter__.__module__.partition(".")[0] in ("torch", "torchdata")
 
 
-def scan(loader: Any, epochs: int) -> Scan:
+def scan(loader: Any, epochs: int, seconds: float = math.inf) -> Scan:
     """A loader that batches by itself is not looked into."""
     if not isinstance(loader, data.DataLoader) or loader.batch_sampler is None:
         return Scan()
-    return _scan_stream(loader) if is_stream(loader) else _scan_indices(loader, epochs)
+    return _scan_stream(loader, seconds) if is_stream(loader) else _scan_indices(loader, epochs, seconds)
 
 
 def first_batches(batches: Iterable[Any]) -> Iterator[list[Any]]:
@@ -107,17 +108,21 @@ def first_batches(batches: Iterable[Any]) -> Iterator[list[Any]]:
             return
 
 
-def bounded(weighed: Iterable[tuple[list[int], T]]) -> Iterator[tuple[list[int], T]]:
+def bounded(weighed: Iterable[tuple[list[int], T]], seconds: float = math.inf) -> Iterator[tuple[list[int], T]]:
     """Stop when the effort is spent."""
     samples, elements, began = 0, 0, time.monotonic()
     for weights, rest in weighed:
         yield weights, rest
         samples, elements = samples + len(weights), elements + sum(weights) // 2
-        if samples >= MOST_SAMPLES or elements >= MOST_ELEMENTS or time.monotonic() - began > MOST_SECONDS:
+        if (
+            samples >= MOST_SAMPLES
+            or elements >= MOST_ELEMENTS
+            or time.monotonic() - began > min(seconds, MOST_SECONDS)
+        ):
             return
 
 
-def _scan_indices(loader: Any, epochs: int) -> Scan:
+def _scan_indices(loader: Any, epochs: int, seconds: float) -> Scan:
     sampler = getattr(loader.batch_sampler, "sampler", None) if batches_plainly(loader) else None
     if type(sampler) in _WHOLE:
         indices: Sequence[Any] = range(len(loader.dataset))
@@ -131,7 +136,7 @@ def _scan_indices(loader: Any, epochs: int) -> Scan:
         return Scan(len(indices), _known(total))  # the rows of a tensor are all alike
 
     def weighed(chunks: list[Sequence[Any]]) -> Iterator[tuple[list[int], Sequence[Any]]]:
-        collate = functools.partial(_weigh_chunk, loader.collate_fn)
+        collate = Around(_weigh_chunk, loader.collate_fn)
         batches = [list(chunk) for chunk in chunks]
         return zip(_plain(loader, batch_sampler=batches, collate_fn=collate), chunks, strict=False)
 
@@ -139,7 +144,9 @@ def _scan_indices(loader: Any, epochs: int) -> Scan:
     numbers = _spread(-(-len(indices) // step), -(-MOST_SAMPLES // step))
     chunks = [indices[number * step : (number + 1) * step] for number in numbers]
     weights = {
-        index: weight for own, chunk in bounded(weighed(chunks)) for index, weight in zip(chunk, own, strict=False)
+        index: weight
+        for own, chunk in bounded(weighed(chunks), seconds)
+        for index, weight in zip(chunk, own, strict=False)
     }
     if len(set(weights.values())) < 2:
         return Scan(len(weights), _known(total))
@@ -151,11 +158,11 @@ def _scan_indices(loader: Any, epochs: int) -> Scan:
     return Scan(len(weights), _known(total), (max(weights, key=weights.__getitem__),), weights, order, sums)
 
 
-def _scan_stream(loader: Any) -> Scan:
-    collate = functools.partial(_with_heaviest, loader.collate_fn)
+def _scan_stream(loader: Any, seconds: float) -> Scan:
+    collate = Around(_with_heaviest, loader.collate_fn)
     chunks = iter(_plain(loader, batch_size=_STREAM_CHUNK, collate_fn=collate))
     weights, most, heaviest = list[int](), -1, None
-    for own, sample in bounded(chunks):
+    for own, sample in bounded(chunks, seconds):
         weights += own
         if max(own) > most:
             most, heaviest = max(own), sample
@@ -185,7 +192,7 @@ def _spread(count: int, most: int) -> list[int]:
 def _plain(loader: Any, **arguments: Any) -> Any:
     """The data is loaded where the real run loads it, as some data sets work only inside a worker."""
     workers = {name: getattr(loader, name) for name in ("num_workers", "worker_init_fn", "multiprocessing_context")}
-    return data.DataLoader(loader.dataset, **workers, **arguments)
+    return share_workers(loader, data.DataLoader(loader.dataset, **workers, **arguments))
 
 
 def _weigh_chunk(collate: Any, samples: Any) -> list[int]:

@@ -35,6 +35,14 @@ class SizeTrial:
 TrySize = Callable[[int], SizeTrial]
 
 
+def first_size(init_val: int) -> int:
+    """Not 1 if that can be helped: BatchNorm cannot train on one sample."""
+    size = max(init_val, 2)
+    while size > FIRST_SIZE:
+        size //= 2
+    return size
+
+
 @attrs.frozen
 class Bracket:
     fits: int  # the largest size that has run; 0 if none has
@@ -53,6 +61,10 @@ class Prober:
         if not any(trial.size == size for trial in self.trials):
             self.trials.append(self._try_size(size))
         return next(trial for trial in self.trials if trial.size == size)
+
+    def run_again(self, size: int) -> SizeTrial:
+        """For another timing."""
+        return self._try_size(size)
 
     def largest(self, sizes: Sequence[int], start: int, margin: float = 0.0) -> Bracket:
         """Search sizes in ascending order. Those within `margin` of a measured limit, the dearest, are spared."""

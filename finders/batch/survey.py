@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 import attrs
 
 from finders.batch.loaders import batch_size_of
+from finders.batch.modes import Cap
 from finders.batch.scan import Scan, bounded, is_stream, scan, weigh
+from finders.deadline import Deadline
 from finders.trial.steps import Trial
 from snapshot import UsageError
 from snapshot._lightning.loaders import length_of
@@ -17,6 +19,7 @@ from snapshot._lightning.loaders import length_of
 TrialAt = Callable[[int], AbstractContextManager[Trial]]
 T = TypeVar("T")
 MANY_EPOCHS = 1000  # assumed of a run with no limit on them
+SCAN_SHARE = 0.25  # of the time left, for looking through one loader
 MOST_COUNTED = 4096  # batches of a loader that has no length: at the usual first size, as far as the usual `max_val`
 
 
@@ -35,16 +38,22 @@ class Sight:
 @attrs.frozen
 class Survey:
     scans: dict[str, list[Scan]]
-    caps: dict[str, list[tuple[int, str]]]  # by stage: the sizes above which its data or its flags give out, and why
+    caps: dict[str, list[Cap]]  # by stage: the sizes above which its data or its flags give out, and why
     follows: dict[str, bool]
     kept_whole: list[int]  # the lengths of the first stage's data, where a loader does not drop its last batch
+    samples: float  # the size at which one batch is a whole epoch of the first stage
 
     def last_batches(self, size: int) -> list[int]:
         return [length % size or size for length in self.kept_whole]
 
 
 def survey(
-    trial_at: TrialAt, stages: tuple[str, ...], size: int, flags: dict[str, Any], is_one_shot: Callable[[Any], bool]
+    trial_at: TrialAt,
+    stages: tuple[str, ...],
+    size: int,
+    flags: dict[str, Any],
+    is_one_shot: Callable[[Any], bool],
+    deadline: Deadline,
 ) -> Survey:
     """Build the loaders at two sizes. `flags` are the Trainer's own settings, which the trials have lifted."""
 
@@ -54,14 +63,15 @@ def survey(
 
     def look_through(loader: Any, stage: str) -> Scan:
         epochs = flags["max_epochs"] if (flags["max_epochs"] or 0) > 0 else MANY_EPOCHS
-        return Scan() if is_one_shot(loader) else scan(loader, epochs if stage in ("train", "val") else 1)
+        epochs = epochs if stage in ("train", "val") else 1
+        return Scan() if is_one_shot(loader) else scan(loader, epochs, SCAN_SHARE * deadline.seconds_left)
 
     small = each_loader(size, lambda loader, _: _look(loader, counting=not is_one_shot(loader)))
     large = each_loader(2 * size, lambda loader, _: _look(loader, counting=False))
     scans = each_loader(size, look_through)
     if all(0 in (sight.samples, found.total) for sight, found in zip(small[stages[0]], scans[stages[0]], strict=True)):
         raise UsageError(f"The {stages[0]} loader is empty, so there is nothing to search on. Give it batches.")
-    caps, follows = {}, {}
+    caps, follows, lengths = {}, {}, {}
     for stage in stages:
         moving = [
             (_largest_size(before, after, found, size), before)
@@ -69,9 +79,14 @@ def survey(
             if _follows(before, after, size)
         ]
         follows[stage] = bool(moving)
+        lengths[stage] = max((largest for largest, _ in moving), default=math.inf)
         caps[stage] = list(_caps(stage, moving, flags)) if moving else []
     whole = [sight.samples for sight in small[stages[0]] if sight.says_size and not sight.drops_last]
-    return Survey(scans, caps, follows, [int(samples) for samples in whole if samples != math.inf])
+    return Survey(scans, caps, follows, [int(samples) for samples in whole if samples != math.inf], lengths[stages[0]])
+
+
+def whole_data(length: float) -> Cap:
+    return Cap(max(1, int(length)), "data", "that is the length of the data set")
 
 
 def _look(loader: Any, *, counting: bool) -> Sight:
@@ -107,11 +122,11 @@ def _largest_size(before: Sight, after: Sight, found: Scan, size: int) -> float:
     return samples / per_unit / before.shards
 
 
-def _caps(stage: str, moving: list[tuple[float, Sight]], flags: dict[str, Any]) -> Iterator[tuple[int, str]]:
+def _caps(stage: str, moving: list[tuple[float, Sight]], flags: dict[str, Any]) -> Iterator[Cap]:
     """A size at which Lightning would refuse to start does not fit the job either."""
     longest = max(largest for largest, _ in moving)
     if longest != math.inf and stage != "val":
-        yield max(1, int(longest)), "that is the length of the data"
+        yield whole_data(longest)
     name = f"limit_{'val' if stage == 'validate' else stage}_batches"
     needs = (
         [(1, "a larger one would leave a loader with `drop_last` empty")]
@@ -128,4 +143,4 @@ def _caps(stage: str, moving: list[tuple[float, Sight]], flags: dict[str, Any]) 
         for largest, sight in moving:
             if largest != math.inf and (sight.drops_last or batches > 1):
                 most = largest // batches if sight.drops_last else math.ceil(largest / (batches - 1)) - 1
-                yield max(1, int(most)), why
+                yield Cap(max(1, int(most)), "data", why)

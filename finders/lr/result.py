@@ -8,8 +8,10 @@ import attrs
 
 from finders.errors import SearchError, whole
 from finders.lr.evidence import RateTrial, Sweep
+from finders.lr.plot import draw_sweep, draw_trials
 from finders.lr.rules import RULES
-from finders.report import Report, Table, plain
+from finders.report import Report, Table
+from snapshot.errors import warn
 
 Rule = Callable[[Sequence[float], Sequence[float]], float | None]
 
@@ -24,6 +26,9 @@ class LearningRateResult(Report):
         confident: False when the evidence is weak. `reason` says how.
         usable: The lowest and the highest rate that trained about as well as the best, where trials tell.
         trials: The constant-rate trials. Scores compare only at equal `steps`.
+        cut_short: Whether `time_limit` ended the search.
+        monitor: What the trials were judged by, if not the training loss.
+        untrained: The score that the model has without training.
         attr_name: The attribute that the rate is a value for, if any.
         optimizers: The numbers of the optimizers that the rate is for.
     """
@@ -42,6 +47,9 @@ class LearningRateResult(Report):
     optimizers: tuple[int, ...] = ()
     reconfigures: bool = False  # `configure_optimizers` gave the groups their rates, from the attribute
     _own_rule: Rule | None = attrs.field(default=None, eq=False)
+    cut_short: bool = False
+    monitor: str | None = None
+    untrained: float | None = None
 
     @property
     def results(self) -> dict[str, list[float]]:
@@ -51,25 +59,32 @@ class LearningRateResult(Report):
     def suggestion(self, skip_begin: int | None = None, skip_end: int | None = None) -> Any:
         """The rate. The skips trim the sweep for the rules that read it: by default, a tenth and one point.
 
+        Trials read no sweep, so with them a skip has no effect, and gets a warning.
+
         Raises:
             SearchError: If the rule finds no rate in what the skips leave.
         """
         rule = self._own_rule or RULES.get(self.rule)
-        if rule is None or not self.tried or (skip_begin is None and skip_end is None):
+        if not self.tried or (skip_begin is None and skip_end is None):
             return self._rate
-        return rate_by_rule(rule, self.rule, self.sweep, skip_begin, skip_end)
-
-    def to_dict(self) -> dict[str, Any]:
-        fields = attrs.asdict(self, filter=lambda field, _: not field.name.startswith("_"))
-        return dict(plain({"suggestion": self._rate, **fields}))
-
-    def __repr__(self) -> str:
-        return f"<LearningRateResult: {self._summary()}>"
+        if rule is not None:
+            return rate_by_rule(rule, self.rule, self.sweep, skip_begin, skip_end)
+        why = "trials, not from the sweep" if self.rule == "trials" else f"the rule {self.rule!r}, which was not stored"
+        warn(
+            f"`skip_begin` and `skip_end` have no effect, as this rate comes from {why}. Leave them out, and bound the "
+            "search with `min_lr` and `max_lr`, or search with rule='steepest'."
+        )
+        return self._rate
 
     def _summary(self) -> str:
         rate = "unknown" if self._rate is None else f"{self._rate:.3g}"
-        doubt = "" if self.confident and self.tried else " (weak evidence)" if self.tried else " (untried)"
-        return f"Learning rate {rate}{doubt}. {self.reason}"
+        marks = {
+            "cut short": self.cut_short,
+            "untried": not self.tried,
+            "weak evidence": self.tried and not self.confident,
+        }
+        doubt = ", ".join(mark for mark, applies in marks.items() if applies)
+        return f"Learning rate {rate}{doubt and f' ({doubt})'}. {self.reason}"
 
     def _table(self) -> Table:
         trials = sorted(self.trials, key=lambda trial: (trial.steps, trial.rate))
@@ -77,30 +92,20 @@ class LearningRateResult(Report):
             (f"{each.rate:.3g}", str(each.steps), "diverged" if each.diverged else f"{each.score:.5g}")
             for each in trials
         ]
-        return [("rate", "steps", "loss"), *rows]
+        return [("rate", "steps", self.monitor or "loss"), *rows]
 
     def _draw(self, ax: Any, suggest: bool) -> None:
-        sweep = self.sweep
-        ax.plot(sweep.rates, sweep.losses, color="tab:gray", label="sweep")
-        longest = max((trial.steps for trial in self.trials), default=0)
-        finite = sorted((trial for trial in self.trials if not trial.diverged), key=lambda trial: trial.rate)
-        for is_long, style, label in ((False, ".", "scouts"), (True, "o-", f"trials of {longest} steps")):
-            if chosen := [trial for trial in finite if (trial.steps == longest) == is_long]:
-                rates, scores = zip(*((trial.rate, trial.score) for trial in chosen), strict=True)
-                ax.plot(rates, scores, style, color="tab:blue", alpha=1.0 if is_long else 0.5, label=label)
-        if diverged := [trial.rate for trial in self.trials if trial.diverged]:
-            top = ax.get_xaxis_transform()
-            ax.plot(diverged, [0.97] * len(diverged), "x", color="tab:red", transform=top, label="diverged")
+        if self.trials:
+            draw_trials(ax, self.trials, self.monitor, self.untrained)
+        else:
+            draw_sweep(ax, self.sweep, self.mode)
         if self.usable is not None:
             ax.axvspan(*self.usable, color="tab:green", alpha=0.15, label="usable range")
         if suggest and self._rate:
-            ax.axvline(self._rate, color="tab:red", linestyle="--", label=f"suggestion: {self._rate:.2g}")
-        losses = [loss for loss in (*sweep.losses, *(trial.score for trial in finite)) if math.isfinite(loss)]
-        if losses and (span := max(losses[: max(1, len(sweep.losses) // 4)]) - min(losses)) > 0:
-            # A diverging loss would flatten the part that matters.
-            ax.set_ylim(min(losses) - 0.08 * span, min(losses) + 1.6 * span)
-        ax.set(xscale="log" if self.mode == "exponential" else "linear", xlabel="Learning rate", ylabel="Loss")
-        ax.legend(fontsize="small")
+            ax.axvline(self._rate, color="tab:red", linestyle="--", label=f"suggestion for the run: {self._rate:.2g}")
+        ax.set(xlabel="Learning rate")
+        if ax.get_legend_handles_labels()[0]:
+            ax.legend(fontsize="small")
 
 
 def rate_by_rule(rule: Rule, name: str, sweep: Sweep, skip_begin: int | None, skip_end: int | None) -> float:

@@ -2,22 +2,24 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 
 from finders.attribute import Attribute
+from finders.deadline import Deadline, OutOfTime
 from finders.errors import SearchError
-from finders.lr.evidence import NEVER_FINITE, NO_LOSS, Run, Stop, Sweep
+from finders.lr.evidence import NEVER_FINITE, NO_LOSS, Plan, Run, Stop, Sweep
 from finders.lr.groups import nominal_rates, reference_rate, set_rate
+from finders.lr.options import RateOptions
 from finders.lr.wiring import Wiring, wire
 from finders.out_of_memory import is_out_of_memory
-from finders.progress import Advance
 from finders.trial.lockstep import PeerFailed
 from finders.trial.one_shots import Replays
-from finders.trial.session import Session, peer_error
+from finders.trial.session import Adapt, Session, peer_error
 from finders.trial.steps import Trial
 from snapshot import Error, UsageError
 
@@ -35,44 +37,71 @@ class RateRunner:
         self,
         session: Session,
         attribute: Attribute | None,
-        probes: tuple[float, float],
-        *,
-        optimizer: int | None,
-        is_named: bool,
-        monitor: str | None,
+        options: RateOptions,
+        deadline: Deadline,
+        trial: Callable[[Adapt], AbstractContextManager[Trial]] | None = None,
     ) -> None:
-        """`probes` are two rates within the user's bounds, for building optimizers when no other is at hand."""
-        self._session, self._trainer = session, session.trainer
-        self._attribute, self._monitor, self._neutral = attribute, monitor, probes[0]
-        self._replays = Replays(session.is_one_shot)
+        """`trial` stands in for the session's, to train at another batch size."""
+        self._session, self._trainer, self._options, self._deadline = session, session.trainer, options, deadline
+        low = options.min_lr or min(1e-3, (options.max_lr or 1.0) / 10)
+        probes = low, min(low * 10, options.max_lr or math.inf)  # for building optimizers when no rate is at hand
+        self._attribute, self._monitor, self._neutral = attribute, options.monitor, low
+        self._trial, self._replays = trial or session.trial, Replays(session.is_one_shot)
         self._has_gradient = False
-        self.steps = 0
-        self.advance: Advance = lambda status: None
-        self.wiring = wire(session, self._started, attribute, probes, optimizer, is_named)
-        if monitor is not None:
-            with self._started(self._neutral if self.wiring.reconfigures else None) as trial:
-                if not trial.loaders("val"):
-                    raise UsageError(f"monitor={monitor!r} needs validation, and this run has none. Give it some.")
+        self.steps, self.seconds_a_step = 0, math.inf
+        self.on_step: Callable[[float], None] = lambda rate: None
+        self.wiring = wire(session, self._started, attribute, probes, options.optimizer, bool(options.attr_name))
+        if self._monitor is not None:
+            with self._started(self._neutral if self.wiring.reconfigures else None) as opened:
+                if not opened.loaders("val"):
+                    raise UsageError(
+                        f"monitor={self._monitor!r} needs validation, and this run has none. Give it some."
+                    )
+
+    def plan(self, planned_steps: int | None, expected: float | None = None) -> Plan:
+        options, wiring = self._options, self.wiring
+        return Plan(
+            options.min_lr,
+            options.max_lr,
+            options.num_training,
+            options.mode,
+            options.early_stop_threshold,
+            expected,
+            planned_steps,
+            wiring.decays,
+            wiring.pace,
+            is_brief=expected is not None,
+            maximize=options.maximize,
+        )
 
     def train(self, rates: Sequence[float], stop: Stop) -> Run:
-        losses, built_at = list[float](), rates[0] or self._neutral
+        is_peaked = rates[-1] < max(rates)
+        losses, built_at, is_late = list[float](), max(rates) if is_peaked else rates[0] or self._neutral, False
         validation = math.inf if self._monitor is not None and len(set(rates)) == 1 else None
         with self._started(built_at if self.wiring.reconfigures else None, losses if any(rates) else None) as trial:
             steering = _Steering(trial, self.wiring, built_at, self._neutral)
             steps = trial.steps()
             for rate in rates:
-                steering.rate = rate
+                if is_late := self._deadline.has_passed(self._session.ranks):
+                    break
+                steering.rate, began = rate, time.perf_counter()
                 if (loss := next(steps, None)) is None:
                     raise UsageError("The training loader gives no batches, so there is nothing to search on.")
+                self.steps, self.seconds_a_step = self.steps + 1, min(self.seconds_a_step, time.perf_counter() - began)
                 losses.append(loss)
-                self.steps += 1
                 self._has_gradient |= steering.has_gradient
-                self.advance(f"rate {rate:.2g}")
+                self.on_step(built_at if is_peaked else rate)
                 if stop(losses):
                     break
-            if validation is not None and losses[-1] != math.inf:
+            if validation is not None and not is_late and losses[-1] != math.inf:
                 validation = self._validate(trial)
+        if is_late:
+            raise OutOfTime
         return Run(tuple(losses), validation)
+
+    def forget_batches(self) -> None:
+        """Those recorded from a one-shot loader, when the batch size changes."""
+        self._replays = Replays(self._session.is_one_shot)
 
     def check_sweep(self, curve: Sweep) -> None:
         """A rule that reads a sweep would find a rate in noise, so make sure that there was learning to read."""
@@ -88,7 +117,7 @@ class RateRunner:
         """With `losses`, an error that is the rate's doing ends the trial as a divergence."""
         session = self._session
         try:
-            with session.trial(self._replays) as trial:
+            with self._trial(self._replays) as trial:
                 if built_at is not None and self._attribute is not None:
                     self._attribute.write(built_at)
                 _start(trial, new_optimizers=built_at is not None)
@@ -111,7 +140,7 @@ class RateRunner:
                 f"monitor={self._monitor!r} is not among the values that `validation_step` logs: {sorted(metrics)}. "
                 "Log it there with `self.log`, and give the search validation data."
             )
-        value = float(metrics[self._monitor])
+        value = float(metrics[self._monitor]) * (-1 if self._options.maximize else 1)
         return self._session.ranks.mean(value if math.isfinite(value) else math.inf)
 
 

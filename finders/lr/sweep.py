@@ -6,42 +6,60 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from finders.lr.evidence import Plan, Stop, Sweep, Train, Verdict
-from finders.lr.trials import PATIENCE, ROUNDING, broke_down, expected_trial_steps
+from finders.lr.rounds import PATIENCE, ROUNDING, broke_down
 
 # fastai's range. It holds the useful rates of the common optimizers on a loss that is a mean.
 _RANGE = (1e-7, 10.0)
 # Beside a verdict, the plot needs the flat start, the fall and the rise: two decades either side of the usable range.
 _MARGIN = 100.0
-# Beside a verdict the sweep decides nothing, and 25 points of the default 100 draw a readable curve.
-_BRIEF_SHARE = 0.25
-_BRIEF_FEWEST = 20
+# Beside a verdict the sweep decides nothing. It gets a fifth of `num_training`, and fewer steps in a short run.
+_BRIEF_SHARE, _RUN_SHARE = 0.2, 1 / 16
+_BRIEF_FEWEST = 6
 # The smoothing spans a tenth of the sweep, under a decade of rates, so that the curve lags by little at any length.
 _SMOOTHING_SHARE = 0.1
 # Fewer losses than this say too little about the noise between batches to tell a rise from it.
 _CALM_STEPS = 8
 
 
-def sweep(train: Train, plan: Plan, *, brief: bool, around: Verdict | None = None) -> Sweep:
-    """Raise the rate at every step, until the range ends or the loss diverges. Steps with no loss are left out."""
-    steps = _length(plan, brief)
-    rates = _spaced(*_range(plan, around), steps, plan.mode)
-    # Up to the verdict's rate the trials have shown that training is stable, so a rise there is noise.
-    safe = sum(rate <= around.rate for rate in rates) if around else 0
-    run = train(rates, _diverged(plan.early_stop_threshold, safe))
-    points = [(rate, loss) for rate, loss in zip(rates, run.losses, strict=False) if not math.isnan(loss)]
+class Sweeper:
+    """Raises the rate at every step, until the range ends or the loss diverges. `curve` is what it has seen so far."""
+
+    def __init__(self, train: Train, plan: Plan) -> None:
+        self._train, self._plan = train, plan
+        self._rates: Sequence[float] = ()
+        self._losses: Sequence[float] = ()
+
+    @property
+    def curve(self) -> Sweep:
+        return _curve(self._rates, self._losses)
+
+    def run(self, *, brief: bool, around: Verdict | None = None) -> Sweep:
+        plan = self._plan
+        self._rates = _spaced(*_range(plan, around), sweep_length(plan, brief), plan.mode)
+        # Up to the verdict's rate the trials have shown that training is stable, so a rise there is noise.
+        safe = sum(rate <= around.rate for rate in self._rates) if around else 0
+        has_diverged = _diverged(plan.early_stop_threshold, safe)
+
+        def stop(losses: Sequence[float]) -> bool:
+            self._losses = losses
+            return has_diverged(losses)
+
+        self._losses = self._train(self._rates, stop).losses
+        return self.curve
+
+
+def _curve(rates: Sequence[float], losses: Sequence[float]) -> Sweep:
+    """Steps with no loss are left out."""
+    points = [(rate, loss) for rate, loss in zip(rates, losses, strict=False) if not math.isnan(loss)]
     raw = tuple(loss for _, loss in points)
-    return Sweep(tuple(rate for rate, _ in points), _smoothed(raw, steps), raw)
+    return Sweep(tuple(rate for rate, _ in points), _smoothed(raw, len(rates)), raw)
 
 
-def expected_steps(plan: Plan, rule_is_trials: bool) -> int:
-    """About how many optimizer steps a whole search takes. A search that has to widen its range takes more."""
-    return _length(plan, rule_is_trials) + (expected_trial_steps(plan) if rule_is_trials else 0)
-
-
-def _length(plan: Plan, brief: bool) -> int:
+def sweep_length(plan: Plan, brief: bool) -> int:
     if not brief:
         return plan.num_training
-    return min(plan.num_training, max(_BRIEF_FEWEST, round(_BRIEF_SHARE * plan.num_training)))
+    steps = min(_BRIEF_SHARE * plan.num_training, _RUN_SHARE * (plan.planned_steps or math.inf))
+    return min(plan.num_training, max(_BRIEF_FEWEST, round(steps)))
 
 
 def _range(plan: Plan, around: Verdict | None) -> tuple[float, float]:

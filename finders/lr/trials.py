@@ -1,289 +1,218 @@
 """The default rule: constant-rate trials from one state on the same batches, so that the batches' noise cancels.
 
-A run at rate zero gives the untrained loss on each batch. Short scouts, a decade apart, find where training starts to
-work. Longer trials climb from there to the best rate, which is then lowered because the real run is longer still.
+Short scouts, a decade apart, find where training starts to work. Longer trials climb from there to the best rate. The
+first of them goes on until its loss has fallen and slowed, and so sets the length of the others.
 """
 
 import math
-from collections.abc import Sequence
-from statistics import fmean
+from collections.abc import Callable, Sequence
 
-from attrs import Factory, define, frozen
+from finders.lr.evidence import NEVER_FINITE, NO_LOSS, NoAnswer, Plan, Run, Train, Verdict
+from finders.lr.rounds import RUNGS, SIGMAS, Round, broke_down, finite, rung_of
+from finders.lr.verdict import check_monitor, check_response, for_the_run, verdict_from
 
-from finders.lr.evidence import NEVER_FINITE, NO_LOSS, NoAnswer, Plan, RateTrial, Run, Train, Verdict
-
-ROUNDING = 4 * 2.0**-23  # losses are float32, so a few units in the last place are not evidence
-PATIENCE = 3  # one or two bad losses in a row may be bad batches, or a spike that heals
-
-_RUNGS = 3  # trials a decade: the rates that train well span a factor of three or more, so one rung lands among them
 _FIRST_RATE = 1e-3  # within a few decades of the best rate for the common optimizers
-_LIMITS = (1e-15, 1e9)  # twelve decades each way, only so that the search ends on a loss that never responds
 _SCOUT_SHARE = 0.1  # of num_training: a decade changes the loss so much that ten steps show it
-_TRIAL_SHARE = 0.6  # of num_training: momentum needs some tens of steps to show that a rate is too high
+_TRIAL_SHARE = 0.5  # of num_training: momentum needs some tens of steps to show that a rate is too high
+_RUN_SHARE = 0.1  # of the run, for each of three or four trials, so that the search costs less than half of it
+_SECOND_SHARE = 1 / 16  # less for a second opinion, as the first has been paid for too
+_SHORTEST_TRIAL = 8  # steps, however short the run
+_EXTENSIONS = (1.0, 1.6, 2.4)  # the lengths at which the first trial may end, as multiples of the usual one
+_SLOWED = 1.5  # a gain that has grown by less since half the steps is past its steep part
 _FEWEST_LOSSES = 4  # the first precedes any update, and an error estimate needs two in the scored half
 _MOST_TRIALS = 8  # over two decades, which is further than a scout is ever wrong by
-_SIGMAS = 3.0  # more than the usual two, as the best of several trials is tested and their steps are correlated
-_NEGLIGIBLE = 0.02  # of the noise between batches: pairing can resolve less, but that is the luck of these batches
-_USABLE = 0.1  # rates within this share of the best gain are too close for a short trial to rank
+_USUAL_SCOUTS, _USUAL_TRIALS = 5, 4  # for the estimate of the time left
+_FLAT = 0.05  # rates whose gains are this close may all have stopped on the same plateau
+_PLAIN = 3.0  # times the noise between batches: learning just the mean of the targets gains less than this
+_CONFIRMED = 0.8  # of the best gain: a neighbour this close shows that the slope is no longer steep
 _TIED = 0.02  # a fall this small may be the flat of a dead network, with better rates below it
-# Short runs favour high rates (Wu et al., 2018). Measured: a run 25 times as long as a trial wants 0.45 of its rate.
-_HORIZON_POWER = 0.25
-_USUAL_HORIZON = 2000  # steps assumed of a run whose length is unknown
-_CLEARANCE = math.sqrt(10)  # half a decade below a rate in doubt: harm too slow for a trial adds up over a run
-_DECAY_BONUS = 2.0  # a linear or cosine schedule averages half its peak
+
+
+class RateSearch:
+    """`run` gathers the evidence. `verdict` reads what there is, so it also serves a search that was stopped."""
+
+    def __init__(self, train: Train, plan: Plan, on_phase: Callable[[str, int], None] = lambda *_: None) -> None:
+        """`on_phase` is told each phase's name, and about how many steps are left."""
+        self._train, self._plan, self._on_phase = train, plan, on_phase
+        short, self._usual = _lengths(plan)
+        self._scouts = Round(plan, Run(()), short)
+        self._trials = Round(plan, Run(()), self._usual)
+
+    def run(self) -> None:
+        """Raises `NoAnswer` when no rate can be chosen."""
+        scouts, trials, plan = self._scouts, self._trials, self._plan
+        self._on_phase("scouting", _USUAL_SCOUTS * scouts.steps + _USUAL_TRIALS * trials.steps)
+        self._meet_the_loss()
+        if plan.expected is None:
+            self._scout()
+            start = self._most_promising()
+        else:
+            start = trials.clip(rung_of(plan.expected / for_the_run(plan, trials.steps)))
+        trials.untrained, trials.known_unit = scouts.untrained, scouts.unit
+        trials.by_monitor = scouts.has_monitor
+        self._on_phase("trials", _USUAL_TRIALS * trials.steps)
+        self._climb(start, -1 if scouts.learned else 1)
+        check_response(trials if plan.expected else scouts)
+        check_monitor(trials)
+
+    def verdict(self) -> Verdict | None:
+        """None until a rate has been tried."""
+        return verdict_from(self._scouts, self._trials) if self._scouts.runs or self._trials.runs else None
+
+    def _meet_the_loss(self) -> None:
+        scouts = self._scouts
+
+        def has_enough(losses: Sequence[float]) -> bool:
+            return broke_down(losses) or (len(losses) >= scouts.steps and len(finite(losses)) >= _FEWEST_LOSSES)
+
+        untrained = self._train([0.0] * self._usual, has_enough)
+        if not finite(untrained.losses) and untrained.validation is None:
+            is_infinite = any(map(math.isinf, untrained.losses))
+            raise NoAnswer(NEVER_FINITE if is_infinite else NO_LOSS.format(steps=self._usual))
+        scouts.untrained, scouts.steps = untrained, max(scouts.steps, len(untrained.losses))
+
+    def _scout(self) -> None:
+        """Scouts go by the training loss where it responds: a score such as accuracy hardly moves in a few steps."""
+        scouts = self._scouts
+        for scouts.by_monitor in (False, True):
+            self._walk_by_decades()
+            has_effect = any(outcome.effect and outcome.finite for outcome in scouts.outcomes.values())
+            if has_effect or not scouts.has_monitor:
+                break
+        check_response(scouts)
+
+    def _walk_by_decades(self) -> None:
+        """Up until a rate is too high, then down until one is too low to matter."""
+        scouts = self._scouts
+        first = rung = scouts.clip(rung_of(_FIRST_RATE))
+        below = 0.0
+        while True:
+            self._try(scouts, rung)
+            outcome, best = scouts[rung], scouts[scouts.best]
+            worse = outcome.trial.diverged or outcome.gain < max(best.gain, 0.0) - SIGMAS * outcome.error
+            # A rate that is too low has an effect in proportion to it, so one that has stopped growing is not too low.
+            saturated = rung != scouts.best and outcome.effect < 2 * below
+            if worse or saturated or scouts.clip(rung + 1) == rung:
+                break
+            below, rung = outcome.effect, scouts.clip(rung + RUNGS)
+        # A poor score is no reason to stop here: a dead network scores alike over decades, with the good rates below.
+        rung = first
+        while scouts[rung].effect > scouts.unit / 2 and scouts.clip(rung - 1) != rung:
+            self._try(scouts, rung := scouts.clip(rung - RUNGS))
+
+    def _most_promising(self) -> int:
+        """Some models learn little in a scout's few steps. Their best rate is near the highest that they tolerate."""
+        scouts = self._scouts
+        best = scouts[scouts.best]
+        if best.gain > _PLAIN * scouts.noise:
+            return scouts.best
+        if best.gain > best.error:
+            return max(rung for rung, outcome in scouts.outcomes.items() if outcome.gain >= best.gain / 2)
+        return scouts.harmless(slack=scouts.noise / 2)
+
+    def _climb(self, start: int, side: int) -> None:
+        """Try neighbouring rungs until the best has a clearly worse one below it and a worse one above.
+
+        `side` is the likelier one. It goes first, as a success there spares the other.
+        """
+        trials = self._trials
+        self._try_first(start)
+        while self._is_too_high(trials.runs[start].losses) and trials.clip(start - 1) != start:
+            is_far = len(trials.runs) > 1 and trials[start].trial.diverged
+            self._try_first(start := trials.clip(start - (RUNGS if is_far else 1)))
+            if len(trials.runs) > _MOST_TRIALS and not is_far:
+                break
+        for _ in range(_MOST_TRIALS - 1):
+            untried = [rung for rung in map(trials.clip, self._wanted(start, side)) if rung not in trials.runs]
+            if not untried:
+                return
+            rung, best = untried[0], trials.best
+            self._try(trials, rung, trials.runs[best] if rung > best and trials.learned else None)
+
+    def _wanted(self, start: int, side: int) -> list[int]:
+        trials = self._trials
+        best, lowest, highest = trials.best, min(trials.runs), max(trials.runs)
+        gain, last = trials[best].gain, trials[lowest]
+        if self._plan.expected is not None and self._confirms():
+            return []
+        if not trials.learned:
+            if last.gain < -last.error:
+                return [lowest - 1]
+            # With no slope to follow, look on both sides, and upwards until a rate does harm.
+            wanted = [start + 1, start - 1, start - 2, *([highest + 1] if trials.harmless() == highest else [])]
+            return [*([lowest - 1] if best == lowest and last.gain > last.error else []), *wanted]
+        wanted = [best + side, best - side]
+        # On a plateau every rate makes the same small gain, and only the high ones go on from there.
+        is_flat = all(outcome.gain >= (1 - _FLAT) * gain for outcome in trials.outcomes.values())
+        if is_flat or (gain < _PLAIN * trials.noise and trials[highest].gain >= gain / 2 and not trials.by_monitor):
+            wanted.append(highest + 1)
+        return [*wanted, *([lowest - 1] if last.trial.diverged or last.gain >= (1 - _TIED) * gain else [])]
+
+    def _confirms(self) -> bool:
+        """Whether three trials around an expected rate give no reason to look further."""
+        gains = sorted(outcome.gain for outcome in self._trials.outcomes.values())
+        return len(gains) >= 3 and gains[-2] >= _CONFIRMED * gains[-1] > 0
+
+    def _try(self, among: Round, rung: int, slower: Run | None = None) -> None:
+        """A rate that is far behind a lower one at half time will not catch up."""
+
+        def is_over(losses: Sequence[float]) -> bool:
+            if slower is not None and not among.by_monitor and len(losses) == among.steps // 2:
+                lead = among.fall(slower.losses[: len(losses)])
+                if lead > among.noise and among.fall(losses) < lead / 2:
+                    return True
+            return among.is_lost(losses)
+
+        if rung not in among.runs:
+            among.runs[rung] = self._train([among.rate(rung)] * among.steps, is_over)
+
+    def _try_first(self, rung: int) -> None:
+        """Where the evidence is plain, spend few steps. Where it is weak, go on, and pair every batch."""
+        trials = self._trials
+        ends = [round(self._usual * factor) for factor in _EXTENSIONS[: 1 if self._plan.is_brief else None]]
+
+        def is_over(losses: Sequence[float]) -> bool:
+            is_due = len(losses) in ends
+            return trials.is_lost(losses) or (is_due and (self._is_too_high(losses) or self._has_slowed(losses)))
+
+        run = self._train([trials.rate(rung)] * ends[-1], is_over)
+        steps = max(trials.steps, len(run.losses))
+        is_plain = math.inf not in run.losses and (
+            trials.is_lost(run.losses) or trials.fall(run.losses) > 2 * trials.noise
+        )
+        # Running statistics move even at rate zero, so a monitor compares only after equally many steps.
+        if (trials.by_monitor or not is_plain) and len(trials.untrained.losses) < steps:
+            trials.untrained = self._train([0.0] * steps, broke_down)
+        trials.steps, trials.runs[rung] = steps, run
+        self._on_phase("trials", (_USUAL_TRIALS - 1) * steps)
+
+    def _is_too_high(self, losses: Sequence[float]) -> bool:
+        trials = self._trials
+        is_worse = bool(finite(losses)) and trials.fall(losses) < -trials.noise
+        return (is_worse or trials.is_lost(losses) or losses[-1] == math.inf) and not broke_down(
+            trials.untrained.losses
+        )
+
+    def _has_slowed(self, losses: Sequence[float]) -> bool:
+        """Whether the loss has fallen clearly, beyond what a scout's steps gave, and is no longer falling steeply."""
+        trials, scouts = self._trials, self._scouts
+        gain, at_once = trials.fall(losses), max([0.0, *(scouts.fall(run.losses) for run in scouts.runs.values())])
+        has_fallen = gain > max(_PLAIN * trials.noise, at_once + SIGMAS * trials.noise / math.sqrt(len(losses)))
+        return not finite(losses) or (has_fallen and gain < _SLOWED * trials.fall(losses[: len(losses) // 2]))
 
 
 def settle(train: Train, plan: Plan) -> Verdict:
     """Measure rates against each other and choose one for the real run. Raises `NoAnswer` when none can be chosen."""
-    short, long = _lengths(plan)
-    untrained = train([0.0] * long, broke_down)
-    seen = [step for step, loss in enumerate(untrained.losses, 1) if math.isfinite(loss)]
-    if not seen and untrained.validation is None:
-        if any(map(math.isinf, untrained.losses)):
-            raise NoAnswer(NEVER_FINITE)
-        raise NoAnswer(NO_LOSS.format(steps=long))
-    short = max([short, *seen[:_FEWEST_LOSSES]])
-    # Running statistics move even at rate zero, so a validation loss compares only after equally many steps.
-    early = untrained if untrained.validation is None else train([0.0] * short, broke_down)
-    scouts = _Round(train, plan, early, short)
-    _scout(scouts)
-    if not any(outcome.effect for outcome in scouts.outcomes.values()):
-        raise NoAnswer(_unresponsive(scouts))
-    trials = _Round(train, plan, untrained, long, scouts.unit)
-    _climb(trials, scouts)
-    return _verdict(scouts, trials)
-
-
-def expected_trial_steps(plan: Plan) -> int:
-    """The usual cost of `settle`: five scouts, the untrained run and about four trials."""
-    short, long = _lengths(plan)
-    return 5 * short + 5 * long
-
-
-def broke_down(losses: Sequence[float]) -> bool:
-    """Whether the loss has stopped being finite, as opposed to meeting a bad batch."""
-    recent = [loss for loss in losses if not math.isnan(loss)][-PATIENCE:]
-    return len(recent) == PATIENCE and all(map(math.isinf, recent))
-
-
-@frozen
-class _Outcome:
-    """A trial set against the untrained loss on the same batches."""
-
-    trial: RateTrial
-    gain: float = -math.inf  # how much lower the loss is
-    error: float = 0.0  # the standard error of `gain`
-    effect: float = math.inf  # how far the loss moved either way; zero when only by rounding
-    finite: bool = True
-
-
-@define
-class _Round:
-    """Trials of one length. A rate is named by its rung, a whole number; the end rungs are the bounds themselves."""
-
-    train: Train
-    plan: Plan
-    untrained: Run
-    steps: int
-    known_unit: float = 0.0
-    outcomes: dict[int, _Outcome] = Factory(dict)
-
-    @property
-    def best(self) -> int:
-        return max(sorted(self.outcomes), key=lambda rung: self.outcomes[rung].gain)
-
-    @property
-    def learned(self) -> bool:
-        return any(outcome.gain > _SIGMAS * outcome.error for outcome in self.outcomes.values())
-
-    def harmless(self, slack: float = 0.0) -> int:
-        """The highest rung that left the loss no worse, or else the lowest tried."""
-        rungs = [rung for rung, outcome in self.outcomes.items() if outcome.gain >= -max(slack, outcome.error)]
-        return max(rungs, default=min(self.outcomes))
-
-    @property
-    def noise(self) -> float:
-        return _spread([loss for loss in self.untrained.losses if math.isfinite(loss)])
-
-    @property
-    def unit(self) -> float:
-        """What counts as a large change of this loss. The loss's own size cannot say, as its zero is arbitrary."""
-        return max([self.known_unit, self.noise, *(outcome.gain for outcome in self.outcomes.values())])
-
-    def clip(self, rung: int) -> int:
-        bottom, top = _ends(self.plan)
-        return min(max(rung, bottom), top)
-
-    def rate(self, rung: int) -> float:
-        (low, high), (bottom, top) = _bounds(self.plan), _ends(self.plan)
-        return low if rung <= bottom else high if rung >= top else 10 ** (rung / _RUNGS)
-
-    def at(self, rung: int) -> _Outcome:
-        if rung not in self.outcomes:
-            rate = self.rate(rung)
-            self.outcomes[rung] = self._judge(rate, self.train([rate] * self.steps, self._stop))
-        return self.outcomes[rung]
-
-    def _pairs(self, losses: Sequence[float]) -> list[tuple[float, float]]:
-        """A batch that is bad at rate zero too says nothing about the rate."""
-        pairs = zip(self.untrained.losses, losses, strict=False)
-        return [(before, after) for before, after in pairs if math.isfinite(before) and not math.isnan(after)]
-
-    def _stop(self, losses: Sequence[float]) -> bool:
-        return broke_down(losses) or self._soared(losses)
-
-    def _soared(self, losses: Sequence[float]) -> bool:
-        # Good rates often spike in their first steps, so only the scored half can convict one.
-        threshold, recent = self.plan.early_stop_threshold, self._pairs(losses)[-PATIENCE:]
-        if threshold is None or len(losses) < self.steps // 2 + PATIENCE or len(recent) < PATIENCE:
-            return False
-        return all(after - before > threshold * max(self.unit, ROUNDING * abs(before)) for before, after in recent)
-
-    def _judge(self, rate: float, run: Run) -> _Outcome:
-        pairs, diverged = self._pairs(run.losses), RateTrial(rate, self.steps, math.inf, True)
-        if self._soared(run.losses) and math.isfinite(pairs[-1][1]):
-            return _Outcome(diverged)
-        if run.validation == math.inf or (pairs and math.isinf(pairs[-1][1])):
-            return _Outcome(diverged, finite=False)
-        pairs = [pair for pair in pairs if math.isfinite(pair[1])]
-        pairs = pairs[len(pairs) // 2 :]
-        noise, reference = self.noise, self.untrained.validation
-        if run.validation is not None and reference is not None and math.isfinite(reference):
-            pairs, noise = [(reference, run.validation)], 0.0
-        if not pairs:
-            return _Outcome(diverged, finite=False)
-        gains = [before - after for before, after in pairs]
-        rounding = ROUNDING * max(abs(before) for before, _ in pairs)
-        # A loss that swings more than the batches explain is unstable, which must not pass for uncertain.
-        error = min(_spread(gains), math.sqrt(2) * noise) / math.sqrt(len(gains))
-        effect = fmean(map(abs, gains))
-        trial = RateTrial(rate, self.steps, fmean(after for _, after in pairs), False)
-        return _Outcome(
-            trial, fmean(gains), max(error, rounding, _NEGLIGIBLE * noise), effect if effect > rounding else 0.0
-        )
-
-
-def _scout(scouts: _Round) -> None:
-    """Walk up by decades until a rate is too high, then down until one is too low to matter."""
-    first = rung = scouts.clip(_rung(_FIRST_RATE))
-    below = 0.0
-    while True:
-        outcome, best = scouts.at(rung), scouts.at(scouts.best)
-        worse = outcome.trial.diverged or outcome.gain < max(best.gain, 0.0) - _SIGMAS * outcome.error
-        # A rate that is too low has an effect in proportion to it, so one that has stopped growing is not too low.
-        saturated = outcome is not best and outcome.effect < 2 * below
-        if worse or saturated or scouts.clip(rung + 1) == rung:
-            break
-        below, rung = outcome.effect, scouts.clip(rung + _RUNGS)
-    # A poor score is no reason to stop here: a dead network scores alike over decades, with the good rates below.
-    rung = first
-    while scouts.at(rung).effect > scouts.unit / 2 and scouts.clip(rung - 1) != rung:
-        rung = scouts.clip(rung - _RUNGS)
-
-
-def _climb(trials: _Round, scouts: _Round) -> None:
-    """Try neighbouring rungs until the best has a clearly worse one below it and a worse one above."""
-    # Some models learn nothing in a scout's few steps. Their best rate is near the highest that they tolerate.
-    start = scouts.best if scouts.learned else scouts.harmless(slack=scouts.noise / 2)
-    side = -1 if scouts.learned else 1  # the likelier side goes first, as a success there spares the other
-    while trials.at(start).trial.diverged and trials.clip(start - 1) != start:
-        start = trials.clip(start - (_RUNGS if len(trials.outcomes) > 1 else 1))
-    for _ in range(_MOST_TRIALS - 1):
-        best, lowest, highest = trials.best, min(trials.outcomes), max(trials.outcomes)
-        last = trials.at(lowest)
-        if trials.learned:
-            unsettled = last.trial.diverged or last.gain >= (1 - _TIED) * trials.at(best).gain
-            wanted = [best + side, best - side, *([lowest - 1] if unsettled else [])]
-        elif last.gain < -last.error:
-            wanted = [lowest - 1]
-        else:
-            # With no slope to follow, look on both sides, and upwards until a rate does harm.
-            wanted = [start + 1, start - 1, start - 2, *([highest + 1] if trials.harmless() == highest else [])]
-        untried = [rung for rung in map(trials.clip, wanted) if rung not in trials.outcomes]
-        if not untried:
-            return
-        trials.at(untried[0])
-
-
-def _verdict(scouts: _Round, trials: _Round) -> Verdict:
-    plan, best, (low, high) = trials.plan, trials.at(trials.best), _bounds(trials.plan)
-    if not any(outcome.finite for outcome in trials.outcomes.values()):
-        raise NoAnswer(_not_finite(trials))
-    horizon = (trials.steps / max(1, plan.planned_steps or _USUAL_HORIZON)) ** _HORIZON_POWER
-    factor = min(1.0, horizon * (_DECAY_BONUS if plan.decays else 1.0))
-    doubt = None
-    if trials.learned:
-        # The centre of the near-best rates moves less with the batches than the winner does.
-        floor = (1 - _USABLE) * best.gain
-        weights = {o.trial.rate: o.gain - floor for o in trials.outcomes.values() if o.gain > floor}
-        centre = math.exp(sum(math.log(rate) * weight for rate, weight in weights.items()) / sum(weights.values()))
-        top = max(weights)
-        # With only the user's ceiling usable, the peak is beyond it, and going lower would only starve the run.
-        rate, bottom = (high, high) if list(weights) == [high] else (centre * factor, min(weights) * factor)
-        harmful = [o.trial.rate for rung, o in trials.outcomes.items() if rung > trials.best and o.gain < 0]
-        rate = min(rate, min(harmful, default=math.inf) / _CLEARANCE)
-        if best.trial.rate == low < high or best.trial.rate == high > low:
-            side, name = ("lowest", "min_lr") if best.trial.rate == low else ("highest", "max_lr")
-            doubt = f"The {side} rate allowed, {best.trial.rate:.3g}, trained best; a better one may lie past {name}."
-        elif any(trials.clip(trials.best + step) not in trials.outcomes for step in (-1, 1)):
-            doubt = f"The trials ran out while still improving, at {best.trial.rate:.3g}."
-    else:
-        top = trials.rate(trials.harmless())
-        rate = bottom = top * factor / _CLEARANCE
-        doubt = (
-            f"No rate clearly lowered the loss in {trials.steps} steps, so this one is only cautious: the model may be "
-            "trained already, or need a larger num_training or other bounds."
-        )
-    if broke_down(trials.untrained.losses):
-        doubt = f"The loss stops being finite within {len(trials.untrained.losses)} steps even at rate zero."
-    rate, bottom = (min(max(value, low), high) for value in (rate, bottom))
-    reason = doubt or f"Rates near {best.trial.rate:.3g} trained best over {trials.steps} steps" + (
-        ", and a longer run does better with less." if factor < 1 else "."
-    )
-    record = tuple(outcome.trial for each in (scouts, trials) for outcome in each.outcomes.values())
-    return Verdict(rate, record, (min(bottom, rate), max(top, rate)), doubt is None, reason)
-
-
-def _unresponsive(scouts: _Round) -> str:
-    if broke_down(scouts.untrained.losses):
-        return "The loss is not finite after the first updates, even at rate zero. Check the data and the gradients."
-    return (
-        f"The loss responds to no rate {_span(scouts)}. Check that the optimizer's parameters are not frozen or "
-        "detached from the loss" + (", or raise `max_lr`." if scouts.plan.max_lr else ".")
-    )
-
-
-def _not_finite(trials: _Round) -> str:
-    remedy = "Lower `min_lr`, or check" if trials.plan.min_lr else "Check"
-    return f"The loss is not finite at any rate {_span(trials)}. {remedy} the data and the loss function."
-
-
-def _span(tried: _Round) -> str:
-    return f"from {tried.rate(min(tried.outcomes)):.3g} to {tried.rate(max(tried.outcomes)):.3g}"
+    search = RateSearch(train, plan)
+    search.run()
+    verdict = search.verdict()
+    assert verdict is not None
+    return verdict
 
 
 def _lengths(plan: Plan) -> tuple[int, int]:
-    short = max(_FEWEST_LOSSES, round(_SCOUT_SHARE * plan.num_training))
-    return short, max(2 * short, round(_TRIAL_SHARE * plan.num_training))
-
-
-def _bounds(plan: Plan) -> tuple[float, float]:
-    low = plan.min_lr or min(_LIMITS[0], plan.max_lr or math.inf)
-    return low, plan.max_lr or max(_LIMITS[1], low)
-
-
-def _ends(plan: Plan) -> tuple[int, int]:
-    low, high = _bounds(plan)
-    return _rung(low), max(_rung(high), _rung(low) + (high > low))
-
-
-def _rung(rate: float) -> int:
-    return round(_RUNGS * math.log10(rate))
-
-
-def _spread(values: Sequence[float]) -> float:
-    """The sample standard deviation, by `hypot`, which does not overflow on a loss that has blown up."""
-    if len(values) < 2:
-        return 0.0
-    mean = fmean(values)
-    return math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) - 1)
+    """The steps of a scout, and of a trial whose evidence is plain."""
+    affordable = (_RUN_SHARE if plan.expected is None else _SECOND_SHARE) * (plan.planned_steps or math.inf)
+    trial = min(_TRIAL_SHARE * plan.num_training, max(_SHORTEST_TRIAL, affordable))
+    scout = max(_FEWEST_LOSSES, round(trial * _SCOUT_SHARE / _TRIAL_SHARE))
+    return scout, max(2 * scout, round(trial))

@@ -8,7 +8,9 @@ from typing import Any
 import attrs
 
 from finders.attribute import Attribute
-from finders.lr.groups import nominal_rates, schedule_shape
+from finders.lr.groups import nominal_rates, reference_rate, schedule_shape
+from finders.lr.pace import pace_of, steady
+from finders.lr.verdict import USUAL_HORIZON
 from finders.trial.session import Session
 from finders.trial.steps import Trial
 from snapshot import UsageError
@@ -30,6 +32,8 @@ class Wiring:
     is_ready_made: bool  # the optimizers were there before the search, and so will be after it
     planned_steps: int | None
     decays: bool
+    pace: Callable[[int], float]
+    current: float  # the rate that the run would have without a search
 
 
 def wire(
@@ -53,6 +57,11 @@ def wire(
         planned = total - trainer.global_step if total is not None and total > trainer.global_step else None
         shapes = [schedule_shape(trainer, optimizer, total) for optimizer in trainer.optimizers]
         is_ready_made = all(id(optimizer) in live_of(session.before).log.entries for optimizer in trainer.optimizers)
+        is_fresh = not trainer.global_step or (
+            session.request.moment.is_ahead("on_fit_start") and not session.is_resumed
+        )
+        pace = pace_of(trainer.optimizers[numbers[0]], probes[0], planned or USUAL_HORIZON) if is_fresh else steady
+        current = value or reference_rate(trainer, [trainer.optimizers[number] for number in numbers], None)
     powers: Table = []
     if may_rebuild:
         with started(probes[1]):
@@ -66,9 +75,10 @@ def wire(
             numbers = tuple(number for number in numbers if value in rates[number]) or numbers
         if chosen is not None and len(rates) > 1 and (moved or not is_named):
             attribute = None  # it is not this optimizer's alone
+            current = max(rates[chosen])
         powers = [[float(number in numbers)] * len(row) for number, row in enumerate(rates)]
     peaks, decays = [peak for peak, _ in shapes], any(shapes[number][1] for number in numbers)
-    return Wiring(attribute, numbers, reconfigures, powers, peaks, is_ready_made, planned, decays)
+    return Wiring(attribute, numbers, reconfigures, powers, peaks, is_ready_made, planned, decays, pace, current)
 
 
 def _rates(trainer: Any) -> Table:

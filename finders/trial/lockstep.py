@@ -49,7 +49,6 @@ class Lockstep:
         if not self.is_shared:
             yield
             return
-        self._has_failed = False
         functional = sys.modules.get("torch.distributed._functional_collectives")  # what DTensor calls
         try:
             with ExitStack() as stack:
@@ -57,11 +56,13 @@ class Lockstep:
                     for name in (name for name in names if hasattr(module, name)):
                         stack.enter_context(shadowed(module, name, self._guard(getattr(module, name))))
                 yield
+            self.check()
         except Exception:
             if not self._has_failed:
                 self._report(failed=True)
             raise
-        self.check()
+        finally:
+            self._has_failed = False
 
     def check(self) -> None:
         if self.is_shared and (self._has_failed or self._report(failed=False)):

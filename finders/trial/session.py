@@ -3,6 +3,7 @@
 import collections
 import copy
 import logging
+import math
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,9 +20,10 @@ from finders.trial.lockstep import Lockstep, PeerFailed, share_weights
 from finders.trial.marker import searching
 from finders.trial.silence import quiet_lightning, silence_callbacks, silence_loggers
 from finders.trial.steps import Trial
+from finders.trial.workers import Workers
 from snapshot import Snapshot, UsageError
 from snapshot._lightning import strategies, trial_loops
-from snapshot._lightning.names import namespace_of
+from snapshot._lightning.names import is_a, namespace_of
 from snapshot._lightning.shadows import shadow
 from snapshot.graph import cursors
 from snapshot.graph.walk import Walk
@@ -58,6 +60,9 @@ class Session:
         self._place = None if snapshot_url is None else Folder.at(snapshot_url)
         self._stack = ExitStack()
         self.has_epoch_limit = self.trainer.max_epochs not in (None, -1, DEFAULT_EPOCHS)
+        timers = (each.time_remaining() for each in self.trainer.callbacks if is_a(each, "Timer"))
+        self.seconds_left = max(0.0, min((left for left in timers if left is not None), default=math.inf))  # of the run
+        self._workers = collections.defaultdict[tuple[str, int], Workers](Workers)
         self.has_ddp_buffers = strategies.wrapper_of(self.trainer) is not None
 
     def __enter__(self) -> "Session":
@@ -73,6 +78,7 @@ class Session:
             stack.enter_context(as_in_training(self.trainer))
             stack.enter_context(compiler_left_alone())
             stack.callback(undo, self.before)
+            stack.callback(self._stop_workers)
             self._start = self.before
             self.set_up()
             self._stack = stack.pop_all()
@@ -127,7 +133,9 @@ class Session:
             stage = trainer.state.stage.value
             stage = "val" if stage == "validate" and self.request.method == "fit" else stage
             seen[stage] += 1
-            return own(loader if adapt is None else adapt(stage, seen[stage] - 1, loader))
+            loader = loader if adapt is None else adapt(stage, seen[stage] - 1, loader)
+            self._workers[stage, seen[stage] - 1].serve(loader)
+            return own(loader)
 
         own, seen = trainer.strategy.process_dataloader, collections.Counter[str]()
         shadow(trainer.strategy, "process_dataloader", process)
@@ -161,6 +169,10 @@ class Session:
         messages = self.ranks.gather(None if isinstance(error, PeerFailed) else f"{type(error).__name__}: {error}")
         if isinstance(error, PeerFailed):
             raise peer_error(messages) from None
+
+    def _stop_workers(self) -> None:
+        for workers in self._workers.values():
+            workers.close()
 
     def _set_aside(self) -> None:
         request = self.request

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from snapshot._lightning.names import is_a, module_for, namespace_of
+from snapshot._lightning.names import is_a, module_for
 from snapshot._lightning.shadows import do_nothing, shadow
 from snapshot._lightning.trial_loops import experiment_of
 from snapshot.graph.shapes import Unwalked
@@ -92,8 +92,7 @@ def silence_callbacks(trainer: Any) -> None:
 @contextmanager
 def quiet_lightning(trainer: Any) -> Iterator[None]:
     """The real run will give Lightning's advice once; trials would repeat it."""
-    namespace = str(namespace_of(trainer))
-    logger = logging.getLogger(f"{namespace}.utilities.rank_zero")
+    logger = module_for(trainer, "utilities.rank_zero").rank_zero_module.log  # that of the Lightning imported last
     level = logger.level
     logger.setLevel(max(logging.WARNING, logger.getEffectiveLevel()))
     try:

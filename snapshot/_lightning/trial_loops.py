@@ -172,7 +172,9 @@ def let_go(trainer: Any) -> None:
     """Stop the workers and drop the results. A loop and its fetcher form a cycle, which would keep both."""
     trainer.predict_loop._predictions = []
     for stage in loaders.STAGES:
-        if (fetcher := loaders.loop_of(trainer, stage)._data_fetcher) is not None:
+        fetcher = loaders.loop_of(trainer, stage)._data_fetcher
+        # One whose loader failed to start has no iterator, and its teardown would raise over the real error.
+        if fetcher is not None and fetcher.combined_loader._iterator is not None:
             fetcher.teardown()
 
 

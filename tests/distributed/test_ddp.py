@@ -233,3 +233,17 @@ def test_other_strategies_are_refused_by_name(name):
         with pytest.raises(snapshot.UsageError, match=f"does not work with {name}.*by hand"):
             call(trainer, Classifier())
     assert os.listdir() == JOURNAL == []
+
+
+@pytest.mark.parametrize("time_limit", [None, 0.5])
+def test_a_bare_tune_agrees_on_all_ranks_and_counts_them(time_limit):
+    def run():
+        trainer, model = ddp_trainer(), model_of_this_rank(rows=512, limit=(40, 20)[rank()])
+        limit = time_limit and time_limit * (1, 100)[rank()]
+        size = finders.scale_batch_size(trainer, model, mode="efficient", time_limit=limit)
+        found = facades.tune(trainer, model, time_limit=limit)
+        return size.suggestion() * size.planned_steps, found["scale_batch_size"], found["lr_find"].suggestion()
+
+    first, second = on_ranks(2, run)
+    assert first == second
+    assert first[0] == 2 * 512 / 2

@@ -19,6 +19,7 @@ SEARCHES = {
     "trials": lambda *job: finders.lr_find(*job, num_training=10, min_lr=1e-2, max_lr=1e30, early_stop_threshold=None),
     "valley": lambda *job: finders.lr_find(*job, num_training=30, rule="valley"),
     "size": lambda *job: finders.scale_batch_size(*job, mode="binsearch"),
+    "efficient": lambda *job: finders.scale_batch_size(*job, mode="efficient"),
     "untried": lambda *job: finders.scale_batch_size(*job, max_trials=0),
 }
 

@@ -7,13 +7,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from finders.lr.evidence import Plan, Run, Verdict
-from finders.lr.sweep import expected_steps, sweep
+from finders.lr.sweep import Sweeper, sweep_length
 
-PLAN = Plan(None, None, 100, "exponential", 4.0, 1e-3, 1000)
+PLAN = Plan(None, None, 100, "exponential", 4.0, None, 1000)
 VERDICT = Verdict(3e-3, (), (1e-3, 1e-2), True, "")
 
 laws = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 bounds = st.none() | st.floats(-12, 4).map(lambda power: 10**power)
+
+
+def sweep(train, plan, **options):
+    return Sweeper(train, plan).run(**options)
 
 
 def curve(loss_at):
@@ -85,6 +89,6 @@ def test_brief_sweep_surrounds_the_verdict():
     assert found.rates[0] < VERDICT.usable[0] < VERDICT.usable[1] < found.rates[-1]
 
 
-def test_expected_steps():
-    assert expected_steps(PLAN, False) == 100
-    assert 300 < expected_steps(PLAN, True) <= 400
+def test_a_brief_sweep_is_in_proportion_to_the_run():
+    assert sweep_length(PLAN, False) == sweep_length(evolve(PLAN, planned_steps=10), False) == 100
+    assert [sweep_length(evolve(PLAN, planned_steps=steps), True) for steps in (10, 160, 10_000)] == [6, 10, 20]

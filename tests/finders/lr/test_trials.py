@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from finders.lr.evidence import NoAnswer, Plan, Run
 from finders.lr.trials import settle
 
-PLAN = Plan(None, None, 100, "exponential", 4.0, 1e-3, 1500)
+PLAN = Plan(None, None, 100, "exponential", 4.0, None, 1500)
 
 laws = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 seeds = st.integers(0, 999)
@@ -20,7 +20,7 @@ bounds = st.none() | st.floats(-5, 1).map(lambda power: 10**power)
 def bowl(curvature=1.0, start=3.0, noise=0.3, seed=0, report=lambda step, loss: loss, asked=None):
     """SGD on (w - target)**2 / 2 with noisy targets. It diverges above a rate of 2 / curvature."""
     source = random.Random(seed)
-    targets = [source.gauss(0, noise) for _ in range(300)]
+    targets = [source.gauss(0, noise) for _ in range(400)]
 
     def train(rates, stop):
         weight, losses = start, []
@@ -133,14 +133,15 @@ def test_cost_is_in_proportion(steps):
     asked = []
     verdict = settle(bowl(asked=asked), evolve(PLAN, num_training=steps))
     assert 0.01 < verdict.rate < 1
-    assert len(asked) <= 6 * max(steps, 16)
+    assert len(asked) <= 10 * max(steps, 16)  # a loss that is level after ten steps may be on a plateau
 
 
 def test_longer_runs_get_less_and_decaying_ones_more():
     def rate(**changes):
         return settle(landscape(peak_at(1e-2)), evolve(PLAN, **changes)).rate
 
-    assert rate(planned_steps=100_000) < rate() < rate(decays=True) < rate(planned_steps=10) == pytest.approx(1e-2)
+    long = {"planned_steps": 100_000}
+    assert rate(**long) < rate(**long, decays=True) < rate() < rate(planned_steps=8) == pytest.approx(1e-2)
 
 
 @pytest.mark.parametrize("loss", [1.0, math.nan])
@@ -148,7 +149,7 @@ def test_validation_is_the_score_when_given(loss):
     def train(rates, stop):
         return Run((loss,) * len(rates), peak_at(1e-4)(rates[0]) if rates[0] else 1.0)
 
-    assert settle(train, evolve(PLAN, planned_steps=60)).rate == pytest.approx(1e-4)
+    assert settle(train, evolve(PLAN, planned_steps=8)).rate == pytest.approx(1e-4)
 
 
 def test_threshold_none_runs_finite_trials_to_their_end():
@@ -161,7 +162,7 @@ def test_threshold_none_runs_finite_trials_to_their_end():
 
 
 def test_same_runs_give_the_same_verdict():
-    assert settle(bowl(), PLAN) == settle(bowl(), evolve(PLAN, current=5.0))
+    assert settle(bowl(), PLAN) == settle(bowl(), PLAN)
 
 
 @pytest.mark.parametrize(
@@ -177,3 +178,70 @@ def test_same_runs_give_the_same_verdict():
 def test_no_answer_names_the_cause(train, cause):
     with pytest.raises(NoAnswer, match=cause):
         settle(train, PLAN)
+
+
+def over_time(loss_at, asked):
+    """The loss is a function of the rate and the step, plus noise that is the same in every run."""
+    noise = [random.Random(step).gauss(0, 0.2) for step in range(300)]
+
+    def train(rates, stop):
+        losses = []
+        for step, rate in enumerate(rates):
+            losses.append(loss_at(rate, step) + noise[step])
+            asked.append(rate)
+            if stop(losses):
+                break
+        return Run(tuple(losses))
+
+    return train
+
+
+def learning(delay=0):
+    """It learns best at 0.01, once it has gone `delay` steps at that rate."""
+
+    def loss_at(rate, step):
+        travel = max(0.0, 100 * rate * step - delay)
+        return (
+            3 + rate * step if rate > 0.03 else 1 + 2 / (1 + travel / 5) + 30 * rate * bool(travel) - rate * bool(step)
+        )
+
+    return loss_at
+
+
+def test_plain_evidence_gets_few_steps_and_a_plateau_more():
+    plain, slow = [], []
+    assert 0.002 < settle(over_time(learning(), plain), PLAN).rate < 0.02
+    verdict = settle(over_time(learning(delay=70), slow), PLAN)
+    assert 0.003 < verdict.rate < 0.02
+    assert verdict.confident
+    assert len(plain) < min(len(slow), 300)
+
+
+def test_a_short_run_gets_a_short_search():
+    asked = []
+    settle(over_time(learning(), asked), evolve(PLAN, planned_steps=100))
+    assert len(asked) < 170
+
+
+def test_a_partly_trained_model_gets_a_rate_that_first_sets_it_back():
+    def loss_at(rate, step):
+        return 2 + (1500 * rate**2 if step else 0) - 0.1 * math.log1p(rate * step * 3)
+
+    verdict = settle(over_time(loss_at, []), PLAN)
+    best = min((trial for trial in verdict.trials if trial.steps > 50), key=lambda trial: trial.score)
+    assert best.rate < verdict.rate < 3 * best.rate
+    assert "partly trained" in verdict.reason
+
+
+def test_an_optimizer_that_speeds_up_gets_less_and_one_that_slows_down_more():
+    def rate(pace):
+        return settle(landscape(peak_at(1e-2)), evolve(PLAN, pace=lambda steps: pace)).rate
+
+    assert rate(3.0) == pytest.approx(rate(1.0) / 3)
+    assert rate(1.0) < rate(0.2) <= 1.001e-2
+
+
+def test_an_expected_rate_spares_the_scouts_and_has_half_the_say():
+    verdict = settle(landscape(peak_at(1e-2)), evolve(PLAN, expected=4e-2, planned_steps=8, is_brief=True))
+    assert {trial.steps for trial in verdict.trials} == {8}
+    assert verdict.rate == pytest.approx(2e-2, rel=0.1)

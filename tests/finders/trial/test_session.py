@@ -194,7 +194,18 @@ def test_a_one_shot_source_gets_one_warning_and_loses_little(search):
 def test_rate_trials_on_a_generator_see_the_same_batches():
     find_rate(kit.make_trainer(), kit.seeded(), (batch for batch in DataLoader(kit.Blobs(400), 4)))
     inputs = [str(step[4]) for step in kit.steps(trial=True)]
-    assert len(set(inputs)) == 8 < len(inputs)
+    assert inputs.count(inputs[0]) > 3
+    assert len(set(inputs)) <= 19 < len(inputs)  # the longest trial
+
+
+@pytest.mark.parametrize("search", [find_rate, find_size])
+def test_an_error_in_starting_a_loader_arrives_as_it_is(search):
+    class Broken(DataLoader):
+        def __iter__(self):
+            raise KeyError("no such shard")
+
+    with pytest.raises(KeyError, match="no such shard"):
+        search(kit.make_trainer(), kit.seeded(), Broken(kit.Blobs(), 4))
 
 
 @pytest.mark.filterwarnings("ignore:.*rewound")

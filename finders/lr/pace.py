@@ -1,0 +1,54 @@
+"""How an optimizer's own pace changes over a run, apart from any scheduler.
+
+RAdam warms itself up, Adagrad slows down, and a long momentum takes hundreds of steps to build. A trial sees only the
+start of that. So a new optimizer of the same kind is fed noisy gradients for a few numbers, which costs no training.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+
+import torch
+
+_MOST_STEPS = 2000  # the usual momenta and warm-ups have settled by then
+_SIGNAL = 0.05  # of the noise in a gradient: in training, too, most of it is noise
+_MOST_CHANGE = 8.0  # an optimizer that chooses its own step size would give any figure
+_DEVICE_OPTIONS = ("fused", "capturable", "foreach")
+
+
+def steady(steps: int) -> float:
+    return 1.0
+
+
+def pace_of(optimizer: torch.optim.Optimizer, rate: float, planned_steps: int) -> Callable[[int], float]:
+    """How much further it moves for each step of the run than for each of the first so many."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            travel = _travel(optimizer, rate, min(planned_steps, _MOST_STEPS))
+    except Exception:  # one that wraps another, or needs a closure or sparse gradients, is taken to be steady
+        return steady
+    return functools.partial(_ratio, travel) if all(0 < each < float("inf") for each in travel[-1:]) else steady
+
+
+def _travel(optimizer: torch.optim.Optimizer, rate: float, steps: int) -> list[float]:
+    group = optimizer.param_groups[0]
+    weight = torch.nn.Parameter(torch.zeros(16, 16, dtype=torch.float32, device=group["params"][0].device))
+    options = {name: False if name in _DEVICE_OPTIONS else value for name, value in group.items()}
+    options.pop("param_names", None)
+    twin = type(optimizer)([options | {"params": [weight], "lr": rate}], lr=rate)  # type: ignore[call-arg]
+    noise = torch.randn(steps, 8, 16, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    step, moves = type(twin).step, []
+    step = step.__wrapped__ if hasattr(step, "hooked") else step  # type: ignore[attr-defined]  # past torch's global hooks
+    for gradient in (torch.cat([noise, -noise], 1) - _SIGNAL).to(weight.device):  # mirrored, so the noise cancels
+        weight.grad = gradient
+        step(twin)
+        moves.append(weight.detach().mean())
+        weight.data.zero_()
+    return torch.stack(moves).cumsum(0).tolist()
+
+
+def _ratio(travel: list[float], steps: int) -> float:
+    steps = min(steps, len(travel))
+    early = travel[steps - 1] / steps
+    return min(max(travel[-1] / len(travel) / early, 1 / _MOST_CHANGE), _MOST_CHANGE) if early > 0 else 1.0

@@ -1,0 +1,175 @@
+"""Constant-rate trials of one length, each set against the untrained loss on the same batches."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+from attrs import Factory, define, frozen
+
+from finders.lr.evidence import Plan, RateTrial, Run
+
+ROUNDING = 4 * 2.0**-23  # losses are float32, so a few units in the last place are not evidence
+PATIENCE = 3  # one or two bad losses in a row may be bad batches, or a spike that heals
+RUNGS = 3  # trials a decade: the rates that train well span a factor of three or more, so one rung lands among them
+SIGMAS = 3.0  # more than the usual two, as the best of several trials is tested and their steps are correlated
+
+_LIMITS = (1e-15, 1e9)  # twelve decades each way, only so that the search ends on a loss that never responds
+_NEGLIGIBLE = 0.02  # of the noise between batches: pairing can resolve less, but that is the luck of these batches
+
+
+@frozen
+class Outcome:
+    """A trial set against the untrained loss."""
+
+    trial: RateTrial
+    gain: float = -math.inf  # how much lower the loss is
+    error: float = 0.0  # the standard error of `gain`
+    effect: float = math.inf  # how far the loss moved either way; zero when only by rounding
+    finite: bool = True
+
+    @property
+    def is_clear(self) -> bool:
+        return self.gain > SIGMAS * self.error
+
+
+@define
+class Round:
+    """A rate is named by its rung, a whole number. The end rungs are the bounds themselves."""
+
+    plan: Plan
+    untrained: Run  # beyond its end, its mean stands in
+    steps: int
+    by_monitor: bool = False
+    known_unit: float = 0.0
+    runs: dict[int, Run] = Factory(dict)
+
+    def __getitem__(self, rung: int) -> Outcome:
+        return self.judge(rung, self.by_monitor)
+
+    @property
+    def outcomes(self) -> dict[int, Outcome]:
+        return {rung: self[rung] for rung in sorted(self.runs)}
+
+    @property
+    def best(self) -> int:
+        return max(sorted(self.runs), key=lambda rung: self[rung].gain)
+
+    @property
+    def learned(self) -> bool:
+        return any(outcome.is_clear for outcome in self.outcomes.values())
+
+    def harmless(self, slack: float = 0.0) -> int:
+        """The highest rung that left the loss no worse, or else the lowest tried."""
+        rungs = [rung for rung, outcome in self.outcomes.items() if outcome.gain >= -max(slack, outcome.error)]
+        return max(rungs, default=min(self.runs))
+
+    @property
+    def noise(self) -> float:
+        return spread(finite(self.untrained.losses))
+
+    @property
+    def has_monitor(self) -> bool:
+        return self.untrained.validation is not None
+
+    @property
+    def start(self) -> float | None:
+        """The score of the untrained model."""
+        known = finite([self.untrained.validation or 0.0] if self.has_monitor else self.untrained.losses)
+        return fmean(known) * (-1 if self.plan.maximize else 1) if known else None
+
+    @property
+    def unit(self) -> float:
+        """What counts as a large change of this loss. The loss's own size cannot say, as its zero is arbitrary."""
+        return max([self.known_unit, self.noise, *(self.fall(run.losses) for run in self.runs.values())])
+
+    def clip(self, rung: int) -> int:
+        bottom, top = self._ends()
+        return min(max(rung, bottom), top)
+
+    def rate(self, rung: int) -> float:
+        (low, high), (bottom, top) = bounds(self.plan), self._ends()
+        return low if rung <= bottom else high if rung >= top else 10 ** (rung / RUNGS)
+
+    def fall(self, losses: Sequence[float]) -> float:
+        """The mean gain over the second half of some losses."""
+        pairs = self._scored(losses)
+        return fmean(before - after for before, after in pairs) if pairs else -math.inf
+
+    def is_lost(self, losses: Sequence[float]) -> bool:
+        return broke_down(losses) or self._soared(losses)
+
+    def judge(self, rung: int, by_monitor: bool) -> Outcome:
+        run, rate = self.runs[rung], self.rate(rung)
+        pairs, diverged = self._pairs(run.losses), RateTrial(rate, self.steps, math.inf, True)
+        if self._soared(run.losses) and math.isfinite(pairs[-1][1]):
+            return Outcome(diverged)
+        if run.validation == math.inf or (pairs and math.isinf(pairs[-1][1])):
+            return Outcome(diverged, finite=False)
+        pairs, noise, reference = self._scored(run.losses), self.noise, self.untrained.validation
+        if by_monitor and run.validation is not None and reference is not None and math.isfinite(reference):
+            pairs, noise = [(reference, run.validation)], 0.0
+        if not pairs:
+            return Outcome(diverged, finite=False)
+        gains = [before - after for before, after in pairs]
+        rounding = ROUNDING * max(abs(before) for before, _ in pairs)
+        # A loss that swings more than the batches explain is unstable, which must not pass for uncertain.
+        error = min(spread(gains), math.sqrt(2) * noise) / math.sqrt(len(gains))
+        effect = fmean(map(abs, gains))
+        score = fmean(after for _, after in pairs) * (-1 if by_monitor and self.plan.maximize else 1)
+        trial = RateTrial(rate, len(run.losses), score, False)
+        return Outcome(
+            trial, fmean(gains), max(error, rounding, _NEGLIGIBLE * noise), effect if effect > rounding else 0.0
+        )
+
+    def _pairs(self, losses: Sequence[float]) -> list[tuple[float, float]]:
+        """A batch that is bad at rate zero too says nothing about the rate."""
+        known = self.untrained.losses
+        usual = fmean(finite(known)) if finite(known) and not broke_down(known) else math.nan
+        pairs = zip((*known, *[usual] * (len(losses) - len(known))), losses, strict=False)
+        return [(before, after) for before, after in pairs if math.isfinite(before) and not math.isnan(after)]
+
+    def _scored(self, losses: Sequence[float]) -> list[tuple[float, float]]:
+        pairs = [pair for pair in self._pairs(losses) if math.isfinite(pair[1])]
+        return pairs[len(pairs) // 2 :]
+
+    def _soared(self, losses: Sequence[float]) -> bool:
+        # Good rates often spike in their first steps, so only the scored half can convict one.
+        threshold = self.plan.early_stop_threshold
+        if threshold is None or len(losses) < self.steps // 2 + PATIENCE:
+            return False
+        recent = self._pairs(losses)[-PATIENCE:]
+        if len(recent) < PATIENCE or any(after <= before for before, after in recent):
+            return False
+        unit = self.unit
+        return all(after - before > threshold * max(unit, ROUNDING * abs(before)) for before, after in recent)
+
+    def _ends(self) -> tuple[int, int]:
+        low, high = bounds(self.plan)
+        return rung_of(low), max(rung_of(high), rung_of(low) + (high > low))
+
+
+def broke_down(losses: Sequence[float]) -> bool:
+    """Whether the loss has stopped being finite, as opposed to meeting a bad batch."""
+    recent = [loss for loss in losses if not math.isnan(loss)][-PATIENCE:]
+    return len(recent) == PATIENCE and all(map(math.isinf, recent))
+
+
+def bounds(plan: Plan) -> tuple[float, float]:
+    low = plan.min_lr or min(_LIMITS[0], plan.max_lr or math.inf)
+    return low, plan.max_lr or max(_LIMITS[1], low)
+
+
+def rung_of(rate: float) -> int:
+    return round(RUNGS * math.log10(rate))
+
+
+def finite(losses: Sequence[float]) -> list[float]:
+    return [loss for loss in losses if math.isfinite(loss)]
+
+
+def spread(values: Sequence[float]) -> float:
+    """The sample standard deviation, by `hypot`, which does not overflow on a loss that has blown up."""
+    if len(values) < 2:
+        return 0.0
+    mean = fmean(values)
+    return math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) - 1)

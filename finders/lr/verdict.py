@@ -1,0 +1,149 @@
+"""From what the trials showed to a rate for the run that follows, and the sentence that explains it."""
+
+import math
+
+from finders.lr.evidence import NoAnswer, Plan, Verdict
+from finders.lr.rounds import RUNGS, Round, bounds, broke_down
+
+USUAL_HORIZON = 2000  # steps assumed of a run whose length is unknown
+
+_USABLE = 0.1  # rates within this share of the best gain are too close for a short trial to rank
+# Short runs favour high rates (Wu et al., 2018): the best rate falls as a small power of the length. It falls faster if
+# the trials were still dropping steeply, since a high rate then won only by getting further in the time.
+_HORIZON_POWER = 0.2
+_STEEP_POWER = 0.125  # more, where half or more of the gain came in the trial's second half
+_DECAY_BONUS = 2.0  # a linear or cosine schedule averages half its peak
+_CLEARANCE = math.sqrt(10)  # half a decade below a rate in doubt: harm too slow for a trial adds up over a run
+_HALF_A_RUNG = 10 ** (-0.5 / RUNGS)  # a trial also speaks for the rates a little below it
+_TRAINED = 4.0  # a model counts as partly trained where its gain is this many times less than the batches differ
+
+
+def verdict_from(scouts: Round, trials: Round) -> Verdict:
+    """A search that was stopped before its first trial goes by its scouts."""
+    record = tuple(each.judge(rung, each.has_monitor).trial for each in (scouts, trials) for rung in sorted(each.runs))
+    trials = trials if trials.runs else scouts
+    if not any(outcome.finite for outcome in trials.outcomes.values()):
+        remedy = "Lower `min_lr`, or check" if trials.plan.min_lr else "Check"
+        raise NoAnswer(f"The loss is not finite at any rate {_span(trials)}. {remedy} the data and the loss function.")
+    rate, usable, reason = _from_the_best(scouts, trials) if trials.learned else _cautious(trials)
+    doubt = _doubt(trials)
+    low, high = bounds(trials.plan)
+    rate, bottom, top = (min(max(value, low), high) for value in (rate, *usable))
+    usable = min(bottom, rate), max(top, rate)
+    return Verdict(rate, record, usable, trials.learned and not doubt, f"{reason} {doubt}".strip(), trials.start)
+
+
+def for_the_run(plan: Plan, steps: int, steepness: float = 0.0) -> float:
+    """The share of the rate that is best for `steps` steps which is best for the planned run."""
+    horizon = (steps / (plan.planned_steps or USUAL_HORIZON)) ** (_HORIZON_POWER + _STEEP_POWER * steepness)
+    pace = plan.pace(steps)
+    # An optimizer that slows down still takes its first steps at full size, so it is given only half of the room.
+    return min(1.0, horizon * (_DECAY_BONUS if plan.decays else 1.0) / max(pace, math.sqrt(pace)))
+
+
+def check_monitor(trials: Round) -> None:
+    """A monitor that gets worse wherever training works would pick the rate that trains least."""
+    judged = [(trials.judge(rung, by_monitor=False), trials[rung]) for rung in trials.runs if trials.by_monitor]
+    gains = [monitor.gain for loss, monitor in judged if loss.is_clear and loss.gain > trials.noise]
+    if gains and max(gains) < 0:
+        is_score = trials.plan.maximize
+        raise NoAnswer(
+            f"The monitor {'fell' if is_score else 'rose'} in every trial in which the training loss clearly fell, so "
+            f"it would pick the rate that trains least. If {'lower' if is_score else 'higher'} is better, pass "
+            f"`maximize={not is_score}`. Otherwise the model is overfitting: leave `monitor` out."
+        )
+
+
+def check_response(tried: Round) -> None:
+    if any(outcome.effect for outcome in tried.outcomes.values()):
+        return
+    if broke_down(tried.untrained.losses):
+        raise NoAnswer(
+            "The loss is not finite after the first updates, even at rate zero. Check the data and the gradients."
+        )
+    raise NoAnswer(
+        f"The loss responds to no rate {_span(tried)}. Check that the optimizer's parameters are not frozen or "
+        "detached from the loss" + (", or raise `max_lr`." if tried.plan.max_lr else ".")
+    )
+
+
+def _from_the_best(scouts: Round, trials: Round) -> tuple[float, tuple[float, float], str]:
+    plan, outcomes, best = trials.plan, trials.outcomes, trials.best
+    # The centre of the near-best rates moves less with the batches than the winner does.
+    floor = (1 - _USABLE) * outcomes[best].gain
+    weights = {each.trial.rate: each.gain - floor for each in outcomes.values() if each.gain > floor}
+    centre = math.exp(sum(math.log(rate) * weight for rate, weight in weights.items()) / sum(weights.values()))
+    if list(weights) == [plan.max_lr]:  # the peak is beyond the user's ceiling, and going lower would starve the run
+        return max(weights), (centre, centre), f"It did best in trials of {trials.steps} steps."
+    losses = trials.runs[best].losses
+    gain, trained, steepness = trials.fall(losses), 0.0, 0.0
+    if gain > 0:
+        steepness = min(1.0, max(0.0, 2 - 2 * trials.fall(losses[: len(losses) // 2]) / gain))
+        trained = min(1.0, math.log(max(1.0, trials.noise / gain), _TRAINED))
+    factor = for_the_run(plan, trials.steps, steepness) ** (1 - trained)
+    if trained and not trials.by_monitor:
+        factor *= _room_to_recover(scouts, trials, centre, gain) ** trained
+    own = centre * factor
+    if plan.expected is not None:  # two estimates with errors of their own: brief trials, and a step from another size
+        factor = math.sqrt(factor * plan.expected / centre)
+    harmful = [each.trial.rate for rung, each in outcomes.items() if rung > best and each.gain < 0]
+    # Harm that a partly trained model recovers from is no warning of divergence.
+    ceiling = min(harmful, default=math.inf) / _CLEARANCE ** (1 - trained / 2)
+    rate = min(centre * factor, ceiling)
+    if plan.min_lr is not None and rate <= plan.min_lr:
+        why = "`min_lr` allows no less"
+    elif plan.max_lr is not None and rate >= plan.max_lr:
+        why = "`max_lr` allows no more"
+    elif rate == ceiling:
+        why = f"it keeps clear of {min(harmful):.3g}, which did harm"
+    elif plan.expected is not None:
+        why = f"for the whole run they point to {own:.3g}, and the search for the batch size to {plan.expected:.3g}"
+    elif factor > 1:
+        why = "the model is partly trained, so a good rate first sets it back, and the run has time to recover"
+    else:
+        why = "the run is longer" if plan.pace(trials.steps) < 1.5 else "the run is longer and the optimizer speeds up"
+    share = min(max(rate, plan.min_lr or 0.0), plan.max_lr or math.inf) / centre
+    if abs(share - 1) < 0.05:
+        reason = f"Rates near it did best in trials of {trials.steps} steps."
+    else:
+        reason = f"That is {share:.2g} times the {centre:.3g} that did best in trials of {trials.steps} steps: {why}."
+    return rate, (min(weights) * min(_HALF_A_RUNG, factor), max(weights)), reason
+
+
+def _room_to_recover(scouts: Round, trials: Round, centre: float, gain: float) -> float:
+    """A rate costs a trained model some loss at once, which grows as its square, and pays only over many steps.
+
+    So a trial's best rate is too low. The rate whose cost is all that a trial gained is too high. Go half way.
+    """
+    harms = ((scouts.rate(rung), -scouts.fall(scouts.runs[rung].losses)) for rung in sorted(scouts.runs))
+    costly = next((rate * math.sqrt(gain / harm) for rate, harm in harms if rate >= centre and harm > 0), centre)
+    longer = (trials.plan.planned_steps or USUAL_HORIZON) / trials.steps
+    return max(1.0, min(math.sqrt(min(costly / centre, longer)), _CLEARANCE))
+
+
+def _cautious(trials: Round) -> tuple[float, tuple[float, float], str]:
+    top = trials.rate(trials.harmless())
+    rate = top * for_the_run(trials.plan, trials.steps) / _CLEARANCE
+    reason = (
+        f"No rate clearly lowered the loss in {trials.steps} steps, so this one is only cautious: the model may be "
+        "trained already, or need a larger num_training or other bounds."
+    )
+    return rate, (rate, top), reason
+
+
+def _doubt(trials: Round) -> str:
+    (low, high), best = bounds(trials.plan), trials.rate(trials.best)
+    if broke_down(trials.untrained.losses):
+        return f"The loss stops being finite within {len(trials.untrained.losses)} steps even at rate zero."
+    if not trials.learned:
+        return ""
+    if best == low < high or best == high > low:
+        side, name = ("lowest", "min_lr") if best == low else ("highest", "max_lr")
+        return f"No rate beat the {side} that is allowed, so a better one may lie past {name}."
+    if trials.plan.expected is None and any(trials.clip(trials.best + step) not in trials.runs for step in (-1, 1)):
+        return "The trials ended before both sides of the best rate were seen."
+    return ""
+
+
+def _span(tried: Round) -> str:
+    return f"from {tried.rate(min(tried.runs)):.3g} to {tried.rate(max(tried.runs)):.3g}"

@@ -1,0 +1,177 @@
+"""A bare `tune()`: a size that trains well, a cost that fits the run, and a way to stop."""
+
+import datetime
+import logging
+import time
+
+import pytest
+import pytorch_lightning as pl
+import torch
+
+import facades
+import finders
+import snapshot
+from tests.finders.helpers import unchanged
+from tests.kit import Classifier, make_trainer, no_steps, outcome, seeded, sizes
+
+ROWS = 2048
+
+
+class Slow(Classifier):
+    """Its steps take time on a clock of the test's own, and one of them may be interrupted."""
+
+    clock, interrupted = [0.0], None
+
+    def training_step(self, batch, batch_idx):
+        Slow.clock[0] += 1
+        if finders.in_trial() and len(sizes(trial=True)) == self.interrupted:
+            raise KeyboardInterrupt
+        return super().training_step(batch, batch_idx)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    monkeypatch.setattr(time, "monotonic", lambda: Slow.clock[0])
+    monkeypatch.setattr(time, "perf_counter", lambda: Slow.clock[0])
+    return Slow.clock
+
+
+def efficient(model, **flags):
+    return finders.scale_batch_size(make_trainer(**flags), model, mode="efficient")
+
+
+def test_the_run_is_better_for_it_and_is_the_run_with_those_values_by_hand():
+    model, trainer = seeded(lr=1e-6, batch_size=2, rows=ROWS), make_trainer(max_epochs=8)
+    found = facades.tune(trainer, model)
+    size, rate = found["scale_batch_size"], found["lr_find"].suggestion()
+    assert 16 <= size <= 512
+    assert max(sizes(trial=True)) <= 4 * size
+    assert sum(sizes(trial=True)) < 1.5 * 8 * ROWS
+    assert len({trial.steps for trial in found["lr_find"].trials if not trial.diverged}) <= 2  # no scouts
+    trainer.fit(model)
+    tuned = outcome(trainer, model)
+    assert tuned["metrics"]["val_loss"] < 0.35  # untuned, it stays above 1
+    by_hand, trainer = seeded(lr=rate, batch_size=size, rows=ROWS), make_trainer(max_epochs=8)
+    trainer.fit(by_hand)
+    assert tuned == outcome(trainer, by_hand)
+
+
+def test_where_memory_is_the_tighter_limit_it_equals_power():
+    result = efficient(seeded(rows=ROWS, limit=20), max_epochs=4)
+    assert (result.suggestion(), result.limited_by, result.planned_steps) == (16, "memory", 512)
+
+
+@pytest.mark.parametrize(
+    ("flags", "samples"),
+    [({"accumulate_grad_batches": 2}, ROWS / 2), ({"limit_train_batches": 0.25}, ROWS / 4)],
+)
+def test_the_planned_run_counts(flags, samples):
+    result = efficient(seeded(rows=ROWS), max_epochs=2, **flags)
+    assert result.planned_steps == 2 * samples / result.suggestion() >= 16
+
+
+def test_a_run_of_fixed_steps_keeps_them():
+    result = efficient(seeded(rows=ROWS), max_epochs=-1, max_steps=300)
+    assert result.planned_steps == 300
+    assert len({trial.steps for trial in result.quality_trials}) == 1
+
+
+def test_a_run_of_fixed_time_is_counted_by_the_measured_speed(clock):
+    assert efficient(seeded(Slow, rows=256), max_epochs=-1, max_time={"seconds": 300}).planned_steps == 300
+    trainer = make_trainer(max_epochs=-1, max_time={"seconds": 100})
+    assert finders.lr_find(trainer, seeded(Slow)).steps < finders.lr_find(make_trainer(max_epochs=400), seeded()).steps
+
+
+def test_a_loader_that_is_passed_in_and_a_stage_that_does_not_train():
+    model = seeded(rows=512)
+    result = finders.scale_batch_size(make_trainer(), model, model.train_dataloader(), mode="efficient")
+    assert result.suggestion() < 512
+    assert facades.tune(make_trainer(), seeded(limit=10), method="test") == {"scale_batch_size": 8}
+
+
+def test_lightnings_modes_warn_when_few_steps_are_left(recwarn):
+    assert finders.scale_batch_size(make_trainer(max_epochs=100), seeded(rows=256)).suggestion() == 256
+    assert finders.scale_batch_size(make_trainer(max_epochs=-1, max_steps=5), seeded(rows=256)).suggestion() == 256
+    assert not [each for each in recwarn if "efficient" in str(each.message)]
+    with pytest.warns(UserWarning, match='only 5 optimizer steps.*mode="efficient"'):
+        assert facades.Tuner(make_trainer(max_epochs=5)).scale_batch_size(seeded(rows=256)) == 256
+
+
+@pytest.mark.parametrize(("asked", "other"), [("lr_find", "scale_batch_size"), ("scale_batch_size", "lr_find")])
+def test_one_finder_alone_says_how_to_get_both(asked, other, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("pytorch_lightning"), "propagate", True)
+    facades.tune(make_trainer(), seeded(), **{f"{asked}_kwargs": {}})
+    assert f"For both, leave out the flags and the kwargs, or add `{other}_kwargs=" in caplog.text
+
+
+@pytest.mark.parametrize("limit", [1, 12, 60, 150])
+def test_a_time_limit_is_for_the_whole_call(limit, clock):
+    model, began = seeded(Slow, rows=ROWS), clock[0]
+    found = facades.tune(make_trainer(max_epochs=20), model, time_limit=limit)
+    assert clock[0] - began <= limit + 3  # the steps of one trial for memory
+    assert found["scale_batch_size"] == model.hparams.batch_size <= max(sizes(trial=True))
+    assert found["lr_find"].suggestion() == model.hparams.lr > 0
+    assert found["lr_find"].cut_short
+    assert "cut short" in str(found["lr_find"])
+
+
+@pytest.mark.parametrize("mode", ["power", "binsearch", "throughput", "efficient"])
+def test_a_size_that_was_cut_short_has_run(mode, clock):
+    result = finders.scale_batch_size(make_trainer(), seeded(Slow, rows=ROWS, limit=900), mode=mode, time_limit=5)
+    assert (result.cut_short, result.limited_by) == (True, "time")
+    assert result.suggestion() <= max(trial.size for trial in result.trials if trial.fits)
+
+
+@pytest.mark.parametrize(
+    "limit", [45, 45.0, "45", "00:00:00:45", "00:00:45", {"seconds": 45}, datetime.timedelta(0, 45)]
+)
+def test_the_forms_of_a_time_limit(limit, clock):
+    result = finders.lr_find(make_trainer(max_epochs=400), seeded(Slow), time_limit=limit)
+    assert (result.steps, result.cut_short, result.confident) == (45, True, False)
+
+
+def test_a_rule_reads_the_part_of_a_sweep_that_there_was_time_for(clock):
+    result = finders.lr_find(make_trainer(), seeded(Slow), rule="minimum", time_limit=80)
+    assert (len(result.results["lr"]), result.cut_short, result.rule) == (80, True, "minimum")
+
+
+def test_a_limit_that_is_not_reached_changes_nothing():
+    assert finders.lr_find(make_trainer(), seeded(), time_limit=600) == finders.lr_find(make_trainer(), seeded())
+
+
+@pytest.mark.parametrize("limit", [0, -1, True, "soon", "1:30", {"fortnights": 1}, float("nan"), [3]])
+def test_a_bad_time_limit_is_refused(limit):
+    with no_steps(), pytest.raises(snapshot.UsageError, match=r"time_limit=.*DD:HH:MM:SS"):
+        facades.tune(make_trainer(), seeded(), time_limit=limit)
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_ctrl_c_prints_the_best_so_far_and_applies_nothing(last, capsys):
+    facades.tune(make_trainer(), seeded(Slow, rows=256))
+    steps = len(sizes(trial=True))
+    model, trainer = seeded(Slow, rows=256), make_trainer()
+    model.interrupted = steps - 2 if last else 100
+    with unchanged(trainer, model), pytest.raises(KeyboardInterrupt):
+        facades.tune(trainer, model)
+    printed = capsys.readouterr().out
+    assert "The best so far: Batch size" in printed
+    assert ("The best so far: Learning rate" in printed) == last
+
+
+def test_the_callback_takes_the_mode_in_mid_run():
+    class Untouched(pl.Callback):
+        def on_train_epoch_start(self, trainer, model):
+            if trainer.current_epoch == 1 and not finders.in_trial():
+                with unchanged(trainer, model):
+                    finders.scale_batch_size(trainer, model, mode="efficient")
+
+    finder = facades.BatchSizeFinder(mode="efficient", epochs=[1])
+    make_trainer(finder, Untouched()).fit(model := seeded(rows=512, lr=1e-3))
+    assert finder.result.planned_steps == 2 * 512 // model.hparams.batch_size
+    assert max(sizes(epoch=2)) == finder.optimal_batch_size
+    assert torch.load(_saved(finder), weights_only=True) == finder.state_dict()
+
+
+def _saved(callback):
+    torch.save(callback.state_dict(), "state.pt")
+    return "state.pt"
