@@ -60,7 +60,7 @@ def full_run(task: Task, rate: float) -> float:
         config["optimizer"].zero_grad()
         if task.schedule:
             config["lr_scheduler"]["scheduler"].step()
-        if step % (task.steps // 10) == 0:
+        if step % max(1, task.steps // 10) == 0 or step == task.steps:
             best = min(best, validate(task))
     return best
 

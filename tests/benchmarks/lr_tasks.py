@@ -82,6 +82,21 @@ class Apply(nn.Module):
         return self.function(x)
 
 
+class Signum(optim.Optimizer):
+    """Steps by the sign of the momentum (Bernstein et al., 2018)."""
+
+    def __init__(self, parameters: Any, lr: float) -> None:
+        super().__init__(parameters, {"lr": lr})
+
+    def step(self, closure: Any = None) -> Any:
+        loss = closure() if closure else None
+        for group in self.param_groups:
+            for weight in group["params"]:
+                mean = self.state[weight].setdefault("mean", torch.zeros_like(weight)).lerp_(weight.grad, 0.05)
+                weight.data.add_(mean.sign(), alpha=-group["lr"])
+        return loss
+
+
 def _source() -> torch.Generator:
     return torch.Generator().manual_seed(0)
 
@@ -89,6 +104,10 @@ def _source() -> torch.Generator:
 def _mlp(*widths: int, act: type[nn.Module] = nn.ReLU) -> nn.Sequential:
     layers = [layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), act())]
     return nn.Sequential(*layers[:-1])
+
+
+def _tokens() -> nn.Module:
+    return nn.Sequential(nn.Embedding(12, 8), nn.Flatten(), _mlp(64, 48, 12))
 
 
 def _table(pair: Any, standardise: bool = True) -> Data:
@@ -160,8 +179,7 @@ def conv_nesterov() -> Task:
 
 
 def embedding_adagrad() -> Task:
-    net = nn.Sequential(nn.Embedding(12, 8), nn.Flatten(), _mlp(64, 48, 12))
-    return Task(net, F.cross_entropy, optim.Adagrad, _chain(), 2500)
+    return Task(_tokens(), F.cross_entropy, optim.Adagrad, _chain(), 2500)
 
 
 def raw_features_sgd() -> Task:
@@ -223,6 +241,57 @@ def poisson_momentum() -> Task:
     return Task(_mlp(10, 32, 1, act=nn.Tanh), F.poisson_nll_loss, momentum, (x, counts), 3000, batch_size=16)
 
 
+def self_warming_radam() -> Task:
+    return Task(_mlp(24, 64, 6), F.cross_entropy, optim.RAdam, _clusters(), 1500)
+
+
+def half_trained_adam() -> Task:
+    net = _trained(Task(_tokens(), F.cross_entropy, optim.Adam, _chain(), 0), 300, 2e-3)
+    return Task(net, F.cross_entropy, optim.Adam, _chain(), 1500)
+
+
+def half_trained_momentum() -> Task:
+    net = _trained(Task(_mlp(24, 64, 64, 6), F.cross_entropy, optim.Adam, _clusters(), 0), 200, 1e-3)
+    return Task(net, F.cross_entropy, momentum, _clusters(), 1500, schedule="cosine")
+
+
+def tokens_signum() -> Task:
+    return Task(_tokens(), F.cross_entropy, Signum, _chain(), 2000)
+
+
+def sigmoid_plateau_momentum() -> Task:
+    return Task(_mlp(24, 32, 32, 6, act=nn.Sigmoid), F.cross_entropy, momentum, _clusters(), 2000)
+
+
+def brief_warm_up_adamw() -> Task:
+    return Task(_mlp(24, 64, 6), F.cross_entropy, optim.AdamW, _clusters(), 100, schedule="warmup")
+
+
+def waves_adafactor() -> Task:
+    return Task(_mlp(24, 48, 48, 6), F.cross_entropy, optim.Adafactor, _waves(), 1000)
+
+
+def half_trained_regression_rmsprop() -> Task:
+    net = _trained(Task(_mlp(10, 48, 48, 1), F.mse_loss, optim.Adam, _friedman(), 0), 400, 3e-3)
+    return Task(net, F.mse_loss, optim.RMSprop, _friedman(), 1500, schedule="cosine")
+
+
+def clusters_signum() -> Task:
+    return Task(_mlp(24, 64, 64, 6), F.cross_entropy, Signum, _clusters(), 1200, schedule="warmup")
+
+
+def sigmoid_plateau_adam() -> Task:
+    return Task(_mlp(24, *[32] * 4, 6, act=nn.Sigmoid), F.cross_entropy, optim.Adam, _waves(), 1500)
+
+
+def regression_adagrad() -> Task:
+    return Task(_mlp(10, 48, 48, 1), F.huber_loss, optim.Adagrad, _friedman(), 1500)
+
+
+def long_tokens_momentum() -> Task:
+    return Task(_tokens(), F.cross_entropy, momentum, _chain(), 5000)
+
+
 DEVELOPMENT = [
     residual_layernorm_adamw,
     regression_momentum,
@@ -234,13 +303,25 @@ DEVELOPMENT = [
     short_dropout_adam,
     tiny_loss_sgd,
     finetune_shifted_adam,
-]
-HELD_OUT = [
     attention_adam,
     absolute_error_adamax,
     batchnorm_plain_sgd,
     denoiser_nadam,
     hinge_adadelta,
     poisson_momentum,
+    self_warming_radam,
+    half_trained_adam,
+    half_trained_momentum,
+    tokens_signum,
+    sigmoid_plateau_momentum,
+    brief_warm_up_adamw,
+]
+HELD_OUT = [
+    waves_adafactor,
+    half_trained_regression_rmsprop,
+    clusters_signum,
+    sigmoid_plateau_adam,
+    regression_adagrad,
+    long_tokens_momentum,
 ]
 TASKS = DEVELOPMENT + HELD_OUT

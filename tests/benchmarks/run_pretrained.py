@@ -1,9 +1,9 @@
-"""Finetune a real pretrained model, and judge suggested learning rates by a grid of full runs.
+"""Finetune a real pretrained model untuned, after Lightning's tuner and after ours.
 
-    python tests/benchmarks/lr_pretrained.py
+    python tests/benchmarks/run_pretrained.py
 
 The task is to tell, from the start of a docstring, which of eight packages of the standard library it is from. The
-model is downloaded by name. Regret is as in `lr_quality.py`.
+model is downloaded by name. The cost of a search is as in `run_quality.py`.
 """
 
 import ast
@@ -18,17 +18,14 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from lr_quality import regret
-from pytorch_lightning.tuner import Tuner
+from run_quality import tune
 from torch.utils.data import DataLoader, TensorDataset
 from transformers import AutoModel, AutoTokenizer, get_linear_schedule_with_warmup
 
-import finders
-
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 PACKAGES = ("asyncio", "email", "http", "importlib", "logging", "multiprocessing", "unittest", "xml")
-STEPS, BATCH, TOKENS, HELD_OUT = 150, 8, 16, 250
-GRID = [10 ** (rung / 3) for rung in range(-14, -8)]
+EPOCHS, TOKENS, HELD_OUT = 2, 16, 250
+STARTS = {"untuned": 1e-3, "customary": 5e-5, "lightning": 1e-3, "snaptune": 1e-3}  # rates, all at a size of 32
 
 
 def docstrings() -> tuple[TensorDataset, TensorDataset]:
@@ -46,13 +43,13 @@ def docstrings() -> tuple[TensorDataset, TensorDataset]:
 
 
 class Finetuned(pl.LightningModule):
-    def __init__(self, data: TensorDataset, lr: float = 1e-3) -> None:
+    def __init__(self, data: TensorDataset, lr: float) -> None:
         super().__init__()
         torch.manual_seed(0)
         self.encoder = AutoModel.from_pretrained(MODEL, add_pooling_layer=False).train()
         self.encoder.embeddings.requires_grad_(False)
         self.head = torch.nn.Linear(self.encoder.config.hidden_size, len(PACKAGES))
-        self.data, self.lr = data, lr
+        self.data, self.lr, self.batch_size = data, lr, 32
 
     def forward(self, tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         states = self.encoder(tokens, attention_mask=mask).last_hidden_state
@@ -63,11 +60,12 @@ class Finetuned(pl.LightningModule):
 
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], self.lr, fused=True)
-        schedule = get_linear_schedule_with_warmup(optimizer, STEPS // 10, STEPS)
+        steps = int(self.trainer.estimated_stepping_batches)
+        schedule = get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
     def train_dataloader(self) -> DataLoader:
-        return DataLoader(self.data, batch_size=BATCH, shuffle=True, drop_last=True)
+        return DataLoader(self.data, batch_size=self.batch_size, shuffle=True, drop_last=True)
 
 
 def judge(model: Finetuned, data: TensorDataset) -> tuple[float, float]:
@@ -79,24 +77,18 @@ def judge(model: Finetuned, data: TensorDataset) -> tuple[float, float]:
 
 
 def main(root: str) -> None:
-    def trainer() -> pl.Trainer:
-        quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-        return pl.Trainer(max_steps=STEPS, default_root_dir=root, **quiet)
-
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     train, held_out = docstrings()
-    print(f"{len(train)} docstrings to train on\n| Rate | Validation loss | Accuracy |\n|---|---|---|")
-    curve: dict[str, Any] = {"start": judge(Finetuned(train), held_out)[0], "lr": GRID, "loss": []}
-    for rate in GRID:
-        trainer().fit(model := Finetuned(train, rate))
-        loss, accuracy = judge(model, held_out)
-        curve["loss"].append(loss)
-        print(f"| {rate:.1e} | {loss:.3f} | {accuracy:.0%} |", flush=True)
-    for name, find in (("snaptune", finders.lr_find), ("lightning", lambda own, model: Tuner(own).lr_find(model))):
+    print(f"{len(train)} docstrings to train on")
+    print("| Method | Size | Rate | Validation loss | Accuracy | Search, in runs | In seconds | Run, in seconds |")
+    for method, rate in STARTS.items():
+        model = Finetuned(train, rate)
+        runs, seconds = tune(method, model, EPOCHS, len(train))
         began = time.process_time()
-        rate = find(trainer(), Finetuned(train)).suggestion()
-        seconds = time.process_time() - began
-        verdict = f"regret {regret(curve, rate):.1%}" if GRID[0] <= (rate or 0) <= GRID[-1] else "outside the grid"
-        print(f"{name}: {rate or 0:.1e}, {verdict}, {seconds:.0f} s of CPU time", flush=True)
+        pl.Trainer(max_epochs=EPOCHS, default_root_dir=root, **quiet).fit(model)
+        costs = f"{runs:.2f} | {seconds:.0f} | {time.process_time() - began:.0f}"
+        loss, accuracy = judge(model, held_out)
+        print(f"| {method} | {model.batch_size} | {model.lr:.1e} | {loss:.3f} | {accuracy:.0%} | {costs} |", flush=True)
 
 
 if __name__ == "__main__":
