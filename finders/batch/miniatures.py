@@ -11,10 +11,10 @@ from statistics import fmean
 import attrs
 
 from finders.lr.evidence import NoAnswer, Plan, Run, Stop
-from finders.lr.rounds import SIGMAS, bounds, broke_down, finite, spread
+from finders.lr.rounds import SIGMAS, bounds, broke_down, finite, rise_and_fall, spread
 from finders.lr.trials import settle
 
-_RISE, _DECAY, _SCORED = 0.15, 0.4, 0.25  # shares of a miniature
+_SCORED = 0.25  # of a miniature: its end, where the rate has nearly decayed
 # The critical size grows about as the root of a run's samples (Zhang et al., 2024). A little less is the safe side.
 _GROWTH = 0.4
 _MOST_RATES = 4  # at one size
@@ -127,8 +127,7 @@ class Miniatures:
     def run(self, size: int, rate: float) -> None:
         steps, (low, high) = self.steps(size), bounds(self._plan)
         rate = min(max(rate, low), high)
-        shape = (min(1.0, (step + 1) / (_RISE * steps), (steps - step) / (_DECAY * steps)) for step in range(steps))
-        losses = self._course.train(size, [rate * factor for factor in shape], broke_down).losses
+        losses = self._course.train(size, [rate * factor for factor in rise_and_fall(steps)], broke_down).losses
         tail = finite(_scored(losses)) if len(losses) == steps else []
         loss = self._as_at_first(fmean(tail), size, losses[0]) if tail else math.inf
         self._runs[QualityTrial(size, rate, steps, loss)] = losses

@@ -57,7 +57,7 @@ class Sweep:
 
 @frozen
 class RateTrial:
-    """One run at a constant rate. Lower scores are better, and compare only between trials of equal `steps`."""
+    """One run at one rate. Lower scores are better, and compare only between trials of equal `steps`."""
 
     rate: float
     steps: int

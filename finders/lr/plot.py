@@ -27,7 +27,7 @@ def draw_trials(ax: "Axes", trials: Sequence[RateTrial], monitor: str | None, un
     if lost := [rate for rate in lost if rate <= _MARGIN * max(rates)]:
         top = ax.get_xaxis_transform()
         ax.plot(lost, [0.97] * len(lost), "x", color="tab:red", transform=top, label="diverged or fell behind")
-    ax.set(xscale="log", ylabel=monitor or "Training loss in the trial's second half")
+    ax.set(xscale="log", ylabel=monitor or "Training loss late in the trial")
     ax.margins(x=0.15, y=0.12)
 
 

@@ -25,7 +25,7 @@ class LearningRateResult(Report):
         tried: False if no search ran, and the rate is simply the current one.
         confident: False when the evidence is weak. `reason` says how.
         usable: The lowest and the highest rate that trained about as well as the best, where trials tell.
-        trials: The constant-rate trials. Scores compare only at equal `steps`.
+        trials: The trials, each at one rate. Scores compare only at equal `steps`.
         cut_short: Whether `time_limit` ended the search.
         monitor: What the trials were judged by, if not the training loss.
         untrained: The score that the model has without training.

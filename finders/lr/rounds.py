@@ -1,4 +1,4 @@
-"""Constant-rate trials of one length, each set against the untrained loss on the same batches."""
+"""Trials of one length, each set against the untrained loss on the same batches."""
 
 import math
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ RUNGS = 3  # trials a decade: the rates that train well span a factor of three o
 SIGMAS = 3.0  # more than the usual two, as the best of several trials is tested and their steps are correlated
 
 _LIMITS = (1e-15, 1e9)  # twelve decades each way, only so that the search ends on a loss that never responds
+_RISE, _DECAY = 0.15, 0.4  # shares of a trial
 _NEGLIGIBLE = 0.02  # of the noise between batches: pairing can resolve less, but that is the luck of these batches
 
 
@@ -41,6 +42,7 @@ class Round:
     steps: int
     by_monitor: bool = False
     known_unit: float = 0.0
+    cools_down: bool = False  # trials have a warm-up and a decay, and only their last quarter is scored
     runs: dict[int, Run] = Factory(dict)
 
     def __getitem__(self, rung: int) -> Outcome:
@@ -90,8 +92,12 @@ class Round:
         (low, high), (bottom, top) = bounds(self.plan), self._ends()
         return low if rung <= bottom else high if rung >= top else 10 ** (rung / RUNGS)
 
+    def rates(self, rung: int) -> list[float]:
+        shape = rise_and_fall(self.steps) if self.cools_down else [1.0] * self.steps
+        return [self.rate(rung) * factor for factor in shape]
+
     def fall(self, losses: Sequence[float]) -> float:
-        """The mean gain over the second half of some losses."""
+        """The mean gain over the scored part of some losses."""
         pairs = self._scored(losses)
         return fmean(before - after for before, after in pairs) if pairs else -math.inf
 
@@ -130,7 +136,7 @@ class Round:
 
     def _scored(self, losses: Sequence[float]) -> list[tuple[float, float]]:
         pairs = [pair for pair in self._pairs(losses) if math.isfinite(pair[1])]
-        return pairs[len(pairs) // 2 :]
+        return pairs[len(pairs) * 3 // 4 if self.cools_down else len(pairs) // 2 :]
 
     def _soared(self, losses: Sequence[float]) -> bool:
         # Good rates often spike in their first steps, so only the scored half can convict one.
@@ -146,6 +152,11 @@ class Round:
     def _ends(self) -> tuple[int, int]:
         low, high = bounds(self.plan)
         return rung_of(low), max(rung_of(high), rung_of(low) + (high > low))
+
+
+def rise_and_fall(steps: int) -> list[float]:
+    """The factors of a short warm-up, a level stretch and a linear decay."""
+    return [min(1.0, (step + 1) / (_RISE * steps), (steps - step) / (_DECAY * steps)) for step in range(steps)]
 
 
 def broke_down(losses: Sequence[float]) -> bool:

@@ -77,7 +77,7 @@ class RateRunner:
     def train(self, rates: Sequence[float], stop: Stop) -> Run:
         is_peaked = rates[-1] < max(rates)
         losses, built_at, is_late = list[float](), max(rates) if is_peaked else rates[0] or self._neutral, False
-        validation = math.inf if self._monitor is not None and len(set(rates)) == 1 else None
+        validation = math.inf if self._monitor is not None and (is_peaked or rates[-1] == rates[0]) else None
         with self._started(built_at if self.wiring.reconfigures else None, losses if any(rates) else None) as trial:
             steering = _Steering(trial, self.wiring, built_at, self._neutral)
             steps = trial.steps()

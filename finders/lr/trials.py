@@ -1,4 +1,4 @@
-"""The default rule: constant-rate trials from one state on the same batches, so that the batches' noise cancels.
+"""The default rule: trials from one state on the same batches, so that the batches' noise cancels.
 
 Short scouts, a decade apart, find where training starts to work. Longer trials climb from there to the best rate. The
 first of them goes on until its loss has fallen and slowed, and so sets the length of the others.
@@ -122,12 +122,18 @@ class RateSearch:
             self._try_first(start := trials.clip(start - (RUNGS if is_far else 1)))
             if len(trials.runs) > _MOST_TRIALS and not is_far:
                 break
+        if self._plan.decays and not self._plan.is_brief and trials.fall(trials.runs[start].losses) < trials.noise:
+            # A small gain is hidden by the noise that the rate itself makes. The run's decay will take that away.
+            trials.runs, trials.cools_down = {}, True
+            self._try(trials, start)
         for _ in range(_MOST_TRIALS - 1):
             untried = [rung for rung in map(trials.clip, self._wanted(start, side)) if rung not in trials.runs]
             if not untried:
                 return
             rung, best = untried[0], trials.best
-            self._try(trials, rung, trials.runs[best] if rung > best and trials.learned else None)
+            self._try(
+                trials, rung, trials.runs[best] if rung > best and trials.learned and not trials.cools_down else None
+            )
 
     def _wanted(self, start: int, side: int) -> list[int]:
         trials = self._trials
@@ -164,7 +170,7 @@ class RateSearch:
             return among.is_lost(losses)
 
         if rung not in among.runs:
-            among.runs[rung] = self._train([among.rate(rung)] * among.steps, is_over)
+            among.runs[rung] = self._train(among.rates(rung), is_over)
 
     def _try_first(self, rung: int) -> None:
         """Where the evidence is plain, spend few steps. Where it is weak, go on, and pair every batch."""

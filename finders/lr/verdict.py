@@ -77,7 +77,7 @@ def _from_the_best(scouts: Round, trials: Round) -> tuple[float, tuple[float, fl
         return max(weights), (centre, centre), f"It did best in trials of {trials.steps} steps."
     losses = trials.runs[best].losses
     gain, trained, steepness = trials.fall(losses), 0.0, 0.0
-    if gain > 0:
+    if gain > 0 and not trials.cools_down:
         steepness = min(1.0, max(0.0, 2 - 2 * trials.fall(losses[: len(losses) // 2]) / gain))
         trained = min(1.0, math.log(max(1.0, trials.noise / gain), _TRAINED))
     factor = for_the_run(plan, trials.steps, steepness) ** (1 - trained)

@@ -315,10 +315,10 @@ DEVELOPMENT = [
     tokens_signum,
     sigmoid_plateau_momentum,
     brief_warm_up_adamw,
+    half_trained_regression_rmsprop,
 ]
 HELD_OUT = [
     waves_adafactor,
-    half_trained_regression_rmsprop,
     clusters_signum,
     sigmoid_plateau_adam,
     regression_adagrad,

@@ -245,3 +245,17 @@ def test_an_expected_rate_spares_the_scouts_and_has_half_the_say():
     verdict = settle(landscape(peak_at(1e-2)), evolve(PLAN, expected=4e-2, planned_steps=8, is_brief=True))
     assert {trial.steps for trial in verdict.trials} == {8}
     assert verdict.rate == pytest.approx(2e-2, rel=0.1)
+
+
+def test_where_the_run_decays_a_gain_that_the_rates_own_noise_hides_is_found():
+    def train(rates, stop):
+        travel, losses = 0.0, []
+        for step, rate in enumerate(rates):
+            jitter = 40 * rate * bool(step) + 10 * (rate > 0.03)
+            losses.append(2 + random.Random(step).gauss(0, 0.5) + jitter - 0.3 * math.tanh(travel))
+            travel += rate
+            if stop(losses):
+                break
+        return Run(tuple(losses))
+
+    assert settle(train, PLAN).rate < 1e-3 < 4e-3 < settle(train, evolve(PLAN, decays=True)).rate < 0.03
