@@ -4,6 +4,7 @@ from snapshot.api import capture, load, preserved, restore
 from snapshot.comparing import Difference, diff
 from snapshot.errors import Error, StorageError, UsageError
 from snapshot.record import Snapshot
+from snapshot.rewinding import rewindable
 from snapshot.settings import override
 
 __all__ = [
@@ -18,4 +19,5 @@ __all__ = [
     "override",
     "preserved",
     "restore",
+    "rewindable",
 ]

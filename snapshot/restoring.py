@@ -10,6 +10,7 @@ from snapshot._lightning.moments import Moment, moment_of
 from snapshot.archive import check_world_size
 from snapshot.by_path import Plan
 from snapshot.errors import Error, StorageError, UsageError, listing, warn
+from snapshot.graph.undo import UndoLog
 from snapshot.job import Job
 from snapshot.kinds import KINDS
 from snapshot.kinds.generators import generators_kept, global_generators
@@ -73,8 +74,12 @@ def undo(snapshot: Snapshot) -> None:
 
 
 def warn_of_changed_data(snapshot: Snapshot) -> None:
-    live = contents_of(snapshot).live
-    if live is not None and (paths := live.log.changed_data()):
+    if (live := contents_of(snapshot).live) is not None:
+        warn_of_changes_in(live.log)
+
+
+def warn_of_changes_in(log: UndoLog) -> None:
+    if paths := log.changed_data():
         warn(
             f"{listing(paths)} changed after the capture, and cannot be put back: it was taken for data, and is too "
             "large to be copied. If it is state, register it as a buffer."

@@ -2,7 +2,7 @@
 
 import collections
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -153,8 +153,10 @@ def _forget(files: list[File]) -> None:
 class Stash:
     """An undo log of some objects, with their values in memory."""
 
-    def __init__(self, roots: Mapping[str, Any], *, stop_at: tuple[type, ...], weights: bool) -> None:
-        walk = Walk(roots, stop_at=stop_at, weights=weights)
+    def __init__(
+        self, roots: Mapping[str, Any], *, stop_at: tuple[type, ...], weights: bool, whole: Collection[str] = ()
+    ) -> None:
+        walk = Walk(roots, stop_at=stop_at, weights=weights, whole=whole)
         self.log = walk.log
         with plain_torch():
             _keep_in_memory(self, Folder.at("memory://snaptune"), fresh_id(), walk.sources)

@@ -28,11 +28,15 @@ class RandomState(State):
 
 
 def global_generators(trainer: Any) -> dict[str, Any]:
+    # A parent that forks its ranks must not start CUDA.
+    return generators_in_use(None if spawns(trainer) else trainer.strategy.root_device.type)
+
+
+def generators_in_use(used: str | None) -> dict[str, Any]:
+    """`used` is the type of a device that is about to be used, if it has not been."""
     generators: dict[str, Any] = {"python": random.random.__self__, "torch": torch.default_generator}  # type: ignore[attr-defined]
     if "numpy" in sys.modules:
         generators["numpy"] = sys.modules["numpy"].random.mtrand._rand
-    # A parent that forks its ranks must not start CUDA.
-    used = None if spawns(trainer) else trainer.strategy.root_device.type
     for name in ("cuda", "xpu"):
         backend = getattr(torch, name)
         if name == used or backend.is_initialized():
