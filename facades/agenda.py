@@ -99,6 +99,13 @@ class Searching:
             vars(trainer)["callbacks"] = ordered  # a new list, as Lightning is going through the old one
         live.before_every(trainer, "epoch", _search_before_epoch)
 
+    def teardown(self, trainer: Any, pl_module: Any, stage: str | None = None) -> None:
+        if stage == "fit":
+            live.no_longer_before(trainer, "epoch", "fetch", "step")
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        Searching.teardown(self, trainer, pl_module, trainer.state.fn)
+
     def _prepare_epoch(self, trainer: Any) -> None:
         pass
 

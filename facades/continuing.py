@@ -1,5 +1,7 @@
 """`fit(keep_optimizers=True)`: go on as if the last fit had simply been longer."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import attrs
@@ -30,8 +32,13 @@ class _Stop(Unwalked):
         return _Stop, ()
 
 
-def watch_for_stop(trainer: Any) -> None:
+@contextmanager
+def watching_for_stop(trainer: Any) -> Iterator[None]:
     live.before_every(trainer, "epoch end", _note_stop)
+    try:
+        yield
+    finally:
+        live.no_longer_before(trainer, "epoch end")
 
 
 def _note_stop(trainer: Any) -> None:

@@ -188,6 +188,8 @@ class FinetuningBase(Searching):
 
 def _forwarder(hook: str) -> Any:
     def forward(self: FinetuningBase, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if hook in vars(Searching):
+            getattr(Searching, hook)(self, trainer, *args, **kwargs)
         self._forward(hook, trainer, *args, **kwargs)
 
     return forward

@@ -4,7 +4,7 @@ import functools
 import inspect
 from typing import Any
 
-from facades.continuing import continue_last_fit, watch_for_stop
+from facades.continuing import continue_last_fit, watching_for_stop
 from facades.tuner import TrainersOwnTuner, Tuner, tune
 from finders.deadline import TimeLimit
 from snapshot import UsageError
@@ -69,7 +69,7 @@ class TrainerBase:
 
     @property
     def tuner(self) -> Tuner:
-        """A Tuner whose `lr_find` applies nothing unless `update_attr` is True."""
+        """Its `lr_find` applies nothing unless `update_attr` is True. Its `results` include those of `tune`."""
         return TrainersOwnTuner(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -102,8 +102,8 @@ def complete(cls: Any) -> Any:
         check_namespace(self, given["model"])
         if keep_optimizers and self.optimizers and replay.pending_resume(self) is None:
             _keep_optimizers(self, given)
-        watch_for_stop(self)
-        base.fit(self, *args, **kwargs)
+        with watching_for_stop(self):
+            base.fit(self, *args, **kwargs)
 
     cls.__init__ = _extending(base.__init__, __init__, dict.fromkeys(FLAGS, bool | str))
     cls.fit = _extending(base.fit, fit, {"keep_optimizers": bool})

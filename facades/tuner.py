@@ -1,6 +1,7 @@
 """`Tuner`, as in Lightning 2.x, and `tune`, as in 1.x."""
 
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,9 @@ from snapshot.job import check_trainer
 from snapshot.taking import Stash
 
 SIZE_SHARE = 0.6  # of a time limit for both searches
+
+# By Trainer. On the Trainer itself, results would travel with it to spawned ranks, which a user's own rule may not.
+_found = weakref.WeakKeyDictionary[object, dict[str, Any]]()
 
 
 class Tuner:
@@ -117,6 +121,10 @@ class TrainersOwnTuner(Tuner):
     """`trainer.tuner`, whose `lr_find` applies nothing unless asked, as in Lightning 1.x."""
 
     _updates_by_default = False
+
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(trainer)
+        self.results = _found.setdefault(trainer, {})
 
 
 def tune(
@@ -225,8 +233,10 @@ def run_tuning(request: Request, plan: TuningPlan) -> dict[str, Any]:
         raise
     for announce in announcements:
         announce()
-    if plan.advice and job.trainer.is_global_zero and not is_echo(job.trainer):
-        logger_for(job.trainer).info("%s", plan.advice)
+    if not is_echo(job.trainer):
+        _found.setdefault(job.trainer, {}).update(results)
+        if plan.advice and job.trainer.is_global_zero:
+            logger_for(job.trainer).info("%s", plan.advice)
     return results
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -40,10 +41,15 @@ class _Before(Unwalked):
 def before_every(trainer: Any, when: str, action: Callable[[Any], None]) -> None:
     """Call `action(trainer)` after all hooks, so that the order of the callbacks does not matter."""
     path, method, _ = _MOMENTS[when]
-    owner = trainer
-    for name in path.split("."):
-        owner = getattr(owner, name)
+    owner = operator.attrgetter(path)(trainer)
     vars(owner).setdefault(method, _Before(trainer, owner, when, action))
+
+
+def no_longer_before(trainer: Any, *whens: str) -> None:
+    for path, method, _ in (_MOMENTS[when] for when in whens):
+        attributes = vars(operator.attrgetter(path)(trainer))
+        if isinstance(attributes.get(method), _Before):
+            del attributes[method]
 
 
 def before_training(trainer: Any, action: Callable[[], None]) -> None:

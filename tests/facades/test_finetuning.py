@@ -1,5 +1,7 @@
 """Finetuning: tuned runs equal runs by hand, and resumed runs equal unbroken ones."""
 
+import contextlib
+import inspect
 import itertools
 
 import pytest
@@ -10,6 +12,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
+import facades
 import snapshot
 from facades import BatchSizeFinder, Finetuning, LearningRateFinder
 from tests.kit import JOURNAL, Classifier, make_trainer, outcome, seeded, sizes
@@ -285,3 +288,16 @@ def test_a_job_that_dies_at_the_unfreeze_finishes_with_the_callback():
 
     assert under_memory_limit(150, run, False) == (False, 1)
     assert under_memory_limit(150, run, {"max_val": 512}) == (True, 2)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_no_patch_outlasts_the_fit(fails):
+    def fail(*args):
+        raise ZeroDivisionError
+
+    last = pl.callbacks.LambdaCallback(on_train_epoch_end=fail if fails else None)
+    trainer = make_trainer(facades.Finetuning(("freeze_unfreeze", 1), lr_find=False), last, cls=facades.Trainer)
+    with pytest.raises(ZeroDivisionError) if fails else contextlib.nullcontext():
+        trainer.fit(seeded())
+    for owner in (trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.strategy):
+        assert [name for name in vars(owner) if inspect.isfunction(getattr(type(owner), name, None))] == []

@@ -247,3 +247,13 @@ def test_keep_optimizers_takes_new_data_and_a_tuned_rate():
     assert trainer.optimizers[0].state[model.head[1].bias]["step"] == 11
     with pytest.raises(snapshot.UsageError, match="another model"):
         trainer.fit(Classifier(), keep_optimizers=True)
+
+
+def test_the_trainers_own_tuner_holds_what_it_and_tune_found():
+    trainer, model = make_trainer(cls=facades.Trainer), seeded(limit=20)
+    found = trainer.tune(model, scale_batch_size_kwargs={}, lr_find_kwargs=SHORT)
+    assert trainer.tuner.results["lr_find"] is found["lr_find"]
+    assert trainer.tuner.results["scale_batch_size"].suggestion() == 16
+    again = trainer.tuner.lr_find(model, **SHORT)
+    assert trainer.tuner.results["lr_find"] is again
+    assert make_trainer(cls=facades.Trainer).tuner.results == facades.Tuner(trainer).results == {}
