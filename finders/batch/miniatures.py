@@ -56,7 +56,6 @@ class Miniatures:
         self._untrained: Sequence[float] = ()
         self._start = math.nan  # the untrained loss
         self._depends: str | None = None  # how the loss depends on the size, whatever is learnt
-        self.doubt = 0.0  # the standard error of a shortfall, where the fall is small
 
     @property
     def trials(self) -> tuple[QualityTrial, ...]:
@@ -110,7 +109,7 @@ class Miniatures:
         error = spread(gains) / math.sqrt(len(gains))
         if not fmean(gains) > SIGMAS * error:
             raise NoAnswer(f"The loss did not clearly fall in {steps} steps.")
-        self._start, self.doubt = self.best.loss + fmean(gains), error / fmean(gains)
+        self._start = self.best.loss + fmean(gains)
 
     def tune(self, size: int, target: float) -> bool:
         """Try rates a factor of two apart, until one reaches the target or both neighbours of the best are worse."""

@@ -37,7 +37,7 @@ class QualitySearch:
         """What the miniatures say of the best rate for the real run."""
         if not self.critical or (miniatures := self._miniatures) is None:
             return None
-        good = [each for each in miniatures.sizes if miniatures.shortfall(each) <= self._tolerance(miniatures)]
+        good = [each for each in miniatures.sizes if miniatures.shortfall(each) <= TOLERANCE]
         plan = self._course.plan(size)
         # A miniature decays, so its rate is a peak, and too high for a run that holds its rate.
         factor = for_the_run(plan, max(1, miniatures.steps(size))) * (1.0 if plan.decays else math.sqrt(0.5))
@@ -87,18 +87,17 @@ class QualitySearch:
 
     def _keeps_up(self, miniatures: Miniatures, low: int, middle: int, high: int) -> bool:
         """Where a larger batch means fewer steps. Rates are tuned only at a size that seems to lose."""
-        tolerance = self._tolerance(miniatures)
         if miniatures.steps(high) >= _TOO_FEW_STEPS:
             miniatures.run(high, miniatures.rate_for(high, low))
-        is_in_doubt = high not in miniatures.sizes or miniatures.shortfall(high) > tolerance
+        is_in_doubt = high not in miniatures.sizes or miniatures.shortfall(high) > TOLERANCE
         for size in sorted({middle, high} - {low}) if is_in_doubt else ():
             if miniatures.steps(size) < _TOO_FEW_STEPS:
                 self.reason = "a larger size would leave too few steps to show that it trains as well"
                 return False
             if size not in miniatures.sizes:
                 miniatures.run(size, miniatures.rate_for(size, low))
-            if not miniatures.tune(size, miniatures.best.loss + tolerance * miniatures.fall):
-                crossing = _crossing(miniatures, size, tolerance)
+            if not miniatures.tune(size, miniatures.best.loss + TOLERANCE * miniatures.fall):
+                crossing = _crossing(miniatures, size)
                 self.critical = max(miniatures.first, miniatures.stands_for(crossing))
                 self.reason = (
                     f"in miniatures of {miniatures.share:.1%} of the run, sizes above about {crossing:.0f} learn less, "
@@ -112,7 +111,7 @@ class QualitySearch:
     def _helps(self, miniatures: Miniatures, low: int, middle: int, high: int) -> bool:
         """Where the steps are fixed, a larger batch costs time, and has to earn it."""
         miniatures.run(high, miniatures.rate_for(high, low))
-        least = self._tolerance(miniatures) / 2 * miniatures.fall
+        least = TOLERANCE / 2 * miniatures.fall
         if miniatures.tune(high, miniatures.best_at(low).loss - least):
             self.critical = high
             return True
@@ -120,15 +119,12 @@ class QualitySearch:
         self.reason = f"the run's steps are fixed, so a larger size only takes longer: {high} learnt no more than {low}"
         return False
 
-    def _tolerance(self, miniatures: Miniatures) -> float:
-        return max(TOLERANCE, miniatures.doubt)
 
-
-def _crossing(miniatures: Miniatures, failed: int, tolerance: float) -> float:
+def _crossing(miniatures: Miniatures, failed: int) -> float:
     """The size that loses just the tolerance. The loss grows in proportion at first, so the smallest has some too."""
     first, second, *_ = sizes = [size for size in miniatures.sizes if size <= failed]
     own = max(0.0, miniatures.shortfall(second) - miniatures.shortfall(first)) * first / (second - first)
     points = [(0, 0.0), *((size, miniatures.shortfall(size) + own) for size in sizes)]
-    index = max(index for index, (_, lost) in enumerate(points[:-1]) if lost <= tolerance)
+    index = max(index for index, (_, lost) in enumerate(points[:-1]) if lost <= TOLERANCE)
     (below, kept), (above, lost) = points[index : index + 2]
-    return below + (above - below) * (tolerance - kept) / max(lost - kept, tolerance - kept, 1e-9)
+    return below + (above - below) * (TOLERANCE - kept) / max(lost - kept, TOLERANCE - kept, 1e-9)
