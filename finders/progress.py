@@ -37,8 +37,12 @@ class Progress:
         share = self._done / max(self._total, self._done * (1 + _MARGIN), 1e-9)
         left = (time.monotonic() - self._began) * (1 / share - 1) if share else math.inf
         left = min(left, self._deadline.seconds_left)
-        estimate = "" if left == math.inf else ", about {}:{:02} left".format(*divmod(math.ceil(left), 60))
+        estimate = "" if left == math.inf else ", {}:{:02} left".format(*divmod(math.ceil(left), 60))
         self._draw(share, f"{self._phase}, {value}{estimate}")
+
+
+def rate_on_trial(rate: float) -> str:
+    return f"rate {rate:.2g}" if rate else "baseline"
 
 
 @contextmanager
@@ -92,7 +96,6 @@ def _rich(callback: Any, title: str) -> Iterator[Draw]:
     columns = (
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
-        progress.TimeElapsedColumn(),
     )
     is_joined = live is not None and live.live.is_started
     display = live if is_joined else progress.Progress(*columns, transient=True)

@@ -11,7 +11,7 @@ from finders.deadline import Deadline
 from finders.lr.evidence import Plan, Run, Stop
 from finders.lr.options import RateOptions, rate_attribute
 from finders.lr.runner import RateRunner
-from finders.progress import Progress
+from finders.progress import Progress, rate_on_trial
 from finders.trial.session import Session
 
 Speed = Callable[[int], float | None]  # samples a second at a size
@@ -68,7 +68,7 @@ def course_of(
         if size != size_at_hand and size_at_hand:
             rate_runner().forget_batches()
         size_at_hand = size
-        rate_runner().on_step = lambda rate: progress.advance(f"size {size}, rate {rate:.2g}", size)
+        rate_runner().on_step = lambda rate: progress.advance(f"size {size}, {rate_on_trial(rate)}", size)
         return rate_runner()
 
     def train(size: int, rates: Sequence[float], stop: Stop) -> Run:

@@ -9,6 +9,8 @@ from finders.lr.verdict import USUAL_HORIZON
 # A run with no set end counts as the longer of these.
 USUAL_EPOCHS = 10
 USUAL_SAMPLES = 32 * USUAL_HORIZON
+# Times through the data. Beyond, even a miniature repeats samples, and its loss cannot tell learning from memorising.
+MOST_PASSES = 16
 
 
 @attrs.frozen
@@ -37,6 +39,12 @@ class RunLength:
     def is_fixed(self, size: int, samples_per_second: float | None = None) -> bool:
         """Whether a count ends the run up to this size, so that a larger batch costs time rather than steps."""
         return self.steps(size, samples_per_second) == self.steps(1)
+
+    @property
+    def largest_without_repeating(self) -> float:
+        """Where the steps are fixed, a larger batch goes through the data more often."""
+        size = MOST_PASSES * self.samples / (self.steps(1) * self.accumulation)
+        return size if size < math.inf and self.is_fixed(max(2, int(size))) else math.inf
 
     def _by_epochs(self, size: int, epochs: float) -> float:
         batches = self.samples / size

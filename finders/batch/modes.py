@@ -1,20 +1,18 @@
 """Which answer is wanted. A mode is a function of a prober and a goal, and a row in `MODES`."""
 
 import math
-import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import attrs
 
 from finders.batch.quality import QualitySearch
 from finders.batch.search import FIRST_SIZE, Bracket, Prober, first_size
+from finders.batch.speed import NEAR_BEST, race
 from finders.lr.evidence import NoAnswer
 
-NEAR_BEST = 0.95  # of the best samples a second
 PATIENCE = 2  # doublings without a gain, after which throughput is taken to have levelled off
-CONTENDER = 0.6  # of the best speed: a size that is slower than this at its first timing is not timed again
-ROUNDS = 5  # of timings, each through all the contenders, so that a slow spell of the machine hits them alike
+CONTENDERS = 5  # the largest sizes so far: the speed levelled off among them
 
 
 class Cap(NamedTuple):
@@ -46,6 +44,10 @@ class Goal:
         halved = (self.init_val >> shift for shift in range(self.init_val.bit_length()))
         doubled = (self.init_val << shift for shift in range(self.cap.size.bit_length()))
         return sorted({size for size in (*halved, *doubled) if size < self.cap.size} | {self.cap.size})
+
+    def up_to(self, most: float) -> list[int]:
+        sizes = self.sizes()
+        return [size for size in sizes if size <= most] or sizes[:1]
 
 
 @attrs.frozen
@@ -92,17 +94,16 @@ def throughput(prober: Prober, goal: Goal) -> Answer:
             return Answer(0, "", "memory")
         speeds[size] = prober.run(size).samples_per_second or 0.0
         earlier = list(speeds.values())[:-PATIENCE]
-        if size < sizes[end] or (earlier and max(earlier) >= NEAR_BEST * max(speeds.values())):
-            break
-    timings = {size: list[float]() for size, speed in speeds.items() if speed >= CONTENDER * max(speeds.values())}
-    for turn in range(ROUNDS if len(timings) > 1 else 0):
-        for size in sorted(timings, reverse=bool(turn % 2)):
-            timings[size].append(prober.run_again(size).samples_per_second or speeds[size])
-    medians = {size: statistics.median(each or [speeds[size]]) for size, each in timings.items()}
-    fastest = max(medians, key=medians.__getitem__)
-    size = min(size for size in timings if size == fastest or not _is_clearly_slower(timings[size], timings[fastest]))
-    reason = f"It is the smallest that is not clearly slower than the best, {medians[fastest]:,.0f} samples a second."
-    return Answer(size, reason, "throughput", medians)
+        is_last = size < sizes[end] or size == sizes[-1]
+        if is_last or (earlier and max(earlier) >= NEAR_BEST * max(speeds.values())):
+            # Single timings only suggest that it has levelled off.
+            found = race(list(speeds)[-CONTENDERS:], lambda size: prober.run_again(size).samples_per_second or 0.0)
+            speeds |= found.speeds
+            if is_last or found.size in list(speeds)[:-PATIENCE]:
+                break
+    doubt = f": {found.share:.0%} of its speed in paired timings, give or take {2 * found.error:.0%}"
+    reason = f"It is the smallest that is not clearly slower than the best{doubt if found.share < 1 else ''}."
+    return Answer(found.size, reason, "throughput", speeds)
 
 
 def efficient(prober: Prober, goal: Goal) -> Answer:
@@ -111,7 +112,7 @@ def efficient(prober: Prober, goal: Goal) -> Answer:
         return power(prober, goal)
 
     def largest(most: float) -> int:
-        return prober.largest([size for size in sizes if size <= most] or sizes[:1], goal.start).fits
+        return prober.largest(goal.up_to(most), goal.start).fits
 
     try:
         if largest(goal.start):
@@ -121,7 +122,7 @@ def efficient(prober: Prober, goal: Goal) -> Answer:
         limit, reason = None, f"Sizes could not be compared, so it stays near the current one. {doubt}"
     else:
         most, limit, reason = search.critical, "quality", f"The limit is training quality: {search.reason}."
-    if most >= sizes[-1] or largest(most) < max([1, *(size for size in sizes if size <= most)]):
+    if most >= sizes[-1] or largest(most) < goal.up_to(most)[-1]:
         answer = power(prober, goal)
         return (
             attrs.evolve(answer, reason=f"The limit is memory. {answer.reason}")
@@ -136,20 +137,10 @@ def so_far(prober: Prober, goal: Goal) -> Answer:
     failed = min((trial.size for trial in prober.trials if not trial.fits), default=math.inf)
     most = max((trial.size for trial in prober.trials if trial.fits and trial.size < failed), default=0)
     reason = "It is the largest that had been seen to fit."
-    if goal.quality is not None:
-        most = min(most, int(min(most, goal.quality.critical)) or goal.current or most)
-        reason = (
-            "It is the largest that had been seen to fit and to train well."
-            if goal.quality.critical
-            else "It fits, and no size had been seen to train better."
-        )
+    if (quality := goal.quality) is not None:
+        most = int(min(most, max(quality.critical, 0 if quality.reason else goal.current or 0) or most))
+        reason = "It fits, and nothing that had been measured speaks against it."
     return Answer(max((size for size in goal.sizes() if size <= most), default=most), reason, "time")
-
-
-def _is_clearly_slower(speeds: Sequence[float], best: Sequence[float]) -> bool:
-    """By more than 5%, and by more than two standard errors on top of that."""
-    ratios = [speed / fastest for speed, fastest in zip(speeds, best, strict=True)]
-    return statistics.median(ratios) + 2 * statistics.stdev(ratios) / math.sqrt(len(ratios)) < NEAR_BEST
 
 
 def _capped(found: Bracket, goal: Goal) -> Answer:

@@ -92,7 +92,10 @@ class QualitySearch:
         is_in_doubt = high not in miniatures.sizes or miniatures.shortfall(high) > TOLERANCE
         for size in sorted({middle, high} - {low}) if is_in_doubt else ():
             if miniatures.steps(size) < _TOO_FEW_STEPS:
-                self.reason = "a larger size would leave too few steps to show that it trains as well"
+                self.reason = (
+                    f"miniatures of {miniatures.share:.1%} of the run keep up for as long as they have steps to judge "
+                    f"by, so the whole run bears sizes up to about {self.critical:.0f}"
+                )
                 return False
             if size not in miniatures.sizes:
                 miniatures.run(size, miniatures.rate_for(size, low))

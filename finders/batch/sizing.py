@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from finders.batch.course import course_of, run_length
-from finders.batch.length import USUAL_EPOCHS, RunLength
+from finders.batch.length import MOST_PASSES, USUAL_EPOCHS, RunLength
 from finders.batch.modes import MODES, Answer, Cap, Goal, so_far
 from finders.batch.options import SizeOptions, current_size, size_attributes
 from finders.batch.quality import QualitySearch
@@ -57,13 +57,13 @@ class _Sizing:
         self._session, self._runner, self._options, self._deadline = session, runner, options, deadline
         self._method, self._stages = session.request.method, STAGES_OF[session.request.method]
         self._per_rank = (options.effective_batch_size or 0) // session.trainer.world_size
-        self._size_before = size_before
+        self._size_before, self._is_winding_up = size_before, False
         self._searches: list[tuple[Prober, Goal]] = []  # for training, and then for validation's own size
 
     def run(self, rates: RateOptions, progress: Progress) -> BatchSizeResult:
         self._progress = progress
-        progress.begin("looking at the data", 1)
-        progress.advance("for the largest samples", 0)
+        progress.begin("data", 1)
+        progress.advance("looking for the largest samples", 0)
         found, val_name = self._survey(), self._options.val_batch_arg_name
         # With an effective batch size, the steps are the same at any size.
         has_steps = self._method == "fit" and not self._per_rank
@@ -157,13 +157,17 @@ class _Sizing:
 
             def speed(size: int) -> float | None:
                 with suppress(OutOfTime):
-                    prober.largest([each for each in goal.sizes() if each <= size] or [size], goal.start)
+                    prober.largest(goal.up_to(size), goal.start)
                 return _speed(prober, size)
 
             course = course_of(self._session, self._runner, length, speed, rates, self._deadline, self._progress)
-            quality = QualitySearch(course, lambda samples: self._progress.begin("training quality", samples))
+            quality = QualitySearch(course, lambda samples: self._progress.begin("quality", samples))
             current = self._size_before if isinstance(self._size_before, int) else None
             goal = attrs.evolve(goal, quality=quality, current=current)
+            most = max(length.largest_without_repeating, current or 0, goal.start)
+            if most < goal.cap.size:
+                why = f"in the run's fixed steps, a larger one would go through the data set over {MOST_PASSES} times"
+                goal = attrs.evolve(goal, cap=Cap(goal.up_to(most)[-1], "data", why))
         return self._answer(prober, goal)
 
     def _without_a_last_batch_of_one(self, answer: Answer, found: Survey) -> Answer:
@@ -207,7 +211,8 @@ class _Sizing:
     def _prober(self, load: Callable[[int], Load], label: str) -> Prober:
         def try_size(size: int) -> SizeTrial:
             # An answer has always run, so the time ends no search before a size has fitted.
-            if any(each.fits for each in prober.trials) and self._deadline.has_passed(self._session.ranks):
+            is_needed = self._is_winding_up or not any(each.fits for each in prober.trials)
+            if not is_needed and self._deadline.has_passed(self._session.ranks):
                 raise OutOfTime
             work = size * self._options.steps_per_trial
             with self._progress.aside(
@@ -230,7 +235,10 @@ class _Sizing:
         try:
             answer = MODES[self._options.mode](prober, goal)
         except OutOfTime:
-            answer = so_far(prober, goal)
+            self._is_winding_up = True
+            if goal.current:  # the user's own size is worth a trial or two more, rather than a needlessly small one
+                prober.largest(goal.up_to(goal.current), goal.start)
+            self._is_winding_up, answer = False, so_far(prober, goal)
         if not answer.size:
             raise self._runner.doubtful_error or _nothing_fits(prober.trials[-1], self._session.trainer.world_size)
         return answer

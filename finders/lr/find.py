@@ -17,7 +17,7 @@ from finders.lr.rules import RULES
 from finders.lr.runner import RateRunner
 from finders.lr.sweep import Sweeper, sweep_length
 from finders.lr.trials import RateSearch
-from finders.progress import Progress, progress_bar, telling_if_interrupted
+from finders.progress import Progress, progress_bar, rate_on_trial, telling_if_interrupted
 from finders.report import summary_of
 from finders.request import Request, check_moment, request_for
 from finders.trial.marker import is_echo
@@ -186,7 +186,7 @@ class _Search:
 
     def run(self, progress: Progress) -> LearningRateResult:
         runner, by_trials = self._runner, self._options.rule == "trials"
-        runner.on_step = lambda rate: progress.advance(f"rate {rate:.2g}")
+        runner.on_step = lambda rate: progress.advance(rate_on_trial(rate))
         try:
             plan = runner.plan(self._planned_steps(), self._expected)
             sweep_steps = sweep_length(plan, by_trials)

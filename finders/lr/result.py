@@ -97,7 +97,7 @@ class LearningRateResult(Report):
     def _draw(self, ax: Any, suggest: bool) -> None:
         if self.trials:
             draw_trials(ax, self.trials, self.monitor, self.untrained)
-        else:
+        elif self.sweep.rates:
             draw_sweep(ax, self.sweep, self.mode)
         if self.usable is not None:
             ax.axvspan(*self.usable, color="tab:green", alpha=0.15, label="usable range")

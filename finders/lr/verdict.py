@@ -90,6 +90,7 @@ def _from_the_best(scouts: Round, trials: Round) -> tuple[float, tuple[float, fl
     # Harm that a partly trained model recovers from is no warning of divergence.
     ceiling = min(harmful, default=math.inf) / _CLEARANCE ** (1 - trained / 2)
     rate = min(centre * factor, ceiling)
+    usable = min(rate, min(weights) * min(1.0, factor)) * _HALF_A_RUNG, max(weights)
     if plan.min_lr is not None and rate <= plan.min_lr:
         why = "`min_lr` allows no less"
     elif plan.max_lr is not None and rate >= plan.max_lr:
@@ -97,7 +98,11 @@ def _from_the_best(scouts: Round, trials: Round) -> tuple[float, tuple[float, fl
     elif rate == ceiling:
         why = f"it keeps clear of {min(harmful):.3g}, which did harm"
     elif plan.expected is not None:
-        why = f"for the whole run they point to {own:.3g}, and the search for the batch size to {plan.expected:.3g}"
+        reason = (
+            f"It is midway between two estimates for the whole run: {own:.3g} from trials of {trials.steps} steps, "
+            f"and {plan.expected:.3g} from the search for the batch size."
+        )
+        return rate, usable, reason
     elif factor > 1:
         why = "the model is partly trained, so a good rate first sets it back, and the run has time to recover"
     else:
@@ -107,7 +112,7 @@ def _from_the_best(scouts: Round, trials: Round) -> tuple[float, tuple[float, fl
         reason = f"Rates near it did best in trials of {trials.steps} steps."
     else:
         reason = f"That is {share:.2g} times the {centre:.3g} that did best in trials of {trials.steps} steps: {why}."
-    return rate, (min(weights) * min(_HALF_A_RUNG, factor), max(weights)), reason
+    return rate, usable, reason
 
 
 def _room_to_recover(scouts: Round, trials: Round, centre: float, gain: float) -> float:

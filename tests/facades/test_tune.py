@@ -76,6 +76,18 @@ def test_a_run_of_fixed_steps_keeps_them():
     assert len({trial.steps for trial in result.quality_trials}) == 1
 
 
+def test_fixed_steps_do_not_become_many_more_passes_through_the_data():
+    result = efficient(seeded(rows=512, batch_size=4), max_epochs=-1, max_steps=2000)
+    assert (result.suggestion(), result.limited_by) == (4, "data")
+
+
+def test_with_no_time_to_measure_anything_both_values_stay():
+    model = seeded(rows=ROWS, batch_size=64, lr=0.03)
+    facades.tune(make_trainer(), model, time_limit=1e-6)
+    assert (model.hparams.batch_size, model.hparams.lr) == (64, 0.03)
+    assert 64 in sizes(trial=True)
+
+
 def test_a_run_of_fixed_time_is_counted_by_the_measured_speed(clock):
     assert efficient(seeded(Slow, rows=256), max_epochs=-1, max_time={"seconds": 300}).planned_steps == 300
     trainer = make_trainer(max_epochs=-1, max_time={"seconds": 100})
@@ -108,7 +120,7 @@ def test_one_finder_alone_says_how_to_get_both(asked, other, caplog, monkeypatch
 def test_a_time_limit_is_for_the_whole_call(limit, clock):
     model, began = seeded(Slow, rows=ROWS), clock[0]
     found = facades.tune(make_trainer(max_epochs=20), model, time_limit=limit)
-    assert clock[0] - began <= limit + 3  # the steps of one trial for memory
+    assert clock[0] - began <= limit + 9  # trials for memory, up to the model's own size
     assert found["scale_batch_size"] == model.hparams.batch_size <= max(sizes(trial=True))
     assert found["lr_find"].suggestion() == model.hparams.lr > 0
     assert found["lr_find"].cut_short
