@@ -44,7 +44,7 @@ class RunLength:
     def largest_without_repeating(self) -> float:
         """Where the steps are fixed, a larger batch goes through the data more often."""
         size = MOST_PASSES * self.samples / (self.steps(1) * self.accumulation)
-        return size if size < math.inf and self.is_fixed(max(2, int(size))) else math.inf
+        return size if 0 < size < math.inf and self.is_fixed(max(2, int(size))) else math.inf
 
     def _by_epochs(self, size: int, epochs: float) -> float:
         batches = self.samples / size

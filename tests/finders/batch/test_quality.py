@@ -109,6 +109,12 @@ def test_it_hands_on_a_rate_for_the_answer():
     assert 0.5 < search.rate_at(answer.size) / (1e-3 * math.sqrt(answer.size)) < 3
 
 
+def test_only_fixed_steps_limit_the_passes_through_the_data():
+    assert RunLength(1000, max_steps=500).largest_without_repeating == 32
+    for length in (RunLength(1000, 50), RunLength(1000), RunLength(1000, seconds=9), RunLength(math.inf, max_steps=9)):
+        assert length.largest_without_repeating == math.inf
+
+
 @pytest.mark.parametrize(
     ("length", "steps", "is_fixed"),
     [
