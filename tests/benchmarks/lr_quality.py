@@ -30,6 +30,7 @@ from pytorch_lightning.tuner import Tuner
 GOOD, RUINED = 0.02, 0.20
 METHODS = ["trials", "steepest", "valley", "slide", "minimum", "lightning", "1e-3"]
 SUITES = {"all": lr_tasks.TASKS, "development": lr_tasks.DEVELOPMENT, "held-out": lr_tasks.HELD_OUT}
+QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 CACHE = Path(__file__).parent / ".cache"
 
 
@@ -109,15 +110,7 @@ def suggest(method: str, task: Task) -> tuple[float | None, int]:
         return step(self, batch, batch_idx)
 
     with tempfile.TemporaryDirectory() as root, mock.patch.object(Task, "training_step", counted):
-        trainer = pl.Trainer(
-            max_steps=task.steps,
-            accelerator="cpu",
-            default_root_dir=root,
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-        )
+        trainer = pl.Trainer(max_steps=task.steps, accelerator="cpu", default_root_dir=root, **QUIET)
         try:
             found = (
                 Tuner(trainer).lr_find(task) if method == "lightning" else finders.lr_find(trainer, task, rule=method)

@@ -18,6 +18,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from lr_quality import QUIET
 from run_quality import tune
 from torch.utils.data import DataLoader, TensorDataset
 from transformers import AutoModel, AutoTokenizer, get_linear_schedule_with_warmup
@@ -77,7 +78,6 @@ def judge(model: Finetuned, data: TensorDataset) -> tuple[float, float]:
 
 
 def main(root: str) -> None:
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     train, held_out = docstrings()
     print(f"{len(train)} docstrings to train on")
     print("| Method | Size | Rate | Validation loss | Accuracy | Search, in runs | In seconds | Run, in seconds |")
@@ -85,7 +85,7 @@ def main(root: str) -> None:
         model = Finetuned(train, rate)
         runs, seconds = tune(method, model, EPOCHS, len(train))
         began = time.process_time()
-        pl.Trainer(max_epochs=EPOCHS, default_root_dir=root, **quiet).fit(model)
+        pl.Trainer(max_epochs=EPOCHS, default_root_dir=root, **QUIET).fit(model)
         costs = f"{runs:.2f} | {seconds:.0f} | {time.process_time() - began:.0f}"
         loss, accuracy = judge(model, held_out)
         print(f"| {method} | {model.batch_size} | {model.lr:.1e} | {loss:.3f} | {accuracy:.0%} | {costs} |", flush=True)

@@ -26,7 +26,7 @@ import lr_tasks
 import pytorch_lightning as pl
 import run_jobs
 import torch
-from lr_quality import CACHE, RUINED, build, full_run, validate
+from lr_quality import CACHE, QUIET, RUINED, build, full_run, validate
 from pytorch_lightning.tuner import Tuner
 from run_jobs import Job
 
@@ -76,10 +76,9 @@ def tune(method: str, model: pl.LightningModule, epochs: int, rows: int) -> tupl
 
     samples, step = [], model.training_step
     model.training_step = lambda batch, batch_idx: samples.append(len(batch[0])) or step(batch, batch_idx)
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     began = time.process_time()
     with tempfile.TemporaryDirectory() as root:
-        trainer = pl.Trainer(max_epochs=epochs, default_root_dir=root, **quiet)
+        trainer = pl.Trainer(max_epochs=epochs, default_root_dir=root, **QUIET)
         if method == "snaptune":
             facades.tune(trainer, model)
         elif method == "lightning":
