@@ -55,11 +55,12 @@ def main():
     trainer = facades.Trainer(max_epochs=20, logger=False, enable_checkpointing=False, enable_model_summary=False)
     found = trainer.tune(model)
     found["lr_find"].plot().savefig("learning_rate.png", dpi=110)
+    trainer.tuner.results["scale_batch_size"].plot().savefig("batch_size.png", dpi=110)
     trainer.fit(model)
 
     print(f"\nBatch size {model.hparams.batch_size}, learning rate {model.hparams.lr:.3g}")
     print(f"Validation accuracy: {trainer.callback_metrics['val_accuracy']:.1%}")
-    print("The plot of the search is in learning_rate.png")
+    print("The plots of the searches are in batch_size.png and learning_rate.png")
 
 
 if __name__ == "__main__":
