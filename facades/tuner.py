@@ -14,8 +14,8 @@ from finders.batch.loaders import resized_sources
 from finders.batch.modes import MODES
 from finders.batch.options import SizeOptions
 from finders.deadline import Deadline, TimeLimit, in_seconds
-from finders.lr.find import nowhere_to_go
 from finders.lr.options import RateOptions, rate_attribute
+from finders.lr.search import nowhere_to_go
 from finders.progress import telling_if_interrupted
 from finders.report import summary_of
 from finders.request import Request, request_for

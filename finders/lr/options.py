@@ -22,6 +22,7 @@ def _rule(rule: Any) -> Any:
     return rule if callable(rule) else one_of("rule", _ALIASES.get(str(rule), rule), ("trials", *RULES))
 
 
+# Format 1 snapshots name this `finders.lr.find:RateOptions`, so that module must go on importing it.
 @attrs.frozen(kw_only=True)
 class RateOptions(Stored):
     """The arguments of a search, checked."""
