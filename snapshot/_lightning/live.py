@@ -85,7 +85,8 @@ def has_batches_left(trainer: Any) -> bool:
 def steps_left(trainer: Any, moment: Moment) -> float:
     """The optimizer steps that the fit still has before it, by its epochs alone."""
     loop, accumulation = trainer.fit_loop, trainer.accumulate_grad_batches
-    if loop._combined_loader is None or loop.max_batches == math.inf or trainer.max_epochs in (None, -1):
+    has_loaders = moment.method == "fit" and loop._combined_loader is not None  # a finished fit leaves spent ones
+    if not has_loaders or loop.max_batches == math.inf or trainer.max_epochs in (None, -1):
         return math.inf
     per_epoch, epochs = math.ceil(len(loop._combined_loader) / accumulation), trainer.max_epochs - trainer.current_epoch
     if not is_inside_epoch(moment):

@@ -173,3 +173,10 @@ def test_a_config_past_the_limits_is_refused(capsys):
     with pytest.raises(SystemExit):
         run("tune", "--config=config.yaml")
     assert "config.yaml cannot be read: it is nested deeper" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("limit", ["600", "00:00:10:00"])
+def test_with_no_flags_the_size_is_the_efficient_one(limit):
+    results = run("tune", "--config=config.yaml", f"--time_limit={limit}").trainer.tuner.results
+    assert (results["scale_batch_size"].mode, results["lr_find"].cut_short) == ("efficient", False)
+    assert run("fit", "--config=tuned.yaml").model.hparams.lr == results["lr_find"].suggestion()

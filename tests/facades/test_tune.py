@@ -71,8 +71,8 @@ def test_the_planned_run_counts(flags, samples):
 
 
 def test_a_run_of_fixed_steps_keeps_them():
-    result = efficient(seeded(rows=ROWS), max_epochs=-1, max_steps=300)
-    assert result.planned_steps == 300
+    result = efficient(seeded(rows=ROWS), max_epochs=-1, max_steps=1000)
+    assert result.planned_steps == 1000
     assert len({trial.steps for trial in result.quality_trials}) == 1
 
 
@@ -92,6 +92,16 @@ def test_a_run_of_fixed_time_is_counted_by_the_measured_speed(clock):
     assert efficient(seeded(Slow, rows=256), max_epochs=-1, max_time={"seconds": 300}).planned_steps == 300
     trainer = make_trainer(max_epochs=-1, max_time={"seconds": 100})
     assert finders.lr_find(trainer, seeded(Slow)).steps < finders.lr_find(make_trainer(max_epochs=400), seeded()).steps
+
+
+def test_a_trainer_that_has_finished_a_fit_can_tune_for_the_next():
+    model, trainer = seeded(rows=512, limit=10), make_trainer(cls=facades.Trainer, max_epochs=1)
+    trainer.fit(model)
+    trainer.max_epochs += 2
+    size = trainer.tune(model)["scale_batch_size"]
+    assert trainer.tuner.results["scale_batch_size"].planned_steps == 2 * 512 / size
+    trainer.fit(model)
+    assert set(sizes(epoch=2)) == {size}
 
 
 def test_a_loader_that_is_passed_in_and_a_stage_that_does_not_train():
