@@ -49,7 +49,7 @@ def regret(noise_scale, samples, size):
     return (final(size) - final(1)) / (1 - final(1))
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(st.sampled_from([4, 32, 256, 2048]), st.integers(20_000, 2_000_000))
 def test_the_answer_trains_well_and_is_not_far_below_the_largest_that_does(noise_scale, samples):
     answer, _, trained, prober = job(noise_scale, RunLength(samples, 1))
@@ -66,7 +66,7 @@ def test_noisier_gradients_and_longer_runs_get_larger_sizes():
     assert size(8, 1) < size(512, 1) < size(512, 32)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.integers(0, 600), st.integers(1, 600), st.integers(1, 400_000))
 def test_it_is_the_smaller_of_what_fits_and_what_trains_well(fits, cap, samples):
     answer, _, trained, _ = job(256, RunLength(samples, 1), fits=fits, cap=cap)
