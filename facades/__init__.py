@@ -1,9 +1,10 @@
-"""Three doors to the same two finders: `tune()`, a `Tuner`, and callbacks."""
+"""Three ways to run the finders and apply their answers: `tune()`, a `Tuner`, and callbacks."""
 
 import importlib
 from typing import Any
 
-from facades.classes import BatchSizeFinder, Finetuning, LearningRateFinder, OutOfMemoryRecovery, Trainer
+from facades import _former_names  # noqa: F401
+from facades.pytorch_lightning import BatchSizeFinder, Finetuning, LearningRateFinder, OutOfMemoryRecovery, Trainer
 from facades.tuner import Tuner, tune
 
 __all__ = [

@@ -4,24 +4,26 @@ import contextlib
 import functools
 import inspect
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import fsspec
 import yaml
 
-from facades.apply import ready_made_optimizers
 from facades.config import MOST_BYTES, check_depth, decoded, places_of
-from facades.doors import is_skipped
 from facades.trainer import FLAGS, TrainerBase, complete
-from facades.tuner import TuningPlan, plan_tuning, run_tuning
-from finders.lr.options import rate_attribute
-from finders.report import summary_of
-from finders.request import Request, request_for
+from facades.tuner import run_tuning
+from finders.common.options import in_seconds
+from finders.common.report import answer_of, summary_of
+from finders.common.request import Request, request_for
+from finders.lr.apply import ready_made_optimizers
+from finders.table import FINDERS
+from finders.tuning import Search, advice_on, is_skipped, searches_for
 from snapshot import UsageError
-from snapshot._lightning.names import module_for
+from snapshot.adapter import SETTINGS, AnyDataModule, AnyModule, AnyTrainer, module_for
 
-_TUNE_ONLY = ("scale_batch_size_kwargs", "lr_find_kwargs", "method", "time_limit", "output")
+_TUNE_ONLY = (*(f"{name}_kwargs" for name in FINDERS), "method", "time_limit", "output")
 _FROM_FIT = {"ckpt_path": str, "weights_only": bool, "keep_optimizers": bool}
 Places = list[tuple[dict[str, Any], str, str]]
 
@@ -41,7 +43,7 @@ class ParserBase:
             check_depth(text)
         except ValueError as error:
             parser.error(f"The config file {file} cannot be read: {error}. Save it as plain YAML, in UTF-8.")
-        if data.isascii() and text == data.decode().replace("\r\n", "\n"):
+        if data == text.encode("ascii", "replace"):  # the parser reads it right in any locale
             return super().parse_path(path, *args, **kwargs)  # type: ignore[misc]
         with contextlib.ExitStack() as stack:  # paths in a config are relative to it
             stack.callback(os.chdir, os.getcwd())
@@ -54,7 +56,7 @@ class TunerCLIBase:
 
     _trainer_class: Any
     config: Any
-    trainer: Any
+    trainer: AnyTrainer
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         initialise: Any = super().__init__
@@ -82,35 +84,31 @@ class TunerCLIBase:
                 parser.add_argument(f"--{name}", type=kind | None, default=None, help="Accepted from a fit's config.")
         return parser
 
-    def tune(self, model: Any, datamodule: Any = None, **arguments: Any) -> None:
+    def tune(self, model: AnyModule, datamodule: AnyDataModule | None = None, **arguments: Any) -> None:
         trainer, given, method = self.trainer, self.config["tune"], arguments["method"]
         if given.get("ckpt_path"):
             raise UsageError(
                 f"ckpt_path={given['ckpt_path']!r} would overwrite tuned values when the fit resumes. Tune without it, "
                 "or add LearningRateFinder or BatchSizeFinder to the callbacks of that fit."
             )
-        plan = plan_tuning(
-            trainer, arguments["scale_batch_size_kwargs"], arguments["lr_find_kwargs"], method, arguments["time_limit"]
-        )
+        searches, seconds = searches_for(trainer, arguments, method), in_seconds(arguments["time_limit"])
         if is_skipped(trainer, "tuning"):
             return
         parser = self._parser("tune")  # type: ignore[attr-defined]
         config = yaml.safe_load(parser.dump(given, format="yaml", skip_none=False))
         request = request_for(trainer, model, datamodule=datamodule, method=method)
-        places = _places(config, request, plan)
+        places = _places(config, request, searches)
         output = given["output"] or os.path.join(trainer.default_root_dir, "tuned.yaml")
         if os.path.isdir(output):
             raise UsageError(f"--output={output} is a folder. Name the file to write.")
-        results = run_tuning(request, plan)
+        results = run_tuning(request, searches, seconds)
         if not trainer.is_global_zero:
             return
-        size, rate = results.get("scale_batch_size"), results.get("lr_find")
-        values = {"lr": rate and rate.suggestion(), "batch_size": size and size.suggestion()}
-        values |= {name: getattr(size, name, None) for name in ("val_batch_size", "accumulate_grad_batches")}
+        values = {name: value for result in results.values() for name, value in answer_of(result).items()}
         for result in results.values():
             print(summary_of(result))
-        if plan.advice:
-            print(plan.advice)
+        if advice := advice_on(searches, method):
+            print(advice)
         for name, found in places.items():
             for holder, key, path in found:
                 holder[key] = values[name]
@@ -119,26 +117,20 @@ class TunerCLIBase:
         print(f"Wrote {output}. Run it with: {method} --config {output}")
 
 
-def _places(config: dict[str, Any], request: Request, plan: TuningPlan) -> dict[str, Places]:
+def _places(config: dict[str, Any], request: Request, searches: Sequence[Search]) -> dict[str, Places]:
     """Where each answer will go in the config. Raises, before any step, if one has no place."""
-    wanted: dict[str, tuple[str, tuple[str, ...]]] = {}
-    if plan.size is not None:
-        wanted["batch_size"] = plan.size.batch_arg_name, ("model", "data")
-        if plan.size.val_batch_arg_name:
-            wanted["val_batch_size"] = plan.size.val_batch_arg_name, ("model", "data")
-        if plan.size.effective_batch_size:
-            wanted["accumulate_grad_batches"] = "accumulate_grad_batches", ("trainer",)
-    if plan.rate is not None:
-        attribute = rate_attribute(request, plan.rate.attr_name)
-        wanted["lr"] = attribute.name if attribute else "lr", ("model", "data")
-    places = {answer: places_of(config, *where) for answer, where in wanted.items()}
-    if plan.rate is not None and config.get("optimizer") and ready_made_optimizers(request).optimizers:
+    wanted = {value: name for each in searches for value, name in each.finder.targets(request, each.options).items()}
+    places = {
+        value: places_of(config, name, ("trainer",) if name in SETTINGS else ("model", "data"))
+        for value, name in wanted.items()
+    }
+    if "lr" in places and config.get("optimizer") and ready_made_optimizers(request).optimizers:
         # A one-cycle schedule takes no notice of the optimizer's own rate.
         places["lr"] += places_of(config, "max_lr", ("lr_scheduler",)) or places_of(config, "lr", ("optimizer",))
     for answer, found in places.items():
         if not found:
             raise UsageError(
-                f"The config has no `{wanted[answer][0]}` under `model` or `data`, so the tuned value could not be "
+                f"The config has no `{wanted[answer]}` under `model` or `data`, so the tuned value could not be "
                 "written to it. Make it an argument of that name in the constructor."
             )
     return places

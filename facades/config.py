@@ -1,31 +1,25 @@
 """The config files of a LightningCLI: reading them as editors save them, and putting tuned values in."""
 
-import codecs
 from collections.abc import Iterator
 from typing import Any
 
+import charset_normalizer
 import yaml
 
 MOST_BYTES = 16 << 20
 MOST_DEPTH = 100
 _WRAPPERS = ("init_args", "dict_kwargs")  # where the arguments are, if a class is chosen by `class_path`
-_MARKS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
+# Those that `docs/cli.md` promises. Where the bytes make sense in several, the first is taken.
+_ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252", "utf_16_le", "utf_16_be"]
 
 
 def decoded(data: bytes) -> str:
-    """Notepad and PowerShell write byte-order marks, UTF-16 and the Windows code page."""
     if len(data) > MOST_BYTES:
         raise ValueError(f"it is larger than the limit of {MOST_BYTES} bytes")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        if encoding != "utf-8-sig":
-            raise
-        text = data.decode("cp1252")
-    return text.replace("\r\n", "\n").rstrip("\x1a")  # DOS tools end a file with Ctrl-Z
+    if not (readings := charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS)):
+        raise ValueError("it is not text in UTF-8, UTF-16, UTF-32 or Windows-1252")
+    text = str(min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding)))
+    return text.rstrip("\x1a")  # DOS tools end a file with Ctrl-Z
 
 
 def check_depth(text: str) -> None:

@@ -4,9 +4,9 @@ from typing import Any
 
 import lightning.pytorch as pl
 
-from facades.finder_callbacks import BatchSizeFinderBase, LearningRateFinderBase
-from facades.finetuning import FinetuningBase
-from facades.recovery import OutOfMemoryRecoveryBase
+from facades.callbacks.finders import BatchSizeFinderBase, LearningRateFinderBase
+from facades.callbacks.finetuning import FinetuningBase
+from facades.callbacks.recovery import OutOfMemoryRecoveryBase
 from facades.trainer import TrainerBase, complete
 from facades.tuner import Tuner, tune
 
@@ -31,15 +31,15 @@ class LearningRateFinder(LearningRateFinderBase, pl.callbacks.LearningRateFinder
     """Find the learning rate inside `fit`, and apply it."""
 
 
-class BatchSizeFinder(BatchSizeFinderBase, pl.callbacks.BatchSizeFinder):  # type: ignore[misc]
+class BatchSizeFinder(BatchSizeFinderBase, pl.callbacks.BatchSizeFinder):
     """Find the batch size inside a run, and apply it."""
 
 
-class Finetuning(FinetuningBase, pl.Callback):  # type: ignore[misc]
+class Finetuning(FinetuningBase, pl.Callback):
     """Freeze and unfreeze, and tune again each time."""
 
 
-class OutOfMemoryRecovery(OutOfMemoryRecoveryBase, pl.Callback):  # type: ignore[misc]
+class OutOfMemoryRecovery(OutOfMemoryRecoveryBase, pl.Callback):
     """Run a batch that does not fit again, in pieces."""
 
 

@@ -2,18 +2,31 @@
 
 import functools
 import inspect
-from typing import Any
+from typing import Any, cast
 
-from facades.continuing import continue_last_fit, watching_for_stop
 from facades.tuner import TrainersOwnTuner, Tuner, tune
-from finders.deadline import TimeLimit
+from finders.common.options import TimeLimit
+from finders.table import FINDERS
 from snapshot import UsageError
-from snapshot._lightning import flags, replay
-from snapshot._lightning.names import is_a
-from snapshot.job import check_namespace, job_of
-from snapshot.settings import AS_CALLBACKS, FIXED, SETTINGS, Setting, checked
+from snapshot.adapter import (
+    AS_CALLBACKS,
+    FIXED,
+    SETTINGS,
+    AnyDataModule,
+    AnyModule,
+    Loaders,
+    Setting,
+    Trainer,
+    check_namespace,
+    checked_settings,
+    environment_defaults,
+    home_of,
+    is_a,
+    job_of,
+)
+from snapshot.interface import continue_last_fit, pending_resume, watching_for_stop
 
-FLAGS = ("auto_scale_batch_size", "auto_lr_find")
+FLAGS = tuple(finder.flag for finder in FINDERS.values() if finder.flag)
 
 
 class TrainerBase:
@@ -30,12 +43,12 @@ class TrainerBase:
 
     def tune(
         self,
-        model: Any,
-        train_dataloaders: Any = None,
-        val_dataloaders: Any = None,
-        datamodule: Any = None,
+        model: AnyModule,
+        train_dataloaders: Loaders | AnyDataModule | None = None,
+        val_dataloaders: Loaders | None = None,
+        datamodule: AnyDataModule | None = None,
         *,
-        dataloaders: Any = None,
+        dataloaders: Loaders | AnyDataModule | None = None,
         scale_batch_size_kwargs: dict[str, Any] | None = None,
         lr_find_kwargs: dict[str, Any] | None = None,
         method: str = "fit",
@@ -54,27 +67,17 @@ class TrainerBase:
             method: The stage to find a batch size for: fit, validate, test or predict.
             time_limit: For the whole call: seconds, or a time as `max_time` takes it.
         """
-        return tune(
-            self,
-            model,
-            train_dataloaders,
-            val_dataloaders,
-            datamodule,
-            dataloaders=dataloaders,
-            scale_batch_size_kwargs=scale_batch_size_kwargs,
-            lr_find_kwargs=lr_find_kwargs,
-            method=method,
-            time_limit=time_limit,
-        )
+        arguments = {name: value for name, value in locals().items() if name != "self"}
+        return tune(self, **arguments)
 
     @property
     def tuner(self) -> Tuner:
         """Its `lr_find` applies nothing unless `update_attr` is True. Its `results` include those of `tune`."""
         return TrainersOwnTuner(self)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in (*FIXED, *AS_CALLBACKS) and self._is_built:
-            checked(self, {name: value})
+            checked_settings(cast(Trainer, self), {name: value})
         super().__setattr__(name, value)
 
 
@@ -86,7 +89,7 @@ def complete(cls: Any) -> Any:
     base = next(each for each in cls.__mro__[1:] if hasattr(each, "fit"))
 
     def __init__(self: Any, **kwargs: Any) -> None:
-        kwargs = flags.environment_defaults(cls, self) | kwargs
+        kwargs = environment_defaults(cls, self) | kwargs
         for name in FLAGS:
             if not isinstance(value := kwargs.pop(name, False), bool | str):
                 raise UsageError(f"{name}={value!r} cannot be used. Give True, False or a name.")
@@ -100,7 +103,7 @@ def complete(cls: Any) -> Any:
     def fit(self: Any, *args: Any, keep_optimizers: bool = False, **kwargs: Any) -> None:
         given = inspect.signature(base.fit).bind(self, *args, **kwargs).arguments
         check_namespace(self, given["model"])
-        if keep_optimizers and self.optimizers and replay.pending_resume(self) is None:
+        if keep_optimizers and self.optimizers and pending_resume(self) is None:
             _keep_optimizers(self, given)
         with watching_for_stop(self):
             base.fit(self, *args, **kwargs)
@@ -112,7 +115,7 @@ def complete(cls: Any) -> Any:
     return cls
 
 
-def _keep_optimizers(trainer: Any, given: dict[str, Any]) -> None:
+def _keep_optimizers(trainer: Trainer, given: dict[str, Any]) -> None:
     source = given.get("train_dataloaders")
     datamodule = source if is_a(source, "LightningDataModule") else given.get("datamodule")
     job = job_of(trainer, given["model"], datamodule)
@@ -122,11 +125,11 @@ def _keep_optimizers(trainer: Any, given: dict[str, Any]) -> None:
     continue_last_fit(job, next(each for each in (datamodule, source, job.model) if each is not None))
 
 
-def _assign(setting: Setting, trainer: Any, value: Any) -> None:
+def _assign(setting: Setting, trainer: Any, value: object) -> None:
     if trainer._is_built:
-        setting.write(trainer, checked(trainer, {setting.name: value})[setting.name])
+        setting.write(trainer, checked_settings(trainer, {setting.name: value})[setting.name])
     else:
-        home, key = flags.home_of(trainer, setting.name)
+        home, key = home_of(trainer, setting.name)
         home[key] = value
 
 

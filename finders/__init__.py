@@ -3,10 +3,10 @@
 from finders.batch.find import scale_batch_size
 from finders.batch.loaders import with_batch_size
 from finders.batch.result import BatchSizeResult
-from finders.errors import SearchError
+from finders.common.errors import SearchError
 from finders.lr.find import lr_find
 from finders.lr.result import LearningRateResult
-from finders.trial.marker import in_trial
+from finders.trial.in_trial import in_trial
 
 __all__ = [
     "BatchSizeResult",

@@ -1,11 +1,12 @@
 """Capture the state of a Lightning run, store it through fsspec, and restore it exactly."""
 
+from snapshot.adapter.settings import override
+from snapshot.adapter.usage import UsageError
 from snapshot.api import capture, load, preserved, restore
-from snapshot.comparing import Difference, diff
-from snapshot.errors import Error, StorageError, UsageError
-from snapshot.record import Snapshot
-from snapshot.rewinding import rewindable
-from snapshot.settings import override
+from snapshot.errors import Error, StorageError
+from snapshot.objects.rewindable import rewindable
+from snapshot.trainer.diff import Difference, diff
+from snapshot.trainer.record import Snapshot
 
 __all__ = [
     "Difference",

@@ -1,31 +1,32 @@
 """Capture, load, restore, and the block that does all three."""
 
-import os
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from snapshot._lightning import replay, strategies
-from snapshot._lightning.moments import moment_of
-from snapshot.archive import read_archive
-from snapshot.errors import UsageError
-from snapshot.job import Job, job_of
-from snapshot.kinds.generators import generators_kept
-from snapshot.record import Snapshot, contents_of, live_of
-from snapshot.restoring import put_back, uninterrupted
-from snapshot.storage.folder import Folder
-from snapshot.taking import in_process, take, warn_of_one_shots
-
-Url = str | os.PathLike[str]
+from snapshot.adapter import strategies
+from snapshot.adapter.annotations import AnyDataModule, AnyModule, AnyTrainer
+from snapshot.adapter.generators import generators_kept
+from snapshot.adapter.job import Job, job_of
+from snapshot.adapter.moments import moment_of
+from snapshot.adapter.ranks import Ranks, connect, is_connected, spawns
+from snapshot.adapter.usage import UsageError
+from snapshot.objects.undo import uninterrupted
+from snapshot.resume import replay
+from snapshot.resume.restore import put_back
+from snapshot.storage.folder import Folder, Url
+from snapshot.trainer.archive import folder_at, read_archive
+from snapshot.trainer.capture import in_process, take
+from snapshot.trainer.record import Snapshot, contents_of, live_of
 
 
 def capture(
-    trainer: Any,
-    model: Any = None,
+    trainer: AnyTrainer,
+    model: AnyModule | None = None,
     *,
-    datamodule: Any = None,
+    datamodule: AnyDataModule | None = None,
     url: Url | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Snapshot:
@@ -48,7 +49,7 @@ def capture(
         StorageError: If it cannot be written. An earlier snapshot at the URL is whole.
     """
     job = job_of(trainer, model, datamodule)
-    folder = None if url is None else Folder.at(url, storage_options)
+    folder = None if url is None else folder_at(url, storage_options)
     if replay.is_replaying(trainer):
         folder = None  # the run that is being continued has been through this hook, and has stored the real thing
     if folder is not None and replay.pending_resume(trainer) is not None:
@@ -56,20 +57,18 @@ def capture(
             f"This Trainer is waiting to continue a run, and that cannot be stored at {folder.url}. Keep the snapshot "
             "that it was restored from, or capture inside the next fit."
         )
-    if folder is not None and trainer.world_size > 1 and not strategies.is_connected(trainer):
+    if folder is not None and trainer.world_size > 1 and not is_connected(trainer):
         _connect(job)
     if folder is not None and not moment_of(trainer).in_training_step:
         strategies.settle_buckets(trainer)
-    snapshot = take(job, folder)
-    warn_of_one_shots(live_of(snapshot).log)
-    return snapshot
+    return take(job, folder)
 
 
 def _connect(job: Job) -> None:
     """Start the ranks as `fit` would, unless they are to be spawned: then this process has the only state there is."""
-    if not strategies.spawns(job.trainer):
+    if not spawns(job.trainer):
         with generators_kept(job.trainer):
-            strategies.connect(job.trainer, job.model)
+            connect(job.trainer, job.model)
 
 
 def load(url: Url, *, storage_options: dict[str, Any] | None = None) -> Snapshot:
@@ -84,7 +83,7 @@ def load(url: Url, *, storage_options: dict[str, Any] | None = None) -> Snapshot
     Raises:
         StorageError: If it is missing, damaged or of a newer format.
     """
-    return _open(Folder.at(url, storage_options))
+    return _open(folder_at(url, storage_options))
 
 
 def _open(folder: Folder, rank: int | None = None, world_size: int | None = None) -> Snapshot:
@@ -101,10 +100,10 @@ def _open(folder: Folder, rank: int | None = None, world_size: int | None = None
 
 def restore(
     source: Snapshot | Url,
-    trainer: Any,
-    model: Any = None,
+    trainer: AnyTrainer,
+    model: AnyModule | None = None,
     *,
-    datamodule: Any = None,
+    datamodule: AnyDataModule | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> None:
     """Put a snapshot back, in place. If it was taken inside a fit, the next `fit` continues from it.
@@ -125,7 +124,7 @@ def restore(
     job = job_of(trainer, model, datamodule)
     if not isinstance(source, Snapshot):
         with generators_kept(trainer):
-            source = _open(Folder.at(source, storage_options), trainer.global_rank, trainer.world_size)
+            source = _open(folder_at(source, storage_options), trainer.global_rank, trainer.world_size)
     contents = contents_of(source)
     if contents.live is None and not contents.discarded and contents.rank != trainer.global_rank:
         with generators_kept(trainer):
@@ -135,10 +134,10 @@ def restore(
 
 @contextmanager
 def preserved(
-    trainer: Any,
-    model: Any = None,
+    trainer: AnyTrainer,
+    model: AnyModule | None = None,
     *,
-    datamodule: Any = None,
+    datamodule: AnyDataModule | None = None,
     url: Url | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Iterator[Snapshot]:
@@ -163,7 +162,7 @@ def preserved(
             put_back(snapshot, job)
             with generators_kept(trainer):
                 if url is not None and sys.exc_info()[0] is None:
-                    strategies.gather(trainer, None)  # the other ranks may still be reading rank 0's payload
+                    Ranks(trainer).gather(None)  # the other ranks may still be reading rank 0's payload
                 snapshot.discard()
 
 

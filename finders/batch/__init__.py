@@ -1,1 +1,1 @@
-"""The batch-size finder. `search` and `modes` are pure, and import no Lightning."""
+"""The batch-size finder. `search`, `modes`, `quality` and `speed` are pure: they are handed a function that trains."""

@@ -1,45 +1,47 @@
 """`scale_batch_size`."""
 
 import functools
-from typing import Any
 
 import attrs
 
-from finders.attribute import Attribute
-from finders.batch.options import SizeOptions, check_size_request, current_size
+from finders.batch.apply import check_size_can_apply
+from finders.batch.driver import search_sizes
+from finders.batch.options import SIZE_DEFAULTS, SizeOptions, check_size_request, current_size
 from finders.batch.result import BatchSizeResult
-from finders.batch.sizing import search_sizes
-from finders.deadline import Deadline, TimeLimit
-from finders.lr.options import RateOptions
-from finders.request import Request, request_for
-from finders.trial.marker import is_echo
-from finders.trial.session import run_search
+from finders.common.attribute import Attribute
+from finders.common.finder import Call
+from finders.common.options import TimeLimit
+from finders.common.request import Request, request_for
+from finders.lr.options import RATE_DEFAULTS, RateOptions
+from finders.trial.deadline import Deadline
+from finders.trial.in_trial import is_trial_or_replay
 from snapshot import UsageError
-from snapshot.errors import warn
+from snapshot.adapter import AnyDataModule, AnyModule, AnyTrainer, Loaders, on_every_rank
+from snapshot.interface import Url, warn
 
 
 def scale_batch_size(
-    trainer: Any,
-    model: Any,
-    train_dataloaders: Any = None,
-    val_dataloaders: Any = None,
+    trainer: AnyTrainer,
+    model: AnyModule,
+    train_dataloaders: Loaders | AnyDataModule | None = None,
+    val_dataloaders: Loaders | None = None,
     *,
-    dataloaders: Any = None,
-    datamodule: Any = None,
+    dataloaders: Loaders | AnyDataModule | None = None,
+    datamodule: AnyDataModule | None = None,
     method: str | None = None,
-    mode: str = "power",
-    steps_per_trial: int = 3,
-    init_val: int = 2,
-    max_trials: int = 25,
-    batch_arg_name: str = "batch_size",
-    margin: float = 0.05,
-    max_val: int = 8192,
+    mode: str = SIZE_DEFAULTS.mode,
+    steps_per_trial: int = SIZE_DEFAULTS.steps_per_trial,
+    init_val: int = SIZE_DEFAULTS.init_val,
+    max_trials: int = SIZE_DEFAULTS.max_trials,
+    batch_arg_name: str = SIZE_DEFAULTS.batch_arg_name,
+    margin: float = SIZE_DEFAULTS.margin,
+    max_val: int = SIZE_DEFAULTS.max_val,
     memory_limit: int | float | str | None = None,
     effective_batch_size: int | None = None,
     val_batch_arg_name: str | None = None,
     time_limit: TimeLimit = None,
-    ckpt_path: Any = None,
-    snapshot_url: Any = None,
+    ckpt_path: Url | None = None,
+    snapshot_url: Url | None = None,
 ) -> BatchSizeResult:
     """Find a batch size at which the whole job fits in memory. It applies nothing, and leaves no trace.
 
@@ -81,43 +83,34 @@ def scale_batch_size(
         UsageError: For a bad argument, or a moment that is not safe, before any step.
         SearchError: If not even one sample fits.
     """
-    options = SizeOptions(
-        mode=mode,
-        steps_per_trial=steps_per_trial,
-        init_val=init_val,
-        max_trials=max_trials,
-        batch_arg_name=batch_arg_name,
-        margin=margin,
-        max_val=max_val,
-        memory_limit=memory_limit,
-        effective_batch_size=effective_batch_size,
-        val_batch_arg_name=val_batch_arg_name,
-        time_limit=time_limit,
-        ckpt_path=ckpt_path,
-        snapshot_url=snapshot_url,
-    )
+    options = SizeOptions(**SizeOptions.among(locals()))
     request = request_for(trainer, model, train_dataloaders, val_dataloaders, dataloaders, datamodule, method)
-    return find_size(request, options)
+    return find_size(request, options, Call())
 
 
-def find_size(request: Request, options: SizeOptions, rates: RateOptions | None = None) -> BatchSizeResult:
-    """`rates` says how the efficient mode may set the learning rate."""
+def find_size(request: Request, options: SizeOptions, call: Call) -> BatchSizeResult:
     untried = functools.partial(BatchSizeResult, mode=options.mode, method=request.method, tried=False)
-    if is_echo(request.job.trainer):
-        size = current_size(request, Attribute(options.batch_arg_name, request.job.model, request.datamodule))
+    if is_trial_or_replay(request.trainer):
+        size = current_size(request, Attribute(options.batch_arg_name, request.model, request.datamodule))
         reason = "It is the current size: no search starts inside a trial, or in a hook that a resumed run repeats."
         return untried(size or options.init_val, reason)
+    if call.applies:
+        check_size_can_apply(request, options)
     check_size_request(request, options)
     if options.max_trials:
-        rates = attrs.evolve(rates or RateOptions(), rule="trials", monitor=None, maximize=False)
-        result = run_search(request, search_sizes, options, rates, Deadline.after(options.time_limit))
-        if result.starves_the_run and options.mode != "efficient" and request.job.trainer.is_global_zero:
+        # The efficient mode may set the learning rate as the search for it will.
+        rates = next((each for each in call.options.values() if isinstance(each, RateOptions)), RATE_DEFAULTS)
+        rates = attrs.evolve(rates, rule="trials", monitor=None, maximize=False)
+        result = on_every_rank(
+            request.trainer, search_sizes, request, options, rates, Deadline.after(options.time_limit)
+        )
+        if result.starves_the_run and options.mode != "efficient" and request.trainer.is_global_zero:
             warn(
                 f"A batch size of {result.suggestion()} leaves the run only {result.planned_steps} optimizer steps, "
                 'which may be too few to train. mode="efficient" finds the largest size that still trains well.'
             )
         return result
-    per_rank = (options.effective_batch_size or 0) // request.job.trainer.world_size
+    per_rank = (options.effective_batch_size or 0) // request.trainer.world_size
     if per_rank % options.init_val:
         raise UsageError(f"init_val={options.init_val} does not divide effective_batch_size. Allow some `max_trials`.")
     accumulation = per_rank // options.init_val or None

@@ -6,15 +6,22 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from finders.errors import whole
+from finders.common.options import whole
 from finders.trial.workers import forget_serving
 from snapshot import UsageError
-from snapshot._lightning import loaders
-from snapshot._lightning.names import is_a
-from snapshot.graph import cursors
+from snapshot.adapter import (
+    Loader,
+    Loaders,
+    batch_size_of,
+    combined_like,
+    forget_workers,
+    holds_loaders,
+    is_a,
+    is_ready_made,
+)
 
 
-def with_batch_size(loader: Any, size: int) -> Any:
+def with_batch_size(loader: Loaders, size: int) -> Any:
     """A copy of a loader at another batch size. The loader itself is left as it is.
 
     >>> small = DataLoader(range(10), batch_size=2)
@@ -30,10 +37,10 @@ def with_batch_size(loader: Any, size: int) -> Any:
     """
     size = whole("size", size, 1)
     if is_a(loader, "CombinedLoader"):
-        return type(loader)(with_batch_size(loader.iterables, size), loaders.mode_of(loader))
+        return combined_like(loader, with_batch_size(loader.iterables, size))
     if isinstance(loader, Mapping):
         return {key: with_batch_size(each, size) for key, each in loader.items()}
-    if isinstance(loader, list | tuple) and loader and all(map(_holds_loaders, loader)):
+    if isinstance(loader, list | tuple) and loader and all(map(holds_loaders, loader)):
         return type(loader)(with_batch_size(each, size) for each in loader)
     if not isinstance(loader, DataLoader) or batch_size_of(loader) is None:
         raise UsageError(
@@ -42,41 +49,36 @@ def with_batch_size(loader: Any, size: int) -> Any:
         )
     sampler: Any = copy.copy(loader.batch_sampler)
     sampler.batch_size = size
-    loaders.update_saved_argument(sampler, "batch_size", size)
+    _update_saved_argument(sampler, "batch_size", size)
     resized = altered(loader, batch_sampler=sampler, batch_size=None if loader.batch_size is None else size)
     for name in ("batch_sampler", "batch_size"):
-        loaders.update_saved_argument(resized, name, getattr(resized, name))
+        _update_saved_argument(resized, name, getattr(resized, name))
     return resized
 
 
-def altered(loader: Any, **attributes: Any) -> Any:
+def altered(loader: Loader, **attributes: Any) -> Any:
     """A shallow copy keeps a subclass's own state, which calling its constructor again could not."""
     changed = copy.copy(loader)
     vars(changed).update(attributes)  # a DataLoader refuses `setattr` for these
-    cursors.forget_workers(changed)
+    forget_workers(changed)
     forget_serving(changed)
     return changed
-
-
-def batch_size_of(loader: Any) -> int | None:
-    """For a collection of loaders, that of the first."""
-    if is_a(loader, "CombinedLoader"):
-        return batch_size_of(loader.flattened)
-    if isinstance(loader, Mapping | list | tuple):
-        first = next(iter(loader.values() if isinstance(loader, Mapping) else loader), None)
-        return batch_size_of(first) if _holds_loaders(first) else None
-    size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
-    return size if isinstance(size, int) else None
 
 
 def resized_sources(sources: dict[str, Any], size: int) -> dict[str, Any]:
     """The ready-made loaders among a run's sources, resized. Validation follows if it had the size of training."""
     (stage, first), *others = sources.items()
-    if not loaders.is_ready_made(first):
+    if not is_ready_made(first):
         return {}
     sharing = [name for name, other in others if batch_size_of(other) == batch_size_of(first)]
     return {name: with_batch_size(sources[name], size) for name in (stage, *sharing)}
 
 
-def _holds_loaders(value: Any) -> bool:
-    return isinstance(value, DataLoader | Mapping | list | tuple) or is_a(value, "CombinedLoader")
+def _update_saved_argument(obj: Any, name: str, value: object) -> None:
+    """Lightning notes the arguments of a loader that a hook builds, and builds it again from them for DDP."""
+    saved = vars(obj)
+    if name in saved.get("__pl_saved_kwargs", ()):
+        saved["__pl_saved_kwargs"] = saved["__pl_saved_kwargs"] | {name: value}
+    elif name in saved.get("__pl_saved_arg_names", ()):
+        pairs = zip(saved["__pl_saved_arg_names"], saved["__pl_saved_args"], strict=True)
+        saved["__pl_saved_args"] = tuple(value if key == name else old for key, old in pairs)

@@ -11,8 +11,8 @@ from statistics import fmean
 import attrs
 
 from finders.lr.evidence import NoAnswer, Plan, Run, Stop
-from finders.lr.rounds import SIGMAS, bounds, broke_down, finite, rise_and_fall, spread
-from finders.lr.trials import settle
+from finders.lr.rounds import SIGMAS, bounds, broke_down, finite, rise_and_fall, spread, within
+from finders.lr.search import settle
 
 _SCORED = 0.25  # of a miniature: its end, where the rate has nearly decayed
 # The critical size grows about as the root of a run's samples (Zhang et al., 2024). A little less is the safe side.
@@ -35,7 +35,7 @@ class QualityTrial:
 
 
 @attrs.frozen
-class Course:
+class PlannedRun:
     """The planned run, and the way to train a part of it."""
 
     # Rewinds to the same state and order of samples, then takes one optimizer step per rate at a batch size.
@@ -49,9 +49,9 @@ class Course:
 class Miniatures:
     """`begin` runs the first ones, at the smallest size."""
 
-    def __init__(self, course: Course, first: int, share: float) -> None:
-        self._course, self.first, self.share = course, first, share
-        self._plan, self._is_fixed = course.plan(first), course.is_fixed(2 * first)
+    def __init__(self, planned: PlannedRun, first: int, share: float) -> None:
+        self._planned, self.first, self.share = planned, first, share
+        self._plan, self._is_fixed = planned.plan(first), planned.is_fixed(2 * first)
         self._runs: dict[QualityTrial, Sequence[float]] = {}
         self._untrained: Sequence[float] = ()
         self._start = math.nan  # the untrained loss
@@ -77,7 +77,7 @@ class Miniatures:
         return self._start - self.best.loss
 
     def steps(self, size: int) -> int:
-        return round(self._course.steps(size) * self.share)
+        return round(self._planned.steps(size) * self.share)
 
     def stands_for(self, size: float) -> float:
         return size if self._is_fixed else size * self.share**-_GROWTH
@@ -94,7 +94,7 @@ class Miniatures:
 
     def begin(self) -> None:
         """Raises `NoAnswer` if the loss does not clearly fall, since nothing can then be compared."""
-        train, steps = functools.partial(self._course.train, self.first), self.steps(self.first)
+        train, steps = functools.partial(self._planned.train, self.first), self.steps(self.first)
         plan = attrs.evolve(self._plan, planned_steps=steps, decays=False, num_training=_FIRST_SEARCH, is_brief=True)
         rate = settle(train, plan).rate
         self._untrained = finite(train([0.0] * _GLANCE, broke_down).losses) or [math.nan]
@@ -124,9 +124,8 @@ class Miniatures:
         return True
 
     def run(self, size: int, rate: float) -> None:
-        steps, (low, high) = self.steps(size), bounds(self._plan)
-        rate = min(max(rate, low), high)
-        losses = self._course.train(size, [rate * factor for factor in rise_and_fall(steps)], broke_down).losses
+        steps, rate = self.steps(size), within(self._plan, rate)
+        losses = self._planned.train(size, [rate * factor for factor in rise_and_fall(steps)], broke_down).losses
         tail = finite(_scored(losses)) if len(losses) == steps else []
         loss = self._as_at_first(fmean(tail), size, losses[0]) if tail else math.inf
         self._runs[QualityTrial(size, rate, steps, loss)] = losses

@@ -5,26 +5,24 @@ from typing import Any
 
 import attrs
 
-from finders.attribute import Attribute
-from finders.batch.loaders import batch_size_of, resized_sources
+from finders.batch.loaders import resized_sources
 from finders.batch.modes import MODES
-from finders.deadline import in_seconds
-from finders.errors import checked, one_of, whole
-from finders.memory import parse_limit
-from finders.records import Stored
-from finders.request import Request, check_moment
+from finders.common.attribute import Attribute
+from finders.common.options import Options, checked, one_of, whole
+from finders.common.request import Request, check_moment
+from finders.trial.memory import parse_limit
 from snapshot import UsageError
-from snapshot._lightning.strategies import require_strategy
+from snapshot.adapter import batch_size_of, require_strategy
 
 
-def _margin(value: Any) -> float:
+def _margin(value: object) -> float:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
         raise UsageError(f"margin={value!r} cannot be used. `margin` should be between 0 and 1, such as 0.05.")
     return float(value)
 
 
 @attrs.frozen(kw_only=True)
-class SizeOptions(Stored):
+class SizeOptions(Options):
     """The arguments of a search, checked."""
 
     mode: str = checked(one_of, "mode", "power", MODES)
@@ -37,13 +35,13 @@ class SizeOptions(Stored):
     memory_limit: int | float | None = attrs.field(default=None, converter=parse_limit)
     effective_batch_size: int | None = checked(whole, "effective_batch_size", None, 1)
     val_batch_arg_name: str | None = None
-    time_limit: float | None = attrs.field(default=None, converter=in_seconds)
-    ckpt_path: Any = None
-    snapshot_url: Any = None
+
+
+SIZE_DEFAULTS = SizeOptions()
 
 
 def size_attributes(request: Request, options: SizeOptions) -> tuple[Attribute, Attribute | None]:
-    owners = request.job.model, request.datamodule
+    owners = request.model, request.datamodule
     size = Attribute(options.batch_arg_name, *owners)
     if not size.exists and not request.has_ready_made_loaders:
         raise size.missing("batch_arg_name")
@@ -60,7 +58,7 @@ def current_size(request: Request, attribute: Attribute) -> Any:
 
 
 def check_size_request(request: Request, options: SizeOptions) -> None:
-    trainer, target = request.job.trainer, options.effective_batch_size
+    trainer, target = request.trainer, options.effective_batch_size
     require_strategy(
         trainer, "scale_batch_size", ("single", "ddp"), "Set the batch size by hand; `lr_find` does work on shards."
     )
@@ -76,7 +74,7 @@ def check_size_request(request: Request, options: SizeOptions) -> None:
         raise UsageError(
             f"effective_batch_size={target} cannot be split over {trainer.world_size} ranks. Use a multiple."
         )
-    if target is not None and not request.job.model.automatic_optimization:
+    if target is not None and not request.model.automatic_optimization:
         raise UsageError(
             f"effective_batch_size={target} needs the Trainer to accumulate, which it does not under manual "
             "optimization. Leave it out, and accumulate in `training_step`."

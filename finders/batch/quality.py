@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from finders.batch.miniatures import Course, Miniatures, QualityTrial
+from finders.batch.miniatures import Miniatures, PlannedRun, QualityTrial
 from finders.lr.evidence import NoAnswer
 from finders.lr.verdict import for_the_run
 
@@ -22,9 +22,9 @@ Largest = Callable[[float], int]  # the largest allowed size up to this one that
 class QualitySearch:
     """`run` raises `critical` as sizes prove themselves, so it also serves a search that was stopped."""
 
-    def __init__(self, course: Course, on_begin: Callable[[float], None] = lambda samples: None) -> None:
+    def __init__(self, planned: PlannedRun, on_begin: Callable[[float], None] = lambda samples: None) -> None:
         """`on_begin` is told about how many samples the search will train on."""
-        self._course, self._on_begin = course, on_begin
+        self._planned, self._on_begin = planned, on_begin
         self._miniatures: Miniatures | None = None
         self.critical = 0.0  # sizes up to this train as well as smaller ones in the real run
         self.reason = ""  # why a larger one would not, if that is known
@@ -38,7 +38,7 @@ class QualitySearch:
         if not self.critical or (miniatures := self._miniatures) is None:
             return None
         good = [each for each in miniatures.sizes if miniatures.shortfall(each) <= TOLERANCE]
-        plan = self._course.plan(size)
+        plan = self._planned.plan(size)
         # A miniature decays, so its rate is a peak, and too high for a run that holds its rate.
         factor = for_the_run(plan, max(1, miniatures.steps(size))) * (1.0 if plan.decays else math.sqrt(0.5))
         return miniatures.rate_for(size, min(good, key=lambda each: abs(math.log(each / size)))) * factor
@@ -52,7 +52,7 @@ class QualitySearch:
         miniatures = self._begin(low)
         self.critical = low
         while (high := largest(_STRIDE * low)) > low:
-            climb = self._helps if self._course.is_fixed(high) else self._keeps_up
+            climb = self._helps if self._planned.is_fixed(high) else self._keeps_up
             if not climb(miniatures, low, max([low, *(size for size in sizes if size <= high / 2)]), high):
                 return
             low = high
@@ -64,24 +64,24 @@ class QualitySearch:
         self.critical = math.inf
 
     def _first_size(self, sizes: Sequence[int], largest: Largest) -> int:
-        course = self._course
-        fewest, most = (max(2, size // course.batches_a_step) for size in _FIRST_SIZES)
+        planned = self._planned
+        fewest, most = (max(2, size // planned.batches_a_step) for size in _FIRST_SIZES)
         first = max([sizes[0], *(size for size in sizes if size <= fewest)])
         for size in (size for size in sizes if first < size <= most):
-            if course.steps(size) * _SHARE < _STEPS or largest(_STRIDE * size) < _STRIDE * size:
+            if planned.steps(size) * _SHARE < _STEPS or largest(_STRIDE * size) < _STRIDE * size:
                 break
             first = size
         return first
 
     def _begin(self, size: int) -> Miniatures:
-        whole = self._course.steps(size)
+        whole = self._planned.steps(size)
         steps = min(max(whole * _SHARE, _FEWEST_STEPS), _MOST_STEPS, whole)
         if steps < _TOO_FEW_STEPS:
             raise NoAnswer(f"The run has only {whole:.0f} steps.")
         if steps >= 64:  # so that the scored quarter holds the same samples at the next sizes
             steps = min(round(steps / 32) * 32, whole)
         self._on_begin(_USUAL_MINIATURES * steps * size)
-        self._miniatures = Miniatures(self._course, size, steps / whole)
+        self._miniatures = Miniatures(self._planned, size, steps / whole)
         self._miniatures.begin()
         return self._miniatures
 

@@ -1,15 +1,18 @@
 """What `scale_batch_size` returns."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from finders.batch.miniatures import QualityTrial
 from finders.batch.plot import draw_sizes
 from finders.batch.search import SizeTrial
-from finders.memory import in_units
-from finders.report import Report, Table, aligned
+from finders.common.report import Report, Table, aligned
+from finders.trial.memory import in_units
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 @attrs.frozen(repr=False)
@@ -67,6 +70,13 @@ class BatchSizeResult(Report):
         table = aligned([("size", "rate", "steps", "loss", "learnt less by"), *rows])
         return Report.__str__(self) + seen + (f"\nMiniatures of the run:\n{table}" if rows else "")
 
+    def _answer(self) -> dict[str, float | None]:
+        return {
+            "batch_size": self._size,
+            "val_batch_size": self.val_batch_size,
+            "accumulate_grad_batches": self.accumulate_grad_batches,
+        }
+
     def _summary(self) -> str:
         head = f"Batch size {self._size}" + (" (cut short)" if self.cut_short else "" if self.tried else " (untried)")
         if self.accumulate_grad_batches is not None:
@@ -87,7 +97,7 @@ class BatchSizeResult(Report):
         ]
         return [("stage", "size", "result", "peak memory", "samples/s"), *rows]
 
-    def _draw(self, ax: Any, suggest: bool) -> None:
+    def _draw(self, ax: "Axes", suggest: bool) -> None:
         trials = [trial for trial in self.trials if trial.stage == self.method]
         draw_sizes(ax, trials, self.quality_trials, self._size if suggest else None)
 

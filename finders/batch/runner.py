@@ -12,19 +12,19 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
 
-from finders.attribute import Attribute
-from finders.batch.heaviest import at_its_heaviest
+from finders.batch.heaviest_batches import at_its_heaviest
+from finders.batch.largest_samples import LargestSamples, batches_plainly
 from finders.batch.loaders import resized_sources
-from finders.batch.scan import Scan, batches_plainly
 from finders.batch.search import SizeTrial
-from finders.errors import SearchError
-from finders.memory import Meter, Reading
-from finders.out_of_memory import is_out_of_memory, let_go_of, release_memory
+from finders.common.attribute import Attribute
+from finders.common.errors import SearchError
 from finders.trial.lockstep import PeerFailed
-from finders.trial.session import Adapt, Session, peer_error
+from finders.trial.loops import kept_predictions
+from finders.trial.memory import Meter, Reading
+from finders.trial.out_of_memory import is_out_of_memory, let_go_of, release_memory
+from finders.trial.session import Adapt, Session
 from finders.trial.steps import MOST_BATCHES_PER_STEP, Trial
-from snapshot._lightning import loaders, trial_loops
-from snapshot.settings import SETTINGS
+from snapshot.adapter import SETTINGS, Loader, Stage, length_of
 
 LEAST_UPDATES = 2  # the optimizer's state appears in the first, so only the second shows the whole cost
 MOST_SKIPPED_UPDATES = 24  # a gradient scaler halves its scale from 2**16 until gradients are finite
@@ -46,7 +46,7 @@ class SizeRunner:
         self._session, self._trainer, self._meter = session, session.trainer, meter
         self._size, self._val_size, self._steps = size, val_size, max(steps, LEAST_UPDATES)
         self.flags = {name: setting.read(self._trainer) for name, setting in SETTINGS.items()}  # before any is lifted
-        self.scans: dict[str, list[Scan]] = {}
+        self.scans: dict[str, list[LargestSamples]] = {}
         self.sets_up_again = False  # the loaders are built in `setup`
         self.doubtful_error: Exception | None = None
         self.trains_batch_norm = False
@@ -62,14 +62,14 @@ class SizeRunner:
             if self._val_size is not None:
                 self._val_size.write(load.val_size or load.size)
 
-        def heaviest(stage: str, number: int, loader: Any) -> Any:
+        def heaviest(stage: str, number: int, loader: Loader) -> Any:
             scans = self.scans.get(stage, [])
             return at_its_heaviest(loader, scans[number]) if number < len(scans) else loader
 
         with self._session.trial(adapt or heaviest, before_setup=set_sizes if self.sets_up_again else None) as trial:
             set_sizes()
             for stage, source in resized_sources(self._session.request.sources, load.size).items():
-                loaders.set_data_source(trainer, stage, source)
+                Stage(trainer, stage).set_source(source)
             # A limit would only cut a trial short, or be refused at a size that leaves few batches.
             for name in ("limit_train_batches", "limit_val_batches", "limit_test_batches", "limit_predict_batches"):
                 if SETTINGS[name].read(trainer):
@@ -91,12 +91,8 @@ class SizeRunner:
                 own = attrs.evolve(own, failure=f"{type(caught).__name__}: {first_line[:200]}")
             else:
                 error = caught
-        news = self._session.ranks.gather((own, None if error is None else f"{type(error).__name__}: {error}"))
-        if error is not None:
-            raise error
-        if any(message for _, message in news):
-            raise peer_error([message for _, message in news])
-        worst = min((each for each, _ in news), key=_headroom)
+        self._session.ranks.fail_together(error)
+        worst = min(self._session.ranks.gather(own), key=_headroom)
         if worst.fits:
             self._smallest_that_ran = min(self._smallest_that_ran, own.size)
         elif worst.failure:
@@ -172,8 +168,8 @@ class SizeRunner:
         if self._trainer.strategy.root_device.type != "cpu":
             return reading
         limit, more = self.flags["limit_predict_batches"], 0.0
-        for loader, kept in zip(trial.loaders("predict"), trial_loops.kept_predictions(self._trainer), strict=False):
-            length = loaders.length_of(loader)
+        for loader, kept in zip(trial.loaders("predict"), kept_predictions(self._trainer), strict=False):
+            length = length_of(loader)
             batches = min(length, limit) if isinstance(limit, int) else length * limit
             if kept and batches != math.inf:
                 more += _bytes_in(kept) * max(0.0, batches / len(kept) - 1)

@@ -1,1 +1,1 @@
-"""The learning-rate finder. `evidence`, `sweep`, `trials` and `rules` are pure, and import no Lightning."""
+"""The learning-rate finder. `search`, `sweep` and `rules` are pure: they are handed a function that trains."""

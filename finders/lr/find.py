@@ -1,41 +1,43 @@
-"""`lr_find`."""
+"""`lr_find`. Snapshots of format 1 name `RateOptions` by this module, so it must go on importing that."""
 
 import math
-from typing import Any
 
 import attrs
 
-from finders.attribute import Attribute
-from finders.deadline import Deadline, TimeLimit
-from finders.lr.groups import reference_rate
-from finders.lr.options import RateOptions, rate_attribute
+from finders.common.attribute import Attribute
+from finders.common.finder import Call
+from finders.common.options import TimeLimit
+from finders.common.request import Request, check_moment, request_for
+from finders.live.rates import reference_rate
+from finders.lr.driver import search_rates, with_rule_applied
+from finders.lr.options import RATE_DEFAULTS, RateOptions, rate_attribute
 from finders.lr.result import LearningRateResult, Rule
-from finders.lr.search import search_rates, with_rule_applied
-from finders.request import Request, check_moment, request_for
-from finders.trial.marker import is_echo
-from finders.trial.session import run_search
+from finders.trial.deadline import Deadline
+from finders.trial.in_trial import is_trial_or_replay
+from snapshot.adapter import AnyDataModule, AnyModule, AnyTrainer, Loaders, Trainer, on_every_rank
+from snapshot.interface import Url
 
 
 def lr_find(
-    trainer: Any,
-    model: Any,
-    train_dataloaders: Any = None,
-    val_dataloaders: Any = None,
+    trainer: AnyTrainer,
+    model: AnyModule,
+    train_dataloaders: Loaders | AnyDataModule | None = None,
+    val_dataloaders: Loaders | None = None,
     *,
-    datamodule: Any = None,
+    datamodule: AnyDataModule | None = None,
     min_lr: float | None = None,
     max_lr: float | None = None,
-    num_training: int = 100,
-    mode: str = "exponential",
-    early_stop_threshold: float | None = 4.0,
-    attr_name: str = "",
-    rule: str | Rule = "trials",
+    num_training: int = RATE_DEFAULTS.num_training,
+    mode: str = RATE_DEFAULTS.mode,
+    early_stop_threshold: float | None = RATE_DEFAULTS.early_stop_threshold,
+    attr_name: str = RATE_DEFAULTS.attr_name,
+    rule: str | Rule = RATE_DEFAULTS.rule,
     optimizer: int | None = None,
     monitor: str | None = None,
-    maximize: bool = False,
+    maximize: bool = RATE_DEFAULTS.maximize,
     time_limit: TimeLimit = None,
-    ckpt_path: Any = None,
-    snapshot_url: Any = None,
+    ckpt_path: Url | None = None,
+    snapshot_url: Url | None = None,
 ) -> LearningRateResult:
     """Find a learning rate by short training runs from one snapshot. It applies nothing, and leaves no trace.
 
@@ -73,46 +75,27 @@ def lr_find(
         UsageError: For a bad argument, or a moment that is not safe, before any step.
         SearchError: If the loss responds to no rate.
     """
-    options = RateOptions(
-        min_lr=min_lr,
-        max_lr=max_lr,
-        num_training=num_training,
-        mode=mode,
-        early_stop_threshold=early_stop_threshold,
-        attr_name=attr_name,
-        rule=rule,
-        optimizer=optimizer,
-        monitor=monitor,
-        maximize=maximize,
-        time_limit=time_limit,
-        ckpt_path=ckpt_path,
-        snapshot_url=snapshot_url,
-    )
-    return find_rate(request_for(trainer, model, train_dataloaders, val_dataloaders, None, datamodule), options)
+    options = RateOptions(**RateOptions.among(locals()))
+    return find_rate(request_for(trainer, model, train_dataloaders, val_dataloaders, None, datamodule), options, Call())
 
 
-def find_rate(
-    request: Request, options: RateOptions, *, to_apply: bool = False, expected: float | None = None
-) -> LearningRateResult:
-    """`to_apply`: refuse, before any step, a job in which the answer would have nowhere to go.
-
-    `expected` is the rate that a search for the batch size has arrived at.
-    """
-    trainer, attribute = request.job.trainer, rate_attribute(request, options.attr_name)
-    if is_echo(trainer):
+def find_rate(request: Request, options: RateOptions, call: Call) -> LearningRateResult:
+    trainer, attribute = request.trainer, rate_attribute(request, options.attr_name)
+    if is_trial_or_replay(trainer):
         reason = "It is the current rate: no search starts inside a trial, or in a hook that a resumed run repeats."
         return LearningRateResult(_current_rate(trainer, attribute), reason, tried=False, confident=False)
     check_moment(request, "lr_find")
     rule, deadline = options.rule, Deadline.after(options.time_limit)
+    expected = getattr(call.results.get("scale_batch_size"), "learning_rate", None)
     if rule != "trials" or options.monitor is not None:  # the other search went by the training loss
         expected = None
     # A rule of the user's own is applied here, as it may not survive the way to a spawned process and back.
     portable = attrs.evolve(options, rule="steepest") if callable(rule) else options
-    result = run_search(request, search_rates, portable, to_apply, expected, deadline)
+    result = on_every_rank(trainer, search_rates, request, portable, call.applies, expected, deadline)
     return result if rule == "trials" else with_rule_applied(result, options)
 
 
-def _current_rate(trainer: Any, attribute: Attribute | None) -> float | None:
+def _current_rate(trainer: Trainer, attribute: Attribute | None) -> float | None:
     value = attribute.read() if attribute else None
     current = reference_rate(trainer, trainer.optimizers, value) if value is None else value
     return None if math.isnan(current) else current

@@ -4,17 +4,15 @@ from typing import Any
 
 import attrs
 
-from finders.attribute import Attribute
-from finders.deadline import in_seconds
-from finders.errors import checked, one_of, positive, whole
+from finders.common.attribute import Attribute
+from finders.common.options import Options, checked, one_of, positive, whole
+from finders.common.request import Request
 from finders.lr.result import Rule
 from finders.lr.rules import RULES
-from finders.records import Stored
-from finders.request import Request
 from snapshot import UsageError
 
 USUAL_NAMES = ("lr", "learning_rate")
-MODES = ("exponential", "linear")
+SPACINGS = ("exponential", "linear")
 _ALIASES = {"minimum/10": "minimum", "steep": "steepest"}
 
 
@@ -22,24 +20,20 @@ def _rule(rule: Any) -> Any:
     return rule if callable(rule) else one_of("rule", _ALIASES.get(str(rule), rule), ("trials", *RULES))
 
 
-# Format 1 snapshots name this `finders.lr.find:RateOptions`, so that module must go on importing it.
 @attrs.frozen(kw_only=True)
-class RateOptions(Stored):
+class RateOptions(Options):
     """The arguments of a search, checked."""
 
     min_lr: float | None = checked(positive, "min_lr", None)
     max_lr: float | None = checked(positive, "max_lr", None)
     num_training: int = checked(whole, "num_training", 100, 1)
-    mode: str = checked(one_of, "mode", "exponential", MODES)
+    mode: str = checked(one_of, "mode", "exponential", SPACINGS)
     early_stop_threshold: float | None = checked(positive, "early_stop_threshold", 4.0)
     attr_name: str = ""
     rule: str | Rule = attrs.field(default="trials", converter=_rule)
     optimizer: int | None = checked(whole, "optimizer", None, 0)
     monitor: str | None = None
     maximize: bool = False
-    time_limit: float | None = attrs.field(default=None, converter=in_seconds)
-    ckpt_path: Any = None
-    snapshot_url: Any = None
 
     def __attrs_post_init__(self) -> None:
         if self.min_lr is not None and self.max_lr is not None and self.min_lr >= self.max_lr:
@@ -56,9 +50,12 @@ class RateOptions(Stored):
             )
 
 
+RATE_DEFAULTS = RateOptions()
+
+
 def rate_attribute(request: Request, name: str | None) -> Attribute | None:
     """A name that was given must exist. Otherwise, the first of the usual names that does."""
-    candidates = [Attribute(each, request.job.model, request.datamodule) for each in ([name] if name else USUAL_NAMES)]
+    candidates = [Attribute(each, request.model, request.datamodule) for each in ([name] if name else USUAL_NAMES)]
     found = next((attribute for attribute in candidates if attribute.exists), None)
     if name and found is None:
         raise candidates[0].missing("attr_name")

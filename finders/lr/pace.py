@@ -7,12 +7,14 @@ start of that. So a new optimizer of the same kind is fed noisy gradients for a 
 import functools
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 _MOST_STEPS = 2000  # the usual momenta and warm-ups have settled by then
 _SIGNAL = 0.05  # of the noise in a gradient: in training, too, most of it is noise
 _MOST_CHANGE = 8.0  # an optimizer that chooses its own step size would give any figure
+_OWN = ("params", "param_names")
 _DEVICE_OPTIONS = ("fused", "capturable", "foreach")
 
 
@@ -22,24 +24,28 @@ def steady(steps: int) -> float:
 
 def pace_of(optimizer: torch.optim.Optimizer, rate: float, planned_steps: int) -> Callable[[int], float]:
     """How much further it moves for each step of the run than for each of the first so many."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            travel = _travel(optimizer, rate, min(planned_steps, _MOST_STEPS))
-    except Exception:  # one that wraps another, or needs a closure or sparse gradients, is taken to be steady
-        return steady
-    return functools.partial(_ratio, travel) if all(0 < each < float("inf") for each in travel[-1:]) else steady
+    cls, group = type(optimizer), optimizer.param_groups[0]
+    device = group["params"][0].device if group["params"] else None
+    options = {name: False if name in _DEVICE_OPTIONS else value for name, value in group.items() if name not in _OWN}
+
+    @functools.cache  # only a search that reaches a verdict asks
+    def travel() -> list[float]:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return _travel(cls, options | {"lr": rate}, device, min(planned_steps, _MOST_STEPS))
+        except Exception:  # one that wraps another, or needs a closure or sparse gradients, is taken to be steady
+            return [0.0]
+
+    return lambda steps: _ratio(travel(), steps) if 0 < travel()[-1] < float("inf") else 1.0
 
 
-def _travel(optimizer: torch.optim.Optimizer, rate: float, steps: int) -> list[float]:
-    group = optimizer.param_groups[0]
-    weight = torch.nn.Parameter(torch.zeros(16, 16, dtype=torch.float32, device=group["params"][0].device))
-    options = {name: False if name in _DEVICE_OPTIONS else value for name, value in group.items()}
-    options.pop("param_names", None)
-    twin = type(optimizer)([options | {"params": [weight], "lr": rate}], lr=rate)  # type: ignore[call-arg]
+def _travel(cls: Any, options: dict[str, Any], device: torch.device | None, steps: int) -> list[float]:
+    weight = torch.nn.Parameter(torch.zeros(16, 16, dtype=torch.float32, device=device))
+    twin = cls([options | {"params": [weight]}], lr=options["lr"])
     noise = torch.randn(steps, 8, 16, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
     step, moves = type(twin).step, []
-    step = step.__wrapped__ if hasattr(step, "hooked") else step  # type: ignore[attr-defined]  # past torch's global hooks
+    step = step.__wrapped__ if hasattr(step, "hooked") else step  # past torch's global hooks
     for gradient in (torch.cat([noise, -noise], 1) - _SIGNAL).to(weight.device):  # mirrored, so the noise cancels
         weight.grad = gradient
         step(twin)

@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from finders.errors import SearchError, whole
+from finders.common.errors import SearchError
+from finders.common.options import whole
+from finders.common.report import Report, Table
 from finders.lr.evidence import RateTrial, Sweep
 from finders.lr.plot import draw_sweep, draw_trials
 from finders.lr.rules import RULES
-from finders.report import Report, Table
-from snapshot.errors import warn
+from snapshot.interface import warn
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 Rule = Callable[[Sequence[float], Sequence[float]], float | None]
 
@@ -76,6 +80,9 @@ class LearningRateResult(Report):
         )
         return self._rate
 
+    def _answer(self) -> dict[str, float | None]:
+        return {"lr": self._rate}
+
     def _summary(self) -> str:
         rate = "unknown" if self._rate is None else f"{self._rate:.3g}"
         marks = {
@@ -94,7 +101,7 @@ class LearningRateResult(Report):
         ]
         return [("rate", "steps", self.monitor or "loss"), *rows]
 
-    def _draw(self, ax: Any, suggest: bool) -> None:
+    def _draw(self, ax: "Axes", suggest: bool) -> None:
         if self.trials:
             draw_trials(ax, self.trials, self.monitor, self.untrained)
         elif self.sweep.rates:

@@ -170,6 +170,11 @@ def bounds(plan: Plan) -> tuple[float, float]:
     return low, plan.max_lr or max(_LIMITS[1], low)
 
 
+def within(plan: Plan, rate: float) -> float:
+    low, high = bounds(plan)
+    return min(max(rate, low), high)
+
+
 def rung_of(rate: float) -> int:
     return round(RUNGS * math.log10(rate))
 

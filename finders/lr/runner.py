@@ -5,23 +5,22 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
 
 import torch
 
-from finders.attribute import Attribute
-from finders.deadline import Deadline, OutOfTime
-from finders.errors import SearchError
+from finders.common.attribute import Attribute
+from finders.common.errors import SearchError
+from finders.live.rates import nominal_rates, reference_rate, set_rate
 from finders.lr.evidence import NEVER_FINITE, NO_LOSS, Plan, Run, Stop, Sweep
-from finders.lr.groups import nominal_rates, reference_rate, set_rate
 from finders.lr.options import RateOptions
 from finders.lr.wiring import Wiring, wire
-from finders.out_of_memory import is_out_of_memory
-from finders.trial.lockstep import PeerFailed
+from finders.trial.deadline import Deadline, OutOfTime
 from finders.trial.one_shots import Replays
-from finders.trial.session import Adapt, Session, peer_error
+from finders.trial.out_of_memory import is_out_of_memory
+from finders.trial.session import Adapt, Session
 from finders.trial.steps import Trial
 from snapshot import Error, UsageError
+from snapshot.adapter import LightningModule
 
 BLOWN_UP = 1e6  # a weight this large is the work of the rate: no model is initialised or trained to it
 UNRESPONSIVE = (
@@ -123,17 +122,13 @@ class RateRunner:
                 _start(trial, new_optimizers=built_at is not None)
                 yield trial
         except Exception as error:
-            is_at_fault = not isinstance(error, PeerFailed) and not (losses and _is_divergence(error, session.model))
-            messages = session.ranks.gather(f"{type(error).__name__}: {error}" if is_at_fault else None)
-            if is_at_fault:
-                raise
-            if any(messages) or losses is None:
-                raise peer_error(messages) from None
+            session.ranks.fail_together(None if losses and _is_divergence(error, session.model) else error)
+            assert losses is not None
             losses.append(math.inf)
 
     def _validate(self, trial: Trial) -> float:
         metrics = self._trainer.callback_metrics
-        metrics.pop(self._monitor, None)
+        metrics.pop(str(self._monitor), None)
         trial.evaluate("val", None)
         if self._monitor not in metrics:
             raise UsageError(
@@ -206,7 +201,7 @@ def _check_loss(loss: torch.Tensor) -> None:
         raise SearchError(UNRESPONSIVE.format(cause="it depends on no trainable parameter"))
 
 
-def _is_divergence(error: Exception, model: Any) -> bool:
+def _is_divergence(error: Exception, model: LightningModule) -> bool:
     """Only for an error after the first step of a run that learns: the run at rate zero meets those of the data."""
     if isinstance(error, Error) or is_out_of_memory(error, smaller_has_run=False):
         return False
@@ -215,7 +210,7 @@ def _is_divergence(error: Exception, model: Any) -> bool:
     return bool(_BAD_VALUE.search(str(error))) or _is_blown_up(model)
 
 
-def _is_blown_up(model: Any) -> bool:
+def _is_blown_up(model: LightningModule) -> bool:
     with torch.no_grad():
         weights = (getattr(weight, "_local_tensor", weight) for weight in model.parameters() if weight.requires_grad)
         return any(

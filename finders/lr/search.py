@@ -1,160 +1,224 @@
-"""One learning-rate search on one rank: the trials, the sweep, and the result that they make."""
+"""The default rule: trials from one state on the same batches, so that the batches' noise cancels.
+
+Short scouts, a decade apart, find where training starts to work. Longer trials climb from there to the best rate. The
+first of them goes on until its loss has fallen and slowed, and so sets the length of the others.
+"""
 
 import math
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 
-import attrs
+from finders.lr.evidence import NEVER_FINITE, NO_LOSS, NoAnswer, Plan, Run, Train, Verdict
+from finders.lr.rounds import RUNGS, SIGMAS, Round, broke_down, finite, rung_of
+from finders.lr.verdict import check_monitor, check_response, for_the_run, verdict_from
 
-from finders.attribute import Attribute
-from finders.deadline import Deadline, OutOfTime
-from finders.errors import SearchError
-from finders.lr.evidence import NoAnswer, Sweep, Verdict
-from finders.lr.options import RateOptions, rate_attribute
-from finders.lr.result import LearningRateResult, rate_by_rule
-from finders.lr.rules import RULES
-from finders.lr.runner import RateRunner
-from finders.lr.sweep import Sweeper, sweep_length
-from finders.lr.trials import RateSearch
-from finders.progress import Progress, progress_bar, rate_on_trial, telling_if_interrupted
-from finders.report import summary_of
-from finders.request import Request
-from finders.trial.session import Session
-from snapshot import UsageError
-
-_STEPS_TO_TIME = 3  # the first pays for starting up
-
-
-def with_rule_applied(result: LearningRateResult, options: RateOptions) -> LearningRateResult:
-    rule = options.rule
-    name, function = (getattr(rule, "__name__", "custom"), rule) if callable(rule) else (rule, RULES[rule])
-    try:
-        rate = rate_by_rule(function, name, result.sweep, None, None) if result.sweep.rates else None
-    except SearchError:
-        if not result.cut_short:
-            raise
-        rate = None
-    if rate is None:
-        return result
-    return attrs.evolve(
-        result,
-        rate=_within(rate, options),
-        reason=f"The rule {name!r} chose it from one sweep of {len(result.sweep.rates)} steps.",
-        rule=name,
-        tried=True,
-        confident=not result.cut_short,
-        own_rule=rule if callable(rule) else None,
-    )
+_FIRST_RATE = 1e-3  # within a few decades of the best rate for the common optimizers
+_SCOUT_SHARE = 0.1  # of num_training: a decade changes the loss so much that ten steps show it
+_TRIAL_SHARE = 0.5  # of num_training: momentum needs some tens of steps to show that a rate is too high
+_RUN_SHARE = 0.1  # of the run, for each of three or four trials, so that the search costs less than half of it
+_SECOND_SHARE = 1 / 16  # less for a second opinion, as the first has been paid for too
+_SHORTEST_TRIAL = 8  # steps, however short the run
+_EXTENSIONS = (1.0, 1.6, 2.4)  # the lengths at which the first trial may end, as multiples of the usual one
+_SLOWED = 1.5  # a gain that has grown by less since half the steps is past its steep part
+_FEWEST_LOSSES = 4  # the first precedes any update, and an error estimate needs two in the scored half
+_MOST_TRIALS = 8  # over two decades, which is further than a scout is ever wrong by
+_USUAL_SCOUTS, _USUAL_TRIALS = 5, 4  # for the estimate of the time left
+_FLAT = 0.05  # rates whose gains are this close may all have stopped on the same plateau
+_PLAIN = 3.0  # times the noise between batches: learning just the mean of the targets gains less than this
+_CONFIRMED = 0.8  # of the best gain: a neighbour this close shows that the slope is no longer steep
+_TIED = 0.02  # a fall this small may be the flat of a dead network, with better rates below it
 
 
-def _within(rate: float, options: RateOptions) -> float:
-    return min(max(rate, options.min_lr or 0.0), options.max_lr or math.inf)
+class RateSearch:
+    """`run` gathers the evidence. `verdict` reads what there is, so it also serves a search that was stopped."""
 
+    def __init__(self, train: Train, plan: Plan, on_phase: Callable[[str, int], None] = lambda *_: None) -> None:
+        """`on_phase` is told each phase's name, and about how many steps are left."""
+        self._train, self._plan, self._on_phase = train, plan, on_phase
+        short, self._usual = _lengths(plan)
+        self._scouts = Round(plan, Run(()), short)
+        self._trials = Round(plan, Run(()), self._usual)
 
-def search_rates(
-    request: Request, options: RateOptions, to_apply: bool, expected: float | None, deadline: Deadline
-) -> LearningRateResult:
-    trainer, attribute = request.job.trainer, rate_attribute(request, options.attr_name)
-    with Session(request, "lr_find", options.ckpt_path, options.snapshot_url) as session:
-        runner = RateRunner(session, attribute, options, deadline)
-        wiring = runner.wiring
-        has_optimizers = wiring.is_ready_made or not request.moment.is_ahead("configure_optimizers")
-        if to_apply and not (wiring.reconfigures or has_optimizers or (session.is_resumed and wiring.attribute)):
-            raise nowhere_to_go(request, attribute)
-        search = _Search(session, runner, options, expected)
-        with (
-            telling_if_interrupted(trainer, search.best_so_far),
-            progress_bar(trainer, "Finding the learning rate", deadline) as progress,
-        ):
-            try:
-                return search.run(progress)
-            except NoAnswer as error:
-                raise SearchError(str(error)) from None
-
-
-class _Search:
-    """The trials and then the sweep, on one rank."""
-
-    def __init__(self, session: Session, runner: RateRunner, options: RateOptions, expected: float | None) -> None:
-        self._session, self._runner, self._options, self._expected = session, runner, options, expected
-        self._trials: RateSearch | None = None
-        self._sweeper: Sweeper | None = None
-
-    def run(self, progress: Progress) -> LearningRateResult:
-        runner, by_trials = self._runner, self._options.rule == "trials"
-        runner.on_step = lambda rate: progress.advance(rate_on_trial(rate))
-        try:
-            plan = runner.plan(self._planned_steps(), self._expected)
-            sweep_steps = sweep_length(plan, by_trials)
-            if by_trials:
-                self._trials = RateSearch(
-                    runner.train, plan, lambda name, left: progress.begin(name, left + sweep_steps)
-                )
-                self._trials.run()
-            progress.begin("sweep", sweep_steps)
-            self._sweeper = Sweeper(runner.train, plan)
-            curve = self._sweeper.run(brief=by_trials, around=self._verdict())
-        except OutOfTime:
-            return self._so_far()
-        if self._trials is None:
-            runner.check_sweep(curve)
-        return self._result(self._verdict(), cut_short=False)
-
-    def best_so_far(self) -> str | None:
-        result = self._so_far()
-        result = result if self._options.rule == "trials" else with_rule_applied(result, self._options)
-        return summary_of(result) if result.tried else None
-
-    def _verdict(self) -> Verdict | None:
-        return self._trials.verdict() if self._trials else None
-
-    def _planned_steps(self) -> int | None:
-        planned, seconds = self._runner.wiring.planned_steps, self._session.seconds_left
-        if seconds == math.inf:
-            return planned
-        self._runner.train([0.0] * _STEPS_TO_TIME, lambda losses: False)
-        steps = seconds / max(self._session.ranks.gather(self._runner.seconds_a_step))
-        # A power of two, so that the answer seldom moves with the machine's mood.
-        in_time = 1 << round(math.log2(max(1.0, min(self._session.ranks.gather(steps)))))
-        return min(in_time, planned or in_time)
-
-    def _so_far(self) -> LearningRateResult:
-        verdict = None
-        with suppress(NoAnswer):
-            verdict = self._verdict()
-        return self._result(verdict, cut_short=True)
-
-    def _result(self, verdict: Verdict | None, *, cut_short: bool) -> LearningRateResult:
-        wiring, options = self._runner.wiring, self._options
-        if self._expected is None:
-            rate, reason = wiring.current, "It is the current rate: the time ran out before any was tried."
+    def run(self) -> None:
+        """Raises `NoAnswer` when no rate can be chosen."""
+        scouts, trials, plan = self._scouts, self._trials, self._plan
+        self._on_phase("scouting", _USUAL_SCOUTS * scouts.steps + _USUAL_TRIALS * trials.steps)
+        self._meet_the_loss()
+        if plan.expected is None:
+            self._scout()
+            start = self._most_promising()
         else:
-            rate, reason = self._expected, "It is the one that the search for the batch size arrived at."
-        result = LearningRateResult(
-            _within(rate, options),
-            reason,
-            tried=self._expected is not None,
-            confident=False,
-            sweep=self._sweeper.curve if self._sweeper else Sweep((), (), ()),
-            mode=options.mode,
-            steps=self._runner.steps,
-            attr_name=wiring.attribute.name if wiring.attribute else None,
-            optimizers=wiring.optimizers,
-            reconfigures=wiring.reconfigures,
-            cut_short=cut_short,
-            monitor=options.monitor,
+            start = trials.clip(rung_of(plan.expected / for_the_run(plan, trials.steps)))
+        trials.untrained, trials.known_unit = scouts.untrained, scouts.unit
+        trials.by_monitor = scouts.has_monitor
+        self._on_phase("trials", _USUAL_TRIALS * trials.steps)
+        self._climb(start, -1 if scouts.learned else 1)
+        check_response(trials if plan.expected else scouts)
+        check_monitor(trials)
+
+    def verdict(self) -> Verdict | None:
+        """None until a rate has been tried."""
+        return verdict_from(self._scouts, self._trials) if self._scouts.runs or self._trials.runs else None
+
+    def _meet_the_loss(self) -> None:
+        scouts = self._scouts
+
+        def has_enough(losses: Sequence[float]) -> bool:
+            return broke_down(losses) or (len(losses) >= scouts.steps and len(finite(losses)) >= _FEWEST_LOSSES)
+
+        untrained = self._train([0.0] * self._usual, has_enough)
+        if not finite(untrained.losses) and untrained.validation is None:
+            is_infinite = any(map(math.isinf, untrained.losses))
+            raise NoAnswer(NEVER_FINITE if is_infinite else NO_LOSS.format(steps=self._usual))
+        scouts.untrained, scouts.steps = untrained, max(scouts.steps, len(untrained.losses))
+
+    def _scout(self) -> None:
+        """Scouts go by the training loss where it responds: a score such as accuracy hardly moves in a few steps."""
+        scouts = self._scouts
+        for scouts.by_monitor in (False, True):
+            self._walk_by_decades()
+            has_effect = any(outcome.effect and outcome.finite for outcome in scouts.outcomes.values())
+            if has_effect or not scouts.has_monitor:
+                break
+        check_response(scouts)
+
+    def _walk_by_decades(self) -> None:
+        """Up until a rate is too high, then down until one is too low to matter."""
+        scouts = self._scouts
+        first = rung = scouts.clip(rung_of(_FIRST_RATE))
+        below = 0.0
+        while True:
+            self._try(scouts, rung)
+            outcome, best = scouts[rung], scouts[scouts.best]
+            worse = outcome.trial.diverged or outcome.gain < max(best.gain, 0.0) - SIGMAS * outcome.error
+            # A rate that is too low has an effect in proportion to it, so one that has stopped growing is not too low.
+            saturated = rung != scouts.best and outcome.effect < 2 * below
+            if worse or saturated or scouts.clip(rung + 1) == rung:
+                break
+            below, rung = outcome.effect, scouts.clip(rung + RUNGS)
+        # A poor score is no reason to stop here: a dead network scores alike over decades, with the good rates below.
+        rung = first
+        while scouts[rung].effect > scouts.unit / 2 and scouts.clip(rung - 1) != rung:
+            self._try(scouts, rung := scouts.clip(rung - RUNGS))
+
+    def _most_promising(self) -> int:
+        """Some models learn little in a scout's few steps. Their best rate is near the highest that they tolerate."""
+        scouts = self._scouts
+        best = scouts[scouts.best]
+        if best.gain > _PLAIN * scouts.noise:
+            return scouts.best
+        if best.gain > best.error:
+            return max(rung for rung, outcome in scouts.outcomes.items() if outcome.gain >= best.gain / 2)
+        return scouts.harmless(slack=scouts.noise / 2)
+
+    def _climb(self, start: int, side: int) -> None:
+        """Try neighbouring rungs until the best has a clearly worse one below it and a worse one above.
+
+        `side` is the likelier one. It goes first, as a success there spares the other.
+        """
+        trials = self._trials
+        self._try_first(start)
+        while self._is_too_high(trials.runs[start].losses) and trials.clip(start - 1) != start:
+            is_far = len(trials.runs) > 1 and trials[start].trial.diverged
+            self._try_first(start := trials.clip(start - (RUNGS if is_far else 1)))
+            if len(trials.runs) > _MOST_TRIALS and not is_far:
+                break
+        if self._plan.decays and not self._plan.is_brief and trials.fall(trials.runs[start].losses) < trials.noise:
+            # A small gain is hidden by the noise that the rate itself makes. The run's decay will take that away.
+            trials.runs, trials.cools_down = {}, True
+            self._try(trials, start)
+        for _ in range(_MOST_TRIALS - 1):
+            untried = [rung for rung in map(trials.clip, self._wanted(start, side)) if rung not in trials.runs]
+            if not untried:
+                return
+            rung, best = untried[0], trials.best
+            self._try(
+                trials, rung, trials.runs[best] if rung > best and trials.learned and not trials.cools_down else None
+            )
+
+    def _wanted(self, start: int, side: int) -> list[int]:
+        trials = self._trials
+        best, lowest, highest = trials.best, min(trials.runs), max(trials.runs)
+        gain, last = trials[best].gain, trials[lowest]
+        if self._plan.expected is not None and self._confirms():
+            return []
+        if not trials.learned:
+            if last.gain < -last.error:
+                return [lowest - 1]
+            # With no slope to follow, look on both sides, and upwards until a rate does harm.
+            wanted = [start + 1, start - 1, start - 2, *([highest + 1] if trials.harmless() == highest else [])]
+            return [*([lowest - 1] if best == lowest and last.gain > last.error else []), *wanted]
+        wanted = [best + side, best - side]
+        # On a plateau every rate makes the same small gain, and only the high ones go on from there.
+        is_flat = all(outcome.gain >= (1 - _FLAT) * gain for outcome in trials.outcomes.values())
+        if is_flat or (gain < _PLAIN * trials.noise and trials[highest].gain >= gain / 2 and not trials.by_monitor):
+            wanted.append(highest + 1)
+        return [*wanted, *([lowest - 1] if last.trial.diverged or last.gain >= (1 - _TIED) * gain else [])]
+
+    def _confirms(self) -> bool:
+        """Whether three trials around an expected rate give no reason to look further."""
+        gains = sorted(outcome.gain for outcome in self._trials.outcomes.values())
+        return len(gains) >= 3 and gains[-2] >= _CONFIRMED * gains[-1] > 0
+
+    def _try(self, among: Round, rung: int, slower: Run | None = None) -> None:
+        """A rate that is far behind a lower one at half time will not catch up."""
+
+        def is_over(losses: Sequence[float]) -> bool:
+            if slower is not None and not among.by_monitor and len(losses) == among.steps // 2:
+                lead = among.fall(slower.losses[: len(losses)])
+                if lead > among.noise and among.fall(losses) < lead / 2:
+                    return True
+            return among.is_lost(losses)
+
+        if rung not in among.runs:
+            among.runs[rung] = self._train(among.rates(rung), is_over)
+
+    def _try_first(self, rung: int) -> None:
+        """Where the evidence is plain, spend few steps. Where it is weak, go on, and pair every batch."""
+        trials = self._trials
+        ends = [round(self._usual * factor) for factor in _EXTENSIONS[: 1 if self._plan.is_brief else None]]
+
+        def is_over(losses: Sequence[float]) -> bool:
+            is_due = len(losses) in ends
+            return trials.is_lost(losses) or (is_due and (self._is_too_high(losses) or self._has_slowed(losses)))
+
+        run = self._train([trials.rate(rung)] * ends[-1], is_over)
+        steps = max(trials.steps, len(run.losses))
+        is_plain = math.inf not in run.losses and (
+            trials.is_lost(run.losses) or trials.fall(run.losses) > 2 * trials.noise
         )
-        if verdict is None:
-            return result
-        is_sure = verdict.confident and self._sweeper is not None
-        answer = {name: getattr(verdict, name) for name in ("rate", "reason", "usable", "trials", "untrained")}
-        return attrs.evolve(result, tried=True, confident=is_sure, **answer)
+        # Running statistics move even at rate zero, so a monitor compares only after equally many steps.
+        if (trials.by_monitor or not is_plain) and len(trials.untrained.losses) < steps:
+            trials.untrained = self._train([0.0] * steps, broke_down)
+        trials.steps, trials.runs[rung] = steps, run
+        self._on_phase("trials", (_USUAL_TRIALS - 1) * steps)
+
+    def _is_too_high(self, losses: Sequence[float]) -> bool:
+        trials = self._trials
+        is_worse = bool(finite(losses)) and trials.fall(losses) < -trials.noise
+        return (is_worse or trials.is_lost(losses) or losses[-1] == math.inf) and not broke_down(
+            trials.untrained.losses
+        )
+
+    def _has_slowed(self, losses: Sequence[float]) -> bool:
+        """Whether the loss has fallen clearly, beyond what a scout's steps gave, and is no longer falling steeply."""
+        trials, scouts = self._trials, self._scouts
+        gain, at_once = trials.fall(losses), max([0.0, *(scouts.fall(run.losses) for run in scouts.runs.values())])
+        has_fallen = gain > max(_PLAIN * trials.noise, at_once + SIGMAS * trials.noise / math.sqrt(len(losses)))
+        return not finite(losses) or (has_fallen and gain < _SLOWED * trials.fall(losses[: len(losses) // 2]))
 
 
-def nowhere_to_go(request: Request, attribute: Attribute | None) -> UsageError:
-    if attribute is None:
-        return Attribute("lr", request.job.model).missing("attr_name", "`lr` or `learning_rate`")
-    return UsageError(
-        f"`configure_optimizers` does not take the rate to tune from `{attribute.name}` alone, so setting that would "
-        "not apply the answer. Pass it to the optimizer as `lr=`, name the attribute that is read with `attr_name=`, "
-        "or use the LearningRateFinder callback, which changes the live optimizer."
-    )
+def settle(train: Train, plan: Plan) -> Verdict:
+    """Measure rates against each other and choose one for the real run. Raises `NoAnswer` when none can be chosen."""
+    search = RateSearch(train, plan)
+    search.run()
+    verdict = search.verdict()
+    assert verdict is not None
+    return verdict
+
+
+def _lengths(plan: Plan) -> tuple[int, int]:
+    """The steps of a scout, and of a trial whose evidence is plain."""
+    affordable = (_RUN_SHARE if plan.expected is None else _SECOND_SHARE) * (plan.planned_steps or math.inf)
+    trial = min(_TRIAL_SHARE * plan.num_training, max(_SHORTEST_TRIAL, affordable))
+    scout = max(_FEWEST_LOSSES, round(trial * _SCOUT_SHARE / _TRIAL_SHARE))
+    return scout, max(2 * scout, round(trial))

@@ -3,7 +3,7 @@
 import math
 
 from finders.lr.evidence import NoAnswer, Plan, Verdict
-from finders.lr.rounds import RUNGS, Round, bounds, broke_down
+from finders.lr.rounds import RUNGS, Round, bounds, broke_down, within
 
 USUAL_HORIZON = 2000  # steps assumed of a run whose length is unknown
 
@@ -27,8 +27,7 @@ def verdict_from(scouts: Round, trials: Round) -> Verdict:
         raise NoAnswer(f"The loss is not finite at any rate {_span(trials)}. {remedy} the data and the loss function.")
     rate, usable, reason = _from_the_best(scouts, trials) if trials.learned else _cautious(trials)
     doubt = _doubt(trials)
-    low, high = bounds(trials.plan)
-    rate, bottom, top = (min(max(value, low), high) for value in (rate, *usable))
+    rate, bottom, top = (within(trials.plan, value) for value in (rate, *usable))
     usable = min(bottom, rate), max(top, rate)
     return Verdict(rate, record, usable, trials.learned and not doubt, f"{reason} {doubt}".strip(), trials.start)
 
@@ -107,7 +106,7 @@ def _from_the_best(scouts: Round, trials: Round) -> tuple[float, tuple[float, fl
         why = "the model is partly trained, so a good rate first sets it back, and the run has time to recover"
     else:
         why = "the run is longer" if plan.pace(trials.steps) < 1.5 else "the run is longer and the optimizer speeds up"
-    share = min(max(rate, plan.min_lr or 0.0), plan.max_lr or math.inf) / centre
+    share = within(plan, rate) / centre
     if abs(share - 1) < 0.05:
         reason = f"Rates near it did best in trials of {trials.steps} steps."
     else:

@@ -3,20 +3,19 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
 
 import attrs
 
-from finders.attribute import Attribute
-from finders.lr.groups import nominal_rates, reference_rate, schedule_shape
+from finders.common.attribute import Attribute
+from finders.live.rates import nominal_rates, reference_rate, schedule_shape
 from finders.lr.pace import pace_of, steady
 from finders.lr.verdict import USUAL_HORIZON
 from finders.trial.session import Session
 from finders.trial.steps import Trial
 from snapshot import UsageError
-from snapshot.record import live_of
+from snapshot.adapter import Trainer
 
-Table = list[list[float]]  # by optimizer and group
+ByGroup = list[list[float]]  # by optimizer and group
 Started = Callable[[float | None], AbstractContextManager[Trial]]  # with optimizers built at this rate, if one is given
 
 
@@ -27,7 +26,7 @@ class Wiring:
     attribute: Attribute | None  # the one that the answer is a value for
     optimizers: tuple[int, ...]
     reconfigures: bool
-    powers: Table  # 1 if the rate follows the one being tuned, 0 if it is fixed
+    powers: ByGroup  # 1 if the rate follows the one being tuned, 0 if it is fixed
     peaks: list[float]  # by optimizer: the top of its schedule, as a multiple of the nominal rate
     is_ready_made: bool  # the optimizers were there before the search, and so will be after it
     planned_steps: int | None
@@ -56,13 +55,13 @@ def wire(
         total = _total_steps(session)
         planned = total - trainer.global_step if total is not None and total > trainer.global_step else None
         shapes = [schedule_shape(trainer, optimizer, total) for optimizer in trainer.optimizers]
-        is_ready_made = all(id(optimizer) in live_of(session.before).log.entries for optimizer in trainer.optimizers)
+        is_ready_made = all(map(session.before.holds, trainer.optimizers))
         is_fresh = not trainer.global_step or (
             session.request.moment.is_ahead("on_fit_start") and not session.is_resumed
         )
         pace = pace_of(trainer.optimizers[numbers[0]], probes[0], planned or USUAL_HORIZON) if is_fresh else steady
         current = value or reference_rate(trainer, [trainer.optimizers[number] for number in numbers], None)
-    powers: Table = []
+    powers: ByGroup = []
     if may_rebuild:
         with started(probes[1]):
             powers = _powers(rates, _rates(trainer), probes[1] / probes[0])
@@ -81,7 +80,7 @@ def wire(
     return Wiring(attribute, numbers, reconfigures, powers, peaks, is_ready_made, planned, decays, pace, current)
 
 
-def _rates(trainer: Any) -> Table:
+def _rates(trainer: Trainer) -> ByGroup:
     return [nominal_rates(trainer, optimizer) for optimizer in trainer.optimizers]
 
 
@@ -91,7 +90,7 @@ def _total_steps(session: Session) -> int | None:
     return int(total) if has_end else None
 
 
-def _check_optimizers(rates: Table, chosen: int | None) -> tuple[int, ...]:
+def _check_optimizers(rates: ByGroup, chosen: int | None) -> tuple[int, ...]:
     if chosen is not None and chosen >= len(rates):
         raise UsageError(f"optimizer={chosen} does not exist: `configure_optimizers` gave {len(rates)}. Count from 0.")
     numbers = tuple(range(len(rates))) if chosen is None else (chosen,)
@@ -100,7 +99,7 @@ def _check_optimizers(rates: Table, chosen: int | None) -> tuple[int, ...]:
     return numbers
 
 
-def _powers(first: Table, second: Table, ratio: float) -> Table:
+def _powers(first: ByGroup, second: ByGroup, ratio: float) -> ByGroup:
     def power(before: float, after: float) -> float:
         return round(math.log(after / before) / math.log(ratio), 6) if before > 0 and after > 0 else 0.0
 

@@ -1,1 +1,1 @@
-"""The one trial runner that both finders use."""
+"""Run steps on the user's Trainer, between a capture and a restore: fresh loops, silence, ranks in step, memory."""

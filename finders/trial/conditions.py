@@ -3,16 +3,15 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 
-from snapshot._lightning.names import is_a
-from snapshot.kinds.generators import global_generators
+from snapshot.adapter import Trainer, is_a
+from snapshot.interface import global_generators
 
 
 @contextmanager
-def as_in_training(trainer: Any) -> Iterator[None]:
+def as_in_training(trainer: Trainer) -> Iterator[None]:
     """Leave the inference mode and the autocast of an evaluation hook."""
     device = trainer.strategy.root_device.type
     with torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
@@ -60,8 +59,8 @@ def _has_compiled() -> bool:
     return frames is not None and bool(frames.input_codes.seen)
 
 
-def seed_generators(trainer: Any) -> None:
-    """Doors reach a search after different numbers of draws, and must get the same answer all the same."""
+def seed_generators(trainer: Trainer) -> None:
+    """`tune`, a Tuner and a callback reach a search after different numbers of draws, and must get the same answer."""
     seed = (trainer.global_step * trainer.world_size + trainer.global_rank) % 2**32
     if is_a(trainer.strategy, "ModelParallelStrategy"):  # ranks that split a tensor must draw alike
         seed = trainer.global_step % 2**32

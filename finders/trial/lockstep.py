@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import distributed
 
-from snapshot._lightning.shadows import shadowed
-from snapshot._lightning.strategies import is_connected, trainable_parameters
+from finders.common.errors import SearchError
+from snapshot.adapter import LightningModule, Ranks, Trainer, patched, trainable_parameters
 
 _COLLECTIVES = (
     *("all_reduce", "all_gather", "all_gather_into_tensor", "all_gather_single", "all_gather_object", "all_to_all"),
@@ -31,17 +31,17 @@ class PeerFailed(Exception):
     """Another rank has left the trial."""
 
 
-class Lockstep:
-    """With one process, this does nothing."""
+class Lockstep(Ranks):
+    """The ranks of a trial, in which the user's code may call collectives of its own."""
 
-    def __init__(self, trainer: Any) -> None:
-        self.is_shared = is_connected(trainer)
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer)
         self._has_failed = False
         if self.is_shared:
             if distributed.group.WORLD not in _groups:  # on the CPU: a rank may have no device memory left
                 _groups[distributed.group.WORLD] = distributed.new_group(backend="gloo")
             self._group = _groups[distributed.group.WORLD]
-            self._all_reduce, self._all_gather = distributed.all_reduce, distributed.all_gather_object
+            self._all_reduce, self._gather_objects = distributed.all_reduce, distributed.all_gather_object
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -54,7 +54,7 @@ class Lockstep:
             with ExitStack() as stack:
                 for module, names in ((distributed, _COLLECTIVES), (functional, _FUNCTIONAL)):
                     for name in (name for name in names if hasattr(module, name)):
-                        stack.enter_context(shadowed(module, name, self._guard(getattr(module, name))))
+                        stack.enter_context(patched(module, name, self._guard(getattr(module, name))))
                 yield
             self.check()
         except Exception:
@@ -68,12 +68,19 @@ class Lockstep:
         if self.is_shared and (self._has_failed or self._report(failed=False)):
             raise PeerFailed
 
-    def gather(self, value: Any) -> list[Any]:
-        if not self.is_shared:
-            return [value]
-        values: list[Any] = [None] * distributed.get_world_size()
-        self._all_gather(values, value, group=self._group)
-        return values
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Around guarded work whose errors end the search."""
+        try:
+            with self.guarded():
+                yield
+        except Exception as error:
+            self.fail_together(error)
+            raise
+
+    def fail_together(self, error: Exception | None) -> None:
+        """After guarded work has failed. Raise on every rank, unless none has an error of its own."""
+        self.raise_together(None if isinstance(error, PeerFailed) else error, SearchError)
 
     def mean(self, value: float) -> float:
         if not self.is_shared:
@@ -82,6 +89,9 @@ class Lockstep:
         total = torch.tensor(value, dtype=torch.float64, device="cpu")
         self._all_reduce(total, group=self._group)
         return total.item() / distributed.get_world_size()
+
+    def _all_gather(self, values: list[Any], value: object) -> None:
+        self._gather_objects(values, value, group=self._group)
 
     def _report(self, *, failed: bool) -> bool:
         flag = torch.tensor(int(failed), device="cpu")
@@ -98,7 +108,7 @@ class Lockstep:
         return guarded
 
 
-def share_weights(model: Any) -> None:
+def share_weights(model: LightningModule) -> None:
     """What DDP does as it wraps a model."""
     for parameter in model.parameters():
         if not torch.nn.parameter.is_lazy(parameter):
@@ -107,7 +117,7 @@ def share_weights(model: Any) -> None:
             parameter.data.copy_(staged)
 
 
-def average_gradients(model: Any) -> None:
+def average_gradients(model: LightningModule) -> None:
     """What DDP does in backward, but from Python, where the collectives can be guarded."""
     parameters = trainable_parameters(model)
     device = parameters[0].device

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from snapshot.adapter import Loader
+
 
 class Replays:
     """Stands a recording in for each one-shot loader, the same in every trial."""
@@ -11,14 +13,14 @@ class Replays:
         self._is_one_shot = is_one_shot
         self._recordings: dict[tuple[str, int], _Recording] = {}
 
-    def __call__(self, stage: str, number: int, loader: Any) -> Any:
+    def __call__(self, stage: str, number: int, loader: Loader) -> Any:
         if (stage, number) not in self._recordings and self._is_one_shot(loader):
             self._recordings[stage, number] = _Recording(loader)
         return self._recordings.get((stage, number), loader)
 
 
 class _Recording:
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Loader) -> None:
         self._source, self._seen = iter(loader), list[Any]()
 
     def __iter__(self) -> Iterator[Any]:

@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from snapshot._lightning.names import is_a, module_for
-from snapshot._lightning.shadows import do_nothing, shadow
-from snapshot._lightning.trial_loops import experiment_of
-from snapshot.graph.shapes import Unwalked
-from snapshot.job import Job
+from finders.trial.loops import experiment_of
+from snapshot.adapter import Job, Trainer, do_nothing, is_a, module_for, patch
+from snapshot.interface import Unwalked
 
 # They stay in `trainer.callbacks`, where user code may look them up, but get no hooks.
 REPORTERS = (
@@ -36,7 +34,7 @@ class Nowhere(Unwalked):
             raise AttributeError(name)
         return self
 
-    def __call__(self, *args: Any, **kwargs: Any) -> "Nowhere":
+    def __call__(self, *args: object, **kwargs: object) -> "Nowhere":
         return self
 
     __getitem__ = __enter__ = __call__
@@ -77,20 +75,20 @@ def silence_loggers(job: Job, folder: str) -> None:
     for owner in (job.model, job.datamodule, *trainer.callbacks):
         attributes = getattr(owner, "__dict__", {})
         attributes.update({name: stand_ins[id(value)] for name, value in attributes.items() if id(value) in stand_ins})
-    shadow(trainer, "save_checkpoint", do_nothing)
+    patch(trainer, "save_checkpoint", do_nothing)
 
 
-def silence_callbacks(trainer: Any) -> None:
+def silence_callbacks(trainer: Trainer) -> None:
     hooks = [name for name in vars(module_for(trainer).Callback) if name.startswith("on_")]
     for callback in trainer.callbacks:
         if is_a(callback, *REPORTERS):
             vars(callback).update(dict.fromkeys((*hooks, "setup", "load_state_dict"), do_nothing))
         elif is_a(callback, "StochasticWeightAveraging"):  # it would take over the rate; its memory still counts
-            shadow(callback, "on_train_epoch_start", do_nothing)
+            patch(callback, "on_train_epoch_start", do_nothing)
 
 
 @contextmanager
-def quiet_lightning(trainer: Any) -> Iterator[None]:
+def quiet_lightning(trainer: Trainer) -> Iterator[None]:
     """The real run will give Lightning's advice once; trials would repeat it."""
     logger = module_for(trainer, "utilities.rank_zero").rank_zero_module.log  # that of the Lightning imported last
     level = logger.level

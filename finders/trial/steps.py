@@ -6,13 +6,22 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from finders.request import Request
+from finders.common.request import Request
+from finders.trial import loops
 from finders.trial.lockstep import Lockstep, average_gradients
-from snapshot._lightning import loaders, strategies, trial_loops
-from snapshot._lightning.names import module_for
-from snapshot._lightning.shadows import do_nothing, shadow
+from snapshot.adapter import (
+    LightningModule,
+    Stage,
+    Trainer,
+    do_nothing,
+    family_of,
+    module_for,
+    patch,
+    trainable_parameters,
+)
 
 MOST_BATCHES_PER_STEP = 64  # under manual optimization: when to stop waiting for an optimizer to be stepped
 
@@ -21,9 +30,9 @@ class Trial:
     """Set the `on_*` attributes to watch or steer it."""
 
     def __init__(self, request: Request, ranks: Lockstep, has_ddp_buffers: bool) -> None:
-        self.trainer, self.model = request.job.trainer, request.job.model
+        self.trainer, self.model = request.trainer, request.model
         self._moment, self._ranks = request.moment, ranks
-        self._averages = ranks.is_shared and strategies.family_of(self.trainer) == "ddp"
+        self._averages = ranks.is_shared and family_of(self.trainer) == "ddp"
         self._needs_buffers = self._averages and not has_ddp_buffers
         self.on_batch_start: Callable[[], None] = do_nothing
         self.on_before_backward: Callable[[torch.Tensor], None] = do_nothing
@@ -48,18 +57,18 @@ class Trial:
     def loaders(self, stage: str) -> list[Any]:
         if stage == "val" and not self.trainer.enable_validation:
             return []
-        loaders.build_loaders(self.trainer, stage)
-        return loaders.built_loaders(self.trainer, stage) or []
+        Stage(self.trainer, stage).build()
+        return Stage(self.trainer, stage).loaders or []
 
     def start_fit(self, *, new_optimizers: bool = False) -> None:
         """Make the optimizers, unless the live run has them, and run the start hooks that it has not had."""
         if new_optimizers or self._moment.is_ahead("configure_optimizers"):
-            trial_loops.make_optimizers(self.trainer)
-        trial_loops.start_fit(self.trainer, self._moment)
+            loops.make_optimizers(self.trainer)
+        loops.start_fit(self.trainer, self._moment)
         for config in self.trainer.lr_scheduler_configs:  # under manual optimization, the user's step calls it
-            shadow(config.scheduler, "step", do_nothing)
+            patch(config.scheduler, "step", do_nothing)
         if self._needs_buffers:  # DDP keeps a second copy of the gradients, in its buckets
-            self._held = [torch.zeros_like(parameter) for parameter in strategies.trainable_parameters(self.model)]
+            self._held = [torch.zeros_like(parameter) for parameter in trainable_parameters(self.model)]
         watcher = module_for(self.trainer, "callbacks").LambdaCallback
         first = watcher(on_after_backward=self._average, on_before_optimizer_step=self._before_step)
         last = watcher(
@@ -77,12 +86,12 @@ class Trial:
         """
         losses: list[float] = []
         updates, batches = self._updates.total(), self.batches
-        for _ in trial_loops.training_batches(self.trainer):
+        for _ in loops.training_batches(self.trainer):
             self.batches += 1
             if (loss := self._take_loss()) is not None:
                 losses.append(loss if math.isfinite(loss) else math.inf)
             if self.model.automatic_optimization:
-                is_done = not trial_loops.is_accumulating(self.trainer)
+                is_done = not loops.is_accumulating(self.trainer)
             else:
                 is_done = self._updates.total() > updates or self.batches - batches >= MOST_BATCHES_PER_STEP
             if is_done:
@@ -96,12 +105,12 @@ class Trial:
                 **{hook: lambda *_, **__: self.on_batch_end()}
             )
             self.trainer.callbacks.append(watcher)
-            trial_loops.evaluate(self.trainer, stage, self._moment, batches, keep_gradients)
+            loops.evaluate(self.trainer, stage, self._moment, batches, keep_gradients)
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        trial_loops.let_go(self.trainer)
+        loops.let_go(self.trainer)
         self._held, self._returned = [], None
 
     def _take_loss(self) -> float | None:
@@ -115,33 +124,33 @@ class Trial:
             return float(loss.detach().double().mean())
         return sum(backward) if backward else None
 
-    def _before_backward(self, trainer: Any, model: Any, loss: torch.Tensor) -> None:
+    def _before_backward(self, trainer: Trainer, model: LightningModule, loss: torch.Tensor) -> None:
         self.on_before_backward(loss)
         if not (self._stepped and (model.automatic_optimization or self._is_repeat)):
             scale = 1.0 if trainer.scaler is None else trainer.scaler.get_scale()
             self._backward_losses.append(float(loss.detach().float().sum()) / scale)
 
-    def _before_step(self, trainer: Any, model: Any, optimizer: Any) -> None:
+    def _before_step(self, trainer: Trainer, model: LightningModule, optimizer: Optimizer) -> None:
         self._is_repeat = isinstance(optimizer, torch.optim.LBFGS)
         self._stepped.append(optimizer)
 
-    def _average(self, trainer: Any, model: Any) -> None:
-        if self._averages and not trial_loops.is_accumulating(trainer):
+    def _average(self, trainer: Trainer, model: LightningModule) -> None:
+        if self._averages and not loops.is_accumulating(trainer):
             with torch.no_grad():
                 average_gradients(model)
 
-    def _batch_end(self, trainer: Any, model: Any, outputs: Any, *_: Any) -> None:
+    def _batch_end(self, trainer: Trainer, model: LightningModule, outputs: Any, *_: object) -> None:
         self._returned = outputs
         self.on_batch_end()
 
-    def _before_update(self, *_: Any) -> None:
+    def _before_update(self, *_: object) -> None:
         if not self.model.automatic_optimization:  # the step may call `backward` itself, which runs no hook
             self.on_before_update()
 
-    def _count_update(self, optimizer: Any, *_: Any) -> None:
+    def _count_update(self, optimizer: Optimizer, *_: object) -> None:
         self._updates[_identity(optimizer)] += 1
 
 
-def _identity(optimizer: Any) -> int:
+def _identity(optimizer: Optimizer) -> int:
     """The same for an optimizer and for one that wraps it, as Lookahead does."""
     return next((id(parameter) for group in optimizer.param_groups for parameter in group["params"]), 0)

@@ -15,9 +15,9 @@ import attrs
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from snapshot._lightning.loaders import length_of
-from snapshot._lightning.names import hyperparameters_of
-from snapshot.graph.shapes import Unwalked
+from finders.common.attribute import hyperparameters_of
+from snapshot.adapter import Loader, length_of
+from snapshot.interface import Unwalked
 
 Collate = Callable[[Any], Any]
 Step = Callable[[Collate, Any], Any]  # given the user's collator and the samples
@@ -45,7 +45,7 @@ class Workers(Unwalked):
         self._traits: object = None
         self.is_busy = False
 
-    def serve(self, loader: Any) -> None:
+    def serve(self, loader: Loader) -> None:
         """`loader` is a trial's own copy. One that has an iterator of its own keeps its own workers."""
         self.is_busy = False
         if isinstance(loader, DataLoader) and loader.num_workers and type(loader)._get_iterator is _GET_ITERATOR:

@@ -1,1 +1,1 @@
-"""Bytes in and out of fsspec stores."""
+"""Manifests and bytes in an fsspec folder. No Lightning, no live objects."""

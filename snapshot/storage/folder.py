@@ -7,7 +7,7 @@ snapshot is whole, and after it the new one is.
 import os
 import re
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -16,9 +16,12 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
-from snapshot.errors import Error, StorageError, UsageError
+from snapshot.blobs import Source
+from snapshot.errors import Error, StorageError
 from snapshot.storage import manifest
-from snapshot.storage.payload import File
+from snapshot.storage.payload import File, write_to_file
+
+Url = str | os.PathLike[str]
 
 MANIFEST = "manifest.json"
 _OWN_FILE = re.compile(r"(payload|rank|manifest)-[0-9a-f]{32}(-\d+)?\.(bin|json|tmp)")
@@ -31,22 +34,17 @@ def fresh_id() -> str:
 @attrs.frozen
 class Folder:
     url: str
-    fs: Any = attrs.field(repr=False)
+    fs: fsspec.AbstractFileSystem = attrs.field(repr=False)
     path: str
     storage_options: dict[str, Any] | None = attrs.field(default=None, repr=False)
 
     @classmethod
-    def at(cls, url: Any, storage_options: dict[str, Any] | None = None) -> "Folder":
-        if not isinstance(url, str | os.PathLike) or not os.fspath(url):
-            raise UsageError(f"A snapshot's URL cannot be {url!r}. Give a path, or an fsspec URL such as 's3://b/key'.")
+    def at(cls, url: Url, storage_options: dict[str, Any] | None = None) -> "Folder":
         text = os.fspath(url)
         if "://" not in text:  # fsspec would read `::` in a plain path as a chain of stores
             fs = LocalFileSystem()
             return cls(text, fs, fs._strip_protocol(text))
-        try:
-            fs, path = fsspec.core.url_to_fs(text, **(storage_options or {}))
-        except (ValueError, ImportError, TypeError) as error:
-            raise UsageError(f"fsspec cannot open {text!r}: {error}. Check the URL and `storage_options`.") from error
+        fs, path = fsspec.core.url_to_fs(text, **(storage_options or {}))
         return cls(text, fs, path.rstrip("/"), storage_options)
 
     @property
@@ -168,3 +166,30 @@ def _sync_folder(path: str) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+@contextmanager
+def scratch_file(parent: Folder, sources: Sequence[Source], advance: Callable[[int], object]) -> Iterator[None]:
+    """Keep the sources in a folder of their own for the length of a block. A parent that is made for it goes too."""
+    name = fresh_id()
+    folder = parent.below(f"search-{name}")
+    with parent.errors("write"):
+        made = [folder] if parent.fs.exists(parent.path) else [folder, parent]
+    try:
+        with folder.errors("write"):
+            folder.prepare()
+            write_to_file(folder.file(f"payload-{name}-0.bin"), sources, {}, advance, sync=False)
+    except BaseException:
+        with suppress(Exception):  # the first error is the one to report
+            _remove(made, name)
+        raise
+    try:
+        yield
+    finally:
+        _remove(made, name)
+
+
+def _remove(folders: list[Folder], snapshot_id: str) -> None:
+    for folder in folders:
+        with folder.errors("discard"):
+            folder.remove(snapshot_id, with_folder=True)

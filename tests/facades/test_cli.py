@@ -11,6 +11,7 @@ from pytorch_lightning.cli import LightningCLI
 
 import facades
 import snapshot
+from facades.config import decoded
 from tests.kit import JOURNAL, no_steps, outcome, sizes
 from tests.scripts.cli_app import Data, Model
 
@@ -166,6 +167,11 @@ def test_configs_saved_by_windows_editors(data):
         3,
         {"lr": 1e-7, "limit": 20, "title": "Größe", "batch_size": 16},
     )
+
+
+def test_utf_8_with_rare_symbols_is_not_taken_for_the_windows_code_page():
+    text = "logger: false\nmodel:\n  lr: 1.0e-07\ndata:\nt: \N{RIGHTWARDS ARROW}\nu: \N{MICRO SIGN}s\n"
+    assert decoded(text.encode()) == text
 
 
 def test_a_config_past_the_limits_is_refused(capsys):

@@ -180,4 +180,12 @@ def test_importing_asks_for_nothing_optional():
         "print(*{name.partition('.')[0] for name in set(sys.modules) - before})"
     )
     added = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert set(added) - sys.stdlib_module_names <= {"facades", "finders", "snapshot", "attr", "attrs", "fsspec"}
+    assert set(added) - sys.stdlib_module_names <= {
+        "facades",
+        "finders",
+        "snapshot",
+        "attr",
+        "attrs",
+        "fsspec",
+        "psutil",
+    }

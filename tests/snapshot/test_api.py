@@ -47,7 +47,7 @@ def test_preserved_restores_after_an_error_or_ctrl_c(error, url):
 
 
 def test_ctrl_c_during_a_restore_waits_for_its_end(monkeypatch):
-    from snapshot.graph.undo import UndoLog
+    from snapshot.objects.undo import UndoLog
 
     trainer, model, put_back, stored = kit.make_trainer(), kit.Classifier(), UndoLog.put_back, in_memory()
     monkeypatch.setattr(UndoLog, "put_back", lambda *args: (signal.raise_signal(signal.SIGINT), put_back(*args)))

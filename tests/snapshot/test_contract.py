@@ -7,14 +7,29 @@ import pathlib
 import re
 
 import pytest
+import torch
 
 import snapshot
-from snapshot._lightning import contract
-from snapshot._lightning.moments import moment_of
+from snapshot.adapter import contract, interpreter
+from snapshot.adapter.moments import moment_of
 from tests.kit import QUIET, Classifier, make_trainer, no_steps
 
 NAMESPACES = ("pytorch_lightning", "lightning.pytorch")
-PACKAGE = pathlib.Path(contract.__file__).parent
+ROOT = pathlib.Path(snapshot.__file__).parents[1]
+# The files that may use private names of Lightning. docs/architecture.md lists them.
+PRIVATE = [
+    *(file for file in (ROOT / "snapshot/adapter").glob("*.py") if file.name != "cursors.py"),  # that one has torch's
+    ROOT / "snapshot/resume/replay.py",
+    ROOT / "finders/trial/loops.py",
+    *(ROOT / f"finders/live/{name}.py" for name in ("closures", "loaders")),
+]
+# Names of torch and Python, and those that only newer Lightnings have, which the code checks for.
+NOT_REQUIRED = (
+    "_batch_sampler _closure _get_ddp_logging_data _has_rebuilt_buckets _last_val_time _module_parameters "
+    "_module_state_mapping _num_yielded _parse_time_interval_seconds _rebuild_buckets _remove_autograd_hooks "
+    "_get_zeros_like_grad_buckets _sampler_iter"
+)
+SOURCES = [file for package in ("snapshot", "finders", "facades") for file in (ROOT / package).rglob("*.py")]
 
 
 def pairs(table):
@@ -44,16 +59,72 @@ def test_a_name_on_an_instance(trainers, path, name):
         assert name in dir(contract.instance_of(trainer, path))
 
 
-def test_the_contract_lists_every_private_name_that_is_used():
+def private_names(file):
+    return {
+        node.attr
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Attribute) and re.match("_[A-Za-z]", node.attr) and ast.unparse(node.value) != "self"
+    }
+
+
+def test_the_contract_lists_every_private_name_and_they_stand_only_where_they_may():
     tables = (contract.IN_MODULES, contract.ON_TRAINER, contract.ON_INSTANCES)
     listed = {part for table in tables for path, name in pairs(table) for part in (name, *path.split("."))}
-    used = set()
-    for file in PACKAGE.glob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            is_own = isinstance(getattr(node, "value", None), ast.Name) and node.value.id == "self"
-            if isinstance(node, ast.Attribute) and re.match("_[A-Za-z]", node.attr) and not is_own:
-                used.add(node.attr)
-    assert used - listed <= set(contract.NOT_REQUIRED.split())
+    assert set().union(*map(private_names, PRIVATE)) - listed <= set(NOT_REQUIRED.split())
+    listed -= {"_iterator"}  # torch's loaders have one too
+    assert {file.name: used for file in SOURCES if file not in PRIVATE and (used := private_names(file) & listed)} == {}
+
+
+def test_only_one_file_reaches_into_the_interpreter():
+    tricks = re.compile(r"f_locals|gi_frame|currentframe|\bdis\.|PyFrame")
+    assert [file.name for file in SOURCES if tricks.search(file.read_text())] == ["interpreter.py"]
+
+
+def test_a_generator_shows_what_it_holds_and_takes_new_variables():
+    def counting(order):
+        count = 0
+        for _ in order:
+            yield (count := count + 1)
+
+    order = [5, 6, 7]
+    generator = counting(order)
+    next(generator)
+    assert any(each is order for each in interpreter.held_by(generator))
+    assert any(isinstance(each, type(iter([]))) for each in interpreter.held_by(generator))
+    interpreter.set_variables(generator, {"count": 10})
+    assert (interpreter.variables_of(generator)["count"], list(generator)) == (10, [11, 12])
+    assert (interpreter.variables_of(generator), interpreter.held_by(generator)) == (None, [])
+
+
+def test_bytecode_tells_the_attributes_that_a_method_changes():
+    def setup(self):
+        self.head = self.backbone
+        self.blocks.append(self.other.size())
+
+    assert set(interpreter.attributes_changed_by(setup)) == {"head", "blocks"}
+
+
+@pytest.mark.parametrize("namespace", NAMESPACES)
+def test_lightning_keeps_in_variables_what_is_read_from_the_stack(namespace):
+    call = importlib.import_module(f"{namespace}.trainer.call")
+    launcher = importlib.import_module(f"{namespace}.strategies.launchers")._MultiProcessingLauncher
+    wanted = {
+        call._call_callback_hooks: "trainer hook_name args callback",
+        call._call_lightning_module_hook: "trainer hook_name args",
+        call._call_lightning_datamodule_hook: "trainer hook_name args",
+        call._call_strategy_hook: "trainer hook_name args",
+        importlib.import_module(namespace).Trainer._run: "self ckpt_path",
+        launcher.launch: "trainer args",
+    }
+    for function, names in wanted.items():
+        assert set(names.split()) <= set(function.__code__.co_varnames), function
+
+
+def test_the_private_names_of_torchs_loaders():
+    loader = torch.utils.data.DataLoader(range(4), num_workers=1)
+    assert {"_get_iterator", "_index_sampler", "_iterator"} <= set(dir(loader))
+    names = "_base_seed _dataset_kind _get_data _num_yielded _sampler_iter _send_idx _shutdown_workers _task_info"
+    assert {*names.split(), "_tasks_outstanding"} <= set(dir(iter(loader)))
 
 
 def test_the_call_stack_tells_the_hook_and_who_has_had_it():
@@ -66,7 +137,12 @@ def test_the_call_stack_tells_the_hook_and_who_has_had_it():
     model, trainer = Looks(), make_trainer(max_steps=1)
     trainer.fit(model)
     (moment,) = seen
-    assert (moment.method, moment.hook, moment.had[-1], moment.arguments[-1]) == ("fit", "on_train_batch_end", model, 0)
+    assert (moment.method, moment.hook, moment.called[-1], moment.arguments[-1]) == (
+        "fit",
+        "on_train_batch_end",
+        model,
+        0,
+    )
 
 
 def test_a_lightning_whose_names_have_moved_is_refused_before_anything_changes(monkeypatch):

@@ -12,8 +12,8 @@ import pytorch_lightning as pl
 import torch
 
 import snapshot
-from snapshot.graph.shapes import Policy
-from snapshot.graph.walk import LARGE_BYTES
+from snapshot.objects.shapes import Policy
+from snapshot.objects.walk import LARGE_BYTES
 from tests import kit
 from tests.snapshot.resuming_kit import MOMENTS, Run, rest_of
 from tests.snapshot.setups import SETUPS
@@ -238,6 +238,6 @@ def test_snapshots_keep_no_workers_alive():
 
 
 def test_a_large_batch_is_not_taken_for_data(monkeypatch):
-    monkeypatch.setattr("snapshot.graph.walk.SMALL_BYTES", 0)
+    monkeypatch.setattr("snapshot.objects.walk.SMALL_BYTES", 0)
     monkeypatch.setitem(LARGE_BYTES, Policy.PLAIN, 100)
     check_both_ways("iterable", "first", [("on_train_batch_start", 7)])

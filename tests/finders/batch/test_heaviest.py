@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, WeightedRandom
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import finders
-from finders.batch import scan
+from finders.batch import largest_samples
 from tests import kit
 
 TOKENS = 2000
@@ -126,7 +126,7 @@ def test_packed_batches_are_judged_by_their_sum(kind):
 
 @pytest.mark.parametrize(("name", "total"), [("one long row", "600"), ("a stream", "an unknown number of")])
 def test_the_effort_is_bounded_and_reported(name, total, monkeypatch):
-    monkeypatch.setattr(scan, "MOST_SAMPLES", 128)
+    monkeypatch.setattr(largest_samples, "MOST_SAMPLES", 128)
     result = exact(Tokens(PADDED[name]))
     assert 64 < result.samples_seen <= 128
     assert f"Looked at {result.samples_seen} of {total} samples" in str(result)

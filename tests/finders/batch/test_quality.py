@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from finders.batch.length import RunLength
-from finders.batch.miniatures import Course
+from finders.batch.miniatures import PlannedRun
 from finders.batch.modes import MODES, Cap, Goal
 from finders.batch.quality import QualitySearch
+from finders.batch.run_length import RunLength
 from finders.batch.search import Prober, SizeTrial
 from finders.lr.evidence import Plan, Run
 
@@ -37,7 +37,7 @@ def job(noise_scale, length, *, fits=math.inf, cap=8192, report=lambda loss, siz
         return Plan(None, None, 100, "exponential", 4.0, None, round(length.steps(size)), True)
 
     prober = Prober(lambda size: SizeTrial(size, size <= fits))
-    search = QualitySearch(Course(train, length.steps, plan, length.is_fixed))
+    search = QualitySearch(PlannedRun(train, length.steps, plan, length.is_fixed))
     answer = MODES["efficient"](prober, Goal(2, Cap(cap, "max_val", "that is `max_val`"), quality=search, current=32))
     return answer, search, trained, prober
 

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import finders
-from finders import memory
+from finders.trial import memory
 from tests import kit
 
 MB = 1 << 20

@@ -284,6 +284,6 @@ def test_staged_tensors_come_back(side, dtype):
 
 @pytest.mark.parametrize("bar", [True, False])
 def test_a_long_write_shows_progress_if_the_trainer_does(bar, monkeypatch, capsys):
-    monkeypatch.setattr("snapshot.archive.SLOW_WRITE", 0)
+    monkeypatch.setattr("snapshot.trainer.archive.SLOW_WRITE", 0)
     snapshot.capture(kit.make_trainer(enable_progress_bar=bar), kit.Classifier(), url="snapshot")
     assert ("Writing a snapshot" in capsys.readouterr().err) == bar

@@ -1,0 +1,19 @@
+"""Stored snapshots, pickles and configs name a class by its module. So these former modules still answer."""
+
+import sys
+import types
+
+from facades.callbacks.searching import Record
+from facades.pytorch_lightning import BatchSizeFinder, Finetuning, LearningRateFinder, OutOfMemoryRecovery, Trainer
+from finders.live.freezing import Freezing, Thaw
+
+_MOVED = {
+    "agenda": (Record,),
+    "classes": (BatchSizeFinder, Finetuning, LearningRateFinder, OutOfMemoryRecovery, Trainer),
+    "freezing": (Freezing, Thaw),
+}
+
+for _name, _classes in _MOVED.items():
+    _module = sys.modules[f"facades.{_name}"] = types.ModuleType(f"facades.{_name}")
+    vars(_module).update({cls.__name__: cls for cls in _classes})
+    setattr(sys.modules["facades"], _name, _module)

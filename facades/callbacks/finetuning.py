@@ -1,0 +1,198 @@
+"""Freeze, unfreeze, and tune again whenever the set of trainable parameters changes."""
+
+from typing import Any
+
+import pytorch_lightning
+
+from facades.callbacks.searching import Record, Searching, is_resuming, search_where_due
+from finders.batch.apply import must_wait
+from finders.batch.options import SIZE_DEFAULTS, SizeOptions
+from finders.common.options import OwnOptions
+from finders.live.freezing import (
+    Freezing,
+    freeze,
+    layout_of,
+    modules_to_freeze,
+    parameters_compared_by_identity,
+    parse_strategy,
+    thaw_as_in,
+    unfreeze,
+)
+from finders.live.hooks import before_every
+from finders.live.loaders import watch_first_loaders
+from finders.live.schedules import follow_new_groups
+from finders.lr.options import RATE_DEFAULTS, RateOptions
+from finders.table import FINDERS
+from finders.trial.in_trial import is_trial_or_replay
+from finders.tuning import Search
+from snapshot import UsageError
+from snapshot.adapter import AnyModule, AnyTrainer, Trainer, check_namespace, is_a, require_strategy, rewrap
+
+
+class FinetuningBase(Searching):
+    """Finetune by a strategy, and search for the batch size and then the rate each time more of the model trains.
+
+    Args:
+        strategy: "no_freeze", "freeze", ("freeze_unfreeze", epoch), ("unfreeze_milestones", ((first, second),
+            layers)), or a Lightning BaseFinetuning callback to wrap.
+        modules: What to freeze: modules, or their names. By default `modules_to_freeze()`, or else `backbone`.
+        train_bn: Keep BatchNorm layers training while the rest is frozen.
+        lr_find: Whether to tune the rate, or the arguments of that search.
+        scale_batch_size: Whether to tune the batch size, or the arguments of that search.
+    """
+
+    _turn = 1
+
+    def __init__(
+        self,
+        strategy: Any,
+        *,
+        modules: Any = None,
+        train_bn: bool = True,
+        lr_find: bool | dict[str, Any] = True,
+        scale_batch_size: bool | dict[str, Any] = False,
+    ) -> None:
+        self.strategy, self._modules, self._train_bn = strategy, modules, train_bn
+        self._wrapped = strategy if is_a(strategy, "BaseFinetuning") else None
+        if self._wrapped is not None and modules is not None:
+            raise UsageError(f"{type(strategy).__name__} chooses its own modules. Leave out `modules=`.")
+        self._freezing = Freezing(False) if self._wrapped is not None else parse_strategy(strategy)
+        self._updates_rate = True
+        if isinstance(lr_find, dict):
+            lr_find = {"num_training" if key == "num_training_steps" else key: each for key, each in lr_find.items()}
+            self._updates_rate = lr_find.pop("update_attr", True)
+        self._rate_options = _options(RateOptions, lr_find, "lr_find")
+        self._sizing = _options(SizeOptions, scale_batch_size, "scale_batch_size")
+        self._rates, self._sizes = Record(), Record()
+        self._thawed, self._epoch = 0, -1
+        self._layout: dict[str, Any] = {}
+        self._watched: list[tuple[Any, bool]] = []
+        self._is_size_due = self._is_rate_due = False
+
+    @property
+    def results(self) -> dict[int, dict[str, Any]]:
+        """By epoch, the results of the searches made in it, under "scale_batch_size" and "lr_find"."""
+        found: dict[int, dict[str, Any]] = {}
+        for name, record in self._records().items():
+            for epoch, result in record.results.items():
+                found.setdefault(epoch, {})[name] = result
+        return dict(sorted(found.items()))
+
+    def setup(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:
+        super().setup(trainer, pl_module, stage)
+        check_namespace(trainer, self._wrapped)
+        self._forward("setup", trainer, pl_module, stage)
+        if stage != "fit":
+            return
+        require_strategy(
+            trainer, "Finetuning", ("single", "ddp"), "Freeze in `configure_model`, and use LearningRateFinder."
+        )
+        if self._freezing.freezes:
+            freeze(trainer, modules_to_freeze(pl_module, self._modules), self._train_bn)
+        self._thawed, self._epoch, self._layout = 0, -1, {}
+        watch_first_loaders(trainer)
+        for when in ("fetch", "step"):
+            before_every(trainer, when, _look_for_changes)
+
+    def on_fit_start(self, trainer: AnyTrainer, pl_module: AnyModule) -> None:
+        from_checkpoint = dict(self._layout)
+        self._forward("on_fit_start", trainer, pl_module)
+        if from_checkpoint:
+            thaw_as_in(trainer, from_checkpoint)
+        self._note_layout(trainer)
+        if not from_checkpoint and not is_trial_or_replay(trainer):
+            self._is_size_due = self._is_rate_due = True
+            self._search_if_due("scale_batch_size", trainer)
+            if not is_resuming(trainer):  # or it waits for the checkpoint's optimizers
+                self._search_if_due("lr_find", trainer)
+            self._note_layout(trainer)
+
+    def on_train_epoch_start(self, trainer: AnyTrainer, pl_module: AnyModule) -> None:
+        self._epoch = trainer.current_epoch
+        self._forward("on_train_epoch_start", trainer, pl_module)
+        for thaw in self._freezing.thaws[self._thawed :]:
+            if thaw.epoch <= trainer.current_epoch:
+                self._thawed += 1
+                unfreeze(trainer, modules_to_freeze(pl_module, self._modules), thaw)
+        follow_new_groups(trainer)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "thawed": self._thawed,
+            "epoch": self._epoch,
+            "layout": self._layout,
+            "wrapped": {} if self._wrapped is None else self._wrapped.state_dict(),
+            **{name: record.state_dict() for name, record in self._applied().items()},
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._thawed, self._epoch, self._layout = (state_dict[key] for key in ("thawed", "epoch", "layout"))
+        for name, record in self._applied().items():
+            record.load_state_dict(state_dict.get(name, {}), name)
+        if self._wrapped is not None and state_dict["wrapped"]:
+            self._wrapped.load_state_dict(state_dict["wrapped"])
+
+    def on_load_checkpoint(self, trainer: AnyTrainer, pl_module: AnyModule, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(trainer, pl_module, checkpoint)
+        self._forward("on_load_checkpoint", trainer, pl_module, checkpoint)
+
+    def _prepare_epoch(self, trainer: Trainer) -> None:
+        if self._epoch != trainer.current_epoch:  # after some checkpoints, Lightning leaves this hook out
+            self.on_train_epoch_start(trainer, trainer.lightning_module)
+        before = self._layout
+        self._note_layout(trainer)
+        if self._layout["groups"] != before.get("groups"):
+            follow_new_groups(trainer)
+        if self._layout["trainable"] != before.get("trainable"):
+            rewrap(trainer)
+            self._is_size_due = self._is_rate_due = True
+
+    def _search_if_due(self, finder: str, trainer: Trainer) -> None:
+        if finder == "lr_find":
+            is_due, self._is_rate_due = self._is_rate_due and self._rate_options is not None, False
+        else:  # one that cannot be applied in mid-epoch stays due, for the start of the next
+            is_due = self._is_size_due and self._sizing is not None and not must_wait(trainer, self._sizing)
+            self._is_size_due &= not is_due
+        if is_due:
+            self._search(finder, trainer, trainer.lightning_module)
+
+    def _note_layout(self, trainer: Trainer) -> None:
+        self._watched = [(parameter, parameter.requires_grad) for parameter in trainer.lightning_module.parameters()]
+        self._layout = layout_of(trainer)
+
+    def _forward(self, hook: str, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if self._wrapped is not None:
+            vars(self._wrapped).update({name: vars(self)[name] for name in ("log", "log_dict") if name in vars(self)})
+            with parameters_compared_by_identity(trainer):
+                getattr(self._wrapped, hook)(trainer, *args, **kwargs)
+
+    def _records(self) -> dict[str, Record]:
+        return {"scale_batch_size": self._sizes, "lr_find": self._rates}
+
+    def _search_of(self, finder: str) -> Search:
+        if finder == "lr_find":
+            return Search(FINDERS[finder], self._rate_options or RATE_DEFAULTS, self._updates_rate)
+        return Search(FINDERS[finder], self._sizing or SIZE_DEFAULTS)
+
+
+def _forwarder(hook: str) -> Any:
+    def forward(self: FinetuningBase, trainer: AnyTrainer, *args: Any, **kwargs: Any) -> None:
+        self._forward(hook, trainer, *args, **kwargs)
+
+    return forward
+
+
+for _hook in vars(pytorch_lightning.Callback):
+    if (_hook.startswith("on_") or _hook == "teardown") and _hook not in vars(FinetuningBase):
+        setattr(FinetuningBase, _hook, _forwarder(_hook))
+
+
+def _look_for_changes(trainer: Trainer) -> None:
+    """A wrapped callback, or any other code, may unfreeze in mid-epoch."""
+    for callback in () if is_trial_or_replay(trainer) else trainer.callbacks:
+        if isinstance(callback, FinetuningBase) and any(each.requires_grad != was for each, was in callback._watched):
+            search_where_due(trainer, [callback])
+
+
+def _options(cls: type[OwnOptions], given: object, name: str) -> OwnOptions | None:
+    return None if given is False or given is None else cls.of({} if given is True else given, name)

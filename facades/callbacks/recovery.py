@@ -1,0 +1,69 @@
+"""`OutOfMemoryRecovery`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from finders.live.closures import run_steps_through, steps_are_wrapped
+from finders.live.recovery import Recovery
+from finders.live.splitting import Splitter
+from finders.trial.in_trial import running_finder
+from snapshot import UsageError
+from snapshot.adapter import AnyModule, AnyTrainer, check_namespace, module_for, require_strategy
+
+
+class OutOfMemoryRecoveryBase:
+    """When a training step runs out of memory, undo it and run the same batch in smaller pieces.
+
+    The pieces' gradients are weighted by their share of the samples, so the loss must be a mean over the batch.
+
+    Args:
+        split: For batches that are not tensors in tuples, lists, dicts or dataclasses: a function from a batch and
+            a size to pieces of at most that many samples.
+        count: With `split`, a function from a batch to its number of samples. By default that is the length that
+            the batch's tensors share, or else `len(batch)`.
+
+    Attributes:
+        piece_size: The size that worked, which later batches are cut to at once. None until a step has failed.
+    """
+
+    def __init__(
+        self, split: Callable[[Any, int], Any] | None = None, count: Callable[[Any], int] | None = None
+    ) -> None:
+        for name, function in (("split", split), ("count", count)):
+            if function is not None and not callable(function):
+                raise UsageError(f"{name}={function!r} cannot be called. Give a function that takes a batch.")
+        self._split, self._length = split, count
+        self.piece_size: int | None = None
+        self._has_warned = False
+
+    def setup(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:
+        check_namespace(trainer, self)
+        if stage != "fit":
+            return
+        require_strategy(
+            trainer,
+            "OutOfMemoryRecovery",
+            ("single",),
+            "The other ranks would wait for the one that retries. Use BatchSizeFinder, with a `margin`.",
+        )
+        has_argument = module_for(trainer, "utilities.signature_utils").is_param_in_hook_signature
+        if not pl_module.automatic_optimization or has_argument(pl_module.training_step, "dataloader_iter", True):
+            raise UsageError(
+                f"OutOfMemoryRecovery cannot run a step of {type(pl_module).__name__} again: under manual "
+                "optimization, or with `dataloader_iter`, the step may already have updated weights or taken data. "
+                "Use BatchSizeFinder, with a `margin`."
+            )
+
+    def on_train_batch_start(self, trainer: AnyTrainer, pl_module: AnyModule, batch: Any, batch_idx: int) -> None:
+        # A search for the batch size must see the failures.
+        if running_finder() != "scale_batch_size" and (batch_idx == 0 or not steps_are_wrapped(trainer)):
+            run_steps_through(trainer, Recovery(trainer, Splitter(self._split, self._length), self))
+
+    def teardown(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:
+        """The patches lift themselves. This is here for subclasses that call it with no `stage`."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self.piece_size is None else {"piece_size": self.piece_size}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.piece_size = state_dict["piece_size"]

@@ -1,0 +1,151 @@
+"""What the data allows, found out before any step: which loaders follow the size, and how far it can go."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import attrs
+
+from finders.batch.largest_samples import LargestSamples, bounded, is_stream, largest_samples, weigh
+from finders.batch.modes import Cap
+from finders.trial.deadline import Deadline
+from finders.trial.steps import Trial
+from snapshot import UsageError
+from snapshot.adapter import Loader, batch_size_of, length_of
+
+TrialAt = Callable[[int], AbstractContextManager[Trial]]
+T = TypeVar("T")
+MANY_EPOCHS = 1000  # assumed of a run with no limit on them
+SCAN_SHARE = 0.25  # of the time left, for looking through one loader
+MOST_COUNTED = 4096  # batches of a loader that has no length: at the usual first size, as far as the usual `max_val`
+
+
+@attrs.frozen
+class LoaderFacts:
+    """One loader at one size. Where it does not say its batch size, the weight of its first batch stands in."""
+
+    batch: int
+    batches: float
+    samples: float
+    drops_last: bool
+    says_size: bool
+    shards: int = 1  # workers that each drop a last batch of their own
+
+
+@attrs.frozen
+class DataLimits:
+    scans: dict[str, list[LargestSamples]]
+    caps: dict[str, list[Cap]]  # by stage: the sizes above which its data or its flags give out, and why
+    follows: dict[str, bool]
+    kept_whole: list[int]  # the lengths of the first stage's data, where a loader does not drop its last batch
+    samples: float  # the size at which one batch is a whole epoch of the first stage
+
+    def last_batches(self, size: int) -> list[int]:
+        return [length % size or size for length in self.kept_whole]
+
+
+def data_limits(
+    trial_at: TrialAt,
+    stages: tuple[str, ...],
+    size: int,
+    flags: dict[str, Any],
+    is_one_shot: Callable[[Any], bool],
+    deadline: Deadline,
+) -> DataLimits:
+    """Build the loaders at two sizes. `flags` are the Trainer's own settings, which the trials have lifted."""
+
+    def each_loader(size: int, look: Callable[[Any, str], T]) -> dict[str, list[T]]:
+        with trial_at(size) as trial:
+            return {stage: [look(loader, stage) for loader in trial.loaders(stage)] for stage in stages}
+
+    def look_through(loader: Loader, stage: str) -> LargestSamples:
+        epochs = flags["max_epochs"] if (flags["max_epochs"] or 0) > 0 else MANY_EPOCHS
+        epochs = epochs if stage in ("train", "val") else 1
+        return (
+            LargestSamples()
+            if is_one_shot(loader)
+            else largest_samples(loader, epochs, SCAN_SHARE * deadline.seconds_left)
+        )
+
+    small = each_loader(size, lambda loader, _: _look(loader, counting=not is_one_shot(loader)))
+    large = each_loader(2 * size, lambda loader, _: _look(loader, counting=False))
+    scans = each_loader(size, look_through)
+    if all(0 in (facts.samples, found.total) for facts, found in zip(small[stages[0]], scans[stages[0]], strict=True)):
+        raise UsageError(f"The {stages[0]} loader is empty, so there is nothing to search on. Give it batches.")
+    caps, follows, lengths = {}, {}, {}
+    for stage in stages:
+        moving = [
+            (_largest_size(before, after, found, size), before)
+            for before, after, found in zip(small[stage], large[stage], scans[stage], strict=True)
+            if _follows(before, after, size)
+        ]
+        follows[stage] = bool(moving)
+        lengths[stage] = max((largest for largest, _ in moving), default=math.inf)
+        caps[stage] = list(_caps(stage, moving, flags)) if moving else []
+    whole = [facts.samples for facts in small[stages[0]] if facts.says_size and not facts.drops_last]
+    return DataLimits(
+        scans, caps, follows, [int(samples) for samples in whole if samples != math.inf], lengths[stages[0]]
+    )
+
+
+def whole_data(length: float) -> Cap:
+    return Cap(max(1, int(length)), "data", "that is the length of the data set")
+
+
+def _look(loader: Loader, *, counting: bool) -> LoaderFacts:
+    size, batches = batch_size_of(loader), length_of(loader)
+    if size is not None:
+        sampler = getattr(loader.batch_sampler, "sampler", getattr(loader, "dataset", None))
+        samples = length_of(loader.dataset if is_stream(loader) else sampler)
+        drops_last = bool(getattr(loader.batch_sampler, "drop_last", False))
+        shards = max(1, loader.num_workers) if drops_last and is_stream(loader) else 1
+        return LoaderFacts(size, batches, samples, drops_last, True, shards)
+    weighed = (([2 * weigh(batch)], None) for batch in loader)
+    counting = counting and batches == math.inf
+    weights = [weight for (weight,), _ in itertools.islice(bounded(weighed), MOST_COUNTED if counting else 1)]
+    if counting and next(weighed, None) is None:
+        batches = len(weights)
+    return LoaderFacts(sum(weights[:1]), batches, batches if weights else 0, False, False)
+
+
+def _follows(before: LoaderFacts, after: LoaderFacts, size: int) -> bool:
+    if before.batch != after.batch:
+        return True
+    if before.says_size:  # a hook may cut the size down to the length of the data
+        return before.samples == before.batch <= size
+    return before.batches == 1 or math.inf != after.batches != before.batches
+
+
+def _largest_size(before: LoaderFacts, after: LoaderFacts, found: LargestSamples, size: int) -> float:
+    """The value of the setting at which one batch is all of the data."""
+    if not before.says_size:
+        return before.batches * size
+    samples = before.samples if before.samples != math.inf or found.total is None else found.total
+    per_unit = (after.batch - before.batch) / size or 1.0  # a hook may pass on a multiple of the setting
+    return samples / per_unit / before.shards
+
+
+def _caps(stage: str, moving: list[tuple[float, LoaderFacts]], flags: dict[str, Any]) -> Iterator[Cap]:
+    """A size at which Lightning would refuse to start does not fit the job either."""
+    longest = max(largest for largest, _ in moving)
+    if longest != math.inf and stage != "val":
+        yield whole_data(longest)
+    name = f"limit_{'val' if stage == 'validate' else stage}_batches"
+    needs = (
+        [(1, "a larger one would leave a loader with `drop_last` empty")]
+        if any(s.drops_last for _, s in moving)
+        else []
+    )
+    if isinstance(flags[name], float) and 0 < flags[name] < 1:
+        needs.append((math.ceil(1 / flags[name]), f"{name}={flags[name]} needs that many batches"))
+    interval, share = flags["val_check_interval"], flags[name] if isinstance(flags[name], float) else 1.0
+    validates = flags["limit_val_batches"] > 0 and flags["check_val_every_n_epoch"] is not None
+    if stage == "train" and validates and isinstance(interval, int) and interval > 1 and share:
+        needs.append((math.ceil(interval / share), f"val_check_interval={interval} needs that many batches an epoch"))
+    for batches, why in needs:
+        for largest, facts in moving:
+            if largest != math.inf and (facts.drops_last or batches > 1):
+                most = largest // batches if facts.drops_last else math.ceil(largest / (batches - 1)) - 1
+                yield Cap(max(1, int(most)), "data", why)

@@ -1,0 +1,1 @@
+"""What every finder is made of: a request, checked options, the attribute to tune and a result."""

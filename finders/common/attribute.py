@@ -1,0 +1,115 @@
+"""A setting, such as `lr` or `cfg.data.batch_size`, on every object that holds it."""
+
+import inspect
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import attrs
+
+from finders.common.errors import MissingSetting
+from snapshot import UsageError
+from snapshot.adapter import LightningDataModule, LightningModule
+
+_DEEPEST = 8  # levels of a nested config that are searched for a holder
+
+
+@attrs.frozen(eq=False)
+class Attribute:
+    """Holders are looked up at each use: `setup` may make them, and a restore may take them away."""
+
+    name: str
+    model: LightningModule
+    datamodule: LightningDataModule | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.name, str) or not all(self.name.split(".")):
+            raise UsageError(f"{self.name!r} cannot name an attribute. Give a name, or a path such as 'cfg.optim.lr'.")
+
+    @property
+    def exists(self) -> bool:
+        return bool(self._holders())
+
+    def read(self) -> Any:
+        """The value, passing over placeholders. The datamodule's comes first, as it is the one that loaders use."""
+        values = [_get(holder, self._key) for _, holder in reversed(self._holders())]
+        return next((value for value in values if isinstance(value, int | float) and not isinstance(value, bool)), None)
+
+    def write(self, value: object) -> list[str]:
+        """Return the places that now have the value."""
+        holders = self._holders()
+        for label, holder in holders:
+            try:
+                _set(holder, self._key, value)
+            except Exception as error:  # a frozen dataclass and a read-only config each have an error of their own
+                raise UsageError(
+                    f"{label}.{self.name} cannot be set to {value!r}: {error}. Make it writable, or name another."
+                ) from None
+            for owner in (self.model, self.datamodule):
+                # Loggers get a copy that was made when the hyperparameters were saved.
+                for twin in _twins(*hyperparameters_of(owner), holder, _DEEPEST):
+                    if _has(twin, self._key):
+                        _set(twin, self._key, value)
+        return [f"{label}.{self.name}" for label, _ in holders]
+
+    def missing(self, argument: str, names: str | None = None) -> MissingSetting:
+        owners = f"{type(self.model).__name__}, its hparams nor the datamodule"
+        return MissingSetting(f"{names or f'`{self.name}`'} is on neither {owners}. Add it, or pass `{argument}=`.")
+
+    @property
+    def _key(self) -> str:
+        return self.name.rpartition(".")[2]
+
+    def _holders(self) -> list[tuple[str, Any]]:
+        found: dict[int, tuple[str, Any]] = {}
+        for owner in (self.model, self.datamodule):
+            name = type(owner).__name__
+            for label, holder in ((name, owner), (f"{name}.hparams", hyperparameters_of(owner)[0])):
+                for part in self.name.split(".")[:-1]:
+                    holder = _get(holder, part) if _has(holder, part) else None
+                if _has(holder, self._key) and not _is_derived(holder, self._key):
+                    found.setdefault(id(holder), (label, holder))
+        return list(found.values())
+
+
+def _has(holder: Any, key: str) -> bool:
+    if isinstance(holder, Mapping):
+        return key in holder.keys()  # noqa: SIM118 - OmegaConf's `in` denies a key whose value is still "???"
+    return holder is not None and hasattr(holder, key)
+
+
+def _get(holder: Any, key: str) -> Any:
+    return holder.get(key) if isinstance(holder, Mapping) else getattr(holder, key)
+
+
+def _set(holder: Any, key: str, value: object) -> None:
+    if isinstance(holder, MutableMapping):
+        holder[key] = value
+    else:
+        setattr(holder, key, value)
+
+
+def _is_derived(holder: Any, key: str) -> bool:
+    found = inspect.getattr_static(type(holder), key, None)
+    return (isinstance(found, property) and found.fset is None) or inspect.isfunction(found)
+
+
+def _twins(current: Any, initial: Any, holder: Any, depth: int) -> Iterator[Any]:
+    """What stands in the initial hyperparameters where the holder stands in the current ones."""
+    if current is None or initial is None or not depth:
+        return
+    if current is holder:
+        yield initial
+        return
+    for key in list(current.keys() if isinstance(current, Mapping) else getattr(current, "__dict__", ())):
+        if isinstance(key, str) and not key.startswith("_") and _has(initial, key):
+            try:
+                pair = _get(current, key), _get(initial, key)
+            except Exception:  # an interpolation that cannot be resolved yet holds no settings
+                continue
+            yield from _twins(*pair, holder, depth - 1)
+
+
+def hyperparameters_of(owner: object) -> tuple[Any, Any]:
+    """The current and the initial ones, or None. The public properties would create the first and copy the second."""
+    attributes = getattr(owner, "__dict__", {})
+    return attributes.get("_hparams"), attributes.get("_hparams_initial")

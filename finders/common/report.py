@@ -1,0 +1,135 @@
+"""What all results share: text, HTML, JSON and figures."""
+
+import base64
+import html
+import importlib.util
+import io
+import json
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from finders.common.records import Stored
+from snapshot import UsageError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Table = Sequence[Sequence[str]]  # the first row is the heading
+_FIGURE_SIZE = (7, 4.8)
+
+
+class MatplotlibMissing(UsageError, ImportError):
+    """Plots are an extra."""
+
+
+class Report(Stored):
+    """A result gives `suggestion`, `_answer`, `_summary`, `_table` and `_draw`, and gets the rest."""
+
+    __slots__ = ()
+
+    def suggestion(self) -> Any:
+        raise NotImplementedError
+
+    def _answer(self) -> dict[str, float | None]:
+        """Each value that is applied, by the name under which it is logged. The suggestion comes first."""
+        raise NotImplementedError
+
+    def _summary(self) -> str:
+        raise NotImplementedError
+
+    def _table(self) -> Table:
+        raise NotImplementedError
+
+    def _draw(self, ax: "Axes", suggest: bool) -> None:
+        raise NotImplementedError
+
+    def to_dict(self) -> dict[str, Any]:
+        """All of it as plain data."""
+        record: Any = self
+        fields = attrs.asdict(record, filter=lambda field, _: not field.name.startswith("_"))
+        return dict(plain({"suggestion": self.suggestion(), **fields}))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {self._summary()}>"
+
+    def to_json(self) -> str:
+        """Strict JSON: a number that is not finite is null."""
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
+
+    def plot(self, suggest: bool = True, show: bool = False, ax: Any = None) -> Any:
+        """Draw the evidence, on `ax` if given, and return the matplotlib figure."""
+        if not has_matplotlib():
+            raise MatplotlibMissing("`plot()` needs matplotlib, which is not installed. Run `pip install matplotlib`.")
+        from matplotlib import pyplot
+
+        if ax is None:
+            ax = pyplot.figure(figsize=_FIGURE_SIZE, layout="constrained").subplots()
+        self._draw(ax, suggest)
+        if show:
+            pyplot.show()
+        return ax.figure
+
+    def __str__(self) -> str:
+        table = self._table()
+        return self._summary() if len(table) < 2 else f"{self._summary()}\n{aligned(table)}"
+
+    def _repr_html_(self) -> str:
+        heading, *rows = self._table()
+        lines = [_row("th", heading), *(_row("td", row) for row in rows)]
+        text = f"<p>{html.escape(self._summary())}</p>"
+        if not rows:
+            return text + _image(self)
+        return f"{text}<table>{''.join(lines)}</table>{_image(self)}"
+
+
+def aligned(table: Table) -> str:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in table)
+
+
+def has_matplotlib() -> bool:
+    try:
+        return importlib.util.find_spec("matplotlib") is not None
+    except (ImportError, ValueError):
+        return False
+
+
+def summary_of(report: Report) -> str:
+    return report._summary()
+
+
+def answer_of(report: Report) -> dict[str, float | None]:
+    return report._answer()
+
+
+def figure_of(report: Report) -> Any:
+    """A figure that pyplot does not know of, so that no window or notebook shows it."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=_FIGURE_SIZE, layout="constrained")
+    report._draw(figure.subplots(), True)
+    return figure
+
+
+def plain(value: object) -> Any:
+    """Lists, dicts and finite numbers only: what JSON and `weights_only` checkpoints take."""
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _row(tag: str, cells: Sequence[str]) -> str:
+    return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+
+def _image(report: Report) -> str:
+    if not has_matplotlib():
+        return ""
+    buffer = io.BytesIO()
+    figure_of(report).savefig(buffer, format="png", dpi=90)
+    return f'<img alt="The trials" src="data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}">'

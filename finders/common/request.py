@@ -1,0 +1,133 @@
+"""What a search is asked to run on: the job, the stage, the data and the moment."""
+
+from typing import Any
+
+import attrs
+
+from finders.common.options import one_of
+from snapshot import UsageError
+from snapshot.adapter import (
+    START,
+    AnyDataModule,
+    Job,
+    LightningDataModule,
+    LightningModule,
+    Loaders,
+    Moment,
+    Stage,
+    Trainer,
+    is_a,
+    is_ready_made,
+    job_of,
+    module_for,
+    moment_of,
+)
+
+STAGES_OF = {"fit": ("train", "val"), "validate": ("validate",), "test": ("test",), "predict": ("predict",)}
+
+
+@attrs.frozen(eq=False)
+class Request:
+    job: Job
+    given_model: LightningModule  # as it was passed, which may be what `torch.compile` returned
+    method: str
+    sources: dict[str, Any]  # by stage: the module, the datamodule or ready-made loaders
+    datamodule: LightningDataModule | None
+    live: Moment
+
+    @property
+    def trainer(self) -> Trainer:
+        return self.job.trainer
+
+    @property
+    def model(self) -> LightningModule:
+        assert self.job.model is not None
+        return self.job.model
+
+    @property
+    def moment(self) -> Moment:
+        """How far the run that the trials stand for has come: nowhere, if that is not the live run."""
+        return self.live if self.live.method == self.method and not self.live.is_winding_up else Moment()
+
+    @property
+    def stage(self) -> str:
+        return STAGES_OF[self.method][0]
+
+    @property
+    def has_ready_made_loaders(self) -> bool:
+        return is_ready_made(self.sources[self.stage])
+
+
+def request_for(
+    trainer: Trainer,
+    model: LightningModule,
+    train_dataloaders: Loaders | AnyDataModule | None = None,
+    val_dataloaders: Loaders | None = None,
+    dataloaders: Loaders | AnyDataModule | None = None,
+    datamodule: LightningDataModule | None = None,
+    method: str | None = "fit",
+) -> Request:
+    if is_a(train_dataloaders, "LightningDataModule"):
+        train_dataloaders, datamodule = None, train_dataloaders
+    elif is_a(dataloaders, "LightningDataModule"):
+        dataloaders, datamodule = None, dataloaders
+    job = job_of(trainer, model, datamodule)
+    if job.model is None:
+        raise UsageError("`model` is None, and the Trainer has none. Pass a LightningModule.")
+    live = moment_of(trainer)
+    method = one_of("method", method or live.method or "fit", START)
+    stages = STAGES_OF[method]
+    if method == "fit" and dataloaders is not None:
+        raise UsageError("`dataloaders` is not for method='fit'. Pass `train_dataloaders` and `val_dataloaders`.")
+    if method != "fit" and (train_dataloaders is not None or val_dataloaders is not None):
+        raise UsageError(
+            f"`train_dataloaders` and `val_dataloaders` are not for method={method!r}. Pass `dataloaders`."
+        )
+    given = zip(stages, (train_dataloaders, val_dataloaders) if method == "fit" else (dataloaders,), strict=True)
+    passed = {stage: loader for stage, loader in given if loader is not None}
+    if passed and datamodule is not None:
+        raise UsageError("Both loaders and a datamodule were passed. Pass one or the other.")
+
+    hook = {"train": "train", "validate": "val"}.get(stages[0], stages[0]) + "_dataloader"
+    is_overridden = module_for(trainer, "utilities.model_helpers").is_overridden
+    sources = {stage: passed.get(stage, job.model if datamodule is None else datamodule) for stage in stages}
+    # With no data given, a run in progress has the say, and the last run's data beats having none.
+    inherits = live.method is not None or not is_overridden(hook, job.model)
+    if not passed and datamodule is None and inherits and trainer.lightning_module is job.model:
+        sources |= {stage: source for stage in stages if (source := Stage(trainer, stage).source) is not None}
+        datamodule = next((source for source in sources.values() if is_a(source, "LightningDataModule")), None)
+    if not is_ready_made(sources[stages[0]]) and not is_overridden(hook, sources[stages[0]]):
+        raise UsageError(
+            f"There is no data for method={method!r}: {type(sources[stages[0]]).__name__} has no `{hook}`. "
+            "Add it, or pass loaders or a datamodule."
+        )
+    return Request(
+        attrs.evolve(job, loaders=passed), job.model if model is None else model, method, sources, datamodule, live
+    )
+
+
+def check_moment(request: Request, finder: str) -> None:
+    """Refuse the few moments at which a search could not be undone."""
+    live, trainer = request.live, request.trainer
+    if live.method is None:
+        return
+    # Lightning notes the hook even where it calls one by a way of its own.
+    place = live.inner_hook or getattr(trainer.lightning_module, "_current_fx_name", None) or "this place"
+    if not live.hook and place in ("on_load_checkpoint", "load_state_dict"):
+        why = "a checkpoint is half loaded"
+    elif not live.hook:
+        why = "the run is going on, and the call comes from none of its hooks"
+    elif live.in_training_step:
+        why = "a training step is half done, and its gradients and graph cannot be set aside"
+    elif "_dataloader" in live.inner_hook:
+        why = "Lightning is building the loaders that a trial needs"
+    elif live.hook == "prepare_data" and trainer.world_size > 1:
+        why = "only one rank runs that hook"
+    elif trainer.lightning_module is not request.model:
+        why = f"this Trainer is running another model than the {type(request.model).__name__} that was passed"
+    else:
+        return
+    raise UsageError(
+        f"{finder} cannot run in {place}: {why}. Call it before the run, or from a hook "
+        "such as on_train_epoch_start, on_train_batch_start or on_train_batch_end."
+    )

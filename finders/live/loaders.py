@@ -1,0 +1,190 @@
+"""Give a run that is under way loaders of another batch size."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import attrs
+
+from finders.live.hooks import RunPatch, before_next
+from snapshot.adapter import (
+    START,
+    Moment,
+    Stage,
+    Trainer,
+    batch_size_of,
+    has_batches_left,
+    length_of,
+    live_iterators,
+    passed_loaders,
+    set_epoch_length,
+)
+from snapshot.interface import UndoLog, global_generators, look_at
+
+
+def repeats_an_epoch(trainer: Trainer) -> bool:
+    """Whether the loop is entering an epoch that had begun before the checkpoint that it resumes from."""
+    loop = trainer.fit_loop
+    restarted = getattr(loop, "restarted_mid_epoch", False) or getattr(loop, "restarted_on_epoch_end", False)
+    return bool(restarted) and not _skips_epoch_start(trainer)
+
+
+def _skips_epoch_start(trainer: Trainer) -> bool:
+    """From a checkpoint of an epoch's last batch, Lightning enters the next epoch without its start hooks."""
+    loop = trainer.fit_loop
+    return bool(getattr(loop, "restarted_mid_epoch", False) and loop.epoch_loop.batch_progress.is_last_batch)
+
+
+def is_inside_epoch(moment: Moment) -> bool:
+    return moment.method == "fit" and not moment.is_ahead("on_train_epoch_start") and moment.hook != "on_train_end"
+
+
+def steps_left(trainer: Trainer, moment: Moment) -> float:
+    """The optimizer steps that the fit still has before it, by its epochs alone."""
+    loop, accumulation = trainer.fit_loop, trainer.accumulate_grad_batches
+    has_loaders = moment.method == "fit" and loop._combined_loader is not None  # a finished fit leaves spent ones
+    if not has_loaders or loop.max_batches == math.inf or trainer.max_epochs in (None, -1):
+        return math.inf
+    per_epoch, epochs = (
+        math.ceil(length_of(loop._combined_loader) / accumulation),
+        trainer.max_epochs - trainer.current_epoch,
+    )
+    if not is_inside_epoch(moment):
+        return float(per_epoch * epochs)
+    done = loop.epoch_loop.batch_progress.current.processed // accumulation  # type: ignore[attr-defined]
+    this_epoch = math.ceil(loop.max_batches / accumulation) - done if moment.hook != "on_train_epoch_end" else 0
+    return float(this_epoch + per_epoch * (epochs - 1))
+
+
+def renew_loaders(trainer: Trainer, moment: Moment, stage: str) -> None:
+    """Ask for the loaders of the stage that is running again, and use them from here on."""
+    if stage != "train":
+        if moment.is_ahead(START[stage][-1]):
+            _restart_evaluation(trainer, stage)
+    elif is_inside_epoch(moment):
+        _finish_epoch_with_new_loaders(trainer)
+    elif _uses_its_first_iterator(trainer, moment):
+        if isinstance(first := vars(trainer.fit_loop).get("setup_data"), _FirstLoaders) and first.log is not None:
+            first.log.put_back_generators()  # so that it gets the seeds that the one it replaces got
+        Stage(trainer, "train").renew()
+        _restart_iterator(trainer)
+    else:
+        Stage(trainer, "train").renew()
+
+
+@attrs.define(eq=False)
+class _FirstLoaders(RunPatch):
+    log: UndoLog | None = None
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        self.log = self.log or _generators(self.trainer)
+        return self.original(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _FirstLoaders, (self.trainer, self.owner, self.name)
+
+
+def watch_first_loaders(trainer: Trainer) -> None:
+    """`estimated_stepping_batches` builds the loaders before a search can, and their workers are seeded then."""
+    _FirstLoaders(trainer, trainer.fit_loop, "setup_data").install()
+
+
+@contextmanager
+def drawing_nothing(trainer: Trainer) -> Iterator[None]:
+    """A run that was given the value by hand builds its loaders and optimizers once, and so draws once."""
+    log = _generators(trainer)
+    try:
+        yield
+    finally:
+        log.put_back_generators()
+
+
+def _generators(trainer: Trainer) -> UndoLog:
+    held = global_generators(trainer), trainer.lightning_module, trainer.datamodule, passed_loaders(trainer)
+    return UndoLog(generators=look_at(trainer, *held).generators)
+
+
+def renew_validation_loaders(trainer: Trainer) -> None:
+    if not (trainer.validating or trainer.sanity_checking):
+        Stage(trainer, "val").renew()
+        return
+    loop = Stage(trainer, "val").loop  # this pass is under way, and the next has the new size
+    before_next(trainer, loop, "setup_data", functools.partial(setattr, loop, "_combined_loader", None))
+
+
+def _uses_its_first_iterator(trainer: Trainer, moment: Moment) -> bool:
+    """Lightning makes an iterator as it builds the loaders, and uses that one for the first epoch of a run."""
+    loop = trainer.fit_loop
+    if loop._combined_loader is None or not moment.is_ahead("on_train_epoch_start"):
+        return False
+    resumed = loop.restarting or getattr(loop, "is_resuming", False)
+    return bool(moment.hook != "on_train_epoch_start" or trainer.current_epoch == 0 or resumed)
+
+
+def _restart_iterator(trainer: Trainer) -> None:
+    loop = Stage(trainer, "train").loop
+    iter(loop._data_fetcher)
+    if _skips_epoch_start(trainer):  # Lightning tells by this count that the checkpoint's epoch was complete
+        loop.epoch_loop.batch_progress.current.completed = loop.max_batches
+
+
+def _restart_evaluation(trainer: Trainer, stage: str) -> None:
+    """For the start hooks of `validate`, `test` and `predict`: the loop reads its fetcher only after them."""
+    loop = Stage(trainer, stage).loop
+    if loop._combined_loader is not None:
+        loop.setup_data()
+        loop.reset()
+
+
+def can_rebatch(trainer: Trainer) -> bool:
+    iterators = live_iterators(trainer)
+    return (
+        len(iterators) == 1
+        and getattr(iterators[0], "_auto_collation", False)
+        and not hasattr(iterators[0], "state_dict")
+    )
+
+
+def _finish_epoch_with_new_loaders(trainer: Trainer) -> None:
+    """Renew the loaders in mid-epoch. The live iterator goes on, and hands out what it has left in new batches."""
+    loop = trainer.fit_loop
+    total, begun = loop.max_batches, loop.epoch_loop.batch_progress.current.ready
+    stage = Stage(trainer, "train")
+    goes_on, old = has_batches_left(trainer), (stage.loaders or [])[0]
+    stage.renew()
+    new_size = batch_size_of(stage.loaders)
+    if goes_on and new_size is not None:
+        total = _rebatch(live_iterators(trainer)[0], old, new_size, begun, total)
+    set_epoch_length(trainer, total)
+    before_next(trainer, loop, "on_advance_start", stage.recount)
+
+
+def _rebatch(iterator: Any, old: Any, size: int, begun: int, total: float) -> float:
+    """Return the new number of batches in the epoch. Those that workers are already loading keep their size."""
+    source, drops_last = iterator._sampler_iter, old.batch_sampler.drop_last
+    asked = min(total, getattr(iterator, "_send_idx", iterator._num_yielded))
+    batches = source if total == math.inf else itertools.islice(source, int(total - asked))
+    samples = itertools.chain.from_iterable(batches)
+    regrouped = iter(lambda: list(itertools.islice(samples, size)), [])
+    if total == math.inf:
+        iterator._sampler_iter = regrouped
+        return total
+    if hasattr(old.dataset, "__iter__"):  # its sampler only counts, and does not know where the data ends
+        samples = itertools.islice(samples, max(0, len(old.dataset) - int(asked) * old.batch_sampler.batch_size))  # type: ignore[assignment]
+    rest = [batch for batch in regrouped if len(batch) == size or not drops_last]
+    iterator._sampler_iter = iter(rest)
+    return max(begun, asked + len(rest))
+
+
+def update_progress_bar(trainer: Trainer) -> None:
+    """A bar reads its total as the epoch starts."""
+    bar: Any = trainer.progress_bar_callback
+    if trainer.state.fn != "fit" or trainer.num_training_batches == float("inf"):
+        return
+    if (tqdm := getattr(bar, "_train_progress_bar", None)) is not None:
+        tqdm.total = bar.total_train_batches
+    elif getattr(bar, "train_progress_bar_id", None) is not None and bar.progress is not None:
+        bar.progress.update(bar.train_progress_bar_id, total=bar.total_train_batches)

@@ -1,0 +1,98 @@
+"""Put a learning rate where the run will use it."""
+
+from typing import Any
+
+import attrs
+import torch
+from torch.optim import Optimizer
+
+from finders.common.attribute import Attribute
+from finders.common.finder import Applied
+from finders.common.request import Request
+from finders.live.loaders import drawing_nothing
+from finders.live.rates import reference_rate, scale_rates
+from finders.lr.options import RateOptions, rate_attribute
+from finders.lr.result import LearningRateResult
+from finders.trial import loops
+from finders.trial.loops import make_optimizers
+from snapshot import UsageError
+from snapshot.adapter import LightningDataModule, LightningModule, Trainer
+from snapshot.interface import look_at, undone
+
+
+def rate_targets(request: Request, options: RateOptions) -> dict[str, str]:
+    attribute = rate_attribute(request, options.attr_name)
+    return {"lr": attribute.name if attribute else "lr"}
+
+
+def write_rate(
+    options: RateOptions, result: LearningRateResult, model: LightningModule, datamodule: LightningDataModule | None
+) -> list[str]:
+    return Attribute(result.attr_name, model, datamodule).write(result.suggestion()) if result.attr_name else []
+
+
+def prepare_rate(request: Request, options: RateOptions) -> None:
+    """Refuse now what would be refused after the others' steps. They build optimizers, which None would break."""
+    attribute = rate_attribute(request, options.attr_name)
+    if attribute is None:
+        if request.moment.is_ahead("configure_optimizers") and not ready_made_optimizers(request).optimizers:
+            raise nowhere_to_go(request, None)
+    elif attribute.read() is None:
+        attribute.write(options.min_lr or 1e-3)
+
+
+def apply_rate(request: Request, options: RateOptions, result: LearningRateResult) -> Applied:
+    trainer, owners = request.trainer, (request.model, request.datamodule)
+    before = Attribute(result.attr_name, *owners).read() if result.attr_name else None
+    places = write_rate(options, result, *owners)
+    has_optimizers = not request.moment.is_ahead("configure_optimizers")
+    if result.reconfigures and has_optimizers:
+        with drawing_nothing(trainer):
+            make_optimizers(trainer)
+    elif has_optimizers or (result.reconfigures and trainer.optimizers):  # the latter, for `keep_optimizers`
+        _scale(trainer, trainer, result, before)
+    elif not result.reconfigures and (ready_made := ready_made_optimizers(request)).optimizers:
+        _scale(trainer, ready_made, result, before)
+    else:
+        return Applied(request, places)
+    return Applied(request, [*places, "the optimizer"])
+
+
+def _scale(trainer: Trainer, owner: Any, result: LearningRateResult, before: float | None) -> None:
+    optimizers = [optimizer for number, optimizer in enumerate(owner.optimizers) if number in result.optimizers]
+    old, new = reference_rate(owner, optimizers, before), result.suggestion()
+    scale_rates(owner, optimizers, old, new)
+    # BackboneFinetuning sets the backbone's rate each epoch, from a copy of its own.
+    for callback in (*trainer.callbacks, *(getattr(each, "strategy", None) for each in trainer.callbacks)):
+        if getattr(callback, "previous_backbone_lr", None) is not None and old:
+            callback.previous_backbone_lr = new * (callback.previous_backbone_lr / old)  # type: ignore[union-attr]
+
+
+@attrs.frozen
+class Optimizers:
+    optimizers: list[Optimizer]
+    lr_scheduler_configs: list[Any]
+
+
+def ready_made_optimizers(request: Request) -> Optimizers:
+    """Those that `configure_optimizers` hands out rather than makes, as it does with a CLI's `--optimizer`."""
+    trainer, model = request.trainer, request.model
+    held = look_at(trainer, model).objects(torch.optim.Optimizer)
+    if not held:
+        return Optimizers([], [])
+    with undone(trainer, model, trainer):
+        loops.set_aside(trainer, model, "fit")
+        loops.attach(trainer, model, request.datamodule, request.sources)
+        trainer.strategy.setup_optimizers(trainer)
+        made = Optimizers(list(trainer.optimizers), list(trainer.lr_scheduler_configs))
+    return made if all(any(each is other for other in held) for each in made.optimizers) else Optimizers([], [])
+
+
+def nowhere_to_go(request: Request, attribute: Attribute | None) -> UsageError:
+    if attribute is None:
+        return Attribute("lr", request.model).missing("attr_name", "`lr` or `learning_rate`")
+    return UsageError(
+        f"`configure_optimizers` does not take the rate to tune from `{attribute.name}` alone, so setting that would "
+        "not apply the answer. Pass it to the optimizer as `lr=`, name the attribute that is read with `attr_name=`, "
+        "or use the LearningRateFinder callback, which changes the live optimizer."
+    )

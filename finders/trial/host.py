@@ -1,0 +1,112 @@
+"""This process's memory and its limits, and how to make it hand memory back."""
+
+import ctypes
+import functools
+import math
+import multiprocessing
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+_PROC, _CGROUP = Path("/proc"), Path("/sys/fs/cgroup")
+
+
+def free_host_memory() -> float:
+    """What this process could still take, container and resource limits included."""
+    return min(free_physical(), below_rlimits())
+
+
+def free_physical() -> int:
+    return min([psutil.virtual_memory().available, *(limit - used for limit, used in _container_limits())])
+
+
+def total_physical() -> int:
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _container_limits())])
+
+
+def in_use() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def allocated() -> int:
+    """Whether it has been touched or not. Only on Linux."""
+    return psutil.Process().memory_info().data
+
+
+def peak() -> int:
+    """Only on Linux, where psutil does not give it. Some sandboxes keep none."""
+    found = re.search(r"VmHWM:\s*(\d+) kB", (_PROC / "self/status").read_text())
+    return int(found[1]) * 1024 if found else in_use()
+
+
+def _container_limits() -> Iterator[tuple[int, int]]:
+    """The limit and the use of each control group that this process is in. Cached files are given back on demand."""
+    with suppress(OSError):
+        for line in (_PROC / "self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            root, limit, use, prefix = (
+                (_CGROUP / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+                if controllers
+                else (_CGROUP, "memory.max", "memory.current", "")
+            )
+            own = Path(path.lstrip("/"))
+            for group in (root / part for part in (own, *own.parents)):
+                with suppress(OSError, ValueError):  # not mounted here, or without a limit
+                    stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+                    cached = sum(int(stat.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
+                    yield int((group / limit).read_text()), int((group / use).read_text()) - cached
+
+
+def below_rlimits() -> float:
+    if not psutil.LINUX:
+        return math.inf
+    process = psutil.Process()
+    used = {psutil.RLIMIT_DATA: allocated(), psutil.RLIMIT_AS: process.memory_info().vms}
+    limits = ((process.rlimit(resource)[0], use) for resource, use in used.items())
+    return min((limit - use for limit, use in limits if limit != psutil.RLIM_INFINITY), default=math.inf)
+
+
+def reset_peak() -> bool:
+    """Return whether it could be done."""
+    try:
+        (_PROC / "self/clear_refs").write_text("5")
+    except OSError:
+        return False
+    return True
+
+
+def memory_of_workers() -> int:
+    """Loader workers. The ranks that Lightning starts are not `multiprocessing`'s children."""
+    total = 0
+    for child in multiprocessing.active_children():
+        with suppress(psutil.Error):
+            total += psutil.Process(child.pid).memory_full_info().uss
+    return total
+
+
+def trim_heap() -> None:
+    """Memory that malloc is holding on to would pass for memory in use."""
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def free_workspaces() -> None:
+    """MKL keeps some megabytes for each size of matrix that it has seen, which a run at one size would not."""
+    if (free := _mkl_free_buffers()) is not None:
+        free()
+
+
+@functools.cache
+def _mkl_free_buffers() -> Callable[[], None] | None:
+    try:
+        library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libtorch_cpu.so"), os.RTLD_NOLOAD | os.RTLD_LAZY)
+        return library.mkl_serv_free_buffers
+    except (OSError, AttributeError):
+        return None

@@ -1,0 +1,40 @@
+"""Whether the caller is inside a trial."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from snapshot.adapter import Trainer
+from snapshot.interface import is_replaying
+
+_finder: ContextVar[str | None] = ContextVar("snaptune_finder", default=None)
+
+
+def in_trial() -> bool:
+    """Whether a finder is running this code, for hooks whose effects no restore can take back.
+
+    >>> def on_train_batch_end(self, *args):
+    ...     if not in_trial():
+    ...         print("send a message, write a file, ...")
+    >>> in_trial()
+    False
+    """
+    return _finder.get() is not None
+
+
+def running_finder() -> str | None:
+    return _finder.get()
+
+
+@contextmanager
+def searching(finder: str) -> Iterator[None]:
+    token = _finder.set(finder)
+    try:
+        yield
+    finally:
+        _finder.reset(token)
+
+
+def is_trial_or_replay(trainer: Trainer) -> bool:
+    """Whether this call comes from a trial, or from a hook that a resumed run goes through again."""
+    return in_trial() or is_replaying(trainer)

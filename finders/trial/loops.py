@@ -1,0 +1,248 @@
+"""Run steps on fresh loops, with the live ones set aside. The caller's snapshot undoes all of this."""
+
+import copy
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from snapshot.adapter import (
+    STAGES,
+    START,
+    LightningDataModule,
+    LightningModule,
+    Moment,
+    Stage,
+    Trainer,
+    call_order,
+    do_nothing,
+    is_a,
+    module_for,
+    patch,
+    patched,
+    progress_kept,
+)
+
+
+def leave_evaluation(trainer: Trainer, moment: Moment) -> None:
+    """Give the modules the modes that they will have when the live evaluation is over."""
+    if any(word in moment.hook for word in ("validation", "test", "predict")) and "zero_grad" not in moment.hook:
+        loop = trainer.predict_loop if trainer.predicting else trainer._evaluation_loop
+        loop._module_mode.restore(trainer.lightning_module)
+
+
+def set_aside(trainer: Trainer, model: LightningModule, method: str) -> None:
+    """Swap in fresh loops, which stand at the live epoch and step."""
+    states = module_for(trainer, "trainer.states")
+    with progress_kept(trainer):
+        _make_loops(trainer)
+    trainer.profiler = module_for(trainer, "profilers").PassThroughProfiler()
+    trainer.strategy.connect(model)  # without DDP's wrapper, whose state a trial would change
+    trainer.should_stop = False
+    trainer.state.fn, trainer.state.status = states.TrainerFn(method), states.TrainerStatus.RUNNING
+    trainer.state.stage = states.RunningStage("train" if method == "fit" else method)
+    patch(trainer.fit_loop.epoch_loop, "update_lr_schedulers", do_nothing)
+
+
+def _make_loops(trainer: Trainer) -> None:
+    loops, live = module_for(trainer, "loops"), trainer.fit_loop
+    limits = (live.min_steps, live.max_steps, live.min_epochs, live.max_epochs)
+    trainer.fit_loop = loops._FitLoop(
+        trainer, *module_for(trainer, "loops.utilities")._parse_loop_limits(*limits, trainer)
+    )
+    trainer.fit_loop.epoch_loop.min_steps, trainer.fit_loop.epoch_loop.max_steps = limits[:2]
+    for name in ("validate_loop", "test_loop"):
+        old = getattr(trainer, name)
+        setattr(trainer, name, loops._EvaluationLoop(trainer, old._trainer_fn, old._stage, False, old.inference_mode))
+    returning = trainer.predict_loop._return_predictions or trainer.state.fn != "predict"
+    trainer.predict_loop = loops._PredictionLoop(trainer, trainer.predict_loop.inference_mode)
+    trainer.predict_loop._return_predictions = returning
+    trainer._logger_connector = module_for(trainer, "trainer.connectors.logger_connector")._LoggerConnector(trainer)
+
+
+def attach(
+    trainer: Trainer, model: LightningModule, datamodule: LightningDataModule | None, sources: dict[str, Any]
+) -> None:
+    trainer.datamodule = None
+    trainer._data_connector.attach_data(model, datamodule=datamodule)
+    for stage, source in sources.items():
+        Stage(trainer, stage).set_source(source)
+
+
+def attach_callbacks(trainer: Trainer, given_model: LightningModule, moment: Moment) -> None:
+    if moment.method is None:
+        module_for(trainer, "utilities.compile")._maybe_unwrap_optimized(given_model)
+        trainer._callback_connector._attach_model_callbacks()
+    trainer._callback_connector._attach_model_logging_functions()
+    module_for(trainer, "trainer.configuration_validator")._verify_loop_configurations(trainer)
+
+
+def set_up(trainer: Trainer, moment: Moment, ckpt_path: Any) -> None:
+    """What `Trainer._run` does before it makes the optimizers, as far as the live run has not done it."""
+    call, strategy, checkpoints = module_for(trainer, "trainer.call"), trainer.strategy, trainer._checkpoint_connector
+    if moment.is_ahead("prepare_data"):
+        trainer._data_connector.prepare_data()
+    if moment.is_ahead("setup"):
+        for module in trainer.lightning_module.modules():
+            if is_a(module, "_DeviceDtypeModuleMixin"):
+                module._device = strategy.root_device
+        _call(trainer, moment, "setup", stage=trainer.state.fn)
+    if moment.is_ahead("configure_model", trainer.lightning_module):
+        call._call_configure_model(trainer)
+    if ckpt_path is not None:
+        checkpoints.resume_start(ckpt_path)
+        checkpoints.restore_model()
+        checkpoints.restore_datamodule()
+        checkpoints.restore_callbacks()
+    if moment.is_ahead("on_load_checkpoint"):
+        with patched(strategy, "setup_optimizers", do_nothing), patched(strategy, "configure_ddp", do_nothing):
+            strategy.setup(trainer)
+
+
+def checkpoint_to_load(trainer: Trainer, method: str, moment: Moment, ckpt_path: Any) -> Any:
+    """The file that the run would start from, if it has not loaded it yet."""
+    if ckpt_path is None and moment.method is not None:
+        return moment.ckpt_path if moment.is_ahead("on_load_checkpoint") else None
+    if ckpt_path is None and not trainer._checkpoint_connector._user_managed:
+        return None
+    fn = module_for(trainer, "trainer.states").TrainerFn(method)
+    return trainer._checkpoint_connector._select_ckpt_path(fn, ckpt_path, model_provided=True, model_connected=True)
+
+
+def has_checkpoint_pending(trainer: Trainer) -> bool:
+    """Whether optimizers and loops are about to be overwritten from a checkpoint."""
+    return bool(trainer._checkpoint_connector._loaded_checkpoint)
+
+
+def make_optimizers(trainer: Trainer) -> None:
+    strategy = trainer.strategy
+    strategy.setup_optimizers(trainer)
+    strategy.setup_precision_plugin()
+    module_for(trainer, "strategies.strategy")._optimizers_to_device(strategy.optimizers, strategy.root_device)
+
+
+def start_fit(trainer: Trainer, moment: Moment) -> None:
+    _call(trainer, moment, "on_fit_start")
+    checkpoints = trainer._checkpoint_connector
+    if loaded := checkpoints._loaded_checkpoint:
+        # An optimizer adopts the tensors that it is given, and would train the checkpoint's own.
+        kept = ("optimizer_states", "lr_schedulers", "loops")
+        checkpoints._loaded_checkpoint = loaded | {key: copy.deepcopy(loaded[key]) for key in kept if key in loaded}
+        checkpoints.restore_training_state()
+        trainer.fit_loop.restarting = trainer.fit_loop.epoch_loop.restarting = False
+        trainer.fit_loop.epoch_progress.current.completed = trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
+    trainer.lightning_module.zero_grad()
+    Stage(trainer, "train").build()
+    if trainer.enable_validation:  # training hooks may look at them
+        Stage(trainer, "val").build()
+    _call(trainer, moment, "on_train_start")
+    _call(trainer, moment, "on_train_epoch_start")
+
+
+def training_batches(trainer: Trainer) -> Iterator[None]:
+    """Train on one batch for each item, going round the data as often as it takes. It ends if the data gives none."""
+    loop = trainer.fit_loop
+    epoch_loop, fetcher = loop.epoch_loop, loop._data_fetcher
+    while fetcher is not None:
+        epoch_loop.batch_progress.reset_on_run()
+        while not epoch_loop._num_ready_batches_reached():
+            try:
+                epoch_loop.advance(fetcher)
+            except StopIteration:
+                break
+            yield
+        if not epoch_loop.batch_progress.current.completed:
+            return
+        iter(fetcher)
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    return bool(trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate())
+
+
+def evaluate(trainer: Trainer, stage: str, moment: Moment, batches: int | None, keep_gradients: bool = False) -> None:
+    """Run the first batches of each loader of a stage, with the hooks that start it and none that end it."""
+    loop, model = Stage(trainer, stage).loop, trainer.lightning_module
+    if stage == "val":
+        trainer.validating = True
+        if not keep_gradients:
+            module_for(trainer, "trainer.call")._call_lightning_module_hook(trainer, "on_validation_model_zero_grad")
+        moment = Moment()
+    Stage(trainer, stage).build()
+    if batches is not None:
+        counts = loop.max_batches if stage == "predict" else loop._max_batches
+        counts[:] = [min(count, batches) for count in counts]
+
+    def start() -> None:
+        set_mode, *hooks = START["validate" if stage == "val" else stage]
+        getattr(model, set_mode)()
+        for hook in hooks:
+            _call(trainer, moment, hook)
+
+    patch(loop, "setup_data", do_nothing)
+    patch(loop, "on_run_start", start)
+    patch(loop, "on_run_end", do_nothing)
+    loop.run()
+
+
+def let_go(trainer: Trainer) -> None:
+    """Stop the workers and drop the results. A loop and its fetcher form a cycle, which would keep both."""
+    trainer.predict_loop._predictions = []
+    for stage in STAGES:
+        fetcher = Stage(trainer, stage).loop._data_fetcher
+        # One whose loader failed to start has no iterator, and its teardown would raise over the real error.
+        if fetcher is not None and fetcher.combined_loader._iterator is not None:
+            fetcher.teardown()
+
+
+def kept_predictions(trainer: Trainer) -> list[list[Any]]:
+    """By loader and batch."""
+    return list(trainer.predict_loop._predictions)
+
+
+def batch_sampler_of(loader: DataLoader) -> Any:
+    """The user's own, which Lightning wraps for `predict`."""
+    sampler = loader.batch_sampler
+    return sampler._batch_sampler if is_a(sampler, "_IndexBatchSamplerWrapper") else sampler
+
+
+def experiment_of(logger: Any) -> Any:
+    """Asking for `experiment` would make one."""
+    return getattr(logger, "__dict__", {}).get("_experiment")
+
+
+@contextmanager
+def clocks_stopped(trainer: Trainer) -> Iterator[None]:
+    """The time that a block takes counts neither towards `max_time` nor towards a timed validation."""
+    began = time.monotonic()
+    try:
+        yield
+    finally:
+        took = time.monotonic() - began
+        for timer in (callback for callback in trainer.callbacks if is_a(callback, "Timer")):
+            for stage, start in timer._start_time.items():
+                if start is not None and (timer._end_time[stage] is None or timer._end_time[stage] < start):
+                    timer._start_time[stage] = start + took
+        if vars(trainer).get("_val_check_time_interval") is not None and "_last_val_time" in vars(trainer):
+            trainer._last_val_time += took
+
+
+def _call(trainer: Trainer, moment: Moment, hook: str, **kwargs: Any) -> None:
+    """Call a hook on those owners that have not had it in the live run."""
+    call = module_for(trainer, "trainer.call")
+    for owner in call_order(trainer, hook):
+        if not moment.is_ahead(hook, owner):
+            continue
+        if owner is trainer.datamodule:
+            call._call_lightning_datamodule_hook(trainer, hook, **kwargs)
+        elif owner is trainer.lightning_module:
+            call._call_lightning_module_hook(trainer, hook, **kwargs)
+        elif callable(method := getattr(owner, hook)):
+            _as_hook(trainer.lightning_module, hook, method, trainer, **kwargs)
+
+
+def _as_hook(model: LightningModule, hook: str, method: Callable[..., Any], trainer: Trainer, **kwargs: Any) -> None:
+    with patched(model, "_current_fx_name", hook):  # `self.log` goes by this name
+        method(trainer, model, **kwargs)

@@ -1,0 +1,189 @@
+"""How much memory a process uses and may use, on the host and on an accelerator."""
+
+import numbers
+import re
+import sys
+from typing import Any, Protocol
+
+import attrs
+import psutil
+import torch
+
+from finders.trial import host
+from snapshot import UsageError
+
+USABLE_SHARE = 0.9  # of free host memory: the kernel starts to kill before the last byte is gone
+# glibc serves tensors below 32 MB from a heap, whose holes made the same step's peak vary by about this share of it.
+FRAGMENTS = 0.3
+LEAK = 1 << 20  # more than this still in use after a failed trial is worth a garbage collection
+_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+@attrs.frozen
+class Reading:
+    """Bytes. `resident` is what stays in use between steps."""
+
+    peak: int
+    resident: int
+    budget: int
+
+
+class Meter(Protocol):
+    def room(self) -> float: ...
+    def begin(self) -> None: ...
+    def end(self) -> Reading | None: ...
+    def wait(self) -> None: ...
+    def has_leaked(self) -> bool: ...
+    def release(self) -> None: ...
+
+
+def parse_limit(value: Any) -> int | float | None:
+    """Bytes as an int, or a share of the device as a float."""
+    if value is None:
+        return None
+    if isinstance(value, str) and len(value) < 64:
+        found = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(%|([kmgt]?)(i?)b?)", value.strip().lower())
+        if found and found[2] == "%" and 0 < float(found[1]) <= 100:
+            return float(found[1]) / 100
+        if found and not found[2]:
+            value = int(found[1]) if found[1].isdigit() else float(found[1])
+        elif (
+            found
+            and found[2] != "%"
+            and 1 <= (size := float(found[1]) * (1024 if found[4] else 1000) ** _UNITS[found[3]]) < 2**63
+        ):
+            return int(size)
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 < float(value) < 2**63:
+        return float(value) if isinstance(value, float) and value <= 1 else int(float(value))
+    raise UsageError(
+        f"memory_limit={value!r} cannot be used. Give bytes, a size such as '8GB' or '8 GiB', or a share of the "
+        "device such as 0.8."
+    )
+
+
+def in_units(size: float) -> str:
+    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB" if size >= 1e7 else f"{size / 1e6:.1f} MB"
+
+
+def meter_for(device: torch.device, limit: int | float | None, sharing: int) -> Meter:
+    """`sharing` is the number of ranks on this machine."""
+    if device.type in ("cuda", "xpu"):
+        return DeviceMeter(device, limit)
+    if device.type == "cpu" and psutil.LINUX:
+        return HostMeter(limit, sharing)
+    if limit is not None:
+        raise UsageError(
+            f"memory_limit={limit!r} cannot be kept: the memory of {device} cannot be measured on {sys.platform}. "
+            "Bound the search with `max_val` instead."
+        )
+    return NoMeter(device)
+
+
+class NoMeter:
+    """The search falls back on bisection."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._backend = getattr(torch, device.type, None)
+
+    def room(self) -> float:
+        return float("inf")
+
+    def begin(self) -> None:
+        self.release()
+
+    def release(self) -> None:
+        getattr(self._backend, "empty_cache", lambda: None)()
+
+    def end(self) -> None:
+        return None
+
+    def wait(self) -> None:
+        getattr(self._backend, "synchronize", lambda: None)()
+
+    def has_leaked(self) -> bool:
+        return True
+
+
+class DeviceMeter:
+    """The caching allocator's statistics."""
+
+    def __init__(self, device: torch.device, limit: int | float | None) -> None:
+        self._device, self._backend, self._limit = device, getattr(torch, device.type), limit
+        self._at_start = 0
+
+    def room(self) -> float:
+        return float("inf")  # a snapshot takes none of a device's memory
+
+    def begin(self) -> None:
+        self.release()
+        self._backend.reset_peak_memory_stats(self._device)
+        self._at_start = self._backend.memory_allocated(self._device)
+
+    def release(self) -> None:
+        self.wait()
+        with self._backend.device(self._device):
+            self._backend.empty_cache()
+
+    def end(self) -> Reading:
+        backend, device = self._backend, self._device
+        self.wait()
+        free, total = backend.mem_get_info(device)
+        share = getattr(backend, "get_per_process_memory_fraction", lambda _: 1.0)(device)
+        most = int(min(free + backend.memory_reserved(device), share * total))
+        resident = backend.memory_allocated(device)
+        if self._limit is None:  # under pressure the allocator gives up its cache, so only what is allocated counts
+            peak = backend.max_memory_allocated(device)
+            return Reading(peak, resident, max(most, peak))
+        limit = self._limit * total if isinstance(self._limit, float) else self._limit
+        return Reading(backend.max_memory_reserved(device), resident, int(min(most, limit)))
+
+    def wait(self) -> None:
+        self._backend.synchronize(self._device)
+
+    def has_leaked(self) -> bool:
+        return bool(self._backend.memory_allocated(self._device) > self._at_start + LEAK)
+
+
+class HostMeter:
+    """The resident memory of this process and its loaders' workers, as Linux counts it."""
+
+    def __init__(self, limit: int | float | None, sharing: int) -> None:
+        host.trim_heap()
+        self._budget = int(host.in_use() + USABLE_SHARE * host.free_physical() / sharing)
+        if limit is not None:
+            given = limit * host.total_physical() / sharing if isinstance(limit, float) else limit
+            self._budget = int(min(self._budget, given))
+        self._at_start = host.in_use(), host.allocated()
+        self._earlier_peak: int | None = None  # where it could not be reset
+        self._heap = 0  # the most that malloc has held on to after a trial
+
+    def room(self) -> float:
+        return min(self._budget - host.in_use(), host.below_rlimits())
+
+    def begin(self) -> None:
+        self.release()
+        self._earlier_peak = None if host.reset_peak() else host.peak()
+        self._at_start = host.in_use(), host.allocated()
+
+    def end(self) -> Reading | None:
+        most, used, room = host.peak(), host.in_use(), host.below_rlimits()
+        if most == self._earlier_peak:
+            return None  # this trial's is hidden below it
+        workers = host.memory_of_workers()
+        host.trim_heap()
+        resident = host.in_use()
+        self._heap = max(self._heap, used - resident)
+        peak = most + workers + int(FRAGMENTS * self._heap)
+        # Under a resource limit the allocator fails, so whatever ran was within it.
+        return Reading(peak, resident + workers, int(min(self._budget, max(peak, used + workers + room))))
+
+    def wait(self) -> None:
+        """The CPU has nothing queued."""
+
+    def release(self) -> None:
+        host.free_workspaces()
+        host.trim_heap()
+
+    def has_leaked(self) -> bool:
+        self.release()
+        return host.in_use() > self._at_start[0] + LEAK or host.allocated() > self._at_start[1] + LEAK

@@ -1,0 +1,117 @@
+"""One progress bar for each search, of the kind that the Trainer has: the phase, the value on trial, the time left."""
+
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from finders.trial.deadline import Deadline
+from snapshot.adapter import Trainer, is_a
+
+Draw = Callable[[float, str], None]  # the share that is done, and the status
+_MARGIN = 0.05  # a search that outlasts its estimate is taken to need this share more
+
+
+class Progress:
+    """Work is counted in any one unit, and the time left follows from the time that it has taken."""
+
+    def __init__(self, draw: Draw, deadline: Deadline) -> None:
+        self._draw, self._deadline, self._began = draw, deadline, time.monotonic()
+        self._phase, self._done, self._total = "", 0.0, 0.0
+
+    def begin(self, phase: str, work_left: float) -> None:
+        """`work_left` is an estimate for the whole search, this phase included."""
+        self._phase, self._total = phase, self._done + work_left
+
+    @contextmanager
+    def aside(self, phase: str, work_left: float) -> Iterator[None]:
+        """A phase inside another, which needs at least this much more."""
+        before, self._phase, self._total = self._phase, phase, max(self._total, self._done + work_left)
+        yield
+        self._phase = before
+
+    def advance(self, value: str, work: float = 1.0) -> None:
+        self._done += work
+        share = self._done / max(self._total, self._done * (1 + _MARGIN), 1e-9)
+        left = (time.monotonic() - self._began) * (1 / share - 1) if share else math.inf
+        left = min(left, self._deadline.seconds_left)
+        estimate = "" if left == math.inf else ", {}:{:02} left".format(*divmod(math.ceil(left), 60))
+        self._draw(share, f"{self._phase}, {value}{estimate}")
+
+
+def rate_on_trial(rate: float) -> str:
+    return f"rate {rate:.2g}" if rate else "baseline"
+
+
+@contextmanager
+def progress_bar(trainer: Trainer, title: str, deadline: Deadline) -> Iterator[Progress]:
+    with _display(trainer, title) as draw:
+        yield Progress(draw, deadline)
+
+
+@contextmanager
+def telling_if_interrupted(trainer: Trainer, best_so_far: Callable[[], str | None]) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        if trainer.is_global_zero and (summary := best_so_far()):
+            print(f"Interrupted, and not applied. The best so far: {summary}", flush=True)
+        raise
+
+
+@contextmanager
+def _display(trainer: Trainer, title: str) -> Iterator[Draw]:
+    bar = trainer.progress_bar_callback
+    if bar is None or not getattr(bar, "is_enabled", True) or not trainer.is_global_zero:
+        yield lambda share, status: None
+    elif not (sys.stdout.isatty() or "ipykernel" in sys.modules):
+        print(f"{title} ...", flush=True)  # a bar would fill a file with redrawn lines
+        yield lambda share, status: None
+    elif is_a(bar, "RichProgressBar"):
+        yield from _rich(bar, title)
+    else:
+        yield from _tqdm(title)
+
+
+def _tqdm(title: str) -> Iterator[Draw]:
+    from tqdm.auto import tqdm
+
+    layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
+    with tqdm(desc=title, total=1.0, bar_format=layout, leave=False, file=sys.stdout, dynamic_ncols=True) as bar:
+        bar.miniters, bar.dynamic_miniters = -1, False  # the share may fall, when the estimate grows
+
+        def draw(share: float, status: str) -> None:
+            bar.set_postfix_str(status, refresh=not bar.postfix)
+            bar.update(share - bar.n)
+
+        yield draw
+
+
+def _rich(callback: Any, title: str) -> Iterator[Draw]:
+    from rich import progress
+
+    live = callback.progress  # a console shows one display at a time, so join the Trainer's while it is on
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+    )
+    is_joined = live is not None and live.live.is_started
+    display = live if is_joined else progress.Progress(*columns, transient=True)
+    task = display.add_task(title, total=100)
+
+    def draw(share: float, status: str) -> None:
+        display.update(task, completed=int(100 * share), description=f"{title}: {status}")
+        if is_joined:
+            callback.refresh()
+
+    if not is_joined:
+        display.start()
+    try:
+        yield draw
+    finally:
+        display.refresh()
+        display.remove_task(task)
+        if not is_joined:
+            display.stop()

@@ -1,1 +1,0 @@
-"""The only code that uses private names of Lightning. `contract.py` lists them."""

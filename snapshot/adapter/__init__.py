@@ -1,0 +1,39 @@
+"""Lightning, of either namespace, as the rest of snaptune sees it. `contract.py` lists the private names relied on.
+
+`finders` and `facades` import from here, and not from the files below.
+"""
+
+from snapshot.adapter.annotations import (
+    AnyDataModule,
+    AnyModule,
+    AnyTrainer,
+    LightningDataModule,
+    LightningModule,
+    Loader,
+    Loaders,
+    Trainer,
+)
+from snapshot.adapter.cursors import forget_workers
+from snapshot.adapter.flags import environment_defaults, home_of, timer_of
+from snapshot.adapter.job import Job, check_namespace, check_trainer, job_of
+from snapshot.adapter.loaders import (
+    STAGES,
+    Stage,
+    batch_size_of,
+    combined_like,
+    has_batches_left,
+    holds_loaders,
+    is_ready_made,
+    length_of,
+    passed_loaders,
+    set_epoch_length,
+)
+from snapshot.adapter.moments import START, Moment, between_hooks, call_order, moment_of
+from snapshot.adapter.names import is_a, module_for, namespace_of
+from snapshot.adapter.patches import do_nothing, patch, patched
+from snapshot.adapter.position import live_iterators
+from snapshot.adapter.progress import progress_kept
+from snapshot.adapter.ranks import Ranks, on_every_rank, send_to_parent
+from snapshot.adapter.settings import AS_CALLBACKS, FIXED, SETTINGS, Setting, checked_settings
+from snapshot.adapter.strategies import family_of, require_strategy, rewrap, trainable_parameters, wrapper_of
+from snapshot.adapter.usage import did_you_mean, is_whole

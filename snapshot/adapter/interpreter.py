@@ -1,0 +1,60 @@
+"""All that reaches into the interpreter: callers' variables, the insides of generators, and bytecode.
+
+Each is used because Lightning or Python offers no other way to learn the fact, and each has a contract test.
+"""
+
+import ctypes
+import dis
+import gc
+import inspect
+import itertools
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+_ADDERS = ("append", "extend", "insert", "update", "add_module")
+
+
+def callers(*names: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """The name and the variables of each calling function that has one of these names, from the innermost out.
+
+    Lightning keeps only in local variables which callback's turn it is in a hook, and what a launcher has launched.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name in names:
+            yield frame.f_code.co_name, frame.f_locals
+        frame = frame.f_back
+
+
+def held_by(generator: types.GeneratorType) -> list[object]:
+    """What a generator holds, in its variables and on its stack. A sampler's shuffled order is nowhere else."""
+    if (frame := generator.gi_frame) is None:
+        return []
+    namespaces = {id(frame.f_globals), id(frame.f_builtins), id(frame.f_locals)}
+    found = gc.get_referents(generator)
+    if any(each is frame for each in found):  # in some Pythons, the frame holds them
+        found = [part for each in found for part in (gc.get_referents(each) if each is frame else [each])]
+    return [each for each in found if id(each) not in namespaces]
+
+
+def variables_of(generator: types.GeneratorType) -> dict[str, Any] | None:
+    """None for a generator that has ended."""
+    frame = generator.gi_frame
+    return None if frame is None else dict(frame.f_locals)
+
+
+def set_variables(generator: types.GeneratorType, values: Mapping[str, object]) -> None:
+    """A generator cannot be copied or stored, so a new one is given the counters of the old."""
+    if (frame := generator.gi_frame) is not None:
+        frame.f_locals.update(values)
+        if sys.version_info < (3, 13):  # until then, `f_locals` is a copy
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+
+def attributes_changed_by(function: Callable[..., object]) -> Iterator[str]:
+    """Those that it assigns or adds to. Nothing else tells a layer yet to be built from one that never will be."""
+    for this, following in itertools.pairwise(dis.get_instructions(inspect.unwrap(function))):
+        if this.opname == "STORE_ATTR" or (this.opname == "LOAD_ATTR" and following.argval in _ADDERS):
+            yield this.argval

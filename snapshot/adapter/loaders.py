@@ -1,0 +1,155 @@
+"""The loaders inside Lightning's loops, and the batch counts that follow from them."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import attrs
+from torch.utils.data import DataLoader
+
+from snapshot.adapter.annotations import Loaders, Trainer
+from snapshot.adapter.names import is_a, module_for
+
+if TYPE_CHECKING:
+    from pytorch_lightning.utilities import CombinedLoader
+
+STAGES = ("train", "val", "validate", "test", "predict")
+
+
+@attrs.frozen
+class Stage:
+    """The data of one of a Trainer's loops. "val" is the validation inside a fit, and "validate" a run of its own."""
+
+    trainer: Trainer
+    name: str
+
+    @property
+    def loop(self) -> Any:
+        if self.name in ("train", "val"):
+            return self.trainer.fit_loop if self.name == "train" else self.trainer.fit_loop.epoch_loop.val_loop
+        return getattr(self.trainer, f"{self.name}_loop")
+
+    @property
+    def source(self) -> Any:
+        """The module, the datamodule or the ready-made loaders that the data comes from."""
+        return self.loop._data_source.instance
+
+    @property
+    def loaders(self) -> list[Any] | None:
+        """None until they are built."""
+        combined = self.loop._combined_loader
+        return None if combined is None else list(combined.flattened)
+
+    def set_source(self, source: object) -> None:
+        self.loop._data_source.instance = source
+
+    def build(self) -> None:
+        """Have Lightning build the loaders, if they are not there."""
+        state = self.trainer.state
+        before, state.stage = state.stage, self._running
+        try:
+            if self.loop._combined_loader is None:
+                self.loop.setup_data()
+        finally:
+            state.stage = before
+
+    def use(self, loaders: list[Any] | None) -> None:
+        """Put these loaders in place of the stage's own, where it has as many."""
+        if loaders is None or (self.name == "val" and not self.trainer.enable_validation):
+            return
+        self.build()
+        combined = self.loop._combined_loader
+        if combined is not None and len(combined.flattened) == len(loaders):
+            combined.flattened[:] = loaders  # in place, since the live iterator shares the list
+            combined.flattened = combined.flattened
+            self.recount()
+
+    def renew(self) -> None:
+        """Ask a fit's source for loaders again, and use them without starting an iterator, which would draw."""
+        trainer, loop = self.trainer, self.loop
+        if loop._combined_loader is None:
+            return
+        connector = module_for(trainer, "trainer.connectors.data_connector")
+        combined = connector._request_dataloader(loop._data_source)
+        if not is_a(combined, "CombinedLoader"):
+            combined = type(loop._combined_loader)(combined)
+        if trainer.overfit_batches > 0:
+            connector._resolve_overfit_batches(combined, self._running)
+        fitting = module_for(trainer, "trainer.states").TrainerFn.FITTING
+        fresh = [connector._process_dataloader(trainer, fitting, self._running, each) for each in combined.flattened]
+        epoch = trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
+        for loader in fresh:
+            module_for(trainer, "loops.fit_loop")._set_sampler_epoch(loader, epoch)
+        self.use(fresh)
+
+    def recount(self) -> None:
+        """Bring a fit's number of batches, and when to validate, in line with the loaders and the Trainer's limits."""
+        combined = self.loop._combined_loader
+        if combined is None:
+            return
+        count = module_for(self.trainer, "trainer.connectors.data_connector")._parse_num_batches
+        limit = getattr(self.trainer, f"limit_{self.name}_batches")
+        limits = [count(self._running, length_of(loader), limit) for loader in combined.flattened]
+        if self.name != "train":
+            self.loop._max_batches = limits
+            return
+        combined.limits = limits
+        if combined._iterator is not None:
+            combined._iterator.limits = limits
+            set_epoch_length(self.trainer, combined._iterator.__len__())
+
+    @property
+    def _running(self) -> Any:
+        return module_for(self.trainer, "trainer.states").RunningStage("validate" if self.name == "val" else self.name)
+
+
+def is_ready_made(source: object) -> bool:
+    return source is not None and not is_a(source, "LightningModule", "LightningDataModule")
+
+
+def passed_loaders(trainer: Trainer) -> dict[str, Any]:
+    return {stage: source for stage in STAGES if is_ready_made(source := Stage(trainer, stage).source)}
+
+
+def has_batches_left(trainer: Trainer) -> bool:
+    return not trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def set_epoch_length(trainer: Trainer, batches: float) -> None:
+    loop = Stage(trainer, "train").loop
+    loop.max_batches = batches
+    if loop._data_fetcher is not None and batches != float("inf"):
+        loop._data_fetcher.length = batches
+        loop._data_fetcher.done = loop._data_fetcher.fetched >= batches
+    if getattr(trainer, "_val_check_time_interval", None) is not None:
+        trainer.val_check_batch = None
+    elif isinstance(trainer.val_check_interval, int):
+        trainer.val_check_batch = trainer.val_check_interval
+    else:
+        share = batches * trainer.val_check_interval
+        trainer.val_check_batch = share if batches == float("inf") else max(1, int(share))
+
+
+def length_of(sized: Any) -> Any:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return float("inf")
+
+
+def batch_size_of(loader: object) -> int | None:
+    """For a collection of loaders, that of the first."""
+    if is_a(loader, "CombinedLoader"):
+        return batch_size_of(loader.flattened)
+    if isinstance(loader, Mapping | list | tuple):
+        first = next(iter(loader.values() if isinstance(loader, Mapping) else loader), None)
+        return batch_size_of(first) if holds_loaders(first) else None
+    size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
+    return size if isinstance(size, int) else None
+
+
+def holds_loaders(value: Any) -> bool:
+    return isinstance(value, DataLoader | Mapping | list | tuple) or is_a(value, "CombinedLoader")
+
+
+def combined_like(combined: "CombinedLoader", iterables: Loaders) -> "CombinedLoader":
+    return type(combined)(iterables, combined._mode)

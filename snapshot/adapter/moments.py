@@ -1,0 +1,111 @@
+"""Where in a run the caller is. Only the call stack knows which callbacks have already run the current hook."""
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from snapshot.adapter.annotations import Trainer
+from snapshot.adapter.interpreter import callers
+from snapshot.adapter.names import is_a
+
+_CALLERS = (
+    "_call_callback_hooks",
+    "_call_lightning_module_hook",
+    "_call_lightning_datamodule_hook",
+    "_call_strategy_hook",
+    "between_hooks",
+)
+SET_UP = ("configure_callbacks", "prepare_data", "setup", "configure_model", "on_load_checkpoint")
+START = {
+    "fit": ("configure_optimizers", "on_fit_start", "sanity check", "on_train_start", "on_train_epoch_start"),
+    "validate": ("on_validation_model_eval", "on_validation_start", "on_validation_epoch_start"),
+    "test": ("on_test_model_eval", "on_test_start", "on_test_epoch_start"),
+    "predict": ("on_predict_model_eval", "on_predict_start", "on_predict_epoch_start"),
+}
+_ALIASES = {"load_state_dict": "on_load_checkpoint"}
+
+
+@attrs.frozen
+class Moment:
+    method: str | None = None  # None: outside a run
+    hook: str = ""  # the one that Lightning's loop called; "" if the caller is in none
+    inner_hook: str = ""  # the one that the caller is in, which may have been called by `hook`
+    called: tuple[object, ...] = ()  # the callbacks and modules that have run `hook`, or are running it
+    arguments: tuple[Any, ...] = ()
+    in_training_step: bool = False
+    in_sanity_check: bool = False
+    ckpt_path: Any = None
+
+    @property
+    def is_winding_up(self) -> bool:
+        """The strategy has been torn down, so what follows is a new run."""
+        return self.hook in ("on_fit_end", "teardown")
+
+    def is_ahead(self, hook: str, owner: Any = None) -> bool:
+        """Whether the run has yet to get to a hook of its set-up or start, or to this owner's turn in it."""
+        if self.method is None:
+            return True
+        order = (*SET_UP, *START[self.method])
+        now = "sanity check" if self.in_sanity_check else _ALIASES.get(self.hook, self.hook)
+        if now not in order:
+            return False
+        if now != hook:
+            return order.index(hook) > order.index(now)
+        return owner is None or not any(owner is other for other in self.called)
+
+
+def moment_of(trainer: Trainer) -> Moment:
+    if trainer.state.status != "running" or trainer.state.fn is None:
+        return Moment()
+    calls, ckpt_path = [], None
+    for name, variables in callers("_run", *_CALLERS):
+        if name == "_run" and variables.get("self") is trainer:
+            ckpt_path = variables.get("ckpt_path")
+            break
+        if name != "_run" and variables.get("trainer") is trainer:
+            calls.append((name, variables))
+    method = trainer.state.fn.value
+    if not calls:
+        return Moment(method)
+    caller, variables = calls[-1]
+    hook = variables["hook_name"]
+    order = call_order(trainer, hook)
+    owner = {
+        "_call_callback_hooks": variables.get("callback"),
+        "_call_lightning_datamodule_hook": trainer.datamodule,
+    }.get(caller, order[-1] if caller == "between_hooks" else trainer.lightning_module)
+    turn = next((index for index, other in enumerate(order) if other is owner), len(order))
+    batches: Any = trainer.fit_loop.epoch_loop.batch_progress.current
+    return Moment(
+        method,
+        hook,
+        calls[0][1]["hook_name"],
+        tuple(order[: turn + 1]),
+        tuple(variables.get("args", ())),
+        in_training_step=method == "fit"
+        and trainer.training
+        and batches.started > batches.processed
+        and not Moment(method, hook).is_ahead("on_train_epoch_start"),
+        in_sanity_check=trainer.sanity_checking,
+        ckpt_path=ckpt_path,
+    )
+
+
+def call_order(trainer: Trainer, hook: str) -> list[Any]:
+    """The owners of a hook, in the order in which Lightning calls them."""
+    callbacks, model = list(trainer.callbacks), trainer.lightning_module
+    if hook == "on_train_epoch_end":
+        last = [callback for callback in callbacks if is_a(callback, "EarlyStopping", "Checkpoint")]
+        return [
+            *(callback for callback in callbacks if not is_a(callback, "EarlyStopping", "Checkpoint")),
+            model,
+            *last,
+        ]
+    owners = [trainer.datamodule, *callbacks, model]
+    return [owner for owner in owners if owner is not None and hasattr(owner, hook)] or [model]
+
+
+def between_hooks(trainer: Trainer, hook_name: str, action: Callable[[], object]) -> None:
+    """Run an action at the moment when all callbacks and the module have run a hook. `moment_of` finds this frame."""
+    action()

@@ -1,0 +1,51 @@
+"""Change one method of one object for a while, by putting an instance attribute in front of it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+def do_nothing(*args: object, **kwargs: object) -> None:
+    pass
+
+
+def patch(obj: object, name: str, value: object) -> Callable[[], None]:
+    """Set the attribute, and return the function that takes it away again."""
+    was_there, before = name in vars(obj), vars(obj).get(name)
+    vars(obj)[name] = value
+
+    def lift() -> None:
+        if vars(obj).get(name, lift) is not value:
+            return
+        if was_there:
+            vars(obj)[name] = before
+        else:
+            del vars(obj)[name]
+
+    return lift
+
+
+@contextmanager
+def patched(obj: object, name: str, value: object) -> Iterator[None]:
+    lift = patch(obj, name, value)
+    try:
+        yield
+    finally:
+        lift()
+
+
+def next_call(
+    obj: object, name: str, *, before: Callable[[], Any] = do_nothing, after: Callable[[], Any] = do_nothing
+) -> Callable[[], None]:
+    """Run something around the next call of a method, once."""
+    original = getattr(obj, name)
+
+    def once(*args: object, **kwargs: object) -> Any:
+        lift()
+        before()
+        result = original(*args, **kwargs)
+        after()
+        return result
+
+    lift = patch(obj, name, once)
+    return lift

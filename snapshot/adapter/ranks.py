@@ -1,0 +1,110 @@
+"""The processes of a job: starting them, and having them agree."""
+
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from torch import distributed
+
+from snapshot.adapter.annotations import LightningModule, Trainer
+from snapshot.adapter.interpreter import callers
+from snapshot.adapter.names import is_a
+from snapshot.adapter.patches import patched
+from snapshot.errors import Error
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """All ranks must make each call. With one process, nothing is sent."""
+
+    def __init__(self, trainer: Trainer, *, together: bool = True) -> None:
+        """`together=False` is for work that a rank may do alone."""
+        self.is_shared = together and is_connected(trainer)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value."""
+        if not self.is_shared:
+            return [value]
+        values: list[Any] = [None] * distributed.get_world_size()
+        self._all_gather(values, value)
+        return values
+
+    def raise_together(self, error: BaseException | None, kind: type[Error]) -> None:
+        """If any rank has an error, that rank raises it, and the others raise a `kind` that says what it was."""
+        messages = self.gather(None if error is None else f"{type(error).__name__}: {error}")
+        if error is not None:
+            raise error
+        for rank, message in enumerate(messages):
+            if message:
+                raise kind(f"This rank stopped because rank {rank} failed, with {message}") from None
+
+    @contextmanager
+    def together(self, kind: type[Error]) -> Iterator[None]:
+        """Around work with no collective in it: if it fails on one rank, it fails on all."""
+        try:
+            yield
+        except Exception as error:
+            self.raise_together(error, kind)
+        self.raise_together(None, kind)
+
+    def _all_gather(self, values: list[Any], value: object) -> None:
+        distributed.all_gather_object(values, value)
+
+
+def is_connected(trainer: Trainer) -> bool:
+    return trainer.world_size > 1 and distributed.is_available() and distributed.is_initialized()
+
+
+def spawns(trainer: Trainer) -> bool:
+    """Whether this process only starts the ranks and waits for them."""
+    return is_a(trainer.strategy.launcher, "_MultiProcessingLauncher") and trainer.state.status != "running"
+
+
+def on_every_rank(trainer: Trainer, function: Callable[..., T], *args: Any) -> T:
+    """Call a function where a fit would run, starting the processes if need be. A parent gets rank 0's result."""
+    launcher = trainer.strategy.launcher
+    if launcher is None or trainer.state.status == "running":
+        return function(*args)
+    if not is_a(launcher, "_MultiProcessingLauncher"):
+        return launcher.launch(function, *args)
+    if launcher._start_method == "fork":
+        return launcher.launch(function, *args)
+    # Sent as they are, tensors would move to shared memory, and the ranks would write to this process's own.
+    return launcher.launch(_call_pickled, pickle.dumps((function, args)))
+
+
+def send_to_parent(trainer: Trainer, key: str, function: Callable[..., None], *args: Any) -> None:
+    """Have `function(trainer, datamodule, *args)` called in the process that spawned this one, when the run ends."""
+    launcher = trainer.strategy.launcher
+    if is_a(launcher, "_MultiProcessingLauncher"):
+        collect = launcher.get_extra_results
+        launcher.get_extra_results = lambda trainer: collect(trainer) | {key: _Delivery(function, args)}
+
+
+class _Delivery:
+    """The parent runs no hooks. All that it does with the ranks' results is to unpickle them, so that is the call."""
+
+    def __init__(self, function: Callable[..., None], args: tuple[Any, ...]) -> None:
+        self._call = function, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _deliver, self._call
+
+
+def _deliver(function: Callable[..., None], args: tuple[Any, ...]) -> None:
+    launch = next(found for _, found in callers("launch") if is_a(found.get("trainer"), "Trainer"))
+    datamodule = next((each for each in launch["args"] if is_a(each, "LightningDataModule")), None)
+    function(launch["trainer"], datamodule, *args)
+
+
+def connect(trainer: Trainer, model: LightningModule | None) -> None:
+    """Start the other ranks, if Lightning is to, and join them."""
+    with patched(trainer.strategy, "_lightning_module", model):
+        on_every_rank(trainer, trainer.strategy.setup_environment)
+
+
+def _call_pickled(call: bytes) -> Any:
+    function, args = pickle.loads(call)
+    return function(*args)

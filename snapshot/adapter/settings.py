@@ -1,0 +1,203 @@
+"""The Trainer's settings that can change after construction: one table, for `override` and `facades.Trainer`."""
+
+import datetime
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import attrs
+
+from snapshot.adapter import flags
+from snapshot.adapter.annotations import AnyTrainer, Trainer
+from snapshot.adapter.job import check_namespace, check_trainer
+from snapshot.adapter.loaders import Stage
+from snapshot.adapter.names import is_a, module_for
+from snapshot.adapter.usage import UsageError, did_you_mean, is_whole
+
+Check = Callable[[Trainer, str, Any], object]
+
+FIXED = (
+    *("accelerator", "devices", "num_devices", "num_nodes", "strategy", "precision", "plugins", "sync_batchnorm"),
+    *("use_distributed_sampler", "deterministic", "benchmark", "inference_mode", "detect_anomaly"),
+)
+AS_CALLBACKS = ("enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+
+
+def _whole(least: int, *, optional: bool = False) -> Check:
+    def check(trainer: Trainer, name: str, value: Any) -> Any:
+        if value is None and optional:
+            return None
+        if not is_whole(value, least):
+            raise ValueError(f"it must be a whole number of {least} or more{', or None' if optional else ''}")
+        return int(value)
+
+    return check
+
+
+def _limit(trainer: Trainer, name: str, value: Any) -> Any:
+    if value is not None and not isinstance(value, int | float):
+        raise ValueError("it must be a number of batches, or a share of them from 0.0 to 1.0")
+    return flags.batch_limit(trainer, name, value)
+
+
+def _interval(trainer: Trainer, name: str, value: Any) -> Any:
+    timed = isinstance(value, str | dict | datetime.timedelta)
+    return flags.time_interval(trainer, value) if timed else _limit(trainer, name, value)
+
+
+def _time_limit(trainer: Trainer, name: str, value: Any) -> Any:
+    if value is not None and not isinstance(value, str | dict | datetime.timedelta):
+        raise ValueError("it must be 'DD:HH:MM:SS', a timedelta, a dict of a timedelta's arguments, or None")
+    return flags.duration_of(module_for(trainer, "callbacks").Timer(value))
+
+
+def _sanity_steps(trainer: Trainer, name: str, value: Any) -> Any:
+    return float("inf") if value in (-1, float("inf")) else _whole(0)(trainer, name, 2 if value is None else value)
+
+
+def _log_steps(trainer: Trainer, name: str, value: Any) -> Any:
+    return _whole(0)(trainer, name, 50 if value is None else value)
+
+
+def _clip_value(trainer: Trainer, name: str, value: Any) -> Any:
+    if value is not None and not isinstance(value, int | float):
+        raise ValueError("it must be a number, or None")
+    return value
+
+
+def _clip_algorithm(trainer: Trainer, name: str, value: Any) -> Any:
+    algorithms = module_for(trainer, "utilities").GradClipAlgorithmType
+    if value is not None and not (isinstance(value, str) and algorithms.supported_type(value.lower())):
+        raise ValueError("it must be 'norm', 'value' or None")
+    return None if value is None else algorithms(value.lower())
+
+
+def _list_of(cls: str) -> Check:
+    def check(trainer: Trainer, name: str, value: Any) -> list[Any]:
+        items = [] if value is None or value is False else [value]
+        if isinstance(value, Iterable) and not is_a(value, cls):
+            items = list(value)
+        for item in items:
+            check_namespace(trainer, item)
+            if not is_a(item, cls):
+                raise ValueError(f"{item!r} is not a {cls}")
+        return flags.ordered_callbacks(trainer, items) if cls == "Callback" else items
+
+    return check
+
+
+@attrs.frozen
+class Setting:
+    name: str
+    check: Check
+    is_list: bool = False
+    stage: str | None = None  # whose batches must be counted again, if a fit is under way
+
+    def read(self, trainer: Trainer) -> Any:
+        if self.name in flags.DERIVED:
+            return flags.DERIVED[self.name][0](trainer)
+        home, key = flags.home_of(trainer, self.name)
+        return home.get(key)
+
+    def write(self, trainer: Trainer, value: Any) -> None:
+        """Store a value that has been checked. A list is changed in place."""
+        home, key = flags.home_of(trainer, self.name)
+        if self.name in flags.DERIVED:
+            flags.DERIVED[self.name][1](trainer, value)
+        elif self.is_list and key in home:
+            home[key][:] = value
+        else:
+            home[key] = value
+        if self.stage and trainer.state.status == "running":
+            Stage(trainer, self.stage).recount()
+
+
+SETTINGS = {
+    setting.name: setting
+    for setting in (
+        Setting("max_epochs", _whole(-1, optional=True)),
+        Setting("min_epochs", _whole(0, optional=True)),
+        Setting("max_steps", _whole(-1)),
+        Setting("min_steps", _whole(0, optional=True)),
+        Setting("max_time", _time_limit),
+        Setting("limit_train_batches", _limit, stage="train"),
+        Setting("limit_val_batches", _limit, stage="val"),
+        Setting("limit_test_batches", _limit),
+        Setting("limit_predict_batches", _limit),
+        Setting("val_check_interval", _interval, stage="train"),
+        Setting("check_val_every_n_epoch", _whole(1, optional=True)),
+        Setting("num_sanity_val_steps", _sanity_steps),
+        Setting("reload_dataloaders_every_n_epochs", _whole(0)),
+        Setting("log_every_n_steps", _log_steps),
+        Setting("gradient_clip_val", _clip_value),
+        Setting("gradient_clip_algorithm", _clip_algorithm),
+        Setting("accumulate_grad_batches", _whole(1)),
+        Setting("callbacks", _list_of("Callback"), is_list=True),
+        Setting("loggers", _list_of("Logger"), is_list=True),
+    )
+}
+
+
+def checked_settings(trainer: Trainer, settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings as the constructor would store them. Raises before any is changed."""
+    values = {}
+    for name, value in settings.items():
+        name = "loggers" if name == "logger" else name
+        if name in FIXED:
+            raise UsageError(
+                f"`{name}` cannot change on a Trainer that exists, to {value!r} or anything else. Make a new Trainer "
+                "with it, and bring the run along with `snapshot.restore` or `fit(ckpt_path=...)`."
+            )
+        if name in AS_CALLBACKS:
+            raise UsageError(f"{name}={value!r} is only for the constructor. Add or remove that one of `callbacks`.")
+        if name not in SETTINGS:
+            hint = did_you_mean(name, SETTINGS)
+            raise UsageError(f"`{name}` is not a setting of the Trainer that can change. {hint}")
+        try:
+            values[name] = SETTINGS[name].check(trainer, name, value)
+        except UsageError:
+            raise
+        except Exception as error:  # Lightning's own checks raise several kinds
+            raise UsageError(f"The Trainer cannot take {name}={value!r}: {str(error).rstrip('.')}.") from None
+    every = values.get("check_val_every_n_epoch", trainer.check_val_every_n_epoch)
+    if every is None and isinstance(settings.get("val_check_interval"), float):
+        raise UsageError(
+            f"val_check_interval={settings['val_check_interval']!r} is a share of an epoch, but "
+            "check_val_every_n_epoch is None. Give a number of batches."
+        )
+    return values
+
+
+@contextmanager
+def override(trainer: AnyTrainer, **settings: Any) -> Iterator[None]:
+    """Give any Trainer other settings for the length of a block.
+
+    >>> import pytorch_lightning as pl
+    >>> trainer = pl.Trainer(max_steps=1000, logger=False)
+    >>> with override(trainer, max_steps=10, callbacks=[]):
+    ...     trainer.max_steps, trainer.callbacks
+    (10, [])
+    >>> trainer.max_steps
+    1000
+
+    Raises:
+        UsageError: For a value that the constructor would refuse, or a setting that cannot change.
+    """
+    check_trainer(trainer)
+    values = checked_settings(trainer, settings)
+    # `fit` settles the epoch limits from all four limits, and the result must not outlive the block.
+    also: tuple[str, ...] = (
+        ("max_epochs", "min_epochs") if any(name.startswith(("max_", "min_")) for name in values) else ()
+    )
+    also += ("callbacks",) if "max_time" in values else ()  # it may add a Timer
+    with ExitStack() as stack:
+        for name in dict.fromkeys((*also, *values)):
+            setting = SETTINGS[name]
+            before = setting.read(trainer)
+            stack.callback(setting.write, trainer, list(before) if setting.is_list else before)
+            if setting.is_list:  # `configure_callbacks` makes the Trainer start a new list
+                home, key = flags.home_of(trainer, name)
+                stack.callback(home.__setitem__, key, before)
+            if name in values:
+                setting.write(trainer, values[name])
+        yield

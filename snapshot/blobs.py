@@ -1,0 +1,170 @@
+"""Runs of bytes, wherever they are kept. `objects` fills and reads them, and `storage` gives them a place."""
+
+import ctypes
+import hashlib
+import io
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import attrs
+import torch
+
+from snapshot.errors import StorageError
+
+CHUNK = 8 << 20  # the most that is in transit at a time
+PARALLEL_COPY = 1 << 20  # from here on, torch's threads repay the cost of calling them
+# BytesIO adopts such an object, so the copy is the only pass over the memory.
+_unfilled_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
+
+
+class Place:
+    """Holds blobs, end to end."""
+
+    def open(self, stack: ExitStack) -> memoryview | io.BufferedIOBase:
+        raise NotImplementedError
+
+    def damaged(self, fault: str) -> StorageError:
+        return StorageError(f"A copy in memory {fault}.")
+
+
+@attrs.define(eq=False)
+class Blob:
+    """A run of bytes. It has a place once it is written, and a digest once it leaves memory."""
+
+    size: int
+    place: Place | None = None
+    offset: int = 0
+    digest: str | None = None
+
+    def share(self, other: "Blob") -> None:
+        self.place, self.offset, self.digest = other.place, other.offset, other.digest
+
+
+# The function lends the bytes, and with them the object that keeps them alive.
+Source = tuple[Blob, Callable[[], tuple[memoryview, object]]]
+
+
+@attrs.frozen(eq=False)
+class _Buffer(Place):
+    stream: io.BytesIO
+
+    def open(self, stack: ExitStack) -> memoryview:
+        return self.stream.getbuffer()
+
+
+def _new_buffer(content: bytes) -> tuple[Place, io.BytesIO]:
+    stream = io.BytesIO(content)
+    return _Buffer(stream), stream
+
+
+def copy_to_memory(
+    sources: Sequence[Source], new_place: Callable[[bytes], tuple[Place, io.BytesIO]] = _new_buffer
+) -> None:
+    """Copy the sources into blocks of moderate size.
+
+    The allocator can serve such sizes from memory that training has freed. One large block would always be fresh
+    from the system, and its page faults cost more than the copy.
+    """
+    groups: list[list[Source]] = []
+    sizes: list[int] = []
+    for source in sources:
+        if not groups or sizes[-1] + source[0].size > CHUNK:
+            groups.append([])
+            sizes.append(0)
+        source[0].offset = sizes[-1]
+        sizes[-1] += source[0].size
+        groups[-1].append(source)
+    places = [new_place(_unfilled_bytes(None, size)) for size in sizes]
+    for (place, stream), group in zip(places, groups, strict=True):
+        with stream.getbuffer() as buffer:
+            for blob, lend in group:
+                view, _owner = lend()
+                _copy(buffer[blob.offset : blob.offset + blob.size], view)
+                blob.place = place
+
+
+class Reader:
+    """Reads blobs, and keeps their places open until it is closed."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack = stack
+        self._opened: dict[Place | None, memoryview | io.BufferedIOBase] = {}
+
+    def read_into(self, blob: Blob, view: memoryview) -> None:
+        source = self._opened.get(blob.place)
+        if type(source) is memoryview and blob.size < PARALLEL_COPY:
+            view[:] = source[blob.offset : blob.offset + blob.size]
+            return
+        start = 0
+        for chunk in self._chunks(blob):
+            _copy(view[start : start + len(chunk)], chunk)
+            start += len(chunk)
+
+    def read(self, blob: Blob) -> bytes:
+        return b"".join(self._chunks(blob))
+
+    def equals(self, blob: Blob, view: memoryview) -> bool:
+        if blob.size != len(view):
+            return False
+        if blob.digest is not None:
+            return blob.digest == hashlib.sha256(view).hexdigest()
+        return all(_equal(chunk, view) for chunk in self._chunks(blob))
+
+    def same(self, first: Blob, second: Blob) -> bool:
+        """Whether two blobs hold the same bytes, reading only those that have no digest."""
+        if first.digest is not None and second.digest is not None:
+            return first.digest == second.digest
+        unhashed, other = (first, second) if first.digest is None else (second, first)
+        return self.equals(other, next(self._chunks(unhashed), memoryview(b"")))
+
+    def verify(self, blobs: Iterable[Blob]) -> None:
+        """Raise unless every blob is there and matches its digest."""
+        for blob in blobs:
+            assert blob.place is not None
+            self._open(blob.place)
+            if blob.digest is None:
+                continue
+            digest = hashlib.sha256()
+            for chunk in self._chunks(blob):
+                digest.update(chunk)
+            if digest.hexdigest() != blob.digest:
+                raise blob.place.damaged(f"is altered: the {blob.size} bytes at {blob.offset} fail their digest")
+
+    def _chunks(self, blob: Blob) -> Iterator[memoryview]:
+        assert blob.place is not None
+        source = self._open(blob.place)
+        if isinstance(source, memoryview):
+            yield source[blob.offset : blob.offset + blob.size]
+            return
+        source.seek(blob.offset)
+        for start in range(0, blob.size, CHUNK):
+            chunk = bytearray(min(CHUNK, blob.size - start))
+            if source.readinto(chunk) != len(chunk):
+                raise blob.place.damaged("is truncated")
+            yield memoryview(chunk)
+
+    def _open(self, place: Place) -> memoryview | io.BufferedIOBase:
+        if place not in self._opened:
+            self._opened[place] = place.open(self._stack)
+        return self._opened[place]
+
+
+@contextmanager
+def reading() -> Iterator[Reader]:
+    with ExitStack() as stack:
+        yield Reader(stack)
+
+
+def _copy(target: memoryview, source: memoryview) -> None:
+    if len(source) < PARALLEL_COPY or source.readonly:
+        target[:] = source
+    else:
+        torch.frombuffer(target, dtype=torch.uint8).copy_(torch.frombuffer(source, dtype=torch.uint8))
+
+
+def _equal(first: memoryview, second: memoryview) -> bool:
+    # Comparing memoryviews goes element by element; comparing bytes is a memcmp.
+    step = PARALLEL_COPY
+    return all(bytes(first[at : at + step]) == bytes(second[at : at + step]) for at in range(0, len(first), step))

@@ -1,0 +1,69 @@
+"""Tensors that are views of one piece of memory: stored as a group, and made views again where they are built."""
+
+import collections
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from snapshot.objects.tensors import Values
+
+
+def _dense(nodes: Sequence[Any], indices: Iterable[int]) -> dict[int, Values]:
+    found = {index: nodes[index].detail["values"] for index in indices if nodes[index].kind == "tensor"}
+    return {index: values for index, values in found.items() if values.layout == "dense" and all(values.shape)}
+
+
+def mark_views(nodes: Sequence[Any]) -> None:
+    """Give the tensors that shared memory at the capture the number of their group."""
+    groups = collections.defaultdict(list)
+    for values in _dense(nodes, range(len(nodes))).values():
+        groups[values.memory].append(values)
+    for number, group in enumerate(group for group in groups.values() if len(group) > 1):
+        start = min(values.start for values in group) // 16 * 16  # a multiple of every item size
+        for values in group:
+            values.view = (number, (values.start - start) // values.dtype.itemsize)
+
+
+def untangle(nodes: Sequence[Any], found: dict[int, Any]) -> None:
+    """Live tensors that share memory cannot take the values of stored ones that did not. Unmatch all but one group."""
+    dense, owners = _dense(nodes, found), {}  # type: ignore[var-annotated]
+    for index in sorted(dense, key=lambda index: not nodes[index].detail["parameter"]):
+        if (storage := _storage(found[index])) is not None:
+            view = dense[index].view
+            group = ("alone", index) if view is None else view[0]
+            if owners.setdefault(storage.data_ptr(), group) != group and not nodes[index].detail["parameter"]:
+                del found[index]
+
+
+def new_views(nodes: Sequence[Any], found: dict[int, Any], new: Iterable[int]) -> dict[int, torch.Tensor]:
+    """Unfilled tensors for the new nodes that belong to a group, in the memory of its live members if it has any."""
+    wanted = {index: values for index, values in _dense(nodes, new).items() if values.view}
+    bases: dict[int, tuple[Any, int]] = {}
+    for index, values in _dense(nodes, found).items() if wanted else ():
+        live, storage = found[index], _storage(found[index])
+        if values.view and storage is not None and (live.dtype, live.stride()) == (values.dtype, tuple(values.detail)):
+            bases[values.view[0]] = storage, (live.storage_offset() - values.view[1]) * values.dtype.itemsize
+    sizes: dict[int, int] = collections.defaultdict(int)
+    for values in wanted.values():
+        sizes[values.view[0]] = max(sizes[values.view[0]], _end(values))
+    views = {}
+    for index, values in wanted.items():
+        group, offset = values.view
+        storage, shift = bases.get(group, (None, 0))
+        if storage is None or not 0 <= shift <= storage.nbytes() - sizes[group] or shift % values.dtype.itemsize:
+            storage, shift = bases[group] = torch.UntypedStorage(sizes[group], device=values.usable_device), 0
+        empty = torch.empty(0, dtype=values.dtype, device=storage.device)
+        views[index] = empty.set_(storage, offset + shift // values.dtype.itemsize, values.shape, values.detail)
+    return views
+
+
+def _end(values: Values) -> int:
+    last = sum((length - 1) * stride for length, stride in zip(values.shape, values.detail, strict=True))
+    return int((values.view[1] + last + 1) * values.dtype.itemsize)
+
+
+def _storage(tensor: Any) -> Any:
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    usable = plain and not (tensor.is_nested or tensor.is_meta) and tensor.numel() and tensor.data_ptr()
+    return tensor.untyped_storage() if usable else None

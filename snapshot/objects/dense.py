@@ -1,0 +1,88 @@
+"""The bytes of one dense tensor or NumPy array, lent and overwritten without a copy where the layout allows."""
+
+import ctypes
+import hashlib
+import mmap
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from snapshot.blobs import Blob, Reader
+
+# Tensor.numpy() would be simpler, but it marks the storage as not resizable for good.
+view_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+WRITABLE = 0x200
+_SAMPLES = 1024
+_MAPPED_FROM = 4 << 20
+
+
+def lend(array: Any) -> tuple[memoryview, Any]:
+    """The values in row-major order, and the object that keeps those bytes alive."""
+    if not isinstance(array, torch.Tensor):
+        array = array if array.flags.c_contiguous else array.copy()
+    elif not _is_direct(array):
+        array = _staging_for(array).copy_(array.detach())
+    return _view(array), array
+
+
+def overwrite(array: Any, blob: Blob, reader: Reader) -> None:
+    if not isinstance(array, torch.Tensor):
+        if array.flags.writeable:
+            staged = array if array.flags.c_contiguous else array.copy()
+            reader.read_into(blob, _view(staged))
+            if staged is not array:
+                array[...] = staged
+        return
+    # Storage that torch does not own may be mapped read-only; if so, it cannot have changed.
+    if not array.untyped_storage().resizable():
+        view, _owner = lend(array)
+        if reader.equals(blob, view):
+            return
+    if _is_direct(array):
+        reader.read_into(blob, _view(array))
+        return
+    staged = _staging_for(array)
+    reader.read_into(blob, _view(staged))
+    with torch.inference_mode(array.is_inference()), torch.no_grad():
+        array.data.copy_(staged)
+
+
+def fingerprint(array: Any) -> str:
+    """A cheap digest of data that is too large to copy: its shape and an even sample of its values."""
+    shape = tuple(array.shape)
+    count = array.numel() if isinstance(array, torch.Tensor) else array.size
+    digest = hashlib.sha256(repr((str(array.dtype), shape)).encode())
+    if count and shape:
+        flat, index = torch.arange(0, count, max(1, count // _SAMPLES) | 1), []
+        for length in reversed(shape):
+            index.append(flat % length)
+            flat = flat // length
+        if isinstance(array, torch.Tensor):
+            view, _owner = lend(array.detach()[tuple(reversed(index))])
+            digest.update(view)
+        else:
+            digest.update(array[tuple(axis.tolist() for axis in reversed(index))].tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _staging_for(tensor: torch.Tensor) -> torch.Tensor:
+    """Large copies get pages of their own: glibc may not reuse a freed, aligned block, and they would pile up."""
+    if tensor.nbytes >= _MAPPED_FROM:
+        with suppress(OSError):  # under a memory limit, the heap may still have room
+            pages = mmap.mmap(-1, tensor.nbytes, access=mmap.ACCESS_COPY)
+            return torch.frombuffer(pages, dtype=torch.uint8).view(tensor.dtype).view(tensor.shape)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+
+
+def _is_direct(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def _view(array: Any) -> memoryview:
+    size = array.nbytes
+    if not size:
+        return memoryview(bytearray())
+    return view_at(array.data_ptr() if isinstance(array, torch.Tensor) else array.ctypes.data, size, WRITABLE)

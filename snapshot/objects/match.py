@@ -1,0 +1,106 @@
+"""Find the live objects of stored nodes again, by path. Matching changes nothing."""
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from snapshot.objects import atoms, dense
+from snapshot.objects.nodes import Node, Ref, Value, find_imported, hook_names, name_of, sample_of
+from snapshot.objects.saved import generator_family
+from snapshot.objects.shapes import CONTAINERS, Rules, Shape, read_attributes, read_items, shape_of
+from snapshot.objects.tensors import wrapper_signature
+
+
+class Match:
+    """`found` maps node numbers to live objects. A node that is not in it has to be built."""
+
+    def __init__(self, nodes: Sequence[Node], rules: Rules) -> None:
+        self.nodes = nodes
+        self.found: dict[int, Any] = {}
+        self.classes: dict[str, type] = {}  # of the live objects, local classes included
+        self.wrappers: dict[str, torch.Tensor] = {}
+        self.shape: Callable[[type], Shape] = functools.cache(functools.partial(shape_of, rules=rules))
+        self._taken: set[int] = set()
+
+    def pair(self, root: Value, live: Any) -> None:
+        queue = collections.deque([(root, live, True)])
+        visited = set()
+        while queue:
+            value, obj, is_root = queue.popleft()
+            if not isinstance(value, Ref) or obj is None or value.index in self.found or value.index in visited:
+                continue
+            node = self.nodes[value.index]
+            if node.kind in ("reference", "code"):
+                if type(obj).__name__ == node.class_name or node.detail.get("hooks") or node.kind == "code":
+                    self.found[value.index] = obj
+                continue
+            if id(obj) in self._taken or not self._agrees(node, obj, is_root):
+                continue
+            self.classes[node.cls] = type(obj)
+            if node.kind in ("tuple", "frozenset"):  # it cannot be changed, so it is rebuilt around its items
+                visited.add(value.index)
+            else:
+                self.found[value.index] = obj
+                self._taken.add(id(obj))
+            if node.kind == "tensor" and hasattr(obj, "__tensor_flatten__"):
+                self.wrappers[wrapper_signature(obj)] = obj
+            queue.extend((child, held, False) for child, held in self._children(node, obj))
+
+    def is_as_stored(self, index: int) -> bool:
+        """Whether a value that could not be stored is here all the same, as far as that can be told."""
+        node, live = self.nodes[index], self.found.get(index)
+        if live is None:
+            return False
+        if node.detail.get("hooks"):
+            return isinstance(live, dict) and hook_names(live.values()) == node.detail["name"]
+        if "fingerprint" in node.detail:
+            kind = self.shape(type(live)).kind
+            if kind in CONTAINERS:
+                return sample_of(read_items(live, kind)[1]) == node.detail["fingerprint"]
+            return kind in ("tensor", "array") and dense.fingerprint(live) == node.detail["fingerprint"]
+        return node.kind == "code" and name_of(live).rpartition(".")[2] == node.detail["name"].rpartition(".")[2]
+
+    def _agrees(self, node: Node, obj: Any, is_root: bool) -> bool:
+        cls = type(obj)
+        kind = self.shape(cls).kind
+        if kind != node.kind:
+            return False
+        if kind == "tensor":
+            return isinstance(obj, torch.nn.Parameter) == node.detail["parameter"]
+        if kind == "generator":
+            return generator_family(cls) == node.detail["family"]
+        if kind == "array":
+            same_type = not obj.dtype.hasobject and atoms.describe_numpy_dtype(obj.dtype) == node.detail["dtype"]
+            return same_type and list(obj.shape) == node.detail["shape"]
+        if node.detail.get("module"):
+            return isinstance(obj, torch.nn.Module) and (is_root or _may_be_same_module(node, cls))
+        return is_root or cls.__name__ == node.class_name
+
+    def _children(self, node: Node, obj: Any) -> list[tuple[Value, Any]]:
+        attributes = read_attributes(obj, self.shape(type(obj)))
+        pairs = [(value, attributes.get(name)) for name, value in node.attributes.items()]
+        if isinstance(obj, torch.jit.ScriptModule):
+            return pairs + list(zip(node.items or (), obj.state_dict(keep_vars=True).values(), strict=False))
+        if node.kind not in CONTAINERS or node.kind in ("set", "frozenset"):
+            return pairs
+        keys, items = read_items(obj, node.kind)
+        if keys is None:
+            return pairs + list(zip(node.items or (), items, strict=False))
+        by_literal = {key: item for key, item in zip(keys, items, strict=True) if type(key) in atoms.TYPES}
+        by_identity = dict(zip(map(id, keys), items, strict=True))
+        for key, value in zip(node.keys or (), node.items or (), strict=True):
+            held = by_identity.get(id(self.found.get(key.index, self))) if isinstance(key, Ref) else by_literal.get(key)
+            pairs.append((value, held))
+        return pairs
+
+
+def _may_be_same_module(node: Node, cls: Any) -> bool:
+    """Wrapping, sharding and laziness change a module's class, and so does moving or renaming it in the code."""
+    stored = find_imported(node.cls)
+    if not isinstance(stored, type) or cls.__name__ == node.class_name:
+        return True
+    first, second = (getattr(each, "cls_to_become", None) or each for each in (stored, cls))
+    return issubclass(first, second) or issubclass(second, first)

@@ -1,0 +1,262 @@
+"""The portable form of an undo log: a flat table of nodes that name each other by number."""
+
+import array
+import enum
+import functools
+import hashlib
+import math
+import sys
+import types
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from snapshot.objects import atoms
+from snapshot.objects.aliases import mark_views
+from snapshot.objects.paths import REGISTRIES, attribute, step
+from snapshot.objects.saved import LargeData, SavedArray, SavedGenerator, SavedSequence, SavedTensor
+from snapshot.objects.shapes import CONSTANTS, CONTAINERS, shape_of
+from snapshot.objects.undo import Entry, UndoLog
+
+LONGEST_TEXT_LIST = 100_000  # more strings than this in one container are data
+
+
+@attrs.frozen
+class Ref:
+    """The number of a node."""
+
+    index: int
+
+
+Value = Ref | str | int | float | bool | None
+
+
+@attrs.frozen(eq=False)
+class Node:
+    """One value that is not a JSON literal. `docs/format.md` lists the kinds and their details."""
+
+    kind: str
+    cls: str
+    attributes: dict[str, Value] = attrs.Factory(dict)
+    keys: list[Value] | None = None
+    items: list[Value] | None = None
+    detail: dict[str, Any] = attrs.Factory(dict)
+
+    @property
+    def class_name(self) -> str:
+        return self.cls.rpartition(":")[2].rpartition(".")[2]
+
+
+class Numbering:
+    """Gives each object a node number when it is first met."""
+
+    def __init__(self) -> None:
+        self.objects: list[Any] = []
+        self._refs: dict[int, Ref] = {}
+
+    def value(self, obj: Any) -> Value:
+        cls = type(obj)
+        if obj is None or cls in (str, int, bool) or (cls is float and math.isfinite(obj)):
+            return obj
+        if id(obj) not in self._refs:
+            self._refs[id(obj)] = Ref(len(self.objects))
+            self.objects.append(obj)
+        return self._refs[id(obj)]
+
+    def resolve(self, value: Value) -> Any:
+        return self.objects[value.index] if isinstance(value, Ref) else value
+
+
+def describe(log: UndoLog, numbering: Numbering) -> list[Node]:
+    """The nodes of everything that can be reached from the objects numbered so far, as the log saw it."""
+    empties = set(map(id, log.empties))
+    nodes: list[Node] = []
+    while len(nodes) < len(numbering.objects):
+        obj = numbering.objects[len(nodes)]
+        entry = log.entries.get(id(obj))
+        if entry is None and id(obj) in empties:
+            shape = shape_of(type(obj))
+            entry = Entry(obj, type(obj), shape, "", keys=[] if isinstance(obj, dict) else None, items=[])
+        nodes.append(_describe_unwalked(obj) if entry is None else _describe_entry(entry, log, empties, numbering))
+    mark_views(nodes)
+    return nodes
+
+
+def node_at(nodes: Sequence[Node], value: Value, *kinds: str) -> Node:
+    if not isinstance(value, Ref) or nodes[value.index].kind not in kinds:
+        raise ValueError(f"the manifest has no {kinds[0]} where one belongs")
+    return nodes[value.index]
+
+
+def qualified(cls: Any) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def find_imported(name: str) -> Any:
+    """What a qualified name stands for, if its module is already imported. Nothing is imported or called."""
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found.__func__ if type(found) is staticmethod else found
+
+
+def name_of(obj: Any) -> str:
+    """A name for a value that cannot be stored, the same in every process."""
+    if isinstance(obj, functools.partial):
+        return name_of(obj.func)
+    if issubclass(type(obj), CONSTANTS):
+        return type(obj).__name__
+    named = isinstance(obj, type) or (callable(obj) and type(obj).__module__ == "builtins")
+    return str(getattr(obj, "__qualname__", "")) if named and "proxy" not in type(obj).__name__.lower() else ""
+
+
+def sample_of(items: Sequence[Any]) -> str:
+    """A fingerprint for a long container: its length and some of its literals."""
+    sample = [item if type(item) in atoms.TYPES else None for item in items[:: max(1, len(items) // 64)]]
+    return hashlib.sha256(repr((len(items), sample)).encode()).hexdigest()[:16]
+
+
+def is_hook_table(name: str, value: Any) -> bool:
+    """The tables in which modules and optimizers keep hooks, under numbers that differ from run to run."""
+    return isinstance(value, dict) and name.startswith("_") and "_hooks" in name
+
+
+def hook_names(hooks: Iterable[Any]) -> str:
+    return ", ".join(name_of(hook) or type(hook).__name__ for hook in hooks)
+
+
+def _describe_unwalked(obj: Any) -> Node:
+    cls = qualified(type(obj))
+    if type(obj) is _Hooks:
+        return Node("reference", "builtins:dict", detail={"name": obj.names, "hooks": True})
+    if issubclass(type(obj), enum.Enum):
+        return Node("enum", cls, detail={"name": obj.name})
+    if encoded := atoms.encode(obj):
+        return Node("atom", cls, detail={"codec": encoded[0], "text": encoded[1]})
+    name = name_of(obj)
+    if name and "<" not in name:
+        home = obj.__module__ if isinstance(obj, type | types.FunctionType) else ""
+        return Node("code", cls, detail={"name": name, "module": str(home)})
+    return Node("reference", cls, detail={"name": name})
+
+
+@attrs.frozen
+class _Hooks:
+    names: str
+
+
+def _describe_entry(entry: Entry, log: UndoLog, empties: set[int], numbering: Numbering) -> Node:
+    kind, cls, saved = entry.shape.kind, qualified(entry.cls), entry.saved
+    if isinstance(saved, LargeData):
+        return Node("reference", cls, detail={"name": "", "fingerprint": saved.fingerprint})
+    if kind == "method" or issubclass(entry.cls, log.stop_at):
+        return Node("code", cls, detail={"name": name_of(entry.obj), "module": ""})
+    if kind == "one-shot" or (kind == "buffer" and saved is None):
+        return Node("reference", cls, detail={"name": ""})
+    if not entry.is_whole and not _all_literals(entry):
+        return Node("reference", cls, detail={"name": "", "fingerprint": sample_of(entry.items or ())})
+
+    attributes = {}
+    skipped = log.rules.process_local(entry.cls) if entry.attributes else ()
+    for name, value in (entry.attributes or {}).items():
+        if name in skipped or type(name) is not str or _is_own_method(entry, name, value):
+            continue
+        if not is_hook_table(name, value):
+            attributes[name] = numbering.value(value)
+        elif id(value) not in empties and id(value) in log.entries and name.endswith("_hooks"):
+            attributes[name] = numbering.value(_Hooks(hook_names(log.entries[id(value)].items or ())))
+    keys = None if entry.keys is None else [numbering.value(key) for key in entry.keys]
+    items = None if entry.items is None else [numbering.value(item) for item in _in_order(entry)]
+    detail = _detail(entry, log, numbering)
+    return Node("objects" if kind == "array" and items is not None else kind, cls, attributes, keys, items, detail)
+
+
+def _is_own_method(entry: Entry, name: str, value: Any) -> bool:
+    """Code that swaps a method and puts it back, as DDP's steps do with `forward`, leaves it in the instance."""
+    if type(value) is not types.MethodType:
+        return False
+    return value.__self__ is entry.obj and value.__func__ is getattr(entry.cls, name, None)
+
+
+def _in_order(entry: Entry) -> list[Any]:
+    """The order of a set differs between processes."""
+    items = entry.items or []
+    if entry.shape.kind in ("set", "frozenset"):
+        return sorted(items, key=lambda item: repr(item) if type(item) in (*atoms.TYPES, tuple) else "")
+    return items
+
+
+def _all_literals(entry: Entry) -> bool:
+    kinds = set(map(type, entry.items or ())) | set(map(type, entry.keys or ()))
+    short = len(entry.items or ()) <= LONGEST_TEXT_LIST
+    return (kinds <= atoms.TYPES and short) or (entry.keys is None and kinds in ({int}, {float}))
+
+
+def _detail(entry: Entry, log: UndoLog, numbering: Numbering) -> dict[str, Any]:
+    saved, obj = entry.saved, entry.obj
+    if isinstance(saved, SavedTensor):
+        hooks = [
+            hook for table in saved.hooks if id(table) in log.entries for hook in log.entries[id(table)].items or ()
+        ]
+        return {
+            "values": saved.values.in_full(),
+            "grad": saved.grad and saved.grad.in_full(),
+            "requires_grad": saved.requires_grad and saved.is_leaf,
+            "parameter": issubclass(entry.cls, torch.nn.Parameter) or "_is_param" in (entry.attributes or ()),
+            "hooks": hook_names(hooks),
+        }
+    if isinstance(saved, SavedArray):
+        return {"dtype": atoms.describe_numpy_dtype(saved.dtype), "shape": list(saved.shape), "blob": saved.blob}
+    if isinstance(saved, SavedGenerator):
+        return {"family": saved.family, "state": saved.to_json(), "device": str(getattr(obj, "device", "cpu"))}
+    if isinstance(saved, SavedSequence):
+        if entry.items is not None:
+            return {"shape": list(saved.copy.shape)}
+        return {"typecode": obj.typecode if isinstance(obj, array.array) else "", "text": bytes(saved.copy).hex()}
+    if entry.shape.kind == "deque":
+        return {"maxlen": obj.maxlen}
+    if entry.shape.kind in CONTAINERS and hasattr(entry.cls, "default_factory"):
+        return {"factory": name_of(obj.default_factory)}
+    return {"module": True} if entry.shape.is_module else {}
+
+
+def children(node: Node, path: str, in_module: bool, key_text: Any) -> Iterator[tuple[Any, Value, str, bool]]:
+    """Each value in a node: its key, the value, its path, and whether it is one of a module's registries."""
+    for name, value in node.attributes.items():
+        registry = node.detail.get("module") is True and name in REGISTRIES
+        yield ("attribute", name), value, path if registry else path + attribute(name), registry
+    for index, value in enumerate(node.items or ()):
+        key = index if node.keys is None else node.keys[index]
+        if isinstance(key, Ref):
+            text = key_text(key)
+            yield ("key", text), value, f"{path}[{text}]", False
+        else:
+            yield ("item", key), value, path + step(key, dotted=in_module), False
+
+
+def paths_of(nodes: Sequence[Node], roots: Iterable[tuple[str, Value]]) -> dict[int, str]:
+    """The shortest path to each node from the first root that reaches it."""
+    paths: dict[int, str] = {}
+    for name, root in roots:
+        queue = [(root, name, False)]
+        for value, path, in_module in queue:
+            if isinstance(value, Ref) and value.index not in paths:
+                paths[value.index] = path
+                found = children(nodes[value.index], path, in_module, functools.partial(key_text, nodes, paths))
+                queue.extend(child[1:] for child in found if isinstance(child[1], Ref))
+    return paths
+
+
+def key_text(nodes: Sequence[Node], paths: dict[int, str], key: Value, depth: int = 0) -> str:
+    """A key of a dict as text. An object, such as a parameter in an optimizer's state, goes by its own path."""
+    if not isinstance(key, Ref):
+        return repr(key)
+    node = nodes[key.index]
+    if node.kind in ("tuple", "frozenset") and depth < 8:
+        return f"({', '.join(key_text(nodes, paths, item, depth + 1) for item in (node.items or ())[:8])})"
+    if node.kind in ("atom", "enum", "code"):
+        return str(node.detail.get("text", node.detail.get("name")))
+    return paths.get(key.index, node.class_name)

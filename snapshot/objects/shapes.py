@@ -1,0 +1,216 @@
+"""How the walk treats each class, and how to read and write any object without running its code."""
+
+import array
+import collections
+import enum
+import functools
+import inspect
+import io
+import logging
+import operator
+import re
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import torch
+from torch.utils import data
+
+from snapshot.objects import atoms
+from snapshot.objects.saved import generator_family
+
+# Rewinding the Python half of something whose other half is in the operating system, on a server or on another
+# thread would break it. Mocks are left alone so that they can count calls.
+_OUTSIDE_PACKAGES = tuple(
+    f"{name}."
+    for name in (
+        *("_io", "_thread", "asyncio", "concurrent", "logging", "mmap", "multiprocessing", "queue", "socket"),
+        *("sqlite3", "ssl", "subprocess", "tempfile", "threading", "unittest", "_pytest", "ctypes", "_ctypes"),
+        *("boto3", "botocore", "comet_ml", "fsspec", "h5py", "httpx", "jsonargparse", "lmdb", "matplotlib", "mlflow"),
+        *("neptune", "optuna", "pandas", "pyarrow", "requests", "rich", "tensorboard", "tensorboardX", "tqdm"),
+        *("typing", "wandb", "torch._dynamo", "torch._inductor", "torch._ops", "torch.distributed", "torch.fx.graph"),
+        *("torch.profiler", "torch.utils.tensorboard"),
+    )
+)
+# These hold no state of a run, so the one that another process has made serves as well.
+CONSTANTS = (
+    *(types.ModuleType, inspect.Signature, re.Pattern, logging.Logger, torch.layout, torch.memory_format),
+    *(torch.qscheme, types.EllipsisType, types.GenericAlias, weakref.ReferenceType, *weakref.ProxyTypes),
+)
+_OPAQUE = (
+    *CONSTANTS,
+    type,
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    weakref.WeakKeyDictionary,
+    weakref.WeakValueDictionary,
+    weakref.WeakSet,
+    BaseException,
+    threading.Thread,
+    torch.nn.parallel.DistributedDataParallel,
+)
+CONTAINERS: dict[str, Any] = {
+    "ordered": collections.OrderedDict,
+    "dict": dict,
+    "list": list,
+    "set": set,
+    "deque": collections.deque,
+    "tuple": tuple,
+    "frozenset": frozenset,
+}
+MAPPINGS = ("dict", "ordered")
+
+
+class Unwalked:
+    """The base of this library's own objects that hang on the user's objects but are not their state."""
+
+
+class Policy(enum.Enum):
+    """Which of the arrays and objects below an attribute are copied."""
+
+    STATE = "all"
+    PLAIN = "all but large data"
+    DATA = "as PLAIN, with a lower bar for large"
+    SHALLOW = "containers only"
+
+
+@attrs.frozen
+class Shape:
+    """`kind` is a key of CONTAINERS, or: atom, opaque, one-shot, tensor, array, buffer, generator, method, object."""
+
+    kind: str
+    has_dict: bool = False
+    slots: tuple[tuple[str, Any], ...] = ()
+    policy: Policy | None = None  # None: that of whatever holds it
+    is_module: bool = False
+
+
+class Rules:
+    """What the walk knows of classes. A subclass adds what a framework knows of its own."""
+
+    def is_outside(self, cls: type) -> bool:
+        """Whether instances stand for something that no restore can rewind, such as a process or a file."""
+        return self.policy(cls) is None and any(
+            f"{base.__module__}.".startswith(_OUTSIDE_PACKAGES) for base in _own_bases(cls)
+        )
+
+    def policy(self, cls: type) -> Policy | None:
+        if issubclass(cls, data.Dataset | data.DataLoader | data.Sampler):
+            return Policy.DATA
+        if issubclass(cls, torch.nn.Module):
+            return Policy.STATE if hasattr(cls, "add_state") else Policy.PLAIN  # a metric's attributes are its state
+        return Policy.STATE if hasattr(cls, "state_dict") else None
+
+    def process_local(self, cls: type) -> set[str]:
+        """The attributes that mean nothing in another process, and so are not stored."""
+        # A scheduler's wrapper of `step` only notes that it was called.
+        own = {"step"} if issubclass(cls, torch.optim.Optimizer) else set()
+        return own | {"_iterator"} if hasattr(cls, "__iter__") else own
+
+
+TORCH_RULES = Rules()
+
+
+def shape_of(cls: type, rules: Rules = TORCH_RULES) -> Shape:
+    kind = _kind(cls, rules)
+    if kind in ("atom", "opaque", "one-shot", "method"):
+        return Shape(kind)
+    slots = tuple(
+        (name, member)
+        for base in cls.__mro__
+        if "__slots__" in vars(base) and kind != "tensor"
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    )
+    has_dict = cls.__dictoffset__ != 0
+    if kind == "object" and not has_dict and not slots:
+        return Shape("one-shot" if issubclass(cls, Iterator) else "opaque")
+    return Shape(kind, has_dict, slots, rules.policy(cls), issubclass(cls, torch.nn.Module))
+
+
+def _kind(cls: type, rules: Rules) -> str:
+    numpy = sys.modules.get("numpy")
+    if cls in atoms.TYPES or issubclass(cls, enum.Enum) or (numpy and issubclass(cls, numpy.generic)):
+        return "atom"
+    if issubclass(cls, torch.Tensor):
+        return "tensor"
+    if numpy and issubclass(cls, numpy.ndarray):
+        return "array"
+    if issubclass(cls, bytearray | array.array):
+        return "buffer"
+    if issubclass(cls, io.IOBase | data.dataloader._BaseDataLoaderIter):
+        return "one-shot"
+    if cls is types.MethodType or issubclass(cls, functools.partial):
+        return "method"
+    if issubclass(cls, (*_OPAQUE, Unwalked, str, bytes, int, float)):
+        return "opaque"
+    if generator_family(cls):
+        return "generator"
+    if rules.is_outside(cls):
+        return "opaque"
+    return next((kind for kind, base in CONTAINERS.items() if issubclass(cls, base)), "object")
+
+
+def _own_bases(cls: type) -> list[type]:
+    """Generic and Protocol say nothing about where a class comes from."""
+    return [cls, *(base for base in cls.__mro__ if base.__module__ != "typing")]
+
+
+def read_attributes(obj: object, shape: Shape) -> dict[str, Any]:
+    found = dict(object.__getattribute__(obj, "__dict__")) if shape.has_dict else {}
+    for name, member in shape.slots:
+        try:
+            found[name] = member.__get__(obj)
+        except AttributeError:
+            continue
+    return found
+
+
+def write_attributes(obj: object, shape: Shape, attributes: dict[str, Any]) -> None:
+    if shape.slots:
+        attributes = dict(attributes)
+    for name, member in shape.slots:
+        if name in attributes:
+            member.__set__(obj, attributes.pop(name))
+            continue
+        try:
+            member.__delete__(obj)
+        except AttributeError:
+            continue
+    if shape.has_dict:
+        write_items(object.__getattribute__(obj, "__dict__"), "dict", attributes.keys(), attributes.values())
+
+
+def read_items(container: Any, kind: str) -> tuple[list[Any] | None, list[Any]]:
+    """The keys, if it has any, and the items."""
+    base = CONTAINERS[kind]
+    if kind in MAPPINGS:
+        return list(base.keys(container)), list(base.values(container))
+    return None, list(base.__iter__(container))
+
+
+def write_items(container: Any, kind: str, keys: Any, items: Any) -> None:
+    """Refill a container, unless it is unchanged: a caller further up the stack may be iterating over it."""
+    if kind in ("tuple", "frozenset"):
+        return
+    base = CONTAINERS[kind]
+    if base.__len__(container) == len(items):
+        now = base.values(container) if kind in MAPPINGS else base.__iter__(container)
+        if all(map(operator.is_, now, items)) and (keys is None or all(map(operator.is_, base.keys(container), keys))):
+            return
+    base.clear(container)
+    if kind in MAPPINGS:
+        for key, item in zip(keys, items, strict=True):
+            base.__setitem__(container, key, item)
+    else:
+        (base.update if kind == "set" else base.extend)(container, items)
+
+
+def parts_of_callable(function: Any) -> list[Any]:
+    if isinstance(function, functools.partial):
+        return [function.func, function.args, function.keywords]
+    return [function.__self__, function.__func__]

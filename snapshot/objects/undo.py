@@ -1,0 +1,161 @@
+"""The undo log: what every reachable object held, to be put back in place."""
+
+import io
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import attrs
+import torch
+
+from snapshot.blobs import Reader, reading
+from snapshot.errors import listing, warn
+from snapshot.objects import atoms
+from snapshot.objects.collector import collector_paused
+from snapshot.objects.paths import REGISTRIES, attribute, step
+from snapshot.objects.saved import Saved, SavedGenerator
+from snapshot.objects.shapes import CONTAINERS, TORCH_RULES, Rules, Shape, write_attributes, write_items
+
+
+@attrs.define(eq=False)
+class Entry:
+    """One object as it was."""
+
+    obj: Any
+    cls: type
+    shape: Shape
+    holder: "Entry | str"  # what it was first reached from; for a root, the root's name
+    attributes: dict[str, Any] | None = None
+    keys: list[Any] | None = None
+    items: list[Any] | None = None
+    saved: Saved | None = None
+    is_whole: bool = True  # False: the walk did not go on into what it holds
+
+    def put_back(self, reader: Reader) -> None:
+        obj = self.obj
+        if type(obj) is not self.cls:
+            object.__setattr__(obj, "__class__", self.cls)
+        if self.attributes or (
+            self.attributes is not None and (self.shape.slots or object.__getattribute__(obj, "__dict__"))
+        ):
+            write_attributes(obj, self.shape, self.attributes)
+        if self.items is not None and self.shape.kind in CONTAINERS:
+            write_items(obj, self.shape.kind, self.keys, self.items)
+        if self.saved is not None:
+            self.saved.put_back(obj, reader)
+
+    @property
+    def path(self) -> str:
+        steps, entry = [], self
+        while not isinstance(entry.holder, str):
+            steps.append(entry.holder._step_to(entry.obj))
+            entry = entry.holder
+        return entry.holder + "".join(reversed(steps))
+
+    def _step_to(self, child: object) -> str:
+        for name, value in (self.attributes or {}).items():
+            if value is child:
+                return "" if self.shape.is_module and name in REGISTRIES else attribute(name)
+        for index, value in enumerate(self.items or ()):
+            if value is child:
+                in_module = isinstance(self.holder, Entry) and not self.holder._step_to(self.obj)
+                key = index if self.keys is None else self.keys[index]
+                return step(key if type(key) in atoms.TYPES else "...", dotted=in_module and self.keys is not None)
+        return ""
+
+
+@attrs.define(eq=False)
+class UndoLog:
+    rules: Rules = TORCH_RULES
+    stop_at: tuple[type, ...] = ()
+    entries: dict[int, Entry] = attrs.Factory(dict)
+    empties: list[Any] = attrs.Factory(list)  # most of a module's containers are empty; they need no entry
+    one_shots: list[Entry] = attrs.Factory(list)
+    generators: list[Entry] = attrs.Factory(list)
+    data: list[Entry] = attrs.Factory(list)  # too large to copy
+    loose: list[tuple[Any, Any, Any]] = attrs.Factory(list)  # see `let_go`
+    scripted_modes: list[tuple[Any, bool]] = attrs.Factory(list)
+
+    def put_back(self) -> None:
+        """Undo every change. Ctrl-C waits until that is done."""
+        with uninterrupted(), plain_torch(), reading() as reader:
+            for container in filter(None, self.empties):
+                container.clear()
+            for held, key, recall in self.loose:
+                held[key] = recall()
+            for entry in self.entries.values():
+                entry.put_back(reader)
+            for held, key, _ in self.loose:
+                held[key] = None
+            for module, training in self.scripted_modes:
+                module.training = training
+            self.put_back_generators()  # again, in case the store's client has drawn
+
+    def let_go(self, holder: Any, name: str, recall: Callable[[], Any]) -> None:
+        """Do not hold the value of an attribute. A restore asks `recall` for one."""
+        if (entry := self.entries.get(id(holder))) is not None and entry.attributes:
+            entry.attributes[name] = None
+            self.loose.append((entry.attributes, name, recall))
+
+    def put_back_generators(self) -> None:
+        for entry in self.generators:
+            assert isinstance(entry.saved, SavedGenerator)
+            entry.saved.put_back(entry.obj)
+
+    def objects(self, cls: Any) -> list[Any]:
+        return [entry.obj for entry in self.entries.values() if issubclass(entry.cls, cls)]
+
+    def warn_of_changes(self) -> None:
+        """Name the large data that was not copied, and is no longer what it was."""
+        with plain_torch():
+            paths = [entry.path for entry in self.data if entry.saved.has_changed(entry.obj)]  # type: ignore[union-attr]
+        if paths:
+            warn(
+                f"{listing(paths)} changed after the capture, and cannot be put back: it was taken for data, and is "
+                "too large to be copied. If it is state, register it as a buffer."
+            )
+
+    def warn_of_one_shots(self, but: tuple[str, ...] = ()) -> bool:
+        """Return whether there were any, apart from those whose paths begin with one of `but`."""
+        if paths := [path for path in self.out_of_reach() if not path.startswith(but)]:
+            warn(
+                f"{listing(paths)} cannot be rewound: whatever is taken from it between capture and restore stays "
+                "taken. Keep a list, a Dataset or a DataLoader there, and make the iterator when it is needed."
+            )
+        return bool(paths)
+
+    def out_of_reach(self) -> list[str]:
+        """The paths of generators, iterators and files open for reading: what is taken from them stays taken."""
+        found = ((entry.path, entry.cls.__name__) for entry in self.one_shots if _is_source(entry.obj))
+        # A loader's `_iterator` is the live iterator, which is accounted for by its cursor.
+        return [f"{path} (a {name})" for path, name in found if "._iterator" not in path]
+
+
+def _is_source(obj: object) -> bool:
+    return not isinstance(obj, io.IOBase) or (not obj.closed and obj.readable() and not obj.writable())
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Handle tensors as memory: no autograd, no inference mode, no subclass's hooks, no default device."""
+    with collector_paused(), torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
+        yield
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Half a restore is worse than none."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    received = []
+    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if received:
+        handler(*received[0])

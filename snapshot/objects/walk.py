@@ -1,0 +1,239 @@
+"""Walk the object graph from some roots, and write the undo log."""
+
+import collections
+import copy
+import functools
+import itertools
+import socket
+import threading
+import weakref
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Any
+
+import torch
+
+from snapshot.blobs import Blob, Source, copy_to_memory
+from snapshot.objects import atoms, dense
+from snapshot.objects.paths import REGISTRIES
+from snapshot.objects.saved import LargeData, SavedArray, SavedGenerator, SavedSequence, SavedTensor
+from snapshot.objects.shapes import (
+    CONTAINERS,
+    TORCH_RULES,
+    Policy,
+    Rules,
+    Shape,
+    Unwalked,
+    parts_of_callable,
+    read_attributes,
+    read_items,
+    shape_of,
+)
+from snapshot.objects.tensors import SmallValues, Values
+from snapshot.objects.undo import Entry, UndoLog, plain_torch
+
+# What one attribute may hold, in bytes of arrays and in items of containers, before it counts as large data.
+LARGE_BYTES = {Policy.PLAIN: 32 << 20, Policy.DATA: 8 << 20, Policy.SHALLOW: 0}
+LARGE_ITEMS = {Policy.PLAIN: 100_000, Policy.DATA: 10_000, Policy.SHALLOW: 100_000}
+SMALL_BYTES = 1 << 20  # copied even beside large data, as a counter next to a table is
+_STATE, _SHALLOW = Policy.STATE, Policy.SHALLOW  # looking up a member of an enum is slow
+_BUILTIN_CONTAINERS = frozenset({dict, collections.OrderedDict, list, set})
+
+
+class Walk(Unwalked):
+    """`log` is the undo log. `sources` holds the arrays whose bytes the caller must store before anything changes."""
+
+    def __init__(
+        self,
+        roots: Mapping[str, Any],
+        *,
+        rules: Rules = TORCH_RULES,
+        stop_at: tuple[type, ...] = (),
+        weights: bool = True,
+        whole: Collection[str] = (),
+        skip: Collection[Any] = (),
+    ) -> None:
+        """Instances of `stop_at` are entered only as roots. `weights=False` leaves out the tensors of training.
+
+        Below the roots named in `whole`, nothing counts as large data. The objects in `skip` are not entered.
+        """
+        self._skip = set(map(id, skip))
+        self._weights = weights
+        self.log = UndoLog(rules, stop_at)
+        self.sources: list[Source] = []
+        self.owners: list[int] = []  # for each source, a key that it has in every walk over the same object
+        self._shape: Callable[[type], Shape] = functools.cache(functools.partial(shape_of, rules=rules))
+        self._queue: collections.deque[tuple[Any, Entry | str, Policy, Any]] = collections.deque()
+        self._items_seen: collections.Counter[Any] = collections.Counter()
+        self._arrays: dict[tuple[Policy, Any], list[Entry]] = collections.defaultdict(list)
+        self._tensors: list[Entry] = []  # those that are state beyond doubt
+        self._state: set[int] = set()
+        with plain_torch():
+            for name, root in roots.items():
+                self._queue.append((root, name, Policy.STATE if name in whole else Policy.PLAIN, name))
+                while self._queue:
+                    self._visit(*self._queue.popleft())
+            self._save_arrays()
+
+    def in_memory(self) -> UndoLog:
+        """The log, with the sources stored in this process's memory for as long as it lives."""
+        with plain_torch():
+            copy_to_memory(self.sources)
+        return self.log
+
+    def _visit(self, obj: object, holder: Entry | str, policy: Policy, group: Hashable) -> None:
+        cls, key = type(obj), id(obj)
+        if policy is _STATE:
+            self._state.add(key)
+        if key in self.log.entries or key in self._skip:
+            return
+        shape = self._shape(cls)
+        kind = shape.kind
+        if kind in ("atom", "opaque") or (policy is _SHALLOW and kind not in CONTAINERS):
+            return
+        if kind == "object" and not isinstance(holder, str) and issubclass(cls, self.log.stop_at):
+            return
+        entry = Entry(obj, cls, shape, holder)
+        if shape.has_dict or shape.slots:
+            entry.attributes = read_attributes(obj, shape)
+            if shape.policy is None and kind == "object" and _is_handle(entry.attributes):
+                return
+        self.log.entries[key] = entry
+        if kind == "tensor":
+            self._visit_tensor(entry, policy, group)
+        elif kind in CONTAINERS:
+            entry.keys, entry.items = read_items(obj, kind)
+            self._follow_items(entry, policy, group)
+        elif kind != "object":
+            self._visit_special(entry, policy, group)
+        if entry.attributes:
+            self._follow_attributes(entry, policy, group)
+
+    def _visit_tensor(self, entry: Entry, policy: Policy, group: Hashable) -> None:
+        if policy is _STATE:
+            self._tensors.append(entry)
+        else:
+            self._arrays[policy, group].append(entry)
+        for hooks in (entry.obj._backward_hooks, entry.obj._post_accumulate_grad_hooks):
+            if hooks is not None:
+                self._queue.append((hooks, entry, Policy.PLAIN, group))
+
+    def _visit_special(self, entry: Entry, policy: Policy, group: Hashable) -> None:
+        kind, obj = entry.shape.kind, entry.obj
+        if kind == "array" and obj.dtype.hasobject:
+            entry.saved, entry.items = SavedSequence(obj.copy()), obj.ravel().tolist()
+            self._follow_items(entry, policy, group)
+        elif kind == "array":
+            self._arrays[policy, group].append(entry)
+        elif kind == "generator":
+            entry.saved = SavedGenerator.of(obj)
+            self.log.generators.append(entry)
+        elif kind == "buffer" and memoryview(obj).nbytes <= LARGE_BYTES[Policy.DATA]:
+            entry.saved = SavedSequence(copy.copy(obj))
+        elif kind == "method":
+            entry.items = parts_of_callable(obj)
+            self._follow_items(entry, policy, group)
+        elif kind == "one-shot":
+            self.log.one_shots.append(entry)
+
+    def _follow_items(self, entry: Entry, policy: Policy, group: Hashable) -> None:
+        assert entry.items is not None
+        if policy is not _STATE:
+            self._items_seen[group] += len(entry.items)
+            if self._items_seen[group] > LARGE_ITEMS[policy]:
+                entry.is_whole = False
+                return
+        for values in (entry.keys or (), entry.items):
+            self._queue.extend([(item, entry, policy, group) for item in values if type(item) not in atoms.TYPES])
+
+    def _follow_attributes(self, entry: Entry, policy: Policy, group: Hashable) -> None:
+        assert entry.attributes is not None
+        shape: Shape = entry.shape
+        # Each attribute is weighed by itself, except in the records of a collection, which are weighed together.
+        in_collection = shape.policy is None and isinstance(entry.holder, Entry) and entry.holder.items is not None
+        policy, empties = shape.policy or policy, self.log.empties
+        for name, value in entry.attributes.items():
+            cls = type(value)
+            if cls in _BUILTIN_CONTAINERS and not value:
+                empties.append(value)
+            elif cls in atoms.TYPES:
+                continue
+            elif shape.is_module and name in REGISTRIES:
+                self._queue.append((value, entry, Policy.STATE, None))
+            else:
+                self._queue.append((value, entry, policy, group if in_collection else (entry, name)))
+        if shape.is_module and isinstance(entry.obj, torch.jit.ScriptModule):  # its state is on the C++ side
+            self.log.scripted_modes.append((entry.obj, entry.obj.training))
+            entry.items = list(entry.obj.state_dict(keep_vars=True).values())
+            self._follow_items(entry, Policy.STATE, None)
+
+    def _save_arrays(self) -> None:
+        for entry in self._tensors if self._weights else ():
+            self._save(entry)
+        everything = itertools.chain(self._tensors, *self._arrays.values())
+        # An array shaped like a parameter is taken for a shadow of it, such as a moving average, whatever its size.
+        weights = {
+            entry.obj.size()
+            for entry in everything
+            if issubclass(entry.cls, torch.nn.Parameter) and not entry.obj.is_nested
+        }
+        for (policy, _), entries in self._arrays.items():
+            loose = []
+            for entry in entries:
+                if not self._is_state(entry, weights if policy is Policy.PLAIN else set()):
+                    loose.append(entry)
+                elif self._weights:
+                    self._save(entry)
+            room = LARGE_BYTES.get(policy, 0)
+            if sum(entry.obj.nbytes for entry in loose) > room:
+                room = SMALL_BYTES
+            for entry in sorted(loose, key=lambda entry: entry.obj.nbytes):
+                room -= entry.obj.nbytes
+                if room >= 0 and not _is_mapped(entry.obj):
+                    self._save(entry)
+                else:
+                    entry.saved = LargeData.of(entry.obj)
+                    self.log.data.append(entry)
+
+    def _is_state(self, entry: Entry, weights: set[Any]) -> bool:
+        obj = entry.obj
+        if id(obj) in self._state:
+            return True
+        if entry.shape.kind == "array":
+            return False
+        ordinary = entry.cls is torch.Tensor and obj.layout is torch.strided and not (obj.is_nested or obj.is_quantized)
+        return not ordinary or obj.is_meta or (obj.is_leaf and obj.requires_grad) or obj.shape in weights
+
+    def _save(self, entry: Entry) -> None:
+        obj = entry.obj
+        if entry.shape.kind == "array":
+            entry.saved = SavedArray(obj.dtype, obj.shape, Blob(obj.nbytes))
+            self._lend(obj, 0, entry.saved.blob, functools.partial(dense.lend, obj))
+            return
+        hooks = (obj._backward_hooks, obj._post_accumulate_grad_hooks)
+        entry.saved = saved = SavedTensor(self._values(obj), obj.requires_grad, obj.is_leaf, hooks)
+        if saved.is_leaf and (grad := obj.grad) is not None:
+            saved.grad, saved.grad_tensor = self._values(grad), weakref.ref(grad)
+
+    def _values(self, tensor: torch.Tensor) -> Values | SmallValues:
+        if SmallValues.takes(tensor):
+            small = SmallValues(tensor)
+            self._lend(tensor, 0, small.blob, small)
+            return small
+        values, arrays = Values.of(tensor)
+        for index, array in enumerate(arrays):
+            self._lend(tensor, index, values.parts[index].blob, functools.partial(dense.lend, array))
+        return values
+
+    def _lend(self, owner: object, index: int, blob: Blob, lend: Any) -> None:
+        self.sources.append((blob, lend))
+        self.owners.append(id(owner) + index)
+
+
+def _is_handle(attributes: dict[str, Any]) -> bool:
+    """An object that runs a thread or holds a connection is a handle on something outside, as a client is."""
+    return any(issubclass(type(value), threading.Thread | socket.socket) for value in attributes.values())
+
+
+def _is_mapped(array: Any) -> bool:
+    """Writing to a mapped array would write to the user's file."""
+    return getattr(array, "_mmap", None) is not None

@@ -1,0 +1,135 @@
+"""Restore into other objects than those that were captured, in this process or another, by finding them by path."""
+
+from typing import Any
+
+from snapshot.adapter import strategies
+from snapshot.adapter.job import Job
+from snapshot.adapter.moments import Moment
+from snapshot.adapter.rules import LIGHTNING_RULES
+from snapshot.blobs import reading
+from snapshot.errors import listing, warn
+from snapshot.objects.match import Match
+from snapshot.objects.nodes import Node, Value, node_at
+from snapshot.objects.transfer import Transfer
+from snapshot.objects.undo import plain_torch
+from snapshot.resume.model_shape import check_parameters
+from snapshot.trainer.kinds.state import State
+from snapshot.trainer.record import Snapshot, contents_of, paths_in, states_of
+
+
+class Plan:
+    """What a restore by path will do. Making one checks everything and changes nothing.
+
+    `stage` is "outside" for a snapshot that no fit continues, and otherwise "before" that fit or "inside" it.
+    """
+
+    def __init__(self, snapshot: Snapshot, job: Job, stage: str) -> None:
+        self._snapshot, self._job, self._stage = snapshot, job, stage
+        contents = contents_of(snapshot)
+        self._nodes = contents.nodes
+        self._match = Match(self._nodes, LIGHTNING_RULES)
+        self._parts: dict[State, dict[str, Value]] = {}
+        strategies.reshard(job.model)
+        with plain_torch(), contents.folder.errors("read"), reading() as reader:
+            is_built = check_parameters(self._nodes, snapshot.model.module, job, stage, snapshot.url)
+            states = [state for state in states_of(snapshot) if is_built or state.name in ("loops", "random")]
+            roots = [root for state in states for root in self._pair(state)]
+            self._transfer = Transfer(self._match, roots, _packages(job))
+            reader.verify(contents.blobs)
+            self._transfer.prepare(reader)
+
+    def carry_out(self) -> dict[str, dict[str, Any]]:
+        """Write into the live objects. Return the values of the fields that were restored, by kind."""
+        with plain_torch(), contents_of(self._snapshot).folder.errors("restore"), reading() as reader:
+            self._transfer.write(reader)
+        return {
+            state.name: {name: self._transfer.get(value) for name, value in parts.items()}
+            for state, parts in self._parts.items()
+        }
+
+    def warn_of_missing(self, but: frozenset[str] = frozenset()) -> frozenset[str]:
+        """Name, in one warning, what the snapshot does not hold. Return the names."""
+        live, paths, missing = contents_of(self._snapshot).live, None, []
+        for index in self._transfer.reached:
+            node = self._nodes[index]
+            here = live is not None and self._match.found.get(index, self) is live.numbering.objects[index]
+            if not here and self._is_missing(index, node):
+                paths = paths or paths_in(self._snapshot)
+                path = paths.get(index, node.class_name)
+                # `configure_optimizers` has just made these again, and a hook's arguments are of passing use.
+                rebuilt = path.startswith(("optimizers", "schedulers", "scaler")) and index in self._match.found
+                if not rebuilt and not path.startswith(("loops", "data.place")) and path not in but:
+                    missing.append(path)
+        # A new object that would lack a part is left out whole, and it is the whole that the user will miss.
+        if missing and paths and self._stage != "before":
+            dropped = sorted(
+                paths[index] for index in self._transfer.lost - self._transfer.unbuildable if index in paths
+            )
+            wholes = [
+                next((whole for whole in dropped if path.startswith((f"{whole}.", f"{whole}["))), path)
+                for path in missing
+            ]
+            missing = [
+                path if whole == path else f"all of {whole} (for {path})"
+                for whole, path in zip(wholes, missing, strict=True)
+            ]
+        if missing:
+            warn(
+                f"The snapshot at {self._snapshot.url} holds these only by reference, or as objects that cannot be "
+                f"built here, so they stay as they are: {listing(missing, 30)}. Make sure that your code sets them up."
+            )
+        return frozenset(missing)
+
+    def _is_missing(self, index: int, node: Node) -> bool:
+        found = index in self._match.found
+        if self._stage == "before" and (not found or "fingerprint" in node.detail or "hooks" in node.detail):
+            return node.kind == "reference" and len(node.detail) == 1  # the fit's set-up may yet make the others
+        if node.kind in ("reference", "code") and (found or index in self._transfer.unbuildable):
+            return not self._match.is_as_stored(index) and (found or index not in self._transfer.spare)
+        if node.kind == "tensor" and found:
+            hooked = self._match.found[index]._backward_hooks or self._match.found[index]._post_accumulate_grad_hooks
+            return bool(node.detail["hooks"]) and not hooked
+        return index in self._transfer.unbuildable
+
+    def _pair(self, state: State) -> list[Value]:
+        live = state.capture(self._job, Moment("fit") if self._stage == "inside" else Moment())
+        self._parts[state] = {}
+        roots = []
+        for field, value in state.parts():
+            later = field.metadata["in_fit"] or (state.name == "optimizers" and self._stage == "before")
+            if later and self._stage != "inside":
+                continue
+            if field.metadata["in_place"]:
+                if value is None or live.get(field.name) is None:
+                    continue
+                if field.name == "callbacks":  # one that this Trainer lacks is not added to it
+                    roots += self._pair_callbacks(value, live[field.name])
+                    continue
+                self._match.pair(value, live[field.name])
+            self._parts[state][field.name] = value
+            roots.append(value)
+        return roots
+
+    def _pair_callbacks(self, stored: Value, live: dict[str, Any]) -> list[Value]:
+        node = node_at(self._nodes, stored, "dict")
+        pairs = [
+            (value, live[name]) for name, value in zip(node.keys or (), node.items or (), strict=True) if name in live
+        ]
+        for value, callback in pairs:
+            self._match.pair(value, callback)
+        return [value for value, _ in pairs]
+
+
+def rebuild(snapshot: Snapshot, job: Job, *values: Value) -> list[Any]:
+    """New objects for some of a snapshot's plain data. What cannot be built is None."""
+    contents = contents_of(snapshot)
+    with plain_torch(), contents.folder.errors("read"), reading() as reader:
+        transfer = Transfer(Match(contents.nodes, LIGHTNING_RULES), values, _packages(job))
+        transfer.prepare(reader)
+        transfer.write(reader)
+    return [None if transfer.is_lost(value) else transfer.get(value) for value in values]
+
+
+def _packages(job: Job) -> set[str]:
+    owners = (job.model, job.datamodule, *job.trainer.callbacks)
+    return {type(owner).__module__.partition(".")[0] for owner in owners if owner is not None} | {"__main__"}

@@ -1,0 +1,52 @@
+"""Give a fit's loops new iterators that stand where the captured ones stood."""
+
+from typing import Any
+
+from snapshot.adapter import cursors, position
+from snapshot.adapter.generators import generators_kept
+from snapshot.adapter.job import Job
+from snapshot.adapter.loaders import Stage
+from snapshot.errors import listing, warn
+from snapshot.resume import replay
+from snapshot.trainer.undo import undone
+
+_EPOCH_IS_OVER = ("on_train_epoch_end", *replay.FINISHED)
+
+
+def seek_data(job: Job, data: dict[str, Any], hook: str) -> None:
+    """`data` holds the values of the fields of a DataState."""
+    trainer, place = job.trainer, data.get("place")
+    train, val = position.iterating(trainer, "train"), Stage(trainer, "val").loaders or []
+    if place is None or len(train) != len(place["cursors"]):
+        return
+    between_epochs = hook in _EPOCH_IS_OVER or (hook == "on_train_epoch_start" and trainer.current_epoch > 0)
+    names = {id(loader): f"trainer.train_dataloader[{index}]" for index, loader in enumerate(train)}
+    names = {id(loader): f"trainer.val_dataloaders[{index}]" for index, loader in enumerate(val)} | names
+    sought: dict[str, list[Any]] = {}
+    lost = []
+    places = {"train": place, "val": data.get("val_place")}
+    with undone(trainer, train, val, job.datamodule):
+        for stage, each in places.items():
+            for loader, cursor in position.with_cursors(trainer, stage, each):
+                if position.has_workers_running(loader):
+                    cursors.forget_workers(loader)
+                iterator, exact = cursors.seek(loader, cursor, load=not between_epochs)
+                sought.setdefault(stage, []).append(iterator)
+                lost += [] if exact else [names[id(loader)]]
+    for stage, iterators in sought.items():
+        position.write_place(trainer, stage, places[stage], iterators)
+    with generators_kept(trainer):  # persistent workers draw their seed once, and the captured run had done so
+        for loader, running in zip(val, place["validation_workers"], strict=False):
+            if running and not position.has_workers_running(loader):
+                iter(loader)
+    if lost:
+        warn(
+            f"The order of {listing(lost)} for the rest of this epoch could not be recovered. Give the loader a "
+            "`state_dict`, as torchdata's StatefulDataLoader has, or capture at the end of an epoch."
+        )
+    aged = [names[id(each)] for each in train if position.has_workers_running(each) and not cursors.is_stateful(each)]
+    if aged and (trainer.current_epoch > 0 or between_epochs):
+        warn(
+            f"The persistent workers of {listing(aged)} have started afresh. The order of the data is kept, but what "
+            "they draw at random is not. For an exact resume, use persistent_workers=False."
+        )

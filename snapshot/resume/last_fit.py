@@ -1,0 +1,97 @@
+"""`fit(keep_optimizers=True)`: go on as if the last fit had simply been longer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import attrs
+
+from snapshot.adapter.annotations import Trainer
+from snapshot.adapter.job import Job
+from snapshot.adapter.loaders import Stage, batch_size_of, has_batches_left, is_ready_made, length_of
+from snapshot.adapter.moments import Moment
+from snapshot.adapter.names import is_a
+from snapshot.objects.shapes import Unwalked
+from snapshot.objects.undo import UndoLog
+from snapshot.resume import replay
+from snapshot.resume.next_fit import InPlaceResume
+from snapshot.trainer.kinds import KINDS
+from snapshot.trainer.undo import ByKind, remember, undone
+
+_STOP = "_stop_in_mid_epoch"
+
+
+@attrs.define
+class _Stop(Unwalked):
+    """Lightning closes the epoch in which `max_steps` is reached. A longer run would have gone on with it."""
+
+    step: int = -1
+    values: ByKind = attrs.Factory(dict)
+    logged: UndoLog | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Stop, ()
+
+
+@attrs.frozen
+class _AtEpochEnd(Unwalked):
+    """Stands in for the fit loop's `on_advance_end`. A class, since a Trainer is pickled to spawn ranks."""
+
+    loop: Any
+
+    def __call__(self) -> None:
+        _note_stop(self.loop.trainer)
+        type(self.loop).on_advance_end(self.loop)
+
+
+@contextmanager
+def watching_for_stop(trainer: Trainer) -> Iterator[None]:
+    attributes = vars(trainer.fit_loop)
+    attributes.setdefault("on_advance_end", _AtEpochEnd(trainer.fit_loop))
+    try:
+        yield
+    finally:
+        if isinstance(attributes.get("on_advance_end"), _AtEpochEnd):  # a restore may have brought back an earlier one
+            del attributes["on_advance_end"]
+
+
+def _note_stop(trainer: Trainer) -> None:
+    vars(trainer).pop(_STOP, None)
+    if has_batches_left(trainer) and not replay.is_replaying(trainer):
+        job = Job(trainer, trainer.lightning_module, trainer.datamodule)
+        values = _capture(job, replay.BETWEEN_BATCHES, ("loops", "data"))
+        sums = values["loops"]["metrics"], values["loops"]["running"]
+        logged = remember(trainer, *sums, weights=True, stop_at=(type(job.model),))
+        vars(trainer)[_STOP] = _Stop(trainer.global_step, values, logged)
+
+
+def continue_last_fit(job: Job, source: Any) -> None:
+    """`source` is where the new fit will get its training data from."""
+    trainer = job.trainer
+    stop = vars(trainer).get(_STOP, _Stop())
+    values = _capture(job, "teardown", tuple(kind.name for kind in KINDS))
+    values["data"]["place"], values["trainer"]["should_stop"] = None, False
+    earlier = stop.values["data"] if stop.step == trainer.global_step else values["data"]
+    if not _has_same_data(job, source, earlier["train_loaders"]):
+        values["data"] |= {"train_loaders": None, "val_loaders": None}
+    elif stop.step == trainer.global_step and stop.logged is not None:
+        stop.logged.put_back()
+        values |= stop.values
+    replay.set_pending_resume(trainer, InPlaceResume(attrs.evolve(job, datamodule=trainer.datamodule), values))
+
+
+def _capture(job: Job, hook: str, names: tuple[str, ...]) -> ByKind:
+    return {kind.name: kind.capture(job, Moment("fit", hook)) for kind in KINDS if kind.name in names}
+
+
+def _has_same_data(job: Job, source: Any, built: list[Any] | None) -> bool:
+    """The old loaders go on, with their generators, unless the new fit is meant to have others."""
+    if built is None or source is not Stage(job.trainer, "train").source:
+        return False
+    if is_ready_made(source):
+        return True
+    with undone(job.trainer, source):
+        fresh = source.train_dataloader()
+        first = fresh.flattened[0] if is_a(fresh, "CombinedLoader") else fresh
+        datasets = [length_of(getattr(each, "dataset", ())) for each in (first, built[0])]
+        return batch_size_of(fresh) == batch_size_of(built) and (len(built) > 1 or datasets[0] == datasets[1])

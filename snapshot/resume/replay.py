@@ -1,0 +1,252 @@
+"""Bring a new fit to the very line at which a snapshot was taken.
+
+The fit sets up and starts as any other. Then its loops jump to the snapshot's epoch and batch, and go through that
+batch, validation or end of epoch with the user's hooks muted. At the hook in which the snapshot was taken, `wake`
+puts the state back, and Lightning's own code goes on from there. So no part of a loop is imitated here.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import attrs
+
+from snapshot.adapter.annotations import LightningDataModule, LightningModule, Trainer
+from snapshot.adapter.job import Job
+from snapshot.adapter.moments import call_order
+from snapshot.adapter.names import is_a
+from snapshot.adapter.patches import do_nothing, next_call, patch, patched
+from snapshot.adapter.progress import write_counters
+
+_START = ("on_fit_start", "on_train_start")
+_BATCH = ("on_train_batch_start", "on_train_batch_end")
+_VALIDATION = tuple(
+    f"on_validation_{when}" for when in ("start", "epoch_start", "batch_start", "batch_end", "epoch_end", "end")
+)
+_IN_LOOP = ("on_train_epoch_start", *_BATCH, *_VALIDATION, "on_train_epoch_end")
+FINISHED = ("on_train_end", "on_fit_end", "teardown")
+BETWEEN_BATCHES = "between batches"
+RESUMABLE = (*_START, *_IN_LOOP, *FINISHED, BETWEEN_BATCHES)
+
+_replaying: set[int] = set()
+
+
+def is_replaying(trainer: Trainer) -> bool:
+    """Whether this fit is going through hooks that the run it continues has already run."""
+    return id(trainer) in _replaying
+
+
+def pending_resume(trainer: Trainer) -> Any:
+    return vars(trainer).get("_run")
+
+
+def set_pending_resume(trainer: Trainer, run: Callable[..., Any] | None) -> None:
+    """Have `run(model, ckpt_path=...)` called in place of the Trainer's next run."""
+    vars(trainer).pop("_run", None)
+    if run is not None:
+        vars(trainer)["_run"] = run
+
+
+def run_as_usual(trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
+    return type(trainer)._run(trainer, *args, **kwargs)
+
+
+def attach(trainer: Trainer, model: LightningModule | None, datamodule: LightningDataModule | None) -> None:
+    """Which counter is `global_step` depends on the model."""
+    trainer.datamodule = datamodule
+    if model is not None:
+        trainer.strategy.connect(model)
+
+
+def reattach(job: Job) -> None:
+    for owner in (job.model, job.datamodule):
+        if owner is not None:
+            owner.trainer = job.trainer
+
+
+@contextmanager
+def leaving_the_run(trainer: Trainer) -> Iterator[None]:
+    """Around a restore, outside any run, of state from inside one: keep what says that no run is going on."""
+    bars = [(bar, dict(vars(bar))) for bar in trainer.callbacks if is_a(bar, "ProgressBar")]
+    state = dict(vars(trainer.state))
+    yield
+    vars(trainer.state).update(state)
+    for bar, attributes in bars:
+        vars(bar).update(attributes)
+    trainer.strategy._model = trainer.lightning_module
+    trainer.lightning_module._current_fx_name = None
+
+
+@attrs.frozen
+class Destination:
+    hook: str
+    was_called: Callable[[Any], bool]
+    arguments: list[Any]
+    counters: dict[str, Any]
+    should_stop: bool
+    started: list[Any]  # the owners that need no start hooks, as they are the very objects that ran them
+    wake: Callable[[], None]
+
+    def batches(self, loop: str = "") -> dict[str, Any]:
+        return self.counters[f"fit_loop.epoch_loop.{loop}batch_progress"]
+
+
+class Replay:
+    """A context around one `Trainer._run`. `plan` is asked for the destination once the processes are connected."""
+
+    def __init__(self, trainer: Trainer, plan: Callable[[], Destination]) -> None:
+        self._trainer, self._plan = trainer, plan
+        self._patches = ExitStack()
+
+    def __enter__(self) -> None:
+        _replaying.add(id(self._trainer))
+        self._patches.callback(_replaying.discard, id(self._trainer))
+        self._around(self._trainer._data_connector, "prepare_data", before=self._begin)
+
+    def __exit__(self, *error: object) -> None:
+        self._patches.close()
+
+    def _begin(self) -> None:
+        trainer, loop = self._trainer, self._trainer.fit_loop
+        self._to = to = self._plan()
+        write_counters(trainer, to.counters)
+        if to.hook in FINISHED:
+            trainer.should_stop = to.should_stop
+        else:
+            self._unfinish()
+        for owner, hook in itertools.product(to.started, _START):
+            self._mute(owner, hook)
+        if to.hook in _START:
+            self._wake_in_hook()
+        else:
+            self._around(loop, "on_run_start", after=self._wake if to.hook in FINISHED else self._enter_loop)
+        if to.hook != "on_fit_start":
+            self._patch(trainer, "_run_sanity_check", do_nothing)
+        # A Trainer with nothing left to do skips its loop, and must have the state all the same.
+        self._around(loop, "run", after=self._finish)
+
+    def _finish(self) -> None:
+        trainer, to = self._trainer, self._to
+        was_skipped = is_replaying(trainer)  # a loop that had more to do has called its own end hooks
+        self._wake()
+        if was_skipped and to.hook == "on_train_end":
+            with ExitStack() as stack:
+                for owner in call_order(trainer, to.hook):
+                    if to.was_called(owner) or is_a(owner, "ProgressBar"):
+                        stack.enter_context(patched(owner, to.hook, do_nothing))
+                trainer.fit_loop.on_run_end()
+
+    def _unfinish(self) -> None:
+        """The snapshot may be from the last step or epoch. The loop must not take the run for finished before it."""
+        trainer = self._trainer
+        epochs, epoch_loop = trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_loop
+        epochs.processed = epochs.completed  # type: ignore[attr-defined]
+        if 0 < trainer.max_steps == trainer.global_step:
+            epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed -= 1
+            epoch_loop.manual_optimization.optim_step_progress.total.completed -= 1
+
+    def _enter_loop(self) -> None:
+        trainer, to = self._trainer, self._to
+        epoch_loop = trainer.fit_loop.epoch_loop
+        for owner in (*trainer.callbacks, trainer.lightning_module):
+            if not is_a(owner, "ProgressBar"):
+                for hook in _IN_LOOP:
+                    self._mute(owner, hook)
+        self._patch(trainer._logger_connector, "log_metrics", do_nothing)
+        if to.hook in _IN_LOOP:
+            self._wake_in_hook()
+        if to.hook in _BATCH:
+            self._patch(epoch_loop, "advance", self._feign_batch)
+        elif to.hook in _VALIDATION:
+            self._patch(epoch_loop, "advance", self._skip_batch)
+            self._patch(epoch_loop.val_loop, "_evaluation_step", self._feign_validation_batch)
+            self._patch(epoch_loop, "_should_check_val_fx", lambda _: True)
+        elif to.hook == "on_train_epoch_end":
+            self._patch(epoch_loop, "run", do_nothing)
+        elif to.hook == BETWEEN_BATCHES:
+            self._around(epoch_loop, "on_run_start", after=self._wake)
+
+    def _feign_batch(self, fetcher: Any) -> None:
+        """Go through the snapshot's batch again, with its stored inputs and outputs in place of a step."""
+        trainer, to = self._trainer, self._to
+        epoch_loop = trainer.fit_loop.epoch_loop
+        *outputs, batch, index = to.arguments
+        epoch_loop.batch_progress.current.ready = index
+        self._skip_transfer()
+        for optimization in (epoch_loop.automatic_optimization, epoch_loop.manual_optimization):
+            self._patch(optimization, "run", lambda *_: outputs[0])
+        self._patch(epoch_loop, "update_lr_schedulers", do_nothing)
+        if is_a(fetcher, "_DataLoaderIterDataFetcher"):  # the step does the fetching, so the loop takes nothing
+            fetcher._batch, fetcher._batch_idx, fetcher.done = batch, index, False
+        else:
+            fetcher = _OneBatch(() if batch is None else batch, to.batches()["is_last_batch"])
+        type(epoch_loop).advance(epoch_loop, fetcher)
+
+    def _skip_batch(self, fetcher: Any) -> None:
+        self._trainer.fit_loop.epoch_loop.batch_progress.load_state_dict(self._to.batches())
+        # The loop keeps this in a local while it validates. None would make the next batch reset the epoch's means.
+        self._trainer._logger_connector._first_loop_iter = False
+
+    def _feign_validation_batch(self, batch: Any, *rest: Any) -> None:
+        """Pass over the batches before the snapshot's, and go through that one with its stored inputs and outputs."""
+        to, loop = self._to, self._trainer.fit_loop.epoch_loop.val_loop
+        batches = loop.batch_progress
+        if "batch" not in to.hook or batches.current.ready + 1 < to.batches("val_loop.")["current"]["ready"]:
+            batches.increment_ready()
+            return
+        outputs, stored = to.arguments[:2] if to.hook.endswith("end") else (None, to.arguments[0])
+        if stored is not None:
+            self._skip_transfer()
+        model = self._trainer.lightning_module
+        self._patch(model, "validation_step", functools.wraps(model.validation_step)(lambda *_, **__: outputs))
+        type(loop)._evaluation_step(loop, batch if stored is None else stored, *rest)
+
+    def _skip_transfer(self) -> None:
+        for name in ("_on_before_batch_transfer", "_apply_batch_transfer_handler"):
+            self._patch(self._trainer.lightning_module, name, lambda batch, *_, **__: batch)
+
+    def _wake_in_hook(self) -> None:
+        """Wake after the last owner that has run the hook, or before the first if none has."""
+        to = self._to
+        order = call_order(self._trainer, to.hook)
+        called = [owner for owner in order if to.was_called(owner)]
+        owner = called[-1] if called else order[0]
+        current = getattr(owner, to.hook)
+
+        @functools.wraps(current)
+        def gate(*args: Any, **kwargs: Any) -> Any:
+            if called:
+                current(*args, **kwargs)
+            self._wake()
+            return None if called else getattr(owner, to.hook)(*args, **kwargs)
+
+        self._patch(owner, to.hook, gate)
+
+    def _wake(self) -> None:
+        if is_replaying(self._trainer):
+            self._patches.close()
+            model = self._trainer.lightning_module
+            hook = model._current_fx_name
+            self._to.wake()
+            model._current_fx_name = hook
+
+    def _mute(self, owner: object, hook: str) -> None:
+        # Lightning reads a hook's signature, and whether it is overridden, through `__wrapped__`.
+        self._patch(owner, hook, functools.wraps(getattr(owner, hook))(lambda *_, **__: None))
+
+    def _patch(self, obj: object, name: str, value: Any) -> None:
+        self._patches.callback(patch(obj, name, value))
+
+    def _around(self, obj: object, name: str, **actions: Callable[[], None]) -> None:
+        self._patches.callback(next_call(obj, name, **actions))
+
+
+@attrs.frozen
+class _OneBatch:
+    batch: Any
+    done: bool
+
+    def __next__(self) -> tuple[Any, int, int]:
+        return self.batch, 0, 0

@@ -1,0 +1,129 @@
+"""Put a snapshot back: through its undo log if the objects are the captured ones, and otherwise by path."""
+
+from contextlib import nullcontext
+
+from snapshot.adapter import position, progress
+from snapshot.adapter.generators import generators_kept, global_generators
+from snapshot.adapter.job import Job
+from snapshot.adapter.moments import Moment, moment_of
+from snapshot.adapter.ranks import Ranks
+from snapshot.adapter.usage import UsageError
+from snapshot.blobs import reading
+from snapshot.errors import StorageError, warn
+from snapshot.objects.undo import uninterrupted
+from snapshot.resume import replay
+from snapshot.resume.by_path import Plan
+from snapshot.resume.iterators import seek_data
+from snapshot.resume.next_fit import InPlaceResume, ResumeByPath, is_resumable, live_values, position_in
+from snapshot.trainer.archive import check_world_size
+from snapshot.trainer.kinds import KINDS
+from snapshot.trainer.record import Live, Snapshot, contents_of
+from snapshot.trainer.undo import remember, undo
+
+# In these hooks Lightning holds nothing of the run in local variables that it will use again.
+_REWINDABLE = ("on_train_batch_end", "on_train_epoch_start", "on_train_epoch_end", "on_validation_end")
+
+
+def put_back(snapshot: Snapshot, job: Job, *, together: bool = False) -> None:
+    """`together`: every rank is doing this, so all can stop if one cannot go on."""
+    contents = contents_of(snapshot)
+    contents.check_present()
+    live, now = contents.live, moment_of(job.trainer)
+    if live is None or not _is_same(live.job, job):
+        _by_path(snapshot, job, now)
+        return
+    resumes = now.method is None and is_resumable(snapshot)
+    has_moved = now.method is not None and _check_rewind(snapshot, live, now)
+    with (
+        Ranks(job.trainer, together=together).together(StorageError),
+        generators_kept(job.trainer),
+        contents.folder.errors("read"),
+        reading() as reader,
+    ):
+        reader.verify(contents.blobs)
+    late = _attached_since(live)
+    leaving = now.method is None and live.moment.method is not None
+    with replay.leaving_the_run(job.trainer) if leaving else nullcontext():
+        undo(live.job, live.log)
+    if resumes:
+        replay.set_pending_resume(job.trainer, InPlaceResume(live.job, live_values(snapshot)))
+    elif has_moved:
+        seek_data(live.job, live_values(snapshot)["data"], now.hook)
+    live.log.warn_of_changes()
+    if late:
+        warn(
+            f"The Trainer got its {' and '.join(late)} only after the capture, so the restore leaves that as it is. "
+            "A Trainer that has not run has no model or datamodule: pass them to `capture` or `preserved`."
+        )
+
+
+def _attached_since(live: Live) -> list[str]:
+    trainer = live.job.trainer
+    held = {"model": trainer.lightning_module, "datamodule": trainer.datamodule}
+    return [
+        name
+        for name, obj in held.items()
+        if obj is not None and getattr(live.job, name) is None and id(obj) not in live.log.entries
+    ]
+
+
+def _is_same(captured: Job, job: Job) -> bool:
+    # A model or a datamodule that the Trainer got after the capture is simply taken off it again.
+    pairs = ((captured.model, job.model), (captured.datamodule, job.datamodule))
+    return captured.trainer is job.trainer and all(old is None or new is None or old is new for old, new in pairs)
+
+
+def _check_rewind(snapshot: Snapshot, live: Live, now: Moment) -> bool:
+    """Whether the run has moved on since the capture. Raises if it cannot be taken back from here."""
+    trainer, then = live.job.trainer, live.moment
+    if (then.method, then.hook) != (now.method, now.hook):
+        raise _not_from_here(snapshot, f"in {then.hook}" if then.method else "outside a run", now)
+    counters = live.numbering.resolve(snapshot.loops.counters)
+    iterators = position.live_iterators(trainer)
+    same_iterators = list(map(id, iterators)) == [id(reference()) for reference in live.iterators]
+    if same_iterators and progress.batches_begun(counters) == progress.batches_begun(progress.read_counters(trainer)):
+        return False
+    if now.method != "fit" or now.hook not in _REWINDABLE:
+        raise _not_from_here(snapshot, f"in {then.hook} of another batch", now)
+    if live.fetcher is not position.fetcher_of(trainer) and "epoch" not in now.hook:
+        raise UsageError(
+            f"The loaders have been reloaded since the snapshot at {snapshot.url}, so {now.hook} cannot go back to it. "
+            "Capture and restore in on_train_epoch_end, or restore outside the run and call `fit` again."
+        )
+    return True
+
+
+def _not_from_here(snapshot: Snapshot, taken: str, now: Moment) -> UsageError:
+    return UsageError(
+        f"The snapshot at {snapshot.url} was taken {taken}, and the loop cannot go back there from "
+        f"{now.hook or 'here'}. Capture and restore in the same hook, such as on_train_batch_end or "
+        "on_train_epoch_end, or restore outside the run and call `fit` again."
+    )
+
+
+def _by_path(snapshot: Snapshot, job: Job, now: Moment) -> None:
+    trainer = job.trainer
+    check_world_size(snapshot.url, contents_of(snapshot).world_size, trainer.world_size)
+    if now.method is not None:
+        raise _not_from_here(snapshot, "of another run", now)
+    if job.model is None and snapshot.model.module is not None:
+        raise UsageError(f"The snapshot at {snapshot.url} holds a model, and this Trainer has none. Pass `model`.")
+    resumes = is_resumable(snapshot)
+    if job.datamodule is None and snapshot.data.datamodule is not None and not resumes:
+        warn(f"The snapshot at {snapshot.url} holds a datamodule, which is left out. Pass `datamodule=`.")
+    with generators_kept(trainer):
+        plan = Plan(snapshot, job, "before" if resumes else "outside")
+        if resumes:
+            position_in(snapshot, job)
+    earlier = replay.pending_resume(trainer)
+    if isinstance(earlier, ResumeByPath):
+        earlier.get_ready()
+    objects = global_generators(trainer), job.model, job.datamodule, *trainer.callbacks
+    as_built = remember(trainer, *objects) if resumes else None
+    with uninterrupted(), contents_of(snapshot).folder.errors("restore"):
+        values = plan.carry_out()
+        for kind in KINDS:
+            kind.restore(job, values[kind.name] if not resumes or kind.name == "loops" else {})
+        replay.attach(trainer, job.model, job.datamodule)
+    warned = plan.warn_of_missing()
+    replay.set_pending_resume(trainer, None if as_built is None else ResumeByPath(job, snapshot, as_built, warned))

@@ -1,0 +1,190 @@
+"""Write a snapshot to its folder in the stored format, and read one back. `docs/format.md` describes the format."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import attrs
+import torch
+from tqdm.auto import tqdm
+
+from snapshot.adapter.annotations import Trainer
+from snapshot.adapter.ranks import Ranks
+from snapshot.adapter.usage import UsageError
+from snapshot.blobs import Blob, Source, reading
+from snapshot.errors import Error, StorageError
+from snapshot.objects.codec import Decoder, Encoder, encode_value, expect
+from snapshot.objects.collector import collector_paused
+from snapshot.storage import manifest
+from snapshot.storage.folder import MANIFEST, Folder, Url
+from snapshot.storage.payload import File, write_to_file
+from snapshot.trainer.kinds import KINDS
+from snapshot.trainer.kinds.state import State
+from snapshot.trainer.record import Contents, Snapshot, contents_of, paths_in, states_of
+
+T = TypeVar("T")
+SLOW_WRITE = 2.0  # seconds before a write shows its progress
+
+
+def folder_at(url: Url, storage_options: dict[str, Any] | None = None) -> Folder:
+    """For a URL that the user gave."""
+    if not isinstance(url, str | os.PathLike) or not os.fspath(url):
+        raise UsageError(f"A snapshot's URL cannot be {url!r}. Give a path, or an fsspec URL such as 's3://b/key'.")
+    try:
+        return Folder.at(url, storage_options)
+    except (ValueError, ImportError, TypeError) as error:
+        raise UsageError(f"fsspec cannot open {url!r}: {error}. Check the URL and `storage_options`.") from error
+
+
+def write_archive(snapshot: Snapshot, sources: list[Source], trainer: Trainer) -> None:
+    """With several ranks, all must call this. The snapshot counts once rank 0 has heard from each, and commits."""
+    contents = contents_of(snapshot)
+    folder, is_first, ranks = contents.folder, contents.rank == 0, Ranks(trainer)
+
+    def together(action: Callable[[], T]) -> list[T]:
+        with ranks.together(StorageError), folder.errors("write"):
+            result = action()
+        return ranks.gather(result)
+
+    contents.id, contents.own_folder = together(lambda: (contents.id, folder.prepare()) if is_first else None)[0]  # type: ignore[misc]
+    try:
+        # Rank 0 goes first, so that the others can leave out what it has stored.
+        first = together(lambda: _write_rank(snapshot, sources, None, trainer) if is_first else None)[0]
+        assert first is not None
+        others = together(lambda: None if is_first else _write_rank(snapshot, sources, first, trainer))[1:]
+        files = {name: size for written in (first, *others) if written for name, size in written["files"].items()}
+        header = {"id": contents.id, "own_folder": contents.own_folder, "world_size": contents.world_size}
+        header |= {
+            "byte_order": sys.byteorder,
+            "files": files,
+            "other_ranks": [each["name"] for each in others if each],
+        }
+        together(lambda: folder.commit(header | first["content"]) if is_first else None)
+    except BaseException:
+        with suppress(Exception):
+            if folder.current_id() != contents.id:
+                folder.remove(contents.id, with_folder=contents.own_folder)
+        raise
+    if is_first:
+        with suppress(Exception):  # the snapshot is whole; the next write tries again
+            folder.remove_all_but({*files, *header["other_ranks"]})  # type: ignore[misc]
+    ranks.gather(None)
+
+
+def _write_rank(snapshot: Snapshot, sources: list[Source], first: Any, trainer: Trainer) -> dict[str, Any]:
+    contents, encoder = contents_of(snapshot), Encoder()
+    folder = contents.folder
+    nodes = [encoder.node(node) for node in contents.nodes]
+    sources = sources + encoder.packed
+    contents.blobs = [blob for blob, _ in sources]
+    stored = {}
+    if first is not None:
+        files = {name: folder.file(name, size) for name, size in first["files"].items()}
+        rows = first["content"]["blobs"]
+        stored = {digest: Blob(size, files[name], offset, digest) for name, offset, size, digest in rows}
+    if not (folder.is_memory or folder.fs.async_impl):
+        folder.fs.makedirs(folder.path, exist_ok=True)
+    file = folder.file(f"payload-{contents.id}-{contents.rank}.bin")
+    with write_progress(trainer, sum(blob.size for blob in contents.blobs)) as advance:
+        write_to_file(file, sources, stored, advance, sync=True)
+    for blob in contents.blobs:
+        encoder.number(blob)
+    paths = paths_in(snapshot)
+    content = {
+        "records": {
+            state.name: {field.name: encode_value(value) for field, value in state.fields()}
+            for state in states_of(snapshot)
+        },
+        "references": [path for index, path in paths.items() if contents.nodes[index].kind == "reference"],
+        "blobs": [
+            [blob.place.name, blob.offset, blob.size, blob.digest]
+            for blob in encoder.blobs
+            if isinstance(blob.place, File)
+        ],
+        "nodes": nodes,
+    }
+    if first is None:
+        return {"files": {file.name: file.size}, "content": content}
+    name = f"rank-{contents.id}-{contents.rank}.json"
+    folder.write(name, {"id": contents.id, "rank": contents.rank, **content})
+    return {"files": {file.name: file.size}, "name": name}
+
+
+@contextmanager
+def write_progress(trainer: Trainer, size: int) -> Iterator[Callable[[int], Any]]:
+    if trainer.progress_bar_callback is None or not trainer.is_global_zero:
+        yield lambda count: None
+        return
+    with tqdm(desc="Writing a snapshot", total=size, unit="B", unit_scale=True, delay=SLOW_WRITE, leave=False) as bar:
+        yield bar.update
+
+
+def read_archive(folder: Folder, rank: int | None = None, world_size: int | None = None) -> Snapshot:
+    """Read one rank's part. The payloads' sizes are checked here, and their digests before a restore."""
+    with folder.errors("read"), collector_paused():
+        header = folder.read()
+        try:
+            return _decode(folder, header, rank, world_size)
+        except Error:
+            raise
+        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
+            fault = f"is malformed ({type(error).__name__}: {str(error)[:200]})"
+            raise manifest.damaged(f"{folder.path}/{MANIFEST}", fault) from None
+
+
+def check_world_size(url: str, stored: int, wanted: int | None) -> None:
+    if wanted not in (None, stored):
+        raise UsageError(
+            f"The snapshot at {url} is of a run with world size {stored}, and this Trainer has {wanted}. Resume with "
+            f"{stored} process(es), or change the number through a Lightning checkpoint."
+        )
+
+
+def _decode(folder: Folder, header: dict[str, Any], rank: int | None, world_size: int | None) -> Snapshot:
+    snapshot_id, others = expect(header["id"], str), expect(header["other_ranks"], list)
+    check_world_size(folder.url, expect(header["world_size"], int), world_size)
+    if header["byte_order"] != sys.byteorder:
+        raise StorageError(f"The snapshot at {folder.url} is from a machine of another byte order. Open it on one.")
+    folder.file(f"payload-{snapshot_id}-0.bin")  # the id goes into the names of files to remove
+    files = {name: folder.file(name, expect(size, int)) for name, size in header["files"].items()}
+    for file in files.values():
+        file.check()
+    for name in others:
+        if not folder.fs.exists(folder.file(name).path):
+            raise manifest.damaged(folder.file(name).path, "is missing")
+    if rank is None:
+        rank = (
+            torch.distributed.get_rank()
+            if torch.distributed.is_available() and torch.distributed.is_initialized()
+            else 0
+        )
+    own = folder.read(others[rank - 1]) if 0 < rank <= len(others) else header
+    if (own["id"], own.get("rank", rank)) != (snapshot_id, rank):
+        raise ValueError(f"the part of rank {rank} is from another snapshot")
+    blobs = []
+    for name, offset, size, digest in own["blobs"]:
+        if not 0 <= expect(offset, int) <= offset + expect(size, int) <= files[name].size:
+            raise ValueError("a blob lies outside its file")
+        blobs.append(Blob(size, files[name], offset, expect(digest, str)))
+    with reading() as reader:
+        decoder = Decoder(len(own["nodes"]), blobs, reader)
+        nodes = [decoder.node(node) for node in own["nodes"]]
+    records: dict[str, Any] = {
+        kind.name: kind(
+            **{name: decoder.value(value) for name, value in _fields(own["records"][kind.name], kind).items()}
+        )
+        for kind in KINDS
+    }
+    contents = Contents(snapshot_id, folder, blobs, header["world_size"], rank, header["own_folder"] is True)
+    contents.described = nodes
+    return Snapshot(**records, contents=contents)
+
+
+def _fields(record: dict[str, Any], kind: type[State]) -> dict[str, Any]:
+    """Older snapshots have no exported fields."""
+    return {
+        each.name: record.get(each.name) if "exported" in each.metadata else record[each.name]
+        for each in attrs.fields(kind)
+    }

@@ -1,0 +1,71 @@
+"""Take a snapshot: read each kind of state, walk what it holds, and store the bytes."""
+
+import collections
+import weakref
+from typing import Any
+
+from snapshot.adapter import position
+from snapshot.adapter.generators import generators_kept
+from snapshot.adapter.job import Job
+from snapshot.adapter.moments import moment_of
+from snapshot.adapter.ranks import is_connected
+from snapshot.objects.nodes import Numbering
+from snapshot.objects.shapes import Unwalked
+from snapshot.objects.undo import plain_torch
+from snapshot.storage.folder import Folder, fresh_id
+from snapshot.storage.payload import write_to_memory
+from snapshot.trainer.archive import write_archive
+from snapshot.trainer.kinds import KINDS
+from snapshot.trainer.record import Contents, Live, Snapshot, contents_of
+from snapshot.trainer.undo import walk_job, warn_of_one_shots
+
+KEPT_BY_TRAINER = 4  # stored snapshots whose live half outlasts their record, for `restore(url, ...)`
+
+in_process: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictionary()
+
+
+def take(job: Job, folder: Folder | None) -> Snapshot:
+    """A complete snapshot: in the stored format if a folder is given, and otherwise in memory."""
+    trainer = job.trainer
+    # The list is there before the walk, or a restore would take it off the Trainer again.
+    recent = vars(trainer).setdefault("_snapshots", _Recent()) if folder else None
+    moment, numbering, snapshot_id = moment_of(trainer), Numbering(), fresh_id()
+    values, walk = walk_job(job, moment, for_readers=True)
+    records: dict[str, Any] = {
+        kind.name: kind(**{name: numbering.value(each) for name, each in values[kind.name].items()}) for kind in KINDS
+    }
+    iterators = list(map(position.weakly, position.live_iterators(trainer)))
+    contents = Contents(
+        snapshot_id,
+        folder or Folder.at(f"memory://snaptune/{snapshot_id}"),
+        [blob for blob, _ in walk.sources],
+        trainer.world_size,
+        trainer.global_rank if is_connected(trainer) else 0,
+        live=Live(job, moment, walk.log, numbering, iterators, position.fetcher_of(trainer)),
+    )
+    snapshot = Snapshot(**records, contents=contents)
+    with generators_kept(trainer), plain_torch():
+        if recent is None:  # a manifest is of use only to another process, and costs more than the copy
+            write_to_memory(
+                lambda number: contents.folder.file(f"payload-{snapshot_id}-{number}.bin"), walk.sources, contents
+            )
+        else:
+            write_archive(snapshot, walk.sources, trainer)
+            recent.add(snapshot)
+    in_process[snapshot_id] = snapshot
+    warn_of_one_shots(walk.log)
+    return snapshot
+
+
+class _Recent(Unwalked):
+    """Hangs on the Trainer rather than in a global, so that it does not keep the Trainer alive."""
+
+    def __init__(self) -> None:
+        self._snapshots: collections.deque[Snapshot] = collections.deque(maxlen=KEPT_BY_TRAINER)
+
+    def add(self, snapshot: Snapshot) -> None:
+        others = [old for old in self._snapshots if old.url != snapshot.url and not contents_of(old).discarded]
+        self._snapshots = collections.deque([*others, snapshot], maxlen=KEPT_BY_TRAINER)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Recent, ()

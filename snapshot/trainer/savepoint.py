@@ -1,0 +1,71 @@
+"""A snapshot to come back to in this process, any number of times, and wherever the run is."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from snapshot.adapter.generators import generators_kept
+from snapshot.adapter.job import Job
+from snapshot.adapter.moments import Moment
+from snapshot.blobs import Source, copy_to_memory, reading
+from snapshot.objects.shapes import Unwalked
+from snapshot.objects.undo import UndoLog, plain_torch
+from snapshot.objects.walk import Walk
+from snapshot.storage.folder import Url, scratch_file
+from snapshot.trainer.archive import folder_at, write_progress
+from snapshot.trainer.undo import undo, walk_job, warn_of_one_shots
+
+
+class Savepoint(Unwalked):
+    """It has no records and no manifest, and a restore checks nothing. As a context, it frees its bytes at the end."""
+
+    def __init__(self, job: Job, where: Callable[[int], Url | None], base: "Savepoint | None" = None) -> None:
+        """Capture. `where` is given the size, and returns a folder to write below, or None for memory.
+
+        Values that are the same as in `base` are not stored again, so `base` must outlive this.
+        """
+        self._job = job
+        walk = walk_job(job, Moment())[1]
+        self._log, self._blobs = (
+            walk.log,
+            {owner: blob for owner, (blob, _) in zip(walk.owners, walk.sources, strict=True)},
+        )
+        with generators_kept(job.trainer), plain_torch(), ExitStack() as files:
+            sources = walk.sources if base is None else base._without_own(walk)
+            size = sum(blob.size for blob, _ in sources)
+            if (url := where(size)) is None:
+                copy_to_memory(sources)
+            else:
+                with write_progress(job.trainer, size) as advance:
+                    files.enter_context(scratch_file(folder_at(url), sources, advance))
+            self._files = files.pop_all()
+
+    def restore(self) -> None:
+        undo(self._job, self._log)
+
+    def holds(self, obj: object) -> bool:
+        """Whether the object was part of the job at the capture."""
+        return id(obj) in self._log.entries
+
+    def warn_of_one_shots(self) -> bool:
+        """Name the iterators and files that cannot be rewound. Return whether there are any."""
+        return warn_of_one_shots(self._log)
+
+    def warn_of_changes(self) -> None:
+        """Name the large data that was not copied, and has changed."""
+        self._log.warn_of_changes()
+
+    def __enter__(self) -> "Savepoint":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with generators_kept(self._job.trainer):
+            self._files.close()
+        self._log, self._blobs = UndoLog(), {}
+
+    def _without_own(self, walk: Walk) -> list[Source]:
+        with reading() as reader:
+            for owner, (blob, lend) in zip(walk.owners, walk.sources, strict=True):
+                view, _keep = lend()
+                if owner in self._blobs and reader.equals(self._blobs[owner], view):
+                    blob.share(self._blobs[owner])
+        return [source for source in walk.sources if source[0].place is None]
