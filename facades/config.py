@@ -1,5 +1,6 @@
 """The config files of a LightningCLI: reading them as editors save them, and putting tuned values in."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,17 +10,19 @@ import yaml
 MOST_BYTES = 16 << 20
 MOST_DEPTH = 100
 _WRAPPERS = ("init_args", "dict_kwargs")  # where the arguments are, if a class is chosen by `class_path`
-# Those that `docs/cli.md` promises. Where the bytes make sense in several, the first is taken.
+# Those that `docs/cli.md` promises, in the order in which they are preferred.
 _ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252", "utf_16_le", "utf_16_be"]
 
 
 def decoded(data: bytes) -> str:
     if len(data) > MOST_BYTES:
         raise ValueError(f"it is larger than the limit of {MOST_BYTES} bytes")
-    if not (readings := charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS)):
-        raise ValueError("it is not text in UTF-8, UTF-16, UTF-32 or Windows-1252")
-    text = str(min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding)))
-    return text.rstrip("\x1a")  # DOS tools end a file with Ctrl-Z
+    # The library's own ranking takes valid UTF-8 that is full of symbols for another encoding.
+    readings = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
+    texts = [str(each) for each in sorted(readings, key=lambda each: _ENCODINGS.index(each.encoding))]
+    if not texts:
+        raise ValueError("it is not text in any of the encodings that are read")
+    return min(texts, key=lambda text: "\0" in text or ":" not in text).rstrip("\x1a")  # DOS ends a file with Ctrl-Z
 
 
 def check_depth(text: str) -> None:

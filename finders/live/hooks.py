@@ -1,4 +1,4 @@
-"""Act between the hooks of a run. Every patch that this takes is lifted as the run ends, however it ends."""
+"""Act between the hooks of a run. Every patch that this takes is lifted as the run ends, after an exception too."""
 
 import functools
 import operator

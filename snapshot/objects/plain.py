@@ -73,7 +73,7 @@ class PlainValues:
             return tuple(map(self._get, node.items or ()))
         if node.kind in (*CONTAINERS, "object", "objects"):
             self._unfilled.append(index)
-            return _MUTABLE.get(node.kind, list)()
+            return _MUTABLE.get("ordered" if node.detail.get("module") else node.kind, list)()
         if node.kind == "array":
             self._reader.verify([node.detail["blob"]])
         return build_leaf(node, self._reader)
@@ -83,6 +83,7 @@ class PlainValues:
         attributes = {name: each for name, each in node.attributes.items() if self._kind(each) not in _UNSTORED}
         if node.detail.get("module"):
             built.update({name: self._get(each) for name, each in self._state_of(Ref(index))})
+            built._metadata = {prefix[:-1]: {"version": 1} for prefix, _ in modules_in(self.nodes, Ref(index))}
         elif node.kind == "object":
             built.update({name: self._get(each) for name, each in attributes.items()})
         elif node.keys is not None:
@@ -104,6 +105,8 @@ class PlainValues:
 
     def _tensor(self, values: Values) -> torch.Tensor:
         self._reader.verify(part.blob for part in values.parts)
+        if values.layout == "lazy":
+            return torch.nn.UninitializedParameter(requires_grad=False, dtype=values.dtype)
         if values.layout != "wrapped":
             return values.build(self._reader, torch.device("cpu"))
         if [(part.dtype, tuple(part.shape)) for part in values.parts] != [(values.dtype, tuple(values.shape))]:

@@ -122,7 +122,7 @@ class UndoLog:
         if paths := [path for path in self.out_of_reach() if not path.startswith(but)]:
             warn(
                 f"{listing(paths)} cannot be rewound: whatever is taken from it between capture and restore stays "
-                "taken. Keep a list, a Dataset or a DataLoader there, and make the iterator when it is needed."
+                "taken. Keep what it goes through there, such as a list, a module or a DataLoader."
             )
         return bool(paths)
 

@@ -7,6 +7,8 @@ import sys
 import pytest
 import pytorch_lightning as pl
 import yaml
+from hypothesis import example, given
+from hypothesis import strategies as st
 from pytorch_lightning.cli import LightningCLI
 
 import facades
@@ -169,9 +171,15 @@ def test_configs_saved_by_windows_editors(data):
     )
 
 
-def test_utf_8_with_rare_symbols_is_not_taken_for_the_windows_code_page():
-    text = "logger: false\nmodel:\n  lr: 1.0e-07\ndata:\nt: \N{RIGHTWARDS ARROW}\nu: \N{MICRO SIGN}s\n"
-    assert decoded(text.encode()) == text
+@given(
+    st.text(st.characters(categories=["L", "N", "P", "S"])), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+)
+@example("lr \N{MULTIPLICATION SIGN} \N{SQUARE ROOT}batch \N{GREATER-THAN OR EQUAL TO} 1e-3 \N{BALLOT X}", "utf-8")
+@example("häälestää", "cp1252")
+@example("10\N{SUPERSCRIPT MINUS}\N{SUPERSCRIPT THREE}", "utf-16-be")
+def test_no_text_is_too_odd_to_be_read(note, encoding):
+    text = f"model:\n  note: {note}\n"
+    assert decoded(text.encode(encoding)) == text
 
 
 def test_a_config_past_the_limits_is_refused(capsys):

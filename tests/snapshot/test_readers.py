@@ -79,6 +79,19 @@ def test_the_state_dict_is_that_of_the_capture_and_belongs_to_the_caller(part, t
     )
 
 
+class Versioned(nn.Linear):
+    _version = 2
+
+
+@pytest.mark.parametrize("part", [nn.LazyLinear(1), Versioned(1, 1)], ids=["lazy", "versioned"])
+def test_the_state_dict_loads_with_the_versions_of_the_modules(part):
+    model = kit.Classifier()
+    model.part = part
+    state = stored(kit.make_trainer(), model).model.state_dict()
+    assert state._metadata == model.state_dict()._metadata
+    model.load_state_dict(state)
+
+
 def test_a_state_dict_of_the_users_own_does_not_store_the_weights_twice():
     model = kit.Classifier()
     before = snapshot.capture(kit.make_trainer(), model).nbytes

@@ -46,10 +46,12 @@ def _has_own_state_dict(module: torch.nn.Module) -> bool:
     )
 
 
-def _overrides(cls: type) -> bool:
+def _overrides(cls: type[torch.nn.Module]) -> bool:
     names = "state_dict", "_save_to_state_dict", "get_extra_state"
-    return issubclass(cls, torch.jit.ScriptModule) or any(
-        getattr(cls, name) is not getattr(torch.nn.Module, name) for name in names
+    return (
+        issubclass(cls, torch.jit.ScriptModule)
+        or cls._version != 1
+        or any(getattr(cls, name) is not getattr(torch.nn.Module, name) for name in names)
     )
 
 
