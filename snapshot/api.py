@@ -3,19 +3,20 @@
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from snapshot.adapter import strategies
 from snapshot.adapter.annotations import AnyDataModule, AnyModule, AnyTrainer
 from snapshot.adapter.generators import generators_kept
-from snapshot.adapter.job import Job, job_of
-from snapshot.adapter.moments import moment_of
-from snapshot.adapter.ranks import Ranks, connect, is_connected, spawns
+from snapshot.adapter.job import Job, connect, job_of
+from snapshot.adapter.ranks import Ranks
 from snapshot.adapter.usage import UsageError
+from snapshot.errors import StorageError
 from snapshot.objects.undo import uninterrupted
 from snapshot.resume import replay
-from snapshot.resume.restore import put_back
+from snapshot.resume.restore import prepare_restore
+from snapshot.resume.stored_moment import moment_to_capture
 from snapshot.storage.folder import Folder, Url
 from snapshot.trainer.archive import folder_at, read_archive
 from snapshot.trainer.capture import in_process, take
@@ -46,29 +47,27 @@ def capture(
         storage_options: For the fsspec store.
 
     Raises:
+        UsageError: With a `url`, in a signal handler or `on_exception`, where no fit could continue from it.
         StorageError: If it cannot be written. An earlier snapshot at the URL is whole.
     """
-    job = job_of(trainer, model, datamodule)
-    folder = None if url is None else folder_at(url, storage_options)
+    return _capture(job_of(trainer, model, datamodule), url, storage_options, to_keep=True)
+
+
+def _capture(job: Job, url: Url | None, storage_options: dict[str, Any] | None, *, to_keep: bool) -> Snapshot:
+    trainer, folder = job.trainer, None if url is None else folder_at(url, storage_options)
     if replay.is_replaying(trainer):
         folder = None  # the run that is being continued has been through this hook, and has stored the real thing
+    moment = moment_to_capture(trainer, folder.url if folder and to_keep else None)
     if folder is not None and replay.pending_resume(trainer) is not None:
         raise UsageError(
             f"This Trainer is waiting to continue a run, and that cannot be stored at {folder.url}. Keep the snapshot "
             "that it was restored from, or capture inside the next fit."
         )
-    if folder is not None and trainer.world_size > 1 and not is_connected(trainer):
-        _connect(job)
-    if folder is not None and not moment_of(trainer).in_training_step:
+    if folder is not None:
+        connect(job)
+    if folder is not None and not moment.in_training_step:
         strategies.settle_buckets(trainer)
-    return take(job, folder)
-
-
-def _connect(job: Job) -> None:
-    """Start the ranks as `fit` would, unless they are to be spawned: then this process has the only state there is."""
-    if not spawns(job.trainer):
-        with generators_kept(job.trainer):
-            connect(job.trainer, job.model)
+    return take(job, moment, folder)
 
 
 def load(url: Url, *, storage_options: dict[str, Any] | None = None) -> Snapshot:
@@ -122,14 +121,31 @@ def restore(
         UsageError: If the model has another shape, or the run cannot be taken to that moment. Nothing has changed.
     """
     job = job_of(trainer, model, datamodule)
-    if not isinstance(source, Snapshot):
-        with generators_kept(trainer):
-            source = _open(folder_at(source, storage_options), trainer.global_rank, trainer.world_size)
-    contents = contents_of(source)
-    if contents.live is None and not contents.discarded and contents.rank != trainer.global_rank:
-        with generators_kept(trainer):
-            source = read_archive(contents.folder, trainer.global_rank, trainer.world_size)
-    put_back(source, job, together=not contents.folder.is_memory)
+    folder = contents_of(source).folder if isinstance(source, Snapshot) else folder_at(source, storage_options)
+    with _all_ranks_or_none(job) if not folder.is_memory else nullcontext(), generators_kept(trainer):
+        snapshot = source if isinstance(source, Snapshot) else _open(folder, trainer.global_rank, trainer.world_size)
+        contents = contents_of(snapshot)
+        if contents.live is None and not contents.discarded and contents.rank != trainer.global_rank:
+            snapshot = read_archive(folder, trainer.global_rank, trainer.world_size)
+        carry_out = prepare_restore(snapshot, job)
+    carry_out()
+
+
+@contextmanager
+def _all_ranks_or_none(job: Job) -> Iterator[None]:
+    """Each rank checks its own part. One that went on alone would wait for the others in `fit`."""
+    trainer, failure = job.trainer, None
+    try:
+        yield
+    except Exception as error:
+        failure = error
+    # Ranks that Lightning is yet to start need no telling.
+    environment = getattr(trainer.strategy, "cluster_environment", None)
+    if failure is None or (
+        isinstance(failure, StorageError) and environment and environment.creates_processes_externally
+    ):
+        connect(job)
+    Ranks(trainer).raise_together(failure, StorageError)
 
 
 @contextmanager
@@ -152,14 +168,14 @@ def preserved(
     >>> trainer.global_step
     0
     """
-    snapshot = capture(trainer, model, datamodule=datamodule, url=url, storage_options=storage_options)
+    snapshot = _capture(job_of(trainer, model, datamodule), url, storage_options, to_keep=False)
     job, handler = live_of(snapshot).job, signal.getsignal(signal.SIGINT)
     try:
         yield snapshot
     finally:
         _reinstate(handler)
         with uninterrupted():
-            put_back(snapshot, job)
+            prepare_restore(snapshot, job)()
             with generators_kept(trainer):
                 if url is not None and sys.exc_info()[0] is None:
                     Ranks(trainer).gather(None)  # the other ranks may still be reading rank 0's payload

@@ -98,26 +98,26 @@ class Reader:
             view[:] = source[blob.offset : blob.offset + blob.size]
             return
         start = 0
-        for chunk in self._chunks(blob):
+        for chunk in self.chunks(blob):
             _copy(view[start : start + len(chunk)], chunk)
             start += len(chunk)
 
     def read(self, blob: Blob) -> bytes:
-        return b"".join(self._chunks(blob))
+        return b"".join(self.chunks(blob))
 
     def equals(self, blob: Blob, view: memoryview) -> bool:
         if blob.size != len(view):
             return False
         if blob.digest is not None:
             return blob.digest == hashlib.sha256(view).hexdigest()
-        return all(_equal(chunk, view) for chunk in self._chunks(blob))
+        return all(_equal(chunk, view) for chunk in self.chunks(blob))
 
     def same(self, first: Blob, second: Blob) -> bool:
         """Whether two blobs hold the same bytes, reading only those that have no digest."""
         if first.digest is not None and second.digest is not None:
             return first.digest == second.digest
         unhashed, other = (first, second) if first.digest is None else (second, first)
-        return self.equals(other, next(self._chunks(unhashed), memoryview(b"")))
+        return self.equals(other, next(self.chunks(unhashed), memoryview(b"")))
 
     def verify(self, blobs: Iterable[Blob]) -> None:
         """Raise unless every blob is there and matches its digest."""
@@ -127,12 +127,12 @@ class Reader:
             if blob.digest is None:
                 continue
             digest = hashlib.sha256()
-            for chunk in self._chunks(blob):
+            for chunk in self.chunks(blob):
                 digest.update(chunk)
             if digest.hexdigest() != blob.digest:
                 raise blob.place.damaged(f"is altered: the {blob.size} bytes at {blob.offset} fail their digest")
 
-    def _chunks(self, blob: Blob) -> Iterator[memoryview]:
+    def chunks(self, blob: Blob) -> Iterator[memoryview]:
         assert blob.place is not None
         source = self._open(blob.place)
         if isinstance(source, memoryview):

@@ -15,7 +15,7 @@ from snapshot.adapter.annotations import (
 )
 from snapshot.adapter.cursors import forget_workers
 from snapshot.adapter.flags import environment_defaults, home_of, timer_of
-from snapshot.adapter.job import Job, check_namespace, check_trainer, job_of
+from snapshot.adapter.job import Job, check_namespace, check_trainer, connect, job_of
 from snapshot.adapter.loaders import (
     STAGES,
     Stage,
@@ -30,10 +30,10 @@ from snapshot.adapter.loaders import (
 )
 from snapshot.adapter.moments import START, Moment, between_hooks, call_order, moment_of
 from snapshot.adapter.names import is_a, module_for, namespace_of
-from snapshot.adapter.patches import do_nothing, patch, patched
+from snapshot.adapter.patches import Local, do_nothing, patch, patched
 from snapshot.adapter.position import live_iterators
 from snapshot.adapter.progress import progress_kept
-from snapshot.adapter.ranks import Ranks, on_every_rank, send_to_parent
+from snapshot.adapter.ranks import Ranks, on_every_rank, send_to_parent, spawns
 from snapshot.adapter.settings import AS_CALLBACKS, FIXED, SETTINGS, Setting, checked_settings
 from snapshot.adapter.strategies import family_of, require_strategy, rewrap, trainable_parameters, wrapper_of
 from snapshot.adapter.usage import did_you_mean, is_whole

@@ -19,7 +19,7 @@ IN_MODULES = {
     "loops.utilities": "_parse_loop_limits",
     "strategies.strategy": "_optimizers_to_device",
     "trainer.call": "_call_callback_hooks _call_configure_model _call_lightning_datamodule_hook "
-    "_call_lightning_module_hook _call_strategy_hook",
+    "_call_lightning_module_hook _call_strategy_hook _interrupt",
     "trainer.configuration_validator": "_verify_loop_configurations",
     "trainer.connectors.callback_connector": "_validate_callbacks_list",
     "trainer.connectors.data_connector": "_parse_num_batches _process_dataloader _request_dataloader "

@@ -8,7 +8,9 @@ import dis
 import gc
 import inspect
 import itertools
+import signal
 import sys
+import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -26,6 +28,17 @@ def callers(*names: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
         if frame.f_code.co_name in names:
             yield frame.f_code.co_name, frame.f_locals
         frame = frame.f_back
+
+
+def in_signal_handler() -> bool:
+    """Such a caller may have come between any two lines of the run."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    functions = [getattr(each, "func", each) for each in handlers if callable(each)]
+    codes = {getattr(each, "__code__", None) or getattr(type(each).__call__, "__code__", None) for each in functions}
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_code in codes)
+    # The same function may be called in the ordinary way too. For a signal, it is given the frame that was cut short.
+    given = (each if type(each) is tuple else (each,) for frame in frames for each in frame.f_locals.values())
+    return any(isinstance(each, types.FrameType) for values in given for each in values)
 
 
 def held_by(generator: types.GeneratorType) -> list[object]:

@@ -6,7 +6,10 @@ import attrs
 
 from snapshot.adapter.annotations import LightningDataModule, LightningModule, Trainer
 from snapshot.adapter.contract import check_contract
+from snapshot.adapter.generators import generators_kept
 from snapshot.adapter.names import is_a, module_for, namespace_of, uncompiled
+from snapshot.adapter.patches import patched
+from snapshot.adapter.ranks import is_connected, on_every_rank, spawns
 from snapshot.adapter.strategies import require_strategy
 from snapshot.adapter.usage import UsageError
 
@@ -62,3 +65,11 @@ def check_namespace(trainer: Trainer, obj: object) -> None:
             f"The Trainer is from `{ours}` but {type(obj).__name__} is from `{theirs}`. Import everything from one "
             "of them: `facades` goes with `pytorch_lightning`, and `facades.lightning` with `lightning.pytorch`."
         )
+
+
+def connect(job: Job) -> None:
+    """Start and join the other ranks as `fit` would, unless they are to be spawned: then there are none yet."""
+    trainer = job.trainer
+    if trainer.world_size > 1 and not is_connected(trainer) and not spawns(trainer):
+        with generators_kept(trainer), patched(trainer.strategy, "_lightning_module", job.model):
+            on_every_rank(trainer, trainer.strategy.setup_environment)

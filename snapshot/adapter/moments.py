@@ -1,6 +1,8 @@
 """Where in a run the caller is. Only the call stack knows which callbacks have already run the current hook."""
 
+import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -22,6 +24,13 @@ START = {
     "validate": ("on_validation_model_eval", "on_validation_start", "on_validation_epoch_start"),
     "test": ("on_test_model_eval", "on_test_start", "on_test_epoch_start"),
     "predict": ("on_predict_model_eval", "on_predict_start", "on_predict_epoch_start"),
+}
+BETWEEN_BATCHES, BETWEEN_VALIDATION_BATCHES = "between batches", "between validation batches"
+# By the file in which Lightning has raised for SIGTERM. A finished epoch is like a finished fit that may go on.
+_STOPS = {
+    "training_epoch_loop.py": BETWEEN_BATCHES,
+    "evaluation_loop.py": BETWEEN_VALIDATION_BATCHES,
+    "fit_loop.py": "on_train_end",
 }
 _ALIASES = {"load_state_dict": "on_load_checkpoint"}
 
@@ -108,4 +117,27 @@ def call_order(trainer: Trainer, hook: str) -> list[Any]:
 
 def between_hooks(trainer: Trainer, hook_name: str, action: Callable[[], object]) -> None:
     """Run an action at the moment when all callbacks and the module have run a hook. `moment_of` finds this frame."""
-    action()
+    try:
+        action()
+    except SystemExit as stop:
+        if (
+            is_a(stop, "SIGTERMException") and hook_name == "on_train_epoch_start"
+        ):  # a search gave way, and left no trace
+            vars(stop)["moment"] = moment_of(trainer)
+        raise
+
+
+def interruption_of(trainer: Trainer) -> BaseException | None:
+    """The exception, for a caller in a fit's `on_exception`."""
+    if trainer.state.status != "interrupted" or trainer.state.fn != "fit":
+        return None
+    return next((found["exception"] for _, found in callers("_interrupt") if found.get("trainer") is trainer), None)
+
+
+def moment_of_stop(trainer: Trainer, exception: BaseException) -> Moment | None:
+    """Where a fit stands that SIGTERM has ended. After any other exception, a step may be half done."""
+    if not is_a(exception, "SIGTERMException") or trainer.sanity_checking:
+        return None
+    file = Path(traceback.extract_tb(exception.__traceback__)[-1].filename)
+    hook = _STOPS.get(file.name) if file.parent.name == "loops" else None
+    return vars(exception).get("moment") if hook is None else Moment("fit", hook)

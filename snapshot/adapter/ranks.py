@@ -7,10 +7,9 @@ from typing import Any, TypeVar
 
 from torch import distributed
 
-from snapshot.adapter.annotations import LightningModule, Trainer
+from snapshot.adapter.annotations import Trainer
 from snapshot.adapter.interpreter import callers
 from snapshot.adapter.names import is_a
-from snapshot.adapter.patches import patched
 from snapshot.errors import Error
 
 T = TypeVar("T")
@@ -19,9 +18,8 @@ T = TypeVar("T")
 class Ranks:
     """All ranks must make each call. With one process, nothing is sent."""
 
-    def __init__(self, trainer: Trainer, *, together: bool = True) -> None:
-        """`together=False` is for work that a rank may do alone."""
-        self.is_shared = together and is_connected(trainer)
+    def __init__(self, trainer: Trainer) -> None:
+        self.is_shared = is_connected(trainer)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value."""
@@ -33,7 +31,7 @@ class Ranks:
 
     def raise_together(self, error: BaseException | None, kind: type[Error]) -> None:
         """If any rank has an error, that rank raises it, and the others raise a `kind` that says what it was."""
-        messages = self.gather(None if error is None else f"{type(error).__name__}: {error}")
+        messages = Ranks.gather(self, None if error is None else f"{type(error).__name__}: {error}")
         if error is not None:
             raise error
         for rank, message in enumerate(messages):
@@ -97,12 +95,6 @@ def _deliver(function: Callable[..., None], args: tuple[Any, ...]) -> None:
     launch = next(found for _, found in callers("launch") if is_a(found.get("trainer"), "Trainer"))
     datamodule = next((each for each in launch["args"] if is_a(each, "LightningDataModule")), None)
     function(launch["trainer"], datamodule, *args)
-
-
-def connect(trainer: Trainer, model: LightningModule | None) -> None:
-    """Start the other ranks, if Lightning is to, and join them."""
-    with patched(trainer.strategy, "_lightning_module", model):
-        on_every_rank(trainer, trainer.strategy.setup_environment)
 
 
 def _call_pickled(call: bytes) -> Any:

@@ -6,6 +6,7 @@ import fractions
 import json
 import pathlib
 import sys
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -49,12 +50,15 @@ def _bounds(value: Any) -> str:
 _CODECS: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
     "float": (float, repr, float),
     "complex": (complex, repr, complex),
-    "bytes": (bytes, bytes.hex, bytes.fromhex),
     "range": (range, _bounds, lambda text: range(*json.loads(text))),
     "slice": (slice, _bounds, lambda text: slice(*json.loads(text))),
     "dtype": (torch.dtype, str, torch_dtype),
     "device": (torch.device, str, torch.device),
     "path": (type(pathlib.Path()), str, pathlib.Path),
+    "posix path": (pathlib.PurePosixPath, str, pathlib.PurePosixPath),
+    "windows path": (pathlib.PureWindowsPath, str, pathlib.PureWindowsPath),
+    "uuid": (uuid.UUID, str, uuid.UUID),
+    "time": (datetime.time, str, datetime.time.fromisoformat),
     "datetime": (datetime.datetime, str, datetime.datetime.fromisoformat),
     "date": (datetime.date, str, datetime.date.fromisoformat),
     "timedelta": (
@@ -66,8 +70,7 @@ _CODECS: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
     "fraction": (fractions.Fraction, str, lambda text: fractions.Fraction(*map(int, text.split("/")))),
 }
 _NAMES = {cls: name for name, (cls, _, _) in _CODECS.items()}
-_LONGEST_BYTES = 1 << 20  # beyond this, bytes are data, and do not belong in a manifest
-TYPES = frozenset({type(None), bool, int, str, *_NAMES})
+TYPES = frozenset({type(None), bool, int, str, bytes, *_NAMES})
 
 
 def encode(value: Any) -> tuple[str, str] | None:
@@ -78,7 +81,7 @@ def encode(value: Any) -> tuple[str, str] | None:
     if numpy and issubclass(type(value), numpy.dtype) and not value.hasobject:
         return "numpy.dtype", json.dumps(describe_numpy_dtype(value))
     name = _NAMES.get(type(value))
-    if name is None or (name == "bytes" and len(value) > _LONGEST_BYTES):
+    if name is None:
         return None
     try:
         return name, _CODECS[name][1](value)
@@ -86,7 +89,9 @@ def encode(value: Any) -> tuple[str, str] | None:
         return None
 
 
-def decode(name: str, text: str) -> Any:
+def decode(name: str, text: Any) -> Any:
+    if name == "bytes":
+        return text
     if name == "numpy.dtype":
         return numpy_dtype(json.loads(text))
     return _numpy_scalar(text) if name == "numpy" else _CODECS[name][2](text)

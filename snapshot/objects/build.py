@@ -109,7 +109,7 @@ def build_leaf(node: Node, reader: Reader) -> Any:
         dense.overwrite(built, detail["blob"], reader)
         return built
     if kind == "buffer":
-        data = bytes.fromhex(detail["text"])
+        data = detail["text"]
         return array.array(detail["typecode"], data) if detail["typecode"] else bytearray(data)
     return SavedGenerator.from_json(detail["family"], detail["state"]).build(usable(torch.device(detail["device"])))
 

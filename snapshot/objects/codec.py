@@ -1,6 +1,7 @@
 """Nodes as JSON, and back. Decoding checks every field, so later steps can trust what they are given."""
 
 import array
+import json
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -15,18 +16,19 @@ from snapshot.objects.saved import SavedGenerator
 from snapshot.objects.shapes import CONTAINERS, MAPPINGS
 from snapshot.objects.tensors import LAYOUTS, Part, Values
 
-_PACK_FROM = 256  # a list of this many numbers, such as a shuffled order, goes to the payload
+# Only structure belongs in a manifest. A list of this many literals, and text or bytes this long, go to the payload.
+_PACK_FROM, _LONG_TEXT = 32, 256
 _DETAILS: dict[str, dict[str, Any]] = {
     **{kind: {} for kind in (*CONTAINERS, "object")},
     "deque": {"maxlen": int | None},
-    "atom": {"codec": str, "text": str},
+    "atom": {"codec": str, "text": str | dict},
     "enum": {"name": str},
     "code": {"name": str, "module": str},
     "reference": {"name": str},
     "tensor": {"values": dict, "grad": dict | None, "requires_grad": bool, "parameter": bool, "hooks": str},
     "array": {"dtype": str | list, "shape": list, "blob": int},
     "objects": {"shape": list},
-    "buffer": {"typecode": str, "text": str},
+    "buffer": {"typecode": str, "text": str | dict},
     "generator": {"family": str, "state": str | list | dict, "device": str},
 }
 
@@ -41,13 +43,18 @@ class Encoder:
     def node(self, node: Node) -> dict[str, Any]:
         encoded: dict[str, Any] = {"kind": node.kind, "class": node.cls}
         if node.attributes:
-            encoded["attributes"] = {name: encode_value(value) for name, value in node.attributes.items()}
+            encoded["attributes"] = {name: self.value(value) for name, value in node.attributes.items()}
         for name, values in (("keys", node.keys), ("items", node.items)):
             if values is not None:
-                encoded[name] = self._pack(values) or [encode_value(value) for value in values]
+                encoded[name] = self._pack(values) or list(map(self.value, values))
         if node.detail:
             encoded["detail"] = {name: self._detail(value) for name, value in node.detail.items()}
         return encoded
+
+    def value(self, value: Value) -> Any:
+        if type(value) is str and len(value) >= _LONG_TEXT:
+            return {"text": self._store(value.encode(errors="surrogatepass"))}
+        return {"node": value.index} if isinstance(value, Ref) else value
 
     def number(self, blob: Blob) -> int:
         return self.blobs.setdefault(blob, len(self.blobs))
@@ -55,6 +62,8 @@ class Encoder:
     def _detail(self, value: Any) -> Any:
         if isinstance(value, Blob):
             return self.number(value)
+        if isinstance(value, bytes):
+            return {"bytes": self._store(value)} if len(value) >= _LONG_TEXT else value.hex()
         if not isinstance(value, Values):
             return value
         return {
@@ -68,17 +77,17 @@ class Encoder:
         }
 
     def _pack(self, values: list[Any]) -> dict[str, Any] | None:
-        kinds = set(map(type, values)) if len(values) >= _PACK_FROM else None
-        if kinds not in ({int}, {float}) or (kinds == {int} and not -(2**63) <= min(values) <= max(values) < 2**63):
+        if len(values) < _PACK_FROM or Ref in (kinds := set(map(type, values))):
             return None
-        numbers = array.array("q" if kinds == {int} else "d", values)
-        blob = Blob(len(numbers) * numbers.itemsize)
-        self.packed.append((blob, lambda: (memoryview(numbers).cast("B"), numbers)))
-        return {"typecode": numbers.typecode, "blob": self.number(blob)}
+        if kinds == {float} or (kinds == {int} and -(2**63) <= min(values) <= max(values) < 2**63):
+            numbers = array.array("q" if kinds == {int} else "d", values)
+            return {"typecode": numbers.typecode, "blob": self._store(numbers)}
+        return {"json": self._store(json.dumps(values, separators=(",", ":")).encode())}
 
-
-def encode_value(value: Value) -> Any:
-    return {"node": value.index} if isinstance(value, Ref) else value
+    def _store(self, data: "bytes | array.array[Any]") -> int:
+        blob = Blob(memoryview(data).nbytes)
+        self.packed.append((blob, lambda: (memoryview(data).cast("B"), data)))
+        return self.number(blob)
 
 
 class Decoder:
@@ -86,6 +95,7 @@ class Decoder:
 
     def __init__(self, count: int, blobs: Sequence[Blob], reader: Reader) -> None:
         self._count, self._blobs, self._reader = count, blobs, reader
+        self._taken: set[Blob] = set()
 
     def node(self, encoded: Mapping[str, Any]) -> Node:
         kind, detail = encoded["kind"], dict(encoded.get("detail", {}))
@@ -101,6 +111,8 @@ class Decoder:
         return Node(kind, expect(encoded["class"], str), attributes, keys, items, detail)
 
     def value(self, encoded: Any) -> Value:
+        if isinstance(encoded, dict) and "text" in encoded:
+            return self._read(encoded["text"]).decode(errors="surrogatepass")
         if isinstance(encoded, dict):
             return Ref(_index(encoded["node"], self._count))
         return expect(encoded, str | int | float | None)
@@ -108,10 +120,23 @@ class Decoder:
     def _values(self, encoded: Any) -> list[Value]:
         if not isinstance(encoded, dict):
             return [self.value(value) for value in expect(encoded, list)]
-        blob = self._blob(encoded["blob"])
-        self._reader.verify([blob])
-        numbers: list[Any] = array.array({"q": "q", "d": "d"}[encoded["typecode"]], self._reader.read(blob)).tolist()
+        if "json" in encoded:
+            return [
+                expect(value, str | int | float | None)
+                for value in expect(json.loads(self._read(encoded["json"])), list)
+            ]
+        numbers: list[Any] = array.array(
+            {"q": "q", "d": "d"}[encoded["typecode"]], self._read(encoded["blob"])
+        ).tolist()
         return numbers
+
+    def _read(self, number: object) -> bytes:
+        """Once for each blob, or a manifest could ask for many times its payload's size."""
+        if (blob := self._blob(number)) in self._taken:
+            raise ValueError("a blob is used twice")
+        self._taken.add(blob)
+        self._reader.verify([blob])
+        return self._reader.read(blob)
 
     def _check_detail(self, kind: str, detail: dict[str, Any], items: list[Value] | None) -> None:
         if kind == "tensor":
@@ -122,6 +147,9 @@ class Decoder:
             detail["blob"] = self._blob(detail["blob"], size)
         elif kind == "objects" and math.prod(_shape(detail["shape"])) != len(items or ()):
             raise ValueError("an array of objects has the wrong number of them")
+        elif kind == "buffer" or (kind == "atom" and detail["codec"] == "bytes"):
+            text = detail["text"]
+            detail["text"] = bytes.fromhex(text) if isinstance(text, str) else self._read(text["bytes"])
         elif kind == "atom":
             atoms.decode(detail["codec"], detail["text"])
         elif kind == "generator" and torch.device(detail["device"]).type == "cpu":

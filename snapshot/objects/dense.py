@@ -3,12 +3,13 @@
 import ctypes
 import hashlib
 import mmap
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import torch
 
-from snapshot.blobs import Blob, Reader
+from snapshot.blobs import CHUNK, Blob, Reader
 
 # Tensor.numpy() would be simpler, but it marks the storage as not resizable for good.
 view_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
@@ -50,8 +51,22 @@ def overwrite(array: Any, blob: Blob, reader: Reader) -> None:
         array.data.copy_(staged)
 
 
+def to_check(array: Any) -> Iterator[memoryview | bytes]:
+    """Its type, its shape and its bytes, a part at a time. Large data that is read-only gives only a sample."""
+    yield f"{array.dtype}{tuple(array.shape)}".encode()
+    if not isinstance(array, torch.Tensor) and not array.flags.writeable and array.nbytes > CHUNK:
+        yield fingerprint(array).encode()
+    elif array.nbytes <= CHUNK:
+        view, _owner = lend(array)
+        yield view
+    else:
+        rows = CHUNK * len(array) // array.nbytes
+        for start in range(0, len(array), max(1, rows)):
+            yield from to_check(array[start : start + rows] if rows else array[start])
+
+
 def fingerprint(array: Any) -> str:
-    """A cheap digest of data that is too large to copy: its shape and an even sample of its values."""
+    """A digest of its shape and of an even sample of its values. Format 1 has this for all large arrays."""
     shape = tuple(array.shape)
     count = array.numel() if isinstance(array, torch.Tensor) else array.size
     digest = hashlib.sha256(repr((str(array.dtype), shape)).encode())

@@ -3,15 +3,18 @@
 import collections
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from snapshot.objects import atoms, dense
-from snapshot.objects.nodes import Node, Ref, Value, find_imported, hook_names, name_of, sample_of
+from snapshot.objects.large import checksum_of
+from snapshot.objects.nodes import Node, Ref, Value, find_imported, hook_names, name_of, qualified, sample_of
 from snapshot.objects.saved import generator_family
 from snapshot.objects.shapes import CONTAINERS, Rules, Shape, read_attributes, read_items, shape_of
 from snapshot.objects.tensors import wrapper_signature
+from snapshot.objects.undo import plain_torch
 
 
 class Match:
@@ -37,10 +40,15 @@ class Match:
                 if type(obj).__name__ == node.class_name or node.detail.get("hooks") or node.kind == "code":
                     self.found[value.index] = obj
                 continue
+            if node.kind in ("atom", "enum"):  # it cannot be written into, so the stored one takes its place
+                self.classes.setdefault(qualified(type(obj)), type(obj))
+                continue
             if id(obj) in self._taken or not self._agrees(node, obj, is_root):
                 continue
             self.classes[node.cls] = type(obj)
-            if node.kind in ("tuple", "frozenset"):  # it cannot be changed, so it is rebuilt around its items
+            if node.kind in ("tuple", "frozenset") or _is_frozen(
+                type(obj)
+            ):  # rebuilt around its parts: it may be a constant
                 visited.add(value.index)
             else:
                 self.found[value.index] = obj
@@ -56,6 +64,9 @@ class Match:
             return False
         if node.detail.get("hooks"):
             return isinstance(live, dict) and hook_names(live.values()) == node.detail["name"]
+        if "checksum" in node.detail:
+            with plain_torch():
+                return checksum_of(live, self.shape) == node.detail["checksum"]
         if "fingerprint" in node.detail:
             kind = self.shape(type(live)).kind
             if kind in CONTAINERS:
@@ -74,7 +85,11 @@ class Match:
             return generator_family(cls) == node.detail["family"]
         if kind == "array":
             same_type = not obj.dtype.hasobject and atoms.describe_numpy_dtype(obj.dtype) == node.detail["dtype"]
-            return same_type and list(obj.shape) == node.detail["shape"]
+            return same_type and list(obj.shape) == node.detail["shape"] and obj.flags.writeable
+        if kind == "deque" and obj.maxlen != node.detail["maxlen"]:
+            return False
+        if kind == "buffer" and getattr(obj, "typecode", "") != node.detail["typecode"]:
+            return False
         if node.detail.get("module"):
             return isinstance(obj, torch.nn.Module) and (is_root or _may_be_same_module(node, cls))
         return is_root or cls.__name__ == node.class_name
@@ -89,12 +104,36 @@ class Match:
         keys, items = read_items(obj, node.kind)
         if keys is None:
             return pairs + list(zip(node.items or (), items, strict=False))
-        by_literal = {key: item for key, item in zip(keys, items, strict=True) if type(key) in atoms.TYPES}
+        by_literal = {
+            key: item for key, item in zip(keys, items, strict=True) if self.shape(type(key)).kind in ("atom", "tuple")
+        }
         by_identity = dict(zip(map(id, keys), items, strict=True))
         for key, value in zip(node.keys or (), node.items or (), strict=True):
-            held = by_identity.get(id(self.found.get(key.index, self))) if isinstance(key, Ref) else by_literal.get(key)
-            pairs.append((value, held))
+            if isinstance(key, Ref) and key.index in self.found:
+                pairs.append((value, by_identity.get(id(self.found[key.index]))))
+            elif isinstance(value, Ref):
+                with suppress(TypeError):  # a slice cannot be looked up
+                    pairs.append((value, by_literal.get(self._constant(key))))
         return pairs
+
+    def _constant(self, value: Value, depth: int = 8) -> object:
+        """The value of a key such as a path, a member of an enum or a tuple of literals."""
+        node = self.nodes[value.index] if isinstance(value, Ref) else None
+        if node is None or not depth:
+            return value
+        if node.kind == "atom":
+            return atoms.decode(node.detail["codec"], node.detail["text"])
+        if node.kind == "enum":
+            return getattr(find_imported(node.cls), "__members__", {}).get(node.detail["name"], value)
+        return (
+            tuple(self._constant(each, depth - 1) for each in (node.items or ())[:8]) if node.kind == "tuple" else value
+        )
+
+
+def _is_frozen(cls: type) -> bool:
+    return bool(getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)) and not issubclass(
+        cls, torch.nn.Module
+    )
 
 
 def _may_be_same_module(node: Node, cls: Any) -> bool:

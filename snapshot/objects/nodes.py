@@ -15,12 +15,13 @@ import torch
 
 from snapshot.objects import atoms
 from snapshot.objects.aliases import mark_views
-from snapshot.objects.paths import REGISTRIES, attribute, step
-from snapshot.objects.saved import LargeData, SavedArray, SavedGenerator, SavedSequence, SavedTensor
-from snapshot.objects.shapes import CONSTANTS, CONTAINERS, shape_of
+from snapshot.objects.large import MOST_BYTES, checksum_of
+from snapshot.objects.paths import REGISTRIES, attribute, shortened, step
+from snapshot.objects.saved import SavedArray, SavedGenerator, SavedSequence, SavedTensor
+from snapshot.objects.shapes import CONSTANTS, CONTAINERS, in_fixed_order, shape_of
 from snapshot.objects.undo import Entry, UndoLog
 
-LONGEST_TEXT_LIST = 100_000  # more strings than this in one container are data
+_LITERALS = frozenset({type(None), bool, int, str})
 
 
 @attrs.frozen
@@ -64,6 +65,12 @@ class Numbering:
             self._refs[id(obj)] = Ref(len(self.objects))
             self.objects.append(obj)
         return self._refs[id(obj)]
+
+    def values(self, objects: list[Any]) -> list[Value]:
+        kinds = set(map(type, objects))
+        if kinds <= _LITERALS or (kinds == {float} and all(map(math.isfinite, objects))):
+            return objects
+        return list(map(self.value, objects))
 
     def resolve(self, value: Value) -> Any:
         return self.objects[value.index] if isinstance(value, Ref) else value
@@ -114,7 +121,7 @@ def name_of(obj: Any) -> str:
 
 
 def sample_of(items: Sequence[Any]) -> str:
-    """A fingerprint for a long container: its length and some of its literals."""
+    """What format 1 has for a long container: a digest of its length and of some of its literals."""
     sample = [item if type(item) in atoms.TYPES else None for item in items[:: max(1, len(items) // 64)]]
     return hashlib.sha256(repr((len(items), sample)).encode()).hexdigest()[:16]
 
@@ -134,6 +141,10 @@ def _describe_unwalked(obj: Any) -> Node:
         return Node("reference", "builtins:dict", detail={"name": obj.names, "hooks": True})
     if issubclass(type(obj), enum.Enum):
         return Node("enum", cls, detail={"name": obj.name})
+    if type(obj) is bytes and len(obj) > MOST_BYTES:
+        return Node("reference", cls, detail={"name": "", "checksum": checksum_of(obj, shape_of)})
+    if type(obj) is bytes:
+        return Node("atom", cls, detail={"codec": "bytes", "text": obj})
     if encoded := atoms.encode(obj):
         return Node("atom", cls, detail={"codec": encoded[0], "text": encoded[1]})
     name = name_of(obj)
@@ -149,15 +160,13 @@ class _Hooks:
 
 
 def _describe_entry(entry: Entry, log: UndoLog, empties: set[int], numbering: Numbering) -> Node:
-    kind, cls, saved = entry.shape.kind, qualified(entry.cls), entry.saved
-    if isinstance(saved, LargeData):
-        return Node("reference", cls, detail={"name": "", "fingerprint": saved.fingerprint})
+    kind, cls = entry.shape.kind, qualified(entry.cls)
+    if not entry.is_whole:
+        return Node("reference", cls, detail={"name": ""} | ({"checksum": entry.large.checksum} if entry.large else {}))
     if kind == "method" or issubclass(entry.cls, log.stop_at):
         return Node("code", cls, detail={"name": name_of(entry.obj), "module": ""})
-    if kind == "one-shot" or (kind == "buffer" and saved is None):
+    if kind == "one-shot":
         return Node("reference", cls, detail={"name": ""})
-    if not entry.is_whole and not _all_literals(entry):
-        return Node("reference", cls, detail={"name": "", "fingerprint": sample_of(entry.items or ())})
 
     attributes = {}
     skipped = log.rules.process_local(entry.cls) if entry.attributes else ()
@@ -168,8 +177,8 @@ def _describe_entry(entry: Entry, log: UndoLog, empties: set[int], numbering: Nu
             attributes[name] = numbering.value(value)
         elif id(value) not in empties and id(value) in log.entries and name.endswith("_hooks"):
             attributes[name] = numbering.value(_Hooks(hook_names(log.entries[id(value)].items or ())))
-    keys = None if entry.keys is None else [numbering.value(key) for key in entry.keys]
-    items = None if entry.items is None else [numbering.value(item) for item in _in_order(entry)]
+    keys = None if entry.keys is None else numbering.values(entry.keys)
+    items = None if entry.items is None else numbering.values(in_fixed_order(entry.items, kind))
     detail = _detail(entry, log, numbering)
     return Node("objects" if kind == "array" and items is not None else kind, cls, attributes, keys, items, detail)
 
@@ -179,20 +188,6 @@ def _is_own_method(entry: Entry, name: str, value: Any) -> bool:
     if type(value) is not types.MethodType:
         return False
     return value.__self__ is entry.obj and value.__func__ is getattr(entry.cls, name, None)
-
-
-def _in_order(entry: Entry) -> list[Any]:
-    """The order of a set differs between processes."""
-    items = entry.items or []
-    if entry.shape.kind in ("set", "frozenset"):
-        return sorted(items, key=lambda item: repr(item) if type(item) in (*atoms.TYPES, tuple) else "")
-    return items
-
-
-def _all_literals(entry: Entry) -> bool:
-    kinds = set(map(type, entry.items or ())) | set(map(type, entry.keys or ()))
-    short = len(entry.items or ()) <= LONGEST_TEXT_LIST
-    return (kinds <= atoms.TYPES and short) or (entry.keys is None and kinds in ({int}, {float}))
 
 
 def _detail(entry: Entry, log: UndoLog, numbering: Numbering) -> dict[str, Any]:
@@ -215,7 +210,7 @@ def _detail(entry: Entry, log: UndoLog, numbering: Numbering) -> dict[str, Any]:
     if isinstance(saved, SavedSequence):
         if entry.items is not None:
             return {"shape": list(saved.copy.shape)}
-        return {"typecode": obj.typecode if isinstance(obj, array.array) else "", "text": bytes(saved.copy).hex()}
+        return {"typecode": obj.typecode if isinstance(obj, array.array) else "", "text": bytes(saved.copy)}
     if entry.shape.kind == "deque":
         return {"maxlen": obj.maxlen}
     if entry.shape.kind in CONTAINERS and hasattr(entry.cls, "default_factory"):
@@ -244,8 +239,10 @@ def paths_of(nodes: Sequence[Node], roots: Iterable[tuple[str, Value]]) -> dict[
         queue = [(root, name, False)]
         for value, path, in_module in queue:
             if isinstance(value, Ref) and value.index not in paths:
-                paths[value.index] = path
-                found = children(nodes[value.index], path, in_module, functools.partial(key_text, nodes, paths))
+                node, paths[value.index] = nodes[value.index], (path := shortened(path))
+                if Ref not in set(map(type, node.items or ())):  # a long list of numbers has no paths worth making
+                    node = attrs.evolve(node, keys=None, items=None) if node.items else node
+                found = children(node, path, in_module, functools.partial(key_text, nodes, paths))
                 queue.extend(child[1:] for child in found if isinstance(child[1], Ref))
     return paths
 

@@ -6,6 +6,7 @@ from typing import Any
 REGISTRIES = ("_parameters", "_buffers", "_modules")
 # Attributes that users know by the name of a property.
 _PUBLIC_NAMES = {"_hparams": "hparams", "_hparams_initial": "hparams_initial"}
+_LONGEST = 400
 
 
 def attribute(name: str) -> str:
@@ -14,3 +15,8 @@ def attribute(name: str) -> str:
 
 def step(key: Any, *, dotted: bool = False) -> str:
     return f".{key}" if dotted else f"[{key!r}]"
+
+
+def shortened(path: str) -> str:
+    """The paths along a chain would take memory by the square of its length."""
+    return path if len(path) <= _LONGEST else f"{path[: _LONGEST // 2]}...{path[3 - _LONGEST // 2 :]}"

@@ -106,7 +106,7 @@ class PlainValues:
     def _tensor(self, values: Values) -> torch.Tensor:
         self._reader.verify(part.blob for part in values.parts)
         if values.layout == "lazy":
-            return torch.nn.UninitializedParameter(requires_grad=False, dtype=values.dtype)
+            return torch.nn.UninitializedParameter(requires_grad=False)
         if values.layout != "wrapped":
             return values.build(self._reader, torch.device("cpu"))
         if [(part.dtype, tuple(part.shape)) for part in values.parts] != [(values.dtype, tuple(values.shape))]:

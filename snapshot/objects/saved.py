@@ -83,26 +83,6 @@ class SavedSequence:
 
 
 @attrs.define(eq=False)
-class LargeData:
-    """Data that is too large to copy. Enough is kept to notice most changes to it."""
-
-    fingerprint: str
-    version: int | None
-
-    @classmethod
-    def of(cls, live: Any) -> "LargeData":
-        counted = isinstance(live, Tensor) and not live.is_inference()
-        return cls(dense.fingerprint(live), live._version if counted else None)
-
-    def put_back(self, live: Any, reader: Reader) -> None:
-        """There is no copy to put back."""
-
-    def has_changed(self, live: Any) -> bool:
-        now = LargeData.of(live)
-        return (now.fingerprint, now.version) != (self.fingerprint, self.version)
-
-
-@attrs.define(eq=False)
 class SavedGenerator:
     family: str
     state: Any
@@ -153,7 +133,7 @@ class SavedGenerator:
         return generator
 
 
-Saved = SavedTensor | SavedArray | SavedSequence | LargeData | SavedGenerator
+Saved = SavedTensor | SavedArray | SavedSequence | SavedGenerator
 
 
 def generator_family(cls: type) -> str | None:

@@ -9,6 +9,7 @@ import io
 import logging
 import operator
 import re
+import socket
 import sys
 import threading
 import types
@@ -69,6 +70,16 @@ class Unwalked:
     """The base of this library's own objects that hang on the user's objects but are not their state."""
 
 
+class Transient(Unwalked):
+    """One that is also left out where its holder is pickled, as a Trainer is for a loader's spawned workers."""
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return dict.get, ({}, None)
+
+    def __deepcopy__(self, memo: object) -> "Transient":
+        return self  # averaging callbacks copy the model, and with it what the model holds
+
+
 class Policy(enum.Enum):
     """Which of the arrays and objects below an attribute are copied."""
 
@@ -80,7 +91,10 @@ class Policy(enum.Enum):
 
 @attrs.frozen
 class Shape:
-    """`kind` is a key of CONTAINERS, or: atom, opaque, one-shot, tensor, array, buffer, generator, method, object."""
+    """`kind` is a key of CONTAINERS, or one of these:
+
+    atom, opaque, one-shot, tensor, array, table, buffer, generator, method, object.
+    """
 
     kind: str
     has_dict: bool = False
@@ -117,7 +131,7 @@ TORCH_RULES = Rules()
 
 def shape_of(cls: type, rules: Rules = TORCH_RULES) -> Shape:
     kind = _kind(cls, rules)
-    if kind in ("atom", "opaque", "one-shot", "method"):
+    if kind in ("atom", "opaque", "one-shot", "method", "table"):
         return Shape(kind)
     slots = tuple(
         (name, member)
@@ -140,6 +154,8 @@ def _kind(cls: type, rules: Rules) -> str:
         return "tensor"
     if numpy and issubclass(cls, numpy.ndarray):
         return "array"
+    if (pandas := sys.modules.get("pandas")) and issubclass(cls, (pandas.DataFrame, pandas.Series)):
+        return "table"
     if issubclass(cls, bytearray | array.array):
         return "buffer"
     if issubclass(cls, io.IOBase | data.dataloader._BaseDataLoaderIter):
@@ -186,11 +202,12 @@ def write_attributes(obj: object, shape: Shape, attributes: dict[str, Any]) -> N
 
 
 def read_items(container: Any, kind: str) -> tuple[list[Any] | None, list[Any]]:
-    """The keys, if it has any, and the items."""
+    """The keys, if it has any, and the items. Each line reads within one call, so no other thread comes between."""
     base = CONTAINERS[kind]
     if kind in MAPPINGS:
-        return list(base.keys(container)), list(base.values(container))
-    return None, list(base.__iter__(container))
+        keys, items = map(list, (base.keys(container), base.values(container)))
+        return keys, items
+    return None, next(map(list, map(base.__iter__, (container,))))
 
 
 def write_items(container: Any, kind: str, keys: Any, items: Any) -> None:
@@ -199,8 +216,8 @@ def write_items(container: Any, kind: str, keys: Any, items: Any) -> None:
         return
     base = CONTAINERS[kind]
     if base.__len__(container) == len(items):
-        now = base.values(container) if kind in MAPPINGS else base.__iter__(container)
-        if all(map(operator.is_, now, items)) and (keys is None or all(map(operator.is_, base.keys(container), keys))):
+        keys_now, items_now = read_items(container, kind)
+        if all(map(operator.is_, items_now, items)) and all(map(operator.is_, keys_now or (), keys or ())):
             return
     base.clear(container)
     if kind in MAPPINGS:
@@ -214,3 +231,15 @@ def parts_of_callable(function: Any) -> list[Any]:
     if isinstance(function, functools.partial):
         return [function.func, function.args, function.keywords]
     return [function.__self__, function.__func__]
+
+
+def is_handle(attributes: dict[str, Any]) -> bool:
+    """An object that runs a thread or holds a connection is a handle on something outside, as a client is."""
+    return any(issubclass(type(value), threading.Thread | socket.socket) for value in attributes.values())
+
+
+def in_fixed_order(items: list[Any], kind: str) -> list[Any]:
+    """The order of a set differs between processes."""
+    if kind not in ("set", "frozenset"):
+        return items
+    return sorted(items, key=lambda item: repr(item) if type(item) in atoms.TYPES or type(item) is tuple else "")

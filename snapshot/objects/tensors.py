@@ -187,6 +187,10 @@ class SmallValues:
             reader.read_into(self.blob, dense.view_at(self.address, self.blob.size, dense.WRITABLE))
 
 
+def dense_parts(tensor: Tensor) -> list[Tensor]:
+    return _split(tensor)[2]
+
+
 def _split(tensor: Tensor) -> tuple[str, Any, list[Tensor]]:
     if type(tensor) not in _PLAIN:
         if torch.nn.parameter.is_lazy(tensor):

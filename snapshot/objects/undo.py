@@ -4,17 +4,18 @@ import io
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import attrs
 import torch
 
 from snapshot.blobs import Reader, reading
-from snapshot.errors import listing, warn
+from snapshot.errors import StorageError, listing, warn
 from snapshot.objects import atoms
 from snapshot.objects.collector import collector_paused
-from snapshot.objects.paths import REGISTRIES, attribute, step
+from snapshot.objects.large import LargeData
+from snapshot.objects.paths import REGISTRIES, attribute, shortened, step
 from snapshot.objects.saved import Saved, SavedGenerator
 from snapshot.objects.shapes import CONTAINERS, TORCH_RULES, Rules, Shape, write_attributes, write_items
 
@@ -31,7 +32,8 @@ class Entry:
     keys: list[Any] | None = None
     items: list[Any] | None = None
     saved: Saved | None = None
-    is_whole: bool = True  # False: the walk did not go on into what it holds
+    is_whole: bool = True  # False: it is large data, and the walk did not go on into what it holds
+    large: LargeData | None = None
 
     def put_back(self, reader: Reader) -> None:
         obj = self.obj
@@ -45,6 +47,8 @@ class Entry:
             write_items(obj, self.shape.kind, self.keys, self.items)
         if self.saved is not None:
             self.saved.put_back(obj, reader)
+        if self.large is not None:
+            self.large.put_back(obj)
 
     @property
     def path(self) -> str:
@@ -52,7 +56,7 @@ class Entry:
         while not isinstance(entry.holder, str):
             steps.append(entry.holder._step_to(entry.obj))
             entry = entry.holder
-        return entry.holder + "".join(reversed(steps))
+        return shortened(entry.holder + "".join(reversed(steps)))
 
     def _step_to(self, child: object) -> str:
         for name, value in (self.attributes or {}).items():
@@ -79,19 +83,29 @@ class UndoLog:
     scripted_modes: list[tuple[Any, bool]] = attrs.Factory(list)
 
     def put_back(self) -> None:
-        """Undo every change. Ctrl-C waits until that is done."""
+        """Undo every change. Ctrl-C waits until that is done, and an object that resists stops no other."""
+        failures = []
         with uninterrupted(), plain_torch(), reading() as reader:
             for container in filter(None, self.empties):
                 container.clear()
             for held, key, recall in self.loose:
                 held[key] = recall()
             for entry in self.entries.values():
-                entry.put_back(reader)
+                try:
+                    entry.put_back(reader)
+                except Exception as error:
+                    failures.append((entry, error))
             for held, key, _ in self.loose:
                 held[key] = None
             for module, training in self.scripted_modes:
                 module.training = training
             self.put_back_generators()  # again, in case the store's client has drawn
+        if failures:
+            first = failures[0][1]
+            raise StorageError(
+                f"{listing([entry.path for entry, _ in failures[:13]])} could not be put back ({type(first).__name__}: "
+                f"{first}). All else has been restored."
+            ) from first
 
     def let_go(self, holder: Any, name: str, recall: Callable[[], Any]) -> None:
         """Do not hold the value of an attribute. A restore asks `recall` for one."""
@@ -110,11 +124,11 @@ class UndoLog:
     def warn_of_changes(self) -> None:
         """Name the large data that was not copied, and is no longer what it was."""
         with plain_torch():
-            paths = [entry.path for entry in self.data if entry.saved.has_changed(entry.obj)]  # type: ignore[union-attr]
+            paths = [entry.path for entry in self.data if entry.large and entry.large.has_changed(entry.obj)]
         if paths:
             warn(
                 f"{listing(paths)} changed after the capture, and cannot be put back: it was taken for data, and is "
-                "too large to be copied. If it is state, register it as a buffer."
+                "too large to be copied. If it is state, keep it in a buffer, or in an object that has a `state_dict`."
             )
 
     def warn_of_one_shots(self, but: tuple[str, ...] = ()) -> bool:
@@ -147,15 +161,12 @@ def plain_torch() -> Iterator[None]:
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """Half a restore is worse than none."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
     received = []
-    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
-    try:
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
+            if callable(handler := signal.getsignal(number)):
+                signal.signal(number, lambda *arguments, handler=handler: received.append((handler, arguments)))  # type: ignore[misc]
+                stack.callback(signal.signal, number, handler)
         yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    if received:
-        handler(*received[0])
+    for handler, arguments in received:
+        handler(*arguments)

@@ -4,8 +4,6 @@ import collections
 import copy
 import functools
 import itertools
-import socket
-import threading
 import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
@@ -14,8 +12,9 @@ import torch
 
 from snapshot.blobs import Blob, Source, copy_to_memory
 from snapshot.objects import atoms, dense
+from snapshot.objects.large import FEW, MOST_OBJECTS, LargeData, is_large
 from snapshot.objects.paths import REGISTRIES
-from snapshot.objects.saved import LargeData, SavedArray, SavedGenerator, SavedSequence, SavedTensor
+from snapshot.objects.saved import SavedArray, SavedGenerator, SavedSequence, SavedTensor
 from snapshot.objects.shapes import (
     CONTAINERS,
     TORCH_RULES,
@@ -23,6 +22,7 @@ from snapshot.objects.shapes import (
     Rules,
     Shape,
     Unwalked,
+    is_handle,
     parts_of_callable,
     read_attributes,
     read_items,
@@ -31,9 +31,8 @@ from snapshot.objects.shapes import (
 from snapshot.objects.tensors import SmallValues, Values
 from snapshot.objects.undo import Entry, UndoLog, plain_torch
 
-# What one attribute may hold, in bytes of arrays and in items of containers, before it counts as large data.
+# The bytes of arrays that one attribute may hold before they count as large data.
 LARGE_BYTES = {Policy.PLAIN: 32 << 20, Policy.DATA: 8 << 20, Policy.SHALLOW: 0}
-LARGE_ITEMS = {Policy.PLAIN: 100_000, Policy.DATA: 10_000, Policy.SHALLOW: 100_000}
 SMALL_BYTES = 1 << 20  # copied even beside large data, as a counter next to a table is
 _STATE, _SHALLOW = Policy.STATE, Policy.SHALLOW  # looking up a member of an enum is slow
 _BUILTIN_CONTAINERS = frozenset({dict, collections.OrderedDict, list, set})
@@ -49,21 +48,22 @@ class Walk(Unwalked):
         rules: Rules = TORCH_RULES,
         stop_at: tuple[type, ...] = (),
         weights: bool = True,
+        checks: bool = True,
         whole: Collection[str] = (),
         skip: Collection[Any] = (),
     ) -> None:
         """Instances of `stop_at` are entered only as roots. `weights=False` leaves out the tensors of training.
 
+        With `checks=False`, large data is not read, so a change inside it is neither undone nor noticed.
         Below the roots named in `whole`, nothing counts as large data. The objects in `skip` are not entered.
         """
         self._skip = set(map(id, skip))
-        self._weights = weights
+        self._weights, self._checks = weights, checks
         self.log = UndoLog(rules, stop_at)
         self.sources: list[Source] = []
         self.owners: list[int] = []  # for each source, a key that it has in every walk over the same object
         self._shape: Callable[[type], Shape] = functools.cache(functools.partial(shape_of, rules=rules))
         self._queue: collections.deque[tuple[Any, Entry | str, Policy, Any]] = collections.deque()
-        self._items_seen: collections.Counter[Any] = collections.Counter()
         self._arrays: dict[tuple[Policy, Any], list[Entry]] = collections.defaultdict(list)
         self._tensors: list[Entry] = []  # those that are state beyond doubt
         self._state: set[int] = set()
@@ -95,7 +95,7 @@ class Walk(Unwalked):
         entry = Entry(obj, cls, shape, holder)
         if shape.has_dict or shape.slots:
             entry.attributes = read_attributes(obj, shape)
-            if shape.policy is None and kind == "object" and _is_handle(entry.attributes):
+            if shape.policy is None and kind == "object" and is_handle(entry.attributes):
                 return
         self.log.entries[key] = entry
         if kind == "tensor":
@@ -129,6 +129,8 @@ class Walk(Unwalked):
             self.log.generators.append(entry)
         elif kind == "buffer" and memoryview(obj).nbytes <= LARGE_BYTES[Policy.DATA]:
             entry.saved = SavedSequence(copy.copy(obj))
+        elif kind in ("buffer", "table"):
+            self._note_large(entry, policy, group)
         elif kind == "method":
             entry.items = parts_of_callable(obj)
             self._follow_items(entry, policy, group)
@@ -137,13 +139,21 @@ class Walk(Unwalked):
 
     def _follow_items(self, entry: Entry, policy: Policy, group: Hashable) -> None:
         assert entry.items is not None
-        if policy is not _STATE:
-            self._items_seen[group] += len(entry.items)
-            if self._items_seen[group] > LARGE_ITEMS[policy]:
-                entry.is_whole = False
+        if policy is not _STATE and len(entry.items) > FEW:
+            # A deque is a queue, such as a replay buffer, and hardly ever a data set.
+            most = MOST_OBJECTS[Policy.PLAIN if entry.shape.kind == "deque" else policy]
+            if is_large(entry.items, most, self._shape):
+                self._note_large(entry, policy, group)
                 return
         for values in (entry.keys or (), entry.items):
             self._queue.extend([(item, entry, policy, group) for item in values if type(item) not in atoms.TYPES])
+
+    def _note_large(self, entry: Entry, policy: Policy, group: Hashable) -> None:
+        entry.is_whole = False
+        if self._checks and policy is not _SHALLOW:
+            entry.large = LargeData(entry.obj, self._shape)
+            self.log.data.append(entry)
+            self._queue.extend((each, entry, policy, group) for each in entry.large.others)
 
     def _follow_attributes(self, entry: Entry, policy: Policy, group: Hashable) -> None:
         assert entry.attributes is not None
@@ -191,8 +201,7 @@ class Walk(Unwalked):
                 if room >= 0 and not _is_mapped(entry.obj):
                     self._save(entry)
                 else:
-                    entry.saved = LargeData.of(entry.obj)
-                    self.log.data.append(entry)
+                    self._note_large(entry, policy, None)
 
     def _is_state(self, entry: Entry, weights: set[Any]) -> bool:
         obj = entry.obj
@@ -227,11 +236,6 @@ class Walk(Unwalked):
     def _lend(self, owner: object, index: int, blob: Blob, lend: Any) -> None:
         self.sources.append((blob, lend))
         self.owners.append(id(owner) + index)
-
-
-def _is_handle(attributes: dict[str, Any]) -> bool:
-    """An object that runs a thread or holds a connection is a handle on something outside, as a client is."""
-    return any(issubclass(type(value), threading.Thread | socket.socket) for value in attributes.values())
 
 
 def _is_mapped(array: Any) -> bool:

@@ -10,11 +10,15 @@ from snapshot.blobs import reading
 from snapshot.errors import listing, warn
 from snapshot.objects.match import Match
 from snapshot.objects.nodes import Node, Value, node_at
+from snapshot.objects.shapes import read_attributes
 from snapshot.objects.transfer import Transfer
 from snapshot.objects.undo import plain_torch
 from snapshot.resume.model_shape import check_parameters
+from snapshot.storage.payload import keep_nearby
 from snapshot.trainer.kinds.state import State
 from snapshot.trainer.record import Snapshot, contents_of, paths_in, states_of
+
+_LIBRARIES = {"facades", "finders", "lightning", "pytorch_lightning", "torch", "torchmetrics"}
 
 
 class Plan:
@@ -35,6 +39,7 @@ class Plan:
             states = [state for state in states_of(snapshot) if is_built or state.name in ("loops", "random")]
             roots = [root for state in states for root in self._pair(state)]
             self._transfer = Transfer(self._match, roots, _packages(job))
+            keep_nearby(contents.blobs)
             reader.verify(contents.blobs)
             self._transfer.prepare(reader)
 
@@ -53,6 +58,7 @@ class Plan:
         for index in self._transfer.reached:
             node = self._nodes[index]
             here = live is not None and self._match.found.get(index, self) is live.numbering.objects[index]
+            here = here and "checksum" not in node.detail
             if not here and self._is_missing(index, node):
                 paths = paths or paths_in(self._snapshot)
                 path = paths.get(index, node.class_name)
@@ -73,16 +79,34 @@ class Plan:
                 path if whole == path else f"all of {whole} (for {path})"
                 for whole, path in zip(wholes, missing, strict=True)
             ]
+        missing += self._added() if self._stage != "before" else []
         if missing:
             warn(
-                f"The snapshot at {self._snapshot.url} holds these only by reference, or as objects that cannot be "
-                f"built here, so they stay as they are: {listing(missing, 30)}. Make sure that your code sets them up."
+                f"The snapshot at {self._snapshot.url} does not hold these, as they are large, cannot be built "
+                f"here or did not exist, so they stay as they are: {listing(missing, 30)}. Make sure that your code "
+                "sets them up. Large state is stored if it is in a buffer, or in an object that has a `state_dict`."
             )
         return frozenset(missing)
 
+    def _added(self) -> list[str]:
+        """The attributes of the user's own objects that the captured ones lacked. Newer code may need them."""
+        packages, found = _packages(self._job) - _LIBRARIES | {"types", "argparse"}, []
+        for index in self._transfer.reached:
+            node, obj = self._nodes[index], self._match.found.get(index)
+            if node.kind == "object" and obj is not None and type(obj).__module__.partition(".")[0] in packages:
+                known = node.attributes.keys() | LIGHTNING_RULES.process_local(type(obj))
+                own = read_attributes(obj, self._match.shape(type(obj))).items()
+                found += [
+                    (index, name) for name, each in own if name not in known and name[0] != "_" and not callable(each)
+                ]
+        paths = paths_in(self._snapshot) if found else {}
+        return [f"{paths.get(index)}.{name}" for index, name in found]
+
     def _is_missing(self, index: int, node: Node) -> bool:
         found = index in self._match.found
-        if self._stage == "before" and (not found or "fingerprint" in node.detail or "hooks" in node.detail):
+        if self._stage == "before" and (
+            not found or not node.detail.keys().isdisjoint(("checksum", "fingerprint", "hooks"))
+        ):
             return node.kind == "reference" and len(node.detail) == 1  # the fit's set-up may yet make the others
         if node.kind in ("reference", "code") and (found or index in self._transfer.unbuildable):
             return not self._match.is_as_stored(index) and (found or index not in self._transfer.spare)

@@ -25,7 +25,7 @@ def seek_data(job: Job, data: dict[str, Any], hook: str) -> None:
     sought: dict[str, list[Any]] = {}
     lost = []
     places = {"train": place, "val": data.get("val_place")}
-    with undone(trainer, train, val, job.datamodule):
+    with undone(trainer, train, val, job.datamodule, checks=not between_epochs):
         for stage, each in places.items():
             for loader, cursor in position.with_cursors(trainer, stage, each):
                 if position.has_workers_running(loader):

@@ -9,7 +9,7 @@ import attrs
 from snapshot.adapter.annotations import Trainer
 from snapshot.adapter.job import Job
 from snapshot.adapter.loaders import Stage, batch_size_of, has_batches_left, is_ready_made, length_of
-from snapshot.adapter.moments import Moment
+from snapshot.adapter.moments import BETWEEN_BATCHES, Moment
 from snapshot.adapter.names import is_a
 from snapshot.objects.shapes import Unwalked
 from snapshot.objects.undo import UndoLog
@@ -59,7 +59,7 @@ def _note_stop(trainer: Trainer) -> None:
     vars(trainer).pop(_STOP, None)
     if has_batches_left(trainer) and not replay.is_replaying(trainer):
         job = Job(trainer, trainer.lightning_module, trainer.datamodule)
-        values = _capture(job, replay.BETWEEN_BATCHES, ("loops", "data"))
+        values = _capture(job, BETWEEN_BATCHES, ("loops", "data"))
         sums = values["loops"]["metrics"], values["loops"]["running"]
         logged = remember(trainer, *sums, weights=True, stop_at=(type(job.model),))
         vars(trainer)[_STOP] = _Stop(trainer.global_step, values, logged)

@@ -9,9 +9,11 @@ from snapshot.adapter.annotations import LightningModule
 from snapshot.adapter.generators import generators_kept, global_generators
 from snapshot.adapter.job import Job
 from snapshot.adapter.loaders import Stage, passed_loaders
-from snapshot.adapter.moments import SET_UP, Moment
+from snapshot.adapter.moments import Moment
 from snapshot.adapter.names import is_a, module_for
+from snapshot.adapter.ranks import Ranks
 from snapshot.adapter.usage import UsageError
+from snapshot.errors import StorageError
 from snapshot.objects.nodes import node_at
 from snapshot.objects.shapes import Unwalked
 from snapshot.objects.undo import UndoLog
@@ -23,19 +25,6 @@ from snapshot.trainer.kinds import KINDS
 from snapshot.trainer.kinds.callbacks import BOUND_TO_PROCESS, by_name
 from snapshot.trainer.record import Snapshot, contents_of, live_of, states_of
 from snapshot.trainer.undo import ByKind, remember, undone
-
-
-def is_resumable(snapshot: Snapshot) -> bool:
-    """Whether a fit continues from the snapshot, rather than starting afresh. Raises if neither would be right."""
-    hook = snapshot.loops.hook
-    if hook is None or hook in (*SET_UP, "configure_optimizers"):
-        return False
-    if hook not in replay.RESUMABLE:
-        raise UsageError(
-            f"The snapshot at {snapshot.url} was taken inside {hook}, and no fit can continue from the middle of that. "
-            "Capture in a hook of the loop, such as on_train_batch_end or on_train_epoch_end."
-        )
-    return True
 
 
 class Resume(Unwalked):
@@ -157,21 +146,24 @@ class ResumeByPath(Resume):
 
     def destination(self) -> replay.Destination:
         job, snapshot = self.job, self._snapshot
-        if snapshot is None or contents_of(snapshot).rank != job.trainer.global_rank:
-            with generators_kept(job.trainer):
+        ranks = Ranks(job.trainer)
+        with ranks.together(StorageError), generators_kept(job.trainer):
+            if snapshot is None or contents_of(snapshot).rank != job.trainer.global_rank:
                 snapshot = read_archive(folder_at(*self._where), job.trainer.global_rank, job.trainer.world_size)
+            position = position_in(snapshot, job)
 
         def put_back() -> ByKind:
             assert snapshot is not None
             for stage in ("train", "val"):
                 if getattr(snapshot.data, f"{stage}_loaders") is not None:
                     Stage(job.trainer, stage).build()
-            plan = Plan(snapshot, job, "inside")
-            values = plan.carry_out()
+            with ranks.together(StorageError):
+                plan = Plan(snapshot, job, "inside")
+                values = plan.carry_out()
             plan.warn_of_missing(but=self._warned)
             return values
 
-        return self._heading_for(position_in(snapshot, job), snapshot.trainer.should_stop, [], put_back)
+        return self._heading_for(position, snapshot.trainer.should_stop, [], put_back)
 
 
 def position_in(snapshot: Snapshot, job: Job) -> dict[str, Any]:

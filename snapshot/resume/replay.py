@@ -15,7 +15,7 @@ import attrs
 
 from snapshot.adapter.annotations import LightningDataModule, LightningModule, Trainer
 from snapshot.adapter.job import Job
-from snapshot.adapter.moments import call_order
+from snapshot.adapter.moments import BETWEEN_BATCHES, BETWEEN_VALIDATION_BATCHES, call_order
 from snapshot.adapter.names import is_a
 from snapshot.adapter.patches import do_nothing, next_call, patch, patched
 from snapshot.adapter.progress import write_counters
@@ -27,8 +27,7 @@ _VALIDATION = tuple(
 )
 _IN_LOOP = ("on_train_epoch_start", *_BATCH, *_VALIDATION, "on_train_epoch_end")
 FINISHED = ("on_train_end", "on_fit_end", "teardown")
-BETWEEN_BATCHES = "between batches"
-RESUMABLE = (*_START, *_IN_LOOP, *FINISHED, BETWEEN_BATCHES)
+RESUMABLE = (*_START, *_IN_LOOP, *FINISHED, BETWEEN_BATCHES, BETWEEN_VALIDATION_BATCHES)
 
 _replaying: set[int] = set()
 
@@ -159,7 +158,7 @@ class Replay:
             self._wake_in_hook()
         if to.hook in _BATCH:
             self._patch(epoch_loop, "advance", self._feign_batch)
-        elif to.hook in _VALIDATION:
+        elif to.hook in (*_VALIDATION, BETWEEN_VALIDATION_BATCHES):
             self._patch(epoch_loop, "advance", self._skip_batch)
             self._patch(epoch_loop.val_loop, "_evaluation_step", self._feign_validation_batch)
             self._patch(epoch_loop, "_should_check_val_fx", lambda _: True)
@@ -193,8 +192,11 @@ class Replay:
         """Pass over the batches before the snapshot's, and go through that one with its stored inputs and outputs."""
         to, loop = self._to, self._trainer.fit_loop.epoch_loop.val_loop
         batches = loop.batch_progress
-        if "batch" not in to.hook or batches.current.ready + 1 < to.batches("val_loop.")["current"]["ready"]:
+        is_last = batches.current.ready + 1 >= to.batches("val_loop.")["current"]["ready"]
+        if "_batch_" not in to.hook or not is_last:
             batches.increment_ready()
+            if is_last and to.hook == BETWEEN_VALIDATION_BATCHES:
+                self._wake()
             return
         outputs, stored = to.arguments[:2] if to.hook.endswith("end") else (None, to.arguments[0])
         if stored is not None:

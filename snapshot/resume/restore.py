@@ -1,46 +1,48 @@
 """Put a snapshot back: through its undo log if the objects are the captured ones, and otherwise by path."""
 
+import functools
+from collections.abc import Callable
 from contextlib import nullcontext
 
 from snapshot.adapter import position, progress
 from snapshot.adapter.generators import generators_kept, global_generators
 from snapshot.adapter.job import Job
 from snapshot.adapter.moments import Moment, moment_of
-from snapshot.adapter.ranks import Ranks
 from snapshot.adapter.usage import UsageError
 from snapshot.blobs import reading
-from snapshot.errors import StorageError, warn
+from snapshot.errors import warn
 from snapshot.objects.undo import uninterrupted
 from snapshot.resume import replay
 from snapshot.resume.by_path import Plan
 from snapshot.resume.iterators import seek_data
-from snapshot.resume.next_fit import InPlaceResume, ResumeByPath, is_resumable, live_values, position_in
+from snapshot.resume.next_fit import InPlaceResume, ResumeByPath, live_values, position_in
+from snapshot.resume.stored_moment import is_resumable
 from snapshot.trainer.archive import check_world_size
 from snapshot.trainer.kinds import KINDS
-from snapshot.trainer.record import Live, Snapshot, contents_of
+from snapshot.trainer.record import Live, Snapshot, contents_of, live_of
 from snapshot.trainer.undo import remember, undo
 
 # In these hooks Lightning holds nothing of the run in local variables that it will use again.
 _REWINDABLE = ("on_train_batch_end", "on_train_epoch_start", "on_train_epoch_end", "on_validation_end")
 
 
-def put_back(snapshot: Snapshot, job: Job, *, together: bool = False) -> None:
-    """`together`: every rank is doing this, so all can stop if one cannot go on."""
+def prepare_restore(snapshot: Snapshot, job: Job) -> Callable[[], None]:
+    """Check everything, and change nothing. Return the function that restores."""
     contents = contents_of(snapshot)
     contents.check_present()
     live, now = contents.live, moment_of(job.trainer)
     if live is None or not _is_same(live.job, job):
-        _by_path(snapshot, job, now)
-        return
-    resumes = now.method is None and is_resumable(snapshot)
+        return _prepare_by_path(snapshot, job, now)
+    resumes = now.method is None and is_resumable(snapshot, job.trainer)
     has_moved = now.method is not None and _check_rewind(snapshot, live, now)
-    with (
-        Ranks(job.trainer, together=together).together(StorageError),
-        generators_kept(job.trainer),
-        contents.folder.errors("read"),
-        reading() as reader,
-    ):
+    with generators_kept(job.trainer), contents.folder.errors("read"), reading() as reader:
         reader.verify(contents.blobs)
+    return functools.partial(_in_place, snapshot, now, resumes=resumes, has_moved=has_moved)
+
+
+def _in_place(snapshot: Snapshot, now: Moment, *, resumes: bool, has_moved: bool) -> None:
+    live = live_of(snapshot)
+    job = live.job
     late = _attached_since(live)
     leaving = now.method is None and live.moment.method is not None
     with replay.leaving_the_run(job.trainer) if leaving else nullcontext():
@@ -101,20 +103,25 @@ def _not_from_here(snapshot: Snapshot, taken: str, now: Moment) -> UsageError:
     )
 
 
-def _by_path(snapshot: Snapshot, job: Job, now: Moment) -> None:
+def _prepare_by_path(snapshot: Snapshot, job: Job, now: Moment) -> Callable[[], None]:
     trainer = job.trainer
     check_world_size(snapshot.url, contents_of(snapshot).world_size, trainer.world_size)
     if now.method is not None:
         raise _not_from_here(snapshot, "of another run", now)
     if job.model is None and snapshot.model.module is not None:
         raise UsageError(f"The snapshot at {snapshot.url} holds a model, and this Trainer has none. Pass `model`.")
-    resumes = is_resumable(snapshot)
+    resumes = is_resumable(snapshot, trainer)
     if job.datamodule is None and snapshot.data.datamodule is not None and not resumes:
         warn(f"The snapshot at {snapshot.url} holds a datamodule, which is left out. Pass `datamodule=`.")
     with generators_kept(trainer):
         plan = Plan(snapshot, job, "before" if resumes else "outside")
         if resumes:
             position_in(snapshot, job)
+    return functools.partial(_by_path, snapshot, job, plan, resumes=resumes)
+
+
+def _by_path(snapshot: Snapshot, job: Job, plan: Plan, *, resumes: bool) -> None:
+    trainer = job.trainer
     earlier = replay.pending_resume(trainer)
     if isinstance(earlier, ResumeByPath):
         earlier.get_ready()

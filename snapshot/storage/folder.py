@@ -115,9 +115,9 @@ class Folder:
         if isinstance(self.fs, LocalFileSystem):
             os.replace(staged, final)
             _sync_folder(self.path)
-        elif type(self.fs).mv is not fsspec.AbstractFileSystem.mv:
+        elif not self.fs.async_impl and type(self.fs).mv is not fsspec.AbstractFileSystem.mv:
             self.fs.mv(staged, final)
-        else:  # the generic `mv` would expand globs; an object store's copy is atomic
+        else:  # an object store's `mv` and the generic one expand globs, and the former's copy is atomic
             self.fs.cp_file(staged, final)
 
     def current_id(self) -> str | None:

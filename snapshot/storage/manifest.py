@@ -8,7 +8,7 @@ from typing import Any
 from snapshot.errors import StorageError
 
 FORMAT = "snaptune-snapshot"
-VERSION = 1
+VERSION = 2
 MOST_BYTES = 128 << 20
 MOST_DEPTH = 32
 
@@ -43,7 +43,7 @@ def opened(data: bytes, where: str) -> dict[str, Any]:
             "reads. Upgrade snaptune."
         )
     digest = content.pop("sha256", None)
-    if version != VERSION or digest != hashlib.sha256(_canonical(content)).hexdigest():
+    if version not in (1, VERSION) or digest != hashlib.sha256(_canonical(content)).hexdigest():
         raise damaged(where, "is altered: it fails its digest")
     return content
 

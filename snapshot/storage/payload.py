@@ -1,20 +1,25 @@
 """Payload files: the raw bytes of tensors and arrays, end to end."""
 
+import collections
 import hashlib
 import io
 import os
+import shutil
+import tempfile
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 
 import attrs
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
-from fsspec.implementations.memory import MemoryFile
+from fsspec.implementations.memory import MemoryFile, MemoryFileSystem
 
-from snapshot.blobs import CHUNK, Blob, Place, Source, copy_to_memory
+from snapshot.blobs import CHUNK, Blob, Place, Source, copy_to_memory, reading
 from snapshot.errors import StorageError
 from snapshot.storage.manifest import damaged
+
+MOST_PARTS = 9_000  # S3 takes an object in at most 10,000
 
 
 @attrs.define(eq=False)
@@ -80,7 +85,8 @@ def write_to_file(
     sync: bool,
 ) -> None:
     """Stream the sources into the file, but for those whose digest is already stored `elsewhere`."""
-    with file.fs.open(file.path, "wb", block_size=CHUNK) as stream:
+    part = max(CHUNK, -(-sum(blob.size for blob, _ in sources) // MOST_PARTS))
+    with file.fs.open(file.path, "wb", block_size=part) as stream:
         for blob, lend in sources:
             view, _owner = lend()
             blob.digest = hashlib.sha256(view).hexdigest()
@@ -96,3 +102,34 @@ def write_to_file(
         if sync and isinstance(file.fs, LocalFileSystem):
             stream.flush()
             os.fsync(stream.fileno())
+
+
+class _Nearby(Place):
+    """A copy of remote blobs in a temporary file, which has no name and goes when they do."""
+
+    def __init__(self, file: File) -> None:
+        self.stream, self._file = tempfile.TemporaryFile(), file  # noqa: SIM115
+        weakref.finalize(self, self.stream.close)
+
+    def open(self, stack: ExitStack) -> io.BufferedIOBase:
+        return self.stream
+
+    def damaged(self, fault: str) -> StorageError:
+        return self._file.damaged(fault)
+
+
+def keep_nearby(blobs: Iterable[Blob]) -> None:
+    """Download remote blobs, if the disk has room. A resume checks and reads them before the fit, and again in it."""
+    remote = collections.defaultdict[File, list[Blob]](list)
+    for blob in blobs:
+        if isinstance(blob.place, File) and not isinstance(blob.place.fs, LocalFileSystem | MemoryFileSystem):
+            remote[blob.place].append(blob)
+    for file, wanted in remote.items():
+        if 2 * sum(blob.size for blob in wanted) > shutil.disk_usage(tempfile.gettempdir()).free:
+            continue
+        nearby = _Nearby(file)
+        with reading() as reader:
+            for blob in sorted(wanted, key=lambda blob: blob.offset):
+                offset = nearby.stream.seek(0, os.SEEK_END)
+                nearby.stream.writelines(reader.chunks(blob))
+                blob.place, blob.offset = nearby, offset

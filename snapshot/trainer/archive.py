@@ -15,7 +15,7 @@ from snapshot.adapter.ranks import Ranks
 from snapshot.adapter.usage import UsageError
 from snapshot.blobs import Blob, Source, reading
 from snapshot.errors import Error, StorageError
-from snapshot.objects.codec import Decoder, Encoder, encode_value, expect
+from snapshot.objects.codec import Decoder, Encoder, expect
 from snapshot.objects.collector import collector_paused
 from snapshot.storage import manifest
 from snapshot.storage.folder import MANIFEST, Folder, Url
@@ -77,6 +77,10 @@ def _write_rank(snapshot: Snapshot, sources: list[Source], first: Any, trainer: 
     contents, encoder = contents_of(snapshot), Encoder()
     folder = contents.folder
     nodes = [encoder.node(node) for node in contents.nodes]
+    records = {
+        state.name: {field.name: encoder.value(value) for field, value in state.fields()}
+        for state in states_of(snapshot)
+    }
     sources = sources + encoder.packed
     contents.blobs = [blob for blob, _ in sources]
     stored = {}
@@ -93,10 +97,7 @@ def _write_rank(snapshot: Snapshot, sources: list[Source], first: Any, trainer: 
         encoder.number(blob)
     paths = paths_in(snapshot)
     content = {
-        "records": {
-            state.name: {field.name: encode_value(value) for field, value in state.fields()}
-            for state in states_of(snapshot)
-        },
+        "records": records,
         "references": [path for index, path in paths.items() if contents.nodes[index].kind == "reference"],
         "blobs": [
             [blob.place.name, blob.offset, blob.size, blob.digest]

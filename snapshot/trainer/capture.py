@@ -7,7 +7,7 @@ from typing import Any
 from snapshot.adapter import position
 from snapshot.adapter.generators import generators_kept
 from snapshot.adapter.job import Job
-from snapshot.adapter.moments import moment_of
+from snapshot.adapter.moments import Moment
 from snapshot.adapter.ranks import is_connected
 from snapshot.objects.nodes import Numbering
 from snapshot.objects.shapes import Unwalked
@@ -24,12 +24,12 @@ KEPT_BY_TRAINER = 4  # stored snapshots whose live half outlasts their record, f
 in_process: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictionary()
 
 
-def take(job: Job, folder: Folder | None) -> Snapshot:
+def take(job: Job, moment: Moment, folder: Folder | None) -> Snapshot:
     """A complete snapshot: in the stored format if a folder is given, and otherwise in memory."""
     trainer = job.trainer
     # The list is there before the walk, or a restore would take it off the Trainer again.
     recent = vars(trainer).setdefault("_snapshots", _Recent()) if folder else None
-    moment, numbering, snapshot_id = moment_of(trainer), Numbering(), fresh_id()
+    numbering, snapshot_id = Numbering(), fresh_id()
     values, walk = walk_job(job, moment, for_readers=True)
     records: dict[str, Any] = {
         kind.name: kind(**{name: numbering.value(each) for name, each in values[kind.name].items()}) for kind in KINDS

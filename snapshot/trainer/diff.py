@@ -9,6 +9,7 @@ import attrs
 from snapshot.adapter.usage import UsageError
 from snapshot.blobs import Reader, reading
 from snapshot.objects.nodes import Node, Ref, Value, children, key_text
+from snapshot.objects.paths import shortened
 from snapshot.objects.tensors import Values
 from snapshot.objects.undo import plain_torch
 from snapshot.trainer.record import Snapshot, contents_of, paths_in, states_of
@@ -93,7 +94,7 @@ class _Comparison:
             values = [side[key][0] if key in side else _ABSENT for side in held]
             both_nodes = all(isinstance(value, Ref) for value in values)
             if both_nodes or (_differ(*values) and (room := room - 1) >= 0):
-                queue.append((*values, child_path, is_registry))
+                queue.append((*values, shortened(str(child_path)), is_registry))
 
     def _same_core(self, first: Node, second: Node) -> bool:
         a, b = first.detail, second.detail
@@ -101,6 +102,8 @@ class _Comparison:
             return self._same_values(a["values"], b["values"])
         if first.kind == "array":
             return (a["dtype"], a["shape"]) == (b["dtype"], b["shape"]) and self._reader.same(a["blob"], b["blob"])
+        if {"checksum", "fingerprint"} <= a.keys() | b.keys():  # large data in two formats, which cannot be compared
+            return True
         return a == b
 
     def _same_values(self, a: Values | None, b: Values | None) -> bool:
@@ -124,7 +127,7 @@ class _Comparison:
         if node.kind == "tensor":
             return self._show_values(node.detail["values"])
         if node.kind == "atom":
-            return str(node.detail["text"])[:200]
+            return str(node.detail["text"][:200])
         if node.kind == "array":
             return f"array of {node.detail['dtype']} {node.detail['shape']}"
         extra = node.detail.get("name") or (f"of {len(node.items)} items" if node.items is not None else "")

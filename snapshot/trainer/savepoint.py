@@ -21,10 +21,11 @@ class Savepoint(Unwalked):
     def __init__(self, job: Job, where: Callable[[int], Url | None], base: "Savepoint | None" = None) -> None:
         """Capture. `where` is given the size, and returns a folder to write below, or None for memory.
 
-        Values that are the same as in `base` are not stored again, so `base` must outlive this.
+        Values that are the same as in `base` are not stored again, and large data is left to `base`, which must
+        be restored last.
         """
         self._job = job
-        walk = walk_job(job, Moment())[1]
+        walk = walk_job(job, Moment(), checks=base is None)[1]
         self._log, self._blobs = (
             walk.log,
             {owner: blob for owner, (blob, _) in zip(walk.owners, walk.sources, strict=True)},

@@ -24,7 +24,7 @@ _WHOLE = {field.metadata["label"] for kind in KINDS for field in attrs.fields(ki
 ByKind = dict[str, dict[str, Any]]  # by kind, then by field
 
 
-def walk_job(job: Job, moment: Moment, *, for_readers: bool = False) -> tuple[ByKind, Walk]:
+def walk_job(job: Job, moment: Moment, *, for_readers: bool = False, checks: bool = True) -> tuple[ByKind, Walk]:
     """Read each kind of state, and walk what it holds. The caller stores the walk's sources."""
     trainer = job.trainer
     strategies.reshard(job.model)
@@ -40,7 +40,7 @@ def walk_job(job: Job, moment: Moment, *, for_readers: bool = False) -> tuple[By
     # Workers end when the loop drops their iterator, and a fit that continues makes new ones.
     holders = position.holders_of_workers(trainer) if moment.method == "fit" and moment.hook else []
     iterators = [holder._iterator for holder, _ in holders]
-    walk = Walk(roots, rules=LIGHTNING_RULES, stop_at=(job.trainer_class,), whole=_WHOLE, skip=iterators)
+    walk = Walk(roots, rules=LIGHTNING_RULES, stop_at=(job.trainer_class,), checks=checks, whole=_WHOLE, skip=iterators)
     for holder, recall in holders:
         walk.log.let_go(holder, "_iterator", recall)
     return values, walk
@@ -62,27 +62,32 @@ def warn_of_one_shots(log: UndoLog) -> bool:
 
 def look_at(trainer: Trainer, *objects: object) -> UndoLog:
     """What the objects hold. No array is copied, so only the generators among it can be put back."""
-    return _walk(trainer, objects, False, ()).log
+    return _walk(trainer, objects, (), weights=False, checks=False).log
 
 
 def remember(trainer: Trainer, *objects: object, weights: bool = False, stop_at: tuple[type, ...] = ()) -> UndoLog:
-    """The objects as they are. The Trainer is entered only if it is one of the objects."""
-    return _walk(trainer, objects, weights, stop_at).in_memory()
+    """The objects as they are, but for the insides of large data. The Trainer is entered only if it is among them."""
+    return _walk(trainer, objects, stop_at, weights=weights, checks=False).in_memory()
 
 
 @contextmanager
-def undone(trainer: Trainer, *objects: object) -> Iterator[None]:
+def undone(trainer: Trainer, *objects: object, checks: bool = False) -> Iterator[None]:
     """Take back what a block does to the objects, apart from their weights, and to the global generators."""
-    log = remember(trainer, global_generators(trainer), *objects)
+    log = _walk(trainer, (global_generators(trainer), *objects), (), weights=False, checks=checks).in_memory()
     try:
         yield
     finally:
         log.put_back()
+    log.warn_of_changes()
 
 
-def _walk(trainer: Trainer, objects: Sequence[object], weights: bool, stop_at: tuple[type, ...]) -> Walk:
-    roots = {f"objects[{number}]": each for number, each in enumerate(objects)}
-    return Walk(roots, rules=LIGHTNING_RULES, stop_at=(module_for(trainer).Trainer, *stop_at), weights=weights)
+def _walk(
+    trainer: Trainer, objects: Sequence[object], stop_at: tuple[type, ...], *, weights: bool, checks: bool
+) -> Walk:
+    roots = {f"{type(each).__name__} {number}": each for number, each in enumerate(objects)}
+    return Walk(
+        roots, rules=LIGHTNING_RULES, stop_at=(module_for(trainer).Trainer, *stop_at), weights=weights, checks=checks
+    )
 
 
 def _global_hooks() -> list[object]:

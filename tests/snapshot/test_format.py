@@ -1,4 +1,4 @@
-"""Every later version must open the committed snapshot of format 1, so neither it nor the classes here may change."""
+"""Every later version must open the committed snapshots, so neither they nor the classes here may change."""
 
 import json
 from pathlib import Path
@@ -41,6 +41,10 @@ def kinds():
     return [torch.eye(2).to_sparse(), torch.ones(2, 1).bfloat16().expand(2, 2), np.arange(3), {(1, 2): 1j}, {b"a"}]
 
 
+def long_values():
+    return ["\N{SNOWMAN}" * 300, b"\xff" * 300, bytearray(300), ["a", None, 1.5] * 20]
+
+
 def make_trainer(*callbacks):
     return kit.make_trainer(*callbacks, accumulate_grad_batches=2)
 
@@ -51,9 +55,10 @@ def outcome(trainer, model):
 
 
 @pytest.mark.filterwarnings("error:The snapshot")
-def test_format_1_opens_and_resumes():
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_opens_and_resumes(version):
     """It was captured in the third batch of the second epoch, between two optimizer steps."""
-    stored, trainer, model = snapshot.load(FIXTURES / "format-1"), make_trainer(), Model()
+    stored, trainer, model = snapshot.load(FIXTURES / f"format-{version}"), make_trainer(), Model()
     assert (stored.loops.current_epoch, stored.loops.global_step) == (1, 4)
     snapshot.restore(stored, trainer, model)
     trainer.fit(model)
@@ -61,3 +66,4 @@ def test_format_1_opens_and_resumes():
     assert got["seen"] == expected["seen"]
     assert got["numbers"] == pytest.approx(expected["numbers"], abs=1e-5)  # other processors round otherwise
     assert repr(model.kinds) == repr(kinds())
+    assert version == 1 or model.long == long_values()

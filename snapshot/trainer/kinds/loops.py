@@ -36,7 +36,7 @@ class LoopState(State):
             "metrics": SimpleNamespace(**progress.read_metrics(trainer)),
         }
         if moment.method != "fit" or not moment.hook:
-            return values
+            return values | {"hook": moment.hook if moment.method is None and moment.hook else None}
         owners = by_name(trainer) | {"model": job.model}
         return values | {
             "hook": "the sanity check" if moment.in_sanity_check else moment.hook,

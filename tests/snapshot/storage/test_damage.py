@@ -67,7 +67,7 @@ DAMAGE = {
     "short manifest": (lambda: edit(MANIFEST, lambda data: data[:-99]), "truncated"),
     "binary manifest": (lambda: MANIFEST.write_bytes(b"\x80\x04\xff"), "not JSON"),
     "altered manifest": (lambda: edit(MANIFEST, lambda data: data.replace(b"0.2", b"0.3")), "digest"),
-    "newer": (lambda: edit(MANIFEST, lambda data: data.replace(b'"version":1', b'"version":2')), "Upgrade"),
+    "newer": (lambda: edit(MANIFEST, lambda data: data.replace(b'"version":', b'"version":9')), "Upgrade"),
     "parent folder": (lambda: point_at("../outside.bin"), "outside"),
     "absolute path": (lambda: point_at(str(Path("outside.bin").absolute())), "outside"),
     "too large": (lambda: os.truncate(MANIFEST, manifest.MOST_BYTES + 1), "size limit"),

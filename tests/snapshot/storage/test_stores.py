@@ -8,6 +8,8 @@ from pathlib import Path
 import fsspec
 import psutil
 import pytest
+import pytorch_lightning as pl
+import s3fs
 import torch
 from fsspec.implementations.local import LocalFileOpener
 
@@ -105,6 +107,36 @@ def test_s3_takes_a_payload_in_several_parts_and_reports_damage(s3):
         snapshot.restore("s3://bucket/small", trainer, model, storage_options=s3)
     with pytest.raises(snapshot.StorageError, match="s3://absent/run"):
         snapshot.capture(trainer, model, url="s3://absent/run", storage_options=s3)
+
+
+@pytest.mark.integration
+def test_s3_parts_grow_with_the_payload_and_a_resume_reads_it_once(s3, monkeypatch):
+    def build():
+        model = kit.Classifier()
+        model.register_buffer("table", torch.rand(6_000_000))
+        save = pl.callbacks.LambdaCallback(on_train_start=lambda trainer, _: snapshot.capture(trainer, **where))
+        return kit.make_trainer(save, max_steps=1), model
+
+    where, fs, fetched = {"url": "s3://bucket/once", "storage_options": s3}, fsspec.filesystem("s3", **s3), []
+    monkeypatch.setattr("snapshot.storage.payload.MOST_PARTS", 2)
+    trainer, model = build()
+    trainer.fit(model)
+    payload = fs.info(f"bucket/once/{names(fs, 'bucket/once')[1]}")
+    assert payload["ETag"].endswith('-2"')
+    fetch = s3fs.S3File._fetch_range
+    monkeypatch.setattr(s3fs.S3File, "_fetch_range", lambda *a: (data := fetch(*a), fetched.append(len(data)))[0])
+    trainer, new = build()
+    snapshot.restore(where["url"], trainer, new, storage_options=s3)
+    trainer.fit(new)
+    assert new.table.equal(model.table) and payload["size"] <= sum(fetched) < 1.1 * payload["size"]
+
+
+@pytest.mark.integration
+def test_an_object_stores_own_mv_is_not_used(s3, monkeypatch):
+    """That of gcsfs expands globs."""
+    monkeypatch.setattr(s3fs.S3FileSystem, "mv", lambda *_: pytest.fail("mv"), raising=False)
+    snapshot.capture(kit.make_trainer(), url="s3://bucket/[a]", storage_options=s3)
+    assert snapshot.load("s3://bucket/[a]", storage_options=s3).loops.global_step == 0
 
 
 def test_a_foreign_manifest_or_file_is_not_overwritten():

@@ -1,0 +1,189 @@
+"""Data that is too large for an entry of the undo log for each part: how to tell it, and how to notice a change."""
+
+import array
+import collections
+import copy
+import functools
+import itertools
+import json
+import marshal
+import operator
+import zlib
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from snapshot.blobs import CHUNK
+from snapshot.objects import atoms, dense
+from snapshot.objects.saved import SavedGenerator
+from snapshot.objects.shapes import (
+    CONTAINERS,
+    MAPPINGS,
+    Policy,
+    Shape,
+    in_fixed_order,
+    is_handle,
+    read_attributes,
+    read_items,
+    write_attributes,
+    write_items,
+)
+from snapshot.objects.tensors import dense_parts
+
+# The objects that one container may hold, to a few levels down, and the bytes of its numbers and text.
+MOST_OBJECTS = {Policy.PLAIN: 100_000, Policy.DATA: 10_000, Policy.SHALLOW: 100_000}
+MOST_BYTES = 32 << 20
+MOST_LITERALS = 100_000  # in one container, unless they are numbers of one type
+MOST_COPIED = 4_000_000  # items inside large data that are copied, so that a change to them can be undone
+FEW = 32  # a container this short is structure, whatever it holds
+
+_LEVELS = 6
+_BATCH = 1 << 14
+_TEXT = frozenset({str, bytes})
+_MARSHALLED = _TEXT | {type(None), bool, int, float, complex}
+_BUILTIN: dict[type, str] = {dict: "dict", list: "list", tuple: "tuple", collections.deque: "deque"}
+
+ShapeOf = Callable[[type], Shape]
+
+
+def is_large(values: list[Any], most_objects: int, shape: ShapeOf) -> bool:
+    """`values` are the items of a container. The effort is bounded by the limits."""
+    kinds, objects, size, seen = set(map(type, values)), 0, 0, set[int]()
+    if kinds in ({int}, {float}):  # such as a shuffled order
+        return False
+    if len(values) > MOST_LITERALS:
+        return True
+    for _ in range(_LEVELS):
+        size += 8 * len(values) + (sum(len(each) for each in values if type(each) in _TEXT) if kinds & _TEXT else 0)
+        if size > MOST_BYTES or kinds <= atoms.TYPES:
+            return size > MOST_BYTES
+        inner = {id(each): each for each in values if type(each) not in atoms.TYPES and id(each) not in seen}
+        seen.update(inner)
+        if (objects := objects + len(inner)) > most_objects:
+            return True
+        held = [each for obj in inner.values() if (each := _values_of(obj, shape(type(obj))))]
+        if sum(len(each) > FEW for each in held) <= FEW:  # a few long ones are neighbours, each judged by itself
+            held = [each for each in held if len(each) <= FEW]
+        if 8 * sum(map(len, held)) > MOST_BYTES:
+            return True
+        values = list(itertools.chain.from_iterable(held))
+        kinds = set(map(type, values))
+    return False
+
+
+def _values_of(obj: Any, shape: Shape) -> Collection[object]:
+    if shape.kind in CONTAINERS:
+        return CONTAINERS[shape.kind].values(obj) if shape.kind in MAPPINGS else obj
+    return read_attributes(obj, shape).values() if shape.kind == "object" and shape.policy is None else ()
+
+
+class LargeData:
+    """A checksum of every value in it, and copies of the containers inside it while those are small enough.
+
+    Many containers of one type are read at a time, by functions that are written in C.
+    """
+
+    def __init__(self, root: object, shape: ShapeOf, *, keeps_copies: bool = True) -> None:
+        self._shape, self._room = shape, MOST_COPIED if keeps_copies else -1
+        self._copies: list[Callable[[], object]] = []  # each puts some back
+        self._is_intact = False
+        self.others: list[object] = []  # modules and the like, which are state wherever they are held
+        self._checksum, self._numbers = 0, {id(root): 0}
+        self._waiting = collections.defaultdict[type, list[Any]](list, {type(root): [root]})
+        self._passing: list[object] = []  # kept alive, so that their ids stay theirs
+        while self._waiting:
+            cls, objects = self._waiting.popitem()
+            self._read(cls, objects)
+        self.checksum = f"{self._checksum:08x}"
+        del self._numbers, self._passing
+
+    def put_back(self, live: object) -> None:
+        self._is_intact = False
+        if self._copies and self.has_changed(live):
+            for put_back in self._copies:
+                put_back()
+        else:
+            self._is_intact = bool(self._copies)
+
+    def has_changed(self, live: object) -> bool:
+        """Call it after `put_back`, whose answer it may use."""
+        return not self._is_intact and checksum_of(live, self._shape) != self.checksum
+
+    def _read(self, cls: type, objects: list[Any]) -> None:
+        shape = self._shape(cls)
+        self._add(cls.__name__.encode())
+        if (kind := _BUILTIN.get(cls)) is not None:
+            self._add(array.array("q", map(len, objects)))
+            if kind != "tuple" and self._has_room(sum(map(len, objects)) + 8 * len(objects)):
+                self._copies.append(functools.partial(_refill, kind, objects, list(map(copy.copy, objects))))
+            self._add_values(itertools.chain.from_iterable(objects))
+            self._add_values(itertools.chain.from_iterable(map(dict.values, objects)) if kind == "dict" else ())
+        elif shape.policy not in (None, Policy.DATA):
+            self.others += objects
+        else:
+            for obj in objects:
+                self._read_one(obj, shape)
+
+    def _read_one(self, obj: Any, shape: Shape) -> None:
+        kind = shape.kind
+        if kind in CONTAINERS:
+            keys, items = read_items(obj, kind)
+            if self._has_room(len(items)):
+                self._copies.append(functools.partial(write_items, obj, kind, keys, items))
+            self._add_values([len(items), *(keys or ()), *in_fixed_order(items, kind)])
+        elif kind == "array" and obj.dtype.hasobject:
+            self._add_values(obj.ravel().tolist())
+        elif kind in ("tensor", "array"):
+            parts = dense_parts(obj) if kind == "tensor" else [obj]
+            for view in itertools.chain.from_iterable(map(dense.to_check, parts)):
+                self._add(view)
+        elif kind == "buffer" or isinstance(obj, bytes):
+            self._add(obj)
+        elif kind == "generator":
+            saved = SavedGenerator.of(obj)
+            if self._has_room(1):
+                self._copies.append(functools.partial(saved.put_back, obj))
+            self._add(json.dumps(saved.to_json()).encode())
+        elif kind == "table":
+            columns = [obj.index, *(column for _, column in obj.items())] if obj.ndim == 2 else [obj.index, obj]
+            self._passing.append(arrays := [column.to_numpy() for column in columns])
+            self._add_values(arrays)
+        if kind == "object" and not is_handle(attributes := read_attributes(obj, shape)):
+            if self._has_room(len(attributes) + 32):
+                self._copies.append(functools.partial(write_attributes, obj, shape, attributes))
+            self._add_values([*attributes, *attributes.values()])
+
+    def _add_values(self, values: Iterable[object]) -> None:
+        values = iter(values)
+        while batch := list[Any](itertools.islice(values, _BATCH)):
+            kinds = set(map(type, batch))
+            if not kinds <= _MARSHALLED:
+                batch = [each if type(each) in _MARSHALLED else self._stand_in(each) for each in batch]
+            is_heavy = kinds & _TEXT and sum(map(operator.length_hint, batch)) > CHUNK
+            for each in batch if is_heavy else [batch]:
+                self._add(marshal.dumps(each, 2))  # later versions note which objects are shared
+
+    def _stand_in(self, obj: Any) -> tuple[object, ...]:
+        if type(obj) not in _BUILTIN and self._shape(type(obj)).kind == "atom":
+            return atoms.encode(obj) or (str(obj),)
+        if (number := self._numbers.get(id(obj))) is None:
+            number = self._numbers[id(obj)] = len(self._numbers)
+            self._waiting[type(obj)].append(obj)
+        return (number,)
+
+    def _add(self, data: Any) -> None:
+        self._checksum = zlib.crc32(data, self._checksum)
+
+    def _has_room(self, items: int) -> bool:
+        if items > self._room:
+            return False
+        self._room -= items
+        return True
+
+
+def checksum_of(obj: object, shape: ShapeOf) -> str:
+    return LargeData(obj, shape, keeps_copies=False).checksum
+
+
+def _refill(kind: str, containers: list[Any], copies: list[Any]) -> None:
+    for container, old in zip(containers, copies, strict=True):
+        write_items(container, kind, *read_items(old, kind))
