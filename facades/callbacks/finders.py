@@ -3,16 +3,26 @@
 from collections.abc import Callable
 from typing import Any
 
-from facades.callbacks.searching import Epochs, Record, Searching, checked_epochs, is_due, is_resuming
+from facades.callbacks.searching import (
+    Epochs,
+    Record,
+    Searching,
+    arguments_checked,
+    checked_epochs,
+    is_due,
+    is_resuming,
+)
 from finders.batch.modes import MODES
 from finders.batch.options import SIZE_DEFAULTS
 from finders.batch.result import BatchSizeResult
 from finders.common.options import TimeLimit
-from finders.live.loaders import repeats_an_epoch, watch_first_loaders
+from finders.live.loaders import last_epoch, repeats_an_epoch, watch_first_loaders
 from finders.lr.options import RATE_DEFAULTS
 from finders.lr.result import LearningRateResult
+from finders.trial.in_trial import is_trial_or_replay
 from finders.tuning import Search, search_for
 from snapshot.adapter import AnyModule, AnyTrainer, Trainer
+from snapshot.interface import warn
 
 
 class _Finder(Searching):
@@ -34,6 +44,15 @@ class _Finder(Searching):
 
     def state_dict(self) -> dict[str, Any]:
         return self._record.state_dict() if self._applied() else {}
+
+    def on_train_start(self, trainer: AnyTrainer, pl_module: AnyModule) -> None:
+        if isinstance(self.epochs, list) and not is_trial_or_replay(trainer) and not trainer.fast_dev_run:
+            end = last_epoch(trainer)
+            if late := [epoch for epoch in self.epochs if epoch > end]:
+                warn(
+                    f"{type(self).__name__} has epochs={self.epochs}, and this run's last epoch is {end}, so it "
+                    f"will not search in {late}. Epochs count from 0."
+                )
 
     def _records(self) -> dict[str, Record]:
         return {self._finder: self._record}
@@ -82,6 +101,7 @@ class LearningRateFinderBase(_Finder):
 
     _finder, _turn = "lr_find", 2
 
+    @arguments_checked
     def __init__(
         self,
         min_lr: float | None = None,
@@ -126,9 +146,9 @@ class LearningRateFinderBase(_Finder):
             self.lr_find(trainer, pl_module)
 
     def _search_if_due(self, finder: str, trainer: Trainer) -> None:
-        is_postponed, self._is_postponed = self._is_postponed, False
-        if is_postponed or self._is_due_now(trainer):
+        if self._is_postponed or self._is_due_now(trainer):
             self.lr_find(trainer, trainer.lightning_module)
+        self._is_postponed = False
 
     def _search_of(self, finder: str) -> Search:
         names = "min_lr", "max_lr", "num_training_steps", "mode", "early_stop_threshold", "attr_name", "update_attr"
@@ -161,6 +181,7 @@ class BatchSizeFinderBase(_Finder):
     SUPPORTED_MODES: Any = tuple(MODES)
     _finder, _turn = "scale_batch_size", 0
 
+    @arguments_checked
     def __init__(
         self,
         mode: str = SIZE_DEFAULTS.mode,

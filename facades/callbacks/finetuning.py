@@ -4,16 +4,16 @@ from typing import Any
 
 import pytorch_lightning
 
-from facades.callbacks.searching import Record, Searching, is_resuming, search_where_due
+from facades.callbacks.searching import Record, Searching, arguments_checked, is_resuming, search_where_due
 from finders.batch.apply import must_wait
 from finders.batch.options import SIZE_DEFAULTS, SizeOptions
 from finders.common.options import OwnOptions
 from finders.live.freezing import (
     Freezing,
+    finetuning_mended,
     freeze,
     layout_of,
     modules_to_freeze,
-    parameters_compared_by_identity,
     parse_strategy,
     thaw_as_in,
     unfreeze,
@@ -43,6 +43,7 @@ class FinetuningBase(Searching):
 
     _turn = 1
 
+    @arguments_checked
     def __init__(
         self,
         strategy: Any,
@@ -148,13 +149,15 @@ class FinetuningBase(Searching):
             self._is_size_due = self._is_rate_due = True
 
     def _search_if_due(self, finder: str, trainer: Trainer) -> None:
+        """It stays due if SIGTERM stops the search, and a size does in an epoch in which it cannot be applied."""
+        model = trainer.lightning_module
         if finder == "lr_find":
-            is_due, self._is_rate_due = self._is_rate_due and self._rate_options is not None, False
-        else:  # one that cannot be applied in mid-epoch stays due, for the start of the next
-            is_due = self._is_size_due and self._sizing is not None and not must_wait(trainer, self._sizing)
-            self._is_size_due &= not is_due
-        if is_due:
-            self._search(finder, trainer, trainer.lightning_module)
+            if self._is_rate_due and self._rate_options is not None:
+                self._search(finder, trainer, model)
+            self._is_rate_due = False
+        elif self._is_size_due and self._sizing is not None and not must_wait(trainer, self._sizing):
+            self._search(finder, trainer, model)
+            self._is_size_due = False
 
     def _note_layout(self, trainer: Trainer) -> None:
         self._watched = [(parameter, parameter.requires_grad) for parameter in trainer.lightning_module.parameters()]
@@ -163,7 +166,7 @@ class FinetuningBase(Searching):
     def _forward(self, hook: str, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         if self._wrapped is not None:
             vars(self._wrapped).update({name: vars(self)[name] for name in ("log", "log_dict") if name in vars(self)})
-            with parameters_compared_by_identity(trainer):
+            with finetuning_mended(trainer, train_bn=self._train_bn):
                 getattr(self._wrapped, hook)(trainer, *args, **kwargs)
 
     def _records(self) -> dict[str, Record]:

@@ -1,11 +1,14 @@
 """What the searching callbacks share: when they search, in which order, and what they remember."""
 
+import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import attrs
 
+from finders.common.errors import UnknownArgument
 from finders.common.request import request_for
 from finders.live.hooks import before_every, before_training
 from finders.table import FINDERS
@@ -20,12 +23,27 @@ from snapshot.adapter import (
     Trainer,
     between_hooks,
     check_namespace,
+    did_you_mean,
     is_whole,
     moment_of,
     send_to_parent,
 )
 
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
 Epochs = int | list[int] | Callable[[int], bool] | None
+
+
+def arguments_checked(constructor: Constructor) -> Constructor:
+    """Lightning's callbacks and its Tuner name some arguments differently, and Python's error gives no hint."""
+    known = list(inspect.signature(constructor).parameters)[1:]
+
+    @functools.wraps(constructor)
+    def checked(self: object, *args: object, **kwargs: object) -> None:
+        for name in kwargs.keys() - known:
+            raise UnknownArgument(f"{type(self).__name__} has no argument `{name}`. {did_you_mean(name, known)}")
+        constructor(self, *args, **kwargs)
+
+    return cast(Constructor, checked)
 
 
 def checked_epochs(epochs: Any) -> Any:

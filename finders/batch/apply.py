@@ -41,6 +41,8 @@ def must_wait(trainer: Trainer, options: SizeOptions) -> bool:
 
 def check_size_can_apply(request: Request, options: SizeOptions) -> None:
     trainer, moment = request.trainer, request.moment
+    for attribute in filter(None, size_attributes(request, options)):
+        attribute.check_writable()
     if moment.method == "fit" and must_wait(trainer, options) and has_batches_left(trainer):
         what = "the accumulation" if options.effective_batch_size else "the batch size of these loaders"
         raise UsageError(

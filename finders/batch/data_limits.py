@@ -8,7 +8,15 @@ from typing import Any, TypeVar
 
 import attrs
 
-from finders.batch.largest_samples import LargestSamples, bounded, is_stream, largest_samples, weigh
+from finders.batch.largest_samples import (
+    LargestSamples,
+    batches_plainly,
+    bounded,
+    is_stream,
+    largest_batch,
+    largest_samples,
+    weigh,
+)
 from finders.batch.modes import Cap
 from finders.trial.deadline import Deadline
 from finders.trial.steps import Trial
@@ -32,6 +40,7 @@ class LoaderFacts:
     drops_last: bool
     says_size: bool
     shards: int = 1  # workers that each drop a last batch of their own
+    arrived: int | None = None  # the weight of the first batch, where the loader iterates by code of its own
 
 
 @attrs.frozen
@@ -69,8 +78,8 @@ def data_limits(
             else largest_samples(loader, epochs, SCAN_SHARE * deadline.seconds_left)
         )
 
-    small = each_loader(size, lambda loader, _: _look(loader, counting=not is_one_shot(loader)))
-    large = each_loader(2 * size, lambda loader, _: _look(loader, counting=False))
+    small = each_loader(size, lambda loader, _: _look(loader, is_one_shot(loader), counting=True))
+    large = each_loader(2 * size, lambda loader, _: _look(loader, is_one_shot(loader), counting=False))
     scans = each_loader(size, look_through)
     if all(0 in (facts.samples, found.total) for facts, found in zip(small[stages[0]], scans[stages[0]], strict=True)):
         raise UsageError(f"The {stages[0]} loader is empty, so there is nothing to search on. Give it batches.")
@@ -94,16 +103,19 @@ def whole_data(length: float) -> Cap:
     return Cap(max(1, int(length)), "data", "that is the length of the data set")
 
 
-def _look(loader: Loader, *, counting: bool) -> LoaderFacts:
+def _look(loader: Loader, is_one_shot: bool, *, counting: bool) -> LoaderFacts:
     size, batches = batch_size_of(loader), length_of(loader)
     if size is not None:
         sampler = getattr(loader.batch_sampler, "sampler", getattr(loader, "dataset", None))
         samples = length_of(loader.dataset if is_stream(loader) else sampler)
         drops_last = bool(getattr(loader.batch_sampler, "drop_last", False))
         shards = max(1, loader.num_workers) if drops_last and is_stream(loader) else 1
-        return LoaderFacts(size, batches, samples, drops_last, True, shards)
+        size = size if batches_plainly(loader) else largest_batch(loader) or size
+        is_own = not type(loader).__iter__.__module__.startswith("torch")
+        arrived = weigh(next(iter(loader), ())) if is_own and not is_one_shot else None
+        return LoaderFacts(size, batches, samples, drops_last, True, shards, arrived)
     weighed = (([2 * weigh(batch)], None) for batch in loader)
-    counting = counting and batches == math.inf
+    counting = counting and not is_one_shot and batches == math.inf
     weights = [weight for (weight,), _ in itertools.islice(bounded(weighed), MOST_COUNTED if counting else 1)]
     if counting and next(weighed, None) is None:
         batches = len(weights)
@@ -112,7 +124,7 @@ def _look(loader: Loader, *, counting: bool) -> LoaderFacts:
 
 def _follows(before: LoaderFacts, after: LoaderFacts, size: int) -> bool:
     if before.batch != after.batch:
-        return True
+        return before.arrived is None or before.arrived != after.arrived or before.samples <= before.batch
     if before.says_size:  # a hook may cut the size down to the length of the data
         return before.samples == before.batch <= size
     return before.batches == 1 or math.inf != after.batches != before.batches
@@ -123,7 +135,7 @@ def _largest_size(before: LoaderFacts, after: LoaderFacts, found: LargestSamples
     if not before.says_size:
         return before.batches * size
     samples = before.samples if before.samples != math.inf or found.total is None else found.total
-    per_unit = (after.batch - before.batch) / size or 1.0  # a hook may pass on a multiple of the setting
+    per_unit = max(0, after.batch - before.batch) / size or 1.0  # a hook may pass on a multiple of the setting
     return samples / per_unit / before.shards
 
 

@@ -118,18 +118,14 @@ class _Driver:
         start, stages = first_size(options.init_val), self._stages
 
         def limits_of(stages: tuple[str, ...], load: Callable[[int], Load]) -> DataLimits | None:
-            try:
-                found = data_limits(
-                    lambda size: runner.trial_at(load(size)),
-                    stages,
-                    start,
-                    runner.flags,
-                    session.is_one_shot,
-                    self._deadline,
-                )
-            except Exception as error:
-                session.ranks.fail_together(error)
-                raise
+            found = data_limits(
+                lambda size: runner.trial_at(load(size)),
+                stages,
+                start,
+                runner.flags,
+                session.is_one_shot,
+                self._deadline,
+            )
             return found if any(session.ranks.gather(found.follows[stages[0]])) else None
 
         # If the loaders do not follow the attribute, `setup` may be building them, and then it must run in each trial.
@@ -145,7 +141,8 @@ class _Driver:
                 return found
         raise UsageError(
             f"The {stage} loader is the same whatever `{getattr(options, argument)}` is. Build it from that attribute "
-            f"in the `*_dataloader` hook, or name the attribute that it is built from with `{argument}=`."
+            f"in the `*_dataloader` hook, or name the attribute that it is built from with `{argument}=`. A batch "
+            "sampler that plans its batches must be built there too."
         )
 
     def _main_size(

@@ -8,7 +8,7 @@ import time
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import attrs
 import torch
@@ -16,6 +16,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 from finders.trial.loops import batch_sampler_of
+from finders.trial.termination import ASKED
 from finders.trial.workers import Around, Collate, share_workers
 from snapshot.adapter import length_of
 
@@ -109,6 +110,11 @@ def first_batches(batches: Iterable[Any]) -> Iterator[list[Any]]:
             return
 
 
+def largest_batch(loader: DataLoader) -> int:
+    """A batch sampler that has planned its batches gives the same ones whatever its `batch_size` says."""
+    return max(map(len, first_batches(cast(Iterable[Any], loader.batch_sampler))), default=0)
+
+
 def bounded(weighed: Iterable[tuple[list[int], T]], seconds: float = math.inf) -> Iterator[tuple[list[int], T]]:
     """Stop when the effort is spent."""
     samples, elements, began = 0, 0, time.monotonic()
@@ -116,7 +122,8 @@ def bounded(weighed: Iterable[tuple[list[int], T]], seconds: float = math.inf) -
         yield weights, rest
         samples, elements = samples + len(weights), elements + sum(weights) // 2
         if (
-            samples >= MOST_SAMPLES
+            ASKED.is_set()
+            or samples >= MOST_SAMPLES
             or elements >= MOST_ELEMENTS
             or time.monotonic() - began > min(seconds, MOST_SECONDS)
         ):

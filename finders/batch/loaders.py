@@ -6,9 +6,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from finders.batch.largest_samples import batches_plainly, largest_batch
 from finders.common.options import whole
 from finders.trial.workers import forget_serving
-from snapshot import UsageError
+from snapshot import UsageError, rewindable
 from snapshot.adapter import (
     Loader,
     Loaders,
@@ -18,6 +19,7 @@ from snapshot.adapter import (
     holds_loaders,
     is_a,
     is_ready_made,
+    length_of,
 )
 
 
@@ -35,13 +37,16 @@ def with_batch_size(loader: Loaders, size: int) -> Any:
     Raises:
         UsageError: If the loader does not make its batches from a `batch_size`.
     """
-    size = whole("size", size, 1)
+    return _resized(loader, whole("size", size, 1), checks=True)
+
+
+def _resized(loader: Loaders, size: int, *, checks: bool) -> Any:
     if is_a(loader, "CombinedLoader"):
-        return combined_like(loader, with_batch_size(loader.iterables, size))
+        return combined_like(loader, _resized(loader.iterables, size, checks=checks))
     if isinstance(loader, Mapping):
-        return {key: with_batch_size(each, size) for key, each in loader.items()}
+        return {key: _resized(each, size, checks=checks) for key, each in loader.items()}
     if isinstance(loader, list | tuple) and loader and all(map(holds_loaders, loader)):
-        return type(loader)(with_batch_size(each, size) for each in loader)
+        return type(loader)(_resized(each, size, checks=checks) for each in loader)
     if not isinstance(loader, DataLoader) or batch_size_of(loader) is None:
         raise UsageError(
             f"This {type(loader).__name__} has no batch size that can be changed. Build it in a `*_dataloader` hook "
@@ -53,6 +58,14 @@ def with_batch_size(loader: Loaders, size: int) -> Any:
     resized = altered(loader, batch_sampler=sampler, batch_size=None if loader.batch_size is None else size)
     for name in ("batch_sampler", "batch_size"):
         _update_saved_argument(resized, name, getattr(resized, name))
+    if checks and not batches_plainly(loader):
+        with rewindable(loader):
+            before, after = largest_batch(loader), largest_batch(resized)
+        if after == before == batch_size_of(loader) != size and after < length_of(loader.dataset):
+            raise UsageError(
+                f"{type(loader.batch_sampler).__name__} gives batches of {after} whatever its `batch_size` is, as it "
+                f"has planned them already. Build a new one with {size}."
+            )
     return resized
 
 
@@ -71,7 +84,7 @@ def resized_sources(sources: dict[str, Any], size: int) -> dict[str, Any]:
     if not is_ready_made(first):
         return {}
     sharing = [name for name, other in others if batch_size_of(other) == batch_size_of(first)]
-    return {name: with_batch_size(sources[name], size) for name in (stage, *sharing)}
+    return {name: _resized(sources[name], size, checks=False) for name in (stage, *sharing)}
 
 
 def _update_saved_argument(obj: Any, name: str, value: object) -> None:

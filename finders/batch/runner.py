@@ -58,9 +58,9 @@ class SizeRunner:
         trainer = self._trainer
 
         def set_sizes() -> None:
-            self._size.write(load.size)
+            self._size.write(load.size, in_trial=True)
             if self._val_size is not None:
-                self._val_size.write(load.val_size or load.size)
+                self._val_size.write(load.val_size or load.size, in_trial=True)
 
         def heaviest(stage: str, number: int, loader: Loader) -> Any:
             scans = self.scans.get(stage, [])

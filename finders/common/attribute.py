@@ -1,6 +1,8 @@
 """A setting, such as `lr` or `cfg.data.batch_size`, on every object that holds it."""
 
+import functools
 import inspect
+import sys
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -34,12 +36,17 @@ class Attribute:
         values = [_get(holder, self._key) for _, holder in reversed(self._holders())]
         return next((value for value in values if isinstance(value, int | float) and not isinstance(value, bool)), None)
 
-    def write(self, value: object) -> list[str]:
-        """Return the places that now have the value."""
+    def check_writable(self) -> None:
+        for label, holder in self._holders():
+            if _is_read_only(holder):
+                raise UsageError(f"{label}.{self.name} is read-only, so no answer can be applied. Make it writable.")
+
+    def write(self, value: object, *, in_trial: bool = False) -> list[str]:
+        """Return the places that now have the value. A trial may write to a read-only config, as it is restored."""
         holders = self._holders()
         for label, holder in holders:
             try:
-                _set(holder, self._key, value)
+                (_force if in_trial else _set)(holder, self._key, value)
             except Exception as error:  # a frozen dataclass and a read-only config each have an error of their own
                 raise UsageError(
                     f"{label}.{self.name} cannot be set to {value!r}: {error}. Make it writable, or name another."
@@ -48,7 +55,7 @@ class Attribute:
                 # Loggers get a copy that was made when the hyperparameters were saved.
                 for twin in _twins(*hyperparameters_of(owner), holder, _DEEPEST):
                     if _has(twin, self._key):
-                        _set(twin, self._key, value)
+                        _force(twin, self._key, value)
         return [f"{label}.{self.name}" for label, _ in holders]
 
     def missing(self, argument: str, names: str | None = None) -> MissingSetting:
@@ -88,6 +95,23 @@ def _set(holder: Any, key: str, value: object) -> None:
         setattr(holder, key, value)
 
 
+def _is_read_only(holder: Any) -> bool:
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf is not None and isinstance(holder, omegaconf.Container):
+        return bool(omegaconf.OmegaConf.is_readonly(holder))
+    return bool(getattr(getattr(holder, "__dataclass_params__", None), "frozen", False))
+
+
+def _force(holder: Any, key: str, value: object) -> None:
+    if not _is_read_only(holder):
+        _set(holder, key, value)
+    elif isinstance(holder, Mapping):
+        with sys.modules["omegaconf"].read_write(holder):
+            _set(holder, key, value)
+    else:
+        object.__setattr__(holder, key, value)
+
+
 def _is_derived(holder: Any, key: str) -> bool:
     found = inspect.getattr_static(type(holder), key, None)
     return (isinstance(found, property) and found.fset is None) or inspect.isfunction(found)
@@ -100,7 +124,8 @@ def _twins(current: Any, initial: Any, holder: Any, depth: int) -> Iterator[Any]
     if current is holder:
         yield initial
         return
-    for key in list(current.keys() if isinstance(current, Mapping) else getattr(current, "__dict__", ())):
+    keys = current.keys() if isinstance(current, Mapping) else getattr(current, "__dict__", ())
+    for key in ["keywords"] if isinstance(current, functools.partial) else list(keys):
         if isinstance(key, str) and not key.startswith("_") and _has(initial, key):
             try:
                 pair = _get(current, key), _get(initial, key)

@@ -39,6 +39,18 @@ def log_answer(request: Request, result: Report) -> None:
                 warn(f"{type(logger).__name__} could not log the tuned {name}: {type(error).__name__}: {error}")
 
 
+def log_rates_again(request: Request) -> None:
+    """A LearningRateMonitor that has run in this hook has logged the rate from before the search."""
+    moment = request.moment
+    if moment.hook in ("on_train_epoch_start", "on_train_batch_start"):
+        for monitor in (each for each in moment.called if is_a(each, "LearningRateMonitor")):
+            counts = {name: len(rates) for name, rates in monitor.lrs.items()}
+            getattr(monitor, moment.hook)(request.trainer, request.model, *moment.arguments)
+            for name, rates in monitor.lrs.items():
+                if len(rates) > counts.get(name, 0) > 0:
+                    del rates[-2]
+
+
 def _log_figure(logger: Any, tag: str, result: Report, step: int) -> None:
     if is_a(logger, "MLFlowLogger"):
         logger.experiment.log_figure(logger.run_id, figure_of(result), f"{tag}-{step}.png")

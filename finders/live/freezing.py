@@ -1,17 +1,19 @@
 """Lightning Flash's finetuning strategies: what is frozen, and when each part thaws."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import attrs
 import torch
+from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
 from finders.live.schedules import follow_new_groups
 from snapshot import UsageError
 from snapshot.adapter import LightningModule, Trainer, is_whole, module_for, rewrap
+from snapshot.interface import global_generators, listing, remember, warn
 
 _FORMS = "'no_freeze', 'freeze', ('freeze_unfreeze', epoch), ('unfreeze_milestones', ((first, second), layers))"
 
@@ -73,26 +75,68 @@ def freeze(trainer: Trainer, modules: list[torch.nn.Module], train_bn: bool) -> 
 
 
 def unfreeze(trainer: Trainer, modules: list[torch.nn.Module], thaw: Thaw) -> None:
+    """Parameters that no optimizer holds yet become a new group of the one that they belong to."""
     base = module_for(trainer, "callbacks").BaseFinetuning
-    with parameters_compared_by_identity(trainer):
-        base.unfreeze_and_add_param_group(base.flatten_modules(modules)[thaw.start : thaw.end], trainer.optimizers[0])
+    layers = base.flatten_modules(modules)[thaw.start : thaw.end]
+    with finetuning_mended(trainer):
+        base.make_trainable(layers)
+        held = set[int]().union(*map(_held_by, trainer.optimizers))
+        loose = {id(each): each for each in base.filter_params(layers) if id(each) not in held}
+    for optimizer, own in zip(trainer.optimizers, _owners(trainer, set(loose)), strict=False):
+        if parameters := [each for key, each in loose.items() if key in own]:
+            optimizer.add_param_group({"params": parameters, "lr": optimizer.param_groups[0]["lr"] / 10})
+
+
+def _owners(trainer: Trainer, loose: set[int]) -> list[set[int]]:
+    """By optimizer, the parameters that `configure_optimizers` gives it now that they are trainable."""
+    if len(trainer.optimizers) == 1 or not loose:
+        return [loose]
+    log = remember(trainer, global_generators(trainer), trainer.lightning_module, trainer, weights=True)
+    try:
+        trainer.strategy.setup_optimizers(trainer)
+        owners = [_held_by(optimizer) & loose for optimizer in trainer.optimizers]
+    finally:
+        log.put_back()
+    if unowned := loose.difference(*owners):
+        names = [name for name, each in trainer.lightning_module.named_parameters() if id(each) in unowned]
+        warn(
+            f"`configure_optimizers` gives {listing(names, 4)} to none of its optimizers, so the first one trains them "
+            "now that they are unfrozen. To choose another, give them to it there."
+        )
+    return [owners[0] | unowned, *owners[1:]]
+
+
+def _held_by(optimizer: Optimizer) -> set[int]:
+    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
 @contextmanager
-def parameters_compared_by_identity(trainer: Trainer) -> Iterator[None]:
-    """Lightning leaves out of a new group any parameter that equals one in the optimizer, as fresh LayerNorms do."""
+def finetuning_mended(trainer: Trainer, *, train_bn: bool = True) -> Iterator[None]:
+    """BaseFinetuning leaves out of a new group any parameter that equals one in the optimizer, as fresh LayerNorms do,
+    and fails on an integer parameter. BackboneFinetuning freezes with `train_bn=True`, whatever it was given.
+    """
+    base = module_for(trainer, "callbacks").BaseFinetuning
+    own_freeze = base.freeze
 
-    def not_yet_in(optimizer: Optimizer, params: Iterable[Any]) -> list[Any]:
-        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    def filter_on_optimizer(optimizer: Optimizer, params: Iterable[Tensor]) -> list[Tensor]:
+        held = _held_by(optimizer)
         return list({id(parameter): parameter for parameter in params if id(parameter) not in held}.values())
 
-    base_finetuning = module_for(trainer, "callbacks").BaseFinetuning
-    original = vars(base_finetuning)["filter_on_optimizer"]
-    base_finetuning.filter_on_optimizer = staticmethod(not_yet_in)
-    try:
+    def make_trainable(modules: object) -> None:
+        for module in base.flatten_modules(modules):
+            if isinstance(module, _BatchNorm):
+                module.track_running_stats = True
+            for parameter in module.parameters(recurse=False):
+                parameter.requires_grad = parameter.is_floating_point() or parameter.is_complex()
+
+    mended: dict[str, Any] = {"filter_on_optimizer": filter_on_optimizer, "make_trainable": make_trainable}
+    if not train_bn:
+        mended["freeze"] = lambda modules, train_bn=False: own_freeze(modules, False)
+    with ExitStack() as stack:
+        for name, function in mended.items():
+            stack.callback(setattr, base, name, vars(base)[name])
+            setattr(base, name, staticmethod(function))
         yield
-    finally:
-        base_finetuning.filter_on_optimizer = original
 
 
 def layout_of(trainer: Trainer) -> dict[str, Any]:

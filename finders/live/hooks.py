@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from snapshot.adapter import Trainer, between_hooks
-from snapshot.interface import Unwalked
+from snapshot.interface import Transient
 
 # When: the path to an object, its method that comes next, and the hook that has just been run.
 _MOMENTS = {
@@ -26,7 +26,7 @@ _OWNERS = operator.attrgetter(
 
 
 @attrs.define(eq=False)
-class RunPatch(Unwalked):
+class RunPatch(Transient):
     """Stands in front of a method of the Trainer, its strategy or a fit's loops, until the run ends.
 
     No list of them is kept, as a restore may take any away or bring it back. They are found again by their class.

@@ -42,6 +42,15 @@ def is_inside_epoch(moment: Moment) -> bool:
     return moment.method == "fit" and not moment.is_ahead("on_train_epoch_start") and moment.hook != "on_train_end"
 
 
+def last_epoch(trainer: Trainer) -> float:
+    """By `max_epochs` and `max_steps`, as a fit starts to train."""
+    epochs = math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs
+    per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
+    if trainer.max_steps > 0 and 0 < per_epoch < math.inf and not trainer.global_step:
+        epochs = min(epochs or 0, math.ceil(trainer.max_steps / math.ceil(per_epoch)))
+    return (epochs or 0) - 1
+
+
 def steps_left(trainer: Trainer, moment: Moment) -> float:
     """The optimizer steps that the fit still has before it, by its epochs alone."""
     loop, accumulation = trainer.fit_loop, trainer.accumulate_grad_batches
@@ -82,9 +91,6 @@ class _FirstLoaders(RunPatch):
     def __call__(self, *args: object, **kwargs: object) -> object:
         self.log = self.log or _generators(self.trainer)
         return self.original(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _FirstLoaders, (self.trainer, self.owner, self.name)
 
 
 def watch_first_loaders(trainer: Trainer) -> None:

@@ -1,5 +1,6 @@
 """Put a learning rate where the run will use it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -9,10 +10,12 @@ from torch.optim import Optimizer
 from finders.common.attribute import Attribute
 from finders.common.finder import Applied
 from finders.common.request import Request
+from finders.live.announce import log_rates_again
 from finders.live.loaders import drawing_nothing
-from finders.live.rates import reference_rate, scale_rates
+from finders.live.rates import HasOptimizers, factors_of, nominal_rates, reference_rate, scale_rates, schedulers_of
+from finders.lr.built import move_settings, moves_between
 from finders.lr.options import RateOptions, rate_attribute
-from finders.lr.result import LearningRateResult
+from finders.lr.result import LearningRateResult, change_of
 from finders.trial import loops
 from finders.trial.loops import make_optimizers
 from snapshot import UsageError
@@ -44,28 +47,61 @@ def prepare_rate(request: Request, options: RateOptions) -> None:
 def apply_rate(request: Request, options: RateOptions, result: LearningRateResult) -> Applied:
     trainer, owners = request.trainer, (request.model, request.datamodule)
     before = Attribute(result.attr_name, *owners).read() if result.attr_name else None
+    factors = _lambda_factors(trainer)
     places = write_rate(options, result, *owners)
     has_optimizers = not request.moment.is_ahead("configure_optimizers")
     if result.reconfigures and has_optimizers:
         with drawing_nothing(trainer):
             make_optimizers(trainer)
     elif has_optimizers or (result.reconfigures and trainer.optimizers):  # the latter, for `keep_optimizers`
-        _scale(trainer, trainer, result, before)
+        _scale(trainer, trainer, result, before, factors)
+        log_rates_again(request)
     elif not result.reconfigures and (ready_made := ready_made_optimizers(request)).optimizers:
-        _scale(trainer, ready_made, result, before)
+        _scale(trainer, ready_made, result, before, {})
     else:
         return Applied(request, places)
     return Applied(request, [*places, "the optimizer"])
 
 
-def _scale(trainer: Trainer, owner: Any, result: LearningRateResult, before: float | None) -> None:
-    optimizers = [optimizer for number, optimizer in enumerate(owner.optimizers) if number in result.optimizers]
-    old, new = reference_rate(owner, optimizers, before), result.suggestion()
-    scale_rates(owner, optimizers, old, new)
+def _scale(
+    trainer: Trainer, owner: HasOptimizers, result: LearningRateResult, before: float | None, factors: dict[Any, float]
+) -> None:
+    """`factors` are what the functions of LambdaLRs gave before the attribute was set."""
+    tuned = {number: optimizer for number, optimizer in enumerate(owner.optimizers) if number in result.optimizers}
+    old, new = reference_rate(owner, list(tuned.values()), before), result.suggestion()
+    change, bases = change_of(result), {scheduler: list(scheduler.base_lrs) for scheduler in factors}
+    if change is not None:
+        move_settings(owner, *change)
+    for number, optimizer in tuned.items():
+        live = nominal_rates(owner, optimizer)
+        moves = [(old, new)] * len(live) if change is None else moves_between(*change, number, live)
+        scale_rates(owner, optimizer, moves)
+        old, new = (old, new) if change is None else moves[-1]
+    for scheduler, factor in _lambda_factors(trainer).items():
+        if factors.get(scheduler, factor) != factor:  # its function reads the attribute, and so has moved already
+            scheduler.base_lrs = bases[scheduler]
+            for group, base in zip(scheduler.optimizer.param_groups, scheduler.base_lrs, strict=False):
+                group["initial_lr"] = base
     # BackboneFinetuning sets the backbone's rate each epoch, from a copy of its own.
     for callback in (*trainer.callbacks, *(getattr(each, "strategy", None) for each in trainer.callbacks)):
         if getattr(callback, "previous_backbone_lr", None) is not None and old:
             callback.previous_backbone_lr = new * (callback.previous_backbone_lr / old)  # type: ignore[union-attr]
+
+
+def _lambda_factors(trainer: Trainer) -> dict[Any, float]:
+    schedulers = (each for optimizer in trainer.optimizers for each in schedulers_of(trainer, optimizer))
+    lambdas = (each for each in schedulers if isinstance(each, torch.optim.lr_scheduler.LambdaLR))
+    return {each: sum(factors_of(each, [each.last_epoch, each.last_epoch + 1])) for each in lambdas}
+
+
+def check_schedule_can_follow(request: Request, numbers: Sequence[int]) -> None:
+    for number in numbers:
+        for scheduler in schedulers_of(request.trainer, request.trainer.optimizers[number]):
+            if not isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
+                raise UsageError(
+                    f"The rate reaches the optimizer through {type(scheduler).__name__}, which cannot be changed in "
+                    "mid-run. Give the optimizer the rate as `lr=`, or tune before the fit."
+                )
 
 
 @attrs.frozen

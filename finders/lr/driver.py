@@ -8,7 +8,7 @@ import attrs
 from finders.common.errors import SearchError
 from finders.common.report import summary_of
 from finders.common.request import Request
-from finders.lr.apply import nowhere_to_go
+from finders.lr.apply import check_schedule_can_follow, nowhere_to_go
 from finders.lr.evidence import NoAnswer, Sweep, Verdict
 from finders.lr.options import RateOptions, rate_attribute
 from finders.lr.result import LearningRateResult, rate_by_rule
@@ -19,6 +19,7 @@ from finders.lr.sweep import Sweeper, sweep_length
 from finders.trial.deadline import Deadline, OutOfTime
 from finders.trial.progress import Progress, progress_bar, rate_on_trial, telling_if_interrupted
 from finders.trial.session import Session
+from snapshot.interface import listing, warn
 
 _STEPS_TO_TIME = 3  # the first pays for starting up
 
@@ -59,15 +60,29 @@ def search_rates(
         has_optimizers = wiring.is_ready_made or not request.moment.is_ahead("configure_optimizers")
         if to_apply and not (wiring.reconfigures or has_optimizers or (session.is_resumed and wiring.attribute)):
             raise nowhere_to_go(request, attribute)
+        if to_apply and wiring.built is not None and wiring.built.is_by_schedule and not wiring.reconfigures:
+            check_schedule_can_follow(request, wiring.optimizers)
+        if to_apply and wiring.fixed and wiring.attribute and trainer.is_global_zero:
+            name = wiring.attribute.name
+            warn(
+                f"`configure_optimizers` does not take the rate of {listing(list(wiring.fixed))} from `{name}`, but in "
+                f"mid-run it is scaled with the others. To leave it as it is, pass attr_name={name!r}."
+            )
         driver = _Driver(session, runner, options, expected)
         with (
             telling_if_interrupted(trainer, driver.best_so_far),
             progress_bar(trainer, "Finding the learning rate", deadline) as progress,
         ):
             try:
-                return driver.run(progress)
+                result = driver.run(progress)
             except NoAnswer as error:
                 raise SearchError(str(error)) from None
+        result = result if options.rule == "trials" else with_rule_applied(result, options)
+        if not to_apply or wiring.built is None:
+            return result
+        return attrs.evolve(
+            result, change=(wiring.built, runner.built_at(result.suggestion(), by_schedule=wiring.built.is_by_schedule))
+        )
 
 
 class _Driver:
@@ -92,6 +107,9 @@ class _Driver:
             progress.begin("sweep", sweep_steps)
             self._sweeper = Sweeper(runner.train, plan)
             curve = self._sweeper.run(brief=by_trials, around=self._verdict())
+            if runner.most_steps is not None and not by_trials:  # it was cut off before its high rates
+                self._sweeper = Sweeper(runner.train, attrs.evolve(plan, num_training=runner.most_steps))
+                curve = self._sweeper.run(brief=False)
         except OutOfTime:
             return self._so_far()
         if self._trials is None:

@@ -1,6 +1,7 @@
 """`lr_find`. Snapshots of format 1 name `RateOptions` by this module, so it must go on importing that."""
 
 import math
+from collections.abc import Sequence
 
 import attrs
 
@@ -14,7 +15,7 @@ from finders.lr.options import RATE_DEFAULTS, RateOptions, rate_attribute
 from finders.lr.result import LearningRateResult, Rule
 from finders.trial.deadline import Deadline
 from finders.trial.in_trial import is_trial_or_replay
-from snapshot.adapter import AnyDataModule, AnyModule, AnyTrainer, Loaders, Trainer, on_every_rank
+from snapshot.adapter import AnyDataModule, AnyModule, AnyTrainer, Loaders, Trainer, on_every_rank, spawns
 from snapshot.interface import Url
 
 
@@ -85,14 +86,23 @@ def find_rate(request: Request, options: RateOptions, call: Call) -> LearningRat
         reason = "It is the current rate: no search starts inside a trial, or in a hook that a resumed run repeats."
         return LearningRateResult(_current_rate(trainer, attribute), reason, tried=False, confident=False)
     check_moment(request, "lr_find")
+    if call.applies and attribute is not None:
+        attribute.check_writable()
     rule, deadline = options.rule, Deadline.after(options.time_limit)
     expected = getattr(call.results.get("scale_batch_size"), "learning_rate", None)
     if rule != "trials" or options.monitor is not None:  # the other search went by the training loss
         expected = None
-    # A rule of the user's own is applied here, as it may not survive the way to a spawned process and back.
-    portable = attrs.evolve(options, rule="steepest") if callable(rule) else options
-    result = on_every_rank(trainer, search_rates, request, portable, call.applies, expected, deadline)
-    return result if rule == "trials" else with_rule_applied(result, options)
+    if not (callable(rule) and spawns(trainer)):
+        return on_every_rank(trainer, search_rates, request, options, call.applies, expected, deadline)
+    # A rule of the user's own may not survive the way to a spawned process and back.
+    swept = on_every_rank(
+        trainer, search_rates, request, attrs.evolve(options, rule=_first_rate), call.applies, expected, deadline
+    )
+    return with_rule_applied(swept, options)
+
+
+def _first_rate(rates: Sequence[float], losses: Sequence[float]) -> float | None:
+    return rates[0] if rates else None
 
 
 def _current_rate(trainer: Trainer, attribute: Attribute | None) -> float | None:

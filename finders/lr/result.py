@@ -9,6 +9,7 @@ import attrs
 from finders.common.errors import SearchError
 from finders.common.options import whole
 from finders.common.report import Report, Table
+from finders.lr.built import Built
 from finders.lr.evidence import RateTrial, Sweep
 from finders.lr.plot import draw_sweep, draw_trials
 from finders.lr.rules import RULES
@@ -54,6 +55,8 @@ class LearningRateResult(Report):
     cut_short: bool = False
     monitor: str | None = None
     untrained: float | None = None
+    # What the user's own code gives before and after, where optimizers that exist are to be changed.
+    _change: tuple[Built, Built] | None = attrs.field(default=None, eq=False)
 
     @property
     def results(self) -> dict[str, list[float]]:
@@ -113,6 +116,10 @@ class LearningRateResult(Report):
         ax.set(xlabel="Learning rate")
         if ax.get_legend_handles_labels()[0]:
             ax.legend(fontsize="small")
+
+
+def change_of(result: LearningRateResult) -> tuple[Built, Built] | None:
+    return result._change
 
 
 def rate_by_rule(rule: Rule, name: str, sweep: Sweep, skip_begin: int | None, skip_end: int | None) -> float:

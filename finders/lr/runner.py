@@ -11,10 +11,13 @@ import torch
 from finders.common.attribute import Attribute
 from finders.common.errors import SearchError
 from finders.live.rates import nominal_rates, reference_rate, set_rate
+from finders.lr.built import Built, read_built
 from finders.lr.evidence import NEVER_FINITE, NO_LOSS, Plan, Run, Stop, Sweep
 from finders.lr.options import RateOptions
+from finders.lr.rounds import broke_down
 from finders.lr.wiring import Wiring, wire
 from finders.trial.deadline import Deadline, OutOfTime
+from finders.trial.loops import make_optimizers
 from finders.trial.one_shots import Replays
 from finders.trial.out_of_memory import is_out_of_memory
 from finders.trial.session import Adapt, Session
@@ -22,6 +25,7 @@ from finders.trial.steps import Trial
 from snapshot import Error, UsageError
 from snapshot.adapter import LightningModule
 
+_STEADY, _MOST_TO_SETTLE = 3, 64  # steps without an overflow, and in all
 BLOWN_UP = 1e6  # a weight this large is the work of the rate: no model is initialised or trained to it
 UNRESPONSIVE = (
     "The loss responds to no learning rate: {cause}. The parameters may be frozen (`requires_grad=False`), or the "
@@ -47,9 +51,14 @@ class RateRunner:
         self._attribute, self._monitor, self._neutral = attribute, options.monitor, low
         self._trial, self._replays = trial or session.trial, Replays(session.is_one_shot)
         self._has_gradient = False
+        self._scale: float | None = None  # the gradient scaler's, once it has settled
+        self._is_settled = False
+        self.most_steps: int | None = None  # where the user's own code has shown that it ends with the run
         self.steps, self.seconds_a_step = 0, math.inf
         self.on_step: Callable[[float], None] = lambda rate: None
-        self.wiring = wire(session, self._started, attribute, probes, options.optimizer, bool(options.attr_name))
+        self.wiring = wire(
+            session, self._started, self._built, attribute, probes, options.optimizer, bool(options.attr_name)
+        )
         if self._monitor is not None:
             with self._started(self._neutral if self.wiring.reconfigures else None) as opened:
                 if not opened.loaders("val"):
@@ -74,6 +83,8 @@ class RateRunner:
         )
 
     def train(self, rates: Sequence[float], stop: Stop) -> Run:
+        if not self._is_settled:
+            self._settle_scale()
         is_peaked = rates[-1] < max(rates)
         losses, built_at, is_late = list[float](), max(rates) if is_peaked else rates[0] or self._neutral, False
         validation = math.inf if self._monitor is not None and (is_peaked or rates[-1] == rates[0]) else None
@@ -84,8 +95,8 @@ class RateRunner:
                 if is_late := self._deadline.has_passed(self._session.ranks):
                     break
                 steering.rate, began = rate, time.perf_counter()
-                if (loss := next(steps, None)) is None:
-                    raise UsageError("The training loader gives no batches, so there is nothing to search on.")
+                if (loss := self._next_loss(steps, len(losses))) is None:
+                    break
                 self.steps, self.seconds_a_step = self.steps + 1, min(self.seconds_a_step, time.perf_counter() - began)
                 losses.append(loss)
                 self._has_gradient |= steering.has_gradient
@@ -97,6 +108,38 @@ class RateRunner:
         if is_late:
             raise OutOfTime
         return Run(tuple(losses), validation)
+
+    def built_at(self, value: float, *, by_schedule: bool) -> Built:
+        with self._built(value):
+            return read_built(self._trainer, value, by_schedule=by_schedule)
+
+    def _next_loss(self, steps: Iterator[float], taken: int) -> float | None:
+        """None where a table or a schedule of the user's own has ended with the run."""
+        try:
+            loss = next(steps, None)
+        except (LookupError, ValueError) as error:
+            if taken != self.wiring.planned_steps or _is_divergence(error, self._session.model):
+                raise
+            self.most_steps = taken
+            return None
+        if loss is None:
+            raise UsageError("The training loader gives no batches, so there is nothing to search on.")
+        return loss
+
+    def _settle_scale(self) -> None:
+        """A new scaler skips steps until its scale has come down, and would do so again in every trial."""
+        self._is_settled, scaler = True, self._trainer.scaler
+        if scaler is None or not scaler.is_enabled():
+            return
+        scales: list[float] = []
+
+        def has_settled(losses: Sequence[float]) -> bool:
+            scales.append(self._trainer.scaler.get_scale())  # type: ignore[union-attr]
+            is_steady = len(scales) > _STEADY and scales[-1] >= scales[-1 - _STEADY]
+            self._scale = scales[-1] if is_steady else None
+            return is_steady or broke_down(losses)
+
+        self.train([0.0] * _MOST_TO_SETTLE, has_settled)
 
     def forget_batches(self) -> None:
         """Those recorded from a one-shot loader, when the batch size changes."""
@@ -118,13 +161,27 @@ class RateRunner:
         try:
             with self._trial(self._replays) as trial:
                 if built_at is not None and self._attribute is not None:
-                    self._attribute.write(built_at)
+                    self._attribute.write(built_at, in_trial=True)
                 _start(trial, new_optimizers=built_at is not None)
+                if self._scale is not None and (scaler := self._trainer.scaler) is not None:
+                    scaler.load_state_dict(scaler.state_dict() | {"scale": self._scale})
                 yield trial
         except Exception as error:
             session.ranks.fail_together(None if losses and _is_divergence(error, session.model) else error)
             assert losses is not None
             losses.append(math.inf)
+
+    @contextmanager
+    def _built(self, value: float) -> Iterator[None]:
+        assert self._attribute is not None
+        try:
+            with self._trial(self._replays):
+                self._attribute.write(value, in_trial=True)
+                make_optimizers(self._trainer)
+                yield
+        except Exception as error:
+            self._session.ranks.fail_together(error)
+            raise
 
     def _validate(self, trial: Trial) -> float:
         metrics = self._trainer.callback_metrics
@@ -146,15 +203,19 @@ class _Steering:
         trainer = trial.trainer
         tuned = [trainer.optimizers[number] for number in wiring.optimizers]
         value = wiring.attribute.read() if wiring.attribute else None
-        reference = built_at if wiring.reconfigures else reference_rate(trainer, tuned, value)
+        reference = wiring.reference or (built_at if wiring.reconfigures else reference_rate(trainer, tuned, value))
+        held = [
+            [peak * (rate if reference else 1.0) for rate in nominal_rates(trainer, optimizer)]
+            for optimizer, peak in zip(trainer.optimizers, wiring.peaks, strict=True)
+        ]
+        if wiring.built is not None and wiring.built.is_by_schedule:
+            held = wiring.built.tops
         self._groups = [
-            (group, peak * (nominal if reference else 1.0), power)
-            for optimizer, powers, peak in zip(trainer.optimizers, wiring.powers, wiring.peaks, strict=True)
+            (group, rate, power)
+            for optimizer, rates, powers in zip(trainer.optimizers, held, wiring.powers, strict=True)
             # Groups that a step or a start hook adds later are left as they are.
-            for group, nominal, power in zip(
-                optimizer.param_groups, nominal_rates(trainer, optimizer), powers, strict=False
-            )
-            if not math.isnan(nominal) and (wiring.reconfigures or power)
+            for group, rate, power in zip(optimizer.param_groups, rates, powers, strict=False)
+            if not math.isnan(rate) and (wiring.reconfigures or power)
         ]
         self._reference, self._attribute, self._neutral = reference or 1.0, wiring.attribute, neutral
         self._line_searches = [each.param_groups[0] for each in tuned if isinstance(each, torch.optim.LBFGS)]
@@ -167,7 +228,7 @@ class _Steering:
         # In the run without learning, the user's code sees an ordinary rate, and only the update sees zero.
         seen = self.rate or self._neutral
         if self._attribute is not None and self._attribute.read() != seen:
-            self._attribute.write(seen)
+            self._attribute.write(seen, in_trial=True)
         self._set(self.rate if self._line_searches else seen)  # LBFGS reads its rate before the closure runs
         for group, method in zip(self._line_searches, self._methods, strict=True):
             group["line_search_fn"] = method if self.rate else None  # it would move away from zero, or divide by it

@@ -1,22 +1,26 @@
 """Find out, without a step, what the attribute does to the optimizers' groups and what the run has planned."""
 
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import attrs
 
 from finders.common.attribute import Attribute
-from finders.live.rates import nominal_rates, reference_rate, schedule_shape
+from finders.live.rates import nominal_rates, reference_rate
+from finders.lr.built import Built, ByGroup, read_built
 from finders.lr.pace import pace_of, steady
+from finders.lr.schedule import schedule_shapes
 from finders.lr.verdict import USUAL_HORIZON
 from finders.trial.session import Session
 from finders.trial.steps import Trial
 from snapshot import UsageError
 from snapshot.adapter import Trainer
 
-ByGroup = list[list[float]]  # by optimizer and group
+Build = Callable[[float], AbstractContextManager[object]]  # with only the optimizers built, at this value
 Started = Callable[[float | None], AbstractContextManager[Trial]]  # with optimizers built at this rate, if one is given
+_NAME_OF_A_RATE = re.compile("lr|rate|step_?size", re.IGNORECASE)
 
 
 @attrs.frozen
@@ -33,11 +37,15 @@ class Wiring:
     decays: bool
     pace: Callable[[int], float]
     current: float  # the rate that the run would have without a search
+    built: Built | None = None  # at the attribute's present value, where optimizers that exist are to be changed
+    reference: float | None = None  # the value of the attribute that their rates stand for
+    fixed: Sequence[str] = ()  # groups that are scaled with the others, though the user's code would not move them
 
 
 def wire(
     session: Session,
     started: Started,
+    build: Build,
     attribute: Attribute | None,
     probes: tuple[float, float],
     chosen: int | None,
@@ -46,38 +54,122 @@ def wire(
     """`probes` are two rates to build the optimizers at. `is_named`: the user gave the attribute's name."""
     trainer = session.trainer
     value = attribute.read() if attribute else None
+    had_optimizers = bool(trainer.optimizers)
     may_rebuild = attribute is not None and session.request.moment.is_ahead("on_fit_start") and not session.is_resumed
     with started(probes[0] if may_rebuild else None) as trial:
         if not trial.loaders("train") or trainer.num_training_batches == 0:
             raise UsageError("The training loader is empty, so there is nothing to search on. Give it batches.")
-        rates = _rates(trainer)
+        rates, members = _rates(trainer), _members(trainer)
         numbers = _check_optimizers(rates, chosen)
         total = _total_steps(session)
         planned = total - trainer.global_step if total is not None and total > trainer.global_step else None
-        shapes = [schedule_shape(trainer, optimizer, total) for optimizer in trainer.optimizers]
         is_ready_made = all(map(session.before.holds, trainer.optimizers))
         is_fresh = not trainer.global_step or (
             session.request.moment.is_ahead("on_fit_start") and not session.is_resumed
         )
         pace = pace_of(trainer.optimizers[numbers[0]], probes[0], planned or USUAL_HORIZON) if is_fresh else steady
         current = value or reference_rate(trainer, [trainer.optimizers[number] for number in numbers], None)
+        shapes = schedule_shapes(trainer, total)
+    planned = min(session.ranks.gather(planned), key=lambda steps: steps or math.inf)  # their data may be uneven
     powers: ByGroup = []
     if may_rebuild:
         with started(probes[1]):
             powers = _powers(rates, _rates(trainer), probes[1] / probes[0])
+    built, is_new = None, not any(map(any, powers))
+    if attribute is not None and (value or may_rebuild) and (is_new or had_optimizers):
+        built, asked = _ask(session, build, attribute, value or probes[0], members, is_named=is_named)
+        powers = asked if is_new else powers
+        if (
+            is_named
+            and not any(map(any, powers))
+            and not (any(value in row for row in rates) or _NAME_OF_A_RATE.search(attribute.name))
+        ):
+            raise _not_a_rate(attribute, "no rate follows it")
     moved = tuple(number for number, row in enumerate(powers) if any(row))
-    reconfigures = bool(moved) and set(moved) <= set(numbers)
-    if reconfigures:
+    follows, reference = bool(moved) and set(moved) <= set(numbers), None
+    # In mid-run, all groups keep their ratios unless the user has named the attribute.
+    is_free = follows and not may_rebuild and not is_named
+    fixed = [
+        f"group {n} of optimizer {each}"
+        for each in numbers
+        if is_free
+        for n, power in enumerate(powers[each])
+        if not power
+    ]
+    follows = follows and not fixed
+    reconfigures = follows and may_rebuild
+    if follows:
         numbers = moved
+        if built is not None and (built.is_by_schedule or not may_rebuild):
+            group, power = next((index, each) for index, each in enumerate(powers[moved[0]]) if each)
+            reference = built.value * built.drift(moved[0], group, rates[moved[0]][group]) ** (1 / power)
     else:
+        built = None
         if chosen is None and is_named and value:  # `lr_d` says which optimizer is meant
             numbers = tuple(number for number in numbers if value in rates[number]) or numbers
-        if chosen is not None and len(rates) > 1 and (moved or not is_named):
+        if chosen is not None and len(rates) > 1 and not fixed and (moved or not is_named):
             attribute = None  # it is not this optimizer's alone
             current = max(rates[chosen])
         powers = [[float(number in numbers)] * len(row) for number, row in enumerate(rates)]
     peaks, decays = [peak for peak, _ in shapes], any(shapes[number][1] for number in numbers)
-    return Wiring(attribute, numbers, reconfigures, powers, peaks, is_ready_made, planned, decays, pace, current)
+    return Wiring(
+        attribute,
+        numbers,
+        reconfigures,
+        powers,
+        peaks,
+        is_ready_made,
+        planned,
+        decays,
+        pace,
+        current,
+        built,
+        reference,
+        fixed,
+    )
+
+
+def _ask(
+    session: Session, build: Build, attribute: Attribute, value: float, live: list[list[set[int]]], *, is_named: bool
+) -> tuple[Built | None, ByGroup]:
+    """What the user's code gives at `value`, if it has the live groups, and the power by which each follows."""
+    trainer, pair = session.trainer, list[Built]()
+    for by_schedule in (False, True):
+        pair.clear()
+        try:
+            for each in (value, value / 2):
+                with build(each):
+                    members, has_schedule = _members(trainer), bool(trainer.lr_scheduler_configs)
+                    pair.append(read_built(trainer, each, by_schedule=by_schedule))
+            powers = _powers(pair[0].tops, pair[1].tops, 0.5)
+        except Exception:  # it cannot be called again in mid-run, so only the live groups are known
+            return None, []
+        if any(map(any, powers)) or not has_schedule:
+            break
+    others = [path for path, each in pair[0].settings.items() if pair[1].settings.get(path, each) != each]
+    if is_named and others and not any(map(any, powers)):
+        raise _not_a_rate(attribute, f"it sets {others[0]}, and no rate")
+    if len(members) != len(live):
+        return None, []
+    # Groups that were added since, as by finetuning, go with the first that follows.
+    usual = [next(filter(None, row), 0.0) for row in powers]
+    pairs = (zip(new, old, strict=False) for new, old in zip(members, live, strict=True) if len(new) <= len(old))
+    if sum(all(a & b or not b for a, b in each) for each in pairs) < len(live):
+        return None, [[float(bool(power))] * len(groups) for power, groups in zip(usual, live, strict=True)]
+    return pair[0], [
+        row + [power] * (len(groups) - len(row)) for row, power, groups in zip(powers, usual, live, strict=True)
+    ]
+
+
+def _not_a_rate(attribute: Attribute, why: str) -> UsageError:
+    return UsageError(
+        f"attr_name={attribute.name!r} is not a learning rate: in `configure_optimizers`, {why}. Name the attribute "
+        "that the optimizer gets as `lr=`."
+    )
+
+
+def _members(trainer: Trainer) -> list[list[set[int]]]:
+    return [[set(map(id, group["params"])) for group in optimizer.param_groups] for optimizer in trainer.optimizers]
 
 
 def _rates(trainer: Trainer) -> ByGroup:

@@ -1,21 +1,25 @@
 """Keep ranks from waiting for one that has failed.
 
-Before every collective in a trial, the ranks tell each other that they are still going. A rank that fails sends
-its news in place of the next such message, whichever collective the others have come to, and all leave the trial.
+Before every collective in a search, the ranks tell each other that they are still going, and which one comes next. A
+rank that fails sends its news in place of the next such message, whichever collective the others have come to.
 """
 
 import functools
 import sys
 import weakref
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import distributed
 
 from finders.common.errors import SearchError
+from finders.trial.termination import ASKED, stop_for_sigterm
 from snapshot.adapter import LightningModule, Ranks, Trainer, patched, trainable_parameters
+
+T = TypeVar("T")
 
 _COLLECTIVES = (
     *("all_reduce", "all_gather", "all_gather_into_tensor", "all_gather_single", "all_gather_object", "all_to_all"),
@@ -36,7 +40,10 @@ class Lockstep(Ranks):
 
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer)
-        self._has_failed = False
+        self._trainer = trainer
+        self._has_failed = False  # all know that a rank has failed, and not yet why
+        self._has_agreed = False  # all have raised for it
+        self._is_ending = False
         if self.is_shared:
             if distributed.group.WORLD not in _groups:  # on the CPU: a rank may have no device memory left
                 _groups[distributed.group.WORLD] = distributed.new_group(backend="gloo")
@@ -54,38 +61,58 @@ class Lockstep(Ranks):
             with ExitStack() as stack:
                 for module, names in ((distributed, _COLLECTIVES), (functional, _FUNCTIONAL)):
                     for name in (name for name in names if hasattr(module, name)):
-                        stack.enter_context(patched(module, name, self._guard(getattr(module, name))))
+                        stack.enter_context(patched(module, name, self._guard(name, getattr(module, name))))
                 yield
-            self.check()
-        except Exception:
+            self.check("the end of a trial")
+        except (Exception, SystemExit):
             if not self._has_failed:
                 self._report(failed=True)
             raise
-        finally:
-            self._has_failed = False
 
-    def check(self) -> None:
-        if self.is_shared and (self._has_failed or self._report(failed=False)):
+    def check(self, coming: str) -> None:
+        """Raise, on all ranks alike, if one has failed, has been told to end, or is at another collective."""
+        if not self.is_shared:
+            self.check_alone()
+            return
+        self._has_agreed = False
+        is_in_step = self._has_failed or self._report(failed=False, coming=coming)
+        if self._has_failed:
             raise PeerFailed
+        if self._is_ending:
+            raise stop_for_sigterm(self._trainer)
+        if not is_in_step:
+            raise SearchError(
+                f"The ranks are out of step: rank {self._trainer.global_rank} has come to {coming}, and another has "
+                "not. Give every rank the same number of batches, as a DistributedSampler does."
+            )
 
-    @contextmanager
-    def in_step(self) -> Iterator[None]:
-        """Around guarded work whose errors end the search."""
-        try:
-            with self.guarded():
-                yield
-        except Exception as error:
+    def check_alone(self) -> None:
+        """For a place that the ranks need not reach equally often."""
+        if not self.is_shared and ASKED.is_set():
+            raise stop_for_sigterm(self._trainer)
+
+    def fail_together(self, error: BaseException | None) -> None:
+        """Raise on every rank, unless none has an error of its own. All must call, with an error or without."""
+        if self.is_shared and not self._has_failed:
+            self._report(failed=error is not None)
+        if self._has_failed or not self.is_shared:
+            self._has_failed, self._has_agreed = False, True
+            self.raise_together(None if isinstance(error, PeerFailed) else error, SearchError)
+            self._has_agreed = False
+
+    def leave(self, error: BaseException | None) -> None:
+        """The last word of a search."""
+        if not self._has_agreed:
             self.fail_together(error)
-            raise
 
-    def fail_together(self, error: Exception | None) -> None:
-        """After guarded work has failed. Raise on every rank, unless none has an error of its own."""
-        self.raise_together(None if isinstance(error, PeerFailed) else error, SearchError)
+    def gather(self, value: T) -> list[T]:
+        self.check("a comparison of results")
+        return super().gather(value)
 
     def mean(self, value: float) -> float:
+        self.check("the end of a step")
         if not self.is_shared:
             return value
-        self.check()
         total = torch.tensor(value, dtype=torch.float64, device="cpu")
         self._all_reduce(total, group=self._group)
         return total.item() / distributed.get_world_size()
@@ -93,16 +120,20 @@ class Lockstep(Ranks):
     def _all_gather(self, values: list[Any], value: object) -> None:
         self._gather_objects(values, value, group=self._group)
 
-    def _report(self, *, failed: bool) -> bool:
-        flag = torch.tensor(int(failed), device="cpu")
-        self._all_reduce(flag, group=self._group)
-        self._has_failed = bool(flag.item())
-        return self._has_failed
+    def _report(self, *, failed: bool, coming: str = "") -> bool:
+        """Return whether all ranks have come to the same place."""
+        place = zlib.crc32(coming.encode())
+        news = torch.tensor([failed, ASKED.is_set(), place, -place], dtype=torch.int64, device="cpu")
+        self._all_reduce(news, distributed.ReduceOp.MAX, group=self._group)
+        self._has_failed, self._is_ending = bool(news[0]), bool(news[1])
+        if self._is_ending:
+            ASKED.set()
+        return bool(news[2] == -news[3])
 
-    def _guard(self, collective: Callable[..., Any]) -> Callable[..., Any]:
+    def _guard(self, name: str, collective: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(collective)
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            self.check()
+            self.check(name)
             return collective(*args, **kwargs)
 
         return guarded

@@ -1,6 +1,7 @@
 """Run steps on fresh loops, with the live ones set aside. The caller's snapshot undoes all of this."""
 
 import copy
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -43,7 +44,8 @@ def set_aside(trainer: Trainer, model: LightningModule, method: str) -> None:
     trainer.should_stop = False
     trainer.state.fn, trainer.state.status = states.TrainerFn(method), states.TrainerStatus.RUNNING
     trainer.state.stage = states.RunningStage("train" if method == "fit" else method)
-    patch(trainer.fit_loop.epoch_loop, "update_lr_schedulers", do_nothing)
+    for name in ("update_lr_schedulers", "_broadcast_sigterm_tensor"):  # ranks may differ in their batches for a step
+        patch(trainer.fit_loop.epoch_loop, name, do_nothing)
 
 
 def _make_loops(trainer: Trainer) -> None:
@@ -156,6 +158,18 @@ def training_batches(trainer: Trainer) -> Iterator[None]:
         if not epoch_loop.batch_progress.current.completed:
             return
         iter(fetcher)
+
+
+def last_step(trainer: Trainer) -> float:
+    """The `global_step` at which the run ends. Under manual optimization, each optimizer counts."""
+    each = 1 if trainer.lightning_module.automatic_optimization or trainer.max_steps > 0 else len(trainer.optimizers)
+    return total * each if (total := trainer.estimated_stepping_batches) > trainer.global_step else math.inf
+
+
+def set_global_step(trainer: Trainer, step: int) -> None:
+    loop = trainer.fit_loop.epoch_loop
+    loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+    loop.manual_optimization.optim_step_progress.total.completed = step
 
 
 def is_accumulating(trainer: Trainer) -> bool:

@@ -16,6 +16,7 @@ USABLE_SHARE = 0.9  # of free host memory: the kernel starts to kill before the 
 # glibc serves tensors below 32 MB from a heap, whose holes made the same step's peak vary by about this share of it.
 FRAGMENTS = 0.3
 LEAK = 1 << 20  # more than this still in use after a failed trial is worth a garbage collection
+_FEWEST_BYTES = 1000
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -39,8 +40,16 @@ class Meter(Protocol):
 
 def parse_limit(value: Any) -> int | float | None:
     """Bytes as an int, or a share of the device as a float."""
-    if value is None:
-        return None
+    limit = None if value is None else _parsed(value)
+    if isinstance(limit, int) and limit < _FEWEST_BYTES:
+        raise UsageError(
+            f"memory_limit={value!r} means {limit} bytes, in which nothing fits. Give a size with its unit, such as "
+            f"'{limit}GB', or a share of the device up to 1.0."
+        )
+    return limit
+
+
+def _parsed(value: Any) -> int | float:
     if isinstance(value, str) and len(value) < 64:
         found = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(%|([kmgt]?)(i?)b?)", value.strip().lower())
         if found and found[2] == "%" and 0 < float(found[1]) <= 100:

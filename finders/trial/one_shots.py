@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from snapshot.adapter import Loader
+from snapshot.interface import Transient
 
 
 class Replays:
@@ -19,7 +20,7 @@ class Replays:
         return self._recordings.get((stage, number), loader)
 
 
-class _Recording:
+class _Recording(Transient):
     def __init__(self, loader: Loader) -> None:
         self._source, self._seen = iter(loader), list[Any]()
 

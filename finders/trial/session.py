@@ -6,7 +6,7 @@ import logging
 import math
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -22,9 +22,10 @@ from finders.trial.lockstep import Lockstep, share_weights
 from finders.trial.memory import in_units
 from finders.trial.silence import quiet_lightning, silence_callbacks, silence_loggers
 from finders.trial.steps import Trial
+from finders.trial.termination import sigterm_held
 from finders.trial.workers import Workers
 from snapshot import UsageError
-from snapshot.adapter import Loader, family_of, forget_workers, patch, timer_of, wrapper_of
+from snapshot.adapter import Loader, connect, family_of, forget_workers, patch, timer_of, wrapper_of
 from snapshot.interface import Savepoint, Url, look_at
 
 Adapt = Callable[[str, int, Any], Any]  # (stage, number in the stage, loader) -> the loader that the trial uses
@@ -47,6 +48,8 @@ class Session:
     def __enter__(self) -> "Session":
         job = self.request.job
         with ExitStack() as stack:
+            stack.enter_context(sigterm_held(self.trainer))
+            stack.push(self._leave)
             stack.enter_context(loops.clocks_stopped(self.trainer))
             self._scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="snaptune-"))
             self.before = stack.enter_context(Savepoint(job, self._place_for))
@@ -58,7 +61,10 @@ class Session:
             stack.enter_context(compiler_left_alone())
             stack.callback(self.before.restore)
             stack.callback(self._stop_workers)
-            self._set_up()
+            self._set_aside()
+            self.ranks = Lockstep(self.trainer)
+            with self.ranks.guarded():
+                self._set_up()
             self._start = stack.enter_context(Savepoint(job, self._place_for, self.before))
             self._stack = stack.pop_all()
         return self
@@ -66,41 +72,57 @@ class Session:
     def __exit__(self, *error: Any) -> None:
         self._stack.__exit__(*error)
 
-    def _set_up(self) -> None:
-        """Do what a run does before it makes its optimizers."""
-        trainer, request, moment = self.trainer, self.request, self.request.moment
+    def _leave(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, KeyboardInterrupt):  # the others may be anywhere
+            return
+        if "ranks" not in vars(self):  # the capture has failed, and the others are on their way to join this rank
+            connect(self.request.job)
+            self.ranks = Lockstep(self.trainer)
+        self.ranks.leave(error)
+
+    def _set_aside(self) -> None:
+        trainer, request = self.trainer, self.request
         loops.leave_evaluation(trainer, request.live)
         loops.set_aside(trainer, self.model, request.method)
         loops.attach(trainer, self.model, request.datamodule, request.sources)
         silence_loggers(request.job, self._scratch)
         if request.live.method is None:
             trainer.strategy.setup_environment()
-        self.ranks = Lockstep(trainer)
+
+    def _set_up(self) -> None:
+        """Do what a run does before it makes its optimizers."""
+        trainer, request, moment = self.trainer, self.request, self.request.moment
         ckpt_path = loops.checkpoint_to_load(trainer, request.method, moment, self._options.ckpt_path)
         if ckpt_path is not None and (family_of(trainer) == "sharded" or not moment.is_ahead("on_load_checkpoint")):
             raise UsageError(
                 f"A search cannot load ckpt_path={ckpt_path!r} into a sharded model or a run that has begun. "
                 "Resume with `fit(ckpt_path=...)`, and search from a callback."
             )
-        with self.ranks.in_step():
-            loops.attach_callbacks(trainer, request.given_model, moment)
-            silence_callbacks(trainer)
-            loops.set_up(trainer, moment, ckpt_path)
-            if family_of(trainer) == "ddp" and self.ranks.is_shared and not self.has_ddp_buffers:
-                share_weights(self.model)
+        loops.attach_callbacks(trainer, request.given_model, moment)
+        silence_callbacks(trainer, self._scratch)
+        loops.set_up(trainer, moment, ckpt_path)
+        if family_of(trainer) == "ddp" and self.ranks.is_shared and not self.has_ddp_buffers:
+            share_weights(self.model)
         self.is_resumed = loops.has_checkpoint_pending(trainer)
 
     @contextmanager
     def trial(self, adapt: Adapt | None = None, *, before_setup: Callable[[], None] | None = None) -> Iterator[Trial]:
         """Fresh loops on the state that the search began with. Errors on other ranks arrive as PeerFailed."""
+        with self.ranks.guarded():
+            if before_setup is None:
+                self._start.restore()
+            else:
+                self.before.restore()
+                before_setup()
+                self._set_aside()
+                self._set_up()
+            seed_generators(self.trainer)
+            self._serve_loaders(adapt)
+            with closing(Trial(self.request, self.ranks, self.has_ddp_buffers)) as trial:
+                yield trial
+
+    def _serve_loaders(self, adapt: Adapt | None) -> None:
         trainer = self.trainer
-        if before_setup is None:
-            self._start.restore()
-        else:
-            self.before.restore()
-            before_setup()
-            self._set_up()
-        seed_generators(trainer)
 
         def process(loader: Loader) -> Any:
             if isinstance(loader, DataLoader):
@@ -115,12 +137,6 @@ class Session:
 
         own, seen = trainer.strategy.process_dataloader, collections.Counter[str]()
         patch(trainer.strategy, "process_dataloader", process)
-        trial = Trial(self.request, self.ranks, self.has_ddp_buffers)
-        try:
-            with self.ranks.guarded():
-                yield trial
-        finally:
-            trial.close()
 
     def is_one_shot(self, loader: Loader) -> bool:
         """Whether what is taken from this loader stays taken."""

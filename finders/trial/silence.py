@@ -1,13 +1,21 @@
 """Keep a trial from reporting: to loggers, checkpoints, bars and the console. The snapshot undoes all of this."""
 
+import argparse
+import copy
+import dataclasses
+import enum
+import inspect
 import logging
+import numbers
+import re
+import types
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from finders.trial.loops import experiment_of
-from snapshot.adapter import Job, Trainer, do_nothing, is_a, module_for, patch
+from snapshot.adapter import Job, LightningModule, Trainer, do_nothing, is_a, module_for, patch
 from snapshot.interface import Unwalked
 
 # They stay in `trainer.callbacks`, where user code may look them up, but get no hooks.
@@ -16,6 +24,8 @@ REPORTERS = (
     *("LearningRateMonitor", "DeviceStatsMonitor", "ThroughputMonitor", "BasePredictionWriter"),
     *("LearningRateFinder", "BatchSizeFinder"),
 )
+_PLACE = re.compile("dir|path|folder|file")  # a trial must not write there
+_TRACKERS = ("wandb.", "comet_ml.", "neptune.", "mlflow.", "clearml.", "aim.")
 
 
 class Nowhere(Unwalked):
@@ -45,11 +55,11 @@ class Nowhere(Unwalked):
 
 
 class StandInLogger(Nowhere):
-    """Passes for a logger of the user's class. Its folders are one that the search removes."""
+    """Passes for a logger of the user's class, with its plain settings. Its folders are one that the search removes."""
 
     def __init__(self, logger: Any, folder: str) -> None:
         super().__init__(folder)
-        self._class, self._own_names = type(logger), frozenset(getattr(logger, "__dict__", ()))
+        self._class, self._own = type(logger), dict(getattr(logger, "__dict__", {}))
         self.name, self.version = "trial", 0
         self.log_dir = self.save_dir = self.root_dir = folder
 
@@ -58,10 +68,31 @@ class StandInLogger(Nowhere):
         return self._class
 
     def __getattr__(self, name: str) -> Any:
-        own = vars(self)
-        if not hasattr(own.get("_class"), name) and name not in ("experiment", *own.get("_own_names", ())):
+        own = vars(self).get("_own", {})
+        value = own.get(name, inspect.getattr_static(vars(self).get("_class"), name, self))
+        if value is self and name != "experiment":
             raise AttributeError(name)  # so that `hasattr` picks the same branch as in the real run
+        if isinstance(value, property) and value.fget and not _is_lightnings(value.fget) and name != "experiment":
+            with suppress(Exception):  # it reads this stand-in's settings, which may not be enough for it
+                return value.fget(self)
+        if _is_setting(value) and not _PLACE.search(name) and not (value is None and name.startswith("_")):
+            return vars(self).setdefault(name, copy.deepcopy(value))
         return Nowhere(self._folder)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return Nowhere, (self._folder,)
+
+
+def _is_lightnings(function: object) -> bool:
+    return str(getattr(function, "__module__", "")).startswith(("lightning", "pytorch_lightning"))
+
+
+def _is_setting(value: object, depth: int = 4) -> bool:
+    if isinstance(value, dict | argparse.Namespace | types.SimpleNamespace) or dataclasses.is_dataclass(value):
+        value = list((value if isinstance(value, dict) else getattr(value, "__dict__", {})).values())
+    if isinstance(value, list | tuple | set | frozenset):
+        return depth > 0 and len(value) <= 1000 and all(_is_setting(each, depth - 1) for each in value)
+    return value is None or isinstance(value, numbers.Number | str | enum.Enum)
 
 
 def silence_loggers(job: Job, folder: str) -> None:
@@ -76,13 +107,30 @@ def silence_loggers(job: Job, folder: str) -> None:
         attributes = getattr(owner, "__dict__", {})
         attributes.update({name: stand_ins[id(value)] for name, value in attributes.items() if id(value) in stand_ins})
     patch(trainer, "save_checkpoint", do_nothing)
+    silence_trackers(trainer.lightning_module)
 
 
-def silence_callbacks(trainer: Trainer) -> None:
+def silence_trackers(model: LightningModule) -> None:
+    """Take off the hooks with which a tracker logs by itself, as after `WandbLogger.watch`."""
+    tables = [
+        getattr(module, f"_{when}_hooks")
+        for module in model.modules()
+        for when in ("forward", "forward_pre", "backward")
+    ]
+    for table in filter(None, (*tables, *(parameter._backward_hooks for parameter in model.parameters()))):
+        for key, hook in list(table.items()):
+            if f"{getattr(hook, '__module__', '')}.".startswith(_TRACKERS):
+                del table[key]
+
+
+def silence_callbacks(trainer: Trainer, folder: str) -> None:
     hooks = [name for name in vars(module_for(trainer).Callback) if name.startswith("on_")]
     for callback in trainer.callbacks:
         if is_a(callback, *REPORTERS):
-            vars(callback).update(dict.fromkeys((*hooks, "setup", "load_state_dict"), do_nothing))
+            setup = () if is_a(callback, "ProgressBar") else ("setup",)  # a bar's settings need its Trainer
+            vars(callback).update(dict.fromkeys((*hooks, *setup, "load_state_dict"), do_nothing))
+            if is_a(callback, "ModelCheckpoint") and callback.dirpath is None:  # `setup` would have chosen one
+                callback.dirpath = folder
         elif is_a(callback, "StochasticWeightAveraging"):  # it would take over the rate; its memory still counts
             patch(callback, "on_train_epoch_start", do_nothing)
 

@@ -12,8 +12,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from finders.common.request import Request
 from finders.trial import loops
 from finders.trial.lockstep import Lockstep, average_gradients
+from finders.trial.silence import silence_trackers
 from snapshot.adapter import (
     LightningModule,
+    Local,
     Stage,
     Trainer,
     do_nothing,
@@ -65,13 +67,13 @@ class Trial:
         if new_optimizers or self._moment.is_ahead("configure_optimizers"):
             loops.make_optimizers(self.trainer)
         loops.start_fit(self.trainer, self._moment)
-        for config in self.trainer.lr_scheduler_configs:  # under manual optimization, the user's step calls it
-            patch(config.scheduler, "step", do_nothing)
+        for scheduler in _schedulers(self.trainer):  # under manual optimization, the user's step calls them
+            patch(scheduler, "step", do_nothing)
+        silence_trackers(self.model)
         if self._needs_buffers:  # DDP keeps a second copy of the gradients, in its buckets
             self._held = [torch.zeros_like(parameter) for parameter in trainable_parameters(self.model)]
-        watcher = module_for(self.trainer, "callbacks").LambdaCallback
-        first = watcher(on_after_backward=self._average, on_before_optimizer_step=self._before_step)
-        last = watcher(
+        first = self._watcher(on_after_backward=self._average, on_before_optimizer_step=self._before_step)
+        last = self._watcher(
             on_train_batch_start=lambda *_: self.on_batch_start(),
             on_before_backward=self._before_backward,
             on_after_backward=lambda *_: self.on_before_update(),
@@ -86,8 +88,12 @@ class Trial:
         """
         losses: list[float] = []
         updates, batches = self._updates.total(), self.batches
+        first, end = self.trainer.global_step, loops.last_step(self.trainer)
         for _ in loops.training_batches(self.trainer):
             self.batches += 1
+            self._ranks.check_alone()
+            if self.trainer.global_step >= end:  # the user's tables and schedules end with the run
+                loops.set_global_step(self.trainer, first)
             if (loss := self._take_loss()) is not None:
                 losses.append(loss if math.isfinite(loss) else math.inf)
             if self.model.automatic_optimization:
@@ -101,10 +107,7 @@ class Trial:
     def evaluate(self, stage: str, batches: int | None, *, keep_gradients: bool = False) -> None:
         if self.loaders(stage):
             hook = f"on_{'validation' if stage.startswith('val') else stage}_batch_end"
-            watcher = module_for(self.trainer, "callbacks").LambdaCallback(
-                **{hook: lambda *_, **__: self.on_batch_end()}
-            )
-            self.trainer.callbacks.append(watcher)
+            self.trainer.callbacks.append(self._watcher(**{hook: self._evaluation_batch_end}))
             loops.evaluate(self.trainer, stage, self._moment, batches, keep_gradients)
 
     def close(self) -> None:
@@ -112,6 +115,15 @@ class Trial:
             hook.remove()
         loops.let_go(self.trainer)
         self._held, self._returned = [], None
+
+    def _watcher(self, **hooks: Callable[..., object]) -> Any:
+        return module_for(self.trainer, "callbacks").LambdaCallback(
+            **{name: Local(each) for name, each in hooks.items()}
+        )
+
+    def _evaluation_batch_end(self, *_: object, **__: object) -> None:
+        self.on_batch_end()
+        self._ranks.check_alone()
 
     def _take_loss(self) -> float | None:
         returned, backward = self._returned, self._backward_losses
@@ -149,6 +161,19 @@ class Trial:
 
     def _count_update(self, optimizer: Optimizer, *_: object) -> None:
         self._updates[_identity(optimizer)] += 1
+
+
+def _schedulers(trainer: Trainer) -> list[object]:
+    """Lightning's, and those that the model keeps to itself."""
+    held = [each if isinstance(each, list | tuple) else [each] for each in vars(trainer.lightning_module).values()]
+    own = (
+        each
+        for group in held
+        if len(group) < 100
+        for each in group
+        if isinstance(each, torch.optim.lr_scheduler.LRScheduler)
+    )
+    return [*(config.scheduler for config in trainer.lr_scheduler_configs), *own]
 
 
 def _identity(optimizer: Optimizer) -> int:

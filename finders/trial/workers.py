@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from finders.common.attribute import hyperparameters_of
 from snapshot.adapter import Loader, length_of
-from snapshot.interface import Unwalked
+from snapshot.interface import Transient, Unwalked
 
 Collate = Callable[[Any], Any]
 Step = Callable[[Collate, Any], Any]  # given the user's collator and the samples
@@ -111,7 +111,7 @@ _GET_ITERATOR = DataLoader._get_iterator
 
 
 @attrs.frozen(eq=False)
-class _Served(Unwalked):
+class _Served(Transient):
     """Stands in for a loader's `_get_iterator`. No worker starts until a batch is asked for."""
 
     workers: Workers
@@ -122,10 +122,20 @@ class _Served(Unwalked):
     def __call__(self) -> Iterator[Any]:
         asked = self.asked()
         seed = int(torch.empty((), dtype=torch.int64).random_(generator=asked.generator))  # torch's own draw
-        return self.workers.batches(self.home(), asked, seed, self.sizes)
+        return _Batches(self.workers.batches(self.home(), asked, seed, self.sizes))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Served":
-        return self  # averaging callbacks copy the model, and with it any loader that it holds
+
+@attrs.frozen(eq=False)
+class _Batches(Transient):
+    """A generator in a Trainer's loop would keep the Trainer from being pickled."""
+
+    _batches: Iterator[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._batches)
 
 
 class _Tasks:

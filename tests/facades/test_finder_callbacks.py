@@ -180,3 +180,19 @@ def test_two_of_a_kind_have_their_own_state_and_a_resumed_run_may_list_other_epo
     assert run([1], 1) == [[0], []]
     assert run([1], 2, ckpt_path="last.ckpt") == [[0], [1]]
     assert run([2], 3, ckpt_path="last.ckpt") == [[0], [1, 2]]
+
+
+def test_an_argument_under_the_tuners_name_is_pointed_to_the_callbacks():
+    with pytest.raises(TypeError, match="Did you mean `num_training_steps`"):
+        LearningRateFinder(num_training=10)
+
+
+@pytest.mark.parametrize("length", [{"max_epochs": 2}, {"max_epochs": -1, "max_steps": 6}])
+def test_epochs_past_the_end_of_the_run_get_a_warning(length):
+    with pytest.warns(UserWarning, match=r"last epoch is 1, so it will not search in \[2\]"):
+        make_trainer(BatchSizeFinder(max_val=8, init_val=8, epochs=[1, 2]), **length).fit(Classifier())
+
+
+def test_a_memory_limit_with_no_unit_is_refused():
+    with pytest.raises(ValueError, match=r"means 8 bytes.*'8GB'"):
+        BatchSizeFinder(memory_limit=8)

@@ -301,3 +301,43 @@ def test_no_patch_outlasts_the_fit(fails):
         trainer.fit(seeded())
     for owner in (trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.strategy):
         assert [name for name in vars(owner) if inspect.isfunction(getattr(type(owner), name, None))] == []
+
+
+class TwoOptimizers(Classifier):
+    def __init__(self, chosen):
+        super().__init__()
+        self.automatic_optimization, self.chosen = False, chosen
+        self.backbone[0].register_parameter("count", nn.Parameter(torch.zeros((), dtype=torch.long), False))
+
+    def configure_optimizers(self):
+        second = [self.head[1].bias, *filter(self.chosen, self.backbone.parameters())]
+        return torch.optim.SGD([self.head[1].weight], 0.1), torch.optim.SGD(second, 0.1)
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss("train", batch))
+
+
+@pytest.mark.parametrize(
+    ("chosen", "sizes"),
+    [
+        (torch.is_floating_point, [[1], [5]]),
+        (lambda each: each.requires_grad, [[1], [1, 4]]),
+        (lambda _: False, [[1, 4], [1]]),
+    ],
+    ids=["held", "its own once trainable", "nobody's"],
+)
+def test_the_thawed_part_goes_to_the_optimizer_that_owns_it(chosen, sizes, recwarn):
+    trainer = make_trainer(Finetuning(("freeze_unfreeze", 1), lr_find=False), max_epochs=2)
+    trainer.fit(TwoOptimizers(chosen))
+    assert [[len(group["params"]) for group in each.param_groups] for each in trainer.optimizers] == sizes
+    assert any("backbone.0.weight" in str(each.message) for each in recwarn) == (sizes[1] == [1])
+
+
+@pytest.mark.parametrize("train_bn", [True, False])
+def test_train_bn_holds_for_a_wrapped_callback(train_bn):
+    model = Classifier()
+    model.backbone.append(nn.BatchNorm1d(8))
+    make_trainer(Finetuning(pl.callbacks.BackboneFinetuning(5), train_bn=train_bn, lr_find=False), max_steps=1).fit(
+        model
+    )
+    assert model.backbone[-1].weight.requires_grad == train_bn

@@ -1,0 +1,84 @@
+"""The shape of the run's schedule. These functions move the schedulers, so they are for a trial."""
+
+import math
+import warnings
+from contextlib import suppress
+from typing import Any, cast
+
+from torch.optim import Optimizer, lr_scheduler
+
+from finders.live.rates import factors_of, nominal_rates, schedulers_of
+from snapshot.adapter import Trainer
+
+_LOOK_AHEAD = 20_000  # steps of a schedule that are searched for its peak
+
+
+def run_schedules(trainer: Trainer) -> list[list[list[float]]]:
+    """By optimizer and group, the rates that the schedulers give together over the run."""
+    configs = [each for each in trainer.lr_scheduler_configs if not each.reduce_on_plateau]
+    by_step = any(each.interval == "step" for each in configs)
+    length = _length(trainer, "step" if by_step else "epoch", trainer.estimated_stepping_batches)
+    epoch = -(-trainer.num_training_batches // trainer.accumulate_grad_batches) if by_step else 1
+    courses = [[list[float]() for _ in optimizer.param_groups] for optimizer in trainer.optimizers]
+    with suppress(Exception), warnings.catch_warnings():  # one may need a metric, or end before the run does
+        warnings.simplefilter("ignore")
+        for step in range(1, min(length, _LOOK_AHEAD) + 1):
+            for optimizer, groups in zip(trainer.optimizers, courses, strict=True):
+                for group, course in zip(optimizer.param_groups, groups, strict=True):
+                    course.append(float(group.get("lr") or 0.0))
+            for config in (each for each in configs if each.interval == "step" or step % epoch == 0):
+                cast(Any, type(config.scheduler)).step(config.scheduler)  # the trial has muted its own
+    return courses
+
+
+def schedule_shapes(trainer: Trainer, steps: int | None) -> list[tuple[float, bool]]:
+    """By optimizer, the schedule's peak as a multiple of the nominal rate, and whether it ends below half of that."""
+    nominal = [nominal_rates(trainer, optimizer)[:1] for optimizer in trainer.optimizers]
+    unknown = [not _is_known(trainer, optimizer) for optimizer in trainer.optimizers]
+    courses = run_schedules(trainer) if any(unknown) else []
+    shapes = [_known_shape(trainer, optimizer, steps) for optimizer in trainer.optimizers]
+    for number in (number for number, is_unknown in enumerate(unknown) if is_unknown and nominal[number]):
+        (rate,), course = nominal[number], courses[number][0]
+        peak = max(course, default=0.0) / rate if rate > 0 else 1.0
+        # One that is still rising, or is past its peak already, says nothing of a lower one.
+        if peak > 1.05 or (0 < peak < 0.95 and course[-1] < max(course) and not trainer.global_step):
+            shapes[number] = peak, shapes[number][1]
+    return shapes
+
+
+def _is_known(trainer: Trainer, optimizer: Optimizer) -> bool:
+    """One of torch's, alone. Several that drive one optimizer may multiply each other's rates."""
+    own = [
+        each.scheduler
+        for each in trainer.lr_scheduler_configs
+        if getattr(each.scheduler, "optimizer", None) is optimizer
+    ]
+    return len(own) < 2 and all(type(each).__module__ == lr_scheduler.__name__ for each in own)
+
+
+def _length(trainer: Trainer, interval: str, steps: float | None) -> int:
+    steps = None if steps == math.inf else steps
+    return int(max(1, (trainer.max_epochs or 1) if interval == "epoch" else steps or _LOOK_AHEAD))
+
+
+def _known_shape(trainer: Trainer, optimizer: Optimizer, steps: int | None) -> tuple[float, bool]:
+    """Of torch's own, only a `LambdaLR` can peak elsewhere than at the nominal rate, as the Transformer's does."""
+    peak, decays = 1.0, False
+    intervals = {id(config.scheduler): config.interval for config in trainer.lr_scheduler_configs}
+    usual = "epoch" if set(intervals.values()) == {"epoch"} else "step"
+    for scheduler in schedulers_of(trainer, optimizer):
+        interval = intervals.get(id(scheduler), usual)
+        end = _length(trainer, interval, steps)
+        if isinstance(scheduler, lr_scheduler.LambdaLR):
+            factors = factors_of(scheduler, range(min(end, _LOOK_AHEAD))) or [1.0]
+            highest = max(factors)
+            if id(scheduler) in intervals and factors[-1] < highest:
+                peak = highest
+            decays |= (factors_of(scheduler, [end - 1]) or factors)[-1] < highest / 2
+        elif hasattr(scheduler, "_get_closed_form_lr"):
+            scheduler.last_epoch = end
+            decays |= float(scheduler._get_closed_form_lr()[0]) < float(scheduler.base_lrs[0]) / 2
+        else:
+            cycles = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR, lr_scheduler.CosineAnnealingWarmRestarts)
+            decays |= isinstance(scheduler, cycles)
+    return peak, decays
