@@ -8,7 +8,7 @@ from finders.batch.modes import MODES
 from finders.batch.options import SizeOptions
 from finders.batch.result import size_result_from
 from finders.common.finder import Finder
-from finders.lr.apply import apply_rate, prepare_rate, rate_targets, write_rate
+from finders.lr.apply import apply_rate, prepare_rate, rate_targets, recall_rate, write_rate
 from finders.lr.find import find_rate
 from finders.lr.options import RateOptions
 from finders.lr.result import rate_result_from
@@ -40,6 +40,7 @@ _ROWS: tuple[Finder[Any, Any], ...] = (
         targets=rate_targets,
         write=write_rate,
         apply=apply_rate,
+        recall=recall_rate,
         prepare=prepare_rate,
         flag="auto_lr_find",
         from_flag=lambda text: {"attr_name": text},

@@ -1,5 +1,7 @@
 """Put a batch size where the run will use it."""
 
+import functools
+
 import attrs
 
 from finders.batch.loaders import resized_sources
@@ -8,6 +10,7 @@ from finders.batch.result import BatchSizeResult
 from finders.common.attribute import Attribute
 from finders.common.finder import Applied
 from finders.common.request import Request
+from finders.live.derived import follow_setup
 from finders.live.loaders import (
     can_rebatch,
     drawing_nothing,
@@ -95,7 +98,9 @@ def recall_size(request: Request, options: SizeOptions, result: BatchSizeResult)
     attribute, val_attribute = size_attributes(request, options)
     is_new = current_size(request, attribute) != size
     is_new_for_validation = is_new if val_attribute is None else val_attribute.read() != result.val_batch_size
-    places = write_size(options, result, request.model, request.datamodule)
+    write = functools.partial(write_size, options, result, request.model, request.datamodule)
+    derived = follow_setup(request, "scale_batch_size", options.batch_arg_name, write) if is_new else []
+    places = write() + derived
     if result.accumulate_grad_batches is not None:
         SETTINGS["accumulate_grad_batches"].write(trainer, result.accumulate_grad_batches)
         places.append("trainer.accumulate_grad_batches")

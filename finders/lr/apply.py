@@ -1,5 +1,6 @@
 """Put a learning rate where the run will use it."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from finders.common.attribute import Attribute
 from finders.common.finder import Applied
 from finders.common.request import Request
 from finders.live.announce import log_rates_again
+from finders.live.derived import follow_setup
 from finders.live.loaders import drawing_nothing
 from finders.live.rates import HasOptimizers, factors_of, nominal_rates, reference_rate, scale_rates, schedulers_of
 from finders.lr.built import move_settings, moves_between
@@ -20,7 +22,7 @@ from finders.trial import loops
 from finders.trial.loops import make_optimizers
 from snapshot import UsageError
 from snapshot.adapter import LightningDataModule, LightningModule, Trainer
-from snapshot.interface import look_at, undone
+from snapshot.interface import listing, look_at, undone
 
 
 def rate_targets(request: Request, options: RateOptions) -> dict[str, str]:
@@ -48,7 +50,13 @@ def apply_rate(request: Request, options: RateOptions, result: LearningRateResul
     trainer, owners = request.trainer, (request.model, request.datamodule)
     before = Attribute(result.attr_name, *owners).read() if result.attr_name else None
     factors = _lambda_factors(trainer)
-    places = write_rate(options, result, *owners)
+    places, derived = recall_rate(request, options, result)
+    warning = ""
+    if derived and not result.reconfigures:
+        warning = (
+            f"`setup` works out {listing(derived)} from `{result.attr_name}`, but the optimizer has been given the "
+            "answer itself. To have it follow your own code, do that arithmetic in `configure_optimizers`."
+        )
     has_optimizers = not request.moment.is_ahead("configure_optimizers")
     if result.reconfigures and has_optimizers:
         with drawing_nothing(trainer):
@@ -60,7 +68,14 @@ def apply_rate(request: Request, options: RateOptions, result: LearningRateResul
         _scale(trainer, ready_made, result, before, {})
     else:
         return Applied(request, places)
-    return Applied(request, [*places, "the optimizer"])
+    return Applied(request, [*places, "the optimizer"], warning=warning)
+
+
+def recall_rate(request: Request, options: RateOptions, result: LearningRateResult) -> tuple[list[str], list[str]]:
+    """Set the attribute. Return the places, and those among them that `setup` derives from it."""
+    write = functools.partial(write_rate, options, result, request.model, request.datamodule)
+    derived = follow_setup(request, "lr_find", result.attr_name, write) if result.attr_name else []
+    return write() + derived, derived
 
 
 def _scale(

@@ -15,6 +15,7 @@ from snapshot.adapter.annotations import (
 )
 from snapshot.adapter.cursors import forget_workers
 from snapshot.adapter.flags import environment_defaults, home_of, timer_of
+from snapshot.adapter.interpreter import names_in
 from snapshot.adapter.job import Job, check_namespace, check_trainer, connect, job_of
 from snapshot.adapter.loaders import (
     STAGES,

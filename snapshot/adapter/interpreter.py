@@ -66,6 +66,12 @@ def set_variables(generator: types.GeneratorType, values: Mapping[str, object]) 
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
+def names_in(function: Callable[..., object]) -> set[object]:
+    """The attributes and keys that it may read."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return set() if code is None else {*code.co_names, *code.co_consts}
+
+
 def attributes_changed_by(function: Callable[..., object]) -> Iterator[str]:
     """Those that it assigns or adds to. Nothing else tells a layer yet to be built from one that never will be."""
     for this, following in itertools.pairwise(dis.get_instructions(inspect.unwrap(function))):

@@ -27,7 +27,7 @@ class Local(Transient):
 
 def patch(obj: object, name: str, value: object) -> Callable[[], None]:
     """Set the attribute, and return the function that takes it away again."""
-    if isinstance(value, types.FunctionType) and not isinstance(obj, types.ModuleType):
+    if isinstance(value, types.FunctionType | types.MethodType) and not isinstance(obj, types.ModuleType):
         value = Local(value)
     was_there, before = name in vars(obj), vars(obj).get(name)
     vars(obj)[name] = value

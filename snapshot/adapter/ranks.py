@@ -1,8 +1,9 @@
 """The processes of a job: starting them, and having them agree."""
 
 import pickle
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from torch import distributed
@@ -46,6 +47,24 @@ class Ranks:
         except Exception as error:
             self.raise_together(error, kind)
         self.raise_together(None, kind)
+
+    def are_all_at(self, place: str, seconds: float) -> bool:
+        """Wait for the others without a collective, which would never end for a rank that does not come."""
+        if not self.is_shared:
+            return True
+        store, key, end = (
+            distributed.distributed_c10d._get_default_store(),
+            f"snaptune/{place}",
+            time.monotonic() + seconds,
+        )
+        with suppress(RuntimeError):  # the rank that holds the store has gone
+            arrived = store.add(key, 1)
+            all_here = -(-arrived // distributed.get_world_size()) * distributed.get_world_size()
+            while time.monotonic() < end:
+                if store.add(key, 0) >= all_here:
+                    return True
+                time.sleep(0.01)
+        return False
 
     def _all_gather(self, values: list[Any], value: object) -> None:
         distributed.all_gather_object(values, value)

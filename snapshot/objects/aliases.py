@@ -1,11 +1,14 @@
-"""Tensors that are views of one piece of memory: stored as a group, and made views again where they are built."""
+"""Tensors and arrays that are views of one piece of memory: noted as such, and made views again where built."""
 
 import collections
+import math
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
+from snapshot.objects import atoms
 from snapshot.objects.tensors import Values
 
 
@@ -14,8 +17,11 @@ def _dense(nodes: Sequence[Any], indices: Iterable[int]) -> dict[int, Values]:
     return {index: values for index, values in found.items() if values.layout == "dense" and all(values.shape)}
 
 
-def mark_views(nodes: Sequence[Any]) -> None:
-    """Give the tensors that shared memory at the capture the number of their group."""
+def mark_views(nodes: Sequence[Any], objects: Sequence[Any]) -> None:
+    """Give the tensors that shared memory at the capture the number of their group, and arrays that of their base."""
+    arrays = {id(objects[index]): index for index, node in enumerate(nodes) if node.kind == "array"}
+    for index in arrays.values():
+        nodes[index].detail["base"] = _place_of(objects[index], arrays)
     groups = collections.defaultdict(list)
     for values in _dense(nodes, range(len(nodes))).values():
         groups[values.memory].append(values)
@@ -26,14 +32,43 @@ def mark_views(nodes: Sequence[Any]) -> None:
 
 
 def untangle(nodes: Sequence[Any], found: dict[int, Any]) -> None:
-    """Live tensors that share memory cannot take the values of stored ones that did not. Unmatch all but one group."""
-    dense, owners = _dense(nodes, found), {}  # type: ignore[var-annotated]
-    for index in sorted(dense, key=lambda index: not nodes[index].detail["parameter"]):
-        if (storage := _storage(found[index])) is not None:
-            view = dense[index].view
-            group = ("alone", index) if view is None else view[0]
-            if owners.setdefault(storage.data_ptr(), group) != group and not nodes[index].detail["parameter"]:
-                del found[index]
+    """Unmatch the live ones that do not lie in memory as the stored ones did, so that they are built anew."""
+    dense, owners, places = _dense(nodes, found), {}, {}  # type: ignore[var-annotated]
+    for index in sorted(
+        dense, key=lambda index: (not nodes[index].detail["parameter"], -math.prod(dense[index].shape))
+    ):
+        live, values = found[index], dense[index]
+        if (storage := _storage(live)) is None:
+            continue
+        group, offset = values.view or (("alone", index), 0)
+        place = storage.data_ptr(), (live.storage_offset() - offset) * live.dtype.itemsize
+        is_first = group not in places
+        is_in_place = owners.setdefault(place[0], group) == group and places.setdefault(group, place) == place
+        is_alike = is_first or (live.shape, live.stride()) == (values.shape, tuple(values.detail))
+        if not (is_in_place and is_alike) and not nodes[index].detail["parameter"]:
+            del found[index]
+    arrays = {id(live): index for index, live in found.items() if nodes[index].kind == "array"}
+    for index in arrays.values():
+        base = _place_of(found[index], arrays)
+        if base != nodes[index].detail.get("base", base):  # format 1 does not say
+            del found[index]
+
+
+def array_view(node: Any, objects: dict[int, Any]) -> Any:
+    """A view of the array that has taken its base's place, or None."""
+    number, offset, *strides = node.detail.get("base") or (-1, 0)
+    if (base := objects.get(number)) is None or not hasattr(base, "flags") or not base.flags.c_contiguous:
+        return None
+    dtype = atoms.numpy_dtype(node.detail["dtype"])
+    return sys.modules["numpy"].ndarray(node.detail["shape"], dtype, base, offset, strides)
+
+
+def _place_of(view: Any, arrays: dict[int, int]) -> list[int] | None:
+    """The number of its base, its offset there and its strides."""
+    base = view.base
+    if id(base) not in arrays or not base.flags.c_contiguous or not view.size:
+        return None
+    return [arrays[id(base)], view.ctypes.data - base.ctypes.data, *view.strides]
 
 
 def new_views(nodes: Sequence[Any], found: dict[int, Any], new: Iterable[int]) -> dict[int, torch.Tensor]:

@@ -145,6 +145,8 @@ class Decoder:
         elif kind == "array":
             size = math.prod(_shape(detail["shape"])) * atoms.numpy_dtype(detail["dtype"]).itemsize
             detail["blob"] = self._blob(detail["blob"], size)
+            for number in expect(detail.get("base") or [], list):
+                expect(number, int)
         elif kind == "objects" and math.prod(_shape(detail["shape"])) != len(items or ()):
             raise ValueError("an array of objects has the wrong number of them")
         elif kind == "buffer" or (kind == "atom" and detail["codec"] == "bytes"):

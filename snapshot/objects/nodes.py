@@ -87,7 +87,7 @@ def describe(log: UndoLog, numbering: Numbering) -> list[Node]:
             shape = shape_of(type(obj))
             entry = Entry(obj, type(obj), shape, "", keys=[] if isinstance(obj, dict) else None, items=[])
         nodes.append(_describe_unwalked(obj) if entry is None else _describe_entry(entry, log, empties, numbering))
-    mark_views(nodes)
+    mark_views(nodes, numbering.objects)
     return nodes
 
 

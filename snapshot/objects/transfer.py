@@ -48,6 +48,9 @@ class Transfer:
         for index in new:
             if self._nodes[index].kind not in _IMMUTABLE and index not in views:
                 self._objects[index] = build_shell(self._nodes[index], self._match, self._packages, reader)
+        for index in (index for index in new if self._nodes[index].kind == "array"):
+            if (view := aliases.array_view(self._nodes[index], self._objects)) is not None:
+                self._objects[index] = view
         for index in new:
             self._build_tuples(index)
 

@@ -5,11 +5,13 @@ import threading
 from snapshot.adapter.annotations import Trainer
 from snapshot.adapter.interpreter import in_signal_handler
 from snapshot.adapter.moments import SET_UP, Moment, interruption_of, moment_of, moment_of_stop
+from snapshot.adapter.ranks import Ranks
 from snapshot.adapter.usage import UsageError
 from snapshot.errors import warn
 from snapshot.resume import replay
 from snapshot.trainer.record import Snapshot
 
+_WAIT_FOR_RANKS = 10  # seconds
 _STARTS_AFRESH = (*SET_UP, "configure_optimizers")
 _CAPTURE_INSTEAD = "Capture in a hook of the loop, such as on_train_batch_end or on_train_epoch_end."
 
@@ -30,6 +32,12 @@ def moment_to_capture(trainer: Trainer, stored_at: str | None) -> Moment:
         raise UsageError(
             f"No fit could continue from a snapshot taken in {place}, so nothing was written to {stored_at}. "
             f"{_CAPTURE_INSTEAD} A signal handler can set a flag for that hook. on_exception works after SIGTERM."
+        )
+    place = f"{trainer.global_step} {moment.hook}"
+    if stored_at is not None and exception is not None and not Ranks(trainer).are_all_at(place, _WAIT_FOR_RANKS):
+        raise UsageError(
+            f"Not all ranks have stopped at step {trainer.global_step}, so nothing was written to {stored_at}. "
+            f"Send SIGTERM to all of them. {_CAPTURE_INSTEAD}"
         )
     hook = "the sanity check" if moment.in_sanity_check else moment.hook
     if stored_at is not None and moment.method == "fit" and hook not in ("", *_STARTS_AFRESH, *replay.RESUMABLE):

@@ -1,0 +1,42 @@
+import pytest
+import torch
+
+from facades import BatchSizeFinder, LearningRateFinder
+from tests.kit import Classifier, make_trainer, outcome, seeded
+
+
+class CountsItsSteps(Classifier):
+    def setup(self, stage):
+        self.total = 40 // self.hparams.batch_size * 4
+        self.floor = self.hparams.lr / 10
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.total, self.floor)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+def fitted(*callbacks, **values):
+    trainer, model = make_trainer(*callbacks), seeded(CountsItsSteps, **values)
+    trainer.fit(model)
+    return model, outcome(trainer, model)
+
+
+@pytest.mark.parametrize("finder", [BatchSizeFinder(max_val=4), LearningRateFinder(num_training_steps=10)])
+def test_numbers_that_setup_works_out_follow_the_answer(finder):
+    model, tuned = fitted(finder)
+    assert (model.total, model.floor) != (20, 0.001)
+    by_hand = fitted(**model.hparams)[1]
+    assert (tuned["weights"], tuned["optimizers"]) == (by_hand["weights"], by_hand["optimizers"])
+
+
+def test_a_rate_that_reaches_the_optimizer_only_through_setup_is_named():
+    class Scaled(Classifier):
+        def setup(self, stage):
+            self.scaled = self.hparams.lr / 2
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), self.scaled)
+
+    with pytest.warns(UserWarning, match="`setup` works out Scaled.scaled from `lr`"):
+        make_trainer(LearningRateFinder(num_training_steps=10)).fit(Scaled())
