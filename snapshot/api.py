@@ -122,7 +122,7 @@ def restore(
     """
     job = job_of(trainer, model, datamodule)
     folder = contents_of(source).folder if isinstance(source, Snapshot) else folder_at(source, storage_options)
-    with _all_ranks_or_none(job) if not folder.is_memory else nullcontext(), generators_kept(trainer):
+    with _all_ranks_or_none(job) if not folder.is_memory else nullcontext(), generators_kept():
         snapshot = source if isinstance(source, Snapshot) else _open(folder, trainer.global_rank, trainer.world_size)
         contents = contents_of(snapshot)
         if contents.live is None and not contents.discarded and contents.rank != trainer.global_rank:
@@ -176,7 +176,7 @@ def preserved(
         _reinstate(handler)
         with uninterrupted():
             prepare_restore(snapshot, job)()
-            with generators_kept(trainer):
+            with generators_kept():
                 if url is not None and sys.exc_info()[0] is None:
                     Ranks(trainer).gather(None)  # the other ranks may still be reading rank 0's payload
                 snapshot.discard()

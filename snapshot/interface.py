@@ -1,7 +1,8 @@
 """What `finders` and `facades` may use of the core, beside the public names. It is no promise to users."""
 
-from snapshot.adapter.generators import generators_kept, global_generators
+from snapshot.adapter.generators import generators_kept, global_generators, warn_of_rnn_dropout
 from snapshot.errors import listing, warn
+from snapshot.objects.generators import TorchGenerator
 from snapshot.objects.shapes import Transient, Unwalked
 from snapshot.objects.undo import UndoLog
 from snapshot.resume.last_fit import continue_last_fit, watching_for_stop

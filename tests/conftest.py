@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 
 from tests import kit
 
+# These tests fork, which fails once a backward pass has met a device. Those that need one are in `tests/device`.
+os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "ONEAPI_DEVICE_SELECTOR": "opencl:cpu"}
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -27,8 +29,3 @@ def clean_slate(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(environment)
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")

@@ -24,10 +24,12 @@ from finders.trial.memory import in_units, meter_for
 from finders.trial.progress import Progress, progress_bar, telling_if_interrupted
 from finders.trial.session import Session
 from snapshot import UsageError
+from snapshot.adapter import data_ranks
 
 SNAPSHOT_SHARE = 0.005  # of the room: a larger snapshot would show in the answer, so it goes to disk
 STEPS_TO_TIME = 6  # the quickest of fewer steps is too noisy to tell 5% apart
 GROWTH_TO_COME = 4  # for the estimate of the time left: the trials to come, as a multiple of the one at hand
+CLOSE_TO_FULL = 0.95  # of the memory that is there for a step
 FEW_STEPS = 50  # the jobs that need the fewest, such as a linear model, lose a few percent below this
 
 
@@ -56,7 +58,7 @@ class _Driver:
     ) -> None:
         self._session, self._runner, self._options, self._deadline = session, runner, options, deadline
         self._method, self._stages = session.request.method, STAGES_OF[session.request.method]
-        self._per_rank = (options.effective_batch_size or 0) // session.trainer.world_size
+        self._per_rank = (options.effective_batch_size or 0) // data_ranks(session.trainer)
         self._size_before, self._is_winding_up = size_before, False
         self._searches: list[tuple[Prober, Goal]] = []  # for training, and then for validation's own size
 
@@ -75,6 +77,7 @@ class _Driver:
         accumulation = self._per_rank // answer.size or None
         val_answer = self._val_size(found, answer.size) if val_name else None
         notes = [f"Validation batch size {val_answer.size}. {val_answer.reason}"] if val_answer else []
+        notes += self._closeness(prober, answer.size)
         if self._runner.trains_batch_norm:
             notes += _batch_norm_notes(self._size_before, answer.size, accumulation, found.last_batches(answer.size))
         if length is not None and goal.quality is not None and not length.has_end:
@@ -108,6 +111,18 @@ class _Driver:
             learning_rate=goal.quality.rate_at(answer.size) if goal.quality else None,
             starves_the_run=bool(length and steps and steps < min(FEW_STEPS, length.steps(goal.start) / 2)),
         )
+
+    def _closeness(self, prober: Prober, size: int) -> list[str]:
+        """Over a long run, an allocator's free memory breaks into pieces, and a size that only just fitted fails."""
+        retries = max(self._session.ranks.gather(self._runner.retries.get((self._method, size), 0)))
+        own = next((each for each in prober.trials if each.size == size and each.peak), None)
+        peak, resident, budget = (own.peak or 0, own.resident or 0, own.budget or 0) if own else (0, 0, 0)
+        is_close = self._options.mode != "binsearch" and peak - resident > CLOSE_TO_FULL * (budget - resident)
+        if not (retries or is_close):
+            return []
+        sign = f"the allocator had to retry {retries} times" if retries else f"only {in_units(budget - peak)} is left"
+        remedy = "a larger `margin`" if self._options.mode == "binsearch" else "mode='binsearch', which keeps a margin"
+        return [f"This is close to the limit ({sign}), and fragmentation may end a long run. Consider {remedy}."]
 
     def best_so_far(self) -> str | None:
         answer = so_far(*self._searches[0]) if self._searches else None

@@ -16,7 +16,7 @@ from finders.lr.options import RATE_DEFAULTS, RateOptions
 from finders.trial.deadline import Deadline
 from finders.trial.in_trial import is_trial_or_replay
 from snapshot import UsageError
-from snapshot.adapter import AnyDataModule, AnyModule, AnyTrainer, Loaders, on_every_rank
+from snapshot.adapter import AnyDataModule, AnyModule, AnyTrainer, Loaders, data_ranks, on_every_rank
 from snapshot.interface import Url, warn
 
 
@@ -110,7 +110,7 @@ def find_size(request: Request, options: SizeOptions, call: Call) -> BatchSizeRe
                 'which may be too few to train. mode="efficient" finds the largest size that still trains well.'
             )
         return result
-    per_rank = (options.effective_batch_size or 0) // request.trainer.world_size
+    per_rank = (options.effective_batch_size or 0) // data_ranks(request.trainer)
     if per_rank % options.init_val:
         raise UsageError(f"init_val={options.init_val} does not divide effective_batch_size. Allow some `max_trials`.")
     accumulation = per_rank // options.init_val or None

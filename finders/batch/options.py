@@ -4,6 +4,7 @@ import numbers
 from typing import Any
 
 import attrs
+import torch
 
 from finders.batch.loaders import resized_sources
 from finders.batch.modes import MODES
@@ -12,7 +13,7 @@ from finders.common.options import Options, checked, one_of, whole
 from finders.common.request import Request, check_moment
 from finders.trial.memory import parse_limit
 from snapshot import UsageError
-from snapshot.adapter import batch_size_of, require_strategy
+from snapshot.adapter import batch_size_of, can_recover_shards, data_ranks, family_of
 
 
 def _margin(value: object) -> float:
@@ -59,9 +60,11 @@ def current_size(request: Request, attribute: Attribute) -> Any:
 
 def check_size_request(request: Request, options: SizeOptions) -> None:
     trainer, target = request.trainer, options.effective_batch_size
-    require_strategy(
-        trainer, "scale_batch_size", ("single", "ddp"), "Set the batch size by hand; `lr_find` does work on shards."
-    )
+    if family_of(trainer) == "sharded" and not can_recover_shards():
+        raise UsageError(
+            f"scale_batch_size does not work with {type(trainer.strategy).__name__} on torch {torch.__version__}, "
+            "which cannot go on after a step has run out of memory. Upgrade torch, or set the batch size by hand."
+        )
     check_moment(request, "scale_batch_size")
     size_attributes(request, options)
     resized_sources(request.sources, 1)
@@ -70,9 +73,9 @@ def check_size_request(request: Request, options: SizeOptions) -> None:
             raise UsageError(f"{name}={getattr(options, name)!r} is for method='fit', not {request.method!r}. Drop it.")
     if options.val_batch_arg_name == options.batch_arg_name:
         raise UsageError(f"val_batch_arg_name={options.batch_arg_name!r} is the size for training too. Drop it.")
-    if target is not None and target % trainer.world_size:
+    if target is not None and target % data_ranks(trainer):
         raise UsageError(
-            f"effective_batch_size={target} cannot be split over {trainer.world_size} ranks. Use a multiple."
+            f"effective_batch_size={target} cannot be split over {data_ranks(trainer)} ranks. Use a multiple."
         )
     if target is not None and not request.model.automatic_optimization:
         raise UsageError(

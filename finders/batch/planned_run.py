@@ -13,6 +13,7 @@ from finders.lr.runner import RateRunner
 from finders.trial.deadline import Deadline
 from finders.trial.progress import Progress, rate_on_trial
 from finders.trial.session import Session
+from snapshot.adapter import data_ranks
 
 Speed = Callable[[int], float | None]  # samples a second at a size
 
@@ -77,5 +78,5 @@ def planned_run(
     def plan(size: int) -> Plan:
         return at(size).plan(max(1, round(steps(size))))
 
-    batches = length.accumulation * session.trainer.world_size
+    batches = length.accumulation * data_ranks(session.trainer)
     return PlannedRun(train, steps, plan, lambda size: length.is_fixed(size, speed_if_timed(size)), batches)

@@ -50,6 +50,7 @@ class SizeRunner:
         self.sets_up_again = False  # the loaders are built in `setup`
         self.doubtful_error: Exception | None = None
         self.trains_batch_norm = False
+        self.retries: dict[tuple[str, int], int] = {}  # the allocator's, by stage and size
         self._smallest_that_ran = math.inf
 
     @contextmanager
@@ -82,6 +83,8 @@ class SizeRunner:
         own = SizeTrial(load.val_size or load.size, False, stage=label, rank=self._trainer.global_rank)
         error = None
         try:
+            if torch.backends.cudnn.benchmark and self._trainer.strategy.root_device.type == "cuda":
+                self._measure(load, own)  # cuDNN tries huge workspaces once for each shape, and the run needs none
             own = self._measure(load, own)
         except PeerFailed:
             own = attrs.evolve(own, fits=True)  # as far as this rank knows
@@ -129,7 +132,9 @@ class SizeRunner:
         if reading is None:
             return attrs.evolve(outcome, fits=True, samples_per_second=speed)
         fits = reading.peak <= reading.budget
-        return attrs.evolve(outcome, fits=fits, samples_per_second=speed, **attrs.asdict(reading))
+        self.retries[outcome.stage, outcome.size] = reading.retries
+        memory: dict[str, Any] = {"peak": reading.peak, "resident": reading.resident, "budget": reading.budget}
+        return attrs.evolve(outcome, fits=fits, samples_per_second=speed, **memory)
 
     def _train(self, trial: Trial, load: Load) -> list[float]:
         """Return the seconds that a batch took in each optimizer step."""

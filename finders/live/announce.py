@@ -25,7 +25,7 @@ def log_answer(request: Request, result: Report) -> None:
     trainer, values = request.trainer, answer_of(result)
     name = next(iter(values))
     metrics = {f"tuned/{key}": float(value) for key, value in values.items() if value is not None}
-    with generators_kept(trainer):
+    with generators_kept():
         for logger in trainer.loggers if trainer.is_global_zero else ():
             try:
                 logger.log_metrics(metrics, step=trainer.global_step)

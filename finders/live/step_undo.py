@@ -8,7 +8,7 @@ import torch
 
 from finders.live.closures import logged_values
 from snapshot.adapter import Trainer
-from snapshot.interface import global_generators
+from snapshot.interface import TorchGenerator, global_generators
 
 LARGEST_BUFFER = 1 << 16  # bytes. Running statistics are smaller; masks and tables, which no step changes, are larger
 _GROWING = (list, collections.deque)
@@ -34,7 +34,7 @@ class Watch:
             if type(buffer) is torch.Tensor and buffer.layout is torch.strided and buffer.nbytes <= LARGEST_BUFFER
         ]
         # Python's and NumPy's generators serve the data, not the step, and cost more to read than all the rest.
-        generators = [each for each in global_generators(trainer).values() if isinstance(each, torch.Generator)]
+        generators = [each for each in global_generators(trainer).values() if isinstance(each, TorchGenerator)]
         owners = [modules[0], *(module for module in modules if hasattr(module, "add_state"))]
         return cls(trainer, owners, buffers, generators, list(modules[0].parameters()))
 

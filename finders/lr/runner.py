@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from finders.common.attribute import Attribute
 from finders.common.errors import SearchError
@@ -17,6 +18,7 @@ from finders.lr.options import RateOptions
 from finders.lr.rounds import broke_down
 from finders.lr.wiring import Wiring, wire
 from finders.trial.deadline import Deadline, OutOfTime
+from finders.trial.device_asserts import is_device_assert
 from finders.trial.loops import make_optimizers
 from finders.trial.one_shots import Replays
 from finders.trial.out_of_memory import is_out_of_memory
@@ -27,6 +29,7 @@ from snapshot.adapter import LightningModule
 
 _STEADY, _MOST_TO_SETTLE = 3, 64  # steps without an overflow, and in all
 BLOWN_UP = 1e6  # a weight this large is the work of the rate: no model is initialised or trained to it
+LOST = 1e10  # from here on, a product of a few weights overflows
 UNRESPONSIVE = (
     "The loss responds to no learning rate: {cause}. The parameters may be frozen (`requires_grad=False`), or the "
     "loss detached from them. Check `configure_optimizers` and `training_step`."
@@ -90,21 +93,31 @@ class RateRunner:
         validation = math.inf if self._monitor is not None and (is_peaked or rates[-1] == rates[0]) else None
         with self._started(built_at if self.wiring.reconfigures else None, losses if any(rates) else None) as trial:
             steering = _Steering(trial, self.wiring, built_at, self._neutral)
-            steps = trial.steps()
+            steps, is_lost = trial.steps(), False
+            can_be_lost = _largest_weight(trial.model) < LOST  # a model may hold infinities of its own, as masks
             for rate in rates:
                 if is_late := self._deadline.has_passed(self._session.ranks):
                     break
                 steering.rate, began = rate, time.perf_counter()
-                if (loss := self._next_loss(steps, len(losses))) is None:
+                self._session.rate_on_trial = max(self._session.rate_on_trial, rate)
+                # Another step would feed NaN to the loss, and some kernels answer that by killing the device.
+                if (loss := math.inf if is_lost else self._next_loss(steps, len(losses))) is None:
                     break
-                self.steps, self.seconds_a_step = self.steps + 1, min(self.seconds_a_step, time.perf_counter() - began)
+                if not is_lost:
+                    self.steps += 1
+                    self.seconds_a_step = min(self.seconds_a_step, time.perf_counter() - began)
+                    is_lost = (
+                        rate > 0
+                        and self._session.ranks.mean(can_be_lost and not _largest_weight(trial.model) < LOST) > 0
+                    )
                 losses.append(loss)
                 self._has_gradient |= steering.has_gradient
                 self.on_step(built_at if is_peaked else rate)
                 if stop(losses):
                     break
-            if validation is not None and not is_late and losses[-1] != math.inf:
+            if validation is not None and not is_late and not is_lost and losses[-1] != math.inf:
                 validation = self._validate(trial)
+        self._session.rate_on_trial = 0.0
         if is_late:
             raise OutOfTime
         return Run(tuple(losses), validation)
@@ -264,16 +277,15 @@ def _check_loss(loss: torch.Tensor) -> None:
 
 def _is_divergence(error: Exception, model: LightningModule) -> bool:
     """Only for an error after the first step of a run that learns: the run at rate zero meets those of the data."""
-    if isinstance(error, Error) or is_out_of_memory(error, smaller_has_run=False):
+    if isinstance(error, Error) or is_device_assert(error) or is_out_of_memory(error, smaller_has_run=False):
         return False
     if not isinstance(error, ValueError | RuntimeError | ArithmeticError | AssertionError):
         return False
-    return bool(_BAD_VALUE.search(str(error))) or _is_blown_up(model)
+    return bool(_BAD_VALUE.search(str(error))) or not _largest_weight(model) < BLOWN_UP
 
 
-def _is_blown_up(model: LightningModule) -> bool:
-    with torch.no_grad():
-        weights = (getattr(weight, "_local_tensor", weight) for weight in model.parameters() if weight.requires_grad)
-        return any(
-            not bool((weight.abs() < BLOWN_UP).all()) for weight in weights if not torch.nn.parameter.is_lazy(weight)
-        )
+def _largest_weight(model: LightningModule) -> float:
+    """NaN if one is."""
+    weights = [getattr(each, "_local_tensor", each) for each in model.parameters() if each.requires_grad]
+    dense = [each.detach() for each in weights if not is_lazy(each) and each.numel() and each.layout is torch.strided]
+    return float(torch.nn.utils.get_total_norm(dense, math.inf))

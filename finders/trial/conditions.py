@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from snapshot.adapter import Trainer, is_a
-from snapshot.interface import global_generators
+from snapshot.interface import TorchGenerator, global_generators
 
 
 @contextmanager
@@ -65,4 +65,4 @@ def seed_generators(trainer: Trainer) -> None:
     if is_a(trainer.strategy, "ModelParallelStrategy"):  # ranks that split a tensor must draw alike
         seed = trainer.global_step % 2**32
     for generator in global_generators(trainer).values():
-        (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(seed)
+        (generator.manual_seed if isinstance(generator, TorchGenerator) else generator.seed)(seed)

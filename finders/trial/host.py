@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import torch
 
+_M_MMAP_THRESHOLD = -3
 _PROC, _CGROUP = Path("/proc"), Path("/sys/fs/cgroup")
 
 
@@ -95,6 +96,15 @@ def trim_heap() -> None:
     """Memory that malloc is holding on to would pass for memory in use."""
     with suppress(OSError, AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def keep_heap_small() -> None:
+    """Stop glibc from raising the size up to which freed tensors stay in its heap. There is no way back.
+
+    The holes in that heap grow at random over a run, so no measurement of a few steps could keep it within a budget.
+    """
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 10)  # its own starting value
 
 
 def free_workspaces() -> None:

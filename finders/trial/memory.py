@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from finders.trial import host
+from finders.trial.allocators import statistics_of
 from snapshot import UsageError
 
 USABLE_SHARE = 0.9  # of free host memory: the kernel starts to kill before the last byte is gone
@@ -27,6 +28,7 @@ class Reading:
     peak: int
     resident: int
     budget: int
+    retries: int = 0  # how often the allocator had to give up its cache and try again
 
 
 class Meter(Protocol):
@@ -76,8 +78,8 @@ def in_units(size: float) -> str:
 
 def meter_for(device: torch.device, limit: int | float | None, sharing: int) -> Meter:
     """`sharing` is the number of ranks on this machine."""
-    if device.type in ("cuda", "xpu"):
-        return DeviceMeter(device, limit)
+    if (statistics := statistics_of(device)) is not None:
+        return DeviceMeter(device, statistics, limit)
     if device.type == "cpu" and psutil.LINUX:
         return HostMeter(limit, sharing)
     if limit is not None:
@@ -116,9 +118,9 @@ class NoMeter:
 class DeviceMeter:
     """The caching allocator's statistics."""
 
-    def __init__(self, device: torch.device, limit: int | float | None) -> None:
-        self._device, self._backend, self._limit = device, getattr(torch, device.type), limit
-        self._at_start = 0
+    def __init__(self, device: torch.device, statistics: Any, limit: int | float | None) -> None:
+        self._device, self._backend, self._limit = device, statistics, limit
+        self._at_start = self._retries = 0
 
     def room(self) -> float:
         return float("inf")  # a snapshot takes none of a device's memory
@@ -126,12 +128,11 @@ class DeviceMeter:
     def begin(self) -> None:
         self.release()
         self._backend.reset_peak_memory_stats(self._device)
-        self._at_start = self._backend.memory_allocated(self._device)
+        self._at_start, self._retries = self._backend.memory_allocated(self._device), self._count_retries()
 
     def release(self) -> None:
         self.wait()
-        with self._backend.device(self._device):
-            self._backend.empty_cache()
+        self._backend.empty_cache()
 
     def end(self) -> Reading:
         backend, device = self._backend, self._device
@@ -139,12 +140,16 @@ class DeviceMeter:
         free, total = backend.mem_get_info(device)
         share = getattr(backend, "get_per_process_memory_fraction", lambda _: 1.0)(device)
         most = int(min(free + backend.memory_reserved(device), share * total))
-        resident = backend.memory_allocated(device)
+        resident, retries = backend.memory_allocated(device), self._count_retries() - self._retries
         if self._limit is None:  # under pressure the allocator gives up its cache, so only what is allocated counts
             peak = backend.max_memory_allocated(device)
-            return Reading(peak, resident, max(most, peak))
+            return Reading(peak, resident, max(most, peak), retries)
         limit = self._limit * total if isinstance(self._limit, float) else self._limit
-        return Reading(backend.max_memory_reserved(device), resident, int(min(most, limit)))
+        return Reading(backend.max_memory_reserved(device), resident, int(min(most, limit)), retries)
+
+    def _count_retries(self) -> int:
+        counts = self._backend.memory_stats(self._device) if hasattr(self._backend, "memory_stats") else {}
+        return int(counts.get("num_alloc_retries", 0))
 
     def wait(self) -> None:
         self._backend.synchronize(self._device)
@@ -160,6 +165,7 @@ class HostMeter:
         host.trim_heap()
         self._budget = int(host.in_use() + USABLE_SHARE * host.free_physical() / sharing)
         if limit is not None:
+            host.keep_heap_small()
             given = limit * host.total_physical() / sharing if isinstance(limit, float) else limit
             self._budget = int(min(self._budget, given))
         self._at_start = host.in_use(), host.allocated()

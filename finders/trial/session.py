@@ -16,6 +16,7 @@ from finders.common.options import Options
 from finders.common.request import Request
 from finders.trial import loops
 from finders.trial.conditions import as_in_training, compiler_left_alone, seed_generators
+from finders.trial.device_asserts import device_assert_error, is_device_assert
 from finders.trial.host import free_host_memory
 from finders.trial.in_trial import searching
 from finders.trial.lockstep import Lockstep, share_weights
@@ -25,8 +26,8 @@ from finders.trial.steps import Trial
 from finders.trial.termination import sigterm_held
 from finders.trial.workers import Workers
 from snapshot import UsageError
-from snapshot.adapter import Loader, connect, family_of, forget_workers, patch, timer_of, wrapper_of
-from snapshot.interface import Savepoint, Url, look_at
+from snapshot.adapter import Loader, connect, do_nothing, family_of, forget_workers, patch, timer_of, wrapper_of
+from snapshot.interface import Savepoint, Url, look_at, warn_of_rnn_dropout
 
 Adapt = Callable[[str, int, Any], Any]  # (stage, number in the stage, loader) -> the loader that the trial uses
 DEFAULT_EPOCHS = 1000  # what `fit` puts in place of no limit, so it says nothing of the run's length
@@ -44,9 +45,12 @@ class Session:
         self.seconds_left = math.inf if left is None else max(0.0, left)  # of the run
         self._workers = collections.defaultdict[tuple[str, int], Workers](Workers)
         self.has_ddp_buffers = wrapper_of(self.trainer) is not None
+        self.rate_on_trial = 0.0
 
     def __enter__(self) -> "Session":
         job = self.request.job
+        if self.request.live.method == "fit":
+            warn_of_rnn_dropout(self.trainer, "a search in mid-run")
         with ExitStack() as stack:
             stack.enter_context(sigterm_held(self.trainer))
             stack.push(self._leave)
@@ -65,12 +69,24 @@ class Session:
             self.ranks = Lockstep(self.trainer)
             with self.ranks.guarded():
                 self._set_up()
-            self._start = stack.enter_context(Savepoint(job, self._place_for, self.before))
+            self._starts = stack.enter_context(ExitStack())
+            self._save_start()
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self._stack.__exit__(*error)
+        try:
+            self._stack.__exit__(*error)
+        finally:  # after such an assert, the restore fails too, and must not hide the cause
+            if error[1] is not None and is_device_assert(error[1]):
+                raise device_assert_error(self.rate_on_trial) from error[1]
+
+    def _save_start(self) -> None:
+        if self.request.method == "fit":
+            self.model.zero_grad()  # each trial would begin by dropping them
+        self._start: Savepoint | None = self._starts.enter_context(
+            Savepoint(self.request.job, self._place_for, self.before)
+        )
 
     def _leave(self, kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, KeyboardInterrupt):  # the others may be anywhere
@@ -109,13 +125,17 @@ class Session:
     def trial(self, adapt: Adapt | None = None, *, before_setup: Callable[[], None] | None = None) -> Iterator[Trial]:
         """Fresh loops on the state that the search began with. Errors on other ranks arrive as PeerFailed."""
         with self.ranks.guarded():
-            if before_setup is None:
-                self._start.restore()
-            else:
-                self.before.restore()
-                before_setup()
+            if before_setup is not None or self._start is None:
+                self._starts.close()  # or it would keep the layers that an earlier `setup` built
+                self._start = None
+                self.before.restore_changes()
+                (before_setup or do_nothing)()
                 self._set_aside()
                 self._set_up()
+                if before_setup is None:
+                    self._save_start()
+            else:
+                self._start.restore_changes()
             seed_generators(self.trainer)
             self._serve_loaders(adapt)
             with closing(Trial(self.request, self.ranks, self.has_ddp_buffers)) as trial:
@@ -144,7 +164,7 @@ class Session:
 
     def rewind(self) -> None:
         """Let go of all that the last trial made."""
-        self._start.restore()
+        (self._start or self.before).restore_changes()
 
     def _stop_workers(self) -> None:
         for workers in self._workers.values():

@@ -18,6 +18,7 @@ from snapshot.adapter import (
     Local,
     Stage,
     Trainer,
+    abandon_step,
     do_nothing,
     family_of,
     module_for,
@@ -43,7 +44,7 @@ class Trial:
         self.batches = 0  # of training
         self._updates = collections.Counter[int]()  # that optimizers really made: a gradient scaler skips some
         self._returned: Any = None
-        self._backward_losses: list[float] = []
+        self._backward_losses: list[tuple[torch.Tensor, torch.Tensor | float]] = []  # each with its scale
         self._stepped: list[Any] = []
         self._is_repeat = False
         self._held: list[Any] = []
@@ -86,7 +87,7 @@ class Trial:
 
         It is inf for a loss that is not finite, and nan for a step without one.
         """
-        losses: list[float] = []
+        pending: list[Callable[[], float]] = []  # reading one waits for the device, so that is left to the step's end
         updates, batches = self._updates.total(), self.batches
         first, end = self.trainer.global_step, loops.last_step(self.trainer)
         for _ in loops.training_batches(self.trainer):
@@ -95,14 +96,15 @@ class Trial:
             if self.trainer.global_step >= end:  # the user's tables and schedules end with the run
                 loops.set_global_step(self.trainer, first)
             if (loss := self._take_loss()) is not None:
-                losses.append(loss if math.isfinite(loss) else math.inf)
+                pending.append(loss)
             if self.model.automatic_optimization:
                 is_done = not loops.is_accumulating(self.trainer)
             else:
                 is_done = self._updates.total() > updates or self.batches - batches >= MOST_BATCHES_PER_STEP
             if is_done:
+                losses = [loss if math.isfinite(loss) else math.inf for loss in (read() for read in pending)]
                 yield self._ranks.mean(sum(losses) / len(losses) if losses else math.nan)
-                losses, updates, batches = [], self._updates.total(), self.batches
+                pending, updates, batches = [], self._updates.total(), self.batches
 
     def evaluate(self, stage: str, batches: int | None, *, keep_gradients: bool = False) -> None:
         if self.loaders(stage):
@@ -114,6 +116,7 @@ class Trial:
         for hook in self._hooks:
             hook.remove()
         loops.let_go(self.trainer)
+        abandon_step(self.model)
         self._held, self._returned = [], None
 
     def _watcher(self, **hooks: Callable[..., object]) -> Any:
@@ -125,22 +128,22 @@ class Trial:
         self.on_batch_end()
         self._ranks.check_alone()
 
-    def _take_loss(self) -> float | None:
+    def _take_loss(self) -> Callable[[], float] | None:
         returned, backward = self._returned, self._backward_losses
         self._returned, self._backward_losses, self._stepped, self._is_repeat = None, [], [], False
         # What is returned can be from a closure's last call, made after the weights were fitted to this batch.
-        if self.model.automatic_optimization and backward:
-            return sum(backward) * int(self.trainer.accumulate_grad_batches)
         loss = returned.get("loss") if isinstance(returned, dict) else returned
-        if isinstance(loss, torch.Tensor):
-            return float(loss.detach().double().mean())
-        return sum(backward) if backward else None
+        if isinstance(loss, torch.Tensor) and not (self.model.automatic_optimization and backward):
+            value = loss.detach().clone()
+            return lambda: float(value.cpu().double().mean())  # MPS has no float64
+        factor = int(self.trainer.accumulate_grad_batches) if self.model.automatic_optimization else 1
+        return (lambda: sum(float(each) / float(scale) for each, scale in backward) * factor) if backward else None
 
     def _before_backward(self, trainer: Trainer, model: LightningModule, loss: torch.Tensor) -> None:
         self.on_before_backward(loss)
         if not (self._stepped and (model.automatic_optimization or self._is_repeat)):
-            scale = 1.0 if trainer.scaler is None else trainer.scaler.get_scale()
-            self._backward_losses.append(float(loss.detach().float().sum()) / scale)
+            scale = 1.0 if trainer.scaler is None else trainer.scaler.scale(torch.ones((), device=loss.device))
+            self._backward_losses.append((loss.detach().float().sum(), scale))
 
     def _before_step(self, trainer: Trainer, model: LightningModule, optimizer: Optimizer) -> None:
         self._is_repeat = isinstance(optimizer, torch.optim.LBFGS)

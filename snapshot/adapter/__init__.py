@@ -36,5 +36,14 @@ from snapshot.adapter.position import live_iterators
 from snapshot.adapter.progress import progress_kept
 from snapshot.adapter.ranks import Ranks, on_every_rank, send_to_parent, spawns
 from snapshot.adapter.settings import AS_CALLBACKS, FIXED, SETTINGS, Setting, checked_settings
-from snapshot.adapter.strategies import family_of, require_strategy, rewrap, trainable_parameters, wrapper_of
+from snapshot.adapter.strategies import (
+    abandon_step,
+    can_recover_shards,
+    data_ranks,
+    family_of,
+    require_strategy,
+    rewrap,
+    trainable_parameters,
+    wrapper_of,
+)
 from snapshot.adapter.usage import did_you_mean, is_whole

@@ -71,5 +71,5 @@ def connect(job: Job) -> None:
     """Start and join the other ranks as `fit` would, unless they are to be spawned: then there are none yet."""
     trainer = job.trainer
     if trainer.world_size > 1 and not is_connected(trainer) and not spawns(trainer):
-        with generators_kept(trainer), patched(trainer.strategy, "_lightning_module", job.model):
+        with generators_kept(), patched(trainer.strategy, "_lightning_module", job.model):
             on_every_rank(trainer, trainer.strategy.setup_environment)

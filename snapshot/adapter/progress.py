@@ -94,6 +94,12 @@ def write_running_state(trainer: Trainer, state: dict[str, Any]) -> None:
     fit_loop.epoch_loop.automatic_optimization._skip_backward = state["skip_backward"]
 
 
+def logged_results(trainer: Trainer) -> list[Any]:
+    """Each has the last `batch` of its loop, to tell `self.log` the size."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+    return [loop._results for loop in (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)]
+
+
 def _read_results(results: Any) -> dict[str, Any]:
     metrics = {}
     for key, metric in results.items():
@@ -116,5 +122,7 @@ def _write_results(trainer: Trainer, results: Any, saved: dict[str, Any]) -> Non
         meta.sync = classes._Sync(fn=trainer.strategy.reduce, **fields["sync"])
         results[key] = metric = classes._ResultMetric(meta, fields["is_tensor"])
         vars(metric).update(fields["state"])
+        if metric.is_tensor and metric.value.is_cpu:  # the run may have moved
+            metric.to(trainer.strategy.root_device)
     for name in _COLLECTION:
         setattr(results, name, saved[name])

@@ -1,5 +1,6 @@
 """Which strategies work, and what DDP and FSDP2 keep out of the undo log's facts."""
 
+import importlib
 import sys
 from typing import TYPE_CHECKING, Any, cast
 
@@ -32,10 +33,14 @@ def require_strategy(trainer: Trainer, feature: str, families: tuple[str, ...], 
 
 
 def move_to(model: LightningModule, optimizers: list[Optimizer], device: torch.device) -> None:
-    """Undo the move to the CPU with which a fit ends."""
+    """For state from the CPU, where a run was or where it has left things at its end."""
     if device.type != "cpu":
         model.to(device)
         module_for(model, "strategies.strategy")._optimizers_to_device(optimizers, device)
+    for optimizer in optimizers:  # Lightning leaves the step counts, which only fused kernels want on the device
+        for group in (each for each in optimizer.param_groups if each.get("fused") or each.get("capturable")):
+            for state in (optimizer.state.get(parameter, {}) for parameter in group["params"]):
+                state.update({"step": state["step"].to(device)} if "step" in state else {})
 
 
 def trainable_parameters(model: LightningModule) -> list[torch.Tensor]:
@@ -121,9 +126,35 @@ def reshard(model: LightningModule | None) -> None:
         module.reshard()
 
 
-def forget_sharding(modules: list[Any], model: LightningModule | None) -> None:
-    """torch refuses to shard a module twice, even one that a restore has made whole again."""
+def can_recover_shards() -> bool:
+    return hasattr(importlib.import_module("torch.distributed.fsdp").FSDPModule, "reset_iter_state")
+
+
+def abandon_step(model: LightningModule) -> None:
+    """After an error in the middle of a forward or a backward pass, FSDP2 would take the next step for its rest."""
+    for module in sharded_modules(model):
+        if module._get_fsdp_state()._is_root and hasattr(module, "reset_iter_state"):
+            module.reset_iter_state()
+
+
+def data_ranks(trainer: Trainer) -> int:
+    """How many different batches the ranks take in a step. Those that split a tensor share theirs."""
+    split = getattr(trainer.strategy, "_tensor_parallel_size", 1)
+    return max(1, trainer.world_size // (trainer.num_devices if split == "auto" else split))
+
+
+def mend_sharding(modules: list[Any], model: LightningModule | None) -> None:
+    """After a restore, bring what FSDP2 keeps to itself in line with the modules that were sharded before it."""
     still = set(map(id, sharded_modules(model)))
     for module in modules:
-        if id(module) not in still:
+        if id(module) not in still:  # torch refuses to shard a module twice, even one that is whole again
             sys.modules["torch.distributed._composable_state"]._module_state_mapping.pop(module, None)
+            continue
+        state = module._get_fsdp_state()
+        for group in filter(None, vars(state).get("_fsdp_param_groups") or [state._fsdp_param_group]):
+            # The first forward pass adds the hooks that reshard for `state_dict`, and no later one would.
+            handles = group._module_to_pre_save_state_dict_hook_handle
+            if any(handle.id not in owner._state_dict_pre_hooks for owner, handle in handles.items()):
+                handles.clear()
+                group._module_to_pre_load_state_dict_hook_handle.clear()
+                group._register_state_dict_hooks()

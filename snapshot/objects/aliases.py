@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from snapshot.objects import atoms
+from snapshot.objects.devices import Devices
 from snapshot.objects.tensors import Values
 
 
@@ -71,7 +72,9 @@ def _place_of(view: Any, arrays: dict[int, int]) -> list[int] | None:
     return [arrays[id(base)], view.ctypes.data - base.ctypes.data, *view.strides]
 
 
-def new_views(nodes: Sequence[Any], found: dict[int, Any], new: Iterable[int]) -> dict[int, torch.Tensor]:
+def new_views(
+    nodes: Sequence[Any], found: dict[int, Any], new: Iterable[int], devices: Devices
+) -> dict[int, torch.Tensor]:
     """Unfilled tensors for the new nodes that belong to a group, in the memory of its live members if it has any."""
     wanted = {index: values for index, values in _dense(nodes, new).items() if values.view}
     bases: dict[int, tuple[Any, int]] = {}
@@ -87,7 +90,10 @@ def new_views(nodes: Sequence[Any], found: dict[int, Any], new: Iterable[int]) -
         group, offset = values.view
         storage, shift = bases.get(group, (None, 0))
         if storage is None or not 0 <= shift <= storage.nbytes() - sizes[group] or shift % values.dtype.itemsize:
-            storage, shift = bases[group] = torch.UntypedStorage(sizes[group], device=values.usable_device), 0
+            storage, shift = bases[group] = (
+                torch.UntypedStorage(sizes[group], device=devices.place(values.device, values.shape)),
+                0,
+            )
         empty = torch.empty(0, dtype=values.dtype, device=storage.device)
         views[index] = empty.set_(storage, offset + shift // values.dtype.itemsize, values.shape, values.detail)
     return views

@@ -14,11 +14,12 @@ import torch
 
 from snapshot.blobs import Reader
 from snapshot.objects import atoms, dense
+from snapshot.objects.devices import Devices
 from snapshot.objects.match import Match
 from snapshot.objects.nodes import Node, find_imported, qualified
 from snapshot.objects.saved import SavedGenerator
 from snapshot.objects.shapes import CONTAINERS
-from snapshot.objects.tensors import Values, usable
+from snapshot.objects.tensors import Values
 
 # A manifest must not be able to conjure an instance of just any class that happens to be imported. Besides the
 # classes of the job's own packages, it may name these kinds, which hold training state.
@@ -69,6 +70,9 @@ def can_build(node: Node, match: Match, packages: Collection[str]) -> bool:
     if node.kind == "tensor":
         values = node.detail["values"]
         return values.detail in match.wrappers if values.layout == "wrapped" else values.layout != "lazy"
+    if node.kind == "generator":  # each type of device has a state of its own kind
+        device = torch.device(node.detail["device"])
+        return match.devices.place(device).type == device.type
     if node.kind in (*CONTAINERS, "object", "enum"):
         return class_for(node, match, packages) is not None
     return True
@@ -84,7 +88,7 @@ def build_shell(node: Node, match: Match, packages: Collection[str], reader: Rea
     if kind == "objects":
         return sys.modules["numpy"].empty(detail["shape"], object)
     if kind in ("atom", "array", "buffer", "generator"):
-        return build_leaf(node, reader)
+        return build_leaf(node, reader, match.devices)
     cls = class_for(node, match, packages)
     if kind == "enum":
         return cls[detail["name"]]
@@ -99,7 +103,7 @@ def build_shell(node: Node, match: Match, packages: Collection[str], reader: Rea
     return container
 
 
-def build_leaf(node: Node, reader: Reader) -> Any:
+def build_leaf(node: Node, reader: Reader, devices: Devices | None = None) -> Any:
     """An atom, an array, a buffer or a generator: they need no class of the user's."""
     kind, detail = node.kind, node.detail
     if kind == "atom":
@@ -111,7 +115,8 @@ def build_leaf(node: Node, reader: Reader) -> Any:
     if kind == "buffer":
         data = detail["text"]
         return array.array(detail["typecode"], data) if detail["typecode"] else bytearray(data)
-    return SavedGenerator.from_json(detail["family"], detail["state"]).build(usable(torch.device(detail["device"])))
+    device = (devices or Devices()).place(torch.device(detail["device"]))
+    return SavedGenerator.from_json(detail["family"], detail["state"]).build(device)
 
 
 def as_stored(node: Node, tensor: torch.Tensor) -> torch.Tensor:
@@ -128,7 +133,7 @@ def build_tuple(node: Node, cls: Any, items: list[Any]) -> Any:
 
 def build_tensor(values: Values, match: Match, reader: Reader) -> torch.Tensor:
     if values.layout != "wrapped":
-        return values.build(reader, values.usable_device)
+        return values.build(reader, match.devices.place(values.device, values.shape))
     tensor = torch.empty_like(match.wrappers[values.detail], dtype=values.dtype)
     values.fill(tensor, reader)
     return tensor

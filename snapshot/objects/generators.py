@@ -1,5 +1,6 @@
 """The global random generators. Those that objects own are found by the walk."""
 
+import functools
 import random
 import sys
 from typing import Any
@@ -7,16 +8,54 @@ from typing import Any
 import torch
 
 
-def generators_in_use(used: str | None) -> dict[str, Any]:
-    """`used` is the type of a device that is about to be used, if it has not been."""
+class DeviceStream:
+    """An accelerator's default generator, reached through its module. Every back end has these functions."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def get_state(self) -> torch.Tensor:
+        return getattr(torch, self.device.type).get_rng_state(self.device)
+
+    def set_state(self, state: torch.Tensor) -> None:
+        # Setting it makes cuDNN seed its RNN dropout anew, even if the state is the same.
+        if not torch.equal(state, self.get_state()):
+            getattr(torch, self.device.type).set_rng_state(state, self.device)
+
+    def manual_seed(self, seed: int) -> None:
+        backend = getattr(torch, self.device.type)
+        getattr(backend, "manual_seed_all", backend.manual_seed)(seed)  # to choose one device would start it
+
+
+TorchGenerator = torch.Generator | DeviceStream
+
+
+def host_generators() -> dict[str, Any]:
     generators: dict[str, Any] = {"python": random.random.__self__, "torch": torch.default_generator}  # type: ignore[attr-defined]
     if "numpy" in sys.modules:
         generators["numpy"] = sys.modules["numpy"].random.mtrand._rand
-    for name in ("cuda", "xpu"):
-        backend = getattr(torch, name)
-        if name == used or backend.is_initialized():
-            backend.init()  # or a trial would be the first to seed the generators, and then advance them
-            generators |= {f"{name}:{index}": generator for index, generator in enumerate(backend.default_generators)}
-    if used == "mps":
-        generators["mps"] = torch.mps._get_default_mps_generator()
     return generators
+
+
+def generators_in_use(used: torch.device | None) -> dict[str, Any]:
+    """Those of the host, of `used` and of the accelerators that have been started. No other is started.
+
+    The stream of `used` is also under the name of its type, by which a run on another index finds it.
+    """
+    streams = {}
+    for name in dict.fromkeys(("cuda", "xpu", torch._C._get_privateuse1_backend_name(), used.type if used else "")):
+        if not hasattr(backend := getattr(torch, name, None), "get_rng_state"):
+            continue
+        is_used = used is not None and used.type == name
+        if used is not None and is_used:
+            streams[name] = _stream(name, used.index or 0)
+        if is_used or getattr(backend, "is_initialized", bool)():
+            streams |= {
+                f"{name}:{index}": _stream(name, index) for index in range(getattr(backend, "device_count", int)())
+            }
+    return host_generators() | streams
+
+
+@functools.cache
+def _stream(name: str, index: int) -> DeviceStream:
+    return DeviceStream(torch.device(name, index))

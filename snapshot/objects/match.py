@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from snapshot.objects import atoms, dense
+from snapshot.objects.devices import CPU, Devices
 from snapshot.objects.large import checksum_of
 from snapshot.objects.nodes import Node, Ref, Value, find_imported, hook_names, name_of, qualified, sample_of
 from snapshot.objects.saved import generator_family
@@ -20,12 +21,13 @@ from snapshot.objects.undo import plain_torch
 class Match:
     """`found` maps node numbers to live objects. A node that is not in it has to be built."""
 
-    def __init__(self, nodes: Sequence[Node], rules: Rules) -> None:
-        self.nodes = nodes
+    def __init__(self, nodes: Sequence[Node], rules: Rules, devices: Devices | None = None) -> None:
+        self.nodes, self.devices = nodes, devices or Devices()
         self.found: dict[int, Any] = {}
         self.classes: dict[str, type] = {}  # of the live objects, local classes included
         self.wrappers: dict[str, torch.Tensor] = {}
         self.shape: Callable[[type], Shape] = functools.cache(functools.partial(shape_of, rules=rules))
+        self.follows_devices = False  # the live model is on its device
         self._taken: set[int] = set()
 
     def pair(self, root: Value, live: Any) -> None:
@@ -80,9 +82,15 @@ class Match:
         if kind != node.kind:
             return False
         if kind == "tensor":
-            return isinstance(obj, torch.nn.Parameter) == node.detail["parameter"]
+            stored, is_parameter = node.detail["values"].device, isinstance(obj, torch.nn.Parameter)
+            # The captured run has moved it to the device itself, and this one has not come to that line.
+            is_left_behind = (
+                self.follows_devices and obj.is_cpu and self.devices.place(stored).type not in ("cpu", "meta")
+            )
+            return is_parameter == node.detail["parameter"] and (is_parameter or not is_left_behind)
         if kind == "generator":
-            return generator_family(cls) == node.detail["family"]
+            is_same_device = torch.device(node.detail["device"]).type == getattr(obj, "device", CPU).type
+            return generator_family(cls) == node.detail["family"] and is_same_device
         if kind == "array":
             same_type = not obj.dtype.hasobject and atoms.describe_numpy_dtype(obj.dtype) == node.detail["dtype"]
             return same_type and list(obj.shape) == node.detail["shape"] and obj.flags.writeable

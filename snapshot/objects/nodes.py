@@ -7,7 +7,7 @@ import hashlib
 import math
 import sys
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -71,6 +71,12 @@ class Numbering:
         if kinds <= _LITERALS or (kinds == {float} and all(map(math.isfinite, objects))):
             return objects
         return list(map(self.value, objects))
+
+    def replace(self, replacements: Mapping[int, Any]) -> None:
+        """By the `id` of the objects that give up their numbers."""
+        for key in replacements.keys() & self._refs.keys():
+            self._refs[id(replacements[key])] = ref = self._refs.pop(key)
+            self.objects[ref.index] = replacements[key]
 
     def resolve(self, value: Value) -> Any:
         return self.objects[value.index] if isinstance(value, Ref) else value

@@ -42,7 +42,8 @@ def rewindable(*objects: object) -> Rewindable:
     arrays = [
         name for name, each in roots.items() if isinstance(each, torch.Tensor) or hasattr(each, "__array_interface__")
     ]
-    generators = generators_in_use("mps" if torch.backends.mps.is_available() else None)
+    # MPS does not tell whether it has been started.
+    generators = generators_in_use(torch.device("mps") if torch.backends.mps.is_available() else None)
     log = Walk({"random": generators, **roots}, whole=arrays).in_memory()
     log.warn_of_one_shots()
     return Rewindable(log)

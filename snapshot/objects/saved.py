@@ -12,6 +12,7 @@ from torch import Tensor
 
 from snapshot.blobs import Blob, Reader
 from snapshot.objects import dense
+from snapshot.objects.generators import TorchGenerator
 from snapshot.objects.tensors import SmallValues, Values
 
 
@@ -139,7 +140,7 @@ Saved = SavedTensor | SavedArray | SavedSequence | SavedGenerator
 def generator_family(cls: type) -> str | None:
     if issubclass(cls, random.Random):
         return None if issubclass(cls, random.SystemRandom) else "python"
-    if issubclass(cls, torch.Generator):
+    if issubclass(cls, TorchGenerator):
         return "torch"
     makers = sys.modules.get("numpy.random")
     for name in ("RandomState", "Generator", "BitGenerator") if makers else ():

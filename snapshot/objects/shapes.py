@@ -22,6 +22,7 @@ import torch
 from torch.utils import data
 
 from snapshot.objects import atoms
+from snapshot.objects.generators import DeviceStream
 from snapshot.objects.saved import generator_family
 
 # Rewinding the Python half of something whose other half is in the operating system, on a server or on another
@@ -121,6 +122,8 @@ class Rules:
 
     def process_local(self, cls: type) -> set[str]:
         """The attributes that mean nothing in another process, and so are not stored."""
+        if cls is DeviceStream:
+            return {"device"}
         # A scheduler's wrapper of `step` only notes that it was called.
         own = {"step"} if issubclass(cls, torch.optim.Optimizer) else set()
         return own | {"_iterator"} if hasattr(cls, "__iter__") else own

@@ -48,14 +48,11 @@ class Values:
     offset: int = 0
     memory: Any = None  # dense: what tells its storage from the others of the capture
     view: Any = None  # dense, sharing its storage: the number of the group, and its offset there
+    is_current: bool = False  # the tensor is known to hold these values still
 
     @property
     def start(self) -> int:
         return self.offset * self.dtype.itemsize
-
-    @property
-    def usable_device(self) -> torch.device:
-        return usable(self.device)
 
     @classmethod
     def of(cls, tensor: Tensor) -> tuple["Values", list[Tensor]]:
@@ -83,7 +80,8 @@ class Values:
                 self.storage, self.offset = weakref.ref(tensor.untyped_storage()), int(tensor.storage_offset())
         elif self.layout == "lazy" or (self.device.type == "meta" and tensor.is_meta):
             tensor.data = torch.empty(self.shape, dtype=self.dtype, device=self.device)
-        self.fill(tensor, reader)
+        if not self.is_current:
+            self.fill(tensor, reader)
 
     def fill(self, tensor: Tensor, reader: Reader) -> None:
         """Overwrite a tensor that already has the right shape and type."""
@@ -216,15 +214,6 @@ def _split(tensor: Tensor) -> tuple[str, Any, list[Tensor]]:
         return "sparse_coo", tensor.is_coalesced(), [tensor._indices(), tensor._values()]
     indices = [getattr(tensor, name)() for name in _COMPRESSED[layout]]
     return str(layout).removeprefix("torch."), None, [*indices, tensor.values()]
-
-
-def usable(device: torch.device) -> torch.device:
-    """The device, or the CPU on a machine that lacks it."""
-    if device.type in ("cpu", "meta"):
-        return device
-    backend = vars(torch).get(device.type)
-    present = backend is not None and backend.is_available() and (device.index or 0) < backend.device_count()
-    return device if present else torch.device("cpu")
 
 
 def wrapper_signature(tensor: Tensor) -> str:

@@ -43,7 +43,7 @@ class Transfer:
 
     def prepare(self, reader: Reader) -> None:
         new = [index for index in self.reached if index not in self._objects and index not in self.unbuildable]
-        self._unfilled = views = aliases.new_views(self._nodes, self._match.found, new)
+        self._unfilled = views = aliases.new_views(self._nodes, self._match.found, new, self._match.devices)
         self._objects |= {index: as_stored(self._nodes[index], view) for index, view in views.items()}
         for index in new:
             if self._nodes[index].kind not in _IMMUTABLE and index not in views:

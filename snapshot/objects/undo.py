@@ -16,11 +16,12 @@ from snapshot.objects import atoms
 from snapshot.objects.collector import collector_paused
 from snapshot.objects.large import LargeData
 from snapshot.objects.paths import REGISTRIES, attribute, shortened, step
-from snapshot.objects.saved import Saved, SavedGenerator
+from snapshot.objects.saved import Saved, SavedGenerator, SavedTensor
 from snapshot.objects.shapes import CONTAINERS, TORCH_RULES, Rules, Shape, write_attributes, write_items
+from snapshot.objects.tensors import Values
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, slots=False)
 class Entry:
     """One object as it was."""
 
@@ -88,6 +89,7 @@ class UndoLog:
         with uninterrupted(), plain_torch(), reading() as reader:
             for container in filter(None, self.empties):
                 container.clear()
+            placeholders = [held[key] for held, key, _ in self.loose]
             for held, key, recall in self.loose:
                 held[key] = recall()
             for entry in self.entries.values():
@@ -95,8 +97,8 @@ class UndoLog:
                     entry.put_back(reader)
                 except Exception as error:
                     failures.append((entry, error))
-            for held, key, _ in self.loose:
-                held[key] = None
+            for (held, key, _), placeholder in zip(self.loose, placeholders, strict=True):
+                held[key] = placeholder
             for module, training in self.scripted_modes:
                 module.training = training
             self.put_back_generators()  # again, in case the store's client has drawn
@@ -120,6 +122,15 @@ class UndoLog:
 
     def objects(self, cls: Any) -> list[Any]:
         return [entry.obj for entry in self.entries.values() if issubclass(entry.cls, cls)]
+
+    def on_devices(self) -> list[Entry]:
+        """The entries of the dense tensors that were copied from an accelerator."""
+        saved = ((entry, entry.saved.values) for entry in self.entries.values() if isinstance(entry.saved, SavedTensor))
+        return [
+            entry
+            for entry, values in saved
+            if isinstance(values, Values) and values.layout == "dense" and values.device.type != "cpu"
+        ]
 
     def warn_of_changes(self) -> None:
         """Name the large data that was not copied, and is no longer what it was."""

@@ -2,14 +2,20 @@
 
 from typing import Any
 
+import torch
+
 from snapshot.adapter import strategies
+from snapshot.adapter.generators import global_generators, own_device
 from snapshot.adapter.job import Job
 from snapshot.adapter.moments import Moment
+from snapshot.adapter.ranks import spawns
 from snapshot.adapter.rules import LIGHTNING_RULES
 from snapshot.blobs import reading
 from snapshot.errors import listing, warn
+from snapshot.objects.devices import Devices
+from snapshot.objects.generators import host_generators
 from snapshot.objects.match import Match
-from snapshot.objects.nodes import Node, Value, node_at
+from snapshot.objects.nodes import Node, Ref, Value, node_at
 from snapshot.objects.shapes import read_attributes
 from snapshot.objects.transfer import Transfer
 from snapshot.objects.undo import plain_torch
@@ -31,7 +37,11 @@ class Plan:
         self._snapshot, self._job, self._stage = snapshot, job, stage
         contents = contents_of(snapshot)
         self._nodes = contents.nodes
-        self._match = Match(self._nodes, LIGHTNING_RULES)
+        streams = node_at(self._nodes, snapshot.random.generators, "dict")
+        self._streams = dict(zip(map(str, streams.keys or ()), streams.items or (), strict=True))
+        self.devices = Devices() if stage == "before" else self._devices()
+        self._match = Match(self._nodes, LIGHTNING_RULES, self.devices)
+        self._match.follows_devices = stage == "inside"
         self._parts: dict[State, dict[str, Value]] = {}
         strategies.reshard(job.model)
         with plain_torch(), contents.folder.errors("read"), reading() as reader:
@@ -86,7 +96,19 @@ class Plan:
                 f"here or did not exist, so they stay as they are: {listing(missing, 30)}. Make sure that your code "
                 "sets them up. Large state is stored if it is in a buffer, or in an object that has a `state_dict`."
             )
+        stored, now = self.devices.stored.type, self.devices.live.type
+        if stored != now and not spawns(self._job.trainer):
+            warn(
+                f"The snapshot at {self._snapshot.url} was taken on {stored}, and this run is on {now}. A random "
+                "stream cannot carry over, so dropout and other draws on the device will differ."
+            )
         return frozenset(missing)
+
+    def _devices(self) -> Devices:
+        roots = (value for name, value in self._streams.items() if ":" not in name)
+        devices = [torch.device(node_at(self._nodes, value, "generator").detail["device"]) for value in roots]
+        stored = next((device for device in devices if device.type != "cpu"), None)
+        return Devices.between(self._nodes, stored, own_device(self._job.trainer))
 
     def _added(self) -> list[str]:
         """The attributes of the user's own objects that the captured ones lacked. Newer code may need them."""
@@ -116,8 +138,15 @@ class Plan:
         return index in self._transfer.unbuildable
 
     def _pair(self, state: State) -> list[Value]:
-        live = state.capture(self._job, Moment("fit") if self._stage == "inside" else Moment())
         self._parts[state] = {}
+        if state.name == "random":  # a stream that this process lacks is not built
+            here = host_generators() if self._stage == "before" else global_generators(self._job.trainer)
+            for name in (name for name in self._streams if name in here):
+                self._match.pair(self._streams[name], here[name])
+            return [
+                each for each in self._streams.values() if isinstance(each, Ref) and each.index in self._match.found
+            ]
+        live = state.capture(self._job, Moment("fit") if self._stage == "inside" else Moment())
         roots = []
         for field, value in state.parts():
             later = field.metadata["in_fit"] or (state.name == "optimizers" and self._stage == "before")

@@ -35,7 +35,7 @@ def seek_data(job: Job, data: dict[str, Any], hook: str) -> None:
                 lost += [] if exact else [names[id(loader)]]
     for stage, iterators in sought.items():
         position.write_place(trainer, stage, places[stage], iterators)
-    with generators_kept(trainer):  # persistent workers draw their seed once, and the captured run had done so
+    with generators_kept():  # persistent workers draw their seed once, and the captured run had done so
         for loader, running in zip(val, place["validation_workers"], strict=False):
             if running and not position.has_workers_running(loader):
                 iter(loader)

@@ -6,7 +6,8 @@ from typing import Any
 
 from snapshot.adapter import strategies
 from snapshot.adapter.annotations import LightningModule
-from snapshot.adapter.generators import generators_kept, global_generators
+from snapshot.adapter.batches import on_device
+from snapshot.adapter.generators import generators_kept, global_generators, warn_of_rnn_dropout
 from snapshot.adapter.job import Job
 from snapshot.adapter.loaders import Stage, passed_loaders
 from snapshot.adapter.moments import Moment
@@ -63,8 +64,9 @@ class Resume(Unwalked):
             return any(owners.get(name) is owner for name in loops["had"])
 
         wake = functools.partial(self._wake, put_back)
+        arguments = on_device(loops["arguments"], self.job.trainer.strategy.root_device)
         return replay.Destination(
-            loops["hook"], was_called, loops["arguments"], loops["counters"], bool(should_stop), started, wake
+            loops["hook"], was_called, arguments, loops["counters"], bool(should_stop), started, wake
         )
 
     def _wake(self, put_back: Callable[[], ByKind]) -> None:
@@ -82,6 +84,7 @@ class Resume(Unwalked):
                 strategies.rewrap(trainer)
             strategies.write_buckets(trainer, values["loops"].get("buckets"))
         seek_data(job, values["data"], values["loops"]["hook"])
+        warn_of_rnn_dropout(trainer, "a resume")
 
 
 class InPlaceResume(Resume):
@@ -147,7 +150,7 @@ class ResumeByPath(Resume):
     def destination(self) -> replay.Destination:
         job, snapshot = self.job, self._snapshot
         ranks = Ranks(job.trainer)
-        with ranks.together(StorageError), generators_kept(job.trainer):
+        with ranks.together(StorageError), generators_kept():
             if snapshot is None or contents_of(snapshot).rank != job.trainer.global_rank:
                 snapshot = read_archive(folder_at(*self._where), job.trainer.global_rank, job.trainer.world_size)
             position = position_in(snapshot, job)
@@ -161,6 +164,9 @@ class ResumeByPath(Resume):
                 plan = Plan(snapshot, job, "inside")
                 values = plan.carry_out()
             plan.warn_of_missing(but=self._warned)
+            device = job.trainer.strategy.root_device
+            if plan.devices.stored.type != device.type or snapshot.loops.hook in replay.FINISHED:
+                strategies.move_to(job.trainer.lightning_module, values["optimizers"]["optimizers"], device)
             return values
 
         return self._heading_for(position, snapshot.trainer.should_stop, [], put_back)

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 from snapshot.adapter import position, progress
-from snapshot.adapter.generators import generators_kept, global_generators
+from snapshot.adapter.generators import generators_kept
 from snapshot.adapter.job import Job
 from snapshot.adapter.moments import Moment, moment_of
 from snapshot.adapter.usage import UsageError
 from snapshot.blobs import reading
 from snapshot.errors import warn
+from snapshot.objects.generators import generators_in_use
 from snapshot.objects.undo import uninterrupted
 from snapshot.resume import replay
 from snapshot.resume.by_path import Plan
@@ -35,7 +36,7 @@ def prepare_restore(snapshot: Snapshot, job: Job) -> Callable[[], None]:
         return _prepare_by_path(snapshot, job, now)
     resumes = now.method is None and is_resumable(snapshot, job.trainer)
     has_moved = now.method is not None and _check_rewind(snapshot, live, now)
-    with generators_kept(job.trainer), contents.folder.errors("read"), reading() as reader:
+    with generators_kept(), contents.folder.errors("read"), reading() as reader:
         reader.verify(contents.blobs)
     return functools.partial(_in_place, snapshot, now, resumes=resumes, has_moved=has_moved)
 
@@ -113,7 +114,7 @@ def _prepare_by_path(snapshot: Snapshot, job: Job, now: Moment) -> Callable[[], 
     resumes = is_resumable(snapshot, trainer)
     if job.datamodule is None and snapshot.data.datamodule is not None and not resumes:
         warn(f"The snapshot at {snapshot.url} holds a datamodule, which is left out. Pass `datamodule=`.")
-    with generators_kept(trainer):
+    with generators_kept():
         plan = Plan(snapshot, job, "before" if resumes else "outside")
         if resumes:
             position_in(snapshot, job)
@@ -125,7 +126,7 @@ def _by_path(snapshot: Snapshot, job: Job, plan: Plan, *, resumes: bool) -> None
     earlier = replay.pending_resume(trainer)
     if isinstance(earlier, ResumeByPath):
         earlier.get_ready()
-    objects = global_generators(trainer), job.model, job.datamodule, *trainer.callbacks
+    objects = generators_in_use(None), job.model, job.datamodule, *trainer.callbacks
     as_built = remember(trainer, *objects) if resumes else None
     with uninterrupted(), contents_of(snapshot).folder.errors("restore"):
         values = plan.carry_out()

@@ -1,16 +1,24 @@
 """Take a snapshot: read each kind of state, walk what it holds, and store the bytes."""
 
 import collections
+import functools
 import weakref
+from contextlib import ExitStack
 from typing import Any
 
+import attrs
+
 from snapshot.adapter import position
+from snapshot.adapter.batches import on_host
 from snapshot.adapter.generators import generators_kept
 from snapshot.adapter.job import Job
 from snapshot.adapter.moments import Moment
+from snapshot.adapter.patches import patched
+from snapshot.adapter.progress import logged_results
 from snapshot.adapter.ranks import is_connected
 from snapshot.objects.nodes import Numbering
 from snapshot.objects.shapes import Unwalked
+from snapshot.objects.stand_ins import hold_weakly
 from snapshot.objects.undo import plain_torch
 from snapshot.storage.folder import Folder, fresh_id
 from snapshot.storage.payload import write_to_memory
@@ -30,7 +38,17 @@ def take(job: Job, moment: Moment, folder: Folder | None) -> Snapshot:
     # The list is there before the walk, or a restore would take it off the Trainer again.
     recent = vars(trainer).setdefault("_snapshots", _Recent()) if folder else None
     numbering, snapshot_id = Numbering(), fresh_id()
-    values, walk = walk_job(job, moment, for_readers=True)
+    device = trainer.strategy.root_device
+    moment = attrs.evolve(
+        moment, arguments=tuple(on_host(moment.arguments, device)) if "_batch_" in moment.hook else ()
+    )
+    with ExitStack() as stack:
+        holders = logged_results(trainer) if device.type != "cpu" else []
+        for holder in holders:
+            stack.enter_context(patched(holder, "batch", None))
+        values, walk = walk_job(job, moment, for_readers=True)
+    for holder in holders:
+        walk.log.let_go(holder, "batch", functools.partial(getattr, holder, "batch"))
     records: dict[str, Any] = {
         kind.name: kind(**{name: numbering.value(each) for name, each in values[kind.name].items()}) for kind in KINDS
     }
@@ -44,7 +62,7 @@ def take(job: Job, moment: Moment, folder: Folder | None) -> Snapshot:
         live=Live(job, moment, walk.log, numbering, iterators, position.fetcher_of(trainer)),
     )
     snapshot = Snapshot(**records, contents=contents)
-    with generators_kept(trainer), plain_torch():
+    with generators_kept(), plain_torch():
         if recent is None:  # a manifest is of use only to another process, and costs more than the copy
             write_to_memory(
                 lambda number: contents.folder.file(f"payload-{snapshot_id}-{number}.bin"), walk.sources, contents
@@ -52,6 +70,7 @@ def take(job: Job, moment: Moment, folder: Folder | None) -> Snapshot:
         else:
             write_archive(snapshot, walk.sources, trainer)
             recent.add(snapshot)
+    numbering.replace(hold_weakly(walk.log))
     in_process[snapshot_id] = snapshot
     warn_of_one_shots(walk.log)
     return snapshot

@@ -8,6 +8,7 @@ from snapshot.adapter.job import Job
 from snapshot.adapter.moments import Moment
 from snapshot.blobs import Source, copy_to_memory, reading
 from snapshot.objects.shapes import Unwalked
+from snapshot.objects.unchanged import Unchanged
 from snapshot.objects.undo import UndoLog, plain_torch
 from snapshot.objects.walk import Walk
 from snapshot.storage.folder import Url, scratch_file
@@ -30,7 +31,7 @@ class Savepoint(Unwalked):
             walk.log,
             {owner: blob for owner, (blob, _) in zip(walk.owners, walk.sources, strict=True)},
         )
-        with generators_kept(job.trainer), plain_torch(), ExitStack() as files:
+        with generators_kept(), plain_torch(), ExitStack() as files:
             sources = walk.sources if base is None else base._without_own(walk)
             size = sum(blob.size for blob, _ in sources)
             if (url := where(size)) is None:
@@ -38,10 +39,16 @@ class Savepoint(Unwalked):
             else:
                 with write_progress(job.trainer, size) as advance:
                     files.enter_context(scratch_file(folder_at(url), sources, advance))
+            self._unchanged = Unchanged(self._log)
             self._files = files.pop_all()
 
     def restore(self) -> None:
         undo(self._job, self._log)
+
+    def restore_changes(self) -> None:
+        """As `restore`, but a tensor on a device that shows no change is not copied again."""
+        with self._unchanged.skipped():
+            self.restore()
 
     def holds(self, obj: object) -> bool:
         """Whether the object was part of the job at the capture."""
@@ -59,9 +66,9 @@ class Savepoint(Unwalked):
         return self
 
     def __exit__(self, *error: object) -> None:
-        with generators_kept(self._job.trainer):
+        with generators_kept():
             self._files.close()
-        self._log, self._blobs = UndoLog(), {}
+        self._log, self._blobs, self._unchanged = UndoLog(), {}, Unchanged(UndoLog())
 
     def _without_own(self, walk: Walk) -> list[Source]:
         with reading() as reader:

@@ -28,7 +28,7 @@ def walk_job(job: Job, moment: Moment, *, for_readers: bool = False, checks: boo
     """Read each kind of state, and walk what it holds. The caller stores the walk's sources."""
     trainer = job.trainer
     strategies.reshard(job.model)
-    with generators_kept(trainer):
+    with generators_kept():
         values = {kind.name: kind.export(job) if for_readers else {} for kind in KINDS}
     roots: dict[str, object] = {}
     for kind in KINDS:
@@ -52,7 +52,7 @@ def undo(job: Job, log: UndoLog) -> None:
         sharded = strategies.sharded_modules(job.model)
         strategies.reshard(job.model)
         log.put_back()
-        strategies.forget_sharding(sharded, job.model)
+        strategies.mend_sharding(sharded, job.model)
 
 
 def warn_of_one_shots(log: UndoLog) -> bool:

@@ -2,6 +2,7 @@
 
 import pytest
 import pytorch_lightning as pl
+import torch
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -97,11 +98,38 @@ def test_exact_resume_from_the_shards(cls, monkeypatch):
         assert resumed == (unbroken | {"steps": unbroken["steps"][-len(resumed[0]["steps"]) :]}, shards)
 
 
-def test_the_batch_size_is_refused_by_name():
-    def run():
-        model = Sharded()
-        with pytest.raises(snapshot.UsageError, match="scale_batch_size does not work with ModelParallelStrategy"):
-            finders.scale_batch_size(sharded_trainer(model), model)
-        return True
+@pytest.mark.parametrize("cls", [Sharded, Split])
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_batch_search_goes_on_after_one_rank_ran_out_of_memory(cls, phase):
+    def run(size):
+        def fail(batch):
+            if len(batch) > 9 and model.global_rank == 1:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    assert on_ranks(2, run) == [True, True]
+        def watch(module, inputs, output):
+            if phase == "forward":
+                fail(output)
+            elif output.requires_grad:
+                output.register_hook(fail)
+
+        model = seeded(cls, batch_size=size or 2, rows=80)
+        model.backbone[1].register_forward_hook(watch)
+        trainer = sharded_trainer(model, *[] if size else [facades.BatchSizeFinder()])
+        trainer.fit(model)
+        return model.hparams.batch_size, local_outcome(trainer, model)
+
+    tuned = on_ranks(2, run, None)
+    assert tuned[0][0] == tuned[1][0] == 8
+    assert tuned == on_ranks(2, run, 8)
+
+
+@pytest.mark.parametrize(("cls", "accumulation"), [(Sharded, 2), (Split, 4)])
+def test_the_effective_size_counts_the_ranks_that_take_different_batches(cls, accumulation):
+    def run():
+        model = cls(rows=80, limit=8)
+        trainer = sharded_trainer(model)
+        result = finders.scale_batch_size(trainer, model, effective_batch_size=32)
+        trainer.fit(model)
+        return result.suggestion(), result.accumulate_grad_batches
+
+    assert on_ranks(2, run) == [(8, accumulation)] * 2

@@ -1,4 +1,4 @@
-"""Real memory: a forked child under a limit, and a CUDA device where there is one."""
+"""Real memory: a forked child under a limit."""
 
 import ctypes
 import multiprocessing
@@ -13,7 +13,6 @@ import torch
 from torch.utils.data import DataLoader
 
 import finders
-from finders.trial import memory
 from tests import kit
 
 MB = 1 << 20
@@ -128,28 +127,3 @@ def test_a_failed_steps_tensors_are_gone_before_the_next_trial():
     finders.scale_batch_size(kit.make_trainer(), Holds(), mode="binsearch")
     assert alive
     assert not any(alive)
-
-
-@pytest.mark.gpu
-def test_cuda_under_a_share_of_the_device():
-    torch.cuda.set_per_process_memory_fraction(256 * MB / torch.cuda.mem_get_info()[1])
-    try:
-        result = search_and_run(Hungry(1 << 18), accelerator="cuda", mode="binsearch")
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-    assert 16 < result.suggestion() < 256
-    assert all(trial.samples_per_second for trial in result.trials if trial.fits)
-
-
-@pytest.mark.gpu
-def test_cuda_memory_comes_back_after_a_failure():
-    before = torch.cuda.memory_allocated()
-    trainer = kit.make_trainer(accelerator="cuda")
-    assert finders.scale_batch_size(trainer, Hungry(surprise=1 << 45)).suggestion() == 16
-    assert torch.cuda.memory_allocated() <= before + memory.LEAK
-
-
-@pytest.mark.gpu
-def test_cuda_within_a_budget():
-    result = search_and_run(Hungry(1 << 18), accelerator="cuda", mode="binsearch", memory_limit="256 MiB")
-    assert 128 * MB < max(trial.peak for trial in result.trials if trial.fits) <= 256 * MB

@@ -78,7 +78,7 @@ def test_the_cuda_meter_against_the_signatures_of_torch(limit, reading, monkeypa
         "max_memory_allocated": 3 * GB,
         "get_per_process_memory_fraction": 1.0,
         **dict.fromkeys(("synchronize", "empty_cache", "reset_peak_memory_stats")),
-        "device": mock.MagicMock(),
+        "memory_stats": {"num_alloc_retries": 3},
     }
     for name in filter(lambda name: hasattr(torch.cuda, name), returns):
         monkeypatch.setattr(
@@ -89,3 +89,12 @@ def test_the_cuda_meter_against_the_signatures_of_torch(limit, reading, monkeypa
     assert meter.end() == memory.Reading(*(size * GB for size in reading))
     assert not meter.has_leaked()
     torch.cuda.synchronize.assert_called_with(torch.device("cuda", 1))
+
+
+def test_the_mps_meter_against_the_signatures_of_torch(monkeypatch):
+    returns = {"driver_allocated_memory": 4 * GB, "current_allocated_memory": GB, "recommended_max_memory": 16 * GB}
+    for name, value in (returns | dict.fromkeys(("synchronize", "empty_cache"))).items():
+        monkeypatch.setattr(torch.mps, name, mock.create_autospec(getattr(torch.mps, name), return_value=value))
+    meter = memory.meter_for(torch.device("mps"), 0.5, 1)
+    meter.begin()
+    assert meter.end() == memory.Reading(4 * GB, GB, 8 * GB)

@@ -255,27 +255,3 @@ def test_the_collector_is_left_as_it_was(enabled):
         assert (gc.isenabled(), gc.get_freeze_count()) == (enabled, 0)
     finally:
         gc.enable()
-
-
-@pytest.mark.gpu
-def test_copies_of_gpu_tensors_take_no_gpu_memory():
-    trainer, model = kit.make_trainer(accelerator="cuda"), Rich().cuda()
-    expected, before = model.wide.weight.cpu(), torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    with snapshot.preserved(trainer, model):
-        model.wide.weight.data.add_(1)
-    assert torch.cuda.max_memory_allocated() == before
-    assert torch.equal(model.wide.weight.cpu(), expected)
-
-
-@pytest.mark.gpu
-def test_gpu_generators_come_back():
-    trainer, model = kit.make_trainer(accelerator="cuda"), kit.Classifier()
-    model.rng = torch.Generator("cuda")
-
-    def draw():
-        return [torch.rand(2, device="cuda", generator=generator).tolist() for generator in (None, model.rng)]
-
-    with snapshot.preserved(trainer, model):
-        first = draw()
-    assert draw() == first

@@ -1,0 +1,62 @@
+"""Keep an undo log from holding device memory. With the values on the host, it needs no tensor that the run drops."""
+
+import collections
+import weakref
+
+import torch
+
+from snapshot.objects.saved import SavedTensor
+from snapshot.objects.undo import Entry, UndoLog
+
+_REPLACEABLE = ("dict", "ordered", "list", "deque")
+
+
+class StandIn:
+    """Takes a tensor's place in the log. A call gives that tensor, or an empty one to fill if it has gone."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor, self._dtype, self._device = weakref.ref(tensor), tensor.dtype, tensor.device
+
+    def __call__(self) -> torch.Tensor:
+        if (tensor := self._tensor()) is None:
+            tensor = torch.empty(0, dtype=self._dtype, device=self._device)
+            self._tensor = weakref.ref(tensor)
+        return tensor
+
+
+def hold_weakly(log: UndoLog) -> dict[int, StandIn]:
+    """Return the stand-ins, by the `id` of their tensors."""
+    entries = _droppable(log)
+    stand_ins = {id(entry.obj): StandIn(entry.obj) for entry in entries}
+    for holder in log.entries.values() if entries else ():
+        for held, pairs in (
+            (holder.attributes, (holder.attributes or {}).items()),
+            (holder.items, enumerate(holder.items or ())),
+        ):
+            log.loose += [(held, key, stand_ins[id(value)]) for key, value in pairs if id(value) in stand_ins]
+    for held, key, recall in log.loose:
+        if isinstance(recall, StandIn):
+            held[key] = recall
+    for entry in entries:
+        del log.entries[id(entry.obj)]
+        entry.obj = stand_ins[id(entry.obj)]
+        log.entries[id(entry.obj)] = entry
+        log.loose.append((vars(entry), "obj", entry.obj))
+    return stand_ins
+
+
+def _droppable(log: UndoLog) -> list[Entry]:
+    """Not those that share their memory or are keys, as a new tensor could not take their place."""
+    on_device = [(entry, entry.saved.values) for entry in log.on_devices() if isinstance(entry.saved, SavedTensor)]
+    if not on_device:
+        return []
+    users = collections.Counter(values.in_full().memory for _, values in on_device)
+    fixed = {id(key) for entry in log.entries.values() for key in entry.keys or ()}
+    fixed |= {
+        id(item) for each in log.entries.values() if each.shape.kind not in _REPLACEABLE for item in each.items or ()
+    }
+    return [
+        entry
+        for entry, values in on_device
+        if entry.cls is torch.Tensor and id(entry.obj) not in fixed and users[values.in_full().memory] == 1
+    ]
