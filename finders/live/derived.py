@@ -16,7 +16,7 @@ _THROUGH_THE_LOADER = {"train_dataloader", "estimated_stepping_batches"}
 def follow_setup(request: Request, finder: str, name: str, write: Callable[[], object]) -> list[str]:
     """As a fit starts, give those numbers the values that `setup` gives after `write`. Return their paths."""
     moment, hints = request.moment, {name.rpartition(".")[2], *_THROUGH_THE_LOADER}
-    if moment.is_ahead("setup") or not moment.is_ahead("on_fit_start") or moment.method != "fit":
+    if moment.method != "fit" or moment.is_ahead("setup") or not moment.is_ahead("on_fit_start"):
         return []
     # `setup` may load a whole data set, so it is run again only where it has to do with the setting.
     owners = [each for each in (request.datamodule, request.model) if each and hints & names_in(each.setup)]

@@ -91,7 +91,7 @@ def new_views(
         storage, shift = bases.get(group, (None, 0))
         if storage is None or not 0 <= shift <= storage.nbytes() - sizes[group] or shift % values.dtype.itemsize:
             storage, shift = bases[group] = (
-                torch.UntypedStorage(sizes[group], device=devices.place(values.device, values.shape)),
+                torch.UntypedStorage(sizes[group], device=devices.place(values.device, values)),
                 0,
             )
         empty = torch.empty(0, dtype=values.dtype, device=storage.device)

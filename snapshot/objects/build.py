@@ -133,7 +133,7 @@ def build_tuple(node: Node, cls: Any, items: list[Any]) -> Any:
 
 def build_tensor(values: Values, match: Match, reader: Reader) -> torch.Tensor:
     if values.layout != "wrapped":
-        return values.build(reader, match.devices.place(values.device, values.shape))
+        return values.build(reader, match.devices.place(values.device, values))
     tensor = torch.empty_like(match.wrappers[values.detail], dtype=values.dtype)
     values.fill(tensor, reader)
     return tensor

@@ -83,11 +83,9 @@ class Match:
             return False
         if kind == "tensor":
             stored, is_parameter = node.detail["values"].device, isinstance(obj, torch.nn.Parameter)
-            # The captured run has moved it to the device itself, and this one has not come to that line.
-            is_left_behind = (
-                self.follows_devices and obj.is_cpu and self.devices.place(stored).type not in ("cpu", "meta")
-            )
-            return is_parameter == node.detail["parameter"] and (is_parameter or not is_left_behind)
+            # The run itself has moved such a tensor, and nothing would move this one.
+            is_astray = self.follows_devices and stored.type != "cpu" and obj.device != self.devices.place(stored)
+            return is_parameter == node.detail["parameter"] and (is_parameter or not is_astray)
         if kind == "generator":
             is_same_device = torch.device(node.detail["device"]).type == getattr(obj, "device", CPU).type
             return generator_family(cls) == node.detail["family"] and is_same_device

@@ -12,7 +12,7 @@ from snapshot.adapter.ranks import spawns
 from snapshot.adapter.rules import LIGHTNING_RULES
 from snapshot.blobs import reading
 from snapshot.errors import listing, warn
-from snapshot.objects.devices import Devices
+from snapshot.objects.devices import CPU, Devices
 from snapshot.objects.generators import host_generators
 from snapshot.objects.match import Match
 from snapshot.objects.nodes import Node, Ref, Value, node_at
@@ -96,19 +96,34 @@ class Plan:
                 f"here or did not exist, so they stay as they are: {listing(missing, 30)}. Make sure that your code "
                 "sets them up. Large state is stored if it is in a buffer, or in an object that has a `state_dict`."
             )
-        stored, now = self.devices.stored.type, self.devices.live.type
-        if stored != now and not spawns(self._job.trainer):
-            warn(
-                f"The snapshot at {self._snapshot.url} was taken on {stored}, and this run is on {now}. A random "
-                "stream cannot carry over, so dropout and other draws on the device will differ."
-            )
+        self._warn_of_move()
         return frozenset(missing)
 
     def _devices(self) -> Devices:
         roots = (value for name, value in self._streams.items() if ":" not in name)
         devices = [torch.device(node_at(self._nodes, value, "generator").detail["device"]) for value in roots]
-        stored = next((device for device in devices if device.type != "cpu"), None)
-        return Devices.between(self._nodes, stored, own_device(self._job.trainer))
+        tensors = {index: node.detail for index, node in enumerate(self._nodes) if node.kind == "tensor"}
+        # Where the snapshot does not say which device it was, its parameters do.
+        devices += [each["values"].device for each in tensors.values() if each["parameter"]]
+        stored = next((device for device in devices if device.type not in ("cpu", "meta")), CPU)
+        live = own_device(self._job.trainer)
+        paths = paths_in(self._snapshot) if stored == CPU != live else {}
+        held = (index for index in tensors if paths.get(index, "").startswith(("model", "callbacks")))
+        return Devices(stored, live, frozenset(tensors[index]["values"] for index in held), uses_accelerators=True)
+
+    def _warn_of_move(self) -> None:
+        stored, now = self.devices.stored.type, self.devices.live.type
+        if stored == now or spawns(self._job.trainer):
+            return
+        new = [index for index in self._transfer.reached if index not in self._match.found]
+        moved = [index for index in new if self._nodes[index].detail.get("values") in self.devices.followers]
+        paths = paths_in(self._snapshot)
+        names = listing([paths[index] for index in moved])
+        guess = f" These have gone to {now}, so call `.cpu()` where your code needs one there: {names}."
+        warn(
+            f"The snapshot at {self._snapshot.url} was taken on {stored}, and this run is on {now}. A random "
+            f"stream cannot carry over, so dropout and other draws on the device will differ.{guess if moved else ''}"
+        )
 
     def _added(self) -> list[str]:
         """The attributes of the user's own objects that the captured ones lacked. Newer code may need them."""

@@ -75,7 +75,7 @@ class Wide(pl.LightningModule):
 
     def training_step(self, batch, batch_idx):
         last = self.net[3].weight.detach()
-        self.average = last.clone() if self.average is None else (self.average.to(self.device) + last) / 2
+        self.average = last.clone() if self.average is None else (self.average + last) / 2
         loss = nn.functional.mse_loss(self.net(batch[0]) + self.average.mean(), batch[1])
         self.log("loss", loss, on_step=True, on_epoch=True)
         return loss

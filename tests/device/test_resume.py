@@ -62,3 +62,21 @@ def test_what_the_transfer_hook_leaves_on_the_host_stays_there():
     stored_by(on_device, HOOKS[0], Lengths())
     resumed_by(on_device, HOOKS[0], Lengths())
     assert seen == {(DEVICE.type, DEVICE.type, "cpu")}
+
+
+class Collects(Wide):
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        self.losses = [*getattr(self, "losses", []), loss.detach()]
+        return loss + 0 * torch.stack(self.losses).mean()
+
+
+def test_what_a_run_on_the_cpu_has_collected_goes_to_the_device_and_is_named():
+    stored_by(on_cpu, HOOKS[1], Collects())
+    assert "model.losses[0]" in resumed_by(on_device, HOOKS[1], Collects())[1][0]
+
+
+def test_the_same_model_moves_to_the_cpu():
+    model = Wide(dropout=0)
+    unbroken = stored_by(on_device, HOOKS[1], model)
+    torch.testing.assert_close(resumed_by(on_cpu, HOOKS[1], model)[0], unbroken, rtol=0, atol=1e-4)
