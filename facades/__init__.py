@@ -4,11 +4,21 @@ import importlib
 from typing import Any
 
 from facades import _former_names  # noqa: F401
-from facades.pytorch_lightning import BatchSizeFinder, Finetuning, LearningRateFinder, OutOfMemoryRecovery, Trainer
+from facades.pytorch_lightning import (
+    AutoResume,
+    BatchSizeFinder,
+    DivergenceRecovery,
+    Finetuning,
+    LearningRateFinder,
+    OutOfMemoryRecovery,
+    Trainer,
+)
 from facades.tuner import Tuner, tune
 
 __all__ = [
+    "AutoResume",
     "BatchSizeFinder",
+    "DivergenceRecovery",
     "Finetuning",
     "LearningRateFinder",
     "OutOfMemoryRecovery",

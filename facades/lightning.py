@@ -4,6 +4,8 @@ from typing import Any
 
 import lightning.pytorch as pl
 
+from facades.callbacks.auto_resume import AutoResumeBase
+from facades.callbacks.divergence import DivergenceRecoveryBase
 from facades.callbacks.finders import BatchSizeFinderBase, LearningRateFinderBase
 from facades.callbacks.finetuning import FinetuningBase
 from facades.callbacks.recovery import OutOfMemoryRecoveryBase
@@ -11,7 +13,9 @@ from facades.trainer import TrainerBase, complete
 from facades.tuner import Tuner, tune
 
 __all__ = [
+    "AutoResume",
     "BatchSizeFinder",
+    "DivergenceRecovery",
     "Finetuning",
     "LearningRateFinder",
     "OutOfMemoryRecovery",
@@ -37,6 +41,14 @@ class BatchSizeFinder(BatchSizeFinderBase, pl.callbacks.BatchSizeFinder):
 
 class Finetuning(FinetuningBase, pl.Callback):
     """Freeze and unfreeze, and tune again each time."""
+
+
+class AutoResume(AutoResumeBase, pl.Callback):
+    """Store the run as it goes, and continue from there when the same script starts again."""
+
+
+class DivergenceRecovery(DivergenceRecoveryBase, pl.Callback):
+    """Go back to a recent state of the model when the loss is not finite or spikes."""
 
 
 class OutOfMemoryRecovery(OutOfMemoryRecoveryBase, pl.Callback):

@@ -2,6 +2,8 @@
 
 import pytorch_lightning as pl
 
+from facades.callbacks.auto_resume import AutoResumeBase
+from facades.callbacks.divergence import DivergenceRecoveryBase
 from facades.callbacks.finders import BatchSizeFinderBase, LearningRateFinderBase
 from facades.callbacks.finetuning import FinetuningBase
 from facades.callbacks.recovery import OutOfMemoryRecoveryBase
@@ -37,6 +39,20 @@ class Finetuning(FinetuningBase, pl.Callback):
     """Freeze and unfreeze, and tune again each time.
 
     >>> trainer = pl.Trainer(callbacks=[Finetuning(("freeze_unfreeze", 2), scale_batch_size=True)], logger=False)
+    """
+
+
+class AutoResume(AutoResumeBase, pl.Callback):
+    """Store the run as it goes, and continue from there when the same script starts again.
+
+    >>> trainer = pl.Trainer(callbacks=[AutoResume("runs/first", every="00:00:30:00")], logger=False)
+    """
+
+
+class DivergenceRecovery(DivergenceRecoveryBase, pl.Callback):
+    """Go back to a recent state of the model when the loss is not finite or spikes.
+
+    >>> trainer = pl.Trainer(callbacks=[DivergenceRecovery(max_retries=5)], logger=False)
     """
 
 

@@ -1,8 +1,9 @@
 """The one routine behind every facade: search, apply, and say so."""
 
+import functools
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -30,6 +31,13 @@ class Search:
     finder: Finder[Any, Any]
     options: Options
     applies: bool = True
+
+
+class SearchMemory:
+    """A callback that knows the answers which an earlier start of the same script got before its fit."""
+
+    def once(self, finder: Finder[Any, Any], find: Callable[[], Report]) -> Report:
+        raise NotImplementedError
 
 
 def search_for(name: str, arguments: object, where: str, method: str | None = "fit") -> Search:
@@ -96,7 +104,11 @@ def run_searches(request: Request, searches: Sequence[Search], time_limit: float
                 _check_will_last(trainer, finder)
             share = finder.time_weight / sum(each.finder.time_weight for each in searches[number:])
             timed = _until(search.options, deadline.share(share))
-            results[finder.name] = result = finder.find(request, timed, Call(search.applies, options, dict(results)))
+            call = Call(search.applies, options, dict(results))
+            find = functools.partial(finder.find, request, timed, call)
+            memory = next((each for each in trainer.callbacks if isinstance(each, SearchMemory)), None)
+            is_for_a_fit = search.applies and request.live.method is None and request.method == "fit"
+            results[finder.name] = result = memory.once(finder, find) if memory and is_for_a_fit else find()
             left_alone = Applied(request, [], "It was not applied, as `update_attr` is False.")
             outcomes.append(finder.apply(request, timed, result) if search.applies else left_alone)
             request = outcomes[-1].request

@@ -2,7 +2,7 @@
 
 from snapshot.adapter.settings import override
 from snapshot.adapter.usage import UsageError
-from snapshot.api import capture, load, preserved, restore
+from snapshot.api import capture, latest, load, preserved, restore
 from snapshot.errors import Error, StorageError
 from snapshot.objects.rewindable import rewindable
 from snapshot.trainer.diff import Difference, diff
@@ -16,6 +16,7 @@ __all__ = [
     "UsageError",
     "capture",
     "diff",
+    "latest",
     "load",
     "override",
     "preserved",

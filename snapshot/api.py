@@ -21,6 +21,7 @@ from snapshot.storage.folder import Folder, Url
 from snapshot.trainer.archive import folder_at, read_archive
 from snapshot.trainer.capture import in_process, take
 from snapshot.trainer.record import Snapshot, contents_of, live_of
+from snapshot.trainer.series import Series
 
 
 def capture(
@@ -83,6 +84,15 @@ def load(url: Url, *, storage_options: dict[str, Any] | None = None) -> Snapshot
         StorageError: If it is missing, damaged or of a newer format.
     """
     return _open(folder_at(url, storage_options))
+
+
+def latest(url: Url, *, storage_options: dict[str, Any] | None = None) -> Snapshot | None:
+    """The newest whole snapshot in a folder that `facades.AutoResume` writes to. A damaged one is named in a warning.
+
+    >>> latest("memory://nothing-here") is None
+    True
+    """
+    return Series(folder_at(url, storage_options)).newest(Ranks(None))
 
 
 def _open(folder: Folder, rank: int | None = None, world_size: int | None = None) -> Snapshot:

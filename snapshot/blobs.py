@@ -1,9 +1,13 @@
 """Runs of bytes, wherever they are kept. `objects` fills and reads them, and `storage` gives them a place."""
 
+import collections
 import ctypes
+import functools
 import hashlib
 import io
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import attrs
@@ -13,6 +17,7 @@ from snapshot.errors import StorageError
 
 CHUNK = 8 << 20  # the most that is in transit at a time
 PARALLEL_COPY = 1 << 20  # from here on, torch's threads repay the cost of calling them
+_MOST_THREADS = 4
 # BytesIO adopts such an object, so the copy is the only pass over the memory.
 _unfilled_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
@@ -21,6 +26,11 @@ _unfilled_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_
 
 class Place:
     """Holds blobs, end to end."""
+
+    @property
+    def opens_many_times(self) -> bool:
+        """Whether each opening is cheap, and has a cursor of its own."""
+        return False
 
     def open(self, stack: ExitStack) -> memoryview | io.BufferedIOBase:
         raise NotImplementedError
@@ -85,6 +95,33 @@ def copy_to_memory(
                 blob.place = place
 
 
+class Staging:
+    """Memory for one copy at a time. It is used again, as the page faults of fresh memory cost more than the copy."""
+
+    def __init__(self) -> None:
+        self._streams: list[io.BytesIO] = []
+
+    def copy(self, sources: Sequence[Source]) -> list[Source]:
+        """The same blobs, lent from the copy. The last copy is overwritten."""
+        spare = collections.defaultdict(list)
+        while self._streams:
+            spare[self._streams[-1].seek(0, io.SEEK_END)].append(self._streams.pop())
+
+        def new_place(content: bytes) -> tuple[Place, io.BytesIO]:
+            stream = spare[len(content)].pop() if spare[len(content)] else io.BytesIO(content)
+            self._streams.append(stream)
+            return _Buffer(stream), stream
+
+        copy_to_memory(sources, new_place)
+        with reading() as reader:
+            views = [next(reader.chunks(blob)) for blob, _ in sources]
+        return [(blob, functools.partial(_lent, view)) for (blob, _), view in zip(sources, views, strict=True)]
+
+
+def _lent(view: memoryview) -> tuple[memoryview, object]:
+    return view, None
+
+
 class Reader:
     """Reads blobs, and keeps their places open until it is closed."""
 
@@ -97,10 +134,14 @@ class Reader:
         if type(source) is memoryview and blob.size < PARALLEL_COPY:
             view[:] = source[blob.offset : blob.offset + blob.size]
             return
-        start = 0
-        for chunk in self.chunks(blob):
-            _copy(view[start : start + len(chunk)], chunk)
-            start += len(chunk)
+        assert blob.place is not None
+        if isinstance(source := self._open(blob.place), memoryview):
+            _copy(view, source[blob.offset : blob.offset + blob.size])
+            return
+        source.seek(blob.offset)
+        for part in (view[start : start + CHUNK] for start in range(0, blob.size, CHUNK)):
+            if source.readinto(part) != len(part):
+                raise blob.place.damaged("is truncated")
 
     def read(self, blob: Blob) -> bytes:
         return b"".join(self.chunks(blob))
@@ -120,7 +161,16 @@ class Reader:
         return self.equals(other, next(self.chunks(unhashed), memoryview(b"")))
 
     def verify(self, blobs: Iterable[Blob]) -> None:
-        """Raise unless every blob is there and matches its digest."""
+        """Raise unless every blob is there and matches its digest. Large ones in local files are read side by side."""
+        large, rest = list[Blob](), list[Blob]()
+        for blob in blobs:
+            (large if blob.size >= PARALLEL_COPY and blob.place and blob.place.opens_many_times else rest).append(blob)
+        if large:
+            with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
+                list(pool.map(_verify_alone, large))
+        self._verify(rest)
+
+    def _verify(self, blobs: Iterable[Blob]) -> None:
         for blob in blobs:
             assert blob.place is not None
             self._open(blob.place)
@@ -139,8 +189,8 @@ class Reader:
             yield source[blob.offset : blob.offset + blob.size]
             return
         source.seek(blob.offset)
-        for start in range(0, blob.size, CHUNK):
-            chunk = bytearray(min(CHUNK, blob.size - start))
+        for start in range(0, blob.size, PARALLEL_COPY):  # small enough to stay in the cache while it is used
+            chunk = bytearray(min(PARALLEL_COPY, blob.size - start))
             if source.readinto(chunk) != len(chunk):
                 raise blob.place.damaged("is truncated")
             yield memoryview(chunk)
@@ -155,6 +205,11 @@ class Reader:
 def reading() -> Iterator[Reader]:
     with ExitStack() as stack:
         yield Reader(stack)
+
+
+def _verify_alone(blob: Blob) -> None:
+    with reading() as reader:
+        reader._verify([blob])
 
 
 def _copy(target: memoryview, source: memoryview) -> None:

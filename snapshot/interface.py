@@ -5,8 +5,12 @@ from snapshot.errors import listing, warn
 from snapshot.objects.generators import TorchGenerator
 from snapshot.objects.shapes import Transient, Unwalked
 from snapshot.objects.undo import UndoLog
+from snapshot.resume.from_setup import continue_from
 from snapshot.resume.last_fit import continue_last_fit, watching_for_stop
 from snapshot.resume.replay import is_replaying, pending_resume
+from snapshot.resume.stored_moment import moment_to_capture
 from snapshot.storage.folder import Url
+from snapshot.trainer.archive import folder_at
 from snapshot.trainer.savepoint import Savepoint
+from snapshot.trainer.series import Series, Writer
 from snapshot.trainer.undo import look_at, remember, undone

@@ -145,9 +145,11 @@ class Searching:
         result = run_searches(request, [self._search_of(finder)])[finder]
         if request.method == "fit":
             record.add(trainer, result)
-            states = {name: each.state_dict() for name, each in self._records().items()}
-            send_to_parent(trainer, f"snaptune {self.state_key}", _receive, self.state_key, states)
+            send_to_parent(trainer, f"snaptune {self.state_key}", _receive, self.state_key, self._states())
         return result
+
+    def _states(self) -> dict[str, Any]:
+        return {name: each.state_dict() for name, each in self._records().items()}
 
     def _applied(self) -> dict[str, Record]:
         """The records of the finders whose answers are applied, and so go into checkpoints."""
@@ -180,6 +182,23 @@ class Searching:
         between_hooks(trainer, "on_load_checkpoint", lambda: self._recall("first", trainer))
         if not is_trial_or_replay(trainer):
             before_training(trainer, _recall_latest)
+
+
+def answers_of(trainer: Trainer) -> dict[str, Any]:
+    """What the searching callbacks have found, as plain values."""
+    return {callback.state_key: callback._states() for callback in _searching(trainer)}
+
+
+def searches_made(trainer: Trainer) -> int:
+    return sum(len(record.results) for callback in _searching(trainer) for record in callback._records().values())
+
+
+def recall_first(trainer: Trainer, answers: dict[str, Any]) -> None:
+    """Have a fit that continues a run make its schedules for the values that the run made them for."""
+    for callback in (each for each in _searching(trainer) if each.state_key in answers):
+        for name, record in callback._records().items():
+            record.load_state_dict(answers[callback.state_key].get(name, {}), name)
+        between_hooks(trainer, "on_load_checkpoint", functools.partial(callback._recall, "first", trainer))
 
 
 def _recall_latest(trainer: Trainer) -> None:

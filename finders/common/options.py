@@ -49,7 +49,7 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
     return value.lower()
 
 
-def in_seconds(value: object) -> float | None:
+def in_seconds(value: object, name: str = "time_limit") -> float | None:
     """Seconds, or what `Trainer(max_time=)` takes. The days may be left out of "DD:HH:MM:SS"."""
     length = value
     with suppress(TypeError, ValueError, OverflowError):
@@ -63,7 +63,7 @@ def in_seconds(value: object) -> float | None:
         return None
     if not isinstance(length, numbers.Real) or isinstance(length, bool) or not float(length) > 0:
         raise UsageError(
-            f"time_limit={value!r} cannot be used. Give a time above zero: seconds, 'DD:HH:MM:SS', a timedelta, or a "
+            f"{name}={value!r} cannot be used. Give a time above zero: seconds, 'DD:HH:MM:SS', a timedelta, or a "
             "dict of a timedelta's arguments."
         )
     return float(length)

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
-from torch.nn.parameter import is_lazy
 
 from finders.common.attribute import Attribute
 from finders.common.errors import SearchError
 from finders.live.rates import nominal_rates, reference_rate, set_rate
+from finders.live.weights import largest_weight
 from finders.lr.built import Built, read_built
 from finders.lr.evidence import NEVER_FINITE, NO_LOSS, Plan, Run, Stop, Sweep
 from finders.lr.options import RateOptions
@@ -94,7 +94,7 @@ class RateRunner:
         with self._started(built_at if self.wiring.reconfigures else None, losses if any(rates) else None) as trial:
             steering = _Steering(trial, self.wiring, built_at, self._neutral)
             steps, is_lost = trial.steps(), False
-            can_be_lost = _largest_weight(trial.model) < LOST  # a model may hold infinities of its own, as masks
+            can_be_lost = largest_weight(trial.model) < LOST  # a model may hold infinities of its own, as masks
             for rate in rates:
                 if is_late := self._deadline.has_passed(self._session.ranks):
                     break
@@ -108,7 +108,7 @@ class RateRunner:
                     self.seconds_a_step = min(self.seconds_a_step, time.perf_counter() - began)
                     is_lost = (
                         rate > 0
-                        and self._session.ranks.mean(can_be_lost and not _largest_weight(trial.model) < LOST) > 0
+                        and self._session.ranks.mean(can_be_lost and not largest_weight(trial.model) < LOST) > 0
                     )
                 losses.append(loss)
                 self._has_gradient |= steering.has_gradient
@@ -281,11 +281,4 @@ def _is_divergence(error: Exception, model: LightningModule) -> bool:
         return False
     if not isinstance(error, ValueError | RuntimeError | ArithmeticError | AssertionError):
         return False
-    return bool(_BAD_VALUE.search(str(error))) or not _largest_weight(model) < BLOWN_UP
-
-
-def _largest_weight(model: LightningModule) -> float:
-    """NaN if one is."""
-    weights = [getattr(each, "_local_tensor", each) for each in model.parameters() if each.requires_grad]
-    dense = [each.detach() for each in weights if not is_lazy(each) and each.numel() and each.layout is torch.strided]
-    return float(torch.nn.utils.get_total_norm(dense, math.inf))
+    return bool(_BAD_VALUE.search(str(error))) or not largest_weight(model) < BLOWN_UP

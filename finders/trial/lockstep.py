@@ -6,7 +6,6 @@ rank that fails sends its news in place of the next such message, whichever coll
 
 import functools
 import sys
-import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -28,7 +27,6 @@ _COLLECTIVES = (
 )
 _FUNCTIONAL = ("all_reduce", "all_gather_tensor", "all_gather_single", "reduce_scatter_tensor", "reduce_scatter_single")
 _BUCKET = 25 << 20  # DDP's own size for a message
-_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 class PeerFailed(Exception):
@@ -39,15 +37,12 @@ class Lockstep(Ranks):
     """The ranks of a trial, in which the user's code may call collectives of its own."""
 
     def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer)
+        super().__init__(trainer, "trials")
         self._trainer = trainer
         self._has_failed = False  # all know that a rank has failed, and not yet why
         self._has_agreed = False  # all have raised for it
         self._is_ending = False
         if self.is_shared:
-            if distributed.group.WORLD not in _groups:  # on the CPU: a rank may have no device memory left
-                _groups[distributed.group.WORLD] = distributed.new_group(backend="gloo")
-            self._group = _groups[distributed.group.WORLD]
             self._all_reduce, self._gather_objects = distributed.all_reduce, distributed.all_gather_object
 
     @contextmanager

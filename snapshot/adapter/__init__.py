@@ -29,12 +29,12 @@ from snapshot.adapter.loaders import (
     passed_loaders,
     set_epoch_length,
 )
-from snapshot.adapter.moments import START, Moment, between_hooks, call_order, moment_of
+from snapshot.adapter.moments import START, Moment, between_hooks, call_order, hook_name_kept, moment_of
 from snapshot.adapter.names import is_a, module_for, namespace_of
 from snapshot.adapter.patches import Local, do_nothing, patch, patched
 from snapshot.adapter.position import live_iterators
 from snapshot.adapter.progress import progress_kept
-from snapshot.adapter.ranks import Ranks, on_every_rank, send_to_parent, spawns
+from snapshot.adapter.ranks import Ranks, on_every_rank, requeue_signal, send_to_parent, spawns
 from snapshot.adapter.settings import AS_CALLBACKS, FIXED, SETTINGS, Setting, checked_settings
 from snapshot.adapter.strategies import (
     abandon_step,

@@ -1,13 +1,14 @@
 """Where in a run the caller is. Only the call stack knows which callbacks have already run the current hook."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from snapshot.adapter.annotations import Trainer
+from snapshot.adapter.annotations import LightningModule, Trainer
 from snapshot.adapter.interpreter import callers
 from snapshot.adapter.names import is_a
 
@@ -141,3 +142,11 @@ def moment_of_stop(trainer: Trainer, exception: BaseException) -> Moment | None:
     file = Path(traceback.extract_tb(exception.__traceback__)[-1].filename)
     hook = _STOPS.get(file.name) if file.parent.name == "loops" else None
     return vars(exception).get("moment") if hook is None else Moment("fit", hook)
+
+
+@contextmanager
+def hook_name_kept(model: LightningModule) -> Iterator[None]:
+    """Around a rewind to another hook: `self.log` goes by this name."""
+    name = model._current_fx_name
+    yield
+    model._current_fx_name = name

@@ -2,10 +2,12 @@
 
 import pickle
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
+import torch
 from torch import distributed
 
 from snapshot.adapter.annotations import Trainer
@@ -14,13 +16,28 @@ from snapshot.adapter.names import is_a
 from snapshot.errors import Error
 
 T = TypeVar("T")
+_groups: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 class Ranks:
     """All ranks must make each call. With one process, nothing is sent."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self.is_shared = is_connected(trainer)
+    def __init__(self, trainer: Trainer | None, channel: str | None = None) -> None:
+        """A `channel` is a group on the CPU: it needs no device memory, and may be used beside training."""
+        self.is_shared, self._group = trainer is not None and is_connected(trainer), None
+        if self.is_shared and channel is not None:
+            groups = _groups.setdefault(distributed.group.WORLD, {})
+            if channel not in groups:
+                groups[channel] = distributed.new_group(backend="gloo")
+            self._group = groups[channel]
+
+    def totals(self, *values: float) -> list[float]:
+        """The sums over the ranks. Only for a channel."""
+        if not self.is_shared:
+            return list(values)
+        sums = torch.tensor(values, dtype=torch.float64, device="cpu")
+        distributed.all_reduce(sums, group=self._group)
+        return sums.tolist()
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value."""
@@ -67,11 +84,16 @@ class Ranks:
         return False
 
     def _all_gather(self, values: list[Any], value: object) -> None:
-        distributed.all_gather_object(values, value)
+        distributed.all_gather_object(values, value, group=self._group)
 
 
 def is_connected(trainer: Trainer) -> bool:
     return trainer.world_size > 1 and distributed.is_available() and distributed.is_initialized()
+
+
+def requeue_signal(trainer: Trainer) -> int | None:
+    """The one that a cluster sends ahead of a job's end."""
+    return getattr(trainer._accelerator_connector.cluster_environment, "requeue_signal", None)
 
 
 def spawns(trainer: Trainer) -> bool:

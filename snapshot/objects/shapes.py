@@ -125,7 +125,7 @@ class Rules:
         if cls is DeviceStream:
             return {"device"}
         # A scheduler's wrapper of `step` only notes that it was called.
-        own = {"step"} if issubclass(cls, torch.optim.Optimizer) else set()
+        own = {"step"} if issubclass(cls, torch.optim.Optimizer) else set(getattr(cls, "_process_local", ()))
         return own | {"_iterator"} if hasattr(cls, "__iter__") else own
 
 

@@ -15,7 +15,7 @@ import attrs
 
 from snapshot.adapter.annotations import LightningDataModule, LightningModule, Trainer
 from snapshot.adapter.job import Job
-from snapshot.adapter.moments import BETWEEN_BATCHES, BETWEEN_VALIDATION_BATCHES, call_order
+from snapshot.adapter.moments import BETWEEN_BATCHES, BETWEEN_VALIDATION_BATCHES, call_order, hook_name_kept
 from snapshot.adapter.names import is_a
 from snapshot.adapter.patches import do_nothing, next_call, patch, patched
 from snapshot.adapter.progress import write_counters
@@ -103,6 +103,17 @@ class Replay:
         _replaying.add(id(self._trainer))
         self._patches.callback(_replaying.discard, id(self._trainer))
         self._around(self._trainer._data_connector, "prepare_data", before=self._begin)
+
+    def begin_in_setup(self, instead_of_checkpoint: Callable[[], None]) -> None:
+        """For a run that has got to its `setup` hooks. The caller calls `__exit__` if that run fails."""
+        _replaying.add(id(self._trainer))
+        self._patches.callback(_replaying.discard, id(self._trainer))
+        self._patch(
+            self._trainer._checkpoint_connector,
+            "_restore_modules_and_callbacks",
+            lambda *_, **__: instead_of_checkpoint(),
+        )
+        self._begin()
 
     def __exit__(self, *error: object) -> None:
         self._patches.close()
@@ -229,10 +240,8 @@ class Replay:
     def _wake(self) -> None:
         if is_replaying(self._trainer):
             self._patches.close()
-            model = self._trainer.lightning_module
-            hook = model._current_fx_name
-            self._to.wake()
-            model._current_fx_name = hook
+            with hook_name_kept(self._trainer.lightning_module):
+                self._to.wake()
 
     def _mute(self, owner: object, hook: str) -> None:
         # Lightning reads a hook's signature, and whether it is overridden, through `__wrapped__`.

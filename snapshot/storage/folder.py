@@ -81,7 +81,7 @@ class Folder:
             return True
         if self.fs.isfile(self.path):
             raise StorageError(f"{self.url} is a file, and a snapshot is a folder. Choose another place.")
-        names = self._names()
+        names = self.names()
         if MANIFEST not in names:
             return False
         head = self.fs.cat_file(self._join(MANIFEST), start=0, end=200)
@@ -134,21 +134,33 @@ class Folder:
         self.fs.invalidate_cache(self.path)
         if self.current_id() == snapshot_id:
             self.fs.rm_file(self._join(MANIFEST))
-        self._remove_files([name for name in self._names() if snapshot_id in name])
+        self._remove_files([name for name in self.names() if snapshot_id in name])
         if with_folder and not self.fs.async_impl:
             with suppress(OSError):  # it is not empty
                 self.fs.rmdir(self.path)
 
+    def has_manifest(self) -> bool:
+        return MANIFEST in self.names()
+
+    def clear(self) -> None:
+        """Remove whatever snapshot is here, whole or not, and the folder if nothing else is in it."""
+        if self.has_manifest():
+            self.fs.rm_file(self._join(MANIFEST))
+        self.remove_all_but(())
+        if not self.fs.async_impl:
+            with suppress(OSError):
+                self.fs.rmdir(self.path)
+
     def remove_all_but(self, keep: Collection[str]) -> None:
         """Remove what earlier snapshots, and writes that were killed, have left."""
-        self._remove_files([name for name in self._names() if name not in keep])
+        self._remove_files([name for name in self.names() if name not in keep])
 
     def _remove_files(self, names: list[str]) -> None:
         for name in filter(_OWN_FILE.fullmatch, names):
             with suppress(FileNotFoundError):
                 self.fs.rm_file(self._join(name))
 
-    def _names(self) -> list[str]:
+    def names(self) -> list[str]:
         self.fs.invalidate_cache(self.path)
         try:
             return [path.rstrip("/").rpartition("/")[2] for path in self.fs.ls(self.path, detail=False)]

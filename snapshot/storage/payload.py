@@ -8,6 +8,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import attrs
@@ -15,7 +16,7 @@ from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFile, MemoryFileSystem
 
-from snapshot.blobs import CHUNK, Blob, Place, Source, copy_to_memory, reading
+from snapshot.blobs import CHUNK, PARALLEL_COPY, Blob, Place, Source, copy_to_memory, reading
 from snapshot.errors import StorageError
 from snapshot.storage.manifest import damaged
 
@@ -33,6 +34,10 @@ class File(Place):
     @property
     def name(self) -> str:
         return self.path.rpartition("/")[2]
+
+    @property
+    def opens_many_times(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
 
     def open(self, stack: ExitStack) -> memoryview | io.BufferedIOBase:
         self.check()
@@ -86,22 +91,37 @@ def write_to_file(
 ) -> None:
     """Stream the sources into the file, but for those whose digest is already stored `elsewhere`."""
     part = max(CHUNK, -(-sum(blob.size for blob, _ in sources) // MOST_PARTS))
-    with file.fs.open(file.path, "wb", block_size=part) as stream:
+    syncs = sync and isinstance(file.fs, LocalFileSystem)
+    with file.fs.open(file.path, "wb", block_size=part) as stream, ThreadPoolExecutor(2) as pool:
+        flushed: Future[None] | None = None
         for blob, lend in sources:
             view, _owner = lend()
-            blob.digest = hashlib.sha256(view).hexdigest()
-            if blob.digest in elsewhere:
-                blob.share(elsewhere[blob.digest])
-            else:
-                for start in range(0, blob.size, CHUNK):
-                    stream.write(view[start : start + CHUNK])
-                blob.place, blob.offset = file, file.size
-                file.size += blob.size
+            # Hashing, writing and the disk's own work run side by side, unless the digest decides on the writing.
+            hashing = pool.submit(_digest, view) if blob.size >= PARALLEL_COPY and not elsewhere else None
+            blob.digest = None if hashing else _digest(view)
+            try:
+                if blob.digest in elsewhere:
+                    blob.share(elsewhere[str(blob.digest)])
+                else:
+                    for start in range(0, blob.size, CHUNK):
+                        stream.write(view[start : start + CHUNK])
+                    blob.place, blob.offset = file, file.size
+                    file.size += blob.size
+                if syncs and hashing and (flushed is None or (flushed.done() and not flushed.exception())):
+                    flushed = pool.submit(os.fsync, stream.fileno())
+            finally:  # the bytes are only lent
+                blob.digest = hashing.result() if hashing else blob.digest
             del view, _owner  # or two staging copies would be alive at once
             advance(blob.size)
-        if sync and isinstance(file.fs, LocalFileSystem):
+        if flushed is not None:
+            flushed.result()  # the system reports a failure only once
+        if syncs:
             stream.flush()
             os.fsync(stream.fileno())
+
+
+def _digest(view: memoryview) -> str:
+    return hashlib.sha256(view).hexdigest()
 
 
 class _Nearby(Place):

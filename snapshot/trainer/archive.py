@@ -38,10 +38,10 @@ def folder_at(url: Url, storage_options: dict[str, Any] | None = None) -> Folder
         raise UsageError(f"fsspec cannot open {url!r}: {error}. Check the URL and `storage_options`.") from error
 
 
-def write_archive(snapshot: Snapshot, sources: list[Source], trainer: Trainer) -> None:
+def write_archive(snapshot: Snapshot, sources: list[Source], ranks: Ranks, shown_by: Trainer | None = None) -> None:
     """With several ranks, all must call this. The snapshot counts once rank 0 has heard from each, and commits."""
     contents = contents_of(snapshot)
-    folder, is_first, ranks = contents.folder, contents.rank == 0, Ranks(trainer)
+    folder, is_first = contents.folder, contents.rank == 0
 
     def together(action: Callable[[], T]) -> list[T]:
         with ranks.together(StorageError), folder.errors("write"):
@@ -51,9 +51,9 @@ def write_archive(snapshot: Snapshot, sources: list[Source], trainer: Trainer) -
     contents.id, contents.own_folder = together(lambda: (contents.id, folder.prepare()) if is_first else None)[0]  # type: ignore[misc]
     try:
         # Rank 0 goes first, so that the others can leave out what it has stored.
-        first = together(lambda: _write_rank(snapshot, sources, None, trainer) if is_first else None)[0]
+        first = together(lambda: _write_rank(snapshot, sources, None, shown_by) if is_first else None)[0]
         assert first is not None
-        others = together(lambda: None if is_first else _write_rank(snapshot, sources, first, trainer))[1:]
+        others = together(lambda: None if is_first else _write_rank(snapshot, sources, first, shown_by))[1:]
         files = {name: size for written in (first, *others) if written for name, size in written["files"].items()}
         header = {"id": contents.id, "own_folder": contents.own_folder, "world_size": contents.world_size}
         header |= {
@@ -73,7 +73,7 @@ def write_archive(snapshot: Snapshot, sources: list[Source], trainer: Trainer) -
     ranks.gather(None)
 
 
-def _write_rank(snapshot: Snapshot, sources: list[Source], first: Any, trainer: Trainer) -> dict[str, Any]:
+def _write_rank(snapshot: Snapshot, sources: list[Source], first: Any, trainer: Trainer | None) -> dict[str, Any]:
     contents, encoder = contents_of(snapshot), Encoder()
     folder = contents.folder
     nodes = [encoder.node(node) for node in contents.nodes]
@@ -114,8 +114,8 @@ def _write_rank(snapshot: Snapshot, sources: list[Source], first: Any, trainer: 
 
 
 @contextmanager
-def write_progress(trainer: Trainer, size: int) -> Iterator[Callable[[int], Any]]:
-    if trainer.progress_bar_callback is None or not trainer.is_global_zero:
+def write_progress(trainer: Trainer | None, size: int) -> Iterator[Callable[[int], Any]]:
+    if trainer is None or trainer.progress_bar_callback is None or not trainer.is_global_zero:
         yield lambda count: None
         return
     with tqdm(desc="Writing a snapshot", total=size, unit="B", unit_scale=True, delay=SLOW_WRITE, leave=False) as bar:

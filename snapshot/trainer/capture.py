@@ -3,7 +3,8 @@
 import collections
 import functools
 import weakref
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import attrs
@@ -15,7 +16,8 @@ from snapshot.adapter.job import Job
 from snapshot.adapter.moments import Moment
 from snapshot.adapter.patches import patched
 from snapshot.adapter.progress import logged_results
-from snapshot.adapter.ranks import is_connected
+from snapshot.adapter.ranks import Ranks, is_connected
+from snapshot.blobs import Source
 from snapshot.objects.nodes import Numbering
 from snapshot.objects.shapes import Unwalked
 from snapshot.objects.stand_ins import hold_weakly
@@ -37,6 +39,23 @@ def take(job: Job, moment: Moment, folder: Folder | None) -> Snapshot:
     trainer = job.trainer
     # The list is there before the walk, or a restore would take it off the Trainer again.
     recent = vars(trainer).setdefault("_snapshots", _Recent()) if folder else None
+    with taking(job, moment, folder) as (snapshot, sources):
+        contents = contents_of(snapshot)
+        if recent is None:  # a manifest is of use only to another process, and costs more than the copy
+            write_to_memory(
+                lambda number: contents.folder.file(f"payload-{contents.id}-{number}.bin"), sources, contents
+            )
+        else:
+            write_archive(snapshot, sources, Ranks(trainer), trainer)
+            recent.add(snapshot)
+    in_process[contents.id] = snapshot
+    return snapshot
+
+
+@contextmanager
+def taking(job: Job, moment: Moment, folder: Folder | None) -> Iterator[tuple[Snapshot, list[Source]]]:
+    """A snapshot, and its arrays. The block must store their bytes."""
+    trainer = job.trainer
     numbering, snapshot_id = Numbering(), fresh_id()
     device = trainer.strategy.root_device
     moment = attrs.evolve(
@@ -63,17 +82,9 @@ def take(job: Job, moment: Moment, folder: Folder | None) -> Snapshot:
     )
     snapshot = Snapshot(**records, contents=contents)
     with generators_kept(), plain_torch():
-        if recent is None:  # a manifest is of use only to another process, and costs more than the copy
-            write_to_memory(
-                lambda number: contents.folder.file(f"payload-{snapshot_id}-{number}.bin"), walk.sources, contents
-            )
-        else:
-            write_archive(snapshot, walk.sources, trainer)
-            recent.add(snapshot)
+        yield snapshot, walk.sources
     numbering.replace(hold_weakly(walk.log))
-    in_process[snapshot_id] = snapshot
     warn_of_one_shots(walk.log)
-    return snapshot
 
 
 class _Recent(Unwalked):

@@ -126,6 +126,9 @@ CALLBACKS = """\
     - class_path: facades.LearningRateFinder
       init_args: {min_lr: 1e-3, max_lr: 1, num_training_steps: 4, update_attr: True, epochs: [0]}
     - class_path: facades.OutOfMemoryRecovery
+    - class_path: facades.AutoResume
+      init_args: {url: runs, every: "00:30:00", keep: 1}
+    - class_path: facades.DivergenceRecovery
     - class_path: facades.Finetuning
       init_args:
         lr_find: {num_training: 4, min_lr: 1e-3}

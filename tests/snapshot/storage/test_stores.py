@@ -15,6 +15,7 @@ from fsspec.implementations.local import LocalFileOpener
 
 import snapshot
 from tests import kit
+from tests.facades.test_auto_resume import crashed, start
 from tests.snapshot import values
 from tests.snapshot.resuming_kit import Run, rest_of
 
@@ -33,6 +34,15 @@ def s3():
         fsspec.filesystem("s3", **options).mkdir("bucket")
         yield options
         server.stop()
+
+
+@pytest.mark.integration
+def test_auto_resume_on_s3(s3):
+    run = {"url": "s3://bucket/auto", "storage_options": s3, "every_n_steps": 3}
+    crashed(10, **run)
+    assert snapshot.latest(run["url"], storage_options=s3).loops.global_step == 9
+    assert start(**run) == start(url=None)
+    assert len(fsspec.filesystem("s3", **s3).ls("bucket/auto", refresh=True)) == 2
 
 
 @pytest.fixture(params=["path", "file", "memory", pytest.param("s3", marks=pytest.mark.integration)])

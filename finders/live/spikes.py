@@ -1,0 +1,62 @@
+"""Tell a run that has diverged from one whose loss is only noisy."""
+
+import math
+import statistics
+from typing import NamedTuple
+
+WINDOW = 100  # losses that show what is usual
+LASTING = 5  # losses in a row: noise seldom stays high for so long, and damaged weights do
+OUTLANDISH = 20  # times the scale of the loss: one such batch does harm by itself
+RUNAWAY = 1000  # times the first losses: for a rise too slow to stand out from the window
+UNLEARNT = 0.25  # the share of all progress that a lasting rise must have undone
+
+NOT_FINITE, SUDDEN, SUSTAINED = "is not finite", "has spiked", "has stayed far above its usual range"
+
+
+class History(NamedTuple):
+    first: tuple[float, ...] = ()
+    recent: tuple[float, ...] = ()
+
+    def after(self, loss: float) -> "History":
+        return History(
+            self.first if len(self.first) >= LASTING else (*self.first, loss), (*self.recent[-WINDOW:], loss)
+        )
+
+    @property
+    def level(self) -> float:
+        """The top of the latest losses."""
+        return max(self.recent[-2 * LASTING :], default=math.inf)
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether the last loss was an ordinary one, as it is before a bad batch and not before a blow-up."""
+        *earlier, last = self.recent[-2 * LASTING :]
+        middle = statistics.median(earlier or [last])
+        return last <= min(middle + 4 * abs(middle), self.first[0] + abs(self.first[0]))
+
+    def fault(self, loss: float) -> str | None:
+        """What is wrong with the next loss, if anything."""
+        if not math.isfinite(loss):
+            return NOT_FINITE
+        if not self.recent or loss <= max(self.recent[:LASTING]):  # as nearly always, and then this must be quick
+            return None
+        start = max(map(abs, self.first))
+        if loss > RUNAWAY * max(start, 1.0):
+            return SUDDEN
+        if len(self.recent) < LASTING:
+            return None
+        high, low = max(self.recent), min(self.recent)
+        if loss > high + OUTLANDISH * max(start, abs(high), high - low) > 0:
+            return SUDDEN
+        usual, last = self.recent[: -2 * LASTING], (*self.recent[1 - LASTING :], loss)
+        return SUSTAINED if len(usual) >= 2 * LASTING and self._is_far_above(min(last), usual) else None
+
+    def has_shifted_to(self, loss: float) -> bool:
+        """For the first loss after a rewind: the weights are the good ones, so a high one comes from the data."""
+        return bool(self.recent) and self._is_far_above(loss, self.recent)
+
+    def _is_far_above(self, loss: float, usual: tuple[float, ...]) -> bool:
+        if loss <= 2 * max(usual) - min(usual):
+            return False
+        middle = statistics.median(usual)
+        return loss > middle + UNLEARNT * max(max(self.first) - middle, abs(middle))

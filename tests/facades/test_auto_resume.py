@@ -1,0 +1,176 @@
+import functools
+import os
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+import pytorch_lightning as pl
+import torch
+
+import finders
+import snapshot
+from facades import AutoResume, BatchSizeFinder, LearningRateFinder, Tuner
+from snapshot.storage.folder import Folder
+from tests.kit import Classifier, make_trainer, outcome, seeded, steps
+
+
+class Decays(Classifier):
+    """Its schedule holds the length of the run where no restore can reach it."""
+
+    def configure_optimizers(self):
+        optimizer, total = super().configure_optimizers(), self.trainer.estimated_stepping_batches
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / (total + 1))
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+class Crash(Exception):
+    pass
+
+
+def crash():
+    raise Crash
+
+
+class At(pl.Callback):
+    step, action = None, None  # on the class, so that no snapshot holds them
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == At.step and not finders.in_trial():
+            At.step = None
+            At.action()
+
+
+def start(step=None, action=crash, *, more=list, url="runs", cls=Decays, flags=None, before=None, fit=None, **options):
+    """One start of a script."""
+    At.step, At.action = step, action
+    model = seeded(cls, noise=0.1)
+    trainer = make_trainer(At(), *more(), *[AutoResume(url, **options)] if url else [], **flags or {})
+    if before:
+        before(trainer, model)
+    trainer.fit(model, **fit or {})
+    return {name: value for name, value in outcome(trainer, model).items() if name != "steps"}
+
+
+def crashed(*args, **kwargs):
+    with pytest.raises(Crash):
+        start(*args, **kwargs)
+
+
+def names(folder="runs"):
+    return sorted(each.name for each in Path(folder).iterdir())
+
+
+@pytest.mark.parametrize("url", ["runs", "memory://auto-resume"])
+@pytest.mark.parametrize("flags", [{}, {"accumulate_grad_batches": 2, "val_check_interval": 2}])
+def test_the_same_script_goes_on_and_then_does_not_train_again(url, flags, tmp_path):
+    run = {"url": f"{url}{len(flags)}", "every_n_steps": 2, "flags": flags}
+    expected = start(url=None, flags=flags)
+    crashed(3, **run)
+    crashed(7, **run)
+    assert snapshot.latest(run["url"]).loops.global_step == 6
+    assert start(**run) == expected
+    assert start(**run)["weights"] == expected["weights"] and not steps()
+
+
+@pytest.mark.parametrize("how", ["callbacks", "tuner"])
+def test_searches_are_not_repeated_and_their_answers_stay(how):
+    def tune(trainer, model):
+        Tuner(trainer).scale_batch_size(model, max_val=4)
+        Tuner(trainer).lr_find(model, num_training=5)
+
+    def callbacks():
+        return [BatchSizeFinder(max_val=4), LearningRateFinder(num_training_steps=5, epochs=[0, 1])]
+
+    run = {"more": callbacks} if how == "callbacks" else {"before": tune}
+    expected = start(url=None, **run)
+    crashed(14, every_n_steps=3, **run)
+    assert start(every_n_steps=3, **run) == expected
+    assert not steps(trial=True)
+
+
+def test_sigterm_stores_the_run_and_then_ends_it():
+    with pytest.raises(SystemExit):
+        start(6, functools.partial(signal.raise_signal, signal.SIGTERM))
+    assert snapshot.latest("runs").loops.global_step == 7
+    assert start() == start(url=None)
+
+
+def test_under_slurm_the_job_is_requeued_once_it_is_stored_and_its_checkpoint_is_passed_over(tmp_path):
+    Path("scontrol").write_text("#!/bin/sh\nls runs/*/manifest.json > requeued\n")
+    Path("scontrol").chmod(0o755)
+    os.environ.update(SLURM_JOB_ID="7", SLURM_NTASKS="1", SLURM_JOB_NAME="job", PATH=f"{tmp_path}:{os.environ['PATH']}")
+
+    def signal_and_die_later():
+        signal.raise_signal(signal.SIGUSR1)
+        At.step, At.action = 9, crash
+
+    expected = start(url=None)
+    crashed(6, signal_and_die_later)
+    assert Path("requeued").read_text() and list(Path().glob("hpc_ckpt*"))
+    assert start() == expected
+
+
+def test_only_the_last_few_are_kept_and_no_other_file_is_touched():
+    Path("runs/autoresume-000050").mkdir(parents=True)
+    Path(f"runs/autoresume-000050/payload-{'0' * 32}-0.bin").write_text("left by a kill")
+    Path("runs/notes.txt").write_text("mine")
+    start(every_n_steps=5, keep=2)
+    assert names() == ["autoresume-000053", "autoresume-000054", "notes.txt"]
+
+
+def test_a_damaged_snapshot_gives_way_to_the_one_before():
+    crashed(7, every_n_steps=3)
+    payload = next(Path("runs", names()[-1]).glob("payload*"))
+    payload.write_bytes(bytes(payload.stat().st_size))
+    with pytest.warns(UserWarning, match="autoresume-000002 is damaged"):
+        resumed = start(every_n_steps=3)
+    assert len(steps()) == 12 and resumed == start(url=None)
+
+
+def test_with_none_whole_nothing_is_overwritten():
+    crashed(4, every_n_steps=3)
+    Path("runs", names()[0], "manifest.json").write_text("{")
+    with pytest.raises(snapshot.StorageError, match="No snapshot in runs is whole"), pytest.warns(match="damaged"):
+        start()
+    assert names() == ["autoresume-000001"]
+
+
+def test_another_model_is_refused_by_name():
+    crashed(4, every_n_steps=3)
+    with pytest.raises(snapshot.UsageError, match="is of a Decays, and this model is a Classifier"):
+        start(cls=Classifier)
+
+
+def test_a_checkpoint_counts_only_while_there_is_no_snapshot():
+    trainer = make_trainer(max_epochs=1)
+    trainer.fit(seeded(Decays))
+    trainer.save_checkpoint("first.ckpt")
+    run = {"fit": {"ckpt_path": "first.ckpt"}, "every_n_steps": 2}
+    expected = start(url=None, fit=run["fit"])
+    crashed(9, **run)
+    assert start(**run) == expected and len(steps()) == 7
+
+
+def test_training_goes_on_during_a_write_and_a_failure_is_raised(monkeypatch):
+    went_on = threading.Event()
+
+    def commit(self, content):
+        assert went_on.wait(20)
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(Folder, "commit", commit)
+    with pytest.raises(snapshot.StorageError, match="No space left"):
+        start(7, went_on.set, every_n_steps=6)
+    assert 7 < len(steps()) <= 12 and snapshot.latest("runs") is None
+
+
+def test_credentials_are_not_stored():
+    start(url=f"file://{Path.cwd()}/runs", storage_options={"password": "hunter2"})
+    assert not any(b"hunter2" in each.read_bytes() for each in Path("runs").glob("*/*"))
+
+
+@pytest.mark.parametrize("options", [{"every": "soon"}, {"every_n_steps": 0}, {"keep": 0}, {"every_n_step": 1}])
+def test_bad_arguments_are_named(options):
+    with pytest.raises(snapshot.UsageError, match=next(iter(options))):
+        AutoResume("runs", **options)

@@ -1,0 +1,160 @@
+import math
+import random
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import snapshot
+from facades import AutoResume, DivergenceRecovery, LearningRateFinder
+from finders.live.spikes import History
+from tests.distributed.ranks import ddp_trainer, on_ranks
+from tests.kit import make_trainer, outcome, seeded
+
+X = torch.randn(320, 8, generator=torch.Generator().manual_seed(0))
+Y = X[:, :2].sum(1, keepdim=True)
+
+
+class Regression(pl.LightningModule):
+    def __init__(self, lr=0.05, poison=None, rows=(100,)):
+        super().__init__()
+        self.lr, self.targets = lr, Y.clone()
+        self.net = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Linear(16, 1))
+        self.targets[list(rows)] *= 1 if poison is None else poison
+
+    def training_step(self, batch, batch_idx):
+        return nn.functional.mse_loss(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.lr)
+
+    def train_dataloader(self):
+        return DataLoader(TensorDataset(X, self.targets), 16, shuffle=True)
+
+    def error(self):
+        return nn.functional.mse_loss(self.eval().net(X), Y).item()
+
+
+class Manual(Regression):
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch, batch_idx))
+        self.optimizers().step()
+
+
+def fitted(model, *more, flags=None, **options):
+    recovery = DivergenceRecovery(**options)
+    make_trainer(recovery, *more, **{"max_epochs": 8} | (flags or {})).fit(model)
+    return recovery.events
+
+
+@pytest.mark.parametrize("cls", [Regression, Manual])
+@pytest.mark.parametrize("poison", [math.nan, math.inf, 1e4])
+def test_a_poisoned_batch_in_every_epoch_ends_in_a_good_model(cls, poison):
+    model = seeded(cls, poison=poison)
+    with pytest.warns(UserWarning, match="have gone back to step"):
+        events = fitted(model, every_n_steps=50)
+    assert len(events) == 8 and model.error() < 0.1
+
+
+@pytest.mark.parametrize("rate", [0.4, 0.8])
+def test_a_rate_that_is_too_high_is_lowered(rate):
+    ruined, model = seeded(Regression, rate), seeded(Regression, rate)
+    make_trainer().fit(ruined)
+    events = fitted(model, max_retries=4)
+    assert not ruined.error() < 1 and model.error() < 0.2
+    assert (
+        model.trainer.optimizers[0].param_groups[0]["lr"] == rate * math.prod(each.lr_factor for each in events) < rate
+    )
+
+
+def test_it_gives_up_with_good_weights():
+    model, recovery = seeded(Regression, poison=math.nan, rows=range(320)), DivergenceRecovery(max_retries=2)
+    with pytest.raises(snapshot.Error, match="max_retries=2 rewinds in a row"):
+        make_trainer(recovery).fit(model)
+    assert [each.lr_factor for each in recovery.events] == [1, 0.5] and math.isfinite(model.error())
+
+
+def test_harm_from_the_very_last_update_is_undone():
+    class BadGradient(Regression):
+        def on_after_backward(self):
+            self.net[0].weight.grad *= math.nan if self.global_step == 39 else 1
+
+    model = seeded(BadGradient)
+    assert [each.step for each in fitted(model, flags={"max_epochs": 2}, every_n_steps=5)] == [40]
+    assert model.error() < 0.2
+
+
+def test_the_schedule_goes_on_through_a_rewind():
+    class Scheduled(Regression):
+        def configure_optimizers(self):
+            self.schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer := super().configure_optimizers(), 0.99)
+            return [optimizer], [{"scheduler": self.schedule, "interval": "step"}]
+
+    model = seeded(Scheduled, poison=math.nan)
+    assert len(fitted(model, flags={"max_epochs": 1})) == 1
+    assert model.schedule.last_epoch == 20
+    assert model.trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.05 * 0.99**20)
+
+
+@pytest.mark.parametrize("every", [None, 1])
+def test_a_run_that_never_diverges_is_the_run_without_it(every):
+    def run(*callbacks):
+        finder = LearningRateFinder(num_training_steps=5, epochs=[1])
+        trainer, model = make_trainer(*callbacks, finder, accumulate_grad_batches=2), seeded(noise=0.1)
+        trainer.fit(model)
+        return outcome(trainer, model)
+
+    assert run(DivergenceRecovery(every_n_steps=every), AutoResume("runs", every_n_steps=2)) == run()
+
+
+def test_its_events_outlast_a_restart():
+    first = fitted(seeded(Regression, poison=math.nan), AutoResume("runs"), flags={"max_epochs": 1})
+    later = fitted(seeded(Regression, poison=math.nan), AutoResume("runs"), flags={"max_epochs": 2})
+    assert [each.step for each in later[:1]] == [first[0].step] and len(later) == 2
+
+
+@pytest.mark.integration
+def test_all_ranks_go_back_when_one_has_the_bad_batch():
+    def run():
+        model, recovery = seeded(Regression, poison=math.nan), DivergenceRecovery()
+        ddp_trainer(recovery, max_epochs=6).fit(model)
+        return [(each.step, each.to_step) for each in recovery.events], model.net[0].weight.tolist()
+
+    first, second = on_ranks(2, run)
+    assert first == second and len(first[0]) == 6 and math.isfinite(first[1][0][0])
+
+
+NOISES = {
+    "heavy tails": lambda chance, step: (0.1 + 2 * 0.99**step) * chance.lognormvariate(0, 0.7),
+    "rare mistakes of a sure classifier": lambda chance, step: 0.7 * 0.95**step + 4 * (chance.random() < 0.02),
+    "around zero": lambda chance, step: chance.gauss(0, 1),
+    "falling below zero": lambda chance, step: 1 - step / 20 + chance.gauss(0, 0.3),
+    "slowly rising": lambda chance, step: 0.7 + step / 100 + chance.gauss(0, 0.1),
+}
+
+
+def faults(losses):
+    history = History()
+    for loss in losses:
+        yield history.fault(loss)
+        history = history.after(loss)
+
+
+@settings(max_examples=60)
+@given(st.sampled_from(sorted(NOISES)), st.integers(0, 10**6))
+def test_noise_is_no_fault(noise, seed):
+    chance = random.Random(seed)
+    assert not any(faults(NOISES[noise](chance, step) for step in range(600)))
+
+
+def test_a_lasting_rise_that_stays_below_the_first_loss_is_one():
+    chance = random.Random(0)
+    losses = [2.5 + 8 * 0.95**step + chance.gauss(0, 0.1) for step in range(300)] + [7.0] * 5
+    assert [step for step, fault in enumerate(faults(losses)) if fault] == [304]
