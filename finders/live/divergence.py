@@ -64,7 +64,7 @@ class Fallback(Transient):
     def judge(self, loss: float) -> str | None:
         """What is wrong with this batch's loss, if anything."""
         history = self._history
-        if (fault := history.fault(loss)) is not None:
+        if (fault := history.fault(loss, is_wary=self.retries > 1 and self._healthy < PROBATION)) is not None:
             # One bad batch in each epoch is not one divergence that keeps coming back.
             if self._healthy >= 3 and fault != SUSTAINED and history.is_steady:
                 self.retries = 0

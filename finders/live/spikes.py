@@ -8,6 +8,7 @@ WINDOW = 100  # losses that show what is usual
 LASTING = 5  # losses in a row: noise seldom stays high for so long, and damaged weights do
 OUTLANDISH = 20  # times the scale of the loss: one such batch does harm by itself
 RUNAWAY = 1000  # times the first losses: for a rise too slow to stand out from the window
+WARY = 10  # times the first loss: a smaller blow-up than the last can still kill every ReLU
 UNLEARNT = 0.25  # the share of all progress that a lasting rise must have undone
 
 NOT_FINITE, SUDDEN, SUSTAINED = "is not finite", "has spiked", "has stayed far above its usual range"
@@ -34,12 +35,14 @@ class History(NamedTuple):
         middle = statistics.median(earlier or [last])
         return last <= min(middle + 4 * abs(middle), self.first[0] + abs(self.first[0]))
 
-    def fault(self, loss: float) -> str | None:
-        """What is wrong with the next loss, if anything."""
+    def fault(self, loss: float, *, is_wary: bool = False) -> str | None:
+        """What is wrong with the next loss, if anything. Just after a rewind, less is enough."""
         if not math.isfinite(loss):
             return NOT_FINITE
         if not self.recent or loss <= max(self.recent[:LASTING]):  # as nearly always, and then this must be quick
             return None
+        if is_wary and loss > WARY * max(abs(self.first[0]), abs(self.recent[0])):
+            return SUDDEN
         start = max(map(abs, self.first))
         if loss > RUNAWAY * max(start, 1.0):
             return SUDDEN

@@ -58,7 +58,9 @@ def untangle(nodes: Sequence[Any], found: dict[int, Any]) -> None:
 def array_view(node: Any, objects: dict[int, Any]) -> Any:
     """A view of the array that has taken its base's place, or None."""
     number, offset, *strides = node.detail.get("base") or (-1, 0)
-    if (base := objects.get(number)) is None or not hasattr(base, "flags") or not base.flags.c_contiguous:
+    if (base := objects.get(number)) is None or not hasattr(base, "flags") or base.dtype.hasobject:
+        return None
+    if not base.flags.c_contiguous:
         return None
     dtype = atoms.numpy_dtype(node.detail["dtype"])
     return sys.modules["numpy"].ndarray(node.detail["shape"], dtype, base, offset, strides)

@@ -154,7 +154,10 @@ def _describe_unwalked(obj: Any) -> Node:
     if encoded := atoms.encode(obj):
         return Node("atom", cls, detail={"codec": encoded[0], "text": encoded[1]})
     name = name_of(obj)
-    if name and "<" not in name:
+    # A closure may hold state, but those that torch makes hold only their maker's arguments.
+    if name and (
+        "<" not in name or (type(obj) is types.FunctionType and str(obj.__module__).startswith("torch.optim"))
+    ):
         home = obj.__module__ if isinstance(obj, type | types.FunctionType) else ""
         return Node("code", cls, detail={"name": name, "module": str(home)})
     return Node("reference", cls, detail={"name": name})

@@ -174,3 +174,13 @@ def test_credentials_are_not_stored():
 def test_bad_arguments_are_named(options):
     with pytest.raises(snapshot.UsageError, match=next(iter(options))):
         AutoResume("runs", **options)
+
+
+@pytest.mark.skipif(not hasattr(pl.callbacks, "WeightAveraging"), reason="new in Lightning 2.6")
+def test_a_moving_average_resumes_in_silence(recwarn):
+    def average():
+        return [pl.callbacks.WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.9))]
+
+    crashed(7, every_n_steps=3, more=average, cls=Classifier)
+    assert start(more=average, cls=Classifier) == start(url=None, more=average, cls=Classifier)
+    assert not [each for each in recwarn if "snapshot" in str(each.message)]
