@@ -78,6 +78,8 @@ class DivergenceRecoveryBase:
         if stage == "fit" and not in_trial():
             require_strategy(trainer, "DivergenceRecovery", ("single", "ddp"), "Use AutoResume, and restart by hand.")
             self._fit = _Fit(Fallback(self.every_n_steps), Ranks(trainer, "callbacks"))
+            # It goes first, so that no callback stores a bad step's weights. Lightning is still using the old list.
+            vars(trainer)["callbacks"] = sorted(trainer.callbacks, key=lambda each: each is not self)
 
     def on_train_batch_start(self, trainer: AnyTrainer, pl_module: AnyModule, batch: Any, batch_idx: int) -> None:
         if (fit := self._fit) is not None and not is_trial_or_replay(trainer):

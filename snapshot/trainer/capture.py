@@ -83,7 +83,8 @@ def taking(job: Job, moment: Moment, folder: Folder | None) -> Iterator[tuple[Sn
     snapshot = Snapshot(**records, contents=contents)
     with generators_kept(), plain_torch():
         yield snapshot, walk.sources
-    numbering.replace(hold_weakly(walk.log))
+    if device.type != "cpu":
+        numbering.replace(hold_weakly(walk.log))
     warn_of_one_shots(walk.log)
 
 

@@ -1,5 +1,6 @@
 import math
 import random
+from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
@@ -112,6 +113,13 @@ def test_a_run_that_never_diverges_is_the_run_without_it(every):
         return outcome(trainer, model)
 
     assert run(DivergenceRecovery(every_n_steps=every), AutoResume("runs", every_n_steps=2)) == run()
+
+
+def test_no_snapshot_has_the_weights_of_a_bad_step():
+    callbacks = AutoResume("runs", every_n_steps=1, keep=30), DivergenceRecovery()
+    make_trainer(*callbacks, max_epochs=1).fit(seeded(Regression, poison=math.nan))
+    stored = [snapshot.load(each).model.state_dict() for each in Path("runs").iterdir()]
+    assert len(stored) == 21 and all(each["net.0.weight"].isfinite().all() for each in stored)
 
 
 def test_its_events_outlast_a_restart():
