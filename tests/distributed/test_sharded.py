@@ -1,5 +1,7 @@
 """FSDP2 and tensor parallelism, through ModelParallelStrategy."""
 
+import contextlib
+
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -11,7 +13,7 @@ import facades
 import finders
 import snapshot
 from tests.distributed.ranks import ddp_trainer, on_ranks
-from tests.kit import Classifier, outcome, seeded
+from tests.kit import Classifier, outcome, seeded, steps
 
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(200)]
 
@@ -96,6 +98,24 @@ def test_exact_resume_from_the_shards(cls, monkeypatch):
 
     for (unbroken, shards), resumed in zip(on_ranks(2, run, False), on_ranks(2, run, True), strict=True):
         assert resumed == (unbroken | {"steps": unbroken["steps"][-len(resumed[0]["steps"]) :]}, shards)
+
+
+def test_auto_resume_on_the_shards():
+    def run(url, last):
+        class Stop(pl.Callback):
+            def on_train_batch_start(self, trainer, *_):
+                if trainer.global_step == last:
+                    raise InterruptedError
+
+        model = seeded(Sharded)
+        trainer = sharded_trainer(model, Stop(), facades.AutoResume(url, every_n_steps=2))
+        with contextlib.suppress(InterruptedError):
+            trainer.fit(model)
+            return len(steps()), local_outcome(trainer, model)[1]
+
+    unbroken = on_ranks(2, run, "whole", None)
+    assert on_ranks(2, run, "runs", 5) == [None, None]
+    assert on_ranks(2, run, "runs", None) == [(count - 4, shards) for count, shards in unbroken]
 
 
 @pytest.mark.parametrize("cls", [Sharded, Split])
