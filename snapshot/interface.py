@@ -2,7 +2,7 @@
 
 from snapshot.adapter.generators import generators_kept, global_generators, warn_of_rnn_dropout
 from snapshot.errors import listing, warn
-from snapshot.objects.generators import TorchGenerator
+from snapshot.objects.generators import TorchGenerator, host_generators
 from snapshot.objects.shapes import Transient, Unwalked
 from snapshot.objects.undo import UndoLog
 from snapshot.resume.from_setup import continue_from

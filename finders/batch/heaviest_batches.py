@@ -10,8 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from finders.batch.largest_samples import LargestSamples, batches_plainly, first_batches, is_stream, weigh_sample
-from finders.batch.loaders import altered
-from finders.trial.workers import Around, Collate
+from finders.trial.workers import Around, Collate, altered
 
 
 def at_its_heaviest(loader: DataLoader, found: LargestSamples) -> Any:

@@ -8,14 +8,12 @@ from torch.utils.data import DataLoader
 
 from finders.batch.largest_samples import batches_plainly, largest_batch
 from finders.common.options import whole
-from finders.trial.workers import forget_serving
+from finders.trial.workers import altered
 from snapshot import UsageError, rewindable
 from snapshot.adapter import (
-    Loader,
     Loaders,
     batch_size_of,
     combined_like,
-    forget_workers,
     holds_loaders,
     is_a,
     is_ready_made,
@@ -67,15 +65,6 @@ def _resized(loader: Loaders, size: int, *, checks: bool) -> Any:
                 f"has planned them already. Build a new one with {size}."
             )
     return resized
-
-
-def altered(loader: Loader, **attributes: Any) -> Any:
-    """A shallow copy keeps a subclass's own state, which calling its constructor again could not."""
-    changed = copy.copy(loader)
-    vars(changed).update(attributes)  # a DataLoader refuses `setattr` for these
-    forget_workers(changed)
-    forget_serving(changed)
-    return changed
 
 
 def resized_sources(sources: dict[str, Any], size: int) -> dict[str, Any]:

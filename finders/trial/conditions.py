@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
 from snapshot.adapter import Trainer, is_a
-from snapshot.interface import TorchGenerator, global_generators
+from snapshot.interface import TorchGenerator, global_generators, host_generators
 
 
 @contextmanager
@@ -64,5 +65,14 @@ def seed_generators(trainer: Trainer) -> None:
     seed = (trainer.global_step * trainer.world_size + trainer.global_rank) % 2**32
     if is_a(trainer.strategy, "ModelParallelStrategy"):  # ranks that split a tensor must draw alike
         seed = trainer.global_step % 2**32
-    for generator in global_generators(trainer).values():
+    _seed(global_generators(trainer), seed)
+
+
+def seed_host(seed: int) -> None:
+    """For a loader's worker, which must not touch the device."""
+    _seed(host_generators(), seed % 2**32)
+
+
+def _seed(generators: dict[str, Any], seed: int) -> None:
+    for generator in generators.values():
         (generator.manual_seed if isinstance(generator, TorchGenerator) else generator.seed)(seed)

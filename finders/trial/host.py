@@ -1,4 +1,4 @@
-"""This process's memory and its limits, and how to make it hand memory back."""
+"""This process's memory and CPUs and their limits, and how to make it hand memory back."""
 
 import ctypes
 import functools
@@ -6,6 +6,7 @@ import math
 import multiprocessing
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +15,7 @@ import psutil
 import torch
 
 _M_MMAP_THRESHOLD = -3
-_PROC, _CGROUP = Path("/proc"), Path("/sys/fs/cgroup")
+_PROC, _CGROUP, _SHARED = Path("/proc"), Path("/sys/fs/cgroup"), Path("/dev/shm")
 
 
 def free_host_memory() -> float:
@@ -45,24 +46,48 @@ def peak() -> int:
     return int(found[1]) * 1024 if found else in_use()
 
 
-def _container_limits() -> Iterator[tuple[int, int]]:
-    """The limit and the use of each control group that this process is in. Cached files are given back on demand."""
+def _control_groups(controller: str) -> Iterator[tuple[Path, bool]]:
+    """The folder of each one that this process is in, and whether it is of version 1."""
     with suppress(OSError):
         for line in (_PROC / "self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            if controllers and "memory" not in controllers.split(","):
-                continue
-            root, limit, use, prefix = (
-                (_CGROUP / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
-                if controllers
-                else (_CGROUP, "memory.max", "memory.current", "")
-            )
-            own = Path(path.lstrip("/"))
-            for group in (root / part for part in (own, *own.parents)):
-                with suppress(OSError, ValueError):  # not mounted here, or without a limit
-                    stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-                    cached = sum(int(stat.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
-                    yield int((group / limit).read_text()), int((group / use).read_text()) - cached
+            if not controllers or controller in controllers.split(","):
+                root, own = _CGROUP / controller if controllers else _CGROUP, Path(path.lstrip("/"))
+                yield from ((root / part, bool(controllers)) for part in (own, *own.parents))
+
+
+def _container_limits() -> Iterator[tuple[int, int]]:
+    """The limit and the use of each control group. Cached files are given back on demand."""
+    for group, is_old in _control_groups("memory"):
+        limit, use, prefix = (
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+            if is_old
+            else ("memory.max", "memory.current", "")
+        )
+        with suppress(OSError, ValueError):  # not mounted here, or without a limit
+            stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+            cached = sum(int(stat.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
+            yield int((group / limit).read_text()), int((group / use).read_text()) - cached
+
+
+def cpu_quotas() -> dict[str, float]:
+    """By control group, the CPUs' worth of time that all its processes get together."""
+    quotas: dict[str, float] = {}
+    for group, is_old in _control_groups("cpu"):
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_old else ("cpu.max",)
+        with suppress(OSError, ValueError):
+            quota, period = (int(word) for name in names for word in (group / name).read_text().split())
+            quotas |= {str(group): quota / period} if quota > 0 else {}
+    return quotas
+
+
+def usable_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def free_shared_memory() -> float:
+    """Batches come from workers through it. Only Linux limits it apart from other memory."""
+    return shutil.disk_usage(_SHARED).free if _SHARED.is_dir() else math.inf
 
 
 def below_rlimits() -> float:

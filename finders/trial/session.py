@@ -1,7 +1,6 @@
 """A search, from its capture to its restore, and the trials inside it. Each trial starts from the same state."""
 
 import collections
-import copy
 import logging
 import math
 import tempfile
@@ -24,9 +23,9 @@ from finders.trial.memory import in_units
 from finders.trial.silence import quiet_lightning, silence_callbacks, silence_loggers
 from finders.trial.steps import Trial
 from finders.trial.termination import sigterm_held
-from finders.trial.workers import Workers
+from finders.trial.workers import Workers, altered
 from snapshot import UsageError
-from snapshot.adapter import Loader, connect, do_nothing, family_of, forget_workers, patch, timer_of, wrapper_of
+from snapshot.adapter import Loader, connect, do_nothing, family_of, patch, timer_of, wrapper_of
 from snapshot.interface import Savepoint, Url, look_at, warn_of_rnn_dropout
 
 Adapt = Callable[[str, int, Any], Any]  # (stage, number in the stage, loader) -> the loader that the trial uses
@@ -146,8 +145,7 @@ class Session:
 
         def process(loader: Loader) -> Any:
             if isinstance(loader, DataLoader):
-                loader = copy.copy(loader)  # or the trial would reset the live run's persistent workers
-                forget_workers(loader)
+                loader = altered(loader)  # or the trial would reset the live run's persistent workers
             stage = getattr(trainer.state.stage, "value", "train")
             stage = "val" if stage == "validate" and self.request.method == "fit" else stage
             seen[stage] += 1

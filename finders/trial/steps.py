@@ -82,6 +82,16 @@ class Trial:
         )
         self.trainer.callbacks[:] = [first, *self.trainer.callbacks, last]
 
+    def each_batch(self) -> Iterator[None]:
+        """Train on one batch for each item, with no wait for the device."""
+        first, end = self.trainer.global_step, loops.last_step(self.trainer)
+        for _ in loops.training_batches(self.trainer):
+            self.batches += 1
+            self._ranks.check_alone()
+            if self.trainer.global_step >= end:  # the user's tables and schedules end with the run
+                loops.set_global_step(self.trainer, first)
+            yield
+
     def steps(self) -> Iterator[float]:
         """Take one optimizer step for each item: its loss, averaged over batches and ranks.
 
@@ -89,12 +99,7 @@ class Trial:
         """
         pending: list[Callable[[], float]] = []  # reading one waits for the device, so that is left to the step's end
         updates, batches = self._updates.total(), self.batches
-        first, end = self.trainer.global_step, loops.last_step(self.trainer)
-        for _ in loops.training_batches(self.trainer):
-            self.batches += 1
-            self._ranks.check_alone()
-            if self.trainer.global_step >= end:  # the user's tables and schedules end with the run
-                loops.set_global_step(self.trainer, first)
+        for _ in self.each_batch():
             if (loss := self._take_loss()) is not None:
                 pending.append(loss)
             if self.model.automatic_optimization:

@@ -4,9 +4,8 @@ Each trial builds its own loaders. The order and the size of the batches are dec
 an earlier loader can load them. Each task carries its seed, so that trials see the same augmentations.
 """
 
+import copy
 import functools
-import random
-import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,7 +15,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from finders.common.attribute import hyperparameters_of
-from snapshot.adapter import Loader, length_of
+from finders.trial.conditions import seed_host
+from snapshot.adapter import Loader, do_nothing, forget_workers, length_of
 from snapshot.interface import Transient, Unwalked
 
 Collate = Callable[[Any], Any]
@@ -54,8 +54,7 @@ class Workers(Unwalked):
 
     def close(self) -> None:
         iterator, self._loader = getattr(self._loader, "_iterator", None), None
-        if iterator is not None:
-            iterator._shutdown_workers()
+        stop_workers(iterator)
 
     def batches(self, home: DataLoader, asked: DataLoader, seed: int, sizes: object) -> Iterator[Any]:
         if self.is_busy:  # a hook is going through the loader in the middle of an epoch
@@ -102,9 +101,18 @@ def share_workers(home: Any, loader: DataLoader) -> DataLoader:
     return loader
 
 
-def forget_serving(loader: object) -> None:
-    """For a copy of a trial's loader, which would otherwise give the batches of the original."""
-    vars(loader).pop("_get_iterator", None)
+def altered(loader: Loader, **attributes: Any) -> Any:
+    """A copy with no workers running. A shallow one keeps a subclass's own state, which its constructor could not."""
+    changed = copy.copy(loader)
+    vars(changed).update(attributes)  # a DataLoader refuses `setattr` for these
+    vars(changed).pop("_get_iterator", None)  # or a copy of a trial's loader would give the batches of the original
+    forget_workers(changed)
+    return changed
+
+
+def stop_workers(iterator: object) -> None:
+    """At once: an error's traceback may keep the iterator alive."""
+    getattr(iterator, "_shutdown_workers", do_nothing)()
 
 
 _GET_ITERATOR = DataLoader._get_iterator
@@ -163,22 +171,15 @@ class _Task:
 def _arrive(index: Any, seed: int, step: Step | None) -> Any:
     global _step
     _step = step
-    _seed(seed)
+    seed_host(seed)
     return index
 
 
 def _collate(collate: Collate, samples: Any) -> Any:
     batch = collate(samples) if _step is None else _step(collate, samples)
     if isinstance(getattr(torch.utils.data.get_worker_info(), "dataset", None), IterableDataset):
-        _seed(torch.utils.data.get_worker_info().seed)  # type: ignore[union-attr]  # for its next `__iter__`
+        seed_host(torch.utils.data.get_worker_info().seed)  # type: ignore[union-attr]  # for its next `__iter__`
     return batch
-
-
-def _seed(seed: int) -> None:
-    random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if (numpy := sys.modules.get("numpy")) is not None:
-        numpy.random.seed(seed % 2**32)
 
 
 def _sizes_in(loader: DataLoader) -> object:

@@ -63,19 +63,24 @@ class Stage:
             combined.flattened = combined.flattened
             self.recount()
 
+    def ask(self) -> list[Any]:
+        """New loaders from the source, as it gives them. No iterator starts."""
+        connector = module_for(self.trainer, "trainer.connectors.data_connector")
+        combined = connector._request_dataloader(self.loop._data_source)
+        if not is_a(combined, "CombinedLoader"):
+            combined = module_for(self.trainer, "utilities").CombinedLoader(combined)
+        if self.trainer.overfit_batches > 0:
+            connector._resolve_overfit_batches(combined, self._running)
+        return list(combined.flattened)
+
     def renew(self) -> None:
         """Ask a fit's source for loaders again, and use them without starting an iterator, which would draw."""
-        trainer, loop = self.trainer, self.loop
-        if loop._combined_loader is None:
+        trainer = self.trainer
+        if self.loop._combined_loader is None:
             return
         connector = module_for(trainer, "trainer.connectors.data_connector")
-        combined = connector._request_dataloader(loop._data_source)
-        if not is_a(combined, "CombinedLoader"):
-            combined = type(loop._combined_loader)(combined)
-        if trainer.overfit_batches > 0:
-            connector._resolve_overfit_batches(combined, self._running)
         fitting = module_for(trainer, "trainer.states").TrainerFn.FITTING
-        fresh = [connector._process_dataloader(trainer, fitting, self._running, each) for each in combined.flattened]
+        fresh = [connector._process_dataloader(trainer, fitting, self._running, each) for each in self.ask()]
         epoch = trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
         for loader in fresh:
             module_for(trainer, "loops.fit_loop")._set_sampler_epoch(loader, epoch)
