@@ -53,6 +53,7 @@ class TrainerBase:
         lr_find_kwargs: dict[str, Any] | None = None,
         method: str = "fit",
         time_limit: TimeLimit = None,
+        num_workers_kwargs: dict[str, Any] | None = None,
     ) -> dict[str, Any] | None:
         """Find the batch size and the learning rate, and apply them. By default, the size is the "efficient" one.
 
@@ -66,6 +67,7 @@ class TrainerBase:
             lr_find_kwargs: Arguments for the search for the learning rate, which runs if they are given.
             method: The stage to find a batch size for: fit, validate, test or predict.
             time_limit: For the whole call: seconds, or a time as `max_time` takes it.
+            num_workers_kwargs: Arguments for the search for the loader's workers, which runs only if they are given.
         """
         arguments = {name: value for name, value in locals().items() if name != "self"}
         return tune(self, **arguments)

@@ -12,6 +12,7 @@ from finders.lr.options import RATE_DEFAULTS, RateOptions
 from finders.lr.result import LearningRateResult
 from finders.trial.in_trial import is_trial_or_replay
 from finders.tuning import Search, advice_on, is_skipped, run_searches, search_for, searches_for
+from finders.workers.options import WORKER_DEFAULTS, WorkerOptions
 from snapshot.adapter import AnyDataModule, AnyModule, AnyTrainer, Loaders, check_trainer
 
 # By Trainer. On the Trainer itself, results would travel with it to spawned ranks, which a user's own rule may not.
@@ -32,7 +33,7 @@ class Tuner:
     True
 
     Attributes:
-        results: The latest result of each finder, under "lr_find" and "scale_batch_size".
+        results: The latest result of each finder, under "scale_batch_size", "lr_find" and "num_workers".
     """
 
     _updates_by_default = True
@@ -60,10 +61,8 @@ class Tuner:
         **more: Any,
     ) -> int | None:
         """Find a batch size, apply it and return it. It takes all the arguments of `finders.scale_batch_size`."""
-        arguments, data = (
-            SizeOptions.among(locals()) | more,
-            (train_dataloaders, val_dataloaders, dataloaders, datamodule),
-        )
+        arguments = SizeOptions.among(locals()) | more
+        data = train_dataloaders, val_dataloaders, dataloaders, datamodule
         result = self._run("scale_batch_size", arguments, model, data, method)
         return None if result is None else result.suggestion()
 
@@ -85,12 +84,26 @@ class Tuner:
         **more: Any,
     ) -> LearningRateResult | None:
         """Find a learning rate and, unless `update_attr` is False, apply it. See `finders.lr_find` for the rest."""
-        arguments, data = (
-            RateOptions.among(locals()) | more,
-            (train_dataloaders, val_dataloaders, dataloaders, datamodule),
-        )
+        arguments = RateOptions.among(locals()) | more
+        data = train_dataloaders, val_dataloaders, dataloaders, datamodule
         arguments["update_attr"] = self._updates_by_default if update_attr is None else update_attr
         return self._run("lr_find", arguments, model, data, method)
+
+    def find_num_workers(
+        self,
+        model: AnyModule,
+        train_dataloaders: Loaders | AnyDataModule | None = None,
+        *,
+        datamodule: AnyDataModule | None = None,
+        attr_name: str = WORKER_DEFAULTS.attr_name,
+        max_workers: int | None = None,
+        time_limit: TimeLimit = None,
+        **more: Any,
+    ) -> int | None:
+        """Find the training loader's number of workers, apply it and return it. See `finders.find_num_workers`."""
+        arguments = WorkerOptions.among(locals()) | more
+        result = self._run("num_workers", arguments, model, (train_dataloaders, None, None, datamodule), "fit")
+        return None if result is None else result.suggestion()
 
     def _run(
         self, name: str, arguments: object, model: AnyModule, data: tuple[Any, Any, Any, Any], method: str | None
@@ -124,12 +137,14 @@ def tune(
     lr_find_kwargs: dict[str, Any] | None = None,
     method: str = "fit",
     time_limit: TimeLimit = None,
+    num_workers_kwargs: dict[str, Any] | None = None,
 ) -> dict[str, Any] | None:
-    """Find the batch size and then the learning rate, and apply both. If either search fails, nothing is applied.
+    """Find the batch size and then the learning rate, and apply both. If any search fails, nothing is applied.
 
-    A finder runs if its flag on the Trainer is set or its kwargs are given. With none of the four, both run, and
-    the size is the "efficient" one: the largest that fits and trains as well as smaller ones. `time_limit` is for the
-    whole call: seconds, or a time as `max_time` takes it.
+    A finder runs if its flag on the Trainer is set or its kwargs are given. With no flag and no kwargs, those two run,
+    and the size is the "efficient" one: the largest that fits and trains as well as smaller ones. The loader's workers
+    are tuned last, and only with `num_workers_kwargs`. `time_limit` is for the whole call: seconds, or a time as
+    `max_time` takes it.
 
     >>> import pytorch_lightning as pl, torch
     >>> from pytorch_lightning.demos.boring_classes import BoringModel
@@ -139,7 +154,8 @@ def tune(
     {'scale_batch_size': 16}
 
     Returns:
-        The size under "scale_batch_size" and the LearningRateResult under "lr_find", for the finders that ran.
+        For the finders that ran: the size under "scale_batch_size", the LearningRateResult under "lr_find", and the
+        number under "num_workers".
     """
     check_trainer(trainer)
     searches, seconds = searches_for(trainer, locals(), method), in_seconds(time_limit)

@@ -1,4 +1,7 @@
-"""One row for each finder, in the order in which they run: the best rate depends on the size."""
+"""One row for each finder, in the order in which they run: the best rate depends on the size.
+
+The workers come last. Their number follows from timings, and changes the augmentations that a search would see.
+"""
 
 from typing import Any
 
@@ -12,6 +15,10 @@ from finders.lr.apply import apply_rate, prepare_rate, rate_targets, recall_rate
 from finders.lr.find import find_rate
 from finders.lr.options import RateOptions
 from finders.lr.result import rate_result_from
+from finders.workers.apply import apply_workers, workers_targets, write_workers
+from finders.workers.find import find_workers
+from finders.workers.options import WorkerOptions
+from finders.workers.result import workers_result_from
 
 _ROWS: tuple[Finder[Any, Any], ...] = (
     Finder(
@@ -48,6 +55,19 @@ _ROWS: tuple[Finder[Any, Any], ...] = (
         needs_training=True,
         takes_update_attr=True,
         is_in_checkpoints=True,
+    ),
+    Finder(
+        name="num_workers",
+        title="number of workers",
+        lightning_title="search for the number of workers",
+        options=WorkerOptions,
+        find=find_workers,
+        from_dict=workers_result_from,
+        targets=workers_targets,
+        write=write_workers,
+        apply=apply_workers,
+        needs_training=True,
+        time_weight=0.5,
     ),
 )
 FINDERS = {finder.name: finder for finder in _ROWS}

@@ -69,7 +69,9 @@ def advice_on(searches: Sequence[Search], method: str) -> str:
     left = [f"`{name}_kwargs={json.dumps(each)}`" for name, each in _usual(method).items() if name not in names]
     found = " and the ".join(search.finder.title for search in searches)
     return (
-        f"Only the {found} was tuned. For both, leave out the flags and the kwargs, or add {left[0]}." if left else ""
+        f"Only the {found} {'were' if searches[1:] else 'was'} tuned. For more, add {' and '.join(left)}."
+        if left
+        else ""
     )
 
 

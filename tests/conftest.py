@@ -20,6 +20,14 @@ for name in ("pytorch_lightning", "lightning.pytorch"):
     logging.getLogger(f"{name}.utilities.rank_zero").setLevel(logging.WARNING)
 
 
+@pytest.fixture
+def brief_timings(monkeypatch):
+    """For searches for the number of workers whose answer is plain after a few batches."""
+    monkeypatch.setattr("finders.workers.runner._FEWEST_BATCHES", 6)
+    monkeypatch.setattr("finders.workers.runner._FEWEST_SECONDS", 0)
+    monkeypatch.setattr("finders.workers.search._TIMINGS", 2)
+
+
 @pytest.fixture(autouse=True)
 def clean_slate(tmp_path, monkeypatch):
     """Each test has an empty working directory, and leaves the environment as it was."""

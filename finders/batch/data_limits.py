@@ -12,7 +12,6 @@ from finders.batch.largest_samples import (
     LargestSamples,
     batches_plainly,
     bounded,
-    is_stream,
     largest_batch,
     largest_samples,
     weigh,
@@ -20,6 +19,7 @@ from finders.batch.largest_samples import (
 from finders.batch.modes import Cap
 from finders.trial.deadline import Deadline
 from finders.trial.steps import Trial
+from finders.trial.workers import is_stream
 from snapshot import UsageError
 from snapshot.adapter import Loader, batch_size_of, length_of
 

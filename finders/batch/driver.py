@@ -143,8 +143,7 @@ class _Driver:
             )
             return found if any(session.ranks.gather(found.follows[stages[0]])) else None
 
-        # If the loaders do not follow the attribute, `setup` may be building them, and then it must run in each trial.
-        for runner.sets_up_again in (False, True) if session.request.moment.is_ahead("prepare_data") else (False,):
+        for runner.sets_up_again in session.ways_to_build_loaders():
             stage, argument = stages[0], "batch_arg_name"
             found = limits_of(stages[:1] if options.val_batch_arg_name else stages, lambda size: Load(size, stages))
             if found is not None and options.val_batch_arg_name:

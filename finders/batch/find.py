@@ -14,7 +14,7 @@ from finders.common.options import TimeLimit
 from finders.common.request import Request, request_for
 from finders.lr.options import RATE_DEFAULTS, RateOptions
 from finders.trial.deadline import Deadline
-from finders.trial.in_trial import is_trial_or_replay
+from finders.trial.in_trial import WHY_UNTRIED, is_trial_or_replay
 from snapshot import UsageError
 from snapshot.adapter import AnyDataModule, AnyModule, AnyTrainer, Loaders, data_ranks, on_every_rank
 from snapshot.interface import Url, warn
@@ -92,7 +92,7 @@ def find_size(request: Request, options: SizeOptions, call: Call) -> BatchSizeRe
     untried = functools.partial(BatchSizeResult, mode=options.mode, method=request.method, tried=False)
     if is_trial_or_replay(request.trainer):
         size = current_size(request, Attribute(options.batch_arg_name, request.model, request.datamodule))
-        reason = "It is the current size: no search starts inside a trial, or in a hook that a resumed run repeats."
+        reason = f"It is the current size: {WHY_UNTRIED}"
         return untried(size or options.init_val, reason)
     if call.applies:
         check_size_can_apply(request, options)

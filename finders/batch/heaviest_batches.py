@@ -9,8 +9,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from finders.batch.largest_samples import LargestSamples, batches_plainly, first_batches, is_stream, weigh_sample
-from finders.trial.workers import Around, Collate, altered
+from finders.batch.largest_samples import LargestSamples, batches_plainly, first_batches, weigh_sample
+from finders.trial.workers import Around, Collate, altered, is_stream
 
 
 def at_its_heaviest(loader: DataLoader, found: LargestSamples) -> Any:

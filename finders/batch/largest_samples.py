@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from finders.trial.loops import batch_sampler_of
 from finders.trial.termination import ASKED
-from finders.trial.workers import Around, Collate, share_workers
+from finders.trial.workers import Around, Collate, is_stream, share_workers
 from snapshot.adapter import length_of
 
 T = TypeVar("T")
@@ -79,10 +79,6 @@ def weigh_sample(collate: Collate, sample: Any) -> int:
         with suppress(Exception):  # if the fault is real, a trial will meet it
             return weigh(collate([sample, sample]))
     return 2 * weigh(sample)
-
-
-def is_stream(loader: object) -> bool:
-    return isinstance(loader, data.DataLoader) and isinstance(loader.dataset, data.IterableDataset)
 
 
 def batches_plainly(loader: object) -> bool:

@@ -21,7 +21,7 @@ from finders.common.errors import SearchError
 from finders.trial.lockstep import PeerFailed
 from finders.trial.loops import kept_predictions
 from finders.trial.memory import Meter, Reading
-from finders.trial.out_of_memory import is_out_of_memory, let_go_of, release_memory
+from finders.trial.out_of_memory import first_line_of, is_out_of_memory, let_go_of, release_memory
 from finders.trial.session import Adapt, Session
 from finders.trial.steps import MOST_BATCHES_PER_STEP, Trial
 from snapshot.adapter import SETTINGS, Loader, Stage, length_of
@@ -90,8 +90,7 @@ class SizeRunner:
             own = attrs.evolve(own, fits=True)  # as far as this rank knows
         except Exception as caught:
             if self._takes_for_memory(caught, own.size):
-                first_line = str(caught).strip().partition("\n")[0]
-                own = attrs.evolve(own, failure=f"{type(caught).__name__}: {first_line[:200]}")
+                own = attrs.evolve(own, failure=first_line_of(caught))
             else:
                 error = caught
         self._session.ranks.fail_together(error)

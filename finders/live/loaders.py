@@ -1,4 +1,4 @@
-"""Give a run that is under way loaders of another batch size."""
+"""Give a run that is under way loaders of another batch size or number of workers."""
 
 import functools
 import itertools
@@ -75,12 +75,25 @@ def renew_loaders(trainer: Trainer, moment: Moment, stage: str) -> None:
             _restart_evaluation(trainer, stage)
     elif is_inside_epoch(moment):
         _finish_epoch_with_new_loaders(trainer)
-    elif _uses_its_first_iterator(trainer, moment):
+    elif uses_its_first_iterator(trainer, moment):
         if isinstance(first := vars(trainer.fit_loop).get("setup_data"), _FirstLoaders) and first.log is not None:
             first.log.put_back_generators()  # so that it gets the seeds that the one it replaces got
         Stage(trainer, "train").renew()
         _restart_iterator(trainer)
     else:
+        Stage(trainer, "train").renew()
+
+
+def renew_between_epochs(trainer: Trainer, moment: Moment) -> None:
+    """As `renew_loaders` does for training, but an epoch that is under way ends with the loaders that it has."""
+    if is_inside_epoch(moment):
+        before_next(trainer, trainer.fit_loop, "on_advance_start", functools.partial(_renew_quietly, trainer))
+    else:
+        renew_loaders(trainer, moment, "train")
+
+
+def _renew_quietly(trainer: Trainer) -> None:
+    with drawing_nothing(trainer):
         Stage(trainer, "train").renew()
 
 
@@ -121,7 +134,7 @@ def renew_validation_loaders(trainer: Trainer) -> None:
     before_next(trainer, loop, "setup_data", functools.partial(setattr, loop, "_combined_loader", None))
 
 
-def _uses_its_first_iterator(trainer: Trainer, moment: Moment) -> bool:
+def uses_its_first_iterator(trainer: Trainer, moment: Moment) -> bool:
     """Lightning makes an iterator as it builds the loaders, and uses that one for the first epoch of a run."""
     loop = trainer.fit_loop
     if loop._combined_loader is None or not moment.is_ahead("on_train_epoch_start"):

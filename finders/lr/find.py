@@ -14,7 +14,7 @@ from finders.lr.driver import search_rates, with_rule_applied
 from finders.lr.options import RATE_DEFAULTS, RateOptions, rate_attribute
 from finders.lr.result import LearningRateResult, Rule
 from finders.trial.deadline import Deadline
-from finders.trial.in_trial import is_trial_or_replay
+from finders.trial.in_trial import WHY_UNTRIED, is_trial_or_replay
 from snapshot.adapter import AnyDataModule, AnyModule, AnyTrainer, Loaders, Trainer, on_every_rank, spawns
 from snapshot.interface import Url
 
@@ -83,7 +83,7 @@ def lr_find(
 def find_rate(request: Request, options: RateOptions, call: Call) -> LearningRateResult:
     trainer, attribute = request.trainer, rate_attribute(request, options.attr_name)
     if is_trial_or_replay(trainer):
-        reason = "It is the current rate: no search starts inside a trial, or in a hook that a resumed run repeats."
+        reason = f"It is the current rate: {WHY_UNTRIED}"
         return LearningRateResult(_current_rate(trainer, attribute), reason, tried=False, confident=False)
     check_moment(request, "lr_find")
     if call.applies and attribute is not None:

@@ -157,6 +157,11 @@ def training_batches(trainer: Trainer) -> Iterator[None]:
             yield
         if not epoch_loop.batch_progress.current.completed:
             return
+        restart_batches(trainer)
+
+
+def restart_batches(trainer: Trainer) -> None:
+    if (fetcher := trainer.fit_loop._data_fetcher) is not None:
         iter(fetcher)
 
 

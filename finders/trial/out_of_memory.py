@@ -41,6 +41,12 @@ def is_out_of_memory(error: BaseException, *, smaller_has_run: bool) -> bool:
     return False
 
 
+def first_line_of(error: BaseException) -> str:
+    """For a result. Of an error in a loader's worker, it is the line that names the cause."""
+    name, line = f"{type(error).__name__}: ", _message(error).lstrip(":\n ").partition("\n")[0]
+    return name + line.removeprefix(name)[:200]
+
+
 def let_go_of(error: BaseException) -> None:
     """The frames in a traceback keep the failed step's tensors alive."""
     for cause in _causes(error):

@@ -156,6 +156,10 @@ class Session:
         own, seen = trainer.strategy.process_dataloader, collections.Counter[str]()
         patch(trainer.strategy, "process_dataloader", process)
 
+    def ways_to_build_loaders(self) -> tuple[bool, ...]:
+        """Whether each trial is to run `setup` again. That may be what builds loaders that do not follow a setting."""
+        return (False, True) if self.request.moment.is_ahead("prepare_data") else (False,)
+
     def is_one_shot(self, loader: Loader) -> bool:
         """Whether what is taken from this loader stays taken."""
         return self._has_one_shots and bool(look_at(self.trainer, loader).out_of_reach())

@@ -61,7 +61,7 @@ class Workers(Unwalked):
             yield from _GET_ITERATOR(asked)
             return
         around = asked.collate_fn if isinstance(asked.collate_fn, Around) else None
-        drops_last = isinstance(asked.dataset, IterableDataset) and asked.drop_last
+        drops_last = is_stream(asked) and asked.drop_last
         traits = sizes, drops_last, asked.num_workers, asked.batch_sampler is None
         if self._loader is None or traits != self._traits:
             self.close()
@@ -99,6 +99,10 @@ def share_workers(home: Any, loader: DataLoader) -> DataLoader:
         served.workers.is_busy = False  # Lightning may have loaded a batch ahead
         vars(loader)["_get_iterator"] = attrs.evolve(served, asked=weakref.ref(loader))
     return loader
+
+
+def is_stream(loader: object) -> bool:
+    return isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset)
 
 
 def altered(loader: Loader, **attributes: Any) -> Any:

@@ -6,6 +6,7 @@ import logging
 import os
 import pathlib
 import warnings
+from unittest import mock
 
 import psutil
 import pytest
@@ -17,6 +18,7 @@ import facades
 import finders
 import snapshot
 from tests.distributed.ranks import ddp_trainer, on_ranks, rank
+from tests.finders.workers.jobs import SLOW, Job
 from tests.kit import JOURNAL, Classifier, make_trainer, outcome, seeded, sizes
 from tests.limited import M_MMAP_THRESHOLD, needs_rlimit
 
@@ -247,3 +249,27 @@ def test_a_bare_tune_agrees_on_all_ranks_and_counts_them(time_limit):
     first, second = on_ranks(2, run)
     assert first == second
     assert first[0] == 2 * 512 / 2
+
+
+def test_the_slowest_ranks_loader_sets_the_workers_and_the_ranks_share_the_cpus(brief_timings):
+    def run():
+        model, trainer = seeded(Job, 3 * SLOW * rank() + 1e-6), ddp_trainer()
+        tuner = facades.Tuner(trainer)
+        found = tuner.find_num_workers(model, max_workers=2)
+        with mock.patch("os.sched_getaffinity", lambda _: {0, 1}):
+            limited = finders.find_num_workers(trainer, seeded(Job, SLOW))
+        late = finders.find_num_workers(trainer, seeded(Job, SLOW), time_limit=0.1)
+        return found, tuner.results["num_workers"].to_dict(), limited.limited_by, len(limited.trials), late.cut_short
+
+    first, second = on_ranks(2, run)
+    assert first == second and (first[0], *first[2:]) == (2, "cpus", 2, True)
+
+
+def test_a_loader_that_fails_in_one_ranks_workers_gets_none_on_all(brief_timings):
+    def fail(worker):
+        assert not rank(), "not here"
+
+    def run():
+        return finders.find_num_workers(ddp_trainer(), seeded(Job, SLOW, loader={"worker_init_fn": fail}))
+
+    assert [(each.suggestion(), each.limited_by) for each in on_ranks(2, run)] == [(0, "failure")] * 2

@@ -123,7 +123,7 @@ def test_lightnings_modes_warn_when_few_steps_are_left(recwarn):
 def test_one_finder_alone_says_how_to_get_both(asked, other, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("pytorch_lightning"), "propagate", True)
     facades.tune(make_trainer(), seeded(), **{f"{asked}_kwargs": {}})
-    assert f"For both, leave out the flags and the kwargs, or add `{other}_kwargs=" in caplog.text
+    assert f"For more, add `{other}_kwargs=" in caplog.text
 
 
 @pytest.mark.parametrize("limit", [1, 12, 60, 150])

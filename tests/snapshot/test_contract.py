@@ -127,6 +127,7 @@ def test_the_private_names_of_torchs_loaders():
     assert {"_get_iterator", "_index_sampler", "_iterator"} <= set(dir(loader))
     names = "_base_seed _dataset_kind _get_data _num_yielded _sampler_iter _send_idx _shutdown_workers _task_info"
     assert {*names.split(), "_tasks_outstanding"} <= set(dir(iter(loader)))
+    assert "_worker_info" in torch.utils.data.get_worker_info.__code__.co_names
 
 
 def test_the_call_stack_tells_the_hook_and_who_has_had_it():

@@ -1,0 +1,1 @@
+"""Find the number of workers for the training loader."""

@@ -1,0 +1,172 @@
+"""One search for the number of workers on one rank: look at the loaders, set the limits, and time the counts."""
+
+import functools
+import math
+import warnings
+
+import torch
+from torch.utils.data import DataLoader
+
+from finders.common.request import Request
+from finders.trial import host
+from finders.trial.deadline import Deadline, OutOfTime
+from finders.trial.memory import meter_for
+from finders.trial.progress import Progress, progress_bar, telling_if_interrupted
+from finders.trial.session import Session
+from finders.trial.workers import is_stream
+from finders.workers.limits import Cpus, cpu_limit, cpus_for_each, memory_limit, shared_memory_limit
+from finders.workers.options import WorkerOptions, current_count, workers_attribute
+from finders.workers.reason import result_of
+from finders.workers.repeats import Seen, Verdict, look_into, repeat_limit, verdict_on
+from finders.workers.result import NumWorkersResult
+from finders.workers.runner import WorkerRunner
+from finders.workers.search import CountSearch, Limit, WorkerTrial
+from snapshot import UsageError
+
+_MANY = 16  # a count at which a loader that follows the attribute has more workers than at 1, even if ranks divide it
+_SECONDS_TO_LOOK = 2.0  # into an iterable data set, each time
+_TRIALS_TO_COME = 3  # for the estimate of the time left
+
+
+def search_counts(
+    request: Request, options: WorkerOptions, host_limit: int | float | None, deadline: Deadline
+) -> NumWorkersResult:
+    trainer, attribute = request.trainer, workers_attribute(request, options)
+    current = current_count(request, attribute)
+    with Session(request, "find_num_workers", options) as session:
+        warnings.filterwarnings("ignore", "This DataLoader will create")  # the session restores the filters
+        meter = meter_for(torch.device("cpu"), host_limit, trainer.num_devices)
+        driver = _Driver(session, WorkerRunner(session, attribute, meter, deadline), options, current, deadline)
+        with (
+            telling_if_interrupted(trainer, driver.best_so_far),
+            progress_bar(trainer, "Finding the number of workers", deadline) as progress,
+        ):
+            return driver.run(progress)
+
+
+class _Driver:
+    def __init__(
+        self, session: Session, runner: WorkerRunner, options: WorkerOptions, current: int, deadline: Deadline
+    ) -> None:
+        self._session, self._runner, self._options = session, runner, options
+        self._current, self._deadline = current, deadline
+        self._search = CountSearch(self._time, self._limit_below)
+        self._loaders, self._ahead = 1, 2  # that follow the attribute, and the batches that a worker loads in advance
+        self._streams: dict[tuple[str, int], Seen | None] = {}  # by stage and number: what one worker gives
+        self._repeats: dict[int, Limit | None] = {}  # by count
+
+    def run(self, progress: Progress) -> NumWorkersResult:
+        self._progress, ranks = progress, self._session.ranks
+        if any(ranks.gather(self._look_at_loaders())):
+            reason = (
+                "It is the current number: the data comes from an iterator that cannot be rewound, and each worker "
+                "would repeat its samples from a copy of it."
+            )
+            return NumWorkersResult(self._current, reason, tried=False, limited_by="repeats")
+        self._cpus = cpus_for_each(ranks.gather(Cpus()))
+        try:
+            self._search.run()
+            if self._search.answer is None:
+                ranks.fail_together(self._runner.first_error)
+            repeats = self._repeats_at(2) if min(self._hard_limits()).most > 1 else None
+        except OutOfTime:
+            return self._result(True, None)
+        return self._result(False, repeats if repeats and repeats.kind == "repeats" else None)
+
+    def _result(self, cut_short: bool, repeats: Limit | None) -> NumWorkersResult:
+        has_end = all(self._session.ranks.gather(self._runner.epoch_batches < math.inf))
+        return result_of(self._search, self._current, cut_short, has_end, repeats)
+
+    def best_so_far(self) -> str | None:
+        return f"num_workers={answer.workers}." if (answer := self._search.answer) else None
+
+    def _look_at_loaders(self) -> bool:
+        """Return whether one of them can be read only once."""
+        session, runner = self._session, self._runner
+        for runner.sets_up_again in session.ways_to_build_loaders():
+            following = [(stage, *each) for stage in ("train", "val") for each in self._following(stage)]
+            training = [loader for stage, _, loader in following if stage == "train"]
+            if all(session.ranks.gather(bool(training))):
+                self._loaders, self._ahead = len(training), max(each.prefetch_factor or 1 for each in training)
+                self._streams = {(stage, number): None for stage, number, each in following if is_stream(each)}
+                return any(session.is_one_shot(loader) for _, _, loader in following)
+        if session.request.has_ready_made_loaders:
+            raise UsageError("The train loader that was passed is no DataLoader, so it has no workers. Pass one.")
+        name = self._options.attr_name
+        raise UsageError(
+            f"The train loader has the same workers whatever `{name}` is. Have `train_dataloader` return a DataLoader "
+            f"with num_workers=self.{name}, or name the attribute that it is built from with `attr_name=`."
+        )
+
+    def _following(self, stage: str) -> list[tuple[int, DataLoader]]:
+        with self._runner.loaders_at(1, stage) as loaders:
+            few = [getattr(each, "num_workers", 0) for each in loaders]
+        with self._runner.loaders_at(_MANY, stage) as loaders:
+            pairs = enumerate(zip(loaders, few, strict=False))
+            return [(number, each) for number, (each, own) in pairs if getattr(each, "num_workers", 0) > own]
+
+    def _time(self, count: int) -> WorkerTrial:
+        self._progress.begin("timing", _TRIALS_TO_COME)
+        self._progress.advance(f"{count} workers", 0)
+        trial = self._runner.run(count)
+        self._progress.advance(f"{count} workers")
+        return trial
+
+    def _limit_below(self, count: int) -> Limit | None:
+        limits = self._hard_limits()
+        if self._options.max_workers is None:
+            limits.append(cpu_limit(self._cpus, self._session.trainer.world_size, self._loaders))
+        if min(limits).most < count:
+            return min(limits)
+        self._look_at_streams()
+        return self._repeats_at(count)
+
+    def _hard_limits(self) -> list[Limit]:
+        """The same on every rank."""
+        runner, most, batches = self._runner, self._options.max_workers, self._runner.epoch_batches
+        measured = [each.memory / each.workers for each in self._search.trials if each.workers]
+        free = host.free_shared_memory() / self._session.trainer.num_devices
+        own = [
+            memory_limit(runner.room, max(measured, default=0) + self._ahead * runner.batch_bytes),
+            shared_memory_limit(free, runner.batch_bytes, self._ahead),
+            *([] if most is None else [Limit(most, "max_workers", "that is `max_workers`")]),
+            *(
+                []
+                if batches == math.inf
+                else [Limit(int(batches), "data", "that is the number of batches in an epoch")]
+            ),
+        ]
+        return self._session.ranks.gather(min(own))
+
+    def _look_at_streams(self) -> None:
+        """What one worker gives. Where that comes to an end, it tells the length of an epoch too."""
+        if all(self._streams.values()):
+            return
+        for stage, number in self._streams:
+            seconds = self._seconds_to_look()
+            with self._runner.loaders_at(1, stage) as loaders:
+                seen = self._streams[stage, number] = look_into(loaders[number], seconds, True)
+            if stage == "train" and len(loaders) == 1 and seen.has_ended and seen.total:
+                batches = math.ceil(seen.total / (loaders[0].batch_size or 1))
+                self._runner.epoch_batches = min(self._runner.epoch_batches, batches)
+
+    def _repeats_at(self, count: int) -> Limit | None:
+        if count > 1 and self._streams and count not in self._repeats:
+            self._look_at_streams()
+            safe = max(1, *(each.workers for each in self._search.trials if each.workers < count))
+            limits = [self._repeats_in(*key, alone, count, safe) for key, alone in self._streams.items() if alone]
+            found = [each for own in self._session.ranks.gather(limits) for each in own if each and each.most < count]
+            self._repeats[count] = min(found, default=None)
+        return self._repeats.get(count)
+
+    def _repeats_in(self, stage: str, number: int, alone: Seen, count: int, safe: int) -> Limit | None:
+        seconds = self._seconds_to_look() * (2 if alone.has_ended else 1)
+        with self._runner.loaders_at(count, stage) as loaders:
+            verdict = verdict_on(alone, functools.partial(look_into, loaders[number], seconds))
+        name = type(loaders[number].dataset).__name__
+        return None if verdict is Verdict.SPLITS else repeat_limit(verdict, name, safe, self._current)
+
+    def _seconds_to_look(self) -> float:
+        if self._deadline.has_passed(self._session.ranks):
+            raise OutOfTime
+        return min(_SECONDS_TO_LOOK, self._deadline.seconds_left / 10)

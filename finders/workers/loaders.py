@@ -1,0 +1,89 @@
+"""The loaders of a trial: with workers of their own, with batches that no trial has loaded yet, and timed."""
+
+import collections
+import itertools
+import math
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from finders.trial.workers import altered, is_stream, stop_workers
+from snapshot.adapter import Loader, holds_loaders, is_a, length_of
+from snapshot.interface import Transient
+
+_USUAL_PREFETCH = 2  # torch's
+_MOST_PASSES = 1000  # of a sampler in one trial: one that has run dry must not be asked for ever
+
+
+def plain_loaders_in(loaders: Any) -> list[DataLoader]:
+    if is_a(loaders, "CombinedLoader"):
+        return plain_loaders_in(loaders.flattened)
+    if isinstance(loaders, Mapping | list | tuple):
+        parts = loaders.values() if isinstance(loaders, Mapping) else loaders
+        return [each for part in filter(holds_loaders, parts) for each in plain_loaders_in(part)]
+    return [loaders] if isinstance(loaders, DataLoader) else []
+
+
+def with_workers(loader: Loader, count: int) -> Loader:
+    """A copy of a ready-made loader, with the arguments that go with that count."""
+    if not isinstance(loader, DataLoader):
+        return loader
+    if count:
+        return altered(loader, num_workers=count, prefetch_factor=loader.prefetch_factor or _USUAL_PREFETCH)
+    return altered(loader, num_workers=0, prefetch_factor=None, persistent_workers=False, timeout=0)
+
+
+def further_on(loader: Loader, batches: int) -> Loader:
+    """A copy that starts so many batches into the epoch: a file that an earlier trial has read comes from a cache."""
+    is_plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
+    if not is_plain or is_stream(loader) or not 0 < length_of(loader.batch_sampler) < math.inf:
+        return loader
+    return altered(loader, batch_sampler=_Rotated(loader.batch_sampler, batches))
+
+
+class _Rotated:
+    def __init__(self, sampler: Any, skipped: int) -> None:
+        self._length = len(sampler)
+        self._batches = itertools.chain.from_iterable(itertools.repeat(sampler, _MOST_PASSES))
+        collections.deque(itertools.islice(self._batches, skipped % self._length), maxlen=0)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self._batches, self._length)
+
+
+class Timed(Transient):
+    """Stands in for a loader, and counts the time spent waiting for it. No worker starts until a batch is asked for."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._iterators = loader, list[Iterator[Any]]()
+        self.waited, self.last_batch = 0.0, None
+        self.ending: float | None = None  # the time that it took to say that the data has ended, and stop its workers
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or "state_dict" in name:
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        asked = time.perf_counter()
+        self._iterators.append(iter(self._loader))
+        for batch in self._iterators[-1]:
+            self.waited, self.last_batch = self.waited + time.perf_counter() - asked, batch
+            yield batch
+            asked = time.perf_counter()
+        self.ending = time.perf_counter() - asked
+
+    def stop(self) -> None:
+        """End the workers, and begin the count again."""
+        while self._iterators:
+            stop_workers(self._iterators.pop())
+        self._loader = altered(self._loader) if isinstance(self._loader, DataLoader) else self._loader
+        self.waited, self.ending = 0.0, None

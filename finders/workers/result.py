@@ -1,0 +1,81 @@
+"""What `find_num_workers` returns."""
+
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from finders.common.report import Report, Table
+from finders.trial.memory import in_units
+from finders.workers.plot import draw_counts
+from finders.workers.search import WorkerTrial
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@attrs.frozen(repr=False)
+class NumWorkersResult(Report):
+    """A number of workers for each rank's training loader, and the evidence for it.
+
+    Attributes:
+        reason: Why this number, in a few sentences.
+        tried: False if this number was not run.
+        trials: The numbers that were timed, from the lowest.
+        waiting: The share of a step that is spent waiting for data, at this number.
+        limited_by: What ruled out more, if the step still waits: "cpus", "max_workers", "memory", "shared_memory",
+            "repeats", "may_repeat", "data", "failure" or "time".
+        persistent_workers: Whether turning that argument of the DataLoader on would pay.
+        cut_short: Whether `time_limit` ended the search.
+    """
+
+    _count: int
+    reason: str
+    tried: bool = True
+    trials: tuple[WorkerTrial, ...] = ()
+    waiting: float | None = None
+    limited_by: str | None = None
+    persistent_workers: bool = False
+    cut_short: bool = False
+
+    def suggestion(self) -> int:
+        """The number of workers."""
+        return self._count
+
+    def _answer(self) -> dict[str, float | None]:
+        return {"num_workers": self._count}
+
+    def _summary(self) -> str:
+        state = " (cut short)" if self.cut_short else "" if self.tried else " (untried)"
+        return f"num_workers={self._count}{state}. {self.reason}"
+
+    def _table(self) -> Table:
+        rows = [
+            (str(each.workers), "failed", "-", "-", "-", "-")
+            if each.batch_seconds is None
+            else (
+                str(each.workers),
+                in_time(each.epoch_seconds or 0.0),
+                in_time(each.batch_seconds),
+                f"{each.waiting:.0%}",
+                in_time(each.restart_seconds) if each.restart_seconds else "-",
+                in_units(each.memory) if each.memory else "-",
+            )
+            for each in self.trials
+        ]
+        return [("workers", "an epoch", "a batch", "waiting", "restarting", "memory"), *rows]
+
+    def _draw(self, ax: "Axes", suggest: bool) -> None:
+        draw_counts(ax, self.trials, self._count if suggest else None)
+
+
+def in_time(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms"
+    return f"{seconds:.3g} s" if seconds < 600 else f"{seconds / 60:.0f} min"
+
+
+def workers_result_from(fields: dict[str, Any]) -> NumWorkersResult:
+    """The inverse of `to_dict`."""
+    rest = dict(fields)
+    rest["count"], rest["trials"] = rest.pop("suggestion"), tuple(WorkerTrial(**each) for each in rest["trials"])
+    return NumWorkersResult(**rest)

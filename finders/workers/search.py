@@ -1,0 +1,125 @@
+"""The fewest workers with which an epoch is as short as it gets. It is handed a function that times a count."""
+
+import math
+from collections.abc import Callable
+
+import attrs
+
+_AS_GOOD = 1.05  # an epoch up to this many times the shortest is no reason for more workers
+NO_WAIT = 0.04  # of a step: no count could gain more
+_CLOSE = 1.25  # counts that are this near to each other are timed again
+_TIMINGS = 3
+
+
+@attrs.frozen
+class WorkerTrial:
+    """One count of workers. The times are seconds, and None if the loader failed.
+
+    Attributes:
+        batches: In an epoch. An iterable data set that has shown no end is taken to have 1000.
+        epoch_seconds: For training on those, with starting and stopping the workers.
+        batch_seconds: From one batch to the next, once the workers are running.
+        waiting: The share of that which is spent waiting for the batch.
+        restart_seconds: What persistent workers would take off each epoch.
+        memory: The bytes that the workers take, on one rank.
+    """
+
+    workers: int
+    batches: int = 0
+    epoch_seconds: float | None = None
+    batch_seconds: float | None = None
+    waiting: float | None = None
+    restart_seconds: float | None = None
+    memory: int = 0
+    failure: str | None = None
+
+
+@attrs.frozen(order=True)
+class Limit:
+    most: int
+    kind: str
+    why: str
+
+
+class CountSearch:
+    """It keeps its evidence as it goes, so that it has an answer whenever it is stopped."""
+
+    def __init__(self, time: Callable[[int], WorkerTrial], limit_below: Callable[[int], Limit | None]) -> None:
+        self._time, self._limit_below = time, limit_below
+        self._trials: dict[int, WorkerTrial] = {}
+        self.limit: Limit | None = None  # what ended the climb while the step was still waiting
+        self.has_climbed = False
+
+    @property
+    def trials(self) -> tuple[WorkerTrial, ...]:
+        return tuple(self._trials[count] for count in sorted(self._trials))
+
+    @property
+    def answer(self) -> WorkerTrial | None:
+        shortest = min(map(epoch_of, self.trials), default=math.inf)
+        return next((each for each in self.trials if not each.failure and epoch_of(each) <= _AS_GOOD * shortest), None)
+
+    def run(self) -> None:
+        self._climb()
+        self.has_climbed = True
+        self._bisect()
+        shortest = min(self.trials, key=epoch_of)
+        close = [each.workers for each in self.trials if epoch_of(each) < _CLOSE * epoch_of(shortest)]
+        if close and close[0] != shortest.workers:  # noise may have chosen between them
+            for count in close * (_TIMINGS - 1):
+                self._try(count)
+            self._bisect()
+
+    def _climb(self) -> None:
+        """It goes by the steady pace, which the cost of starting does not hide."""
+        count, quickest = 0, math.inf
+        while True:
+            trial = self._try(count)
+            # One worker may gain nothing, where the step is short, and two gain half.
+            if count > 1 and not trial.failure and _AS_GOOD * _pace_of(trial) > quickest:
+                trial = self._try(count)  # a slow spell of the machine must not end the climb
+            if trial.failure and count:
+                self.limit = Limit(
+                    max(each for each in self._trials if each < count),
+                    "failure",
+                    f"with {count}, the loader fails ({trial.failure})",
+                )
+                return
+            is_fed = trial.waiting is not None and trial.waiting <= NO_WAIT
+            if is_fed or (count > 1 and _AS_GOOD * _pace_of(trial) > quickest):
+                return
+            quickest = min(quickest, _pace_of(trial))
+            following = max(1, 2 * count)
+            while limit := self._limit_below(following):
+                if (following := limit.most) <= count:
+                    self.limit = limit
+                    return
+            count = following
+
+    def _bisect(self) -> None:
+        while (answer := self.answer) and answer.workers and answer.workers - 1 not in self._trials:
+            below = max(count for count in self._trials if count < answer.workers)
+            self._try((below + answer.workers) // 2)
+
+    def _try(self, count: int) -> WorkerTrial:
+        """Noise only ever adds time, so the quickest timing of a count stands."""
+        trial = self._time(count)
+        if not trial.failure:  # it may have been the first to come to the end of a stream
+            self._trials = {key: _for_epoch(each, trial.batches) for key, each in self._trials.items()}
+        self._trials[count] = trial if trial.failure else min(trial, self._trials.get(count, trial), key=epoch_of)
+        return trial
+
+
+def _for_epoch(trial: WorkerTrial, batches: int) -> WorkerTrial:
+    if trial.epoch_seconds is None or trial.batch_seconds is None:
+        return trial
+    seconds = trial.epoch_seconds + (batches - trial.batches) * trial.batch_seconds
+    return attrs.evolve(trial, batches=batches, epoch_seconds=seconds)
+
+
+def _pace_of(trial: WorkerTrial) -> float:
+    return math.inf if trial.batch_seconds is None else trial.batch_seconds
+
+
+def epoch_of(trial: WorkerTrial) -> float:
+    return math.inf if trial.epoch_seconds is None else trial.epoch_seconds
