@@ -7,7 +7,7 @@ import lightning.pytorch as pl
 from facades.callbacks.auto_resume import AutoResumeBase
 from facades.callbacks.divergence import DivergenceRecoveryBase
 from facades.callbacks.finders import BatchSizeFinderBase, LearningRateFinderBase
-from facades.callbacks.finetuning import FinetuningBase
+from facades.callbacks.finetuning import FinetuningBase, wrapping
 from facades.callbacks.recovery import OutOfMemoryRecoveryBase
 from facades.trainer import TrainerBase, complete
 from facades.tuner import Tuner, tune
@@ -39,6 +39,7 @@ class BatchSizeFinder(BatchSizeFinderBase, pl.callbacks.BatchSizeFinder):
     """Find the batch size inside a run, and apply it."""
 
 
+@wrapping(pl.callbacks.BaseFinetuning)
 class Finetuning(FinetuningBase, pl.Callback):
     """Freeze and unfreeze, and tune again each time."""
 

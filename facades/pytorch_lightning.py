@@ -5,7 +5,7 @@ import pytorch_lightning as pl
 from facades.callbacks.auto_resume import AutoResumeBase
 from facades.callbacks.divergence import DivergenceRecoveryBase
 from facades.callbacks.finders import BatchSizeFinderBase, LearningRateFinderBase
-from facades.callbacks.finetuning import FinetuningBase
+from facades.callbacks.finetuning import FinetuningBase, wrapping
 from facades.callbacks.recovery import OutOfMemoryRecoveryBase
 from facades.trainer import TrainerBase, complete
 
@@ -35,6 +35,7 @@ class BatchSizeFinder(BatchSizeFinderBase, pl.callbacks.BatchSizeFinder):
     """
 
 
+@wrapping(pl.callbacks.BaseFinetuning)
 class Finetuning(FinetuningBase, pl.Callback):
     """Freeze and unfreeze, and tune again each time.
 

@@ -1,6 +1,9 @@
 """Freeze, unfreeze, and tune again whenever the set of trainable parameters changes."""
 
-from typing import Any
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import pytorch_lightning
 
@@ -27,6 +30,8 @@ from finders.trial.in_trial import is_trial_or_replay
 from finders.tuning import Search
 from snapshot import UsageError
 from snapshot.adapter import AnyModule, AnyTrainer, Trainer, check_namespace, is_a, require_strategy, rewrap
+
+Class = TypeVar("Class", bound=type)
 
 
 class FinetuningBase(Searching):
@@ -176,6 +181,26 @@ class FinetuningBase(Searching):
         if finder == "lr_find":
             return Search(FINDERS[finder], self._rate_options or RATE_DEFAULTS, self._updates_rate)
         return Search(FINDERS[finder], self._sizing or SIZE_DEFAULTS)
+
+
+def wrapping(base_finetuning: type) -> Callable[[Class], Class]:
+    """Declare the class that `strategy` may have in one of Lightning's namespaces. A YAML parser builds only those."""
+
+    def declare(cls: Any) -> Any:
+        @functools.wraps(FinetuningBase.__init__)
+        def __init__(self: FinetuningBase, *args: Any, **kwargs: Any) -> None:
+            FinetuningBase.__init__(self, *args, **kwargs)
+
+        signature, kinds = inspect.signature(__init__), base_finetuning | str | list | tuple
+        own, strategy, *others = signature.parameters.values()
+        __init__.__annotations__ = __init__.__annotations__ | {"strategy": kinds}
+        vars(__init__)["__signature__"] = signature.replace(
+            parameters=[own, strategy.replace(annotation=kinds), *others]
+        )
+        cls.__init__ = __init__
+        return cls
+
+    return declare
 
 
 def _forwarder(hook: str) -> Any:

@@ -4,6 +4,7 @@ import codecs
 import pathlib
 import sys
 
+import jsonargparse
 import pytest
 import pytorch_lightning as pl
 import yaml
@@ -143,12 +144,23 @@ CALLBACKS = """\
         "{class_path: pytorch_lightning.callbacks.BackboneFinetuning, init_args: {unfreeze_backbone_at_epoch: 1}}",
     ],
 )
-def test_callbacks_from_yaml(strategy):
+def test_callbacks_from_yaml(strategy, recwarn):
     pathlib.Path("config.yaml").write_text(f"{CONFIG}{CALLBACKS}        strategy: {strategy}\n", encoding="utf-8")
     cli = run("fit", "--config=config.yaml", "--trainer.max_epochs=2")
     (finetuning,) = (each for each in cli.trainer.callbacks if isinstance(each, facades.Finetuning))
     assert (cli.datamodule.batch_size, list(finetuning.results)) == (20, [0, 1])
     assert all(parameter.requires_grad for parameter in cli.model.parameters())
+    assert not [each for each in recwarn if "subclass spec" in str(each.message)]
+
+
+@pytest.mark.parametrize("namespace", ["pytorch_lightning", "lightning.pytorch"])
+def test_each_namespaces_finetuning_declares_its_strategies(namespace, recwarn):
+    module = facades if namespace == "pytorch_lightning" else facades.lightning
+    parser = jsonargparse.ArgumentParser(exit_on_error=False)
+    parser.add_class_arguments(module.Finetuning, "it")
+    for text, kind in (("freeze", "str"), (f"{namespace}.callbacks.BackboneFinetuning", "BackboneFinetuning")):
+        assert type(parser.instantiate(parser.parse_args([f"--it.strategy={text}"])).it.strategy).__name__ == kind
+    assert not recwarn
 
 
 WINDOWS = CONFIG.replace("\n", "\r\n")
