@@ -59,7 +59,7 @@ class _Driver:
         self._session, self._runner, self._options, self._deadline = session, runner, options, deadline
         self._method, self._stages = session.request.method, STAGES_OF[session.request.method]
         self._per_rank = (options.effective_batch_size or 0) // data_ranks(session.trainer)
-        self._size_before, self._is_winding_up = size_before, False
+        self._size_before = size_before
         self._searches: list[tuple[Prober, Goal]] = []  # for training, and then for validation's own size
 
     def run(self, rates: RateOptions, progress: Progress) -> BatchSizeResult:
@@ -143,7 +143,7 @@ class _Driver:
             )
             return found if any(session.ranks.gather(found.follows[stages[0]])) else None
 
-        for runner.sets_up_again in session.ways_to_build_loaders():
+        for _ in session.ways_to_build_loaders():
             stage, argument = stages[0], "batch_arg_name"
             found = limits_of(stages[:1] if options.val_batch_arg_name else stages, lambda size: Load(size, stages))
             if found is not None and options.val_batch_arg_name:
@@ -222,8 +222,7 @@ class _Driver:
     def _prober(self, load: Callable[[int], Load], label: str) -> Prober:
         def try_size(size: int) -> SizeTrial:
             # An answer has always run, so the time ends no search before a size has fitted.
-            is_needed = self._is_winding_up or not any(each.fits for each in prober.trials)
-            if not is_needed and self._deadline.has_passed(self._session.ranks):
+            if any(each.fits for each in prober.trials) and self._deadline.has_passed(self._session.ranks):
                 raise OutOfTime
             work = size * self._options.steps_per_trial
             with self._progress.aside(
@@ -246,10 +245,10 @@ class _Driver:
         try:
             answer = MODES[self._options.mode](prober, goal)
         except OutOfTime:
-            self._is_winding_up = True
+            deadline, self._deadline = self._deadline, Deadline()
             if goal.current:  # the user's own size is worth a trial or two more, rather than a needlessly small one
                 prober.largest(goal.up_to(goal.current), goal.start)
-            self._is_winding_up, answer = False, so_far(prober, goal)
+            self._deadline, answer = deadline, so_far(prober, goal)
         if not answer.size:
             raise self._runner.doubtful_error or _nothing_fits(prober.trials[-1], self._session.trainer.world_size)
         return answer

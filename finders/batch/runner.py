@@ -47,7 +47,6 @@ class SizeRunner:
         self._size, self._val_size, self._steps = size, val_size, max(steps, LEAST_UPDATES)
         self.flags = {name: setting.read(self._trainer) for name, setting in SETTINGS.items()}  # before any is lifted
         self.scans: dict[str, list[LargestSamples]] = {}
-        self.sets_up_again = False  # the loaders are built in `setup`
         self.doubtful_error: Exception | None = None
         self.trains_batch_norm = False
         self.retries: dict[tuple[str, int], int] = {}  # the allocator's, by stage and size
@@ -67,8 +66,7 @@ class SizeRunner:
             scans = self.scans.get(stage, [])
             return at_its_heaviest(loader, scans[number]) if number < len(scans) else loader
 
-        with self._session.trial(adapt or heaviest, before_setup=set_sizes if self.sets_up_again else None) as trial:
-            set_sizes()
+        with self._session.trial(adapt or heaviest, set_sizes) as trial:
             for stage, source in resized_sources(self._session.request.sources, load.size).items():
                 Stage(trainer, stage).set_source(source)
             # A limit would only cut a trial short, or be refused at a size that leaves few batches.

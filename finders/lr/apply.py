@@ -19,7 +19,6 @@ from finders.lr.built import move_settings, moves_between
 from finders.lr.options import RateOptions, rate_attribute
 from finders.lr.result import LearningRateResult, change_of
 from finders.trial import loops
-from finders.trial.loops import make_optimizers
 from snapshot import UsageError
 from snapshot.adapter import LightningDataModule, LightningModule, Trainer
 from snapshot.interface import listing, look_at, undone
@@ -60,7 +59,7 @@ def apply_rate(request: Request, options: RateOptions, result: LearningRateResul
     has_optimizers = not request.moment.is_ahead("configure_optimizers")
     if result.reconfigures and has_optimizers:
         with drawing_nothing(trainer):
-            make_optimizers(trainer)
+            loops.make_optimizers(trainer)
     elif has_optimizers or (result.reconfigures and trainer.optimizers):  # the latter, for `keep_optimizers`
         _scale(trainer, trainer, result, before, factors)
         log_rates_again(request)

@@ -94,7 +94,7 @@ class RateRunner:
         with self._started(built_at if self.wiring.reconfigures else None, losses if any(rates) else None) as trial:
             steering = _Steering(trial, self.wiring, built_at, self._neutral)
             steps, is_lost = trial.steps(), False
-            can_be_lost = largest_weight(trial.model) < LOST  # a model may hold infinities of its own, as masks
+            can_be_lost = not self._has_lost_weights(trial)  # a model may hold infinities of its own, as masks
             for rate in rates:
                 if is_late := self._deadline.has_passed(self._session.ranks):
                     break
@@ -106,10 +106,7 @@ class RateRunner:
                 if not is_lost:
                     self.steps += 1
                     self.seconds_a_step = min(self.seconds_a_step, time.perf_counter() - began)
-                    is_lost = (
-                        rate > 0
-                        and self._session.ranks.mean(can_be_lost and not largest_weight(trial.model) < LOST) > 0
-                    )
+                    is_lost = rate > 0 and can_be_lost and self._has_lost_weights(trial)
                 losses.append(loss)
                 self._has_gradient |= steering.has_gradient
                 self.on_step(built_at if is_peaked else rate)
@@ -125,6 +122,9 @@ class RateRunner:
     def built_at(self, value: float, *, by_schedule: bool) -> Built:
         with self._built(value):
             return read_built(self._trainer, value, by_schedule=by_schedule)
+
+    def _has_lost_weights(self, trial: Trial) -> bool:
+        return self._session.ranks.mean(not largest_weight(trial.model) < LOST) > 0
 
     def _next_loss(self, steps: Iterator[float], taken: int) -> float | None:
         """None where a table or a schedule of the user's own has ended with the run."""

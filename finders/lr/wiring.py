@@ -55,7 +55,8 @@ def wire(
     trainer = session.trainer
     value = attribute.read() if attribute else None
     had_optimizers = bool(trainer.optimizers)
-    may_rebuild = attribute is not None and session.request.moment.is_ahead("on_fit_start") and not session.is_resumed
+    is_at_start = session.request.moment.is_ahead("on_fit_start") and not session.is_resumed
+    may_rebuild = attribute is not None and is_at_start
     with started(probes[0] if may_rebuild else None) as trial:
         if not trial.loaders("train") or trainer.num_training_batches == 0:
             raise UsageError("The training loader is empty, so there is nothing to search on. Give it batches.")
@@ -64,9 +65,7 @@ def wire(
         total = _total_steps(session)
         planned = total - trainer.global_step if total is not None and total > trainer.global_step else None
         is_ready_made = all(map(session.before.holds, trainer.optimizers))
-        is_fresh = not trainer.global_step or (
-            session.request.moment.is_ahead("on_fit_start") and not session.is_resumed
-        )
+        is_fresh = is_at_start or not trainer.global_step
         pace = pace_of(trainer.optimizers[numbers[0]], probes[0], planned or USUAL_HORIZON) if is_fresh else steady
         current = value or reference_rate(trainer, [trainer.optimizers[number] for number in numbers], None)
         shapes = schedule_shapes(trainer, total)
@@ -79,23 +78,13 @@ def wire(
     if attribute is not None and (value or may_rebuild) and (is_new or had_optimizers):
         built, asked = _ask(session, build, attribute, value or probes[0], members, is_named=is_named)
         powers = asked if is_new else powers
-        if (
-            is_named
-            and not any(map(any, powers))
-            and not (any(value in row for row in rates) or _NAME_OF_A_RATE.search(attribute.name))
-        ):
+        looks_like_a_rate = any(value in row for row in rates) or _NAME_OF_A_RATE.search(attribute.name)
+        if is_named and not any(map(any, powers)) and not looks_like_a_rate:
             raise _not_a_rate(attribute, "no rate follows it")
     moved = tuple(number for number, row in enumerate(powers) if any(row))
     follows, reference = bool(moved) and set(moved) <= set(numbers), None
     # In mid-run, all groups keep their ratios unless the user has named the attribute.
-    is_free = follows and not may_rebuild and not is_named
-    fixed = [
-        f"group {n} of optimizer {each}"
-        for each in numbers
-        if is_free
-        for n, power in enumerate(powers[each])
-        if not power
-    ]
+    fixed = _fixed_groups(powers, numbers) if follows and not may_rebuild and not is_named else []
     follows = follows and not fixed
     reconfigures = follows and may_rebuild
     if follows:
@@ -111,21 +100,20 @@ def wire(
             attribute = None  # it is not this optimizer's alone
             current = max(rates[chosen])
         powers = [[float(number in numbers)] * len(row) for number, row in enumerate(rates)]
-    peaks, decays = [peak for peak, _ in shapes], any(shapes[number][1] for number in numbers)
     return Wiring(
-        attribute,
-        numbers,
-        reconfigures,
-        powers,
-        peaks,
-        is_ready_made,
-        planned,
-        decays,
-        pace,
-        current,
-        built,
-        reference,
-        fixed,
+        attribute=attribute,
+        optimizers=numbers,
+        reconfigures=reconfigures,
+        powers=powers,
+        peaks=[peak for peak, _ in shapes],
+        is_ready_made=is_ready_made,
+        planned_steps=planned,
+        decays=any(shapes[number][1] for number in numbers),
+        pace=pace,
+        current=current,
+        built=built,
+        reference=reference,
+        fixed=fixed,
     )
 
 
@@ -159,6 +147,10 @@ def _ask(
     return pair[0], [
         row + [power] * (len(groups) - len(row)) for row, power, groups in zip(powers, usual, live, strict=True)
     ]
+
+
+def _fixed_groups(powers: ByGroup, numbers: Sequence[int]) -> list[str]:
+    return [f"group {n} of optimizer {each}" for each in numbers for n, power in enumerate(powers[each]) if not power]
 
 
 def _not_a_rate(attribute: Attribute, why: str) -> UsageError:

@@ -45,6 +45,7 @@ class Session:
         self._workers = collections.defaultdict[tuple[str, int], Workers](Workers)
         self.has_ddp_buffers = wrapper_of(self.trainer) is not None
         self.rate_on_trial = 0.0
+        self._sets_up_again = False
 
     def __enter__(self) -> "Session":
         job = self.request.job
@@ -121,9 +122,13 @@ class Session:
         self.is_resumed = loops.has_checkpoint_pending(trainer)
 
     @contextmanager
-    def trial(self, adapt: Adapt | None = None, *, before_setup: Callable[[], None] | None = None) -> Iterator[Trial]:
-        """Fresh loops on the state that the search began with. Errors on other ranks arrive as PeerFailed."""
+    def trial(self, adapt: Adapt | None = None, write: Callable[[], object] | None = None) -> Iterator[Trial]:
+        """Fresh loops on the state that the search began with. Errors on other ranks arrive as PeerFailed.
+
+        `write` sets the attributes that the loaders are built from.
+        """
         with self.ranks.guarded():
+            before_setup = write if self._sets_up_again else None
             if before_setup is not None or self._start is None:
                 self._starts.close()  # or it would keep the layers that an earlier `setup` built
                 self._start = None
@@ -135,6 +140,7 @@ class Session:
                     self._save_start()
             else:
                 self._start.restore_changes()
+            (write or do_nothing)()
             seed_generators(self.trainer)
             self._serve_loaders(adapt)
             with closing(Trial(self.request, self.ranks, self.has_ddp_buffers)) as trial:
@@ -156,9 +162,12 @@ class Session:
         own, seen = trainer.strategy.process_dataloader, collections.Counter[str]()
         patch(trainer.strategy, "process_dataloader", process)
 
-    def ways_to_build_loaders(self) -> tuple[bool, ...]:
-        """Whether each trial is to run `setup` again. That may be what builds loaders that do not follow a setting."""
-        return (False, True) if self.request.moment.is_ahead("prepare_data") else (False,)
+    def ways_to_build_loaders(self) -> Iterator[None]:
+        """Leave the loop once the loaders follow a setting. If they do not, `setup` may be what builds them."""
+        yield
+        if self.request.moment.is_ahead("prepare_data"):
+            self._sets_up_again = True
+            yield
 
     def is_one_shot(self, loader: Loader) -> bool:
         """Whether what is taken from this loader stays taken."""

@@ -82,8 +82,8 @@ class _Driver:
 
     def _look_at_loaders(self) -> bool:
         """Return whether one of them can be read only once."""
-        session, runner = self._session, self._runner
-        for runner.sets_up_again in session.ways_to_build_loaders():
+        session = self._session
+        for _ in session.ways_to_build_loaders():
             following = [(stage, *each) for stage in ("train", "val") for each in self._following(stage)]
             training = [loader for stage, _, loader in following if stage == "train"]
             if all(session.ranks.gather(bool(training))):

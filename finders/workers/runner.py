@@ -1,5 +1,6 @@
 """Running the start of an epoch with so many workers: the effect that the pure search is handed."""
 
+import functools
 import math
 import time
 from collections.abc import Iterator
@@ -47,7 +48,6 @@ class WorkerRunner:
         self._loaded = 0  # batches, by all trials so far
         self._load_seconds = math.inf  # of one batch, without workers
         self._has_had_a_batch = False  # in the trial at hand
-        self.sets_up_again = False  # the loaders are built in `setup`
         self.epoch_batches = math.inf
         self.batch_bytes, self.room = 0, math.inf  # the host memory that is left for workers
         self.first_error: Exception | None = None
@@ -93,9 +93,6 @@ class WorkerRunner:
 
     @contextmanager
     def _trial_at(self, count: int, timed: list[Timed]) -> Iterator[Trial]:
-        def set_count() -> None:
-            self._attribute.write(count, in_trial=True)
-
         def adapt(stage: str, number: int, loader: Loader) -> Loader:
             if stage != "train":
                 return loader
@@ -104,9 +101,8 @@ class WorkerRunner:
             return timed[-1]
 
         self._has_had_a_batch = False
-        before_setup = set_count if self.sets_up_again else None
-        with self._session.trial(adapt, before_setup=before_setup) as trial, ExitStack() as stack:
-            set_count()
+        write = functools.partial(self._attribute.write, count, in_trial=True)
+        with self._session.trial(adapt, write) as trial, ExitStack() as stack:
             yield trial
 
     def _batches(self, trial: Trial) -> Iterator[None]:

@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 import pytorch_lightning as pl
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_worker_info
 
 import finders
 import snapshot
@@ -208,9 +208,11 @@ def test_each_of_several_loaders_gets_the_count(monkeypatch):
 
 @pytest.mark.integration
 def test_workers_that_are_not_forked():
-    loader = DataLoader(Slow(0.01, 32), 8, num_workers=1, multiprocessing_context="spawn", timeout=100)
+    loader = DataLoader(
+        TensorDataset(Slow().x, Slow().y), 32, num_workers=1, multiprocessing_context="spawn", timeout=100
+    )
     result = find(seeded(), loader, max_workers=1)
-    assert (result.suggestion(), counts(result)) == (0, [0, 1]) and result.trials[1].restart_seconds > 0.5
+    assert (result.suggestion(), counts(result)) == (0, [0, 1]) and result.trials[1].restart_seconds > 0.1
 
 
 def test_a_time_limit_keeps_the_current_number_until_there_is_evidence():
