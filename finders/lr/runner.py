@@ -279,6 +279,7 @@ def _is_divergence(error: Exception, model: LightningModule) -> bool:
     """Only for an error after the first step of a run that learns: the run at rate zero meets those of the data."""
     if isinstance(error, Error) or is_device_assert(error) or is_out_of_memory(error, smaller_has_run=False):
         return False
-    if not isinstance(error, ValueError | RuntimeError | ArithmeticError | AssertionError):
-        return False
-    return bool(_BAD_VALUE.search(str(error))) or not largest_weight(model) < BLOWN_UP
+    if _BAD_VALUE.search(str(error)):  # of any class: a step that checks its own loss raises what it likes
+        return True
+    is_numerical = isinstance(error, ValueError | RuntimeError | ArithmeticError | AssertionError)
+    return is_numerical and not largest_weight(model) < BLOWN_UP

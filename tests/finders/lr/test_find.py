@@ -127,6 +127,27 @@ def test_an_error_that_a_high_rate_causes_is_a_divergence():
     assert result.sweep.raw[-1] == math.inf
 
 
+class LossIsLost(Exception):
+    pass
+
+
+@pytest.mark.parametrize("cls", [Exception, LossIsLost])
+def test_a_step_may_refuse_a_nan_with_an_error_of_any_class(cls):
+    def refusing(message):
+        def training_step(self, batch, _):
+            if self.head[1].weight.abs().max() > 1:
+                raise cls(message)
+            return self.loss("train", batch)
+
+        return variant(training_step=training_step)
+
+    result = search(refusing("Loss is NaN, training stopped."), min_lr=1e-3, max_lr=100)
+    assert result.suggestion() < 1
+    assert math.inf in (*result.sweep.raw, *(trial.score for trial in result.trials))
+    with pytest.raises(cls, match="maintenance"):
+        search(refusing("The server is down for maintenance."), min_lr=1e-3, max_lr=100)
+
+
 def test_a_trained_model_gets_an_answer_that_admits_its_doubt():
     class Fitted(kit.Classifier):
         def training_step(self, batch, index):
