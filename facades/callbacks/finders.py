@@ -16,9 +16,11 @@ from finders.batch.modes import MODES
 from finders.batch.options import SIZE_DEFAULTS
 from finders.batch.result import BatchSizeResult
 from finders.common.options import TimeLimit
+from finders.common.report import Report
 from finders.live.loaders import last_epoch, repeats_an_epoch, watch_first_loaders
 from finders.lr.options import RATE_DEFAULTS
 from finders.lr.result import LearningRateResult
+from finders.table import FINDERS
 from finders.trial.in_trial import is_trial_or_replay
 from finders.tuning import Search, search_for
 from snapshot.adapter import AnyModule, AnyTrainer, Trainer
@@ -27,6 +29,8 @@ from snapshot.interface import warn
 
 class _Finder(Searching):
     _finder: str
+    _shown_as: str  # the public attribute that holds the latest result
+    _more: dict[str, Any]
 
     def __init__(self, epochs: Epochs) -> None:
         self.epochs = checked_epochs(epochs)
@@ -44,6 +48,30 @@ class _Finder(Searching):
 
     def state_dict(self) -> dict[str, Any]:
         return self._record.state_dict() if self._applied() else {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Results as plain data, so that a loader which admits only listed classes needs no class but the callback's.
+
+        They stay objects for a subclass that unpickles itself, and with a rule of the user's, which no dict holds.
+        """
+        state = dict(vars(self))
+        if type(self).__setstate__ is not _Finder.__setstate__ or callable(self._more.get("rule")):
+            return state
+        for name in ("log", "log_dict"):  # Lightning lends these for each run, and they would bring the model along
+            state.pop(name, None)
+        state["_record"] = self._record.state_dict() | {"is_from_checkpoint": self._record.is_from_checkpoint}
+        if isinstance(state[self._shown_as], Report):
+            state["_record"]["shown"] = state.pop(self._shown_as).to_dict()
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(plain := state["_record"], dict):  # older pickles hold the objects
+            self._record = Record()
+            self._record.load_state_dict(plain, self._finder)
+            self._record.is_from_checkpoint = plain["is_from_checkpoint"]
+            if "shown" in plain:
+                vars(self)[self._shown_as] = FINDERS[self._finder].from_dict(plain["shown"])
 
     def on_train_start(self, trainer: AnyTrainer, pl_module: AnyModule) -> None:
         if isinstance(self.epochs, list) and not is_trial_or_replay(trainer) and not trainer.fast_dev_run:
@@ -99,7 +127,7 @@ class LearningRateFinderBase(_Finder):
         snapshot_url: Where the search keeps its snapshot.
     """
 
-    _finder, _turn = "lr_find", 2
+    _finder, _shown_as, _turn = "lr_find", "optimal_lr", 2
 
     @arguments_checked
     def __init__(
@@ -179,7 +207,7 @@ class BatchSizeFinderBase(_Finder):
     """
 
     SUPPORTED_MODES: Any = tuple(MODES)
-    _finder, _turn = "scale_batch_size", 0
+    _finder, _shown_as, _turn = "scale_batch_size", "result", 0
 
     @arguments_checked
     def __init__(
