@@ -22,7 +22,8 @@ def test_the_examples_on_a_page_run(page):
     """A page may take these four names for granted."""
     names = {"pl": pl, "LitModel": Classifier, "model": seeded(), "trainer": make_trainer(max_epochs=2)}
     text = page.read_text(encoding="utf-8")
-    for block in re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+    blocks = re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    for block in blocks if page.name != "forecasting.md" else ():  # test_forecasting.py runs those
         exec(compile("\n" * text.count("\n", 0, block.start(1)) + block[1], page, "exec"), names)
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / target).exists(), f"{page.name} links to {target}"

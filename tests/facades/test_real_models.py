@@ -1,6 +1,5 @@
 """Models from the wild: each is tuned, and equals the run by hand."""
 
-import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -9,7 +8,7 @@ from torch.utils.data import DataLoader
 import facades
 import finders
 from tests.facades.test_doors import assert_as_by_hand, through_callbacks, through_tuner
-from tests.kit import QUIET, Blobs, Classifier, as_lists, make_trainer, outcome, seeded
+from tests.kit import Blobs, Classifier, make_trainer, outcome, seeded
 
 pytestmark = pytest.mark.integration
 TUNING = {"scale_batch_size_kwargs": {"max_val": 16}, "lr_find_kwargs": {"num_training": 8}}
@@ -151,33 +150,3 @@ def test_a_hugging_face_model_with_a_padding_collator():
     assert tuned == run(False, **tuned[0])
     with pytest.warns(UserWarning, match="pieces"):
         make_trainer(facades.OutOfMemoryRecovery(), max_epochs=1).fit(Sentiment(batch_size=32))
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_pytorch_forecasting():
-    import lightning.pytorch
-    import pandas
-    from pytorch_forecasting import QuantileLoss, TemporalFusionTransformer, TimeSeriesDataSet
-
-    time = np.tile(np.arange(30), 3)
-    frame = pandas.DataFrame({"time": time, "series": np.repeat(list("abc"), 30), "value": np.sin(time / 3) + 2})
-    lengths = {"max_encoder_length": 6, "max_prediction_length": 2}
-
-    def run(rate, size):
-        data = seeded(
-            TimeSeriesDataSet, frame, "time", "value", ["series"], time_varying_unknown_reals=["value"], **lengths
-        )
-        sizes = {"hidden_size": 4, "hidden_continuous_size": 4, "attention_head_size": 1}
-        model = TemporalFusionTransformer.from_dataset(data, learning_rate=rate or 0.03, loss=QuantileLoss(), **sizes)
-        loaders = [data.to_dataloader(train=train, batch_size=size or 4) for train in (True, False)]
-        trainer = lightning.pytorch.Trainer(**QUIET | {"max_epochs": 1, "gradient_clip_val": 0.1})
-        if rate is None:
-            size = facades.Tuner(trainer).scale_batch_size(model, *loaders, max_val=16)
-            loaders = [finders.with_batch_size(loader, size) for loader in loaders]
-            facades.Tuner(trainer).lr_find(model, *loaders, max_lr=10.0, min_lr=1e-6, num_training=6)
-        trainer.fit(model, *loaders)
-        return (model.hparams.learning_rate, size), as_lists(dict(model.state_dict())), torch.rand(1).item()
-
-    tuned = run(None, None)
-    assert tuned[0][0] != 0.03
-    assert tuned == run(*tuned[0])
