@@ -25,8 +25,15 @@ def test_the_examples_on_a_page_run(page):
     blocks = re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     for block in blocks if page.name != "forecasting.md" else ():  # test_forecasting.py runs those
         exec(compile("\n" * text.count("\n", 0, block.start(1)) + block[1], page, "exec"), names)
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
-        assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_on_a_page_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text(encoding="utf-8")):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            assert re.search(rf"(?im)^#+ {anchor.replace('-', '[ -]')}$", linked.read_text(encoding="utf-8")), anchor
 
 
 @pytest.mark.integration

@@ -1,4 +1,8 @@
-"""The fewest workers with which an epoch is as short as it gets. It is handed a function that times a count."""
+"""The fewest workers with which an epoch is as short as it gets. It is handed a function that times a count.
+
+The count doubles until the step no longer waits or the pace no longer gains. The gap below the first good count is then
+halved, and counts that came close are timed again.
+"""
 
 import math
 from collections.abc import Callable
