@@ -23,8 +23,8 @@ for name in ("pytorch_lightning", "lightning.pytorch"):
 @pytest.fixture
 def brief_timings(monkeypatch):
     """For searches for the number of workers whose answer is plain after a few batches."""
-    monkeypatch.setattr("finders.workers.runner._FEWEST_BATCHES", 6)
-    monkeypatch.setattr("finders.workers.runner._FEWEST_SECONDS", 0)
+    monkeypatch.setattr("finders.workers.timing._FEWEST_BATCHES", 6)
+    monkeypatch.setattr("finders.workers.timing._FEWEST_SECONDS", 0)
     monkeypatch.setattr("finders.workers.search._TIMINGS", 2)
 
 

@@ -1,4 +1,8 @@
-"""The largest size that fits: predicted from measured memory and then run, or else found by bisection."""
+"""The largest size that fits: predicted from measured memory and then run, or else found by bisection.
+
+On a CPU the kernel kills a process that takes too much, so only sizes that are expected to fit are run. The first trial
+is blind, and a jump in memory cannot be foreseen.
+"""
 
 import bisect
 import itertools

@@ -2,6 +2,7 @@
 
 Before every collective in a search, the ranks tell each other that they are still going, and which one comes next. A
 rank that fails sends its news in place of the next such message, whichever collective the others have come to.
+Collectives are guarded by patching `torch.distributed`, which misses a function that was imported from it earlier.
 """
 
 import functools

@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
 
 import attrs
 import torch
@@ -20,23 +19,12 @@ from finders.trial.session import DEFAULT_EPOCHS, Session
 from finders.trial.steps import Trial
 from finders.workers.loaders import Timed, further_on, with_workers
 from finders.workers.search import WorkerTrial
+from finders.workers.timing import Mark, Timing, ends_a_round, is_enough, whole_epoch
 from snapshot import UsageError
 from snapshot.adapter import SETTINGS, Loader, Stage, length_of
 from snapshot.interface import look_at
 
-# Workers deliver in rounds of one batch each, so a pace is taken over whole rounds. The first is left out.
-_FEWEST_ROUNDS = 3
-_FEWEST_BATCHES, _FEWEST_SECONDS = 24, 0.4
-_ENOUGH_SECONDS = 5.0  # for slow steps, in place of that many batches
 _WARM_UP = 3  # batches
-_USUAL_BATCHES = 1000  # in an epoch that shows no end
-
-
-class _Mark(NamedTuple):
-    batches: int
-    seconds: float
-    waited: float
-    memory: int = 0
 
 
 class WorkerRunner:
@@ -47,7 +35,9 @@ class WorkerRunner:
         self._attribute, self._deadline = attribute, deadline
         self._loaded = 0  # batches, by all trials so far
         self._load_seconds = math.inf  # of one batch, without workers
-        self._has_had_a_batch = False  # in the trial at hand
+        self._has_had_a_batch, self._workers_memory = False, 0  # in the trial at hand
+        steps_left = self._trainer.max_steps - self._trainer.global_step
+        self._batches_left = steps_left * self._trainer.accumulate_grad_batches if steps_left > 0 else math.inf
         self.epoch_batches = math.inf
         self.batch_bytes, self.room = 0, math.inf  # the host memory that is left for workers
         self.first_error: Exception | None = None
@@ -127,80 +117,67 @@ class WorkerRunner:
         timed: list[Timed] = []
         with self._trial_at(count, timed) as trial:
             self._meter.begin()
-            others = host.memory_of_workers()
+            self._workers_memory = others = host.memory_of_workers()
             trial.start_fit()
             if any(each.waited for each in timed):  # a hook, or Lightning looking ahead, has given them a head start
-                for each in timed:
-                    each.stop()
+                _stop(timed)
                 loops.restart_batches(self._trainer)
-            marks = self._train(trial, timed, max(1, count))
+            marks = self._train(trial, timed, count)
             reading, in_use = self._meter.end(), host.memory_of_workers()
             spare = USABLE_SHARE * host.free_physical() / self._trainer.num_devices
             self.room = (reading.budget - reading.peak if reading else spare) + in_use - others
             is_persistent = all(each.persistent_workers for each in timed if getattr(each, "num_workers", 0))
-            began = time.perf_counter() - sum(each.ending or 0.0 for each in timed)
-            for each in timed:
-                each.stop()
-            stopping = time.perf_counter() - began
+            timing = Timing(count, marks, _stop(timed), is_persistent)
         self._loaded += trial.batches + 3 * count  # with those that the workers had loaded ahead
-        memory = max(0, marks[0].memory - others, in_use - others)
-        if count and memory > self.room:
-            return WorkerTrial(
-                count, memory=memory, failure=f"they take {in_units(memory)}, for which there is no room"
-            )
-        return attrs.evolve(self._outcome(count, marks, stopping, is_persistent), memory=memory)
+        memory = max(self._workers_memory, in_use) - others if count else 0
+        if memory > max(0, self.room):
+            return WorkerTrial(count, memory=memory, failure=f"no room for the {in_units(memory)} that they take")
+        outcome = whole_epoch(timing, self.epoch_batches, self._epochs_of_a_loader(), self._load_seconds)
+        if not count:
+            self._load_seconds = (outcome.waiting or 0.0) * (outcome.batch_seconds or 0.0)
+        return attrs.evolve(outcome, memory=memory)
 
-    def _train(self, trial: Trial, timed: list[Timed], stride: int) -> list[_Mark]:
-        """Marks after the first batch, the first round and the last batch."""
+    def _train(self, trial: Trial, timed: list[Timed], count: int) -> list[Mark]:
         trainer, ranks, device = self._trainer, self._session.ranks, NoMeter(self._trainer.strategy.root_device)
-        steps_left = trainer.max_steps - trainer.global_step
-        by_steps = steps_left * trainer.accumulate_grad_batches if steps_left > 0 else math.inf
-        self.epoch_batches = min(self.epoch_batches, *ranks.gather(min(trainer.num_training_batches, by_steps)))
+        self.epoch_batches = min(
+            ranks.gather(min(self.epoch_batches, trainer.num_training_batches, self._batches_left))
+        )
         is_stream = math.inf in map(length_of, timed)
-        began, marks = time.perf_counter(), list[_Mark]()
+        began, marks = time.perf_counter(), list[Mark]()
 
-        def mark() -> _Mark:
-            device.wait()
+        def now() -> Mark:
             seconds = time.perf_counter() - began - sum(each.ending or 0.0 for each in timed)
-            return _Mark(trial.batches, seconds, sum(each.waited for each in timed))
+            return Mark(trial.batches, seconds, sum(each.waited for each in timed))
 
         for _ in self._batches(trial):
-            if trial.batches in (1, 1 + stride):
-                marks.append(mark())
-            if trial.batches == 1 and is_stream:  # its workers may have ended by the last batch
-                marks[0] = marks[0]._replace(memory=host.memory_of_workers())
+            if len(marks) < 2 and ends_a_round(trial.batches, count, 0):
+                device.wait()
+                marks.append(now())
+            if is_stream and trial.batches == 1:  # its workers may have ended by the last batch
+                self._workers_memory = host.memory_of_workers()
                 began = time.perf_counter() - marks[0].seconds
-            if ranks.mean(is_stream and all(each.ending is not None for each in timed)):
+            if is_stream and ranks.mean(all(each.ending is not None for each in timed)):
                 self.epoch_batches = trial.batches
-            rounds, rest = divmod(trial.batches - 1, stride)
-            is_round_over = not rest and rounds >= _FEWEST_ROUNDS
-            enough = _FEWEST_SECONDS if trial.batches > _FEWEST_BATCHES else _ENOUGH_SECONDS
-            if trial.batches >= self.epoch_batches or (
-                is_round_over and ranks.mean(time.perf_counter() - began - marks[-1].seconds >= enough)
+            if trial.batches >= self.epoch_batches:
+                break
+            if ends_a_round(trial.batches, count) and ranks.mean(
+                is_enough(trial.batches, now().seconds - marks[-1].seconds)
             ):
                 break
-        return [*marks, mark()]
+        device.wait()
+        return [*marks, now()]
 
-    def _outcome(self, count: int, marks: list[_Mark], stopping: float, is_persistent: bool) -> WorkerTrial:
-        first, last = marks[0], marks[-1]
-        start = max((each for each in marks if 2 * each.batches <= last.batches), default=_Mark(0, 0.0, 0.0))
-        pace = (last.seconds - start.seconds) / (last.batches - start.batches)
-        waiting = (last.waited - start.waited) / (last.seconds - start.seconds)
-        batches = _USUAL_BATCHES if self.epoch_batches == math.inf else int(self.epoch_batches)
-        epoch = last.seconds + (batches - last.batches) * pace
-        if not count:
-            self._load_seconds = waiting * pace
-            return WorkerTrial(count, batches, epoch, pace, waiting, 0.0)
-        # Workers that are running need as long for an epoch's first batch, and to finish one before they stop.
-        load = min(first.waited, count * pace, self._load_seconds)
-        stopping = stopping if last.batches == self.epoch_batches else max(0.0, stopping - load)
-        restart = (first.waited - load + stopping) * (1 - 1 / self._epochs_of_a_loader(batches))
-        saved = restart if is_persistent else 0.0
-        return WorkerTrial(count, batches, epoch + stopping - saved, pace, waiting, restart - saved)
-
-    def _epochs_of_a_loader(self, batches: float) -> float:
+    def _epochs_of_a_loader(self) -> float:
         trainer = self._trainer
         by_epochs = (trainer.max_epochs or 0) - trainer.current_epoch if self._session.has_epoch_limit else 0
-        by_steps = math.ceil((trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches / batches)
+        by_steps = self._batches_left / self.epoch_batches if self.epoch_batches < math.inf else 0
         limits = by_epochs, by_steps, SETTINGS["reload_dataloaders_every_n_epochs"].read(trainer)
-        return min((each for each in limits if each > 0), default=DEFAULT_EPOCHS)
+        return min([DEFAULT_EPOCHS, *(each for each in limits if each > 0)])
+
+
+def _stop(timed: list[Timed]) -> float:
+    """Return the seconds that the workers took to end, here or with their data."""
+    began = time.perf_counter() - sum(each.ending or 0.0 for each in timed)
+    for each in timed:
+        each.stop()
+    return time.perf_counter() - began

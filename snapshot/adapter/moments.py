@@ -52,6 +52,10 @@ class Moment:
         """The strategy has been torn down, so what follows is a new run."""
         return self.hook in ("on_fit_end", "teardown")
 
+    @property
+    def place(self) -> str:
+        return "the sanity check" if self.in_sanity_check else self.hook
+
     def is_ahead(self, hook: str, owner: Any = None) -> bool:
         """Whether the run has yet to get to a hook of its set-up or start, or to this owner's turn in it."""
         if self.method is None:

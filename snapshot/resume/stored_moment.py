@@ -33,13 +33,13 @@ def moment_to_capture(trainer: Trainer, stored_at: str | None) -> Moment:
             f"No fit could continue from a snapshot taken in {place}, so nothing was written to {stored_at}. "
             f"{_CAPTURE_INSTEAD} A signal handler can set a flag for that hook. on_exception works after SIGTERM."
         )
-    place = f"{trainer.global_step} {moment.hook}"
-    if stored_at is not None and exception is not None and not Ranks(trainer).are_all_at(place, _WAIT_FOR_RANKS):
+    stop = f"{trainer.global_step} {moment.hook}"
+    if stored_at is not None and exception is not None and not Ranks(trainer).are_all_at(stop, _WAIT_FOR_RANKS):
         raise UsageError(
             f"Not all ranks have stopped at step {trainer.global_step}, so nothing was written to {stored_at}. "
             f"Send SIGTERM to all of them. {_CAPTURE_INSTEAD}"
         )
-    hook = "the sanity check" if moment.in_sanity_check else moment.hook
+    hook = moment.place
     if stored_at is not None and moment.method == "fit" and hook not in ("", *_STARTS_AFRESH, *replay.RESUMABLE):
         warn(f"No fit can continue from the snapshot at {stored_at}, as it is taken inside {hook}. {_CAPTURE_INSTEAD}")
     return moment

@@ -9,6 +9,7 @@ from tests.device.backend import DEVICE, At, Wide, cuda, on_device, weights_afte
 SEARCHES = {
     "rate": lambda trainer, model: finders.lr_find(trainer, model, num_training=6),
     "size": lambda trainer, model: finders.scale_batch_size(trainer, model, max_val=16),
+    "workers": lambda trainer, model: finders.find_num_workers(trainer, model, model.train_dataloader(), max_workers=1),
     "capture": lambda trainer, model: snapshot.capture(trainer),
     "rewind": lambda trainer, model: snapshot.restore(snapshot.capture(trainer), trainer),
 }

@@ -39,7 +39,7 @@ class LoopState(State):
             return values | {"hook": moment.hook if moment.method is None and moment.hook else None}
         owners = by_name(trainer) | {"model": job.model}
         return values | {
-            "hook": "the sanity check" if moment.in_sanity_check else moment.hook,
+            "hook": moment.place,
             "had": [name for name, owner in owners.items() if any(owner is other for other in moment.called)],
             "arguments": list(moment.arguments) if "_batch_" in moment.hook else [],
             "running": progress.read_running_state(trainer),
