@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from finders.trial.loops import batch_sampler_of
 from finders.trial.termination import ASKED
-from finders.trial.workers import Around, Collate, is_stream, share_workers
+from finders.trial.workers import Around, Collate, is_shuffling, is_stream, share_workers
 from snapshot.adapter import length_of
 
 T = TypeVar("T")
@@ -32,7 +32,6 @@ _CHUNK = 64  # samples that are loaded together
 _STREAM_CHUNK = 8  # fewer, as the size of a sample cannot be looked up first
 _CHUNK_ELEMENTS = 1_000_000  # a chunk is smaller than this, so that the scan itself takes little memory
 _WHOLE = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler, data.WeightedRandomSampler)
-_SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
 @attrs.frozen
@@ -154,7 +153,7 @@ def _scan_indices(loader: Any, epochs: int, seconds: float) -> LargestSamples:
     }
     if len(set(weights.values())) < 2:
         return LargestSamples(len(weights), _known(total))
-    if isinstance(sampler, _SHUFFLING) or getattr(sampler, "shuffle", False):
+    if is_shuffling(sampler):
         order = _shuffled(list(weights), min(_MOST_DRAWS, epochs * len(indices)))
     else:
         order = sorted(weights) if isinstance(indices, range) else [index for index in indices if index in weights]

@@ -12,7 +12,7 @@ from typing import Any
 
 import attrs
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from finders.common.attribute import hyperparameters_of
 from finders.trial.conditions import seed_host
@@ -103,6 +103,11 @@ def share_workers(home: Any, loader: DataLoader) -> DataLoader:
 
 def is_stream(loader: object) -> bool:
     return isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset)
+
+
+def is_shuffling(sampler: object) -> bool:
+    kinds = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+    return isinstance(sampler, kinds) or bool(getattr(sampler, "shuffle", False))
 
 
 def altered(loader: Loader, **attributes: Any) -> Any:

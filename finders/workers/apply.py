@@ -5,6 +5,7 @@ from finders.common.finder import Applied
 from finders.common.request import Request
 from finders.live.loaders import (
     drawing_nothing,
+    is_inside_epoch,
     renew_between_epochs,
     renew_validation_loaders,
     uses_its_first_iterator,
@@ -40,4 +41,5 @@ def apply_workers(request: Request, options: WorkerOptions, result: NumWorkersRe
         "The train loader had drawn its seeds already, so this run shuffles differently from one that is given "
         f"num_workers={result.suggestion()} by hand. For that very run, tune before `fit`."
     )
-    return Applied(request, [*places, "the loaders of the epochs to come"], warning=warning if has_drawn else "")
+    advice = "It holds from the next epoch." if is_inside_epoch(request.moment) else ""
+    return Applied(request, [*places, "the loaders"], advice, warning if has_drawn else "")

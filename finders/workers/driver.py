@@ -59,10 +59,10 @@ class _Driver:
         self._progress, ranks = progress, self._session.ranks
         if any(ranks.gather(self._look_at_loaders())):
             reason = (
-                "It is the current number: the data comes from an iterator that cannot be rewound, and each worker "
-                "would repeat its samples from a copy of it."
+                "It is the current number: the loader holds an iterator that cannot be rewound, so it cannot be timed, "
+                "and workers may each repeat its samples from a copy."
             )
-            return NumWorkersResult(self._current, reason, tried=False, limited_by="repeats")
+            return NumWorkersResult(self._current, reason, tried=False, limited_by="may_repeat")
         self._cpus = cpus_for_each(ranks.gather(Cpus()))
         try:
             self._search.run()
@@ -90,8 +90,12 @@ class _Driver:
                 self._loaders, self._ahead = len(training), max(each.prefetch_factor or 1 for each in training)
                 self._streams = {(stage, number): None for stage, number, each in following if is_stream(each)}
                 return any(session.is_one_shot(loader) for _, _, loader in following)
-        if session.request.has_ready_made_loaders:
-            raise UsageError("The train loader that was passed is no DataLoader, so it has no workers. Pass one.")
+        with self._runner.loaders_at(1, "train") as loaders:
+            if loaders and not any(isinstance(each, DataLoader) for each in loaders):
+                raise UsageError(
+                    f"The train loader, a {type(loaders[0]).__name__}, is no DataLoader, so it shows no workers. "
+                    "Search with the DataLoader itself, and wrap it afterwards."
+                )
         name = self._options.attr_name
         raise UsageError(
             f"The train loader has the same workers whatever `{name}` is. Have `train_dataloader` return a DataLoader "
@@ -100,10 +104,10 @@ class _Driver:
 
     def _following(self, stage: str) -> list[tuple[int, DataLoader]]:
         with self._runner.loaders_at(1, stage) as loaders:
-            few = [getattr(each, "num_workers", 0) for each in loaders]
+            few = list(map(_workers_of, loaders))
         with self._runner.loaders_at(_MANY, stage) as loaders:
             pairs = enumerate(zip(loaders, few, strict=False))
-            return [(number, each) for number, (each, own) in pairs if getattr(each, "num_workers", 0) > own]
+            return [(number, each) for number, (each, own) in pairs if _workers_of(each) > own]
 
     def _time(self, count: int) -> WorkerTrial:
         self._progress.begin("timing", _TRIALS_TO_COME)
@@ -145,7 +149,7 @@ class _Driver:
         for stage, number in self._streams:
             seconds = self._seconds_to_look()
             with self._runner.loaders_at(1, stage) as loaders:
-                seen = self._streams[stage, number] = look_into(loaders[number], seconds, True)
+                seen = self._streams[stage, number] = look_into(loaders[number], seconds, self._runner.patience, True)
             if stage == "train" and len(loaders) == 1 and seen.has_ended and seen.total:
                 batches = math.ceil(seen.total / (loaders[0].batch_size or 1))
                 self._runner.epoch_batches = min(self._runner.epoch_batches, batches)
@@ -162,11 +166,15 @@ class _Driver:
     def _repeats_in(self, stage: str, number: int, alone: Seen, count: int, safe: int) -> Limit | None:
         seconds = self._seconds_to_look() * (2 if alone.has_ended else 1)
         with self._runner.loaders_at(count, stage) as loaders:
-            verdict = verdict_on(alone, functools.partial(look_into, loaders[number], seconds))
-        name = type(loaders[number].dataset).__name__
+            verdict = verdict_on(alone, functools.partial(look_into, loaders[number], seconds, self._runner.patience))
+        name = type(loaders[number].dataset).__name__ + (" in validation" if stage == "val" else "")
         return None if verdict is Verdict.SPLITS else repeat_limit(verdict, name, safe, self._current)
 
     def _seconds_to_look(self) -> float:
         if self._deadline.has_passed(self._session.ranks):
             raise OutOfTime
         return min(_SECONDS_TO_LOOK, self._deadline.seconds_left / 10)
+
+
+def _workers_of(loader: object) -> int:
+    return loader.num_workers if isinstance(loader, DataLoader) else 0

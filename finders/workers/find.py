@@ -22,6 +22,7 @@ def find_num_workers(
     attr_name: str = WORKER_DEFAULTS.attr_name,
     max_workers: int | None = None,
     time_limit: TimeLimit = None,
+    ckpt_path: Url | None = None,
     snapshot_url: Url | None = None,
 ) -> NumWorkersResult:
     """Find the fewest loader workers that keep the training step fed. It applies nothing, and leaves no trace.
@@ -41,6 +42,7 @@ def find_num_workers(
         max_workers: The most to try. By default, the CPUs that each rank may use. A loader that waits on a disk or a
             network can gain from more.
         time_limit: End with the best number so far after this many seconds, or a time as `max_time` takes it.
+        ckpt_path: Search from this checkpoint.
         snapshot_url: Where the search keeps its snapshot. By default in memory, or on disk if it does not fit.
 
     Raises:

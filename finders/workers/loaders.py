@@ -9,11 +9,13 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from finders.trial.workers import altered, is_stream, stop_workers
+from finders.trial.workers import altered, is_shuffling, is_stream, stop_workers
 from snapshot.adapter import Loader, holds_loaders, is_a, length_of
 from snapshot.interface import Transient
 
 _USUAL_PREFETCH = 2  # torch's
+_HALF_A_TRIAL, _MOST_SKIPPED = 16, 10_000  # batches
+_DRIFT = 0.03  # of an epoch
 _MOST_PASSES = 1000  # of a sampler in one trial: one that has run dry must not be asked for ever
 
 
@@ -35,12 +37,24 @@ def with_workers(loader: Loader, count: int) -> Loader:
     return altered(loader, num_workers=0, prefetch_factor=None, persistent_workers=False, timeout=0)
 
 
-def further_on(loader: Loader, batches: int) -> Loader:
-    """A copy that starts so many batches into the epoch: a file that an earlier trial has read comes from a cache."""
+def with_timeout(loader: Loader, seconds: float) -> Loader:
+    """A worker may never answer, as after a fork beside a thread that holds a lock."""
+    has_workers = isinstance(loader, DataLoader) and loader.num_workers
+    return altered(loader, timeout=min(loader.timeout or seconds, seconds)) if has_workers else loader
+
+
+def further_on(loader: Loader, loaded: int, epoch_batches: float) -> Loader:
+    """A copy that passes over the batches that earlier trials have `loaded`, as those would come from a cache.
+
+    Data in a fixed order may grow heavier as it goes, so there all trials stay near the middle of the epoch.
+    """
     is_plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
-    if not is_plain or is_stream(loader) or not 0 < length_of(loader.batch_sampler) < math.inf:
+    if not is_plain or is_stream(loader) or not 0 < (length := length_of(loader.batch_sampler)) < math.inf:
         return loader
-    return altered(loader, batch_sampler=_Rotated(loader.batch_sampler, batches))
+    if not is_shuffling(getattr(loader.batch_sampler, "sampler", None)):
+        length = min(length, epoch_batches)
+        loaded = int(min(max(0, length // 2 - _HALF_A_TRIAL), _MOST_SKIPPED) + min(loaded, length * _DRIFT))
+    return altered(loader, batch_sampler=_Rotated(loader.batch_sampler, loaded))
 
 
 class _Rotated:

@@ -8,7 +8,7 @@ from finders.workers.search import WorkerTrial
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_PARTS = {"training": "tab:green", "waiting for data": "tab:orange", "restarting the workers": "tab:gray"}
+_PARTS = {"training": "tab:green", "waiting for data": "tab:orange", "starting the workers": "tab:gray"}
 
 
 def draw_counts(ax: "Axes", trials: Sequence[WorkerTrial], answer: int | None) -> None:
@@ -28,7 +28,7 @@ def draw_counts(ax: "Axes", trials: Sequence[WorkerTrial], answer: int | None) -
 
 
 def _parts_of(trial: WorkerTrial) -> tuple[float, float, float]:
-    restarting = trial.restart_seconds or 0.0
-    rest = (trial.epoch_seconds or 0.0) - restarting
+    starting = trial.start_seconds or 0.0
+    rest = (trial.epoch_seconds or 0.0) - starting
     training = min(rest, trial.batches * (trial.batch_seconds or 0.0) * (1 - (trial.waiting or 0.0)))
-    return training, rest - training, restarting
+    return training, rest - training, starting

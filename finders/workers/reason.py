@@ -14,15 +14,17 @@ def result_of(
     if answer is None or (not search.has_climbed and current > trials[-1].workers):
         reason = "It is the current number: the time was up before the search had come to it."
         return NumWorkersResult(current, reason, False, trials, limited_by="time", cut_short=True)
-    top = max(each.workers for each in trials if not each.failure)
-    limit = search.limit if top <= max(1, answer.workers) else None  # one worker alone does not show what more gain
+    more = [each for each in trials if each.workers > answer.workers and not each.failure]
+    start = _cost_of_starting(answer, more[0]) if more else ""
+    # One worker that gains nothing does not show that more would not.
+    limit = search.limit if not more or (more[-1].workers == 1 and not start) else None
     sentences = [_waiting(answer, trials[0])]
     if not has_end:
-        sentences.append(f"The data has shown no end, so an epoch is taken to have {answer.batches:,} batches.")
+        sentences.append(f"The search did not reach the data's end, so an epoch counts as {answer.batches:,} batches.")
     if limit is not None:
         sentences.append(f"There can be no more than {limit.most}: {limit.why}.")
     elif (answer.waiting or 0.0) > (_WORTH_SAYING if answer.workers else NO_WAIT) and search.has_climbed:
-        sentences.append(f"{'More' if answer.workers else 'Workers'} would not make an epoch clearly shorter.")
+        sentences.append(f"{'More' if answer.workers else 'Workers'} would not make an epoch clearly shorter{start}.")
     if repeats is not None and repeats != limit:
         sentences.append(f"Do not raise it above {repeats.most}: {repeats.why}.")
     if trials[0].failure:
@@ -45,6 +47,12 @@ def _waiting(answer: WorkerTrial, without: WorkerTrial) -> str:
     )
 
 
+def _cost_of_starting(answer: WorkerTrial, larger: WorkerTrial) -> str:
+    if (larger.start_seconds or 0.0) - (answer.start_seconds or 0.0) < _WORTH_SAYING * epoch_of(answer):
+        return ""
+    return f": starting {larger.workers} takes {in_time(larger.start_seconds or 0.0)} of each"
+
+
 def _persistence(answer: WorkerTrial, trials: tuple[WorkerTrial, ...]) -> str:
     def kept(trial: WorkerTrial) -> float:
         return epoch_of(trial) - (trial.restart_seconds or 0.0)
@@ -54,7 +62,4 @@ def _persistence(answer: WorkerTrial, trials: tuple[WorkerTrial, ...]) -> str:
     if (saving := 1 - kept(best) / epoch_of(answer)) < _WORTH_SAYING:
         return ""
     count = "" if best is answer else f" with num_workers={best.workers}"
-    return (
-        f"Restarting the workers takes {in_time(best.restart_seconds or 0.0)} an epoch: persistent_workers=True"
-        f"{count} would make an epoch about {saving:.0%} shorter."
-    )
+    return f"persistent_workers=True{count} would make an epoch about {saving:.0%} shorter."

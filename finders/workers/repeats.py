@@ -44,10 +44,19 @@ class Seen:
         return sum(map(len, self.by_worker))
 
     @property
+    def distinct(self) -> set[bytes]:
+        return set[bytes]().union(*self.by_worker)
+
+    def share_among(self, alone: "Seen") -> float:
+        """How many of the last worker's first samples are among the first that one worker alone gives."""
+        first = set(self.by_worker[-1][: alone.total // len(self.by_worker)])
+        return len(first & alone.distinct) / max(1, len(first))
+
+    @property
     def overlaps(self) -> bool:
         """Data may hold equal samples. Those would meet inside a worker as often as between two."""
         own = sum(len(set(each)) for each in self.by_worker)
-        within, between = self.total - own, own - len(set[bytes]().union(*self.by_worker))
+        within, between = self.total - own, own - len(self.distinct)
         first, *others = self.by_worker
         is_copied = any(each and first and each[: len(first)] == first[: len(each)] for each in others)
         return is_copied or between > 2 * len(others) * (within + 1)
@@ -55,20 +64,25 @@ class Seen:
 
 def verdict_on(alone: Seen, several: Callable[[bool], Seen]) -> Verdict:
     """`several(True)` gives all workers one seed, so that shuffling and augmentation cannot hide a repeat."""
-    alike = several(True)
-    if alone.has_ended and alike.total > _MORE * alone.total + len(alike.by_worker):
+    real = several(False)
+    if alone.has_ended and real.total > _MORE * alone.total + len(real.by_worker):
         return Verdict.REPEATS
-    if alone.has_ended and alike.has_ended and (alike.total <= alone.total or not alike.overlaps):
-        return Verdict.SPLITS
-    if alike.overlaps:  # a stream of fresh random samples would too, but not under the workers' own seeds
-        return Verdict.REPEATS if alone.has_ended or several(False).overlaps else Verdict.UNKNOWN
+    if alone.has_ended and real.has_ended:
+        is_other = real.total > alone.total or len(real.distinct) < len(alone.distinct)
+        return Verdict.REPEATS if real.overlaps and is_other else Verdict.SPLITS
+    if real.overlaps:
+        return Verdict.REPEATS
+    if (alike := several(True)).overlaps:  # it does not split its samples, but each may be a fresh one
+        return Verdict.UNKNOWN
+    if alike.share_among(alone) > max(0.5, 2 * real.share_among(alone)):  # each takes a share of a shuffle of its own
+        return Verdict.REPEATS
     # Samples also differ where each worker shuffles or augments with a generator that no seed reaches.
     return Verdict.SPLITS if alike.has_asked else Verdict.UNKNOWN
 
 
 def repeat_limit(verdict: Verdict, name: str, safe: int, current: int) -> Limit:
     """`safe` is the highest count that is known not to repeat samples."""
-    remedy = "Have it split them by `torch.utils.data.get_worker_info()`"
+    remedy = "Have it split them by `torch.utils.data.get_worker_info()`, before any shuffle"
     if verdict is Verdict.REPEATS:
         return Limit(safe, "repeats", f"more workers would repeat the samples of {name}. {remedy}")
     why = (
@@ -78,7 +92,7 @@ def repeat_limit(verdict: Verdict, name: str, safe: int, current: int) -> Limit:
     return Limit(max(safe, current), "may_repeat", why)
 
 
-def look_into(loader: DataLoader, seconds: float, seeded_alike: bool) -> Seen:
+def look_into(loader: DataLoader, seconds: float, patience: float, seeded_alike: bool) -> Seen:
     """`seconds` counts from the first samples, as workers may be slow to start."""
     workers = max(1, loader.num_workers)
     probe = DataLoader(
@@ -88,6 +102,7 @@ def look_into(loader: DataLoader, seconds: float, seeded_alike: bool) -> Seen:
         collate_fn=_digests,
         worker_init_fn=functools.partial(_start, loader.worker_init_fn, seeded_alike),
         multiprocessing_context=loader.multiprocessing_context,
+        timeout=patience,
     )
     seen, end, chunks = Seen([[] for _ in range(workers)]), math.inf, None
     try:

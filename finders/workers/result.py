@@ -57,12 +57,12 @@ class NumWorkersResult(Report):
                 in_time(each.epoch_seconds or 0.0),
                 in_time(each.batch_seconds),
                 f"{each.waiting:.0%}",
-                in_time(each.restart_seconds) if each.restart_seconds else "-",
+                in_time(each.start_seconds) if each.start_seconds else "-",
                 in_units(each.memory) if each.memory else "-",
             )
             for each in self.trials
         ]
-        return [("workers", "an epoch", "a batch", "waiting", "restarting", "memory"), *rows]
+        return [("workers", "an epoch", "a batch", "waiting", "starting", "memory"), *rows]
 
     def _draw(self, ax: "Axes", suggest: bool) -> None:
         draw_counts(ax, self.trials, self._count if suggest else None)

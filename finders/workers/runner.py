@@ -17,7 +17,7 @@ from finders.trial.memory import USABLE_SHARE, Meter, NoMeter, in_units
 from finders.trial.out_of_memory import first_line_of, is_out_of_memory, let_go_of
 from finders.trial.session import DEFAULT_EPOCHS, Session
 from finders.trial.steps import Trial
-from finders.workers.loaders import Timed, further_on, with_workers
+from finders.workers.loaders import Timed, further_on, with_timeout, with_workers
 from finders.workers.search import WorkerTrial
 from finders.workers.timing import Mark, Timing, ends_a_round, is_enough, whole_epoch
 from snapshot import UsageError
@@ -25,6 +25,7 @@ from snapshot.adapter import SETTINGS, Loader, Stage, length_of
 from snapshot.interface import look_at
 
 _WARM_UP = 3  # batches
+_STALLED = 300.0  # seconds without a batch, beyond the time that one takes to load
 
 
 class WorkerRunner:
@@ -41,6 +42,12 @@ class WorkerRunner:
         self.epoch_batches = math.inf
         self.batch_bytes, self.room = 0, math.inf  # the host memory that is left for workers
         self.first_error: Exception | None = None
+
+    @property
+    def patience(self) -> float:
+        """The seconds to wait for a worker."""
+        load = self._load_seconds if self._load_seconds < math.inf else 0.0
+        return min(_STALLED + 10 * load, self._deadline.seconds_left + 0.01)
 
     @contextmanager
     def loaders_at(self, count: int, stage: str) -> Iterator[list[Loader]]:
@@ -69,13 +76,16 @@ class WorkerRunner:
                 error = caught
         self._session.ranks.fail_together(error)
         self._loaded = min(self._session.ranks.gather(self._loaded))
-        return max(self._session.ranks.gather(own), key=lambda each: (bool(each.failure), each.waiting or 0.0))
+        worst = max(self._session.ranks.gather(own), key=lambda each: (bool(each.failure), each.waiting or 0.0))
+        if worst.failure and self._deadline.has_passed(self._session.ranks):  # the workers may only have been slow
+            raise OutOfTime
+        return worst
 
     def _is_due_to(self, count: int, error: Exception) -> bool:
         """Some loaders work only with workers, and some only without. A later error is in the data or the step."""
         is_full = is_out_of_memory(error, smaller_has_run=True) and not isinstance(error, torch.OutOfMemoryError)
-        is_full = is_full or "Too many open files" in str(error)
-        return (count > 0 and is_full) or not self._has_had_a_batch
+        is_stuck = "Too many open files" in str(error) or "DataLoader timed out" in str(error)
+        return (count > 0 and (is_full or is_stuck)) or not self._has_had_a_batch
 
     def _at(self, count: int, stage: str, loader: Loader) -> Loader:
         is_ready_made = stage == "train" and self._session.request.has_ready_made_loaders
@@ -86,7 +96,8 @@ class WorkerRunner:
         def adapt(stage: str, number: int, loader: Loader) -> Loader:
             if stage != "train":
                 return loader
-            timed.append(Timed(further_on(self._at(count, stage, loader), self._loaded)))
+            loader = with_timeout(self._at(count, stage, loader), self.patience)
+            timed.append(Timed(further_on(loader, self._loaded, self.epoch_batches)))
             stack.callback(timed[-1].stop)
             return timed[-1]
 
@@ -108,6 +119,8 @@ class WorkerRunner:
         timed: list[Timed] = []
         with self._trial_at(count, timed) as trial:
             trial.start_fit()
+            own = min(self._trainer.num_training_batches, self._batches_left)
+            self.epoch_batches = min(self._session.ranks.gather(own))
             for _ in zip(range(_WARM_UP), self._batches(trial), strict=False):
                 tensors = look_at(self._trainer, [each.last_batch for each in timed]).objects(torch.Tensor)
                 self.batch_bytes = max(self.batch_bytes, sum(each.numel() * each.element_size() for each in tensors))
@@ -119,6 +132,8 @@ class WorkerRunner:
             self._meter.begin()
             self._workers_memory = others = host.memory_of_workers()
             trial.start_fit()
+            if not count and any(getattr(each, "num_workers", 0) for each in timed):
+                return WorkerTrial(count, failure=f"it has some even if `{self._attribute.name}` is 0")
             if any(each.waited for each in timed):  # a hook, or Lightning looking ahead, has given them a head start
                 _stop(timed)
                 loops.restart_batches(self._trainer)
@@ -138,10 +153,8 @@ class WorkerRunner:
         return attrs.evolve(outcome, memory=memory)
 
     def _train(self, trial: Trial, timed: list[Timed], count: int) -> list[Mark]:
-        trainer, ranks, device = self._trainer, self._session.ranks, NoMeter(self._trainer.strategy.root_device)
-        self.epoch_batches = min(
-            ranks.gather(min(self.epoch_batches, trainer.num_training_batches, self._batches_left))
-        )
+        ranks, device = self._session.ranks, NoMeter(self._trainer.strategy.root_device)
+        self.epoch_batches = min(ranks.gather(self.epoch_batches))  # one may have seen its stream end
         is_stream = math.inf in map(length_of, timed)
         began, marks = time.perf_counter(), list[Mark]()
 

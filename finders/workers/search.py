@@ -24,8 +24,9 @@ class WorkerTrial:
         epoch_seconds: For training on those, with starting and stopping the workers.
         batch_seconds: From one batch to the next, once the workers are running.
         waiting: The share of that which is spent waiting for the batch.
-        restart_seconds: What persistent workers would take off each epoch.
-        memory: The bytes that the workers take, on one rank.
+        start_seconds: The part of an epoch that goes to starting and stopping the workers.
+        restart_seconds: The part of that which persistent workers would save.
+        memory: The bytes that all of one rank's workers take.
     """
 
     workers: int
@@ -33,6 +34,7 @@ class WorkerTrial:
     epoch_seconds: float | None = None
     batch_seconds: float | None = None
     waiting: float | None = None
+    start_seconds: float | None = None
     restart_seconds: float | None = None
     memory: int = 0
     failure: str | None = None
@@ -90,7 +92,8 @@ class CountSearch:
                 )
                 return
             is_fed = trial.waiting is not None and trial.waiting <= NO_WAIT
-            if is_fed or (count > 1 and _AS_GOOD * _pace_of(trial) > quickest):
+            is_hopeless = (trial.start_seconds or 0) - (trial.restart_seconds or 0) > min(map(epoch_of, self.trials))
+            if is_fed or is_hopeless or (count > 1 and _AS_GOOD * _pace_of(trial) > quickest):
                 return
             quickest = min(quickest, _pace_of(trial))
             following = max(1, 2 * count)

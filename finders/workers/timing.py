@@ -48,10 +48,11 @@ def whole_epoch(timing: Timing, epoch_batches: float, epochs: float, load_second
     batches = _USUAL_BATCHES if epoch_batches == math.inf else int(epoch_batches)
     epoch = last.seconds + (batches - last.batches) * pace
     if not count:
-        return WorkerTrial(count, batches, epoch, pace, waiting, 0.0)
+        return WorkerTrial(count, batches, epoch, pace, waiting, 0.0, 0.0)
     # Workers that are running need as long for an epoch's first batch, and to finish one before they stop.
     load = min(first.waited, count * pace, load_seconds)
     stopping = timing.stopping if last.batches == epoch_batches else max(0.0, timing.stopping - load)
-    restart = (first.waited - load + stopping) * (1 - 1 / epochs)
-    saved = restart if timing.is_persistent else 0.0
-    return WorkerTrial(count, batches, epoch + stopping - saved, pace, waiting, restart - saved)
+    start_up = first.waited - load + stopping
+    needless = start_up * (1 - 1 / epochs)
+    saved = needless if timing.is_persistent else 0.0
+    return WorkerTrial(count, batches, epoch + stopping - saved, pace, waiting, start_up - saved, needless - saved)

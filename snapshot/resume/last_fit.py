@@ -10,7 +10,7 @@ from snapshot.adapter.annotations import Trainer
 from snapshot.adapter.job import Job
 from snapshot.adapter.loaders import Stage, batch_size_of, has_batches_left, is_ready_made, length_of
 from snapshot.adapter.moments import BETWEEN_BATCHES, Moment
-from snapshot.adapter.names import is_a
+from snapshot.adapter.names import is_a, module_for
 from snapshot.objects.shapes import Unwalked
 from snapshot.objects.undo import UndoLog
 from snapshot.resume import replay
@@ -92,6 +92,9 @@ def _has_same_data(job: Job, source: Any, built: list[Any] | None) -> bool:
         return True
     with undone(job.trainer, source):
         fresh = source.train_dataloader()
-        first = fresh.flattened[0] if is_a(fresh, "CombinedLoader") else fresh
-        datasets = [length_of(getattr(each, "dataset", ())) for each in (first, built[0])]
-        return batch_size_of(fresh) == batch_size_of(built) and (len(built) > 1 or datasets[0] == datasets[1])
+        fresh = fresh if is_a(fresh, "CombinedLoader") else module_for(job.trainer, "utilities").CombinedLoader(fresh)
+        return list(map(_traits, fresh.flattened)) == list(map(_traits, built))
+
+
+def _traits(loader: object) -> tuple[object, ...]:
+    return batch_size_of(loader), length_of(getattr(loader, "dataset", ())), getattr(loader, "num_workers", 0)

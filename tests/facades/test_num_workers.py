@@ -63,6 +63,15 @@ def test_in_mid_epoch_it_holds_from_the_next_epoch():
     assert seen == [1] * 4 + [0] * 4
 
 
+def test_a_fit_that_keeps_its_optimizers_takes_the_new_number():
+    model, trainer = seeded(Job, num_workers=1), make_trainer(cls=facades.Trainer, max_epochs=1)
+    trainer.fit(model)
+    trainer.max_epochs += 1
+    assert trainer.tuner.find_num_workers(model) == 0
+    trainer.fit(model, keep_optimizers=True)
+    assert trainer.train_dataloader.num_workers == 0
+
+
 def test_tune_runs_it_only_when_asked_and_last_at_the_tuned_size():
     trainer = make_trainer(cls=facades.Trainer)
     assert list(trainer.tune(seeded(Job), time_limit=1)) == ["scale_batch_size", "lr_find"]

@@ -8,6 +8,7 @@ import time
 import psutil
 import pytest
 import pytorch_lightning as pl
+import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_worker_info
 
 import finders
@@ -160,14 +161,14 @@ def test_a_stream_that_splits_itself_gets_workers(monkeypatch):
     monkeypatch.setattr("finders.workers.driver._SECONDS_TO_LOOK", 0.1)
     loader = DataLoader(Stream(True, SLOW / 8, 4000), 8)
     result = find(seeded(), loader, max_workers=2)
-    assert (result.suggestion(), loader.num_workers) == (2, 0) and "taken to have 1,000 batches" in result.reason
+    assert (result.suggestion(), loader.num_workers) == (2, 0) and "counts as 1,000 batches" in result.reason
 
 
 @pytest.mark.parametrize("seconds", [0, 0.005])
 def test_one_that_does_not_is_named_even_if_it_needs_none(seconds):
     result = find(seeded(), DataLoader(Stream(False, seconds), 8, num_workers=2), max_workers=4)
     assert max(counts(result)) <= 1 and "more workers would repeat the samples of Stream" in result.reason
-    assert {each.batches for each in result.trials} == {4} and "taken to have" not in result.reason
+    assert {each.batches for each in result.trials} == {4} and "counts as" not in result.reason
 
 
 def test_a_stream_for_validation_counts_if_it_shares_the_attribute():
@@ -175,7 +176,8 @@ def test_a_stream_for_validation_counts_if_it_shares_the_attribute():
         def val_dataloader(self):
             return DataLoader(Stream(False, 0), 8, num_workers=self.hparams.num_workers)
 
-    assert find(seeded(Shares, SLOW), trainer=make_trainer(), max_workers=4).limited_by == "repeats"
+    result = find(seeded(Shares, SLOW), trainer=make_trainer(), max_workers=4)
+    assert max(counts(result)) == 1 and "repeat the samples of Stream in validation" in result.reason
 
 
 def test_data_that_can_be_read_only_once_is_left_unread():
@@ -242,9 +244,34 @@ def test_inside_a_trial_it_gives_the_current_number():
     assert {(each.suggestion(), each.tried) for each in found} == {(0, False)}
 
 
-def test_later_trials_load_other_batches():
-    loader = DataLoader(range(10), 2)
-    assert [each[0].item() for each in further_on(loader, 7)] == [4, 6, 8, 0, 2]
+def test_later_trials_load_other_batches_but_ordered_data_stays_near_its_middle():
+    def first_batches(loaded, **arguments):
+        loader = DataLoader(range(1000), generator=torch.Generator().manual_seed(0), **arguments)
+        return [each.item() for each in further_on(loader, loaded, 1000)][:25]
+
+    assert not set(first_batches(0, shuffle=True)) & set(first_batches(25, shuffle=True))
+    assert [first_batches(loaded)[0] for loaded in (0, 25, 700)] == [484, 509, 514]
+
+
+def stall(worker):
+    time.sleep(1000)
+
+
+@pytest.mark.parametrize("time_limit", [None, 2])
+def test_a_worker_that_never_answers_does_not_hold_up_the_search(time_limit, monkeypatch):
+    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.5)  # until a worker is terminated
+    monkeypatch.setattr("finders.workers.runner._STALLED", 1000 if time_limit else 0.2)
+    result = find(seeded(Job, SLOW, loader={"worker_init_fn": stall}), time_limit=time_limit)
+    assert (result.suggestion(), result.limited_by) == (0, "time" if time_limit else "failure")
+
+
+def test_a_zero_that_means_some_is_not_suggested():
+    class Automatic(Job):
+        def train_dataloader(self):
+            return DataLoader(self.train_set, 8, num_workers=self.hparams.num_workers or 2)
+
+    result = find(seeded(Automatic), max_workers=1)
+    assert result.suggestion() == 1 and "it has some even if `num_workers` is 0" in result.reason
 
 
 @pytest.mark.parametrize(
@@ -254,7 +281,7 @@ def test_later_trials_load_other_batches():
         ({"attr_name": "limit"}, "has the same workers whatever `limit` is"),
         ({"attr_name": "workers", "max_workers": -1}, "max_workers=-1 cannot be used"),
         ({"attr_name": "workers", "time_limit": "soon"}, "time_limit='soon' cannot be used"),
-        ({"train_dataloaders": range(3)}, "is no DataLoader"),
+        ({"train_dataloaders": range(3)}, "a range, is no DataLoader"),
     ],
 )
 def test_what_cannot_work_is_refused_before_any_step(arguments, message):

@@ -19,6 +19,10 @@ class Stream(IterableDataset):
         self.ids, self.split, self.shuffle, self.noise = list(range(length)), split, shuffle, noise
         self.classes = classes or length
 
+    def over(self, ids):
+        self.ids, self.classes = ids, len(ids)
+        return self
+
     def __iter__(self):
         ids = list(self.ids)
         if self.split is not None:
@@ -28,6 +32,12 @@ class Stream(IterableDataset):
         noise = self.noise() if self.noise else None
         for each in ids:
             yield {"x": torch.full((3,), each % self.classes + (noise.random() if noise else 0.0))}
+
+
+class ShufflesFirst(Stream):
+    def __iter__(self):
+        (self.shuffle or seeded)().shuffle(self.ids)
+        return iter(Stream(0, self.split).over(self.ids))
 
 
 class Fresh(IterableDataset):
@@ -55,6 +65,10 @@ CASES = {
     "augmented where no seed reaches": (Stream(20, noise=random.Random), Verdict.REPEATS),
     "shuffled and long": (Stream(LONG // 2, shuffle=seeded), Verdict.REPEATS),
     "shuffled by the worker's number": (Stream(LONG // 2, shuffle=by_worker), Verdict.REPEATS),
+    "shuffled before the split": (ShufflesFirst(40, ALL), Verdict.REPEATS),
+    "shuffled before the split, and long": (ShufflesFirst(200_000, ALL), Verdict.REPEATS),
+    "shuffled alike before the split": (ShufflesFirst(LONG, ALL, lambda: random.Random(0)), Verdict.SPLITS),
+    "shuffled after the split": (Stream(400, ALL, seeded), Verdict.SPLITS),
     "split": (Stream(21, ALL), Verdict.SPLITS),
     "split, with equal samples": (Stream(20, ALL, classes=1), Verdict.SPLITS),
     "split and long": (Stream(LONG, ALL), Verdict.SPLITS),
@@ -72,8 +86,8 @@ def short_looks(monkeypatch):
 
 
 def verdict(data, workers=2, **arguments):
-    alone = look_into(DataLoader(data, num_workers=1, **arguments), 60, True)
-    return verdict_on(alone, functools.partial(look_into, DataLoader(data, num_workers=workers, **arguments), 60))
+    alone = look_into(DataLoader(data, num_workers=1, **arguments), 60, 60, True)
+    return verdict_on(alone, functools.partial(look_into, DataLoader(data, num_workers=workers, **arguments), 60, 60))
 
 
 @pytest.mark.parametrize(("data", "expected"), CASES.values(), ids=CASES)

@@ -2,6 +2,7 @@
 
 import math
 
+import attrs
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,7 +15,9 @@ from finders.workers.search import CountSearch, Limit, WorkerTrial
 def loader(load, step=1.0, start=0.0, batches=100):
     def time(count):
         pace = max(step, load / count) if count else load + step
-        return WorkerTrial(count, batches, start * count + batches * pace, pace, 1 - step / pace, start * count)
+        return WorkerTrial(
+            count, batches, start * count + batches * pace, pace, 1 - step / pace, start * count, start * count
+        )
 
     return time
 
@@ -56,6 +59,15 @@ def test_the_cost_of_starting_counts_and_persistent_workers_are_advised():
     found = result(loader(4, start=100, batches=20))
     assert (found.suggestion(), found.persistent_workers) == (0, True)
     assert "persistent_workers=True with num_workers=4 would make an epoch about 80% shorter" in found.reason
+    assert "starting 1 takes 100 s of each" in found.reason
+
+
+def test_a_start_that_outlasts_the_run_ends_the_climb_and_is_named_before_a_limit():
+    def once(count):
+        return attrs.evolve(loader(4, start=600)(count), restart_seconds=0.0)
+
+    assert searched(once)[1] == [0, 1]
+    assert result(loader(4, start=600), most=1).limited_by is None
 
 
 def test_a_limit_is_named_only_where_it_has_decided():

@@ -36,7 +36,7 @@ def test_batches_that_are_loaded_ahead_hide_no_wait(count, load, step, start):
     trial = whole_epoch(timed(count, load, step, start), 2000, 10, load)
     assert trial.epoch_seconds == pytest.approx(real.seconds, rel=0.01)
     assert trial.waiting == pytest.approx(max(0, 1 - count * step / load), abs=0.01)
-    assert trial.restart_seconds == pytest.approx(0.9 * start, abs=1e-6)
+    assert (trial.start_seconds, trial.restart_seconds) == pytest.approx((start, 0.9 * start), abs=1e-6)
 
 
 def test_persistent_workers_share_their_start_among_the_epochs():
