@@ -117,7 +117,9 @@ def write_buckets(trainer: Trainer, buckets: dict[str, Any] | None) -> None:
 def sharded_modules(model: LightningModule | None) -> list[Any]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     cls = getattr(fsdp, "FSDPModule", None)
-    return [] if cls is None or model is None else [module for module in model.modules() if isinstance(module, cls)]
+    if cls is None or model is None or not cls.__subclasses__():  # sharding a module gives it a subclass
+        return []
+    return [module for module in model.modules() if isinstance(module, cls)]
 
 
 def reshard(model: LightningModule | None) -> None:

@@ -32,17 +32,15 @@ class ModelState(State):
     @staticmethod
     def export(job: Job) -> dict[str, object]:
         model = job.model
-        if model is None or not any(map(_has_own_state_dict, model.modules())):
+        if model is None or not _has_own_state_dict(list(model.modules())):
             return {}
         return {"own_state": own_state_dict(lambda: _without_aliases(model))}
 
 
-def _has_own_state_dict(module: torch.nn.Module) -> bool:
+def _has_own_state_dict(modules: list[torch.nn.Module]) -> bool:
     """Otherwise it is the parameters and the persistent buffers, which the snapshot has anyway."""
-    return (
-        bool(module._state_dict_hooks or module._state_dict_pre_hooks)
-        or _overrides(type(module))
-        or "state_dict" in vars(module)
+    return any(map(_overrides, set(map(type, modules)))) or any(
+        module._state_dict_hooks or module._state_dict_pre_hooks or "state_dict" in vars(module) for module in modules
     )
 
 
