@@ -3,21 +3,27 @@
 import ctypes
 import hashlib
 import mmap
+import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 
 from snapshot.blobs import CHUNK, Blob, Reader
 
-# Tensor.numpy() would be simpler, but it marks the storage as not resizable for good.
-view_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+# All addresses from 1 on. Tensor.numpy() would be simpler, but it marks the storage as not resizable for good, and
+# a slice of this costs less than half of a call through ctypes.
+_WRITABLE = 0x200
+_MEMORY: memoryview = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
-)
-WRITABLE = 0x200
+)(1, sys.maxsize, _WRITABLE)
 _SAMPLES = 1024
 _MAPPED_FROM = 4 << 20
+
+
+def view_at(address: int, size: int) -> memoryview:
+    return _MEMORY[address - 1 : address - 1 + size]
 
 
 def lend(array: Any) -> tuple[memoryview, Any]:
@@ -47,7 +53,7 @@ def overwrite(array: Any, blob: Blob, reader: Reader) -> None:
         return
     staged = _staging_for(array)
     reader.read_into(blob, _view(staged))
-    with torch.inference_mode(array.is_inference()), torch.no_grad():
+    with torch.inference_mode() if array.is_inference() else nullcontext():
         array.data.copy_(staged)
 
 
@@ -100,4 +106,4 @@ def _view(array: Any) -> memoryview:
     size = array.nbytes
     if not size:
         return memoryview(bytearray())
-    return view_at(array.data_ptr() if isinstance(array, torch.Tensor) else array.ctypes.data, size, WRITABLE)
+    return view_at(array.data_ptr() if isinstance(array, torch.Tensor) else array.ctypes.data, size)

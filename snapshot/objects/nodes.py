@@ -85,6 +85,7 @@ class Numbering:
 def describe(log: UndoLog, numbering: Numbering) -> list[Node]:
     """The nodes of everything that can be reached from the objects numbered so far, as the log saw it."""
     empties = set(map(id, log.empties))
+    bundled = {entry: values for each in log.bundles for entry, values in zip(each.entries, each.values, strict=True)}
     nodes: list[Node] = []
     while len(nodes) < len(numbering.objects):
         obj = numbering.objects[len(nodes)]
@@ -93,6 +94,8 @@ def describe(log: UndoLog, numbering: Numbering) -> list[Node]:
             shape = shape_of(type(obj))
             entry = Entry(obj, type(obj), shape, "", keys=[] if isinstance(obj, dict) else None, items=[])
         nodes.append(_describe_unwalked(obj) if entry is None else _describe_entry(entry, log, empties, numbering))
+        if entry in bundled:
+            nodes[-1].detail["values"] = bundled[entry]
     mark_views(nodes, numbering.objects)
     return nodes
 
@@ -206,8 +209,8 @@ def _detail(entry: Entry, log: UndoLog, numbering: Numbering) -> dict[str, Any]:
             hook for table in saved.hooks if id(table) in log.entries for hook in log.entries[id(table)].items or ()
         ]
         return {
-            "values": saved.values.in_full(),
-            "grad": saved.grad and saved.grad.in_full(),
+            "values": saved.values,
+            "grad": saved.grad,
             "requires_grad": saved.requires_grad and saved.is_leaf,
             "parameter": issubclass(entry.cls, torch.nn.Parameter) or "_is_param" in (entry.attributes or ()),
             "hooks": hook_names(hooks),

@@ -13,16 +13,16 @@ from torch import Tensor
 from snapshot.blobs import Blob, Reader
 from snapshot.objects import dense
 from snapshot.objects.generators import TorchGenerator
-from snapshot.objects.tensors import SmallValues, Values
+from snapshot.objects.tensors import Values
 
 
 @attrs.define(eq=False)
 class SavedTensor:
-    values: Values | SmallValues
+    values: Values | None  # None: they are in a bundle
     requires_grad: bool
     is_leaf: bool
     hooks: tuple[Any, ...]
-    grad: Values | SmallValues | None = None
+    grad: Values | None = None
     grad_tensor: Any = None  # weak: a gradient that training has replaced must not go on taking device memory
 
     def put_back(self, tensor: Tensor, reader: Reader) -> None:
@@ -30,13 +30,14 @@ class SavedTensor:
             tensor._backward_hooks.clear()
         if tensor._post_accumulate_grad_hooks and self.hooks[1] is None:
             tensor._post_accumulate_grad_hooks.clear()
-        if not (self.is_leaf and tensor.is_leaf):
-            self.values.put_back(tensor, reader)
-            return
+        is_leaf = self.is_leaf and tensor.is_leaf
         grad = self.grad_tensor() if self.grad_tensor else None
-        if tensor.grad is not grad:
+        if is_leaf and tensor.grad is not grad:
             tensor.grad = None
-        self.values.put_back(tensor, reader)
+        if self.values is not None:
+            self.values.put_back(tensor, reader)
+        if not is_leaf:
+            return
         if tensor.requires_grad != self.requires_grad:
             with torch.inference_mode(tensor.is_inference()):
                 tensor.requires_grad = self.requires_grad
@@ -45,7 +46,7 @@ class SavedTensor:
         if grad is not None:
             self.grad.put_back(grad, reader)
         else:
-            grad = new_gradient(self.grad.in_full(), tensor, reader)
+            grad = new_gradient(self.grad, tensor, reader)
             self.grad_tensor = weakref.ref(grad)
         tensor.grad = grad
 

@@ -5,8 +5,7 @@ import weakref
 
 import torch
 
-from snapshot.objects.saved import SavedTensor
-from snapshot.objects.undo import Entry, UndoLog
+from snapshot.objects.undo import Entry, UndoLog, plain_torch
 
 _REPLACEABLE = ("dict", "ordered", "list", "deque")
 
@@ -47,16 +46,18 @@ def hold_weakly(log: UndoLog) -> dict[int, StandIn]:
 
 def _droppable(log: UndoLog) -> list[Entry]:
     """Not those that share their memory or are keys, as a new tensor could not take their place."""
-    on_device = [(entry, entry.saved.values) for entry in log.on_devices() if isinstance(entry.saved, SavedTensor)]
-    if not on_device:
+    bundled = [entry for bundle in log.bundles if bundle.device.type != "cpu" for entry in bundle.entries]
+    with plain_torch():
+        memory = {each: (each.obj.device, each.obj.untyped_storage().data_ptr()) for each in log.on_devices() + bundled}
+    if not memory:
         return []
-    users = collections.Counter(values.in_full().memory for _, values in on_device)
+    users = collections.Counter(memory.values())
     fixed = {id(key) for entry in log.entries.values() for key in entry.keys or ()}
     fixed |= {
         id(item) for each in log.entries.values() if each.shape.kind not in _REPLACEABLE for item in each.items or ()
     }
     return [
         entry
-        for entry, values in on_device
-        if entry.cls is torch.Tensor and id(entry.obj) not in fixed and users[values.in_full().memory] == 1
+        for entry in memory
+        if entry.cls is torch.Tensor and id(entry.obj) not in fixed and users[memory[entry]] == 1
     ]

@@ -16,8 +16,7 @@ _COMPRESSED = {
     torch.sparse_csc: ("ccol_indices", "row_indices"),
     torch.sparse_bsc: ("ccol_indices", "row_indices"),
 }
-_PLAIN = (Tensor, torch.nn.Parameter)
-_SMALL = 256 << 10
+PLAIN = (Tensor, torch.nn.Parameter)
 SPARSE_LAYOUTS = {str(layout).removeprefix("torch."): layout for layout in (torch.sparse_coo, *_COMPRESSED)}
 LAYOUTS = ("dense", "wrapped", "quantized", "nested", "lazy", "valueless", *SPARSE_LAYOUTS)
 
@@ -64,9 +63,6 @@ class Values:
             values.storage, values.offset = weakref.ref(tensor.untyped_storage()), int(tensor.storage_offset())
             values.memory = tensor.device, tensor.untyped_storage().data_ptr()
         return values, sources
-
-    def in_full(self) -> "Values":
-        return self
 
     def put_back(self, tensor: Tensor, reader: Reader) -> None:
         """Give the tensor its old memory again where that still exists, and then its old values."""
@@ -142,55 +138,12 @@ class Values:
         return torch.empty(0, dtype=self.dtype, device=self.device).set_(storage, self.offset, self.shape, self.detail)
 
 
-class SmallValues:
-    """What a small, contiguous tensor on the CPU held. Describing such a tensor costs many times more than copying
-    it, so an alias stands for the description until one is needed. The alias keeps the memory alive.
-    """
-
-    __slots__ = ("address", "alias", "blob")
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.alias, self.address, self.blob = tensor.detach(), tensor.data_ptr(), Blob(tensor.nbytes)
-
-    @staticmethod
-    def takes(tensor: Tensor) -> bool:
-        return (
-            type(tensor) in _PLAIN
-            and tensor.is_cpu
-            and tensor.layout is torch.strided
-            and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
-            and 0 < tensor.nbytes <= _SMALL
-            and tensor.is_contiguous()
-            and (storage := tensor.untyped_storage()).resizable()
-            and storage.nbytes() > 0
-        )
-
-    def __call__(self) -> tuple[memoryview, Any]:
-        """Lend the bytes."""
-        return dense.view_at(self.address, self.blob.size, dense.WRITABLE), self
-
-    def in_full(self) -> Values:
-        alias = self.alias
-        storage, parts = weakref.ref(alias.untyped_storage()), [Part(alias.dtype, alias.shape, self.blob)]
-        values = Values("dense", alias.dtype, alias.shape, alias.device, parts, alias.stride(), storage)
-        values.offset = int(alias.storage_offset())
-        values.memory = alias.device, self.address - values.start
-        return values
-
-    def put_back(self, tensor: Tensor, reader: Reader) -> None:
-        alias = self.alias
-        if not (tensor.data_ptr() == self.address and tensor.dtype is alias.dtype and tensor.is_set_to(alias)):
-            self.in_full().put_back(tensor, reader)
-        else:
-            reader.read_into(self.blob, dense.view_at(self.address, self.blob.size, dense.WRITABLE))
-
-
 def dense_parts(tensor: Tensor) -> list[Tensor]:
     return _split(tensor)[2]
 
 
 def _split(tensor: Tensor) -> tuple[str, Any, list[Tensor]]:
-    if type(tensor) not in _PLAIN:
+    if type(tensor) not in PLAIN:
         if torch.nn.parameter.is_lazy(tensor):
             return "lazy", None, []
         if hasattr(tensor, "__tensor_flatten__"):

@@ -21,7 +21,7 @@ class Unchanged:
         """Around a `put_back` of the log, which then copies nothing into these."""
         marks = zip(self._entries, self._marks, self._read(), strict=True)
         saved = [entry.saved for entry, old, new in marks if old is not None and old == new]
-        same = [each.values.in_full() for each in saved if isinstance(each, SavedTensor)]
+        same = [each.values for each in saved if isinstance(each, SavedTensor) and each.values]
         for values in same:
             values.is_current = True
         try:

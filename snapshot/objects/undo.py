@@ -18,7 +18,7 @@ from snapshot.objects.large import LargeData
 from snapshot.objects.paths import REGISTRIES, attribute, shortened, step
 from snapshot.objects.saved import Saved, SavedGenerator, SavedTensor
 from snapshot.objects.shapes import CONTAINERS, TORCH_RULES, Rules, Shape, write_attributes, write_items
-from snapshot.objects.tensors import Values
+from snapshot.objects.small import Bundle
 
 
 @attrs.define(eq=False, slots=False)
@@ -77,6 +77,7 @@ class UndoLog:
     stop_at: tuple[type, ...] = ()
     entries: dict[int, Entry] = attrs.Factory(dict)
     empties: list[Any] = attrs.Factory(list)  # most of a module's containers are empty; they need no entry
+    bundles: list[Bundle] = attrs.Factory(list)
     one_shots: list[Entry] = attrs.Factory(list)
     generators: list[Entry] = attrs.Factory(list)
     data: list[Entry] = attrs.Factory(list)  # too large to copy
@@ -92,6 +93,8 @@ class UndoLog:
             placeholders = [held[key] for held, key, _ in self.loose]
             for held, key, recall in self.loose:
                 held[key] = recall()
+            for bundle in self.bundles:
+                bundle.put_back(reader)
             for entry in self.entries.values():
                 try:
                     entry.put_back(reader)
@@ -124,13 +127,9 @@ class UndoLog:
         return [entry.obj for entry in self.entries.values() if issubclass(entry.cls, cls)]
 
     def on_devices(self) -> list[Entry]:
-        """The entries of the dense tensors that were copied from an accelerator."""
+        """The entries of the dense tensors that were copied from an accelerator, each by itself."""
         saved = ((entry, entry.saved.values) for entry in self.entries.values() if isinstance(entry.saved, SavedTensor))
-        return [
-            entry
-            for entry, values in saved
-            if isinstance(values, Values) and values.layout == "dense" and values.device.type != "cpu"
-        ]
+        return [entry for entry, values in saved if values and values.layout == "dense" and values.device.type != "cpu"]
 
     def warn_of_changes(self) -> None:
         """Name the large data that was not copied, and is no longer what it was."""

@@ -5,7 +5,7 @@ import copy
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -28,7 +28,8 @@ from snapshot.objects.shapes import (
     read_items,
     shape_of,
 )
-from snapshot.objects.tensors import SmallValues, Values
+from snapshot.objects.small import bundled, is_small
+from snapshot.objects.tensors import Values
 from snapshot.objects.undo import Entry, UndoLog, plain_torch
 
 # The bytes of arrays that one attribute may hold before they count as large data.
@@ -36,6 +37,8 @@ LARGE_BYTES = {Policy.PLAIN: 32 << 20, Policy.DATA: 8 << 20, Policy.SHALLOW: 0}
 SMALL_BYTES = 1 << 20  # copied even beside large data, as a counter next to a table is
 _STATE, _SHALLOW = Policy.STATE, Policy.SHALLOW  # looking up a member of an enum is slow
 _BUILTIN_CONTAINERS = frozenset({dict, collections.OrderedDict, list, set})
+_NO_HOOKS = (None, None)
+_BARE = {flag: SavedTensor(None, flag, True, _NO_HOOKS) for flag in (False, True)}  # shared, and never changed
 
 
 class Walk(Unwalked):
@@ -63,16 +66,20 @@ class Walk(Unwalked):
         self.sources: list[Source] = []
         self.owners: list[int] = []  # for each source, a key that it has in every walk over the same object
         self._shape: Callable[[type], Shape] = functools.cache(functools.partial(shape_of, rules=rules))
-        self._queue: collections.deque[tuple[Any, Entry | str, Policy, Any]] = collections.deque()
+        self._queue: collections.deque[tuple[Iterable[Any], Entry | str, Policy, Any]] = collections.deque()
         self._arrays: dict[tuple[Policy, Any], list[Entry]] = collections.defaultdict(list)
         self._tensors: list[Entry] = []  # those that are state beyond doubt
-        self._state: set[int] = set()
+        self._small: list[Entry] = []
+        self._state: set[int] = set()  # the objects that were met again, as state
         with plain_torch():
             for name, root in roots.items():
-                self._queue.append((root, name, Policy.STATE if name in whole else Policy.PLAIN, name))
+                self._queue.append(((root,), name, Policy.STATE if name in whole else Policy.PLAIN, name))
                 while self._queue:
                     self._visit(*self._queue.popleft())
             self._save_arrays()
+            self.log.bundles = list(bundled(self._small))
+            for bundle in self.log.bundles:
+                self._lend(bundle.entries[0].obj, [(bundle.blob, bundle.lend)])
 
     def in_memory(self) -> UndoLog:
         """The log, with the sources stored in this process's memory for as long as it lives."""
@@ -80,42 +87,36 @@ class Walk(Unwalked):
             copy_to_memory(self.sources)
         return self.log
 
-    def _visit(self, obj: object, holder: Entry | str, policy: Policy, group: Hashable) -> None:
-        cls, key = type(obj), id(obj)
-        if policy is _STATE:
-            self._state.add(key)
-        if key in self.log.entries or key in self._skip:
-            return
-        shape = self._shape(cls)
-        kind = shape.kind
-        if kind in ("atom", "opaque") or (policy is _SHALLOW and kind not in CONTAINERS):
-            return
-        if kind == "object" and not isinstance(holder, str) and issubclass(cls, self.log.stop_at):
-            return
-        entry = Entry(obj, cls, shape, holder)
-        if shape.has_dict or shape.slots:
-            entry.attributes = read_attributes(obj, shape)
-            if shape.policy is None and kind == "object" and is_handle(entry.attributes):
-                return
-        self.log.entries[key] = entry
-        if kind == "tensor":
-            self._visit_tensor(entry, policy, group)
-        elif kind in CONTAINERS:
-            entry.keys, entry.items = read_items(obj, kind)
-            self._follow_items(entry, policy, group)
-        elif kind != "object":
-            self._visit_special(entry, policy, group)
-        if entry.attributes:
-            self._follow_attributes(entry, policy, group)
-
-    def _visit_tensor(self, entry: Entry, policy: Policy, group: Hashable) -> None:
-        if policy is _STATE:
-            self._tensors.append(entry)
-        else:
-            self._arrays[policy, group].append(entry)
-        for hooks in (entry.obj._backward_hooks, entry.obj._post_accumulate_grad_hooks):
-            if hooks is not None:
-                self._queue.append((hooks, entry, Policy.PLAIN, group))
+    def _visit(self, objects: Iterable[Any], holder: Entry | str, policy: Policy, group: Hashable) -> None:
+        entries = self.log.entries
+        for obj in objects:
+            if (cls := type(obj)) in atoms.TYPES or (key := id(obj)) in self._skip:
+                continue
+            if key in entries:
+                if policy is _STATE:
+                    self._state.add(key)
+                continue
+            shape = self._shape(cls)
+            kind = shape.kind
+            if kind in ("atom", "opaque") or (policy is _SHALLOW and kind not in CONTAINERS):
+                continue
+            if kind == "object" and not isinstance(holder, str) and issubclass(cls, self.log.stop_at):
+                continue
+            attributes = read_attributes(obj, shape) if shape.has_dict or shape.slots else None
+            if attributes and shape.policy is None and kind == "object" and is_handle(attributes):
+                continue
+            entries[key] = entry = Entry(obj, cls, shape, holder, attributes)
+            if kind == "tensor":
+                (self._tensors if policy is _STATE else self._arrays[policy, group]).append(entry)
+                if obj._backward_hooks or obj._post_accumulate_grad_hooks:
+                    self._queue.append(((obj._backward_hooks, obj._post_accumulate_grad_hooks), entry, Policy.PLAIN, group))
+            elif kind in CONTAINERS:
+                entry.keys, entry.items = read_items(obj, kind)
+                self._follow_items(entry, policy, group)
+            elif kind != "object":
+                self._visit_special(entry, policy, group)
+            if attributes:
+                self._follow_attributes(entry, policy, group)
 
     def _visit_special(self, entry: Entry, policy: Policy, group: Hashable) -> None:
         kind, obj = entry.shape.kind, entry.obj
@@ -145,15 +146,14 @@ class Walk(Unwalked):
             if is_large(entry.items, most, self._shape):
                 self._note_large(entry, policy, group)
                 return
-        for values in (entry.keys or (), entry.items):
-            self._queue.extend([(item, entry, policy, group) for item in values if type(item) not in atoms.TYPES])
+        self._queue.append((entry.keys + entry.items if entry.keys else entry.items, entry, policy, group))
 
     def _note_large(self, entry: Entry, policy: Policy, group: Hashable) -> None:
         entry.is_whole = False
         if self._checks and policy is not _SHALLOW:
             entry.large = LargeData(entry.obj, self._shape)
             self.log.data.append(entry)
-            self._queue.extend((each, entry, policy, group) for each in entry.large.others)
+            self._queue.append((entry.large.others, entry, policy, group))
 
     def _follow_attributes(self, entry: Entry, policy: Policy, group: Hashable) -> None:
         assert entry.attributes is not None
@@ -168,9 +168,9 @@ class Walk(Unwalked):
             elif cls in atoms.TYPES:
                 continue
             elif shape.is_module and name in REGISTRIES:
-                self._queue.append((value, entry, Policy.STATE, None))
+                self._queue.append(((value,), entry, _STATE, None))
             else:
-                self._queue.append((value, entry, policy, group if in_collection else (entry, name)))
+                self._queue.append(((value,), entry, policy, group if in_collection else (entry, name)))
         if shape.is_module and isinstance(entry.obj, torch.jit.ScriptModule):  # its state is on the C++ side
             self.log.scripted_modes.append((entry.obj, entry.obj.training))
             entry.items = list(entry.obj.state_dict(keep_vars=True).values())
@@ -189,7 +189,7 @@ class Walk(Unwalked):
         for (policy, _), entries in self._arrays.items():
             loose = []
             for entry in entries:
-                if not self._is_state(entry, weights if policy is Policy.PLAIN else set()):
+                if policy is not _STATE and not self._is_state(entry, weights if policy is Policy.PLAIN else set()):
                     loose.append(entry)
                 elif self._weights:
                     self._save(entry)
@@ -216,26 +216,32 @@ class Walk(Unwalked):
         obj = entry.obj
         if entry.shape.kind == "array":
             entry.saved = SavedArray(obj.dtype, obj.shape, Blob(obj.nbytes))
-            self._lend(obj, 0, entry.saved.blob, functools.partial(dense.lend, obj))
+            self._lend(obj, [(entry.saved.blob, functools.partial(dense.lend, obj))])
             return
-        hooks = (obj._backward_hooks, obj._post_accumulate_grad_hooks)
-        entry.saved = saved = SavedTensor(self._values(obj), obj.requires_grad, obj.is_leaf, hooks)
-        if saved.is_leaf and (grad := obj.grad) is not None:
+        # An empty table, such as `torch.load` gives every tensor, is as good as none.
+        hooks = (obj._backward_hooks or None, obj._post_accumulate_grad_hooks or None)
+        grad = obj.grad if (is_leaf := obj.is_leaf) else None
+        if is_small(obj):
+            self._small.append(entry)
+            if is_leaf and grad is None and hooks == _NO_HOOKS:
+                entry.saved = _BARE[obj.requires_grad]
+                return
+            values = None
+        else:
+            values = self._values(obj)
+        entry.saved = saved = SavedTensor(values, obj.requires_grad, is_leaf, hooks)
+        if grad is not None:
             saved.grad, saved.grad_tensor = self._values(grad), weakref.ref(grad)
 
-    def _values(self, tensor: torch.Tensor) -> Values | SmallValues:
-        if SmallValues.takes(tensor):
-            small = SmallValues(tensor)
-            self._lend(tensor, 0, small.blob, small)
-            return small
+    def _values(self, tensor: torch.Tensor) -> Values:
         values, arrays = Values.of(tensor)
-        for index, array in enumerate(arrays):
-            self._lend(tensor, index, values.parts[index].blob, functools.partial(dense.lend, array))
+        parts = zip(values.parts, arrays, strict=True)
+        self._lend(tensor, [(part.blob, functools.partial(dense.lend, array)) for part, array in parts])
         return values
 
-    def _lend(self, owner: object, index: int, blob: Blob, lend: Any) -> None:
-        self.sources.append((blob, lend))
-        self.owners.append(id(owner) + index)
+    def _lend(self, owner: object, sources: list[Source]) -> None:
+        self.sources += sources
+        self.owners += range(id(owner), id(owner) + len(sources))
 
 
 def _is_mapped(array: Any) -> bool:

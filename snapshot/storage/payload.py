@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
@@ -94,8 +94,7 @@ def write_to_file(
     syncs = sync and isinstance(file.fs, LocalFileSystem)
     with file.fs.open(file.path, "wb", block_size=part) as stream, ThreadPoolExecutor(2) as pool:
         flushed: Future[None] | None = None
-        for blob, lend in sources:
-            view, _owner = lend()
+        for blob, view in _lent(sources):
             # Hashing, writing and the disk's own work run side by side, unless the digest decides on the writing.
             hashing = pool.submit(_digest, view) if blob.size >= PARALLEL_COPY and not elsewhere else None
             blob.digest = None if hashing else _digest(view)
@@ -111,13 +110,20 @@ def write_to_file(
                     flushed = pool.submit(os.fsync, stream.fileno())
             finally:  # the bytes are only lent
                 blob.digest = hashing.result() if hashing else blob.digest
-            del view, _owner  # or two staging copies would be alive at once
             advance(blob.size)
         if flushed is not None:
             flushed.result()  # the system reports a failure only once
         if syncs:
             stream.flush()
             os.fsync(stream.fileno())
+
+
+def _lent(sources: Sequence[Source]) -> Iterator[tuple[Blob, memoryview]]:
+    """Each view is good until the next is asked for."""
+    for blob, lend in sources:
+        view, _owner = lend()
+        yield from blob.split(view)
+        del view, _owner  # or two staging copies would be alive at once
 
 
 def _digest(view: memoryview) -> str:

@@ -82,7 +82,7 @@ def _write_rank(snapshot: Snapshot, sources: list[Source], first: Any, trainer: 
         for state in states_of(snapshot)
     }
     sources = sources + encoder.packed
-    contents.blobs = [blob for blob, _ in sources]
+    contents.blobs = [piece for blob, _ in sources for piece in blob.pieces or (blob,)]
     stored = {}
     if first is not None:
         files = {name: folder.file(name, size) for name, size in first["files"].items()}
