@@ -5,6 +5,7 @@ import ctypes
 import functools
 import hashlib
 import io
+import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ from snapshot.errors import StorageError
 CHUNK = 8 << 20  # the most that is in transit at a time
 PARALLEL_COPY = 1 << 20  # from here on, torch's threads repay the cost of calling them
 _MOST_THREADS = 4
+_HUGE_FROM = 4 << 20  # wherever it lies, it then covers a whole huge page
 # BytesIO adopts such an object, so the copy is the only pass over the memory.
 _unfilled_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
@@ -76,6 +78,19 @@ def _new_buffer(content: bytes) -> tuple[Place, io.BytesIO]:
     return _Buffer(stream), stream
 
 
+def _new_block(size: int) -> bytes:
+    block: bytes = _unfilled_bytes(None, size)
+    prefer_huge_pages(id(block), size)
+    return block
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """For memory that is about to be filled: faults of small pages cost several times the copy. Linux may decline."""
+    if size >= _HUGE_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
+        lead = -address % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(address + lead), ctypes.c_size_t(size - lead), mmap.MADV_HUGEPAGE)
+
+
 def copy_to_memory(
     sources: Sequence[Source], new_place: Callable[[bytes], tuple[Place, io.BytesIO]] = _new_buffer
 ) -> None:
@@ -93,7 +108,7 @@ def copy_to_memory(
         source[0].offset = sizes[-1]
         sizes[-1] += source[0].size
         groups[-1].append(source)
-    places = [new_place(_unfilled_bytes(None, size)) for size in sizes]
+    places = [new_place(_new_block(size)) for size in sizes]
     for (place, stream), group in zip(places, groups, strict=True):
         with stream.getbuffer() as buffer:
             for blob, lend in group:

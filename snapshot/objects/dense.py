@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from snapshot.blobs import CHUNK, Blob, Reader
+from snapshot.blobs import CHUNK, Blob, Reader, prefer_huge_pages
 
 # All addresses from 1 on. Tensor.numpy() would be simpler, but it marks the storage as not resizable for good, and
 # a slice of this costs less than half of a call through ctypes.
@@ -94,7 +94,9 @@ def _staging_for(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.nbytes >= _MAPPED_FROM:
         with suppress(OSError):  # under a memory limit, the heap may still have room
             pages = mmap.mmap(-1, tensor.nbytes, access=mmap.ACCESS_COPY)
-            return torch.frombuffer(pages, dtype=torch.uint8).view(tensor.dtype).view(tensor.shape)
+            staged = torch.frombuffer(pages, dtype=torch.uint8)
+            prefer_huge_pages(staged.data_ptr(), staged.nbytes)
+            return staged.view(tensor.dtype).view(tensor.shape)
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
 
 
