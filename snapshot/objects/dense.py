@@ -3,7 +3,6 @@
 import ctypes
 import hashlib
 import mmap
-import sys
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -12,18 +11,17 @@ import torch
 
 from snapshot.blobs import CHUNK, Blob, Reader, prefer_huge_pages
 
-# All addresses from 1 on. Tensor.numpy() would be simpler, but it marks the storage as not resizable for good, and
-# a slice of this costs less than half of a call through ctypes.
-_WRITABLE = 0x200
-_MEMORY: memoryview = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+# Tensor.numpy() would be simpler, but it marks the storage as not resizable for good.
+_from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
-)(1, sys.maxsize, _WRITABLE)
+)
+_WRITABLE = 0x200
 _SAMPLES = 1024
 _MAPPED_FROM = 4 << 20
 
 
 def view_at(address: int, size: int) -> memoryview:
-    return _MEMORY[address - 1 : address - 1 + size]
+    return _from_memory(address, size, _WRITABLE)
 
 
 def lend(array: Any) -> tuple[memoryview, Any]:

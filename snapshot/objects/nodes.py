@@ -94,8 +94,9 @@ def describe(log: UndoLog, numbering: Numbering) -> list[Node]:
             shape = shape_of(type(obj))
             entry = Entry(obj, type(obj), shape, "", keys=[] if isinstance(obj, dict) else None, items=[])
         nodes.append(_describe_unwalked(obj) if entry is None else _describe_entry(entry, log, empties, numbering))
-        if entry in bundled:
-            nodes[-1].detail["values"] = bundled[entry]
+        if entry is not None and isinstance(saved := entry.saved, SavedTensor):
+            nodes[-1].detail["values"] = bundled.get(entry, saved.values)
+            nodes[-1].detail["grad"] = bundled.get(saved.bundled_grad, saved.grad)
     mark_views(nodes, numbering.objects)
     return nodes
 
@@ -209,8 +210,6 @@ def _detail(entry: Entry, log: UndoLog, numbering: Numbering) -> dict[str, Any]:
             hook for table in saved.hooks if id(table) in log.entries for hook in log.entries[id(table)].items or ()
         ]
         return {
-            "values": saved.values,
-            "grad": saved.grad,
             "requires_grad": saved.requires_grad and saved.is_leaf,
             "parameter": issubclass(entry.cls, torch.nn.Parameter) or "_is_param" in (entry.attributes or ()),
             "hooks": hook_names(hooks),

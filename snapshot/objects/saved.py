@@ -24,6 +24,7 @@ class SavedTensor:
     hooks: tuple[Any, ...]
     grad: Values | None = None
     grad_tensor: Any = None  # weak: a gradient that training has replaced must not go on taking device memory
+    bundled_grad: Any = None  # in place of `grad`, the entry of one that is small and on the CPU
 
     def put_back(self, tensor: Tensor, reader: Reader) -> None:
         if tensor._backward_hooks and self.hooks[0] is None:
@@ -41,9 +42,11 @@ class SavedTensor:
         if tensor.requires_grad != self.requires_grad:
             with torch.inference_mode(tensor.is_inference()):
                 tensor.requires_grad = self.requires_grad
-        if self.grad is None:
+        if self.bundled_grad is not None:
+            self.bundled_grad.put_back(reader)
+        elif self.grad is None:
             return
-        if grad is not None:
+        elif grad is not None:
             self.grad.put_back(grad, reader)
         else:
             grad = new_gradient(self.grad, tensor, reader)

@@ -218,15 +218,10 @@ def write_items(container: Any, kind: str, keys: Any, items: Any) -> None:
     if kind in ("tuple", "frozenset"):
         return
     base = CONTAINERS[kind]
-    if keys is None:
-        if base.__len__(container) == len(items) and all(map(operator.is_, read_items(container, kind)[1], items)):
+    if base.__len__(container) == len(items):
+        keys_now, items_now = read_items(container, kind)
+        if all(map(operator.is_, items_now, items)) and all(map(operator.is_, keys_now or (), keys or ())):
             return
-    elif (
-        base.__len__(container) == len(items)
-        and all(map(operator.is_, list(base.values(container)), items))
-        and all(map(operator.is_, list(base.keys(container)), keys))
-    ):
-        return
     base.clear(container)
     if kind in MAPPINGS:
         for key, item in zip(keys, items, strict=True):

@@ -37,7 +37,8 @@ def is_small(tensor: Tensor) -> bool:
         and not (tensor.is_nested or tensor.is_quantized or tensor.dtype.is_complex or tensor.is_neg())
         and 0 < tensor.nbytes <= _SMALL
         and tensor.is_contiguous()
-        and tensor.untyped_storage().data_ptr() != 0
+        and (storage := tensor.untyped_storage()).nbytes() > 0
+        and storage.data_ptr() != 0
     )
 
 

@@ -108,8 +108,8 @@ class Walk(Unwalked):
             entries[key] = entry = Entry(obj, cls, shape, holder, attributes)
             if kind == "tensor":
                 (self._tensors if policy is _STATE else self._arrays[policy, group]).append(entry)
-                if obj._backward_hooks or obj._post_accumulate_grad_hooks:
-                    self._queue.append(((obj._backward_hooks, obj._post_accumulate_grad_hooks), entry, Policy.PLAIN, group))
+                if any(hooks := (obj._backward_hooks, obj._post_accumulate_grad_hooks)):
+                    self._queue.append((hooks, entry, Policy.PLAIN, group))
             elif kind in CONTAINERS:
                 entry.keys, entry.items = read_items(obj, kind)
                 self._follow_items(entry, policy, group)
@@ -230,8 +230,14 @@ class Walk(Unwalked):
         else:
             values = self._values(obj)
         entry.saved = saved = SavedTensor(values, obj.requires_grad, is_leaf, hooks)
-        if grad is not None:
-            saved.grad, saved.grad_tensor = self._values(grad), weakref.ref(grad)
+        if grad is None:
+            return
+        saved.grad_tensor = weakref.ref(grad)
+        if grad.is_cpu and not grad.requires_grad and is_small(grad):
+            saved.bundled_grad = Entry(grad, type(grad), entry.shape, entry, saved=_BARE[False])
+            self._small.append(saved.bundled_grad)
+        else:
+            saved.grad = self._values(grad)
 
     def _values(self, tensor: torch.Tensor) -> Values:
         values, arrays = Values.of(tensor)

@@ -7,6 +7,9 @@ import pytest
 import torch
 
 import snapshot
+from snapshot.objects.walk import Walk
+from snapshot.storage.folder import Folder
+from snapshot.storage.payload import write_to_file
 from tests import kit
 
 CHANGES = {
@@ -79,3 +82,27 @@ def test_read_only_memory_is_not_written_to():
     with snapshot.rewindable(tensors):
         tensors[1].add_(1)
     assert [each.tolist() for each in tensors] == [list(b"abcd"), [0]]
+
+
+@pytest.mark.parametrize("change", [torch.nn.Module.zero_grad, torch.nn.Module.double, torch.nn.Module.eval])
+def test_gradients_come_back(change):
+    layer = torch.nn.Linear(2, 1)
+    layer(torch.ones(2)).backward()
+    with snapshot.rewindable(layer):
+        layer(torch.ones(2)).backward()
+        change(layer)
+    torch.testing.assert_close([each.grad for each in layer.parameters()], [torch.ones(1, 2), torch.ones(1)])
+
+
+def test_a_bundle_comes_back_from_the_files_of_two_ranks():
+    folder, stored = Folder.at("stored"), {}
+    folder.prepare()
+    for rank in range(2):
+        tensors = [torch.ones(2), torch.full((2,), rank + 2.0), torch.zeros(2)]
+        walk, file = Walk({"tensors": tensors}), folder.file(f"payload-{'0' * 32}-{rank}.bin")
+        blobs = [values.parts[0].blob for values in walk.log.bundles[0].values]
+        write_to_file(file, walk.sources, stored, lambda size: None, sync=False)
+        stored = {blob.digest: blob for blob in blobs}
+        torch._foreach_add_(tensors, 5)
+        walk.log.put_back()
+        assert ([each[0] for each in tensors], file.size) == ([1, rank + 2, 0], 8 if rank else 24)
