@@ -53,7 +53,7 @@ class DivergenceRecoveryBase:
     """When the loss is not finite or spikes, go back to a recent state of the model, and on with the next batches.
 
     Args:
-        every_n_steps: The optimizer steps between copies of the state. None spends 0.4% of the time on them.
+        every_n_steps: The optimizer steps between copies of the state. None spends 0.3% of the time on them.
         max_retries: How many rewinds in a row there may be. One more divergence ends the run.
         lr_factor: Multiplies the rates at each rewind in a row but the first.
 
@@ -105,14 +105,15 @@ class DivergenceRecoveryBase:
         own = own if isinstance(own, torch.Tensor) else fit.backward_loss
         loss = 0.0 if own is None else (own.float().mean() if own.dim() else own).item()
         # No later loss would show it in time, if the last update before a validation or the end has done the harm.
-        is_last = trainer.is_last_batch or trainer.global_step == trainer.max_steps
+        step = trainer.global_step
+        is_last = trainer.is_last_batch or step == trainer.max_steps
         if is_last and fit.has_finite_weights and not math.isfinite(largest_weight(pl_module)):
             own, loss = True, math.nan
         total, count, is_time = fit.ranks.totals(loss, own is not None, fit.fallback.is_time)
         if count and (fault := fit.fallback.judge(total / count)):
             self._recover(trainer, fit.fallback, total / count, fault)
-        elif trainer.global_step != fit.step:
-            fit.fallback.plan(trainer.global_step, bool(is_time))
+        elif step != fit.step:
+            fit.fallback.plan(step, bool(is_time))
 
     def teardown(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:
         self._fit = self._fit if in_trial() else None

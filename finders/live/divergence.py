@@ -15,7 +15,7 @@ from finders.live.spikes import SUSTAINED, History
 from snapshot.adapter import Trainer, hook_name_kept, module_for
 from snapshot.interface import Transient, UndoLog, remember
 
-SHARE = 0.004  # of the run's time, for the copies
+SHARE = 0.003  # of the run's time, for the copies
 PROBATION = 10  # batches that a state must survive before it takes the place of the one before
 CALM = 200  # batches after which a run counts as recovered, however it diverges next
 

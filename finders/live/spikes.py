@@ -19,9 +19,8 @@ class History(NamedTuple):
     recent: tuple[float, ...] = ()
 
     def after(self, loss: float) -> "History":
-        return History(
-            self.first if len(self.first) >= LASTING else (*self.first, loss), (*self.recent[-WINDOW:], loss)
-        )
+        first = self.first if len(self.first) >= LASTING else (*self.first, loss)
+        return History(first, self.recent[-WINDOW:] + (loss,))  # noqa: RUF005 - unpacking copies it twice, at every batch
 
     @property
     def level(self) -> float:

@@ -71,8 +71,8 @@ class CountSearch:
         self._bisect()
         shortest = min(self.trials, key=epoch_of)
         close = [each.workers for each in self.trials if epoch_of(each) < _CLOSE * epoch_of(shortest)]
-        if close and close[0] != shortest.workers:  # noise may have chosen between them
-            for count in close * (_TIMINGS - 1):
+        if len(close) > 1 and shortest.workers:  # noise may have chosen between them
+            for count in sorted({*close[:2], shortest.workers}) * (_TIMINGS - 1):
                 self._try(count)
             self._bisect()
 
@@ -113,6 +113,8 @@ class CountSearch:
         trial = self._time(count)
         if not trial.failure:  # it may have been the first to come to the end of a stream
             self._trials = {key: _for_epoch(each, trial.batches) for key, each in self._trials.items()}
+            fewer = [_step_of(each) for each in self.trials if each.workers < count and not each.failure]
+            trial = _with_step_of_at_least(trial, min(fewer, default=0.0))
         self._trials[count] = trial if trial.failure else min(trial, self._trials.get(count, trial), key=epoch_of)
         return trial
 
@@ -122,6 +124,18 @@ def _for_epoch(trial: WorkerTrial, batches: int) -> WorkerTrial:
         return trial
     seconds = trial.epoch_seconds + (batches - trial.batches) * trial.batch_seconds
     return attrs.evolve(trial, batches=batches, epoch_seconds=seconds)
+
+
+def _with_step_of_at_least(trial: WorkerTrial, seconds: float) -> WorkerTrial:
+    """Workers cannot speed up the step itself, so one that is quicker than with fewer met a fast spell."""
+    if (luck := seconds - _step_of(trial)) <= 0:
+        return trial
+    pace, epoch = _pace_of(trial) + luck, epoch_of(trial) + trial.batches * luck
+    return attrs.evolve(trial, epoch_seconds=epoch, batch_seconds=pace, waiting=1 - seconds / pace)
+
+
+def _step_of(trial: WorkerTrial) -> float:
+    return _pace_of(trial) * (1 - (trial.waiting or 0.0))
 
 
 def _pace_of(trial: WorkerTrial) -> float:

@@ -107,4 +107,5 @@ if __name__ == "__main__":
         cells = [f"{statistics.median(each) * 1e3:.0f} ms (first {each[0] * 1e3:.0f})" for each in times]
         print(f"| {size // 10**6} MB | {' | '.join(cells)} |", flush=True)
     for width, steps in ((64, 2000), (1024, 500)):
-        print(f"DivergenceRecovery, MLP of width {width}, {steps} steps: {share_of_recovery(width, steps):.1%}")
+        low, _, middle, _, high = sorted(share_of_recovery(width, steps) for _ in range(5))
+        print(f"DivergenceRecovery, MLP of width {width}, {steps} steps: {middle:.1%} ({low:.1%} to {high:.1%})")

@@ -1,7 +1,8 @@
 """How near the best is an epoch at the suggested number of workers? Run it on an idle machine.
 
 Each job is searched, and then trained at every count up to the search's limit, in interleaved fits. Beside it stands
-the count that Lightning's warning names.
+the count that Lightning's warning names. The model is an MLP on one thread. A device is stood in for by a small model
+that sleeps for 10 ms in each step.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import warnings
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.utilities.data import suggested_max_num_workers
+from pytorch_lightning.utilities import suggested_max_num_workers
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -38,12 +39,16 @@ class Rows(Dataset):
 
 
 class Model(pl.LightningModule):
-    def __init__(self, data, num_workers=0):
+    def __init__(self, data, on_device, num_workers=0):
         super().__init__()
-        self.net = nn.Sequential(nn.Linear(WIDTH, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.Linear(1024, WIDTH))
-        self.data, self.num_workers = data, num_workers
+        hidden = 8 if on_device else 1024
+        self.net = nn.Sequential(
+            nn.Linear(WIDTH, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.Linear(hidden, WIDTH)
+        )
+        self.data, self.on_device, self.num_workers = data, on_device, num_workers
 
     def training_step(self, batch, batch_idx):
+        time.sleep(0.01 * self.on_device)
         return nn.functional.mse_loss(self.net(batch), batch)
 
     def configure_optimizers(self):
@@ -53,14 +58,16 @@ class Model(pl.LightningModule):
         return DataLoader(self.data, BATCH, shuffle=True, num_workers=self.num_workers)
 
 
-# name: (the data, max_workers)
+# name: (the data, whether the step stands for one on a device, max_workers)
 JOBS = {
-    "waits on I/O": (Rows(200, sleep=0.002), None),
-    "waits on I/O, max_workers=10": (Rows(200, sleep=0.002), 10),
-    "waits on I/O, short epochs, max_workers=10": (Rows(12, sleep=0.002), 10),
-    "CPU-bound": (Rows(200, work=20_000), None),
-    "CPU-bound, max_workers=6": (Rows(200, work=20_000), 6),
-    "in memory": (Rows(200), None),
+    "I/O": (Rows(150, sleep=0.002), False, None),
+    "I/O, up to 8": (Rows(150, sleep=0.002), False, 8),
+    "I/O, up to 8, device": (Rows(150, sleep=0.003), True, 8),
+    "I/O, up to 8, device, 20 batches": (Rows(20, sleep=0.003), True, 8),
+    "CPU-bound": (Rows(150, work=20_000), False, None),
+    "CPU-bound, up to 4, device": (Rows(150, work=20_000), True, 4),
+    "In memory": (Rows(150), False, None),
+    "In memory, device": (Rows(150), True, None),
 }
 
 
@@ -69,8 +76,8 @@ def trainer_for(epochs):
     return pl.Trainer(max_epochs=epochs, accelerator="cpu", **quiet)
 
 
-def epoch_seconds(data, count):
-    trainer, model = trainer_for(1), Model(data, count)
+def epoch_seconds(job, count):
+    trainer, model = trainer_for(1), Model(*job, count)
     began = time.perf_counter()
     trainer.fit(model)
     return time.perf_counter() - began
@@ -85,11 +92,13 @@ def main():
     torch.set_num_threads(1)
     print("| Loader | Suggested | Its epoch | Best | With 0 | With Lightning's count | Search |\n" + "|---" * 7 + "|")
     worst, lightning = 0.0, suggested_max_num_workers(1)
-    for name, (data, most) in JOBS.items():
-        began = time.perf_counter()
-        found = [finders.find_num_workers(trainer_for(10), Model(data), max_workers=most) for _ in range(repeats)]
-        search, counts = (time.perf_counter() - began) / repeats, range((most or CPUS) + 1)
-        rounds = [[epoch_seconds(data, count) for count in counts] for _ in range(repeats)]
+    for name, (*job, most) in JOBS.items():
+        found, rounds, search = [], [], 0.0
+        for _ in range(repeats):  # in turns, as the machine's own speed wanders
+            began = time.perf_counter()
+            found.append(finders.find_num_workers(trainer_for(10), Model(*job), max_workers=most))
+            search += (time.perf_counter() - began) / repeats
+            rounds.append([epoch_seconds(job, count) for count in range((most or CPUS) + 1)])
         seconds = [statistics.median(each) for each in zip(*rounds, strict=True)]
         answers, best = [each.suggestion() for each in found], seconds.index(min(seconds))
         slowest = max(seconds[answer] for answer in answers)

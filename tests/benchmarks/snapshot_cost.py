@@ -23,7 +23,7 @@ from torch import nn
 
 import snapshot
 
-RUNS = 3
+RUNS = 9
 LARGE, SMALL = 2_500_000, 256  # float32 values in a tensor
 CASES = [(5, LARGE), (25, LARGE), (50, LARGE), (1_000, SMALL), (5_000, SMALL), (10_000, SMALL)]
 

@@ -5,7 +5,7 @@ import torch
 
 import finders
 import snapshot
-from tests.device.backend import WEIGHTS, At, Wide, in_use, on_device, sim, simulated
+from tests.device.backend import DEVICE, WEIGHTS, At, Wide, in_use, on_device, room, sim, simulated
 
 
 @pytest.mark.parametrize("url", [None, "stored"])
@@ -21,6 +21,15 @@ def test_snapshots_hold_no_device_memory(url):
     plain = readings(lambda *_: None)
     taken = readings(lambda trainer, _: held.append(snapshot.capture(trainer, url=url)))
     assert all(ours - theirs < 8192 for ours, theirs in zip(taken, plain, strict=True))
+
+
+@simulated
+def test_small_tensors_are_rewound_on_a_device_with_no_room_to_bundle_them():
+    tensors = [torch.full((4096,), float(number), device=DEVICE) for number in range(32)]
+    with room(65_536), snapshot.rewindable(tensors):
+        for each in tensors:
+            each.add_(1)
+    assert [each[-1].item() for each in tensors] == list(range(32))
 
 
 @simulated

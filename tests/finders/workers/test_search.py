@@ -87,6 +87,15 @@ def test_one_slow_spell_of_the_machine_does_not_end_the_climb(slow):
     assert searched(time)[0].answer.workers == 16
 
 
+def test_a_fast_spell_of_the_machine_is_no_reason_for_more():
+    def time(count):
+        pace = max(1.2, 4.8 / count) if count else 5.8  # a fifth of a step goes to receiving the batch
+        pace, step = (0.7 * pace, 0.7) if count > 4 else (pace, 1.0)
+        return WorkerTrial(count, 100, 100 * pace + count, pace, 1 - step / pace, count, count)
+
+    assert searched(time)[0].answer.workers == 4
+
+
 def test_trials_are_compared_on_the_epoch_that_the_last_has_found():
     search, _ = searched(lambda count: loader(2, batches=50 if count else 1000)(count))
     assert [(each.batches, each.epoch_seconds) for each in search.trials] == [(50, 150), (50, 100), (50, 50)]
