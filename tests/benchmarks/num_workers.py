@@ -86,13 +86,16 @@ def epoch_seconds(job, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3, help="searches for each job, and fits for each count")
-    repeats = parser.parse_args().repeats
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    arguments = parser.parse_args()
+    repeats = arguments.repeats
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
     torch.set_num_threads(1)
     print("| Loader | Suggested | Its epoch | Best | With 0 | With Lightning's count | Search |\n" + "|---" * 7 + "|")
     worst, lightning = 0.0, suggested_max_num_workers(1)
-    for name, (*job, most) in JOBS.items():
+    for name in arguments.jobs:
+        *job, most = JOBS[name]
         found, rounds, search = [], [], 0.0
         for _ in range(repeats):  # in turns, as the machine's own speed wanders
             began = time.perf_counter()
