@@ -28,6 +28,7 @@ from snapshot.adapter.loaders import (
     length_of,
     passed_loaders,
     set_epoch_length,
+    unpatch_loader_classes,
 )
 from snapshot.adapter.moments import START, Moment, between_hooks, call_order, hook_name_kept, moment_of
 from snapshot.adapter.names import is_a, module_for, namespace_of

@@ -1,10 +1,12 @@
 """The loaders inside Lightning's loops, and the batch counts that follow from them."""
 
+import itertools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
-from torch.utils.data import DataLoader
+from lightning_utilities.core.inheritance import get_all_subclasses
+from torch.utils.data import BatchSampler, DataLoader
 
 from snapshot.adapter.annotations import Loaders, Trainer
 from snapshot.adapter.names import is_a, module_for
@@ -105,6 +107,17 @@ class Stage:
     @property
     def _running(self) -> Any:
         return module_for(self.trainer, "trainer.states").RunningStage("validate" if self.name == "val" else self.name)
+
+
+def unpatch_loader_classes() -> None:
+    """Lightning patches them while it calls a `*_dataloader` hook, and leaves them so if that raises."""
+    for base in (DataLoader, BatchSampler):
+        for cls, name in itertools.product(
+            {base, *get_all_subclasses(base)}, ("__init__", "__setattr__", "__delattr__")
+        ):
+            if f"__old{name}" in vars(cls):
+                setattr(cls, name, getattr(cls, f"__old{name}"))
+                delattr(cls, f"__old{name}")
 
 
 def is_ready_made(source: object) -> bool:

@@ -44,11 +44,11 @@ def model_of_this_rank(cls=Synchronised, **kwargs):
 
 
 class Search(pl.Callback):
-    def __init__(self, active):
-        self.active = active
+    def __init__(self, moments):
+        self.moments = moments
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        if self.active and (trainer.current_epoch, batch_idx) in ((0, 0), (1, 2)) and not finders.in_trial():
+        if (trainer.current_epoch, batch_idx) in self.moments and not finders.in_trial():
             JOURNAL.append(("answers", True, *both_answers(trainer, module)))
 
 
@@ -57,19 +57,21 @@ def both_answers(trainer, model):
     return size.suggestion(), size.limiting_rank, finders.lr_find(trainer, model, num_training=6).suggestion()
 
 
-@pytest.mark.parametrize("count", [2, 3])
-def test_searches_before_and_inside_a_run_agree_and_leave_no_trace(count):
+@pytest.mark.parametrize(("count", "moments"), [(2, ["before", (0, 0), (1, 2)]), (3, [(0, 0)])])
+def test_searches_before_and_inside_a_run_agree_and_leave_no_trace(count, moments):
+    """With three ranks, the order of DDP's sums counts, and it is settled after the first batch."""
+
     def run(searches):
         model = model_of_this_rank(limit=9 if rank() == 1 else 14)
         trainer = ddp_trainer(Search(searches), accumulate_grad_batches=2)
-        answers = [both_answers(trainer, model)] if searches else []
+        answers = [both_answers(trainer, model)] if "before" in searches else []
         trainer.fit(model)
         return answers + [entry[2:] for entry in JOURNAL if entry[0] == "answers"], outcome(trainer, model)
 
-    searched, plain = on_ranks(count, run, True), on_ranks(count, run, False)
+    searched, plain = on_ranks(count, run, moments), on_ranks(count, run, [])
     assert [each[1] for each in searched] == [each[1] for each in plain]
     assert all(each[0] == searched[0][0] for each in searched)
-    assert [answer[:2] for answer in searched[0][0]] == [(9, 1)] * 3
+    assert [answer[:2] for answer in searched[0][0]] == [(9, 1)] * len(moments)
 
 
 def test_every_door_equals_the_run_by_hand_and_only_rank_0_speaks():
@@ -240,10 +242,10 @@ def test_other_strategies_are_refused_by_name(name):
 @pytest.mark.parametrize("time_limit", [None, 0.5])
 def test_a_bare_tune_agrees_on_all_ranks_and_counts_them(time_limit):
     def run():
-        trainer, model = ddp_trainer(), model_of_this_rank(rows=512, limit=(40, 20)[rank()])
+        trainer, model = ddp_trainer(cls=facades.Trainer), model_of_this_rank(rows=512, limit=(40, 20)[rank()])
         limit = time_limit and time_limit * (1, 100)[rank()]
-        size = finders.scale_batch_size(trainer, model, mode="efficient", time_limit=limit)
-        found = facades.tune(trainer, model, time_limit=limit)
+        found = trainer.tune(model, time_limit=limit)
+        size = trainer.tuner.results["scale_batch_size"]
         return size.suggestion() * size.planned_steps, found["scale_batch_size"], found["lr_find"].suggestion()
 
     first, second = on_ranks(2, run)

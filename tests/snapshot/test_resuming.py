@@ -34,7 +34,7 @@ CASES = [
 
 def check(got, whole, done, name, moment):
     got["warnings"] = [message for message in got["warnings"] if name not in WARNS or WARNS[name] not in message]
-    assert got == rest_of(whole, done), moment
+    assert got == rest_of(whole, done), (moment, *got["warnings"])
 
 
 def moved(taken):

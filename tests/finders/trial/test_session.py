@@ -18,7 +18,7 @@ import finders
 import snapshot
 from finders.trial import session
 from tests import kit
-from tests.finders.helpers import At, find_nothing, find_rate, find_size, unchanged
+from tests.finders.helpers import At, find_nothing, find_rate, find_size, unchanged, variant
 
 searches = pytest.mark.parametrize("search", [find_rate, find_size])
 
@@ -212,3 +212,13 @@ def test_an_error_in_starting_a_loader_arrives_as_it_is(search):
 def test_a_size_is_not_said_to_fit_once_the_data_has_run_out():
     with pytest.raises(finders.SearchError, match="more than once"):
         find_size(kit.make_trainer(), kit.seeded(), DataLoader(OneShot(20), 4), max_val=512)
+
+
+def test_a_loader_hook_that_raises_leaves_torchs_classes_as_they_were():
+    def train_dataloader(self):
+        raise KeyError("no such split")
+
+    before = DataLoader.__init__
+    with pytest.raises(KeyError, match="no such split"):
+        find_rate(kit.make_trainer(), variant(train_dataloader=train_dataloader))
+    assert DataLoader.__init__ is before

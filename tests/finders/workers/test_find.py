@@ -30,6 +30,7 @@ def no_process_is_left():
     before = children()
     yield
     assert children() <= before
+    assert "__old__init__" not in vars(DataLoader)  # as Lightning leaves it after a hook has raised
 
 
 def find(model, *args, trainer=None, **options):
