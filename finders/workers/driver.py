@@ -1,6 +1,5 @@
 """One search for the number of workers on one rank: look at the loaders, set the limits, and time the counts."""
 
-import functools
 import math
 import warnings
 
@@ -17,14 +16,12 @@ from finders.trial.workers import is_stream
 from finders.workers.limits import Cpus, cpu_limit, cpus_for_each, memory_limit, shared_memory_limit
 from finders.workers.options import WorkerOptions, current_count, workers_attribute
 from finders.workers.reason import result_of
-from finders.workers.repeats import Seen, Verdict, look_into, repeat_limit, verdict_on
 from finders.workers.result import NumWorkersResult
 from finders.workers.runner import WorkerRunner
 from finders.workers.search import CountSearch, Limit, WorkerTrial
+from finders.workers.streams import Streams
 from snapshot import UsageError
 
-_MANY = 16  # a count at which a loader that follows the attribute has more workers than at 1, even if ranks divide it
-_SECONDS_TO_LOOK = 2.0  # into an iterable data set, each time
 _TRIALS_TO_COME = 3  # for the estimate of the time left
 
 
@@ -48,12 +45,10 @@ class _Driver:
     def __init__(
         self, session: Session, runner: WorkerRunner, options: WorkerOptions, current: int, deadline: Deadline
     ) -> None:
-        self._session, self._runner, self._options = session, runner, options
-        self._current, self._deadline = current, deadline
+        self._session, self._runner, self._options, self._current = session, runner, options, current
         self._search = CountSearch(self._time, self._limit_below)
         self._loaders, self._ahead = 1, 2  # that follow the attribute, and the batches that a worker loads in advance
-        self._streams: dict[tuple[str, int], Seen | None] = {}  # by stage and number: what one worker gives
-        self._repeats: dict[int, Limit | None] = {}  # by count
+        self._streams = Streams(runner, session.ranks, deadline, current)
 
     def run(self, progress: Progress) -> NumWorkersResult:
         self._progress, ranks = progress, self._session.ranks
@@ -68,7 +63,7 @@ class _Driver:
             self._search.run()
             if self._search.answer is None:
                 ranks.fail_together(self._runner.first_error)
-            repeats = self._repeats_at(2) if min(self._hard_limits()).most > 1 else None
+            repeats = self._streams.limit_below(2, 1) if min(self._hard_limits()).most > 1 else None
         except OutOfTime:
             return self._result(True, None)
         return self._result(False, repeats if repeats and repeats.kind == "repeats" else None)
@@ -88,7 +83,7 @@ class _Driver:
             training = [loader for stage, _, loader in following if stage == "train"]
             if all(session.ranks.gather(bool(training))):
                 self._loaders, self._ahead = len(training), max(each.prefetch_factor or 1 for each in training)
-                self._streams = {(stage, number): None for stage, number, each in following if is_stream(each)}
+                self._streams.places = [(stage, number) for stage, number, each in following if is_stream(each)]
                 return any(session.is_one_shot(loader) for _, _, loader in following)
         with self._runner.loaders_at(1, "train") as loaders:
             if loaders and not any(isinstance(each, DataLoader) for each in loaders):
@@ -105,7 +100,7 @@ class _Driver:
     def _following(self, stage: str) -> list[tuple[int, DataLoader]]:
         with self._runner.loaders_at(1, stage) as loaders:
             few = list(map(_workers_of, loaders))
-        with self._runner.loaders_at(_MANY, stage) as loaders:
+        with self._runner.loaders_at(2 * self._session.trainer.world_size, stage) as loaders:  # ranks may divide it
             pairs = enumerate(zip(loaders, few, strict=False))
             return [(number, each) for number, (each, own) in pairs if _workers_of(each) > own]
 
@@ -122,8 +117,7 @@ class _Driver:
             limits.append(cpu_limit(self._cpus, self._session.trainer.world_size, self._loaders))
         if min(limits).most < count:
             return min(limits)
-        self._look_at_streams()
-        return self._repeats_at(count)
+        return self._streams.limit_below(count, max(1, self._search.trials[-1].workers))
 
     def _hard_limits(self) -> list[Limit]:
         """The same on every rank."""
@@ -133,47 +127,10 @@ class _Driver:
         own = [
             memory_limit(runner.room, max(measured, default=0) + self._ahead * runner.batch_bytes),
             shared_memory_limit(free, runner.batch_bytes, self._ahead),
-            *([] if most is None else [Limit(most, "max_workers", "that is `max_workers`")]),
-            *(
-                []
-                if batches == math.inf
-                else [Limit(int(batches), "data", "that is the number of batches in an epoch")]
-            ),
         ]
+        own += [] if most is None else [Limit(most, "max_workers", "that is `max_workers`")]
+        own += [] if batches == math.inf else [Limit(int(batches), "data", "an epoch has only so many batches")]
         return self._session.ranks.gather(min(own))
-
-    def _look_at_streams(self) -> None:
-        """What one worker gives. Where that comes to an end, it tells the length of an epoch too."""
-        if all(self._streams.values()):
-            return
-        for stage, number in self._streams:
-            seconds = self._seconds_to_look()
-            with self._runner.loaders_at(1, stage) as loaders:
-                seen = self._streams[stage, number] = look_into(loaders[number], seconds, self._runner.patience, True)
-            if stage == "train" and len(loaders) == 1 and seen.has_ended and seen.total:
-                batches = math.ceil(seen.total / (loaders[0].batch_size or 1))
-                self._runner.epoch_batches = min(self._runner.epoch_batches, batches)
-
-    def _repeats_at(self, count: int) -> Limit | None:
-        if count > 1 and self._streams and count not in self._repeats:
-            self._look_at_streams()
-            safe = max(1, *(each.workers for each in self._search.trials if each.workers < count))
-            limits = [self._repeats_in(*key, alone, count, safe) for key, alone in self._streams.items() if alone]
-            found = [each for own in self._session.ranks.gather(limits) for each in own if each and each.most < count]
-            self._repeats[count] = min(found, default=None)
-        return self._repeats.get(count)
-
-    def _repeats_in(self, stage: str, number: int, alone: Seen, count: int, safe: int) -> Limit | None:
-        seconds = self._seconds_to_look() * (2 if alone.has_ended else 1)
-        with self._runner.loaders_at(count, stage) as loaders:
-            verdict = verdict_on(alone, functools.partial(look_into, loaders[number], seconds, self._runner.patience))
-        name = type(loaders[number].dataset).__name__ + (" in validation" if stage == "val" else "")
-        return None if verdict is Verdict.SPLITS else repeat_limit(verdict, name, safe, self._current)
-
-    def _seconds_to_look(self) -> float:
-        if self._deadline.has_passed(self._session.ranks):
-            raise OutOfTime
-        return min(_SECONDS_TO_LOOK, self._deadline.seconds_left / 10)
 
 
 def _workers_of(loader: object) -> int:

@@ -99,7 +99,7 @@ class CountSearch:
             following = max(1, 2 * count)
             while limit := self._limit_below(following):
                 if (following := limit.most) <= count:
-                    self.limit = limit
+                    self.limit = attrs.evolve(limit, most=count)  # that many have run
                     return
             count = following
 

@@ -159,7 +159,7 @@ class Stream(IterableDataset):
 
 
 def test_a_stream_that_splits_itself_gets_workers(monkeypatch):
-    monkeypatch.setattr("finders.workers.driver._SECONDS_TO_LOOK", 0.1)
+    monkeypatch.setattr("finders.workers.streams._SECONDS_TO_LOOK", 0.1)
     loader = DataLoader(Stream(True, SLOW / 8, 4000), 8)
     result = find(seeded(), loader, max_workers=2)
     assert (result.suggestion(), loader.num_workers) == (2, 0) and "counts as 1,000 batches" in result.reason

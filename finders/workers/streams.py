@@ -1,0 +1,54 @@
+"""The iterable data sets of a job, and the counts of workers at which they would repeat their samples."""
+
+import functools
+import math
+
+from finders.trial.deadline import Deadline, OutOfTime
+from finders.trial.lockstep import Lockstep
+from finders.workers.repeats import Seen, Verdict, look_into, repeat_limit, verdict_on
+from finders.workers.runner import WorkerRunner
+from finders.workers.search import Limit
+
+_SECONDS_TO_LOOK = 2.0  # into a data set, each time
+
+
+class Streams:
+    """All ranks must make each call."""
+
+    def __init__(self, runner: WorkerRunner, ranks: Lockstep, deadline: Deadline, current: int) -> None:
+        self._runner, self._ranks, self._deadline, self._current = runner, ranks, deadline, current
+        self.places: list[tuple[str, int]] = []  # the stage and the number of each one's loader
+        self._alone: dict[tuple[str, int], Seen] = {}
+        self._limits: dict[int, Limit | None] = {}
+
+    def limit_below(self, count: int, safe: int) -> Limit | None:
+        """`safe` is the highest count below that is known not to repeat."""
+        for place in (place for place in self.places if place not in self._alone):
+            self._alone[place] = self._with_one_worker(*place)
+        if count > 1 and self.places and count not in self._limits:
+            own = [self._limit_of(*place, count, safe) for place in self.places]
+            found = (each for limits in self._ranks.gather(own) for each in limits if each and each.most < count)
+            self._limits[count] = min(found, default=None)
+        return self._limits.get(count)
+
+    def _with_one_worker(self, stage: str, number: int) -> Seen:
+        """Where that comes to an end, it tells the length of an epoch too."""
+        runner, seconds = self._runner, self._seconds_to_look()
+        with runner.loaders_at(1, stage) as loaders:
+            seen = look_into(loaders[number], seconds, runner.patience, True)
+        if stage == "train" and len(loaders) == 1 and seen.has_ended and seen.total:
+            runner.epoch_batches = min(runner.epoch_batches, math.ceil(seen.total / (loaders[0].batch_size or 1)))
+        return seen
+
+    def _limit_of(self, stage: str, number: int, count: int, safe: int) -> Limit | None:
+        alone = self._alone[stage, number]
+        seconds = self._seconds_to_look() * (2 if alone.has_ended else 1)
+        with self._runner.loaders_at(count, stage) as loaders:
+            verdict = verdict_on(alone, functools.partial(look_into, loaders[number], seconds, self._runner.patience))
+        name = type(loaders[number].dataset).__name__ + (" in validation" if stage == "val" else "")
+        return None if verdict is Verdict.SPLITS else repeat_limit(verdict, name, safe, self._current)
+
+    def _seconds_to_look(self) -> float:
+        if self._deadline.has_passed(self._ranks):
+            raise OutOfTime
+        return min(_SECONDS_TO_LOOK, self._deadline.seconds_left / 10)
