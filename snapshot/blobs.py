@@ -1,8 +1,6 @@
 """Runs of bytes, wherever they are kept. `objects` fills and reads them, and `storage` gives them a place."""
 
-import collections
 import ctypes
-import functools
 import hashlib
 import io
 import mmap
@@ -20,8 +18,7 @@ CHUNK = 8 << 20  # the most that is in transit at a time
 PARALLEL_COPY = 1 << 20  # from here on, torch's threads repay the cost of calling them
 _MOST_THREADS = 4
 _HUGE_FROM = 4 << 20  # wherever it lies, it then covers a whole huge page
-# BytesIO adopts such an object, so the copy is the only pass over the memory.
-_unfilled_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
+bytes_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
 )
 
@@ -79,7 +76,7 @@ def _new_buffer(content: bytes) -> tuple[Place, io.BytesIO]:
 
 
 def _new_block(size: int) -> bytes:
-    block: bytes = _unfilled_bytes(None, size)
+    block: bytes = bytes_at(None, size)  # unfilled. BytesIO adopts it, so the copy is the only pass over the memory
     prefer_huge_pages(id(block), size)
     return block
 
@@ -113,35 +110,8 @@ def copy_to_memory(
         with stream.getbuffer() as buffer:
             for blob, lend in group:
                 view, _owner = lend()
-                _copy(buffer[blob.offset : blob.offset + blob.size], view)
+                copy_bytes(buffer[blob.offset : blob.offset + blob.size], view)
                 blob.place = place
-
-
-class Staging:
-    """Memory for one copy at a time. It is used again, as the page faults of fresh memory cost more than the copy."""
-
-    def __init__(self) -> None:
-        self._streams: list[io.BytesIO] = []
-
-    def copy(self, sources: Sequence[Source]) -> list[Source]:
-        """The same blobs, lent from the copy. The last copy is overwritten."""
-        spare = collections.defaultdict(list)
-        while self._streams:
-            spare[self._streams[-1].seek(0, io.SEEK_END)].append(self._streams.pop())
-
-        def new_place(content: bytes) -> tuple[Place, io.BytesIO]:
-            stream = spare[len(content)].pop() if spare[len(content)] else io.BytesIO(content)
-            self._streams.append(stream)
-            return _Buffer(stream), stream
-
-        copy_to_memory(sources, new_place)
-        with reading() as reader:
-            views = [next(reader.chunks(blob)) for blob, _ in sources]
-        return [(blob, functools.partial(_lent, view)) for (blob, _), view in zip(sources, views, strict=True)]
-
-
-def _lent(view: memoryview) -> tuple[memoryview, object]:
-    return view, None
 
 
 class Reader:
@@ -158,7 +128,7 @@ class Reader:
             return
         assert blob.place is not None
         if isinstance(source := self._open(blob.place), memoryview):
-            _copy(view, source[blob.offset : blob.offset + blob.size])
+            copy_bytes(view, source[blob.offset : blob.offset + blob.size])
             return
         source.seek(blob.offset)
         for part in (view[start : start + CHUNK] for start in range(0, blob.size, CHUNK)):
@@ -234,7 +204,7 @@ def _verify_alone(blob: Blob) -> None:
         reader._verify([blob])
 
 
-def _copy(target: memoryview, source: memoryview) -> None:
+def copy_bytes(target: memoryview, source: memoryview) -> None:
     if len(source) < PARALLEL_COPY or source.readonly:
         target[:] = source
     else:

@@ -12,5 +12,6 @@ from snapshot.resume.stored_moment import moment_to_capture
 from snapshot.storage.folder import Url
 from snapshot.trainer.archive import folder_at
 from snapshot.trainer.savepoint import Savepoint
-from snapshot.trainer.series import Series, Writer
+from snapshot.trainer.series import Series
 from snapshot.trainer.undo import look_at, remember, undone
+from snapshot.trainer.writer import Writer

@@ -117,6 +117,8 @@ class AutoResumeBase(SearchMemory):
         if (fit := self._fit) is not None and not is_trial_or_replay(trainer):
             steps = self.every_n_steps
             self._check(trainer, fit, steps is not None and trainer.global_step // steps > fit.step // steps)
+            if trainer.global_step > fit.step:  # the optimizer has its state by now
+                fit.writer.get_ready(trainer)
 
     def on_validation_batch_end(self, trainer: AnyTrainer, *args: Any, **kwargs: Any) -> None:
         # Ranks may have different numbers of these batches, and so cannot agree here.

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from snapshot.blobs import CHUNK, Blob, Reader, prefer_huge_pages
+from snapshot.blobs import CHUNK, Blob, Reader, bytes_at, prefer_huge_pages
 
 # Tensor.numpy() would be simpler, but it marks the storage as not resizable for good.
 _from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
@@ -61,12 +61,17 @@ def to_check(array: Any) -> Iterator[memoryview | bytes]:
     if not isinstance(array, torch.Tensor) and not array.flags.writeable and array.nbytes > CHUNK:
         yield fingerprint(array).encode()
     elif array.nbytes <= CHUNK:
-        view, _owner = lend(array)
-        yield view
+        view, owner = lend(array)
+        yield _bytes_of(owner) if isinstance(owner, torch.Tensor) else view
     else:
         rows = CHUNK * len(array) // array.nbytes
         for start in range(0, len(array), max(1, rows)):
             yield from to_check(array[start : start + rows] if rows else array[start])
+
+
+def _bytes_of(tensor: torch.Tensor) -> bytes:
+    """Read within one call: another thread may move it to shared memory, as the start of a loader's workers does."""
+    return next(map(bytes_at, map(torch.Tensor.data_ptr, [tensor]), [tensor.nbytes]))
 
 
 def fingerprint(array: Any) -> str:

@@ -45,13 +45,16 @@ _BUILTIN: dict[type, str] = {dict: "dict", list: "list", tuple: "tuple", collect
 ShapeOf = Callable[[type], Shape]
 
 
+def is_numbers(values: list[Any]) -> bool:
+    """Of one type."""
+    return type(values[0]) in (int, float) and len(set(map(type, values))) == 1
+
+
 def is_large(values: list[Any], most_objects: int, shape: ShapeOf) -> bool:
     """`values` are the items of a container. The effort is bounded by the limits."""
-    kinds, objects, size, seen = set(map(type, values)), 0, 0, set[int]()
-    if kinds in ({int}, {float}):  # such as a shuffled order
-        return False
     if len(values) > MOST_LITERALS:
         return True
+    kinds, objects, size, seen = set(map(type, values)), 0, 0, set[int]()
     for _ in range(_LEVELS):
         size += 8 * len(values) + (sum(len(each) for each in values if type(each) in _TEXT) if kinds & _TEXT else 0)
         if size > MOST_BYTES or kinds <= atoms.TYPES:

@@ -12,7 +12,7 @@ import torch
 
 from snapshot.blobs import Blob, Source, copy_to_memory
 from snapshot.objects import atoms, dense
-from snapshot.objects.large import FEW, MOST_OBJECTS, LargeData, is_large
+from snapshot.objects.large import FEW, MOST_OBJECTS, LargeData, is_large, is_numbers
 from snapshot.objects.paths import REGISTRIES
 from snapshot.objects.saved import SavedArray, SavedGenerator, SavedSequence, SavedTensor
 from snapshot.objects.shapes import (
@@ -140,19 +140,24 @@ class Walk(Unwalked):
 
     def _follow_items(self, entry: Entry, policy: Policy, group: Hashable) -> None:
         assert entry.items is not None
-        if policy is not _STATE and len(entry.items) > FEW:
+        items = entry.items
+        if len(items) > FEW and is_numbers(items):  # such as labels, or a shuffled order: never large
+            items = []
+        elif len(items) > FEW and policy is not _STATE:
             # A deque is a queue, such as a replay buffer, and hardly ever a data set.
             most = MOST_OBJECTS[Policy.PLAIN if entry.shape.kind == "deque" else policy]
-            if is_large(entry.items, most, self._shape):
+            if is_large(items, most, self._shape):
                 self._note_large(entry, policy, group)
                 return
-        self._queue.append((entry.keys + entry.items if entry.keys else entry.items, entry, policy, group))
+        self._queue.append((entry.keys + items if entry.keys else items, entry, policy, group))
 
     def _note_large(self, entry: Entry, policy: Policy, group: Hashable) -> None:
         entry.is_whole = False
-        if self._checks and policy is not _SHALLOW:
+        if policy is _SHALLOW:
+            return
+        self.log.data.append(entry)
+        if self._checks:
             entry.large = LargeData(entry.obj, self._shape)
-            self.log.data.append(entry)
             self._queue.append((entry.large.others, entry, policy, group))
 
     def _follow_attributes(self, entry: Entry, policy: Policy, group: Hashable) -> None:

@@ -53,7 +53,9 @@ def take(job: Job, moment: Moment, folder: Folder | None) -> Snapshot:
 
 
 @contextmanager
-def taking(job: Job, moment: Moment, folder: Folder | None) -> Iterator[tuple[Snapshot, list[Source]]]:
+def taking(
+    job: Job, moment: Moment, folder: Folder | None, *, checks: bool = True
+) -> Iterator[tuple[Snapshot, list[Source]]]:
     """A snapshot, and its arrays. The block must store their bytes."""
     trainer = job.trainer
     numbering, snapshot_id = Numbering(), fresh_id()
@@ -65,7 +67,7 @@ def taking(job: Job, moment: Moment, folder: Folder | None) -> Iterator[tuple[Sn
         holders = logged_results(trainer) if device.type != "cpu" else []
         for holder in holders:
             stack.enter_context(patched(holder, "batch", None))
-        values, walk = walk_job(job, moment, for_readers=True)
+        values, walk = walk_job(job, moment, for_readers=True, checks=checks)
     for holder in holders:
         walk.log.let_go(holder, "batch", functools.partial(getattr, holder, "batch"))
     records: dict[str, Any] = {

@@ -11,6 +11,8 @@ import torch
 import finders
 import snapshot
 from facades import AutoResume, BatchSizeFinder, LearningRateFinder, Tuner
+from snapshot.objects import dense
+from snapshot.objects.data_checks import DataChecks
 from snapshot.storage.folder import Folder
 from tests.kit import Classifier, make_trainer, outcome, seeded, steps
 
@@ -184,3 +186,49 @@ def test_a_moving_average_resumes_in_silence(recwarn):
     crashed(7, every_n_steps=3, more=average, cls=Classifier)
     assert start(more=average, cls=Classifier) == start(url=None, more=average, cls=Classifier)
     assert not [each for each in recwarn if "snapshot" in str(each.message)]
+
+
+class Remembers(Classifier):
+    """Its data set holds large data, and `edit` may change that after each step."""
+
+    edit = staticmethod(lambda data, step: None)
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.train_set.table = torch.zeros(3000, 1000)
+
+    def on_train_batch_start(self, *_):
+        self.edit(self.train_set.table, self.global_step)
+
+
+def test_large_data_holds_up_only_the_first_snapshot(monkeypatch, recwarn):
+    readers, to_check = set(), dense.to_check
+
+    def note(array):
+        readers.add((len(names()) if Path("runs").exists() else 0, threading.current_thread().name))
+        return to_check(array)
+
+    monkeypatch.setattr(dense, "to_check", note)
+    crashed(7, cls=Remembers, every_n_steps=2, keep=5)
+    assert readers == {(0, "MainThread"), (1, "snaptune-writer"), (2, "snaptune-writer")}
+    assert start(cls=Remembers) == start(url=None, cls=Remembers)
+    assert not [each for each in recwarn if "table" in str(each.message)]
+
+
+@pytest.mark.parametrize("dirty", [range(5, 99), range(6)], ids=["changed later", "reset right after the snapshot"])
+def test_large_data_that_had_changed_is_named(dirty, monkeypatch):
+    was_reset, confirm = threading.Event(), DataChecks.confirm_rest
+
+    def edit(table, step):
+        table[1234, 567] = step in dirty
+        was_reset.set() if step == 6 else None
+
+    def late(self, log):
+        assert not Path("runs").exists() or was_reset.wait(20)
+        confirm(self, log)
+
+    monkeypatch.setattr(Remembers, "edit", staticmethod(edit))
+    monkeypatch.setattr(DataChecks, "confirm_rest", late)
+    crashed(7, cls=Remembers, every_n_steps=3)
+    with pytest.warns(UserWarning, match="model.train_set.table"):
+        start(cls=Remembers)
