@@ -86,7 +86,10 @@ class AutoResumeBase(SearchMemory):
 
     def setup(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:
         check_namespace(trainer, self)
-        if stage != "fit" or in_trial() or trainer.fast_dev_run:
+        if in_trial():
+            return
+        self._fit = None  # a restore may have brought back that of an earlier fit
+        if stage != "fit" or trainer.fast_dev_run:
             return
         if sum(isinstance(each, AutoResumeBase) for each in trainer.callbacks) > 1:
             raise UsageError("This Trainer has several AutoResume callbacks. Keep one.")

@@ -9,7 +9,7 @@ import torch
 
 from facades.callbacks.searching import arguments_checked, searches_made
 from finders.common.options import whole
-from finders.live.divergence import Fallback
+from finders.live.divergence import Course, Fallback
 from finders.live.rates import scale_rates
 from finders.live.weights import largest_weight
 from finders.trial.in_trial import in_trial, is_trial_or_replay
@@ -71,12 +71,14 @@ class DivergenceRecoveryBase:
         self.max_retries: int = whole("max_retries", max_retries, 0)
         self.lr_factor: float = float(lr_factor)
         self.events: list[Rewind] = []
+        self._course: Course = Course()
         self._fit: _Fit | None = None
 
     def setup(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:
         check_namespace(trainer, self)
         if stage == "fit" and not in_trial():
             require_strategy(trainer, "DivergenceRecovery", ("single", "ddp"), "Use AutoResume, and restart by hand.")
+            self._course = Course()  # a fit that continues a run writes that run's over it
             self._fit = _Fit(Fallback(self.every_n_steps), Ranks(trainer, "callbacks"))
             # It goes first, so that no callback stores a bad step's weights. Lightning is still using the old list.
             vars(trainer)["callbacks"] = sorted(trainer.callbacks, key=lambda each: each is not self)
@@ -84,7 +86,7 @@ class DivergenceRecoveryBase:
     def on_train_batch_start(self, trainer: AnyTrainer, pl_module: AnyModule, batch: Any, batch_idx: int) -> None:
         if (fit := self._fit) is not None and not is_trial_or_replay(trainer):
             layout = [(id(each), len(each.param_groups)) for each in trainer.optimizers], searches_made(trainer)
-            fit.fallback.keep_if_due(trainer, layout)
+            fit.fallback.keep_if_due(trainer, self._course, layout)
             fit.step, fit.backward_loss = trainer.global_step, None
             if fit.has_finite_weights is None:
                 fit.has_finite_weights = math.isfinite(largest_weight(pl_module))
@@ -123,14 +125,14 @@ class DivergenceRecoveryBase:
 
     def _recover(self, trainer: Trainer, fallback: Fallback, loss: float, fault: str) -> None:
         to_step = fallback.rewind(trainer)
-        if fallback.retries >= self.max_retries:
+        if self._course.retries >= self.max_retries:
             raise Diverged(
                 f"At step {trainer.global_step} the loss {fault} ({loss:.4g}), and max_retries={self.max_retries} "
                 f"rewinds in a row have not helped. The model has its state of step {to_step}. Check the data and the "
                 "loss, lower the learning rate, or raise `max_retries`."
             )
-        factor = self.lr_factor if fallback.retries else 1.0
-        fallback.retries += 1
+        factor = self.lr_factor if self._course.retries else 1.0
+        self._course.retries += 1
         for optimizer in trainer.optimizers if factor != 1 else ():
             scale_rates(trainer, optimizer, [(1.0, factor)] * len(optimizer.param_groups))
         self.events.append(Rewind(trainer.global_step, to_step, loss, fault, factor))

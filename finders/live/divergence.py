@@ -27,19 +27,27 @@ class Point:
     history: History
 
 
+@attrs.define
+class Course:
+    """How the run has gone so far. Unlike the states to go back to, it is stored with the run."""
+
+    history: History = History()
+    healthy: int = 0  # batches since the last rewind
+    retries: int = 0  # rewinds in a row
+    last_fault: str | None = None
+    eager: float = math.inf  # a shorter interval between states, while the run keeps diverging
+
+
 class Fallback(Transient):
     """Every rank is fed the same losses, and so makes the same decisions."""
 
     def __init__(self, every_n_steps: int | None) -> None:
-        self._every = every_n_steps or math.inf
+        self._every, self._course = every_n_steps or math.inf, Course()
         self._is_timed, self._next_time = every_n_steps is None, 0.0
-        self._eager = math.inf  # a shorter interval, while the run keeps diverging
         self._trusted: Point | None = None
         self._pending: Point | None = None
-        self._history, self._healthy, self._on_probation = History(), 0, 0
-        self._last_fault: str | None = None
         self._layout: object = None
-        self.is_due, self.retries = True, 0
+        self._is_due, self._on_probation = True, 0
 
     @property
     def is_time(self) -> bool:
@@ -49,56 +57,59 @@ class Fallback(Transient):
     def has_state(self) -> bool:
         return self._trusted is not None
 
-    def keep_if_due(self, trainer: Trainer, layout: object) -> None:
+    def keep_if_due(self, trainer: Trainer, course: Course, layout: object) -> None:
         """Before a step. A state from before the `layout` changed would undo an unfreeze or a tuned value."""
-        if layout != self._layout:
-            self._layout, self._trusted, self._pending, self.is_due = layout, None, None, True
-        if not self.is_due:
+        self._course, newest = course, self._pending or self._trusted
+        if layout != self._layout or (newest and newest.step > trainer.global_step):  # a restore has gone back
+            self._layout, self._trusted, self._pending, self._is_due = layout, None, None, True
+        if not self._is_due:
             return
         began = time.perf_counter()
-        point = Point(_remember(trainer), trainer.global_step, self._history)
+        point = Point(_remember(trainer), trainer.global_step, self._course.history)
         self._next_time = (now := time.perf_counter()) + (now - began) / SHARE
         self._trusted, self._pending = (point, None) if self._trusted is None else (self._trusted, point)
-        self.is_due, self._on_probation = False, 0
+        self._is_due, self._on_probation = False, 0
 
     def judge(self, loss: float) -> str | None:
         """What is wrong with this batch's loss, if anything."""
-        history = self._history
-        if (fault := history.fault(loss, is_wary=self.retries > 1 and self._healthy < PROBATION)) is not None:
+        course = self._course
+        history = course.history
+        if (fault := history.fault(loss, is_wary=course.retries > 1 and course.healthy < PROBATION)) is not None:
             # One bad batch in each epoch is not one divergence that keeps coming back.
-            if self._healthy >= 3 and fault != SUSTAINED and history.is_steady:
-                self.retries = 0
-            self._last_fault = fault
+            if course.healthy >= 3 and fault != SUSTAINED and history.is_steady:
+                course.retries = 0
+            course.last_fault = fault
             return fault
-        if not self._healthy and self._last_fault == SUSTAINED and history.has_shifted_to(loss):
+        if not course.healthy and course.last_fault == SUSTAINED and history.has_shifted_to(loss):
             history = History()
-        self._history, self._healthy = history.after(loss), self._healthy + 1
+        course.history, course.healthy = history.after(loss), course.healthy + 1
         self._on_probation += 1
-        if self._pending is not None and self._on_probation >= min(PROBATION, self._eager, self._every):
+        if self._pending is not None and self._on_probation >= min(PROBATION, course.eager, self._every):
             assert self._trusted is not None
             # After a rewind, a state on the way to the next blow-up must not take the place of the good one.
-            good = self._trusted.history.level if self._trusted.history.recent else self._history.first[0]
-            is_worse = self.retries and max(self._history.recent[-self._on_probation :]) > good
+            good = self._trusted.history.level if self._trusted.history.recent else course.history.first[0]
+            is_worse = course.retries and max(course.history.recent[-self._on_probation :]) > good
             self._trusted, self._pending = self._trusted if is_worse else self._pending, None
-        if self._healthy % CALM == 0:
-            self.retries, self._eager = 0, self._eager * 2
+        if course.healthy % CALM == 0:
+            course.retries, course.eager = 0, course.eager * 2
         return None
 
     def plan(self, step: int, is_time: bool) -> None:
         """After a step that went well."""
         assert self._trusted is not None
-        self.is_due = self._pending is None and (is_time or step - self._trusted.step >= min(self._every, self._eager))
+        is_old = step - self._trusted.step >= min(self._every, self._course.eager)
+        self._is_due = self._pending is None and (is_time or is_old)
 
     def rewind(self, trainer: Trainer) -> int:
         """Return the step that the state is from."""
-        point = self._trusted
+        point, course = self._trusted, self._course
         assert point is not None
         with _schedule_kept(trainer):
             point.log.put_back()
         trainer.lightning_module.zero_grad()
-        self._eager = max(1, self._healthy // 8)  # or a fault in every epoch could undo all that the epoch has learnt
-        self._history, self._healthy = point.history, 0
-        self._pending, self.is_due = None, False
+        course.eager = max(1, course.healthy // 8)  # or a fault in every epoch could undo all that the epoch has learnt
+        course.history, course.healthy = point.history, 0
+        self._pending, self._is_due = None, False
         return point.step
 
 

@@ -13,6 +13,7 @@ from snapshot.adapter.loaders import Stage, passed_loaders
 from snapshot.adapter.moments import Moment
 from snapshot.adapter.names import is_a, module_for
 from snapshot.adapter.ranks import Ranks
+from snapshot.adapter.rules import LIGHTNING_RULES
 from snapshot.adapter.usage import UsageError
 from snapshot.errors import StorageError
 from snapshot.objects.nodes import node_at
@@ -113,11 +114,7 @@ class InPlaceResume(Resume):
             job = self.job
             device = job.trainer.strategy.root_device
             strategies.reshard(job.model)
-            self._state.put_back()
-            del self._state
-            # `configure_callbacks` has made new ones in place of those that hold the state.
-            if list(map(type, job.trainer.callbacks)) == list(map(type, self._callbacks)):
-                job.trainer.callbacks[:] = self._callbacks
+            self._put_back_state()
             strategies.move_to(job.trainer.lightning_module, self._values["optimizers"]["optimizers"], device)
             data = self._values["data"]
             for stage in self._passed.keys() & {"train", "val"}:  # what this fit was given is what it trains on
@@ -127,6 +124,21 @@ class InPlaceResume(Resume):
         callbacks = [callback for callback in self.job.trainer.callbacks if not is_a(callback, *BOUND_TO_PROCESS)]
         should_stop = self._values["trainer"]["should_stop"]
         return self._heading_for(self._values["loops"], should_stop, [*callbacks, self.job.model], put_back)
+
+    def _put_back_state(self) -> None:
+        """What this fit's set-up has given the callbacks for its own use stays theirs."""
+        callbacks = self.job.trainer.callbacks
+        own = [
+            {name: value for name, value in vars(each).items() if name in LIGHTNING_RULES.process_local(type(each))}
+            for each in callbacks
+        ]
+        self._state.put_back()
+        del self._state
+        # `configure_callbacks` has made new ones in place of those that hold the state.
+        if list(map(type, callbacks)) == list(map(type, self._callbacks)):
+            callbacks[:] = self._callbacks
+        for callback, attributes in zip(callbacks, own, strict=True):
+            vars(callback).update(attributes)
 
 
 class ResumeByPath(Resume):

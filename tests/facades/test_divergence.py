@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+import facades
 import snapshot
 from facades import AutoResume, DivergenceRecovery, LearningRateFinder
 from finders.live.spikes import History
@@ -126,6 +127,56 @@ def test_its_events_outlast_a_restart():
     first = fitted(seeded(Regression, poison=math.nan), AutoResume("runs"), flags={"max_epochs": 1})
     later = fitted(seeded(Regression, poison=math.nan), AutoResume("runs"), flags={"max_epochs": 2})
     assert [each.step for each in later[:1]] == [first[0].step] and len(later) == 2
+
+
+def test_a_spike_in_the_first_batch_after_a_restart_is_seen():
+    class Stopped(Regression):
+        stop_at = 30
+
+        def training_step(self, batch, batch_idx):
+            if self.global_step == Stopped.stop_at:
+                Stopped.stop_at = None
+                raise ConnectionError
+            return super().training_step(batch, batch_idx) * (1e4 if self.global_step == 30 else 1)
+
+    with pytest.raises(ConnectionError):
+        fitted(seeded(Stopped), AutoResume("runs", every_n_steps=10))
+    events = fitted(model := seeded(Stopped), AutoResume("runs", every_n_steps=10))
+    assert [(each.step, each.to_step) for each in events] == [(31, 30)] and model.error() < 0.1
+
+
+@pytest.mark.parametrize("by_the_model", [False, True])
+def test_both_callbacks_go_on_in_a_fit_that_keeps_its_optimizers(by_the_model):
+    own = {"configure_callbacks": lambda _: DivergenceRecovery()} if by_the_model else {}
+    model, given = seeded(type("Own", (Regression,), own), poison=math.nan), [] if own else [DivergenceRecovery()]
+    trainer = make_trainer(AutoResume("runs", every_n_steps=5), *given, cls=facades.Trainer)
+    for trainer.max_epochs in (1, 2, 3):
+        trainer.fit(model, keep_optimizers=True)
+    assert len(trainer.callbacks[0].events) == 3 and math.isfinite(model.error())
+    assert snapshot.latest("runs").loops.global_step == 60
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_after_a_restore_it_goes_back_to_no_later_state(inside):
+    taken, is_poisoned = [], []
+
+    class Restores(Regression):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * (math.nan if is_poisoned and self.global_step == 7 else 1)
+
+        def on_train_batch_end(self, *_):
+            if self.global_step == 5 and not taken:
+                taken.append(snapshot.capture(self.trainer))
+            if self.global_step == 18 and not is_poisoned:
+                is_poisoned.append(True)
+                snapshot.restore(taken[0], self.trainer) if inside else None
+
+    model, recovery = seeded(Restores), DivergenceRecovery(every_n_steps=3)
+    (trainer := make_trainer(recovery, max_epochs=1)).fit(model)
+    if not inside:
+        snapshot.restore(taken[0], trainer)
+        trainer.fit(model)
+    assert [(each.step, each.to_step) for each in recovery.events] == [(8, 5)]
 
 
 @pytest.mark.integration
