@@ -4,6 +4,7 @@ import functools
 import inspect
 from typing import Any, cast
 
+from facades.signatures import shown_as
 from facades.tuner import TrainersOwnTuner, Tuner, tune
 from finders.common.options import TimeLimit
 from finders.table import FINDERS
@@ -84,10 +85,7 @@ class TrainerBase:
 
 
 def complete(cls: Any) -> Any:
-    """Give a subclass of TrainerBase and a Lightning Trainer its properties, and the full signatures.
-
-    LightningCLI and the `PL_TRAINER_*` variables go by signatures, which `**kwargs` would hide.
-    """
+    """Give a subclass of TrainerBase and a Lightning Trainer its properties, and the full signatures."""
     base = next(each for each in cls.__mro__[1:] if hasattr(each, "fit"))
 
     def __init__(self: Any, **kwargs: Any) -> None:
@@ -110,8 +108,8 @@ def complete(cls: Any) -> Any:
         with watching_for_stop(self):
             base.fit(self, *args, **kwargs)
 
-    cls.__init__ = _extending(base.__init__, __init__, dict.fromkeys(FLAGS, bool | str))
-    cls.fit = _extending(base.fit, fit, {"keep_optimizers": bool})
+    cls.__init__ = shown_as(base.__init__, __init__, dict.fromkeys(FLAGS, bool | str))
+    cls.fit = shown_as(base.fit, fit, {"keep_optimizers": bool})
     for setting in SETTINGS.values():
         setattr(cls, setting.name, property(setting.read, functools.partial(_assign, setting)))
     return cls
@@ -133,17 +131,3 @@ def _assign(setting: Setting, trainer: Any, value: object) -> None:
     else:
         home, key = home_of(trainer, setting.name)
         home[key] = value
-
-
-def _extending(original: Any, function: Any, added: dict[str, Any]) -> Any:
-    """Show `function` with the documentation and the parameters of `original`, and some keywords that are False."""
-    signature = inspect.signature(original)
-    own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
-    extra = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=False, annotation=annotation)
-        for name, annotation in added.items()
-    ]
-    functools.update_wrapper(function, original)
-    function.__annotations__ = original.__annotations__ | added
-    function.__signature__ = signature.replace(parameters=[*own, *extra])
-    return function

@@ -1,13 +1,12 @@
 """Freeze, unfreeze, and tune again whenever the set of trainable parameters changes."""
 
-import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import pytorch_lightning
 
 from facades.callbacks.searching import Record, Searching, arguments_checked, is_resuming, search_where_due
+from facades.signatures import shown_as
 from finders.batch.apply import must_wait
 from finders.batch.options import SIZE_DEFAULTS, SizeOptions
 from finders.common.options import OwnOptions
@@ -187,17 +186,10 @@ def wrapping(base_finetuning: type) -> Callable[[Class], Class]:
     """Declare the class that `strategy` may have in one of Lightning's namespaces. A YAML parser builds only those."""
 
     def declare(cls: Any) -> Any:
-        @functools.wraps(FinetuningBase.__init__)
         def __init__(self: FinetuningBase, *args: Any, **kwargs: Any) -> None:
             FinetuningBase.__init__(self, *args, **kwargs)
 
-        signature, kinds = inspect.signature(__init__), base_finetuning | str | list | tuple
-        own, strategy, *others = signature.parameters.values()
-        __init__.__annotations__ = __init__.__annotations__ | {"strategy": kinds}
-        vars(__init__)["__signature__"] = signature.replace(
-            parameters=[own, strategy.replace(annotation=kinds), *others]
-        )
-        cls.__init__ = __init__
+        cls.__init__ = shown_as(FinetuningBase.__init__, __init__, {"strategy": base_finetuning | str | list | tuple})
         return cls
 
     return declare

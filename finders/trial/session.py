@@ -25,7 +25,7 @@ from finders.trial.steps import Trial
 from finders.trial.termination import sigterm_held
 from finders.trial.workers import Workers, altered
 from snapshot import UsageError
-from snapshot.adapter import Loader, connect, do_nothing, family_of, patch, timer_of, wrapper_of
+from snapshot.adapter import Loader, connect, do_nothing, family_of, loader_classes_kept, patch, timer_of, wrapper_of
 from snapshot.interface import Savepoint, Url, look_at, warn_of_rnn_dropout
 
 Adapt = Callable[[str, int, Any], Any]  # (stage, number in the stage, loader) -> the loader that the trial uses
@@ -67,7 +67,7 @@ class Session:
             stack.callback(self._stop_workers)
             self._set_aside()
             self.ranks = Lockstep(self.trainer)
-            with self.ranks.guarded():
+            with self.ranks.guarded(), loader_classes_kept():
                 self._set_up()
             self._starts = stack.enter_context(ExitStack())
             self._save_start()
@@ -127,7 +127,7 @@ class Session:
 
         `write` sets the attributes that the loaders are built from.
         """
-        with self.ranks.guarded():
+        with self.ranks.guarded(), loader_classes_kept():
             before_setup = write if self._sets_up_again else None
             if before_setup is not None or self._start is None:
                 self._starts.close()  # or it would keep the layers that an earlier `setup` built

@@ -24,7 +24,6 @@ from snapshot.adapter import (
     module_for,
     patch,
     trainable_parameters,
-    unpatch_loader_classes,
 )
 
 MOST_BATCHES_PER_STEP = 64  # under manual optimization: when to stop waiting for an optimizer to be stepped
@@ -123,7 +122,6 @@ class Trial:
             hook.remove()
         loops.let_go(self.trainer)
         abandon_step(self.model)
-        unpatch_loader_classes()
         self._held, self._returned = [], None
 
     def _watcher(self, **hooks: Callable[..., object]) -> Any:

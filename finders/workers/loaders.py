@@ -4,28 +4,19 @@ import collections
 import itertools
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from finders.trial.workers import altered, is_shuffling, is_stream, stop_workers
-from snapshot.adapter import Loader, holds_loaders, is_a, length_of
+from snapshot.adapter import Loader, length_of
 from snapshot.interface import Transient
 
 _USUAL_PREFETCH = 2  # torch's
 _HALF_A_TRIAL, _MOST_SKIPPED = 16, 10_000  # batches
 _DRIFT = 0.03  # of an epoch
 _MOST_PASSES = 1000  # of a sampler in one trial: one that has run dry must not be asked for ever
-
-
-def plain_loaders_in(loaders: Any) -> list[DataLoader]:
-    if is_a(loaders, "CombinedLoader"):
-        return plain_loaders_in(loaders.flattened)
-    if isinstance(loaders, Mapping | list | tuple):
-        parts = loaders.values() if isinstance(loaders, Mapping) else loaders
-        return [each for part in filter(holds_loaders, parts) for each in plain_loaders_in(part)]
-    return [loaders] if isinstance(loaders, DataLoader) else []
 
 
 def with_workers(loader: Loader, count: int) -> Loader:

@@ -26,9 +26,10 @@ from snapshot.adapter.loaders import (
     holds_loaders,
     is_ready_made,
     length_of,
+    loader_classes_kept,
     passed_loaders,
+    plain_loaders_in,
     set_epoch_length,
-    unpatch_loader_classes,
 )
 from snapshot.adapter.moments import START, Moment, between_hooks, call_order, hook_name_kept, moment_of
 from snapshot.adapter.names import is_a, module_for, namespace_of

@@ -1,18 +1,17 @@
 """The loaders inside Lightning's loops, and the batch counts that follow from them."""
 
 import itertools
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 import attrs
 from lightning_utilities.core.inheritance import get_all_subclasses
+from pytorch_lightning.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, DataLoader
 
 from snapshot.adapter.annotations import Loaders, Trainer
 from snapshot.adapter.names import is_a, module_for
-
-if TYPE_CHECKING:
-    from pytorch_lightning.utilities import CombinedLoader
 
 STAGES = ("train", "val", "validate", "test", "predict")
 
@@ -50,7 +49,8 @@ class Stage:
         before, state.stage = state.stage, self._running
         try:
             if self.loop._combined_loader is None:
-                self.loop.setup_data()
+                with loader_classes_kept():
+                    self.loop.setup_data()
         finally:
             state.stage = before
 
@@ -68,9 +68,8 @@ class Stage:
     def ask(self) -> list[Any]:
         """New loaders from the source, as it gives them. No iterator starts."""
         connector = module_for(self.trainer, "trainer.connectors.data_connector")
-        combined = connector._request_dataloader(self.loop._data_source)
-        if not is_a(combined, "CombinedLoader"):
-            combined = module_for(self.trainer, "utilities").CombinedLoader(combined)
+        with loader_classes_kept():
+            combined = _combined(connector._request_dataloader(self.loop._data_source))
         if self.trainer.overfit_batches > 0:
             connector._resolve_overfit_batches(combined, self._running)
         return list(combined.flattened)
@@ -109,15 +108,26 @@ class Stage:
         return module_for(self.trainer, "trainer.states").RunningStage("validate" if self.name == "val" else self.name)
 
 
-def unpatch_loader_classes() -> None:
+@contextmanager
+def loader_classes_kept() -> Iterator[None]:
     """Lightning patches them while it calls a `*_dataloader` hook, and leaves them so if that raises."""
-    for base in (DataLoader, BatchSampler):
-        for cls, name in itertools.product(
-            {base, *get_all_subclasses(base)}, ("__init__", "__setattr__", "__delattr__")
-        ):
+    try:
+        yield
+    except BaseException:
+        classes = {DataLoader, BatchSampler, *get_all_subclasses(DataLoader), *get_all_subclasses(BatchSampler)}
+        for cls, name in itertools.product(classes, ("__init__", "__setattr__", "__delattr__")):
             if f"__old{name}" in vars(cls):
                 setattr(cls, name, getattr(cls, f"__old{name}"))
                 delattr(cls, f"__old{name}")
+        raise
+
+
+def plain_loaders_in(loaders: Loaders) -> list[DataLoader]:
+    return [each for each in _combined(loaders).flattened if isinstance(each, DataLoader)]
+
+
+def _combined(loaders: Loaders) -> Any:
+    return loaders if is_a(loaders, "CombinedLoader") else CombinedLoader(loaders)
 
 
 def is_ready_made(source: object) -> bool:
@@ -169,5 +179,5 @@ def holds_loaders(value: Any) -> bool:
     return isinstance(value, DataLoader | Mapping | list | tuple) or is_a(value, "CombinedLoader")
 
 
-def combined_like(combined: "CombinedLoader", iterables: Loaders) -> "CombinedLoader":
+def combined_like(combined: CombinedLoader, iterables: Loaders) -> CombinedLoader:
     return type(combined)(iterables, combined._mode)

@@ -85,7 +85,6 @@ class Numbering:
 def describe(log: UndoLog, numbering: Numbering) -> list[Node]:
     """The nodes of everything that can be reached from the objects numbered so far, as the log saw it."""
     empties = set(map(id, log.empties))
-    bundled = {entry: values for each in log.bundles for entry, values in zip(each.entries, each.values, strict=True)}
     nodes: list[Node] = []
     while len(nodes) < len(numbering.objects):
         obj = numbering.objects[len(nodes)]
@@ -94,9 +93,6 @@ def describe(log: UndoLog, numbering: Numbering) -> list[Node]:
             shape = shape_of(type(obj))
             entry = Entry(obj, type(obj), shape, "", keys=[] if isinstance(obj, dict) else None, items=[])
         nodes.append(_describe_unwalked(obj) if entry is None else _describe_entry(entry, log, empties, numbering))
-        if entry is not None and isinstance(saved := entry.saved, SavedTensor):
-            nodes[-1].detail["values"] = bundled.get(entry, saved.values)
-            nodes[-1].detail["grad"] = bundled.get(saved.bundled_grad, saved.grad)
     mark_views(nodes, numbering.objects)
     return nodes
 
@@ -192,7 +188,7 @@ def _describe_entry(entry: Entry, log: UndoLog, empties: set[int], numbering: Nu
             attributes[name] = numbering.value(_Hooks(hook_names(log.entries[id(value)].items or ())))
     keys = None if entry.keys is None else numbering.values(entry.keys)
     items = None if entry.items is None else numbering.values(in_fixed_order(entry.items, kind))
-    detail = _detail(entry, log, numbering)
+    detail = _detail(entry, log)
     return Node("objects" if kind == "array" and items is not None else kind, cls, attributes, keys, items, detail)
 
 
@@ -203,13 +199,15 @@ def _is_own_method(entry: Entry, name: str, value: Any) -> bool:
     return value.__self__ is entry.obj and value.__func__ is getattr(entry.cls, name, None)
 
 
-def _detail(entry: Entry, log: UndoLog, numbering: Numbering) -> dict[str, Any]:
+def _detail(entry: Entry, log: UndoLog) -> dict[str, Any]:
     saved, obj = entry.saved, entry.obj
     if isinstance(saved, SavedTensor):
         hooks = [
             hook for table in saved.hooks if id(table) in log.entries for hook in log.entries[id(table)].items or ()
         ]
         return {
+            "values": log.bundled_values.get(entry, saved.values),
+            "grad": log.bundled_values.get(saved.bundled_grad, saved.grad),
             "requires_grad": saved.requires_grad and saved.is_leaf,
             "parameter": issubclass(entry.cls, torch.nn.Parameter) or "_is_param" in (entry.attributes or ()),
             "hooks": hook_names(hooks),

@@ -1,5 +1,6 @@
 """The undo log: what every reachable object held, to be put back in place."""
 
+import functools
 import io
 import signal
 import threading
@@ -19,6 +20,7 @@ from snapshot.objects.paths import REGISTRIES, attribute, shortened, step
 from snapshot.objects.saved import Saved, SavedGenerator, SavedTensor
 from snapshot.objects.shapes import CONTAINERS, TORCH_RULES, Rules, Shape, write_attributes, write_items
 from snapshot.objects.small import Bundle
+from snapshot.objects.tensors import Values
 
 
 @attrs.define(eq=False, slots=False)
@@ -71,7 +73,7 @@ class Entry:
         return ""
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, slots=False)
 class UndoLog:
     rules: Rules = TORCH_RULES
     stop_at: tuple[type, ...] = ()
@@ -122,6 +124,10 @@ class UndoLog:
         for entry in self.generators:
             assert isinstance(entry.saved, SavedGenerator)
             entry.saved.put_back(entry.obj)
+
+    @functools.cached_property
+    def bundled_values(self) -> dict[Entry, Values]:
+        return {entry: own for each in self.bundles for entry, own in zip(each.entries, each.values, strict=True)}
 
     def objects(self, cls: Any) -> list[Any]:
         return [entry.obj for entry in self.entries.values() if issubclass(entry.cls, cls)]

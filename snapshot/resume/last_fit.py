@@ -10,7 +10,6 @@ from snapshot.adapter.annotations import Trainer
 from snapshot.adapter.job import Job
 from snapshot.adapter.loaders import Stage, batch_size_of, has_batches_left, is_ready_made, length_of
 from snapshot.adapter.moments import BETWEEN_BATCHES, Moment
-from snapshot.adapter.names import is_a, module_for
 from snapshot.objects.shapes import Unwalked
 from snapshot.objects.undo import UndoLog
 from snapshot.resume import replay
@@ -91,9 +90,7 @@ def _has_same_data(job: Job, source: Any, built: list[Any] | None) -> bool:
     if is_ready_made(source):
         return True
     with undone(job.trainer, source):
-        fresh = source.train_dataloader()
-        fresh = fresh if is_a(fresh, "CombinedLoader") else module_for(job.trainer, "utilities").CombinedLoader(fresh)
-        return list(map(_traits, fresh.flattened)) == list(map(_traits, built))
+        return list(map(_traits, Stage(job.trainer, "train").ask())) == list(map(_traits, built))
 
 
 def _traits(loader: object) -> tuple[object, ...]:

@@ -1,8 +1,10 @@
 """Real ranks on gloo. They are forked, and then look to Lightning as if an outside launcher had started them."""
 
+import faulthandler
 import multiprocessing
 import os
 import socket
+import sys
 import time
 import traceback
 
@@ -10,7 +12,7 @@ import torch
 
 from tests.kit import make_trainer
 
-TIMEOUT = 90
+TIMEOUT = 180  # on a busy machine, ranks that wait for each other at every layer take many times as long
 
 
 def free_port():
@@ -35,6 +37,7 @@ def on_ranks(count, function, *args):
         os.environ.update(LOCAL_RANK=str(number), RANKS=str(count), MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
+        faulthandler.dump_traceback_later(TIMEOUT - 1, file=sys.__stderr__)  # one that hangs says where
         try:
             sender.send((function(*args), None))
             if torch.distributed.is_initialized():

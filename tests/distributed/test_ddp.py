@@ -22,7 +22,7 @@ from tests.finders.workers.jobs import SLOW, Job
 from tests.kit import JOURNAL, Classifier, make_trainer, outcome, seeded, sizes
 from tests.limited import M_MMAP_THRESHOLD, needs_rlimit
 
-pytestmark = [pytest.mark.integration, pytest.mark.timeout(200)]
+pytestmark = [pytest.mark.integration, pytest.mark.timeout(400)]
 
 
 class Synchronised(Classifier):

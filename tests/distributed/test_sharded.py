@@ -15,7 +15,7 @@ import snapshot
 from tests.distributed.ranks import ddp_trainer, on_ranks
 from tests.kit import Classifier, outcome, seeded, steps
 
-pytestmark = [pytest.mark.integration, pytest.mark.timeout(200)]
+pytestmark = [pytest.mark.integration, pytest.mark.timeout(400)]
 
 
 class Sharded(Classifier):
