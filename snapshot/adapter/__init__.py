@@ -38,9 +38,8 @@ from snapshot.adapter.position import live_iterators
 from snapshot.adapter.progress import progress_kept
 from snapshot.adapter.ranks import Ranks, on_every_rank, requeue_signal, send_to_parent, spawns
 from snapshot.adapter.settings import AS_CALLBACKS, FIXED, SETTINGS, Setting, checked_settings
+from snapshot.adapter.sharding import abandon_step, can_recover_shards
 from snapshot.adapter.strategies import (
-    abandon_step,
-    can_recover_shards,
     data_ranks,
     family_of,
     require_strategy,

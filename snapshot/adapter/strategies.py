@@ -1,7 +1,5 @@
-"""Which strategies work, and what DDP and FSDP2 keep out of the undo log's facts."""
+"""Which strategies work, and what DDP keeps out of the undo log's reach."""
 
-import importlib
-import sys
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -114,49 +112,7 @@ def write_buckets(trainer: Trainer, buckets: dict[str, Any] | None) -> None:
         parameter.grad = gradient
 
 
-def sharded_modules(model: LightningModule | None) -> list[Any]:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    cls = getattr(fsdp, "FSDPModule", None)
-    if cls is None or model is None or not cls.__subclasses__():  # sharding a module gives it a subclass
-        return []
-    return [module for module in model.modules() if isinstance(module, cls)]
-
-
-def reshard(model: LightningModule | None) -> None:
-    """After a forward pass alone, FSDP2 leaves gathered copies registered in place of the shards."""
-    for module in sharded_modules(model):
-        module.reshard()
-
-
-def can_recover_shards() -> bool:
-    return hasattr(importlib.import_module("torch.distributed.fsdp").FSDPModule, "reset_iter_state")
-
-
-def abandon_step(model: LightningModule) -> None:
-    """After an error in the middle of a forward or a backward pass, FSDP2 would take the next step for its rest."""
-    for module in sharded_modules(model):
-        if module._get_fsdp_state()._is_root and hasattr(module, "reset_iter_state"):
-            module.reset_iter_state()
-
-
 def data_ranks(trainer: Trainer) -> int:
     """How many different batches the ranks take in a step. Those that split a tensor share theirs."""
     split = getattr(trainer.strategy, "_tensor_parallel_size", 1)
     return max(1, trainer.world_size // (trainer.num_devices if split == "auto" else split))
-
-
-def mend_sharding(modules: list[Any], model: LightningModule | None) -> None:
-    """After a restore, bring what FSDP2 keeps to itself in line with the modules that were sharded before it."""
-    still = set(map(id, sharded_modules(model)))
-    for module in modules:
-        if id(module) not in still:  # torch refuses to shard a module twice, even one that is whole again
-            sys.modules["torch.distributed._composable_state"]._module_state_mapping.pop(module, None)
-            continue
-        state = module._get_fsdp_state()
-        for group in filter(None, vars(state).get("_fsdp_param_groups") or [state._fsdp_param_group]):
-            # The first forward pass adds the hooks that reshard for `state_dict`, and no later one would.
-            handles = group._module_to_pre_save_state_dict_hook_handle
-            if any(handle.id not in owner._state_dict_pre_hooks for owner, handle in handles.items()):
-                handles.clear()
-                group._module_to_pre_load_state_dict_hook_handle.clear()
-                group._register_state_dict_hooks()

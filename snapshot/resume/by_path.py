@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from snapshot.adapter import strategies
+from snapshot.adapter import sharding
 from snapshot.adapter.generators import global_generators, own_device
 from snapshot.adapter.job import Job
 from snapshot.adapter.moments import Moment
@@ -43,7 +43,7 @@ class Plan:
         self._match = Match(self._nodes, LIGHTNING_RULES, self.devices)
         self._match.follows_devices = stage == "inside"
         self._parts: dict[State, dict[str, Value]] = {}
-        strategies.reshard(job.model)
+        sharding.reshard(job.model)
         with plain_torch(), contents.folder.errors("read"), reading() as reader:
             is_built = check_parameters(self._nodes, snapshot.model.module, job, stage, snapshot.url)
             states = [state for state in states_of(snapshot) if is_built or state.name in ("loops", "random")]

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from snapshot.adapter import strategies
+from snapshot.adapter import sharding, strategies
 from snapshot.adapter.annotations import LightningModule
 from snapshot.adapter.batches import on_device
 from snapshot.adapter.generators import generators_kept, global_generators, warn_of_rnn_dropout
@@ -113,7 +113,7 @@ class InPlaceResume(Resume):
         def put_back() -> ByKind:
             job = self.job
             device = job.trainer.strategy.root_device
-            strategies.reshard(job.model)
+            sharding.reshard(job.model)
             self._put_back_state()
             strategies.move_to(job.trainer.lightning_module, self._values["optimizers"]["optimizers"], device)
             data = self._values["data"]

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import torch
 
-from snapshot.adapter import position, strategies
+from snapshot.adapter import position, sharding
 from snapshot.adapter.annotations import Trainer
 from snapshot.adapter.generators import generators_kept, global_generators
 from snapshot.adapter.job import Job
@@ -27,7 +27,8 @@ ByKind = dict[str, dict[str, Any]]  # by kind, then by field
 def walk_job(job: Job, moment: Moment, *, for_readers: bool = False, checks: bool = True) -> tuple[ByKind, Walk]:
     """Read each kind of state, and walk what it holds. The caller stores the walk's sources."""
     trainer = job.trainer
-    strategies.reshard(job.model)
+    sharding.reshard(job.model)
+    sharding.warn_of_whole_gradients(job.model)
     with generators_kept():
         values = {kind.name: kind.export(job) if for_readers else {} for kind in KINDS}
     roots: dict[str, object] = {}
@@ -49,10 +50,10 @@ def walk_job(job: Job, moment: Moment, *, for_readers: bool = False, checks: boo
 def undo(job: Job, log: UndoLog) -> None:
     """Put back what `walk_job` saw, with no checks."""
     with uninterrupted():
-        sharded = strategies.sharded_modules(job.model)
-        strategies.reshard(job.model)
+        sharded = sharding.sharded_modules(job.model)
+        sharding.reshard(job.model)
         log.put_back()
-        strategies.mend_sharding(sharded, job.model)
+        sharding.mend_sharding(sharded, job.model)
 
 
 def warn_of_one_shots(log: UndoLog) -> bool:

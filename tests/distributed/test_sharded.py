@@ -1,6 +1,7 @@
 """FSDP2 and tensor parallelism, through ModelParallelStrategy."""
 
 import contextlib
+import warnings
 
 import pytest
 import pytorch_lightning as pl
@@ -27,6 +28,14 @@ class Sharded(Classifier):
 
     def shard(self):
         for module in (self.backbone[0], self.backbone, self.head):
+            fully_shard(module, mesh=self.device_mesh["data_parallel"])
+
+
+class Grouped(Sharded):
+    """The root's group holds both layers, so a backward pass may fail with half of its gradients made."""
+
+    def shard(self):
+        for module in (self.backbone, self.head):
             fully_shard(module, mesh=self.device_mesh["data_parallel"])
 
 
@@ -118,8 +127,10 @@ def test_auto_resume_on_the_shards():
     assert on_ranks(2, run, "runs", None) == [(count - 4, shards) for count, shards in unbroken]
 
 
-@pytest.mark.parametrize("cls", [Sharded, Split])
-@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize(
+    ("cls", "phase"),
+    [(Sharded, "forward"), (Sharded, "backward"), (Grouped, "backward"), (Split, "forward"), (Split, "backward")],
+)
 def test_a_batch_search_goes_on_after_one_rank_ran_out_of_memory(cls, phase):
     def run(size):
         def fail(batch):
@@ -134,7 +145,8 @@ def test_a_batch_search_goes_on_after_one_rank_ran_out_of_memory(cls, phase):
 
         model = seeded(cls, batch_size=size or 2, rows=80)
         model.backbone[1].register_forward_hook(watch)
-        trainer = sharded_trainer(model, *[] if size else [facades.BatchSizeFinder()])
+        finder = facades.BatchSizeFinder(init_val=8, max_val=16 if cls is Grouped else 64)  # ends on a failed trial
+        trainer = sharded_trainer(model, *[] if size else [finder])
         trainer.fit(model)
         return model.hparams.batch_size, local_outcome(trainer, model)
 
@@ -153,3 +165,23 @@ def test_the_effective_size_counts_the_ranks_that_take_different_batches(cls, ac
         return result.suggestion(), result.accumulate_grad_batches
 
     assert on_ranks(2, run) == [(8, accumulation)] * 2
+
+
+def test_gradients_that_the_shards_have_not_had_are_named():
+    class Defers(Sharded):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.backbone.set_requires_gradient_sync(batch_idx % 2 == 1)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                snapshot.capture(self.trainer)
+            said.append(any("model.backbone" in str(each.message) for each in caught))
+
+    def run():
+        strategy = pl.strategies.ModelParallelStrategy(**Defers.sizes)
+        ddp_trainer(strategy=strategy, accumulate_grad_batches=2, max_steps=1).fit(Defers())
+        return said
+
+    said = []
+    assert on_ranks(2, run) == [[True, False]] * 2
