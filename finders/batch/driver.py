@@ -9,6 +9,7 @@ import attrs
 
 from finders.batch.data_limits import DataLimits, data_limits, whole_data
 from finders.batch.modes import MODES, Answer, Cap, Goal, so_far
+from finders.batch.notes import batch_norm_notes, memory_notes
 from finders.batch.options import SizeOptions, current_size, size_attributes
 from finders.batch.planned_run import planned_run, run_length
 from finders.batch.quality import QualitySearch
@@ -29,7 +30,6 @@ from snapshot.adapter import data_ranks
 SNAPSHOT_SHARE = 0.005  # of the room: a larger snapshot would show in the answer, so it goes to disk
 STEPS_TO_TIME = 6  # the quickest of fewer steps is too noisy to tell 5% apart
 GROWTH_TO_COME = 4  # for the estimate of the time left: the trials to come, as a multiple of the one at hand
-CLOSE_TO_FULL = 0.95  # of the memory that is there for a step
 FEW_STEPS = 50  # the jobs that need the fewest, such as a linear model, lose a few percent below this
 
 
@@ -77,9 +77,9 @@ class _Driver:
         accumulation = self._per_rank // answer.size or None
         val_answer = self._val_size(found, answer.size) if val_name else None
         notes = [f"Validation batch size {val_answer.size}. {val_answer.reason}"] if val_answer else []
-        notes += self._closeness(prober, answer.size)
+        notes += memory_notes(self._session, self._runner, prober, answer, self._options.mode)
         if self._runner.trains_batch_norm:
-            notes += _batch_norm_notes(self._size_before, answer.size, accumulation, found.last_batches(answer.size))
+            notes += batch_norm_notes(self._size_before, answer.size, accumulation, found.last_batches(answer.size))
         if length is not None and goal.quality is not None and not length.has_end:
             notes.append(f"The run has no set end, and was taken to be at least {USUAL_EPOCHS} epochs long.")
         scans = [scan for stage in self._stages for scan in found.scans[stage]]
@@ -111,18 +111,6 @@ class _Driver:
             learning_rate=goal.quality.rate_at(answer.size) if goal.quality else None,
             starves_the_run=bool(length and steps and steps < min(FEW_STEPS, length.steps(goal.start) / 2)),
         )
-
-    def _closeness(self, prober: Prober, size: int) -> list[str]:
-        """Over a long run, an allocator's free memory breaks into pieces, and a size that only just fitted fails."""
-        retries = max(self._session.ranks.gather(self._runner.retries.get((self._method, size), 0)))
-        own = next((each for each in prober.trials if each.size == size and each.peak), None)
-        peak, resident, budget = (own.peak or 0, own.resident or 0, own.budget or 0) if own else (0, 0, 0)
-        is_close = self._options.mode != "binsearch" and peak - resident > CLOSE_TO_FULL * (budget - resident)
-        if not (retries or is_close):
-            return []
-        sign = f"the allocator had to retry {retries} times" if retries else f"only {in_units(budget - peak)} is left"
-        remedy = "a larger `margin`" if self._options.mode == "binsearch" else "mode='binsearch', which keeps a margin"
-        return [f"This is close to the limit ({sign}), and fragmentation may end a long run. Consider {remedy}."]
 
     def best_so_far(self) -> str | None:
         answer = so_far(*self._searches[0]) if self._searches else None
@@ -267,14 +255,3 @@ def _nothing_fits(last: SizeTrial, ranks: int) -> SearchError:
         f"Not even a batch of {last.size} fits in memory for {last.stage}{where} ({last.failure or over}). Use a "
         "smaller model, shorter samples or a lower precision, or allow more memory."
     )
-
-
-def _batch_norm_notes(before: Any, size: int, accumulation: int | None, last_batches: list[int]) -> list[str]:
-    notes = []
-    if accumulation is not None and accumulation > 1:
-        notes = [f"BatchNorm will see {size} samples at a time, not the effective batch (ghost batch normalisation)."]
-    elif before not in (None, size):
-        notes = [f"BatchNorm will see {size} samples at a time instead of {before}."]
-    if 1 in last_batches:
-        notes.append("An epoch will end on a batch of one sample, which BatchNorm may refuse: use `drop_last=True`.")
-    return notes

@@ -24,7 +24,7 @@ from finders.trial.memory import Meter, Reading
 from finders.trial.out_of_memory import first_line_of, is_out_of_memory, let_go_of, release_memory
 from finders.trial.session import Adapt, Session
 from finders.trial.steps import MOST_BATCHES_PER_STEP, Trial
-from snapshot.adapter import SETTINGS, Loader, Stage, length_of
+from snapshot.adapter import SETTINGS, Loader, Stage, Trainer, is_a, length_of
 
 LEAST_UPDATES = 2  # the optimizer's state appears in the first, so only the second shows the whole cost
 MOST_SKIPPED_UPDATES = 24  # a gradient scaler halves its scale from 2**16 until gradients are finite
@@ -48,8 +48,10 @@ class SizeRunner:
         self.flags = {name: setting.read(self._trainer) for name, setting in SETTINGS.items()}  # before any is lifted
         self.scans: dict[str, list[LargestSamples]] = {}
         self.doubtful_error: Exception | None = None
-        self.trains_batch_norm = False
+        self.trains_batch_norm = self.has_frozen_weights = False
         self.retries: dict[tuple[str, int], int] = {}  # the allocator's, by stage and size
+        self.piles: dict[tuple[str, int], float] = {}  # the bytes that an epoch would leave on the device, likewise
+        self._pile = 0.0
         self._smallest_that_ran = math.inf
 
     @contextmanager
@@ -111,6 +113,7 @@ class SizeRunner:
     def _measure(self, load: Load, outcome: SizeTrial) -> SizeTrial:
         with self.trial_at(load) as trial:
             self._meter.begin()
+            self._pile = 0.0
             seconds = {
                 stage: self._train(trial, load) if stage == "train" else self._evaluate(trial, stage)
                 for stage in load.stages
@@ -130,6 +133,7 @@ class SizeRunner:
             return attrs.evolve(outcome, fits=True, samples_per_second=speed)
         fits = reading.peak <= reading.budget
         self.retries[outcome.stage, outcome.size] = reading.retries
+        self.piles[outcome.stage, outcome.size] = self._pile
         memory: dict[str, Any] = {"peak": reading.peak, "resident": reading.resident, "budget": reading.budget}
         return attrs.evolve(outcome, fits=fits, samples_per_second=speed, **memory)
 
@@ -137,15 +141,18 @@ class SizeRunner:
         """Return the seconds that a batch took in each optimizer step."""
         trainer = self._trainer
         trial.start_fit()
-        accumulation = load.accumulation or trainer.accumulate_grad_batches
+        accumulation = load.accumulation or _most_accumulation(trainer)
         SETTINGS["accumulate_grad_batches"].write(trainer, min(accumulation, MOST_ACCUMULATED))
         # Other loaders take turns between their two heaviest batches, or may end on a short one.
         least = max(self._steps, LEAST_UPDATES + (not all(map(batches_plainly, trial.loaders("train")))))
-        marks = [(self._now(), 0)]
+        marks, held = [(self._now(), 0)], []
         for count, _ in enumerate(trial.steps(), 1):
             marks.append((self._now(), trial.batches))
+            held.append(self._meter.held())
             if count >= least and not self._awaits_state(trial, count):
                 break
+        self.has_frozen_weights = any(not each.requires_grad for each in trial.model.parameters())
+        self._add_to_pile(trial, "train", held, trial.batches)
         self.trains_batch_norm = any(isinstance(each, _BatchNorm) and each.training for each in trial.model.modules())
         return [(end - start) / (after - before) for (start, before), (end, after) in itertools.pairwise(marks)]
 
@@ -158,21 +165,37 @@ class SizeRunner:
 
     def _evaluate(self, trial: Trial, stage: str) -> list[float]:
         """Return the seconds that each batch took."""
-        marks = [self._now()]
-        trial.on_batch_end = lambda: marks.append(self._now())
+        marks, held = [self._now()], list[int]()
+
+        def mark() -> None:
+            marks.append(self._now())
+            held.append(self._meter.held())
+
+        trial.on_batch_end = mark
         interval = self.flags["val_check_interval"]
         mid_epoch = not isinstance(interval, float) or interval != 1.0
-        trial.evaluate(stage, self._steps, keep_gradients=mid_epoch and self._trainer.accumulate_grad_batches > 1)
+        trial.evaluate(stage, self._steps, keep_gradients=mid_epoch and _most_accumulation(self._trainer) > 1)
+        self._add_to_pile(trial, stage, held, len(held))
         return [end - start for start, end in itertools.pairwise(marks)]
+
+    def _add_to_pile(self, trial: Trial, stage: str, held: list[int], batches: int) -> None:
+        """`held` was read at even steps through these batches. Only what grew each time is taken to go on growing."""
+        gains = [after - before for before, after in itertools.pairwise(held)]
+        if len(gains) > 1 and min(gains) > 0:
+            in_all = sum(self._batches_of(stage, loader) for loader in trial.loaders(stage))
+            self._pile += min(gains) * len(held) * (in_all / batches - 1) if batches < in_all < math.inf else 0
+
+    def _batches_of(self, stage: str, loader: Loader) -> float:
+        limit = self.flags[f"limit_{'val' if stage == 'validate' else stage}_batches"]
+        return min(length_of(loader), limit) if isinstance(limit, int) else length_of(loader) * limit
 
     def _with_all_predictions(self, trial: Trial, reading: Reading) -> Reading:
         """`predict` keeps every result on the host, so its last batch has less room than those of a trial."""
         if self._trainer.strategy.root_device.type != "cpu":
             return reading
-        limit, more = self.flags["limit_predict_batches"], 0.0
+        more = 0.0
         for loader, kept in zip(trial.loaders("predict"), kept_predictions(self._trainer), strict=False):
-            length = length_of(loader)
-            batches = min(length, limit) if isinstance(limit, int) else length * limit
+            batches = self._batches_of("predict", loader)
             if kept and batches != math.inf:
                 more += _bytes_in(kept) * max(0.0, batches / len(kept) - 1)
         # If they fit at no size, the run must be one with `return_predictions=False`.
@@ -192,6 +215,12 @@ class SizeRunner:
         release_memory(self._trainer.strategy.root_device, collect=False)
         if failed_here and self._meter.has_leaked():
             release_memory(self._trainer.strategy.root_device)
+
+
+def _most_accumulation(trainer: Trainer) -> int:
+    plans = (each.scheduling for each in trainer.callbacks if is_a(each, "GradientAccumulationScheduler"))
+    to_come = (count for plan in plans for epoch, count in plan.items() if epoch >= trainer.current_epoch)
+    return max([trainer.accumulate_grad_batches, *to_come])
 
 
 def _bytes_in(results: Any) -> int:

@@ -232,6 +232,12 @@ def experiment_of(logger: Any) -> Any:
     return getattr(logger, "__dict__", {}).get("_experiment")
 
 
+def place_average(averaging: Any, trainer: Trainer, model: LightningModule) -> None:
+    """Put StochasticWeightAveraging's copy of the model where it goes when the averaging starts."""
+    if averaging._average_model is not None:
+        averaging._average_model.to(averaging._device or model.device)
+
+
 @contextmanager
 def clocks_stopped(trainer: Trainer) -> Iterator[None]:
     """The time that a block takes counts neither towards `max_time` nor towards a timed validation."""

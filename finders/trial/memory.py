@@ -36,6 +36,7 @@ class Meter(Protocol):
     def begin(self) -> None: ...
     def end(self) -> Reading | None: ...
     def wait(self) -> None: ...
+    def held(self) -> int: ...
     def has_leaked(self) -> bool: ...
     def release(self) -> None: ...
 
@@ -111,6 +112,9 @@ class NoMeter:
     def wait(self) -> None:
         getattr(self._backend, "synchronize", lambda: None)()
 
+    def held(self) -> int:
+        return 0
+
     def has_leaked(self) -> bool:
         return True
 
@@ -154,8 +158,11 @@ class DeviceMeter:
     def wait(self) -> None:
         self._backend.synchronize(self._device)
 
+    def held(self) -> int:
+        return int(self._backend.memory_allocated(self._device))
+
     def has_leaked(self) -> bool:
-        return bool(self._backend.memory_allocated(self._device) > self._at_start + LEAK)
+        return self.held() > self._at_start + LEAK
 
 
 class HostMeter:
@@ -194,6 +201,9 @@ class HostMeter:
 
     def wait(self) -> None:
         """The CPU has nothing queued."""
+
+    def held(self) -> int:
+        return 0  # from one batch to the next, the heap's noise hides what a step keeps
 
     def release(self) -> None:
         host.free_workspaces()

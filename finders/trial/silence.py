@@ -4,6 +4,7 @@ import argparse
 import copy
 import dataclasses
 import enum
+import functools
 import inspect
 import logging
 import numbers
@@ -14,8 +15,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from finders.trial.loops import experiment_of
-from snapshot.adapter import Job, LightningModule, Trainer, do_nothing, is_a, module_for, patch
+from finders.trial.loops import experiment_of, place_average
+from snapshot.adapter import Job, LightningModule, Local, Trainer, do_nothing, is_a, module_for, patch
 from snapshot.interface import Unwalked
 
 # They stay in `trainer.callbacks`, where user code may look them up, but get no hooks.
@@ -132,7 +133,7 @@ def silence_callbacks(trainer: Trainer, folder: str) -> None:
             if is_a(callback, "ModelCheckpoint") and callback.dirpath is None:  # `setup` would have chosen one
                 callback.dirpath = folder
         elif is_a(callback, "StochasticWeightAveraging"):  # it would take over the rate; its memory still counts
-            patch(callback, "on_train_epoch_start", do_nothing)
+            patch(callback, "on_train_epoch_start", Local(functools.partial(place_average, callback)))
 
 
 @contextmanager

@@ -54,6 +54,7 @@ ON_TRAINER = {
 ON_INSTANCES = {
     "callbacks.Timer": "_duration _end_time _start_time",
     "callbacks.ModelCheckpoint": "_last_time_checked",
+    "callbacks.StochasticWeightAveraging": "_average_model _device",
     "core.LightningModule": "_apply_batch_transfer_handler _current_fx_name _device _log_hyperparams "
     "_on_before_batch_transfer",
     "loops.fetchers._DataLoaderIterDataFetcher": "_batch _batch_idx done fetched length",

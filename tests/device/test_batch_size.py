@@ -1,9 +1,10 @@
 import pytest
+import pytorch_lightning as pl
 import torch
 
 import finders
 from facades import BatchSizeFinder, Tuner
-from tests.device.backend import DEVICE, MODULE, ROOM, WEIGHTS, Wide, in_use, on_device, room, sim, simulated
+from tests.device.backend import DEVICE, MODULE, ROOM, WEIGHTS, WIDTH, Wide, in_use, on_device, room, sim, simulated
 
 ROWS = ROOM // 10_000
 
@@ -29,6 +30,43 @@ def test_the_answer_runs_and_a_quarter_more_does_not():
         on_device(max_steps=3).fit(Wide(batch_size=size, rows=ROWS))
     with room(), pytest.raises(RuntimeError, match=r"(?i)out of memory"):
         on_device(max_steps=3).fit(Wide(batch_size=size * 5 // 4, rows=ROWS))
+
+
+@pytest.mark.parametrize(
+    "callback",
+    [
+        lambda: pl.callbacks.GradientAccumulationScheduler({1: 2}),
+        lambda: pl.callbacks.StochasticWeightAveraging(1e-4, swa_epoch_start=2, device=None),
+    ],
+    ids=["accumulation", "weight averaging"],
+)
+def test_what_a_callback_takes_in_a_later_epoch_counts(callback):
+    trainer, model = on_device(callback(), limit_train_batches=4), Wide(rows=ROWS)
+    with room():
+        Tuner(trainer).scale_batch_size(model, mode="binsearch", margin=0.01)
+        trainer.fit(model)
+    assert trainer.current_epoch == 3
+
+
+@pytest.mark.parametrize("stage", ["train", "val"])
+@pytest.mark.parametrize(("width", "is_named"), [(WIDTH // 16, True), (0, False)])
+def test_outputs_that_pile_up_over_an_epoch_are_named(stage, width, is_named):
+    class Keeps(Wide):
+        def training_step(self, batch, batch_idx):
+            self.keep("train", batch)
+            return super().training_step(batch, batch_idx)
+
+        def validation_step(self, batch, batch_idx):
+            self.keep("val", batch)
+
+        def keep(self, now, batch):
+            if now == stage:
+                self.kept = [*getattr(self, "kept", []), batch[0].new_zeros(len(batch[0]), width)]
+
+        val_dataloader = Wide.train_dataloader
+
+    notes = " ".join(search(Keeps(rows=20 * ROWS)).notes)
+    assert ("by the end of the epoch" in notes) == is_named
 
 
 def test_a_run_goes_on_after_a_search_in_its_middle():

@@ -18,7 +18,7 @@ NAMESPACES = ("pytorch_lightning", "lightning.pytorch")
 ROOT = pathlib.Path(snapshot.__file__).parents[1]
 # The files that may use private names of Lightning. docs/architecture.md lists them.
 PRIVATE = [
-    *(file for file in (ROOT / "snapshot/adapter").glob("*.py") if file.name != "cursors.py"),  # that one has torch's
+    *(file for file in (ROOT / "snapshot/adapter").glob("*.py") if file.stem not in ("cursors", "sharding")),  # torch's
     ROOT / "snapshot/resume/replay.py",
     ROOT / "finders/trial/loops.py",
     *(ROOT / f"finders/live/{name}.py" for name in ("closures", "loaders")),
@@ -26,10 +26,8 @@ PRIVATE = [
 # Names of torch and Python, and those that only newer Lightnings have, which the code checks for.
 NOT_REQUIRED = (
     "_batch_sampler _closure _get_ddp_logging_data _has_rebuilt_buckets _last_val_time _module_parameters "
-    "_module_state_mapping _num_yielded _parse_time_interval_seconds _rebuild_buckets _remove_autograd_hooks "
-    "_get_zeros_like_grad_buckets _sampler_iter _get_default_store _get_fsdp_state _is_root _fsdp_param_group "
-    "_state_dict_pre_hooks _register_state_dict_hooks _module_to_pre_save_state_dict_hook_handle "
-    "_module_to_pre_load_state_dict_hook_handle"
+    "_num_yielded _parse_time_interval_seconds _rebuild_buckets _remove_autograd_hooks "
+    "_get_zeros_like_grad_buckets _sampler_iter _get_default_store"
 )
 SOURCES = [file for package in ("snapshot", "finders", "facades") for file in (ROOT / package).rglob("*.py")]
 

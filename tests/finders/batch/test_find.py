@@ -224,3 +224,9 @@ def test_a_doubtful_message_counts_only_if_a_smaller_size_runs():
 def test_bad_arguments_fail_before_any_step(options, message):
     with kit.no_steps(), pytest.raises(snapshot.UsageError, match=message):
         exact(kit.Classifier(), **options)
+
+
+@pytest.mark.parametrize(("callbacks", "is_noted"), [([], False), ([pl.callbacks.BackboneFinetuning(2)], True)])
+def test_a_size_that_memory_set_for_frozen_weights_says_so(callbacks, is_noted):
+    result = finders.scale_batch_size(kit.make_trainer(*callbacks), kit.Classifier(limit=9))
+    assert ("frozen" in str(result)) == is_noted

@@ -1,0 +1,43 @@
+"""What a user should know beside the size: why it may yet fail, and what it does to BatchNorm."""
+
+from typing import Any
+
+from finders.batch.modes import Answer
+from finders.batch.runner import SizeRunner
+from finders.batch.search import Prober
+from finders.trial.memory import in_units
+from finders.trial.session import Session
+
+CLOSE_TO_FULL = 0.95  # of the memory that is there for a step
+
+
+def memory_notes(session: Session, runner: SizeRunner, prober: Prober, answer: Answer, mode: str) -> list[str]:
+    # A size with a margin has not run itself: the next above it vouches for it.
+    own = min((each for each in prober.trials if each.fits and each.size >= answer.size), key=lambda each: each.size)
+    key, peak, resident, budget = (own.stage, own.size), own.peak or 0, own.resident or 0, own.budget or 0
+    retries, pile = (max(session.ranks.gather(each.get(key, 0))) for each in (runner.retries, runner.piles))
+    notes = []
+    # Over a long run, an allocator's free memory breaks into pieces, and a size that only just fitted fails.
+    if retries or (mode != "binsearch" and peak - resident > CLOSE_TO_FULL * (budget - resident)):
+        sign = f"the allocator had to retry {retries} times" if retries else f"only {in_units(budget - peak)} is left"
+        remedy = "a larger `margin`" if mode == "binsearch" else "mode='binsearch', which keeps a margin"
+        notes.append(f"This is close to the limit ({sign}), and fragmentation may end a long run. Consider {remedy}.")
+    if pile > budget - peak:
+        notes.append(
+            f"Each batch leaves more on the device, which may come to {in_units(pile)} by the end of the epoch, and "
+            f"only {in_units(budget - peak)} is left. Keep outputs on the CPU, or leave them room with `memory_limit`."
+        )
+    if answer.limited_by == "memory" and runner.has_frozen_weights:
+        notes.append("Some weights are frozen. If they are to thaw, search again then, as `Finetuning` can.")
+    return notes
+
+
+def batch_norm_notes(before: Any, size: int, accumulation: int | None, last_batches: list[int]) -> list[str]:
+    notes = []
+    if accumulation is not None and accumulation > 1:
+        notes = [f"BatchNorm will see {size} samples at a time, not the effective batch (ghost batch normalisation)."]
+    elif before not in (None, size):
+        notes = [f"BatchNorm will see {size} samples at a time instead of {before}."]
+    if 1 in last_batches:
+        notes.append("An epoch will end on a batch of one sample, which BatchNorm may refuse: use `drop_last=True`.")
+    return notes
