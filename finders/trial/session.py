@@ -20,6 +20,7 @@ from finders.trial.host import free_host_memory
 from finders.trial.in_trial import searching
 from finders.trial.lockstep import Lockstep, share_weights
 from finders.trial.memory import in_units
+from finders.trial.out_of_memory import is_out_of_memory, let_go_of, release_memory
 from finders.trial.silence import quiet_lightning, silence_callbacks, silence_loggers
 from finders.trial.steps import Trial
 from finders.trial.termination import sigterm_held
@@ -76,6 +77,9 @@ class Session:
 
     def __exit__(self, *error: Any) -> None:
         try:
+            if error[1] is not None and is_out_of_memory(error[1], smaller_has_run=False):
+                let_go_of(error[1])  # the restore needs room for the gradients that the trial dropped
+                release_memory(self.trainer.strategy.root_device)
             self._stack.__exit__(*error)
         finally:  # after such an assert, the restore fails too, and must not hide the cause
             if error[1] is not None and is_device_assert(error[1]):

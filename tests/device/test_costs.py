@@ -5,7 +5,7 @@ import torch
 
 import finders
 import snapshot
-from tests.device.backend import DEVICE, WEIGHTS, At, Wide, in_use, on_device, room, sim, simulated
+from tests.device.backend import DEVICE, WEIGHTS, At, Wide, in_use, on_device, room, sim, simulated, weights_after
 
 
 @pytest.mark.parametrize("url", [None, "stored"])
@@ -30,6 +30,21 @@ def test_small_tensors_are_rewound_on_a_device_with_no_room_to_bundle_them():
         for each in tensors:
             each.add_(1)
     assert [each[-1].item() for each in tensors] == list(range(32))
+
+
+def test_a_rate_search_that_runs_out_of_memory_in_mid_run_says_so_and_restores():
+    class Greedy(Wide):
+        def training_step(self, batch, batch_idx):
+            held = []
+            while finders.in_trial():
+                held.append(torch.empty(WEIGHTS // 64, device=self.device))
+            return super().training_step(batch, batch_idx)
+
+    def search(trainer, model):
+        with room(), pytest.raises(RuntimeError, match=r"(?i)out of memory"):
+            finders.lr_find(trainer, model, num_training=4)
+
+    assert torch.equal(weights_after(on_device(At(2, search)), Greedy()), weights_after(on_device(), Wide()))
 
 
 @simulated
