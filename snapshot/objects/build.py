@@ -107,7 +107,8 @@ def build_leaf(node: Node, reader: Reader, devices: Devices | None = None) -> An
     """An atom, an array, a buffer or a generator: they need no class of the user's."""
     kind, detail = node.kind, node.detail
     if kind == "atom":
-        return atoms.decode(detail["codec"], detail["text"])
+        atom = atoms.decode(detail["codec"], detail["text"])
+        return devices.place(atom) if isinstance(atom, torch.device) and devices and devices.uses_accelerators else atom
     if kind == "array":
         built = sys.modules["numpy"].empty(detail["shape"], atoms.numpy_dtype(detail["dtype"]))
         dense.overwrite(built, detail["blob"], reader)

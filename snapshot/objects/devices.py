@@ -17,6 +17,11 @@ class Devices:
     followers: frozenset[Values] = frozenset()  # from a run on the CPU: the tensors that go with the model
     uses_accelerators: bool = False
 
+    @property
+    def leaves_host_in_doubt(self) -> bool:
+        """Whether a stored "cpu" may mean the run's own device, or the run has no device yet."""
+        return not self.uses_accelerators or self.stored == CPU != self.live
+
     def place(self, device: torch.device, values: Values | None = None) -> torch.device:
         if device == self.stored and (device.type != "cpu" or values in self.followers):
             return self.live

@@ -42,6 +42,9 @@ class Match:
                 if type(obj).__name__ == node.class_name or node.detail.get("hooks") or node.kind == "code":
                     self.found[value.index] = obj
                 continue
+            if isinstance(obj, torch.device) and node.class_name == "device" and self.devices.leaves_host_in_doubt:
+                self.found[value.index] = obj
+                continue
             if node.kind in ("atom", "enum"):  # it cannot be written into, so the stored one takes its place
                 self.classes.setdefault(qualified(type(obj)), type(obj))
                 continue

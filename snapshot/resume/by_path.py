@@ -119,7 +119,10 @@ class Plan:
         moved = [index for index in new if self._nodes[index].detail.get("values") in self.devices.followers]
         paths = paths_in(self._snapshot)
         names = listing([paths[index] for index in moved])
-        guess = f" These have gone to {now}, so call `.cpu()` where your code needs one there: {names}."
+        guess = (
+            f" A run on the CPU does not show which tensors belong on the host, so these have gone to {now}: {names}. "
+            "If one should not have, call `.cpu()` where your code reads it."
+        )
         warn(
             f"The snapshot at {self._snapshot.url} was taken on {stored}, and this run is on {now}. A random "
             f"stream cannot carry over, so dropout and other draws on the device will differ.{guess if moved else ''}"

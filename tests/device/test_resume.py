@@ -80,3 +80,19 @@ def test_the_same_model_moves_to_the_cpu():
     model = Wide(dropout=0)
     unbroken = stored_by(on_device, HOOKS[1], model)
     torch.testing.assert_close(resumed_by(on_cpu, HOOKS[1], model)[0], unbroken, rtol=0, atol=1e-4)
+
+
+class KnowsItsDevice(Wide):
+    def on_fit_start(self):
+        self.where, self.host = self.device, torch.device("cpu")
+
+    def training_step(self, batch, batch_idx):
+        assert (self.where.type, self.host.type) == (batch[0].device.type, "cpu")
+        return super().training_step(batch, batch_idx)
+
+
+@pytest.mark.parametrize("makers", [(on_device, on_cpu), (on_cpu, on_device), (on_device, on_device)])
+def test_a_device_that_the_model_has_noted_follows_the_run(makers):
+    unbroken = stored_by(makers[0], HOOKS[1], KnowsItsDevice(dropout=0))
+    resumed = resumed_by(makers[1], HOOKS[1], KnowsItsDevice(dropout=0))[0]
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=1e-4)
