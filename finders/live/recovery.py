@@ -44,7 +44,11 @@ class Recovery(Unwalked):
         losses = [
             each.loss * (count / length) for each, count in zip(results, lengths, strict=True) if each.loss is not None
         ]
-        extra = joined([each.extra for each in results], list(lengths))
+        try:
+            extra = joined([each.extra for each in results], list(lengths))
+        except RuntimeError as error:
+            _advise(error, "OutOfMemoryRecovery cannot join what the pieces returned. Return less, or on the CPU.")
+            raise
         if not outcome._has_warned and not in_trial():
             outcome._has_warned = True
             warn(
@@ -84,10 +88,14 @@ class Recovery(Unwalked):
                 if length is None
                 else "OutOfMemoryRecovery: not even one sample fits. Use shorter samples or a smaller model."
             )
-            error.args = (f"{error.args[0] if error.args else ''}\n{advice}", *error.args[1:])
+            _advise(error, advice)
             raise error
         let_go_of(error)
         reached = undo.undo()
         release_memory(self._trainer.strategy.root_device)
         self._outcome.piece_size = (length + 1) // 2
         return reached
+
+
+def _advise(error: Exception, advice: str) -> None:
+    error.args = (f"{error.args[0] if error.args else ''}\n{advice}", *error.args[1:])

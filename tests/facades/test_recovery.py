@@ -114,6 +114,16 @@ def test_when_one_sample_does_not_fit_the_error_comes_through_with_advice():
         fit(Tight(0), OutOfMemoryRecovery())
 
 
+def test_outputs_that_cannot_be_joined_come_with_advice():
+    class Returns(Tight):
+        def training_step(self, batch, batch_idx):
+            huge = torch.zeros(()).expand(len(batch[0]), 2**50)  # it takes no memory until it is joined
+            return super().training_step(batch, batch_idx) | {"maps": huge}
+
+    with pytest.raises(RuntimeError, match=r"(?s)allocate.*cannot join what the pieces returned"):
+        fit(Returns(4), OutOfMemoryRecovery())
+
+
 def test_other_errors_pass_unchanged():
     class Broken(Classifier):
         def training_step(self, batch, batch_idx):
