@@ -9,6 +9,8 @@ from typing import Any
 
 import attrs
 
+from finders.common.attribute import Attribute
+from finders.common.constructors import left_behind
 from finders.common.finder import Applied, Call, Finder
 from finders.common.options import Options
 from finders.common.report import Report, summary_of
@@ -21,7 +23,7 @@ from finders.trial.loops import has_checkpoint_pending
 from finders.trial.progress import telling_if_interrupted
 from snapshot import UsageError
 from snapshot.adapter import Trainer
-from snapshot.interface import pending_resume, remember, warn
+from snapshot.interface import listing, pending_resume, remember, warn
 
 
 @attrs.frozen
@@ -94,6 +96,8 @@ def run_searches(request: Request, searches: Sequence[Search], time_limit: float
     options = {each.finder.name: each.options for each in searches}
     results: dict[str, Report] = {}
     outcomes = []
+    names = [name for each in searches if each.applies for name in each.finder.targets(request, each.options).values()]
+    before = {each: each.read() for each in (Attribute(name, request.model, request.datamodule) for name in names)}
     with ExitStack() as undo, telling_if_interrupted(trainer, lambda: " ".join(map(summary_of, results.values()))):
         if len(searches) > 1:
             undo.callback(remember(trainer, request.model, request.datamodule, trainer).put_back)
@@ -119,6 +123,12 @@ def run_searches(request: Request, searches: Sequence[Search], time_limit: float
         say(request, result, applied)
         if search.applies:
             log_answer(request, result)
+    for setting, value in before.items():
+        if paths := left_behind(setting, value, but=names):
+            warn(
+                f"`__init__` works out {listing(paths)} from `{setting.name}`, and that has not followed the answer. "
+                f"Read `{setting.name}` where you use it, or build the object again with the tuned value."
+            )
     return results
 
 

@@ -143,6 +143,6 @@ def nowhere_to_go(request: Request, attribute: Attribute | None) -> UsageError:
         return Attribute("lr", request.model).missing("attr_name", "`lr` or `learning_rate`")
     return UsageError(
         f"`configure_optimizers` does not take the rate to tune from `{attribute.name}` alone, so setting that would "
-        "not apply the answer. Pass it to the optimizer as `lr=`, name the attribute that is read with `attr_name=`, "
-        "or use the LearningRateFinder callback, which changes the live optimizer."
+        "not apply the answer. Read it there, not in `__init__` or `setup`; name the attribute that is read with "
+        "`attr_name=`; or use the LearningRateFinder callback, which changes the live optimizer."
     )
