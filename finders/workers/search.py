@@ -1,9 +1,10 @@
 """The fewest workers with which an epoch is as short as it gets. It is handed a function that times a count.
 
 The count doubles until the step no longer waits or the pace no longer gains. The gap below the first good count is then
-halved, and counts that came close are timed again.
+halved. Counts that came close are timed again, and so is the one below the answer.
 """
 
+import collections
 import math
 from collections.abc import Callable
 
@@ -53,6 +54,7 @@ class CountSearch:
     def __init__(self, time: Callable[[int], WorkerTrial], limit_below: Callable[[int], Limit | None]) -> None:
         self._time, self._limit_below = time, limit_below
         self._trials: dict[int, WorkerTrial] = {}
+        self._timings = collections.Counter[int]()
         self.limit: Limit | None = None  # what ended the climb while the step was still waiting
         self.has_climbed = False
 
@@ -74,6 +76,12 @@ class CountSearch:
         if len(close) > 1 and shortest.workers:  # noise may have chosen between them
             for count in sorted({*close[:2], shortest.workers}) * (_TIMINGS - 1):
                 self._try(count)
+            self._bisect()
+        # One stall, such as a garbage collection, can be most of a short epoch.
+        while (answer := self.answer) and self._timings[answer.workers - 1] == 1:
+            if self._trials[answer.workers - 1].failure:
+                return
+            self._try(answer.workers - 1)
             self._bisect()
 
     def _climb(self) -> None:
@@ -111,6 +119,7 @@ class CountSearch:
     def _try(self, count: int) -> WorkerTrial:
         """Noise only ever adds time, so the quickest timing of a count stands."""
         trial = self._time(count)
+        self._timings[count] += 1
         if not trial.failure:  # it may have been the first to come to the end of a stream
             self._trials = {key: _for_epoch(each, trial.batches) for key, each in self._trials.items()}
             fewer = [_step_of(each) for each in self.trials if each.workers < count and not each.failure]

@@ -87,6 +87,17 @@ def test_one_slow_spell_of_the_machine_does_not_end_the_climb(slow):
     assert searched(time)[0].answer.workers == 16
 
 
+@pytest.mark.parametrize(("load", "answer"), [(0.1, 0), (3, 3)])
+def test_one_stall_in_a_short_epoch_is_no_reason_for_more(load, answer):
+    stalls = {answer: 50}
+
+    def time(count):
+        trial = loader(load, start=0.5, batches=4 if answer == 0 else 40)(count)
+        return attrs.evolve(trial, epoch_seconds=trial.epoch_seconds + stalls.pop(count, 0))
+
+    assert searched(time)[0].answer.workers == answer
+
+
 def test_a_fast_spell_of_the_machine_is_no_reason_for_more():
     def time(count):
         pace = max(1.2, 4.8 / count) if count else 5.8  # a fifth of a step goes to receiving the batch
