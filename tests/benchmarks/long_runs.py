@@ -3,8 +3,9 @@
     python tests/benchmarks/long_runs.py
 
 The first table has the time for which training stands still at a save: the median over five saves of the time between
-the end of a step and the start of the next. The size is that of the weights with Adam's two moments. Each write has
-ended before the next begins. The second has the share of a run that is spent in DivergenceRecovery's hooks.
+the end of a step and the start of the next. The size is that of the weights with Adam's two moments. Saves come at
+every second step, and each write has ended before the next begins. The second table has the share of a run that is
+spent in DivergenceRecovery's hooks.
 """
 
 import logging
@@ -18,12 +19,17 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins.io import AsyncCheckpointIO
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from facades import AutoResume, DivergenceRecovery
 
 QUIET = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False) | {"accelerator": "cpu"}
 SAVES = 5
+DATA = {
+    "": lambda: None,
+    ", a 2 GB data set": lambda: torch.ones(500_000, 1000),
+    ", 300,000 records": lambda: [{"text": f"sample {n}", "ids": list(range(20))} for n in range(300_000)],
+}
 
 
 class Weights(pl.LightningModule):
@@ -52,15 +58,16 @@ def wait_for_writes(trainer):
         thread.join()
 
 
-def pauses(size, way):
+def pauses(size, data, way):
     with tempfile.TemporaryDirectory() as root:
         ours = way == "AutoResume"
-        saver = AutoResume(root, every_n_steps=1) if ours else pl.callbacks.ModelCheckpoint(root, every_n_train_steps=1)
+        saver = AutoResume(root, every_n_steps=2) if ours else pl.callbacks.ModelCheckpoint(root, every_n_train_steps=2)
         plugins = [AsyncCheckpointIO()] if way == "AsyncCheckpointIO" else []
         flags = {"callbacks": [saver], "plugins": plugins, "enable_checkpointing": not ours}
-        model = Weights(size)
-        pl.Trainer(max_steps=SAVES + 1, **flags, **QUIET).fit(model, DataLoader(torch.zeros(SAVES + 2)))
-    return model.pauses
+        model, samples = Weights(size), TensorDataset(torch.zeros(2 * SAVES + 2))
+        samples.held = data
+        pl.Trainer(max_steps=2 * SAVES + 1, **flags, **QUIET).fit(model, DataLoader(samples))
+    return model.pauses[1::2]
 
 
 class Mlp(pl.LightningModule):
@@ -102,10 +109,10 @@ if __name__ == "__main__":
     logging.disable(logging.ERROR)
     ways = ("AutoResume", "ModelCheckpoint", "AsyncCheckpointIO")
     print(f"| Size | {' | '.join(ways)} |\n|---|---|---|---|")
-    for size in (50_000_000, 1_000_000_000):
-        times = [pauses(size, way) for way in ways]
+    for size, data in (*((50_000_000, each) for each in DATA), (1_000_000_000, "")):
+        times = [pauses(size, DATA[data](), way) for way in ways]
         cells = [f"{statistics.median(each) * 1e3:.0f} ms (first {each[0] * 1e3:.0f})" for each in times]
-        print(f"| {size // 10**6} MB | {' | '.join(cells)} |", flush=True)
+        print(f"| {size // 10**6} MB{data} | {' | '.join(cells)} |", flush=True)
     for width, steps in ((64, 2000), (1024, 500)):
         low, _, middle, _, high = sorted(share_of_recovery(width, steps) for _ in range(5))
         print(f"DivergenceRecovery, MLP of width {width}, {steps} steps: {middle:.1%} ({low:.1%} to {high:.1%})")
