@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -18,6 +19,13 @@ torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with Ctrl-C ignored
 for name in ("pytorch_lightning", "lightning.pytorch"):
     logging.getLogger(f"{name}.utilities.rank_zero").setLevel(logging.WARNING)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def imports_frozen():
+    """A collection that visits all that torch and Lightning hold takes half a second, and far longer after a fork."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -67,7 +67,8 @@ class Search(pl.Callback):
             finders.lr_find(trainer, module, num_training=4)
 
     def on_validation_end(self, trainer, module):
-        finders.lr_find(trainer, module, num_training=2)
+        if trainer.current_epoch == 0:  # the sanity check, and the first real validation
+            finders.lr_find(trainer, module, num_training=2)
 
 
 @pytest.mark.parametrize("cls", [Sharded, Split])

@@ -252,6 +252,11 @@ def test_the_collector_is_left_as_it_was(enabled):
     (gc.enable if enabled else gc.disable)()
     try:
         snapshot.capture(trainer, model)
+        assert gc.get_freeze_count(), "the suite's own freeze stays"
+        gc.unfreeze()
+        snapshot.capture(trainer, model)
         assert (gc.isenabled(), gc.get_freeze_count()) == (enabled, 0)
     finally:
+        gc.collect()
+        gc.freeze()
         gc.enable()
