@@ -1,10 +1,10 @@
-"""Real memory: a forked child under a limit."""
+"""Real memory: a child process under a limit."""
 
 import ctypes
 import multiprocessing
 import sys
-import traceback
 import weakref
+from concurrent.futures import ProcessPoolExecutor
 
 import psutil
 import pytest
@@ -43,27 +43,23 @@ class Hungry(pl.LightningModule):
         return DataLoader(torch.ones(1000), batch_size=self.batch_size)
 
 
-def in_child(function, room=None):
-    def child():
-        import resource
+def in_child(function, *args, room=None, **kwargs):
+    """Not a fork of this process: the holes that other tests leave in its heap would be room that no limit counts."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["finders"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(limited, room, function, *args, **kwargs).result()
 
-        try:
-            ctypes.CDLL(None).mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD: freed tensors go back, so the limit is sharp
-            if room is not None:
-                resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + room,) * 2)
-            send.send((function(), None))
-        except BaseException:
-            send.send((None, traceback.format_exc()))
 
+def limited(room, function, *args, **kwargs):
+    import resource
+
+    torch.set_num_threads(1)
+    ctypes.CDLL(None).mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD: freed tensors go back, so the limit is sharp
     kit.make_trainer(max_steps=1).fit(kit.Classifier())  # lazy imports would not fit under the limit
-    receive, send = multiprocessing.Pipe(duplex=False)
-    process = multiprocessing.get_context("fork").Process(target=child)
-    process.start()
-    send.close()
-    result, error = receive.recv()
-    process.join()
-    assert error is None, error
-    return result
+    if room is not None:
+        resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + room,) * 2)
+    return function(*args, **kwargs)
 
 
 def search_and_run(model, method="fit", **options):
@@ -78,13 +74,13 @@ def search_and_run(model, method="fit", **options):
 @pytest.mark.integration
 @pytest.mark.parametrize("options", [{"mode": "binsearch"}, {"init_val": 1000, "max_trials": 10}], ids=str)
 def test_the_job_runs_under_a_real_limit(options):
-    assert 32 <= in_child(lambda: search_and_run(Hungry(), **options), 64 * MB).suggestion() < 128
+    assert 32 <= in_child(search_and_run, Hungry(), room=64 * MB, **options).suggestion() < 128
 
 
 @linux
 @pytest.mark.integration
 def test_a_real_allocator_failure():
-    result = in_child(lambda: search_and_run(Hungry(surprise=1 << 30)), 64 * MB)
+    result = in_child(search_and_run, Hungry(surprise=1 << 30), room=64 * MB)
     assert result.suggestion() == 16
     assert any("can't allocate memory" in trial.failure for trial in result.trials)
 
@@ -92,16 +88,17 @@ def test_a_real_allocator_failure():
 @linux
 @pytest.mark.integration
 def test_the_results_that_predict_keeps_count():
-    assert in_child(lambda: search_and_run(Hungry(), "predict", mode="binsearch"), 48 * MB).suggestion() > 40
+    assert in_child(search_and_run, Hungry(), "predict", mode="binsearch", room=48 * MB).suggestion() > 40
+
+
+def budgeted():
+    limit = psutil.Process().memory_info().rss + 64 * MB
+    return limit, search_and_run(Hungry(), mode="binsearch", memory_limit=limit)
 
 
 @linux
 @pytest.mark.integration
 def test_a_search_stays_inside_a_budget():
-    def budgeted():
-        limit = psutil.Process().memory_info().rss + 64 * MB
-        return limit, search_and_run(Hungry(), mode="binsearch", memory_limit=limit)
-
     limit, result = in_child(budgeted)
     assert limit - 16 * MB < max(trial.peak for trial in result.trials) <= limit + 2 * MB
 
