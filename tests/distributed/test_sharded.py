@@ -67,8 +67,7 @@ class Search(pl.Callback):
             finders.lr_find(trainer, module, num_training=4)
 
     def on_validation_end(self, trainer, module):
-        if trainer.current_epoch == 0:  # the sanity check, and the first real validation
-            finders.lr_find(trainer, module, num_training=2)
+        finders.lr_find(trainer, module, num_training=2)
 
 
 @pytest.mark.parametrize("cls", [Sharded, Split])
