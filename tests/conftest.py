@@ -23,7 +23,7 @@ for name in ("pytorch_lightning", "lightning.pytorch"):
 
 @pytest.fixture(autouse=True, scope="session")
 def imports_frozen():
-    """A collection that visits all that torch and Lightning hold takes half a second, and far longer after a fork."""
+    """A collection that visits all that torch and Lightning hold takes about half a second."""
     gc.collect()
     gc.freeze()
 
