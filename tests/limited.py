@@ -15,16 +15,22 @@ M_MMAP_THRESHOLD = -3
 needs_rlimit = pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_DATA")
 
 
+def limit_memory(room):
+    """From now on, this process can take only that many more bytes."""
+    import resource
+
+    limit = psutil.Process().memory_info().data + room
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+
+
 def under_memory_limit(megabytes, function, *args):
     """Return `function(*args)`, run with that much more memory than it starts with."""
-    import resource
 
     def child():
         torch.backends.mkldnn.enabled = False  # once oneDNN has failed to allocate, it stays broken
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)  # freed tensors go back to the system
         ctypes.CDLL(None).malloc_trim(0)
-        limit = psutil.Process().memory_info().data + (megabytes << 20)
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+        limit_memory(megabytes << 20)
         try:
             sender.send((function(*args), None))
         except BaseException:

@@ -8,7 +8,6 @@ import pathlib
 import warnings
 from unittest import mock
 
-import psutil
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -20,7 +19,7 @@ import snapshot
 from tests.distributed.ranks import ddp_trainer, on_ranks, rank
 from tests.finders.workers.jobs import SLOW, Job
 from tests.kit import JOURNAL, Classifier, make_trainer, outcome, seeded, sizes
-from tests.limited import M_MMAP_THRESHOLD, needs_rlimit
+from tests.limited import M_MMAP_THRESHOLD, limit_memory, needs_rlimit
 
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(400)]
 
@@ -118,15 +117,12 @@ def test_one_rank_running_out_in_backward_fails_the_trial_for_all():
 @needs_rlimit
 def test_the_size_fits_the_rank_with_the_least_real_memory():
     def run():
-        import resource
-
         torch.backends.mkldnn.enabled = False
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)
         ddp_trainer(max_steps=1).fit(Classifier())  # so that gloo's threads are not counted
         model, trainer = Classifier(rows=8192), ddp_trainer(max_steps=3)
         model.backbone = nn.Sequential(nn.Linear(5, 8192), *(nn.GELU() for _ in range(4)), nn.Linear(8192, 8))
-        limit = psutil.Process().memory_info().data + ((900, 200)[rank()] << 20)
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+        limit_memory((900, 200)[rank()] << 20)
         tuner = facades.Tuner(trainer)
         size = tuner.scale_batch_size(model, mode="binsearch")
         trainer.fit(model)

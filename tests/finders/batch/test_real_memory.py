@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 import finders
 from tests import kit
+from tests.limited import M_MMAP_THRESHOLD, limit_memory
 
 MB = 1 << 20
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -52,13 +53,11 @@ def in_child(function, *args, room=None, **kwargs):
 
 
 def limited(room, function, *args, **kwargs):
-    import resource
-
     torch.set_num_threads(1)
-    ctypes.CDLL(None).mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD: freed tensors go back, so the limit is sharp
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)  # freed tensors go back, so the limit is sharp
     kit.make_trainer(max_steps=1).fit(kit.Classifier())  # lazy imports would not fit under the limit
     if room is not None:
-        resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + room,) * 2)
+        limit_memory(room)
     return function(*args, **kwargs)
 
 
