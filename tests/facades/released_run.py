@@ -1,4 +1,4 @@
-"""A run with every finder callback, as release 0211ac3 stored it. The fixtures name these classes: keep them."""
+"""The runs that releases 0211ac3 and cfcdf14 stored. The fixtures name these classes: keep them."""
 
 import pytorch_lightning as pl
 import torch
@@ -47,3 +47,14 @@ def results(trainer):
     for epoch, both in finetuning.results.items():
         found |= {f"finetuning {name} {epoch}": result for name, result in both.items()}
     return found
+
+
+def make_tuned_trainer(url):
+    """For a bare `tune()`, and a fit that searches in the efficient mode."""
+    callbacks = facades.AutoResume(url, every_n_steps=20, keep=2), facades.BatchSizeFinder("efficient", epochs=[1])
+    return kit.make_trainer(*callbacks, cls=facades.Trainer, max_epochs=12)
+
+
+def tuned_results(trainer):
+    finder = next(each for each in trainer.callbacks if isinstance(each, facades.BatchSizeFinder))
+    return trainer.tuner.results | {"in the fit": finder.results[1]}

@@ -1,22 +1,25 @@
-"""What release 0211ac3 offered and stored keeps working. The fixtures were written by that release."""
+"""What each release offered and stored keeps working. The fixtures were written by those releases."""
 
 import inspect
 import json
 import pickle
 import pkgutil
+import shutil
 from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
 import torch
 
+import facades
 import snapshot
 from tests import kit
 from tests.facades import released_run
 
 FIXTURES = Path(__file__).parent / "fixtures/0211ac3"
 OUTCOME = json.loads((FIXTURES / "outcome.json").read_text())
-SURFACE = json.loads((FIXTURES / "surface.json").read_text())
+TUNED = FIXTURES.with_name("cfcdf14")
+TUNED_OUTCOME = json.loads((TUNED / "outcome.json").read_text())
 
 
 def parameters(function):
@@ -28,8 +31,9 @@ def parameters(function):
 
 
 @pytest.mark.integration
-def test_every_name_keeps_its_arguments_and_gains_only_optional_keywords():
-    for name, released in SURFACE.items():
+@pytest.mark.parametrize("release", [FIXTURES, TUNED], ids=lambda folder: folder.name)
+def test_every_name_keeps_its_arguments_and_gains_only_optional_keywords(release):
+    for name, released in json.loads((release / "surface.json").read_text()).items():
         found = pkgutil.resolve_name(name)
         if released is not None:
             before, now = released.split(", "), parameters(found)
@@ -43,8 +47,8 @@ def holds(whole, part):
     return len(whole) == len(part) and all(map(holds, whole, part)) if isinstance(part, list) else whole == part
 
 
-def assert_are_the_released_results(results):
-    assert holds({name: result.to_dict() for name, result in results.items()}, OUTCOME["results"])
+def assert_are_the_released_results(results, outcome=OUTCOME):
+    assert holds({name: result.to_dict() for name, result in results.items()}, outcome["results"])
     assert all(result.reason in str(result) and not result.cut_short for result in results.values())
 
 
@@ -69,3 +73,22 @@ def test_a_checkpoint_gives_its_results_back():
 
 def test_pickled_results_open():
     assert_are_the_released_results(pickle.loads((FIXTURES / "results.pickle").read_bytes()))
+
+
+def test_a_tuned_script_starts_again_with_its_stored_answers_and_no_search():
+    shutil.copytree(TUNED / "auto_resume", "run")
+    trainer, model = released_run.make_tuned_trainer("run"), released_run.Model()
+    trainer.tune(model)
+    trainer.fit(model)
+    weights = torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
+    assert weights == pytest.approx(TUNED_OUTCOME["weights"], abs=1e-4)
+    assert_are_the_released_results(released_run.tuned_results(trainer), TUNED_OUTCOME)
+
+
+def test_results_of_the_efficient_mode_open_and_can_be_drawn():
+    results = pickle.loads((TUNED / "results.pickle").read_bytes())
+    assert_are_the_released_results(results, TUNED_OUTCOME)
+    assert all("<img" in result._repr_html_() for result in results.values())
+    finder = facades.BatchSizeFinder("efficient", epochs=[1])
+    finder.load_state_dict(torch.load(TUNED / "run.ckpt")["callbacks"][finder.state_key])
+    assert finder.result == results["in the fit"]
