@@ -14,6 +14,7 @@ import yaml
 from facades.config import MOST_BYTES, check_depth, decoded, places_of
 from facades.trainer import FLAGS, TrainerBase, complete
 from facades.tuner import run_tuning
+from finders.common.finder import Aims
 from finders.common.options import in_seconds
 from finders.common.report import answer_of, summary_of
 from finders.common.request import Request, request_for
@@ -23,7 +24,15 @@ from finders.tuning import Search, advice_on, is_skipped, searches_for
 from snapshot import UsageError
 from snapshot.adapter import SETTINGS, AnyDataModule, AnyModule, AnyTrainer, module_for
 
-_TUNE_ONLY = (*(f"{name}_kwargs" for name in FINDERS), "method", "time_limit", "output")
+_TUNE_ONLY = (
+    *(f"{name}_kwargs" for name in FINDERS),
+    "method",
+    "time_limit",
+    "budget",
+    "monitor",
+    "maximize",
+    "output",
+)
 _FROM_FIT = {"ckpt_path": str, "weights_only": bool, "keep_optimizers": bool}
 Places = list[tuple[dict[str, Any], str, str]]
 
@@ -92,6 +101,7 @@ class TunerCLIBase:
                 "or add LearningRateFinder or BatchSizeFinder to the callbacks of that fit."
             )
         searches, seconds = searches_for(trainer, arguments, method), in_seconds(arguments["time_limit"])
+        aims = Aims(arguments["budget"], arguments["monitor"], arguments["maximize"])
         if is_skipped(trainer, "tuning"):
             return
         parser = self._parser("tune")  # type: ignore[attr-defined]
@@ -101,7 +111,7 @@ class TunerCLIBase:
         output = given["output"] or os.path.join(trainer.default_root_dir, "tuned.yaml")
         if os.path.isdir(output):
             raise UsageError(f"--output={output} is a folder. Name the file to write.")
-        results = run_tuning(request, searches, seconds)
+        results = run_tuning(request, searches, seconds, aims)
         if not trainer.is_global_zero:
             return
         values = {name: value for result in results.values() for name, value in answer_of(result).items()}

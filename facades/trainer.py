@@ -55,8 +55,11 @@ class TrainerBase:
         method: str = "fit",
         time_limit: TimeLimit = None,
         num_workers_kwargs: dict[str, Any] | None = None,
+        budget: float | None = None,
+        monitor: str | None = None,
+        maximize: bool | None = None,
     ) -> dict[str, Any] | None:
-        """Find the batch size and the learning rate, and apply them. By default, the size is the "efficient" one.
+        """Find the batch size and the learning rate, and apply them. Yours stay unless others do better.
 
         Args:
             model: The LightningModule.
@@ -69,6 +72,9 @@ class TrainerBase:
             method: The stage to find a batch size for: fit, validate, test or predict.
             time_limit: For the whole call: seconds, or a time as `max_time` takes it.
             num_workers_kwargs: Arguments for the search for the loader's workers, which runs only if they are given.
+            budget: The most that tuning may cost, in runs. By default up to 2, and 10,000 steps for a long run.
+            monitor: The logged value that judges trials. By default that of a ModelCheckpoint or an EarlyStopping.
+            maximize: Whether more of the monitor is better. By default, as that callback has it.
         """
         arguments = {name: value for name, value in locals().items() if name != "self"}
         return tune(self, **arguments)

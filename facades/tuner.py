@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from finders.batch.options import SIZE_DEFAULTS, SizeOptions
+from finders.common.finder import Aims
 from finders.common.messages import logger_for
 from finders.common.options import TimeLimit, in_seconds
 from finders.common.request import Request, request_for
@@ -138,13 +139,15 @@ def tune(
     method: str = "fit",
     time_limit: TimeLimit = None,
     num_workers_kwargs: dict[str, Any] | None = None,
+    budget: float | None = None,
+    monitor: str | None = None,
+    maximize: bool | None = None,
 ) -> dict[str, Any] | None:
-    """Find the batch size and then the learning rate, and apply both. If any search fails, nothing is applied.
+    """Find the batch size and the learning rate, and apply both. If any search fails, nothing is applied.
 
-    A finder runs if its flag on the Trainer is set or its kwargs are given. With no flag and no kwargs, those two run,
-    and the size is the "efficient" one: the largest that fits and trains as well as smaller ones. The loader's workers
-    are tuned last, and only with `num_workers_kwargs`. `time_limit` is for the whole call: seconds, or a time as
-    `max_time` takes it.
+    With no flag on the Trainer and no kwargs, one search by shortened runs finds both. The current values stay unless
+    others are clearly better, or faster and no worse. Otherwise, a finder runs if its flag is set or its kwargs are
+    given. `Trainer.tune` describes each argument.
 
     >>> import pytorch_lightning as pl, torch
     >>> from pytorch_lightning.demos.boring_classes import BoringModel
@@ -159,16 +162,17 @@ def tune(
     """
     check_trainer(trainer)
     searches, seconds = searches_for(trainer, locals(), method), in_seconds(time_limit)
+    aims = Aims(budget, monitor, maximize)
     if is_skipped(trainer, "tuning"):
         return None
     request = request_for(trainer, model, train_dataloaders, val_dataloaders, dataloaders, datamodule, method)
-    results = run_tuning(request, searches, seconds)
+    results = run_tuning(request, searches, seconds, aims)
     # As in Lightning 1.x, the rate comes with its evidence, and any other answer alone.
     return {name: each if name == "lr_find" else each.suggestion() for name, each in results.items()}
 
 
-def run_tuning(request: Request, searches: Sequence[Search], time_limit: float | None) -> dict[str, Any]:
-    trainer, results = request.trainer, run_searches(request, searches, time_limit)
+def run_tuning(request: Request, searches: Sequence[Search], time_limit: float | None, aims: Aims) -> dict[str, Any]:
+    trainer, results = request.trainer, run_searches(request, searches, time_limit, aims)
     if not is_trial_or_replay(trainer):
         _found.setdefault(trainer, {}).update(results)
         if trainer.is_global_zero and (advice := advice_on(searches, request.method)):

@@ -35,7 +35,6 @@ _ROWS: tuple[Finder[Any, Any], ...] = (
         flag="auto_scale_batch_size",
         from_flag=lambda text: {"mode" if text in MODES else "batch_arg_name": text},
         by_default={"mode": "efficient"},
-        time_weight=1.5,
     ),
     Finder(
         name="lr_find",
@@ -67,7 +66,6 @@ _ROWS: tuple[Finder[Any, Any], ...] = (
         write=write_workers,
         apply=apply_workers,
         needs_training=True,
-        time_weight=0.5,
     ),
 )
 FINDERS = {finder.name: finder for finder in _ROWS}

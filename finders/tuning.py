@@ -11,9 +11,9 @@ import attrs
 
 from finders.common.attribute import Attribute
 from finders.common.constructors import left_behind
-from finders.common.finder import Applied, Call, Finder
+from finders.common.finder import Aims, Applied, Call, Finder
 from finders.common.options import Options
-from finders.common.report import Report, summary_of
+from finders.common.report import Report, found_with, summary_of
 from finders.common.request import Request
 from finders.live.announce import log_answer, say
 from finders.table import FINDERS
@@ -88,12 +88,16 @@ def is_skipped(trainer: Trainer, what: str) -> bool:
     return bool(trainer.fast_dev_run)
 
 
-def run_searches(request: Request, searches: Sequence[Search], time_limit: float | None = None) -> dict[str, Any]:
+def run_searches(
+    request: Request, searches: Sequence[Search], time_limit: float | None = None, aims: Aims | None = None
+) -> dict[str, Any]:
     """Each result, by the finder's name. If any search fails, nothing is applied."""
+    aims = _shared_out(aims or Aims(), searches, request.method)
     trainer, deadline = request.trainer, Deadline.after(time_limit)
     if is_trial_or_replay(trainer):
         return {each.finder.name: each.finder.find(request, each.options, Call()) for each in searches}
     options = {each.finder.name: each.options for each in searches}
+    applying = [each.finder.name for each in searches if each.applies]
     results: dict[str, Report] = {}
     outcomes = []
     names = [name for each in searches if each.applies for name in each.finder.targets(request, each.options).values()]
@@ -104,14 +108,13 @@ def run_searches(request: Request, searches: Sequence[Search], time_limit: float
         for later in searches[1:]:
             if later.applies and later.finder.prepare is not None:
                 later.finder.prepare(request, later.options)
-        for number, search in enumerate(searches):
+        for search in searches:
             finder = search.finder
             if search.applies:
                 _check_will_last(trainer, finder)
-            share = finder.time_weight / sum(each.finder.time_weight for each in searches[number:])
-            timed = _until(search.options, deadline.share(share))
-            call = Call(search.applies, options, dict(results))
-            find = functools.partial(finder.find, request, timed, call)
+            timed = _until(search.options, deadline)
+            call = Call(search.applies, options, dict(results), applying, aims)
+            find = functools.partial(_find, finder, request, timed, call)
             memory = next((each for each in trainer.callbacks if isinstance(each, SearchMemory)), None)
             is_for_a_fit = search.applies and request.live.method is None and request.method == "fit"
             results[finder.name] = result = memory.once(finder, find) if memory and is_for_a_fit else find()
@@ -130,6 +133,25 @@ def run_searches(request: Request, searches: Sequence[Search], time_limit: float
                 f"Read `{setting.name}` where you use it, or build the object again with the tuned value."
             )
     return results
+
+
+def _find(finder: Finder[Any, Any], request: Request, options: Options, call: Call) -> Report:
+    for earlier in call.results.values():
+        if finder.name in found_with(earlier):
+            return found_with(earlier)[finder.name]
+    return finder.find(request, options, call)
+
+
+def _shared_out(aims: Aims, searches: Sequence[Search], method: str) -> Aims:
+    """Searches that take a budget get equal parts. What no search would heed is refused."""
+    count = sum(each.options.has_a_budget for each in searches) if method == "fit" else 0
+    remedy = 'Leave it out, or add `scale_batch_size_kwargs={"mode": "efficient"}` as a bare `tune()` has it.'
+    if aims.budget is not None and not count:
+        raise UsageError(f"budget={aims.budget!r} is for searches by shortened runs, and this call has none. {remedy}")
+    can_judge = count or (aims.monitor is not None and any(each.finder.name == "lr_find" for each in searches))
+    if (aims.monitor is not None or aims.maximize) and not can_judge:
+        raise UsageError(f"No search of this call goes by monitor={aims.monitor!r} or `maximize`. {remedy}")
+    return aims if aims.budget is None else attrs.evolve(aims, budget=aims.budget / count)
 
 
 def _until(options: Options, deadline: Deadline) -> Options:

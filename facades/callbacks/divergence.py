@@ -11,7 +11,7 @@ from facades.callbacks.searching import arguments_checked, searches_made
 from finders.common.options import whole
 from finders.live.divergence import Course, Fallback
 from finders.live.rates import scale_rates
-from finders.live.weights import largest_weight
+from finders.trial.divergence import largest_weight
 from finders.trial.in_trial import in_trial, is_trial_or_replay
 from snapshot import Error, UsageError
 from snapshot.adapter import AnyModule, AnyTrainer, Ranks, Trainer, check_namespace, require_strategy

@@ -14,14 +14,13 @@ from finders.live.derived import follow_setup
 from finders.live.loaders import (
     can_rebatch,
     drawing_nothing,
-    is_inside_epoch,
     renew_loaders,
     renew_validation_loaders,
     steps_left,
     update_progress_bar,
 )
 from finders.live.schedules import stretch
-from finders.trial.loops import make_optimizers
+from finders.trial.loops import is_inside_epoch, make_optimizers
 from snapshot import UsageError
 from snapshot.adapter import (
     SETTINGS,

@@ -1,28 +1,27 @@
 """One batch-size search on one rank: look at the data, find each size, and gather the evidence."""
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import attrs
 
 from finders.batch.data_limits import DataLimits, data_limits, whole_data
+from finders.batch.efficient import FEW_STEPS
+from finders.batch.joint import JointSearch
+from finders.batch.miniatures import Miniatures
 from finders.batch.modes import MODES, Answer, Cap, Goal, so_far
 from finders.batch.notes import batch_norm_notes, memory_notes
 from finders.batch.options import SizeOptions, current_size, size_attributes
-from finders.batch.planned_run import planned_run, run_length
-from finders.batch.quality import QualitySearch
 from finders.batch.result import BatchSizeResult
-from finders.batch.run_length import MOST_PASSES, USUAL_EPOCHS, RunLength
 from finders.batch.runner import Load, SizeRunner
 from finders.batch.search import Prober, SizeTrial, first_size
 from finders.common.errors import SearchError
+from finders.common.finder import Call
 from finders.common.request import STAGES_OF, Request
-from finders.lr.options import RateOptions
 from finders.trial.deadline import Deadline, OutOfTime
+from finders.trial.driver import Driven
 from finders.trial.memory import in_units, meter_for
-from finders.trial.progress import Progress, progress_bar, telling_if_interrupted
 from finders.trial.session import Session
 from snapshot import UsageError
 from snapshot.adapter import data_ranks
@@ -30,66 +29,47 @@ from snapshot.adapter import data_ranks
 SNAPSHOT_SHARE = 0.005  # of the room: a larger snapshot would show in the answer, so it goes to disk
 STEPS_TO_TIME = 6  # the quickest of fewer steps is too noisy to tell 5% apart
 GROWTH_TO_COME = 4  # for the estimate of the time left: the trials to come, as a multiple of the one at hand
-FEW_STEPS = 50  # the jobs that need the fewest, such as a linear model, lose a few percent below this
+USUAL_SIZE = 32  # to start from, where the attribute holds no size
 
 
-def search_sizes(request: Request, options: SizeOptions, rates: RateOptions, deadline: Deadline) -> BatchSizeResult:
-    trainer = request.trainer
-    size, val_size = size_attributes(request, options)
-    size_before = current_size(request, size)
-    meter = meter_for(trainer.strategy.root_device, options.memory_limit, trainer.num_devices)
-    most_in_memory = max(0.0, meter.room()) * SNAPSHOT_SHARE
-    with Session(request, "scale_batch_size", options, most_in_memory) as session:
-        is_timed = options.mode == "throughput" or (options.mode == "efficient" and session.seconds_left < math.inf)
-        steps = max(options.steps_per_trial, STEPS_TO_TIME if is_timed else 0)
-        driver = _Driver(session, SizeRunner(session, meter, size, val_size, steps), options, deadline, size_before)
-        with (
-            telling_if_interrupted(trainer, driver.best_so_far),
-            progress_bar(trainer, "Finding the batch size", deadline) as progress,
-        ):
-            result = driver.run(rates, progress)
-    meter.release()
-    return result
+class SizeDriver(Driven[BatchSizeResult]):
+    finder, title = "scale_batch_size", "Finding the batch size"
 
-
-class _Driver:
-    def __init__(
-        self, session: Session, runner: SizeRunner, options: SizeOptions, deadline: Deadline, size_before: Any
-    ) -> None:
-        self._session, self._runner, self._options, self._deadline = session, runner, options, deadline
-        self._method, self._stages = session.request.method, STAGES_OF[session.request.method]
-        self._per_rank = (options.effective_batch_size or 0) // data_ranks(session.trainer)
-        self._size_before = size_before
+    def __init__(self, request: Request, options: SizeOptions, call: Call) -> None:
+        trainer = request.trainer
+        self._options, self._call = options, call
+        self._method, self._stages = request.method, STAGES_OF[request.method]
+        self._attributes = size_attributes(request, options)
+        size = current_size(request, self._attributes[0])
+        self._size_before = size if isinstance(size, int) and size > 0 else None
+        self._meter = meter_for(trainer.strategy.root_device, options.memory_limit, trainer.num_devices)
+        self.most_in_memory = max(0.0, self._meter.room()) * SNAPSHOT_SHARE
         self._searches: list[tuple[Prober, Goal]] = []  # for training, and then for validation's own size
+        self._joint: JointSearch | None = None
 
-    def run(self, rates: RateOptions, progress: Progress) -> BatchSizeResult:
-        self._progress = progress
-        progress.begin("data", 1)
-        progress.advance("looking for the largest samples", 0)
-        found, val_name = self._data_limits(), self._options.val_batch_arg_name
-        # With an effective batch size, the steps are the same at any size.
-        has_steps = self._method == "fit" and not self._per_rank
-        length = run_length(self._session, self._runner, found.samples) if has_steps else None
-        answer = self._main_size(found, self._stages[:1] if val_name else self._stages, length, rates)
-        prober, goal = self._searches[0]
+    def run(self, session: Session) -> BatchSizeResult:
+        options, val_name = self._options, self._options.val_batch_arg_name
+        steps = max(options.steps_per_trial, STEPS_TO_TIME if options.mode == "throughput" else 0)
+        self._session, self._runner = session, SizeRunner(session, self._meter, *self._attributes, steps)
+        self._per_rank = (options.effective_batch_size or 0) // data_ranks(session.trainer)
+        session.progress.begin("data", 1)
+        session.progress.advance("looking for the largest samples", 0)
+        found = self._data_limits()
+        answer = self._main_size(found, self._stages[:1] if val_name else self._stages)
+        prober = self._searches[0][0]
         limiting = min(prober.trials, key=lambda trial: (trial.fits, -trial.size if trial.fits else trial.size))
-        answer = self._without_a_last_batch_of_one(answer, found)
         accumulation = self._per_rank // answer.size or None
         val_answer = self._val_size(found, answer.size) if val_name else None
         notes = [f"Validation batch size {val_answer.size}. {val_answer.reason}"] if val_answer else []
-        notes += memory_notes(self._session, self._runner, prober, answer, self._options.mode)
+        notes += memory_notes(session, self._runner, prober, answer, options.mode)
         if self._runner.trains_batch_norm:
             notes += batch_norm_notes(self._size_before, answer.size, accumulation, found.last_batches(answer.size))
-        if length is not None and goal.quality is not None and not length.has_end:
-            notes.append(f"The run has no set end, and was taken to be at least {USUAL_EPOCHS} epochs long.")
         scans = [scan for stage in self._stages for scan in found.scans[stage]]
         totals = [scan.total for scan in scans if scan.total is not None]
-        has_ranks = self._session.trainer.world_size > 1
-        steps = length.steps(answer.size, _speed(prober, answer.size)) if length and length.has_end else None
-        return BatchSizeResult(
+        result = BatchSizeResult(
             answer.size,
             answer.reason,
-            mode=self._options.mode,
+            mode=options.mode,
             method=self._method,
             trials=(
                 *(
@@ -102,19 +82,36 @@ class _Driver:
             accumulate_grad_batches=accumulation,
             samples_seen=sum(scan.seen for scan in scans),
             samples_total=sum(totals) if len(totals) == len(scans) else None,
-            limiting_rank=limiting.rank if has_ranks and answer.limited_by == "memory" else None,
+            limiting_rank=limiting.rank if session.trainer.world_size > 1 and answer.limited_by == "memory" else None,
             notes=tuple(notes),
             limited_by=answer.limited_by,
             cut_short="time" in (answer.limited_by, val_answer and val_answer.limited_by),
-            planned_steps=None if steps is None else math.ceil(round(steps, 6)),
-            quality_trials=goal.quality.trials if goal.quality else (),
-            learning_rate=goal.quality.rate_at(answer.size) if goal.quality else None,
-            starves_the_run=bool(length and steps and steps < min(FEW_STEPS, length.steps(goal.start) / 2)),
         )
+        if self._joint is not None:
+            return self._joint.added_to(result)
+        return self._with_steps(result, found) if self._method == "fit" and not self._per_rank else result
 
     def best_so_far(self) -> str | None:
+        if self._joint is not None:
+            return self._joint.best_so_far()
         answer = so_far(*self._searches[0]) if self._searches else None
         return f"Batch size {answer.size}. {answer.reason}" if answer and answer.size else None
+
+    def after_restore(self) -> None:
+        self._meter.release()
+
+    def _with_steps(self, result: BatchSizeResult, found: DataLimits) -> BatchSizeResult:
+        """Only training can tell when EarlyStopping ends a run, so its cap is given only where that is near."""
+        size = result.suggestion()
+        with self._session.tolerating(lambda error: False), self._runner.trial_as_planned(size) as trial:
+            trial.start_fit()
+            length = self._session.run_length(trial)
+            if length.epoch == math.inf and found.samples < math.inf:
+                batches = math.ceil(found.samples / size)
+                length = attrs.evolve(length, epoch=math.ceil(batches / trial.trainer.accumulate_grad_batches))
+        starves = length.cap < min(FEW_STEPS, length.most_steps / 2) and size > 2 * first_size(self._options.init_val)
+        is_known = length.cap < math.inf and (starves or length.steps == length.cap)
+        return attrs.evolve(result, planned_steps=int(length.cap) if is_known else None, starves_the_run=starves)
 
     def _data_limits(self) -> DataLimits:
         session, runner, options = self._session, self._runner, self._options
@@ -127,7 +124,7 @@ class _Driver:
                 start,
                 runner.flags,
                 session.is_one_shot,
-                self._deadline,
+                session.deadline,
             )
             return found if any(session.ranks.gather(found.follows[stages[0]])) else None
 
@@ -147,27 +144,53 @@ class _Driver:
             "sampler that plans its batches must be built there too."
         )
 
-    def _main_size(
-        self, found: DataLimits, stages: tuple[str, ...], length: RunLength | None, rates: RateOptions
-    ) -> Answer:
+    def _main_size(self, found: DataLimits, stages: tuple[str, ...]) -> Answer:
         goal = self._goal([cap for stage in stages for cap in found.caps[stage]], self._per_rank or None)
         prober = self._prober(lambda size: Load(size, stages, None, -(-self._per_rank // size) or None), self._method)
-        if length is not None and self._options.mode == "efficient":
+        if self._method == "fit" and self._options.has_a_budget:
+            return self._efficient_size(found, prober, goal)
+        return self._without_a_last_batch_of_one(self._answer(prober, goal, self._size_before), found)
 
-            def speed(size: int) -> float | None:
-                with suppress(OutOfTime):
-                    prober.largest(goal.up_to(size), goal.start)
-                return _speed(prober, size)
+    def _efficient_size(self, found: DataLimits, prober: Prober, goal: Goal) -> Answer:
+        def usable(size: int) -> int:
+            return self._without_a_last_batch_of_one(Answer(size, ""), found).size
 
-            planned = planned_run(self._session, self._runner, length, speed, rates, self._deadline, self._progress)
-            quality = QualitySearch(planned, lambda samples: self._progress.begin("quality", samples))
-            current = self._size_before if isinstance(self._size_before, int) else None
-            goal = attrs.evolve(goal, quality=quality, current=current)
-            most = max(length.largest_without_repeating, current or 0, goal.start)
-            if most < goal.cap.size:
-                why = f"in the run's fixed steps, a larger one would go through the data set over {MOST_PASSES} times"
-                goal = attrs.evolve(goal, cap=Cap(goal.up_to(most)[-1], "data", why))
-        return self._answer(prober, goal)
+        def next_size(size: int, factor: float) -> int | None:
+            sizes = [each for each in goal.sizes() if 1 < each <= max(2, size * factor)]
+            other = usable(sizes[-1]) if sizes else size
+            return other if other != size and (other > size) == (factor > 1) else None
+
+        def fits(size: int) -> bool:
+            return prober.largest(goal.up_to(size), goal.start).fits == size
+
+        self._searches.append((prober, goal))
+        with self._beyond_the_deadline():
+            first = prober.largest(goal.up_to(self._size_before or USUAL_SIZE), goal.start).fits
+        if not first:
+            raise self._runner.doubtful_error or _nothing_fits(prober.trials[-1], self._session.trainer.world_size)
+        speed, is_own = prober.run(first).samples_per_second or math.inf, first == self._size_before
+        first = first if is_own else usable(first)
+        bench = Miniatures(self._session, self._attributes[0], first, self._call, next_size, fits)
+        self._joint = joint = JointSearch(self._session, bench, is_own, self._call)
+        joint.run(speed)
+        search, reason = joint.search, joint.size_reason()
+        size = first if search is None else search.size
+        if joint.cut_short:
+            return Answer(size, reason, "time")
+        if search is not None and search.size_bound is not None:
+            return Answer(size, reason, "quality")
+        if size >= goal.cap.size or (search is not None and search.has_no_larger_size):
+            return Answer(size, f"{reason} No more was tried: {goal.cap.reason}.", goal.cap.limit)
+        if size < (self._size_before or 0) or (search is not None and search.is_out_of_memory):
+            return Answer(size, f"{reason} A larger one does not fit in memory.", "memory")
+        return Answer(size, reason)
+
+    @contextmanager
+    def _beyond_the_deadline(self) -> Iterator[None]:
+        """The user's own size is worth a trial or two more, rather than an answer that is needlessly small."""
+        deadline, self._session.deadline = self._session.deadline, Deadline()
+        yield
+        self._session.deadline = deadline
 
     def _without_a_last_batch_of_one(self, answer: Answer, found: DataLimits) -> Answer:
         """BatchNorm refuses one sample, unless that has more dimensions to average over. A trial tells which."""
@@ -210,15 +233,15 @@ class _Driver:
     def _prober(self, load: Callable[[int], Load], label: str) -> Prober:
         def try_size(size: int) -> SizeTrial:
             # An answer has always run, so the time ends no search before a size has fitted.
-            if any(each.fits for each in prober.trials) and self._deadline.has_passed(self._session.ranks):
-                raise OutOfTime
+            if any(each.fits for each in prober.trials):
+                self._session.check_time()
             work = size * self._options.steps_per_trial
-            with self._progress.aside(
+            with self._session.progress.aside(
                 "speed" if self._options.mode == "throughput" else "memory", GROWTH_TO_COME * work
             ):
-                self._progress.advance(f"size {size}", 0)
+                self._session.progress.advance(f"size {size}", 0)
                 trial = self._run(load(size), label)
-                self._progress.advance(f"size {size}", work)
+                self._session.progress.advance(f"size {size}", work)
             if trial is None and not prober.trials:
                 raise UsageError("The search may try no size but 1, which BatchNorm refuses. Allow larger ones.")
             if trial is None:
@@ -228,24 +251,18 @@ class _Driver:
         prober = Prober(try_size)
         return prober
 
-    def _answer(self, prober: Prober, goal: Goal) -> Answer:
+    def _answer(self, prober: Prober, goal: Goal, current: int | None = None) -> Answer:
         self._searches.append((prober, goal))
         try:
             answer = MODES[self._options.mode](prober, goal)
         except OutOfTime:
-            deadline, self._deadline = self._deadline, Deadline()
-            if goal.current:  # the user's own size is worth a trial or two more, rather than a needlessly small one
-                prober.largest(goal.up_to(goal.current), goal.start)
-            self._deadline, answer = deadline, so_far(prober, goal)
+            if current is not None and so_far(prober, goal).size < current:
+                with self._beyond_the_deadline():
+                    prober.largest(goal.up_to(current), goal.start)
+            answer = so_far(prober, goal)
         if not answer.size:
             raise self._runner.doubtful_error or _nothing_fits(prober.trials[-1], self._session.trainer.world_size)
         return answer
-
-
-def _speed(prober: Prober, size: int) -> float | None:
-    """That of the nearest size that has run."""
-    timed = [trial for trial in prober.trials if trial.samples_per_second]
-    return min(timed, key=lambda trial: abs(trial.size - size)).samples_per_second if timed else None
 
 
 def _nothing_fits(last: SizeTrial, ranks: int) -> SearchError:

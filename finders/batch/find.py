@@ -5,18 +5,18 @@ import functools
 import attrs
 
 from finders.batch.apply import check_size_can_apply
-from finders.batch.driver import search_sizes
+from finders.batch.driver import SizeDriver
 from finders.batch.options import SIZE_DEFAULTS, SizeOptions, check_size_request, current_size
 from finders.batch.result import BatchSizeResult
 from finders.common.attribute import Attribute
 from finders.common.finder import Call
 from finders.common.options import TimeLimit
 from finders.common.request import Request, request_for
-from finders.lr.options import RATE_DEFAULTS, RateOptions
-from finders.trial.deadline import Deadline
+from finders.lr.options import RateOptions
+from finders.trial.driver import drive
 from finders.trial.in_trial import WHY_UNTRIED, is_trial_or_replay
 from snapshot import UsageError
-from snapshot.adapter import AnyDataModule, AnyModule, AnyTrainer, Loaders, data_ranks, on_every_rank
+from snapshot.adapter import AnyDataModule, AnyModule, AnyTrainer, Loaders, data_ranks
 from snapshot.interface import Url, warn
 
 
@@ -61,9 +61,9 @@ def scale_batch_size(
         dataloaders: As for `validate`, `test` and `predict`.
         datamodule: As for any of those.
         method: "fit", "validate", "test" or "predict". None is the one that is running, or else "fit".
-        mode: "power" is the largest `init_val * 2**k` that fits, and "efficient" the largest that also trains as well
-            as smaller ones in the planned run. "binsearch" is the largest size that fits, less `margin`, and
-            "throughput" the smallest that is not clearly slower than the best.
+        mode: "power" is the largest `init_val * 2**k` that fits. "efficient" is the current size, or another that
+            trains as well in fewer steps, at the result's `learning_rate`. "binsearch" is the largest size that fits,
+            less `margin`, and "throughput" the smallest that is not clearly slower than the best.
         steps_per_trial: Optimizer steps, or evaluation batches, at each size. At least two are run.
         init_val: See `mode`.
         max_trials: No answer exceeds `init_val * 2**(max_trials - 1)`. With 0, the answer is `init_val`, untried.
@@ -98,12 +98,7 @@ def find_size(request: Request, options: SizeOptions, call: Call) -> BatchSizeRe
         check_size_can_apply(request, options)
     check_size_request(request, options)
     if options.max_trials:
-        # The efficient mode may set the learning rate as the search for it will.
-        rates = next((each for each in call.options.values() if isinstance(each, RateOptions)), RATE_DEFAULTS)
-        rates = attrs.evolve(rates, rule="trials", monitor=None, maximize=False)
-        result = on_every_rank(
-            request.trainer, search_sizes, request, options, rates, Deadline.after(options.time_limit)
-        )
+        result = drive(request, options, functools.partial(SizeDriver, request, options, _portable(call)))
         if result.starves_the_run and options.mode != "efficient" and request.trainer.is_global_zero:
             warn(
                 f"A batch size of {result.suggestion()} leaves the run only {result.planned_steps} optimizer steps, "
@@ -115,3 +110,11 @@ def find_size(request: Request, options: SizeOptions, call: Call) -> BatchSizeRe
         raise UsageError(f"init_val={options.init_val} does not divide effective_batch_size. Allow some `max_trials`.")
     accumulation = per_rank // options.init_val or None
     return untried(options.init_val, "It is `init_val`, as `max_trials` is 0.", accumulate_grad_batches=accumulation)
+
+
+def _portable(call: Call) -> Call:
+    """With only the options that the efficient mode heeds. A rule of the user's may not reach a spawned process."""
+    rates = call.options.get("lr_find")
+    if isinstance(rates, RateOptions) and callable(rates.rule):
+        rates = attrs.evolve(rates, rule="steepest")
+    return attrs.evolve(call, options={} if rates is None else {"lr_find": rates}, results={})

@@ -6,10 +6,8 @@ from typing import NamedTuple
 
 import attrs
 
-from finders.batch.quality import QualitySearch
-from finders.batch.search import FIRST_SIZE, Bracket, Prober, first_size
+from finders.batch.search import Bracket, Prober, first_size
 from finders.batch.speed import NEAR_BEST, race
-from finders.lr.evidence import NoAnswer
 
 PATIENCE = 2  # doublings without a gain, after which throughput is taken to have levelled off
 CONTENDERS = 5  # the largest sizes so far: the speed levelled off among them
@@ -29,8 +27,6 @@ class Goal:
     cap: Cap
     margin: float = 0.0
     divides: int | None = None  # the answer must divide this
-    quality: QualitySearch | None = None  # where the size changes how the run trains
-    current: int | None = None
 
     @property
     def start(self) -> int:
@@ -46,8 +42,10 @@ class Goal:
         return sorted({size for size in (*halved, *doubled) if size < self.cap.size} | {self.cap.size})
 
     def up_to(self, most: float) -> list[int]:
+        """With `most` itself, if that is allowed."""
         sizes = self.sizes()
-        return [size for size in sizes if size <= most] or sizes[:1]
+        own = [int(most)] if most <= self.cap.size and self.divides is None else []
+        return sorted({*(size for size in sizes if size <= most), *own}) or sizes[:1]
 
 
 @attrs.frozen
@@ -106,41 +104,13 @@ def throughput(prober: Prober, goal: Goal) -> Answer:
     return Answer(found.size, reason, "throughput", speeds)
 
 
-def efficient(prober: Prober, goal: Goal) -> Answer:
-    sizes, search = goal.sizes(), goal.quality
-    if search is None:
-        return power(prober, goal)
-
-    def largest(most: float) -> int:
-        return prober.largest(goal.up_to(most), goal.start).fits
-
-    try:
-        if largest(goal.start):
-            search.run(sizes, largest)
-    except NoAnswer as doubt:
-        most: float = goal.current or FIRST_SIZE
-        limit, reason = None, f"Sizes could not be compared, so it stays near the current one. {doubt}"
-    else:
-        most, limit, reason = search.critical, "quality", f"The limit is training quality: {search.reason}."
-    if most >= sizes[-1] or largest(most) < goal.up_to(most)[-1]:
-        answer = power(prober, goal)
-        return (
-            attrs.evolve(answer, reason=f"The limit is memory. {answer.reason}")
-            if answer.limited_by == "memory"
-            else answer
-        )
-    return Answer(largest(most), reason, limit)
-
-
 def so_far(prober: Prober, goal: Goal) -> Answer:
     """The answer of a search that was stopped. It runs nothing."""
     failed = min((trial.size for trial in prober.trials if not trial.fits), default=math.inf)
-    most = max((trial.size for trial in prober.trials if trial.fits and trial.size < failed), default=0)
-    reason = "It is the largest that had been seen to fit."
-    if (quality := goal.quality) is not None:
-        most = int(min(most, max(quality.critical, 0 if quality.reason else goal.current or 0) or most))
-        reason = "It fits, and nothing that had been measured speaks against it."
-    return Answer(max((size for size in goal.sizes() if size <= most), default=most), reason, "time")
+    fitted = [trial.size for trial in prober.trials if trial.fits and trial.size < failed]
+    most = max(fitted, default=0)
+    size = goal.up_to(most)[-1] if most else 0
+    return Answer(size, "It is the largest that had been seen to fit.", "time")
 
 
 def _capped(found: Bracket, goal: Goal) -> Answer:
@@ -151,5 +121,5 @@ MODES: dict[str, Callable[[Prober, Goal], Answer]] = {
     "power": power,
     "binsearch": binsearch,
     "throughput": throughput,
-    "efficient": efficient,
+    "efficient": power,  # where nothing is trained. For a fit, `driver.py` runs the search of `efficient.py`
 }

@@ -37,6 +37,11 @@ class SizeOptions(Options):
     effective_batch_size: int | None = checked(whole, "effective_batch_size", None, 1)
     val_batch_arg_name: str | None = None
 
+    @property
+    def has_a_budget(self) -> bool:
+        """With an effective batch size, the steps are the same at any size, so there is nothing to compare."""
+        return self.mode == "efficient" and self.effective_batch_size is None
+
 
 SIZE_DEFAULTS = SizeOptions()
 

@@ -1,9 +1,8 @@
-"""The picture of a batch-size search: training quality, speed and memory, over one axis of sizes."""
+"""The picture of a batch-size search: speed and memory, over one axis of sizes."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from finders.batch.miniatures import QualityTrial
 from finders.batch.search import SizeTrial
 
 if TYPE_CHECKING:
@@ -12,16 +11,13 @@ if TYPE_CHECKING:
 _GAP = 0.06  # between panels, as a share of one's height
 
 
-def draw_sizes(ax: "Axes", trials: Sequence[SizeTrial], quality: Sequence[QualityTrial], answer: int | None) -> None:
+def draw_sizes(ax: "Axes", trials: Sequence[SizeTrial], answer: int | None) -> None:
     """The caller gives one Axes, so the panels are set into it."""
     trials = sorted(trials, key=lambda trial: trial.size)
-    count = 3 if quality else 2
-    panels = [ax.inset_axes((0, (count - 1 - row) / count, 1, (1 - _GAP) / count), sharex=ax) for row in range(count)]
-    if quality:
-        _draw_quality(panels[0], quality)
-    _draw_speed(panels[-2], trials)
-    _draw_memory(panels[-1], trials)
-    sizes = [*(trial.size for trial in trials), *(trial.stands_for for trial in quality)] or [answer or 1]
+    panels = [ax.inset_axes((0, bottom, 1, (1 - _GAP) / 2), sharex=ax) for bottom in (0.5, 0)]
+    _draw_speed(panels[0], trials)
+    _draw_memory(panels[1], trials)
+    sizes = [trial.size for trial in trials] or [answer or 1]
     ax.set_xscale("log", base=2)
     ax.set(xlim=(min(sizes) / 1.4, max(sizes) * 1.4), xlabel="Batch size", yticks=[], frame_on=False)
     ax.xaxis.set_major_formatter("{x:g}")
@@ -33,14 +29,6 @@ def draw_sizes(ax: "Axes", trials: Sequence[SizeTrial], quality: Sequence[Qualit
         panel.set_ylim(0, 1.15 * panel.get_ylim()[1])  # from zero, or noise would look like a trend
         if panel.get_legend_handles_labels()[0]:
             panel.legend(fontsize="small", loc="best")
-
-
-def _draw_quality(ax: "Axes", trials: Sequence[QualityTrial]) -> None:
-    sizes = sorted({(trial.size, trial.stands_for) for trial in trials})
-    learnt = [100 * (1 - min(trial.shortfall for trial in trials if trial.size == size)) for size, _ in sizes]
-    ax.plot([size for _, size in sizes], learnt, "o-", color="tab:green", label="expected of the whole run")
-    ax.plot([size for size, _ in sizes], learnt, ".:", color="tab:gray", label="measured on miniatures", zorder=1)
-    ax.set(ylabel="Learnt (%)")
 
 
 def _draw_speed(ax: "Axes", trials: Sequence[SizeTrial]) -> None:

@@ -1,13 +1,12 @@
 """What `scale_batch_size` returns."""
 
-import math
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from finders.batch.miniatures import QualityTrial
 from finders.batch.plot import draw_sizes
 from finders.batch.search import SizeTrial
+from finders.common.curves import QualityTrial, draw_quality, quality_table, quality_trials_from
 from finders.common.report import Report, Table, aligned
 from finders.trial.memory import in_units
 
@@ -31,10 +30,11 @@ class BatchSizeResult(Report):
         limited_by: What decided: "memory", "quality", "data", "max_val", "max_trials", "effective_batch_size",
             "throughput" or "time". None if sizes could not be compared.
         cut_short: Whether `time_limit` ended the search.
-        planned_steps: About how many optimizer steps the run has left at this size, where it has a set end.
+        planned_steps: About how many optimizer steps the run has left at this size, where that is known.
         starves_the_run: Whether this size leaves only a few of them, where a smaller one would leave more.
-        quality_trials: The miniatures of the run that the efficient mode trained.
+        quality_trials: The shortened runs that the efficient mode trained.
         learning_rate: The rate that they point to, at this size.
+        monitor: What they were judged by, if not the training loss.
     """
 
     _size: int
@@ -55,6 +55,8 @@ class BatchSizeResult(Report):
     starves_the_run: bool = False
     quality_trials: tuple[QualityTrial, ...] = ()
     learning_rate: float | None = None
+    monitor: str | None = None
+    _rate_result: Report | None = attrs.field(default=None, eq=False)  # for a call that asks for the rate too
 
     def suggestion(self) -> int:
         """The batch size."""
@@ -63,12 +65,11 @@ class BatchSizeResult(Report):
     def __str__(self) -> str:
         total = "an unknown number of" if self.samples_total is None else f"{self.samples_total:,}"
         seen = f"\nLooked at {self.samples_seen:,} of {total} samples for the largest." if self.tried else ""
-        rows = [
-            (str(each.size), f"{each.rate:.3g}", str(each.steps), f"{each.loss:.5g}", f"{each.shortfall:.1%}")
-            for each in sorted(self.quality_trials, key=lambda trial: (trial.size, trial.rate))
-        ]
-        table = aligned([("size", "rate", "steps", "loss", "learnt less by"), *rows])
-        return Report.__str__(self) + seen + (f"\nMiniatures of the run:\n{table}" if rows else "")
+        table = aligned(quality_table(self.quality_trials, self.monitor or "training loss"))
+        return Report.__str__(self) + seen + (f"\nShortened runs:\n{table}" if self.quality_trials else "")
+
+    def _found_too(self) -> dict[str, Report]:
+        return {} if self._rate_result is None else {"lr_find": self._rate_result}
 
     def _answer(self) -> dict[str, float | None]:
         return {
@@ -98,8 +99,11 @@ class BatchSizeResult(Report):
         return [("stage", "size", "result", "peak memory", "samples/s"), *rows]
 
     def _draw(self, ax: "Axes", suggest: bool) -> None:
-        trials = [trial for trial in self.trials if trial.stage == self.method]
-        draw_sizes(ax, trials, self.quality_trials, self._size if suggest else None)
+        if any(trial.curve for trial in self.quality_trials):
+            draw_quality(ax, self.quality_trials, self.monitor or "training loss")
+            ax.set_title(f"Suggested size for the run: {self._size}" if suggest else "", fontsize="medium")
+            return
+        draw_sizes(ax, [trial for trial in self.trials if trial.stage == self.method], self._size if suggest else None)
 
 
 def size_result_from(fields: dict[str, Any]) -> BatchSizeResult:
@@ -107,8 +111,5 @@ def size_result_from(fields: dict[str, Any]) -> BatchSizeResult:
     rest = dict(fields)
     rest["size"], rest["notes"] = rest.pop("suggestion"), tuple(rest["notes"])
     rest["trials"] = tuple(SizeTrial(**trial) for trial in rest["trials"])
-    rest["quality_trials"] = tuple(
-        QualityTrial(**trial | {"loss": math.inf if trial["loss"] is None else trial["loss"]})
-        for trial in rest.get("quality_trials", ())
-    )
+    rest["quality_trials"] = quality_trials_from(rest.get("quality_trials", ()))
     return BatchSizeResult(**rest)

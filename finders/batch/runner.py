@@ -18,10 +18,9 @@ from finders.batch.loaders import resized_sources
 from finders.batch.search import SizeTrial
 from finders.common.attribute import Attribute
 from finders.common.errors import SearchError
-from finders.trial.lockstep import PeerFailed
 from finders.trial.loops import kept_predictions
 from finders.trial.memory import Meter, Reading
-from finders.trial.out_of_memory import first_line_of, is_out_of_memory, let_go_of, release_memory
+from finders.trial.out_of_memory import is_out_of_memory, let_go_of, release_memory
 from finders.trial.session import Adapt, Session
 from finders.trial.steps import MOST_BATCHES_PER_STEP, Trial
 from snapshot.adapter import SETTINGS, Loader, Stage, Trainer, is_a, length_of
@@ -55,22 +54,27 @@ class SizeRunner:
         self._smallest_that_ran = math.inf
 
     @contextmanager
-    def trial_at(self, load: Load, adapt: Adapt | None = None) -> Iterator[Trial]:
-        """Every batch is the heaviest that the run may meet, unless `adapt` makes something else of the loaders."""
-        trainer = self._trainer
-
+    def trial_as_planned(self, size: int, val_size: int | None = None, adapt: Adapt | None = None) -> Iterator[Trial]:
         def set_sizes() -> None:
-            self._size.write(load.size, in_trial=True)
+            self._size.write(size, in_trial=True)
             if self._val_size is not None:
-                self._val_size.write(load.val_size or load.size, in_trial=True)
+                self._val_size.write(val_size or size, in_trial=True)
+
+        with self._session.trial(adapt, set_sizes) as trial:
+            for stage, source in resized_sources(self._session.request.sources, size).items():
+                Stage(self._trainer, stage).set_source(source)
+            yield trial
+
+    @contextmanager
+    def trial_at(self, load: Load) -> Iterator[Trial]:
+        """Every batch is the heaviest that the run may meet."""
+        trainer = self._trainer
 
         def heaviest(stage: str, number: int, loader: Loader) -> Any:
             scans = self.scans.get(stage, [])
             return at_its_heaviest(loader, scans[number]) if number < len(scans) else loader
 
-        with self._session.trial(adapt or heaviest, set_sizes) as trial:
-            for stage, source in resized_sources(self._session.request.sources, load.size).items():
-                Stage(trainer, stage).set_source(source)
+        with self.trial_as_planned(load.size, load.val_size, heaviest) as trial:
             # A limit would only cut a trial short, or be refused at a size that leaves few batches.
             for name in ("limit_train_batches", "limit_val_batches", "limit_test_batches", "limit_predict_batches"):
                 if SETTINGS[name].read(trainer):
@@ -81,19 +85,12 @@ class SizeRunner:
     def run(self, load: Load, label: str) -> SizeTrial:
         """The outcome on the rank with the least memory to spare."""
         own = SizeTrial(load.val_size or load.size, False, stage=label, rank=self._trainer.global_rank)
-        error = None
-        try:
+        with self._session.tolerating(lambda error: self._takes_for_memory(error, own.size)) as attempt:
             if torch.backends.cudnn.benchmark and self._trainer.strategy.root_device.type == "cuda":
                 self._measure(load, own)  # cuDNN tries huge workspaces once for each shape, and the run needs none
             own = self._measure(load, own)
-        except PeerFailed:
-            own = attrs.evolve(own, fits=True)  # as far as this rank knows
-        except Exception as caught:
-            if self._takes_for_memory(caught, own.size):
-                own = attrs.evolve(own, failure=first_line_of(caught))
-            else:
-                error = caught
-        self._session.ranks.fail_together(error)
+        if attempt.has_failed:  # where another rank has, the size fits as far as this one knows
+            own = attrs.evolve(own, fits=not attempt.failure, failure=attempt.failure)
         worst = min(self._session.ranks.gather(own), key=_headroom)
         if worst.fits:
             self._smallest_that_ran = min(self._smallest_that_ran, own.size)

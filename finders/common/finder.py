@@ -1,16 +1,38 @@
 """What a finder is to the code that runs it. `finders/table.py` has one row of this kind for each."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Generic, TypeVar
 
 import attrs
 
-from finders.common.options import Options, OwnOptions
+from finders.common.options import Options, OwnOptions, checked, positive
 from finders.common.report import Report
 from finders.common.request import Request
+from snapshot import UsageError
 from snapshot.adapter import LightningDataModule, LightningModule
 
 OwnResult = TypeVar("OwnResult", bound=Report)
+
+
+def _name(value: object) -> Any:
+    if value is not None and not (isinstance(value, str) and value):
+        raise UsageError(f"monitor={value!r} cannot be used. Give the name of a value that the model logs.")
+    return value
+
+
+def _direction(value: object) -> Any:
+    if value is not None and not isinstance(value, bool):
+        raise UsageError(f"maximize={value!r} cannot be used. Give True, False or None.")
+    return value
+
+
+@attrs.frozen
+class Aims:
+    """What a search by shortened runs may cost, in runs, and what judges it. None leaves each to the run."""
+
+    budget: float | None = checked(positive, "budget", None)
+    monitor: str | None = attrs.field(default=None, converter=_name)
+    maximize: bool | None = attrs.field(default=None, converter=_direction)
 
 
 @attrs.frozen
@@ -20,6 +42,8 @@ class Call:
     applies: bool = False  # so an answer that would have nowhere to go is refused before any step
     options: Mapping[str, Options] = attrs.Factory(dict)  # of all its finders, by name
     results: Mapping[str, Report] = attrs.Factory(dict)  # of those that have run
+    applying: Collection[str] = ()  # the names of the finders whose answers are to be applied
+    aims: Aims = Aims()
 
 
 @attrs.frozen
@@ -54,4 +78,3 @@ class Finder(Generic[OwnOptions, OwnResult]):
     needs_training: bool = False  # it has no answer for validate, test and predict
     takes_update_attr: bool = False
     is_in_checkpoints: bool = False  # loading one overwrites the answer
-    time_weight: float = 1.0  # for sharing out a time limit

@@ -77,6 +77,11 @@ class Options(Stored):
     ckpt_path: Url | None = None
     snapshot_url: Url | None = None
 
+    @property
+    def has_a_budget(self) -> bool:
+        """Whether the search is one by shortened runs, which takes `budget=` and the run's own monitor."""
+        return False
+
     @classmethod
     def among(cls, variables: Mapping[str, object]) -> dict[str, Any]:
         """The options in the `locals()` of a public function, whose parameters are named as the fields are."""

@@ -37,6 +37,10 @@ class Report(Stored):
         """Each value that is applied, by the name under which it is logged. The suggestion comes first."""
         raise NotImplementedError
 
+    def _found_too(self) -> dict[str, "Report"]:
+        """The results of other finders, by name, that the same search has given."""
+        return {}
+
     def _summary(self) -> str:
         raise NotImplementedError
 
@@ -103,6 +107,10 @@ def summary_of(report: Report) -> str:
 
 def answer_of(report: Report) -> dict[str, float | None]:
     return report._answer()
+
+
+def found_with(report: Report) -> dict[str, Report]:
+    return report._found_too()
 
 
 def figure_of(report: Report) -> Any:

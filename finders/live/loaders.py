@@ -10,6 +10,8 @@ from typing import Any
 import attrs
 
 from finders.live.hooks import RunPatch, before_next
+from finders.trial.length import length_of_run
+from finders.trial.loops import is_inside_epoch
 from snapshot.adapter import (
     START,
     Moment,
@@ -38,17 +40,12 @@ def _skips_epoch_start(trainer: Trainer) -> bool:
     return bool(getattr(loop, "restarted_mid_epoch", False) and loop.epoch_loop.batch_progress.is_last_batch)
 
 
-def is_inside_epoch(moment: Moment) -> bool:
-    return moment.method == "fit" and not moment.is_ahead("on_train_epoch_start") and moment.hook != "on_train_end"
-
-
 def last_epoch(trainer: Trainer) -> float:
     """By `max_epochs` and `max_steps`, as a fit starts to train."""
-    epochs = math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs
-    per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
-    if trainer.max_steps > 0 and 0 < per_epoch < math.inf and not trainer.global_step:
-        epochs = min(epochs or 0, math.ceil(trainer.max_steps / math.ceil(per_epoch)))
-    return (epochs or 0) - 1
+    length = length_of_run(trainer)
+    by_steps = length.most_steps / length.epoch if length.epoch < math.inf else math.inf
+    epochs = min(length.epochs, by_steps)
+    return epochs if epochs == math.inf else trainer.current_epoch + math.ceil(epochs) - 1
 
 
 def steps_left(trainer: Trainer, moment: Moment) -> float:

@@ -50,7 +50,11 @@ def nominal_rates(trainer: HasOptimizers, optimizer: Optimizer) -> list[float]:
 
 def reference_rate(trainer: HasOptimizers, optimizers: Sequence[Optimizer], attribute_value: float | None) -> float:
     """The rate that "the learning rate" means: the attribute's if a group has it, and otherwise the highest."""
-    rates = [rate for optimizer in optimizers for rate in nominal_rates(trainer, optimizer) if not math.isnan(rate)]
+    return reference_among([rate for each in optimizers for rate in nominal_rates(trainer, each)], attribute_value)
+
+
+def reference_among(nominal: Sequence[float], attribute_value: float | None) -> float:
+    rates = [rate for rate in nominal if not math.isnan(rate)]
     same = (rate for rate in rates if attribute_value and math.isclose(rate, attribute_value, rel_tol=1e-6))
     return next(same, max(rates, default=math.nan))
 

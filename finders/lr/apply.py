@@ -41,7 +41,9 @@ def prepare_rate(request: Request, options: RateOptions) -> None:
     if attribute is None:
         if request.moment.is_ahead("configure_optimizers") and not ready_made_optimizers(request).optimizers:
             raise nowhere_to_go(request, None)
-    elif attribute.read() is None:
+        return
+    attribute.check_writable()
+    if attribute.read() is None:
         attribute.write(options.min_lr or 1e-3)
 
 
@@ -68,6 +70,16 @@ def apply_rate(request: Request, options: RateOptions, result: LearningRateResul
     else:
         return Applied(request, places)
     return Applied(request, [*places, "the optimizer"], warning=warning)
+
+
+def move_live_rate(request: Request, result: LearningRateResult) -> None:
+    """In a trial, what `apply_rate` does to optimizers that exist."""
+    trainer = request.trainer
+    attribute = Attribute(result.attr_name, request.model, request.datamodule) if result.attr_name else None
+    before, factors = attribute.read() if attribute else None, _lambda_factors(trainer)
+    if attribute is not None:
+        attribute.write(result.suggestion(), in_trial=True)
+    _scale(trainer, trainer, result, before, factors)
 
 
 def recall_rate(request: Request, options: RateOptions, result: LearningRateResult) -> tuple[list[str], list[str]]:

@@ -7,21 +7,17 @@ import attrs
 
 from finders.common.errors import SearchError
 from finders.common.report import summary_of
-from finders.common.request import Request
-from finders.lr.apply import check_schedule_can_follow, nowhere_to_go
 from finders.lr.evidence import NoAnswer, Sweep, Verdict
-from finders.lr.options import RateOptions, rate_attribute
-from finders.lr.result import LearningRateResult, rate_by_rule
+from finders.lr.options import RateOptions
+from finders.lr.result import LearningRateResult, change_of, rate_by_rule
 from finders.lr.rules import RULES
 from finders.lr.runner import RateRunner
 from finders.lr.search import RateSearch
 from finders.lr.sweep import Sweeper, sweep_length
-from finders.trial.deadline import Deadline, OutOfTime
-from finders.trial.progress import Progress, progress_bar, rate_on_trial, telling_if_interrupted
+from finders.trial.deadline import OutOfTime
+from finders.trial.driver import Driven
+from finders.trial.progress import Progress
 from finders.trial.session import Session
-from snapshot.interface import listing, warn
-
-_STEPS_TO_TIME = 3  # the first pays for starting up
 
 
 def with_rule_applied(result: LearningRateResult, options: RateOptions) -> LearningRateResult:
@@ -50,89 +46,52 @@ def _within(rate: float, options: RateOptions) -> float:
     return min(max(rate, options.min_lr or 0.0), options.max_lr or math.inf)
 
 
-def search_rates(
-    request: Request, options: RateOptions, to_apply: bool, expected: float | None, deadline: Deadline
-) -> LearningRateResult:
-    trainer, attribute = request.trainer, rate_attribute(request, options.attr_name)
-    with Session(request, "lr_find", options) as session:
-        runner = RateRunner(session, attribute, options, deadline)
-        wiring = runner.wiring
-        has_optimizers = wiring.is_ready_made or not request.moment.is_ahead("configure_optimizers")
-        if to_apply and not (wiring.reconfigures or has_optimizers or (session.is_resumed and wiring.attribute)):
-            raise nowhere_to_go(request, attribute)
-        if to_apply and wiring.built is not None and wiring.built.is_by_schedule and not wiring.reconfigures:
-            check_schedule_can_follow(request, wiring.optimizers)
-        if to_apply and wiring.fixed and wiring.attribute and trainer.is_global_zero:
-            name = wiring.attribute.name
-            warn(
-                f"`configure_optimizers` does not take the rate of {listing(list(wiring.fixed))} from `{name}`, but in "
-                f"mid-run it is scaled with the others. To leave it as it is, pass attr_name={name!r}."
-            )
-        driver = _Driver(session, runner, options, expected)
-        with (
-            telling_if_interrupted(trainer, driver.best_so_far),
-            progress_bar(trainer, "Finding the learning rate", deadline) as progress,
-        ):
-            try:
-                result = driver.run(progress)
-            except NoAnswer as error:
-                raise SearchError(str(error)) from None
-        result = result if options.rule == "trials" else with_rule_applied(result, options)
-        if not to_apply or wiring.built is None:
-            return result
-        return attrs.evolve(
-            result, change=(wiring.built, runner.built_at(result.suggestion(), by_schedule=wiring.built.is_by_schedule))
-        )
+class RateDriver(Driven[LearningRateResult]):
+    """The trials, and then the sweep."""
 
+    finder, title = "lr_find", "Finding the learning rate"
 
-class _Driver:
-    """The trials and then the sweep, on one rank."""
-
-    def __init__(self, session: Session, runner: RateRunner, options: RateOptions, expected: float | None) -> None:
-        self._session, self._runner, self._options, self._expected = session, runner, options, expected
+    def __init__(self, options: RateOptions, to_apply: bool) -> None:
+        self._options, self._to_apply = options, to_apply
         self._trials: RateSearch | None = None
         self._sweeper: Sweeper | None = None
 
-    def run(self, progress: Progress) -> LearningRateResult:
-        runner, by_trials = self._runner, self._options.rule == "trials"
-        runner.on_step = lambda rate: progress.advance(rate_on_trial(rate))
+    def run(self, session: Session) -> LearningRateResult:
+        self._runner = runner = RateRunner(session, self._options)
+        if self._to_apply:
+            runner.check_can_apply()
         try:
-            plan = runner.plan(self._planned_steps(), self._expected)
-            sweep_steps = sweep_length(plan, by_trials)
-            if by_trials:
-                self._trials = RateSearch(
-                    runner.train, plan, lambda name, left: progress.begin(name, left + sweep_steps)
-                )
-                self._trials.run()
-            progress.begin("sweep", sweep_steps)
-            self._sweeper = Sweeper(runner.train, plan)
-            curve = self._sweeper.run(brief=by_trials, around=self._verdict())
-            if runner.most_steps is not None and not by_trials:  # it was cut off before its high rates
-                self._sweeper = Sweeper(runner.train, attrs.evolve(plan, num_training=runner.most_steps))
-                curve = self._sweeper.run(brief=False)
+            self._search(session.progress)
+            result = self._result(self._verdict(), cut_short=False)
         except OutOfTime:
-            return self._so_far()
-        if self._trials is None:
-            runner.check_sweep(curve)
-        return self._result(self._verdict(), cut_short=False)
+            result = self._so_far()
+        except NoAnswer as error:
+            raise SearchError(str(error)) from None
+        return attrs.evolve(result, change=change_of(runner.answer(result.suggestion(), "", to_apply=self._to_apply)))
 
     def best_so_far(self) -> str | None:
-        result = self._so_far()
-        result = result if self._options.rule == "trials" else with_rule_applied(result, self._options)
-        return summary_of(result) if result.tried else None
+        result = self._so_far() if self._trials or self._sweeper else None
+        return summary_of(result) if result and result.tried else None
+
+    def _search(self, progress: Progress) -> None:
+        runner, by_trials = self._runner, self._options.rule == "trials"
+        plan = runner.plan()
+        sweep_steps = sweep_length(plan, by_trials)
+        if by_trials:
+            self._trials = RateSearch(runner.train, plan, lambda name, left: progress.begin(name, left + sweep_steps))
+            self._trials.run()
+        progress.begin("sweep", sweep_steps)
+        self._sweeper = Sweeper(runner.train, plan)
+        self._sweeper.run(brief=by_trials, around=self._verdict())
+        if by_trials:
+            return
+        if runner.most_steps is not None:  # it was cut off before its high rates
+            self._sweeper = Sweeper(runner.train, attrs.evolve(plan, num_training=runner.most_steps))
+            self._sweeper.run(brief=False)
+        runner.check_sweep(self._sweeper.curve)
 
     def _verdict(self) -> Verdict | None:
         return self._trials.verdict() if self._trials else None
-
-    def _planned_steps(self) -> int | None:
-        planned, seconds = self._runner.wiring.planned_steps, self._session.seconds_left
-        if seconds == math.inf:
-            return planned
-        self._runner.train([0.0] * _STEPS_TO_TIME, lambda losses: False)
-        steps = seconds / max(self._session.ranks.gather(self._runner.seconds_a_step))
-        # A power of two, so that the answer seldom moves with the machine's mood.
-        in_time = 1 << round(math.log2(max(1.0, min(self._session.ranks.gather(steps)))))
-        return min(in_time, planned or in_time)
 
     def _so_far(self) -> LearningRateResult:
         verdict = None
@@ -141,27 +100,20 @@ class _Driver:
         return self._result(verdict, cut_short=True)
 
     def _result(self, verdict: Verdict | None, *, cut_short: bool) -> LearningRateResult:
-        wiring, options = self._runner.wiring, self._options
-        if self._expected is None:
-            rate, reason = wiring.current, "It is the current rate: the time ran out before any was tried."
-        else:
-            rate, reason = self._expected, "It is the one that the search for the batch size arrived at."
-        result = LearningRateResult(
-            _within(rate, options),
-            reason,
-            tried=self._expected is not None,
+        runner, options = self._runner, self._options
+        untried = "It is the current rate: the time ran out before rates could be compared."
+        result = attrs.evolve(
+            runner.answer(_within(runner.wiring.current, options), untried, to_apply=False),
+            tried=False,
             confident=False,
             sweep=self._sweeper.curve if self._sweeper else Sweep((), (), ()),
             mode=options.mode,
-            steps=self._runner.steps,
-            attr_name=wiring.attribute.name if wiring.attribute else None,
-            optimizers=wiring.optimizers,
-            reconfigures=wiring.reconfigures,
+            steps=runner.steps,
             cut_short=cut_short,
             monitor=options.monitor,
         )
         if verdict is None:
-            return result
+            return result if options.rule == "trials" else with_rule_applied(result, options)
         is_sure = verdict.confident and self._sweeper is not None
         answer = {name: getattr(verdict, name) for name in ("rate", "reason", "usable", "trials", "untrained")}
         return attrs.evolve(result, tried=True, confident=is_sure, **answer)

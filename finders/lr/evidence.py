@@ -37,13 +37,12 @@ class Plan:
     num_training: int
     mode: str  # the sweep's spacing: "exponential" or "linear"
     early_stop_threshold: float | None
-    expected: float | None  # where an earlier search puts the answer, which spares the scouts
-    planned_steps: int | None  # optimizer steps left in the real run, when known
+    planned_steps: int  # optimizer steps left in the real run
     decays: bool = False  # the real run has a scheduler, whose peak rate the trials hold constant
     # How much further the optimizer moves for each step of the real run than for each of a trial of so many steps.
     pace: Callable[[int], float] = lambda steps: 1.0
-    is_brief: bool = False  # the answer is only one of two opinions, so weak evidence gets no longer trials
     maximize: bool = False  # the monitor is a score, which `Run.validation` holds negated
+    first_rate: float = 1e-3  # within a few decades of the best rate for the common optimizers
 
 
 @frozen

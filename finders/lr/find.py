@@ -1,5 +1,6 @@
 """`lr_find`. Snapshots of format 1 name `RateOptions` by this module, so it must go on importing that."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -10,12 +11,12 @@ from finders.common.finder import Call
 from finders.common.options import TimeLimit
 from finders.common.request import Request, check_moment, request_for
 from finders.live.rates import reference_rate
-from finders.lr.driver import search_rates, with_rule_applied
+from finders.lr.driver import RateDriver, with_rule_applied
 from finders.lr.options import RATE_DEFAULTS, RateOptions, rate_attribute
 from finders.lr.result import LearningRateResult, Rule
-from finders.trial.deadline import Deadline
+from finders.trial.driver import drive
 from finders.trial.in_trial import WHY_UNTRIED, is_trial_or_replay
-from snapshot.adapter import AnyDataModule, AnyModule, AnyTrainer, Loaders, Trainer, on_every_rank, spawns
+from snapshot.adapter import AnyDataModule, AnyModule, AnyTrainer, Loaders, Trainer, spawns
 from snapshot.interface import Url
 
 
@@ -88,17 +89,13 @@ def find_rate(request: Request, options: RateOptions, call: Call) -> LearningRat
     check_moment(request, "lr_find")
     if call.applies and attribute is not None:
         attribute.check_writable()
-    rule, deadline = options.rule, Deadline.after(options.time_limit)
-    expected = getattr(call.results.get("scale_batch_size"), "learning_rate", None)
-    if rule != "trials" or options.monitor is not None:  # the other search went by the training loss
-        expected = None
-    if not (callable(rule) and spawns(trainer)):
-        return on_every_rank(trainer, search_rates, request, options, call.applies, expected, deadline)
+    if call.aims.monitor is not None and options.monitor is None and options.rule == "trials":
+        options = attrs.evolve(options, monitor=call.aims.monitor, maximize=bool(call.aims.maximize))
+    if not (callable(options.rule) and spawns(trainer)):
+        return drive(request, options, functools.partial(RateDriver, options, call.applies))
     # A rule of the user's own may not survive the way to a spawned process and back.
-    swept = on_every_rank(
-        trainer, search_rates, request, attrs.evolve(options, rule=_first_rate), call.applies, expected, deadline
-    )
-    return with_rule_applied(swept, options)
+    plain = attrs.evolve(options, rule=_first_rate)
+    return with_rule_applied(drive(request, plain, functools.partial(RateDriver, plain, call.applies)), options)
 
 
 def _first_rate(rates: Sequence[float], losses: Sequence[float]) -> float | None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from finders.common.curves import QualityTrial, draw_quality, number_from, quality_table, quality_trials_from
 from finders.common.errors import SearchError
 from finders.common.options import whole
 from finders.common.report import Report, Table
@@ -36,6 +37,7 @@ class LearningRateResult(Report):
         untrained: The score that the model has without training.
         attr_name: The attribute that the rate is a value for, if any.
         optimizers: The numbers of the optimizers that the rate is for.
+        quality_trials: From a bare `tune()`, the shortened runs with their sizes and curves.
     """
 
     _rate: float | None
@@ -57,6 +59,7 @@ class LearningRateResult(Report):
     untrained: float | None = None
     # What the user's own code gives before and after, where optimizers that exist are to be changed.
     _change: tuple[Built, Built] | None = attrs.field(default=None, eq=False)
+    quality_trials: tuple[QualityTrial, ...] = ()
 
     @property
     def results(self) -> dict[str, list[float]]:
@@ -97,6 +100,8 @@ class LearningRateResult(Report):
         return f"Learning rate {rate}{doubt and f' ({doubt})'}. {self.reason}"
 
     def _table(self) -> Table:
+        if self.quality_trials:
+            return quality_table(self.quality_trials, self.monitor or "training loss")
         trials = sorted(self.trials, key=lambda trial: (trial.steps, trial.rate))
         rows = [
             (f"{each.rate:.3g}", str(each.steps), "diverged" if each.diverged else f"{each.score:.5g}")
@@ -105,6 +110,10 @@ class LearningRateResult(Report):
         return [("rate", "steps", self.monitor or "loss"), *rows]
 
     def _draw(self, ax: "Axes", suggest: bool) -> None:
+        if self.quality_trials:
+            draw_quality(ax, self.quality_trials, self.monitor or "training loss")
+            ax.set_title(f"Suggested rate for the run: {self._rate:.2g}" if suggest else "", fontsize="medium")
+            return
         if self.trials:
             draw_trials(ax, self.trials, self.monitor, self.untrained)
         elif self.sweep.rates:
@@ -137,13 +146,10 @@ def rate_by_rule(rule: Rule, name: str, sweep: Sweep, skip_begin: int | None, sk
 
 def rate_result_from(fields: dict[str, Any]) -> LearningRateResult:
     """The inverse of `to_dict`."""
-
-    def number(value: float | None) -> float:
-        return math.inf if value is None else value
-
     rest = dict(fields)
     rest["rate"] = rest.pop("suggestion")
-    rest["trials"] = tuple(RateTrial(**trial | {"score": number(trial["score"])}) for trial in rest["trials"])
-    rest["sweep"] = Sweep(**{name: tuple(map(number, values)) for name, values in rest["sweep"].items()})
+    rest["trials"] = tuple(RateTrial(**trial | {"score": number_from(trial["score"])}) for trial in rest["trials"])
+    rest["sweep"] = Sweep(**{name: tuple(map(number_from, values)) for name, values in rest["sweep"].items()})
     rest["usable"], rest["optimizers"] = rest["usable"] and tuple(rest["usable"]), tuple(rest["optimizers"])
+    rest["quality_trials"] = quality_trials_from(rest.get("quality_trials", ()))
     return LearningRateResult(**rest)

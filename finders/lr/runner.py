@@ -1,54 +1,47 @@
 """Training at given rates: the effect that the pure search is handed."""
 
 import math
-import re
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
+import attrs
 import torch
 
-from finders.common.attribute import Attribute
 from finders.common.errors import SearchError
 from finders.live.rates import nominal_rates, reference_rate, set_rate
-from finders.live.weights import largest_weight
-from finders.lr.built import Built, read_built
+from finders.lr.apply import check_schedule_can_follow, nowhere_to_go
+from finders.lr.built import read_built
 from finders.lr.evidence import NEVER_FINITE, NO_LOSS, Plan, Run, Stop, Sweep
-from finders.lr.options import RateOptions
+from finders.lr.options import RateOptions, rate_attribute
+from finders.lr.result import LearningRateResult
 from finders.lr.rounds import broke_down
 from finders.lr.wiring import Wiring, wire
-from finders.trial.deadline import Deadline, OutOfTime
-from finders.trial.device_asserts import is_device_assert
+from finders.trial.divergence import has_lost_weights, is_divergence
 from finders.trial.loops import make_optimizers
 from finders.trial.one_shots import Replays
-from finders.trial.out_of_memory import is_out_of_memory
+from finders.trial.progress import rate_on_trial
 from finders.trial.session import Adapt, Session
 from finders.trial.steps import Trial
-from snapshot import Error, UsageError
-from snapshot.adapter import LightningModule
+from snapshot import UsageError
+from snapshot.interface import listing, warn
 
 _STEADY, _MOST_TO_SETTLE = 3, 64  # steps without an overflow, and in all
-BLOWN_UP = 1e6  # a weight this large is the work of the rate: no model is initialised or trained to it
-LOST = 1e10  # from here on, a product of a few weights overflows
 UNRESPONSIVE = (
     "The loss responds to no learning rate: {cause}. The parameters may be frozen (`requires_grad=False`), or the "
     "loss detached from them. Check `configure_optimizers` and `training_step`."
 )
-# Distributions, factorisations and some losses raise on a bad value, where other code would return NaN.
-_BAD_VALUE = re.compile(r"to satisfy the constraint|non-finite|not positive.definite|\b(nan|NaN)\b|between 0 and 1")
 
 
 class RateRunner:
     def __init__(
         self,
         session: Session,
-        attribute: Attribute | None,
         options: RateOptions,
-        deadline: Deadline,
         trial: Callable[[Adapt], AbstractContextManager[Trial]] | None = None,
     ) -> None:
-        """`trial` stands in for the session's, to train at another batch size."""
-        self._session, self._trainer, self._options, self._deadline = session, session.trainer, options, deadline
+        """`trial` stands in for the session's, to look at the optimizers at another batch size."""
+        self._session, self._trainer, self._options = session, session.trainer, options
+        attribute = rate_attribute(session.request, options.attr_name)
         low = options.min_lr or min(1e-3, (options.max_lr or 1.0) / 10)
         probes = low, min(low * 10, options.max_lr or math.inf)  # for building optimizers when no rate is at hand
         self._attribute, self._monitor, self._neutral = attribute, options.monitor, low
@@ -57,81 +50,98 @@ class RateRunner:
         self._scale: float | None = None  # the gradient scaler's, once it has settled
         self._is_settled = False
         self.most_steps: int | None = None  # where the user's own code has shown that it ends with the run
-        self.steps, self.seconds_a_step = 0, math.inf
-        self.on_step: Callable[[float], None] = lambda rate: None
+        self.steps = 0
         self.wiring = wire(
             session, self._started, self._built, attribute, probes, options.optimizer, bool(options.attr_name)
         )
-        if self._monitor is not None:
-            with self._started(self._neutral if self.wiring.reconfigures else None) as opened:
-                if not opened.loaders("val"):
-                    raise UsageError(
-                        f"monitor={self._monitor!r} needs validation, and this run has none. Give it some."
-                    )
 
-    def plan(self, planned_steps: int | None, expected: float | None = None) -> Plan:
+    def plan(self) -> Plan:
         options, wiring = self._options, self.wiring
-        return Plan(
+        with self._started(self._neutral if wiring.reconfigures else None) as trial:
+            if self._monitor is not None and not trial.loaders("val"):
+                raise UsageError(f"monitor={self._monitor!r} needs validation, and this run has none. Give it some.")
+            tuned = [self._trainer.optimizers[number] for number in wiring.optimizers]
+            length = self._session.run_length(trial)
+        # Under `max_time`, a power of two, so that the answer seldom moves with the machine's mood.
+        steps = length.steps if self._session.seconds_left == math.inf else 1 << round(math.log2(length.steps))
+        self._cap = length.cap
+        plan = Plan(
             options.min_lr,
             options.max_lr,
             options.num_training,
             options.mode,
             options.early_stop_threshold,
-            expected,
-            planned_steps,
+            steps,
             wiring.decays,
             wiring.pace,
-            is_brief=expected is not None,
-            maximize=options.maximize,
+            options.maximize,
+        )
+        # LBFGS scales its own steps. Far below 1, it estimates the curvature from rounding errors.
+        return (
+            attrs.evolve(plan, first_rate=1.0) if any(isinstance(each, torch.optim.LBFGS) for each in tuned) else plan
+        )
+
+    def check_can_apply(self) -> None:
+        """Before any step."""
+        session, request, wiring = self._session, self._session.request, self.wiring
+        has_optimizers = wiring.is_ready_made or not request.moment.is_ahead("configure_optimizers")
+        if not (wiring.reconfigures or has_optimizers or (session.is_resumed and wiring.attribute)):
+            raise nowhere_to_go(request, self._attribute)
+        if wiring.built is not None and wiring.built.is_by_schedule and not wiring.reconfigures:
+            check_schedule_can_follow(request, wiring.optimizers)
+        if wiring.fixed and wiring.attribute and self._trainer.is_global_zero:
+            name = wiring.attribute.name
+            warn(
+                f"`configure_optimizers` does not take the rate of {listing(list(wiring.fixed))} from `{name}`, but in "
+                f"mid-run it is scaled with the others. To leave it as it is, pass attr_name={name!r}."
+            )
+
+    def answer(self, rate: float, reason: str, *, to_apply: bool) -> LearningRateResult:
+        """A result that knows where its rate goes. For one `to_apply`, optimizers may be built at that rate."""
+        wiring, change = self.wiring, None
+        if to_apply and wiring.built is not None:
+            with self._built(rate):
+                change = wiring.built, read_built(self._trainer, rate, by_schedule=wiring.built.is_by_schedule)
+        name = wiring.attribute.name if wiring.attribute else None
+        return LearningRateResult(
+            rate, reason, attr_name=name, optimizers=wiring.optimizers, reconfigures=wiring.reconfigures, change=change
         )
 
     def train(self, rates: Sequence[float], stop: Stop) -> Run:
         if not self._is_settled:
             self._settle_scale()
         is_peaked = rates[-1] < max(rates)
-        losses, built_at, is_late = list[float](), max(rates) if is_peaked else rates[0] or self._neutral, False
+        session, losses = self._session, list[float]()
+        built_at = max(rates) if is_peaked else rates[0] or self._neutral
         validation = math.inf if self._monitor is not None and (is_peaked or rates[-1] == rates[0]) else None
         with self._started(built_at if self.wiring.reconfigures else None, losses if any(rates) else None) as trial:
             steering = _Steering(trial, self.wiring, built_at, self._neutral)
             steps, is_lost = trial.steps(), False
-            can_be_lost = not self._has_lost_weights(trial)  # a model may hold infinities of its own, as masks
+            can_be_lost = not has_lost_weights(trial.model, session.ranks)  # it may hold infinities, as masks
             for rate in rates:
-                if is_late := self._deadline.has_passed(self._session.ranks):
-                    break
-                steering.rate, began = rate, time.perf_counter()
-                self._session.rate_on_trial = max(self._session.rate_on_trial, rate)
-                # Another step would feed NaN to the loss, and some kernels answer that by killing the device.
+                session.check_time()
+                steering.rate, session.rate_on_trial = rate, max(session.rate_on_trial, rate)
                 if (loss := math.inf if is_lost else self._next_loss(steps, len(losses))) is None:
                     break
                 if not is_lost:
                     self.steps += 1
-                    self.seconds_a_step = min(self.seconds_a_step, time.perf_counter() - began)
-                    is_lost = rate > 0 and can_be_lost and self._has_lost_weights(trial)
+                    is_lost = rate > 0 and can_be_lost and has_lost_weights(trial.model, session.ranks)
                 losses.append(loss)
                 self._has_gradient |= steering.has_gradient
-                self.on_step(built_at if is_peaked else rate)
+                session.progress.advance(rate_on_trial(built_at if is_peaked else rate))
                 if stop(losses):
                     break
-            if validation is not None and not is_late and not is_lost and losses[-1] != math.inf:
+            if validation is not None and not is_lost and losses[-1] != math.inf:
                 validation = self._validate(trial)
-        self._session.rate_on_trial = 0.0
-        if is_late:
-            raise OutOfTime
+        session.rate_on_trial = 0.0
         return Run(tuple(losses), validation)
-
-    def built_at(self, value: float, *, by_schedule: bool) -> Built:
-        with self._built(value):
-            return read_built(self._trainer, value, by_schedule=by_schedule)
-
-    def _has_lost_weights(self, trial: Trial) -> bool:
-        return self._session.ranks.mean(not largest_weight(trial.model) < LOST) > 0
 
     def _next_loss(self, steps: Iterator[float], taken: int) -> float | None:
         """None where a table or a schedule of the user's own has ended with the run."""
         try:
             loss = next(steps, None)
         except (LookupError, ValueError) as error:
-            if taken != self.wiring.planned_steps or _is_divergence(error, self._session.model):
+            if taken != self._cap or is_divergence(error, self._session.model):
                 raise
             self.most_steps = taken
             return None
@@ -154,10 +164,6 @@ class RateRunner:
 
         self.train([0.0] * _MOST_TO_SETTLE, has_settled)
 
-    def forget_batches(self) -> None:
-        """Those recorded from a one-shot loader, when the batch size changes."""
-        self._replays = Replays(self._session.is_one_shot)
-
     def check_sweep(self, curve: Sweep) -> None:
         """A rule that reads a sweep would find a rate in noise, so make sure that there was learning to read."""
         if not curve.raw:
@@ -171,30 +177,26 @@ class RateRunner:
     def _started(self, built_at: float | None, losses: list[float] | None = None) -> Iterator[Trial]:
         """With `losses`, an error that is the rate's doing ends the trial as a divergence."""
         session = self._session
-        try:
-            with self._trial(self._replays) as trial:
-                if built_at is not None and self._attribute is not None:
-                    self._attribute.write(built_at, in_trial=True)
-                _start(trial, new_optimizers=built_at is not None)
-                if self._scale is not None and (scaler := self._trainer.scaler) is not None:
-                    scaler.load_state_dict(scaler.state_dict() | {"scale": self._scale})
-                yield trial
-        except Exception as error:
-            session.ranks.fail_together(None if losses and _is_divergence(error, session.model) else error)
-            assert losses is not None
+        with (
+            session.tolerating(lambda error: bool(losses) and is_divergence(error, session.model)) as attempt,
+            self._trial(self._replays) as trial,
+        ):
+            if built_at is not None and self._attribute is not None:
+                self._attribute.write(built_at, in_trial=True)
+            _start(trial, new_optimizers=built_at is not None)
+            if self._scale is not None and (scaler := self._trainer.scaler) is not None:
+                scaler.load_state_dict(scaler.state_dict() | {"scale": self._scale})
+            yield trial
+        if attempt.has_failed and losses is not None:
             losses.append(math.inf)
 
     @contextmanager
     def _built(self, value: float) -> Iterator[None]:
         assert self._attribute is not None
-        try:
-            with self._trial(self._replays):
-                self._attribute.write(value, in_trial=True)
-                make_optimizers(self._trainer)
-                yield
-        except Exception as error:
-            self._session.ranks.fail_together(error)
-            raise
+        with self._session.tolerating(lambda error: False), self._trial(self._replays):
+            self._attribute.write(value, in_trial=True)
+            make_optimizers(self._trainer)
+            yield
 
     def _validate(self, trial: Trial) -> float:
         metrics = self._trainer.callback_metrics
@@ -273,13 +275,3 @@ def _has_gradient(parameter: torch.Tensor) -> bool:
 def _check_loss(loss: torch.Tensor) -> None:
     if not loss.requires_grad:
         raise SearchError(UNRESPONSIVE.format(cause="it depends on no trainable parameter"))
-
-
-def _is_divergence(error: Exception, model: LightningModule) -> bool:
-    """Only for an error after the first step of a run that learns: the run at rate zero meets those of the data."""
-    if isinstance(error, Error) or is_device_assert(error) or is_out_of_memory(error, smaller_has_run=False):
-        return False
-    if _BAD_VALUE.search(str(error)):  # of any class: a step that checks its own loss raises what it likes
-        return True
-    is_numerical = isinstance(error, ValueError | RuntimeError | ArithmeticError | AssertionError)
-    return is_numerical and not largest_weight(model) < BLOWN_UP

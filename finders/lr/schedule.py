@@ -1,6 +1,5 @@
 """The shape of the run's schedule. These functions move the schedulers, so they are for a trial."""
 
-import math
 import warnings
 from contextlib import suppress
 from typing import Any, cast
@@ -8,6 +7,7 @@ from typing import Any, cast
 from torch.optim import Optimizer, lr_scheduler
 
 from finders.live.rates import factors_of, nominal_rates, schedulers_of
+from finders.trial.length import RunLength, length_of_run
 from snapshot.adapter import Trainer
 
 _LOOK_AHEAD = 20_000  # steps of a schedule that are searched for its peak
@@ -17,7 +17,7 @@ def run_schedules(trainer: Trainer) -> list[list[list[float]]]:
     """By optimizer and group, the rates that the schedulers give together over the run."""
     configs = [each for each in trainer.lr_scheduler_configs if not each.reduce_on_plateau]
     by_step = any(each.interval == "step" for each in configs)
-    length = _length(trainer, "step" if by_step else "epoch", trainer.estimated_stepping_batches)
+    length = _end(trainer, "step" if by_step else "epoch", length_of_run(trainer))
     epoch = -(-trainer.num_training_batches // trainer.accumulate_grad_batches) if by_step else 1
     courses = [[list[float]() for _ in optimizer.param_groups] for optimizer in trainer.optimizers]
     with suppress(Exception), warnings.catch_warnings():  # one may need a metric, or end before the run does
@@ -31,12 +31,12 @@ def run_schedules(trainer: Trainer) -> list[list[list[float]]]:
     return courses
 
 
-def schedule_shapes(trainer: Trainer, steps: int | None) -> list[tuple[float, bool]]:
+def schedule_shapes(trainer: Trainer, length: RunLength) -> list[tuple[float, bool]]:
     """By optimizer, the schedule's peak as a multiple of the nominal rate, and whether it ends below half of that."""
     nominal = [nominal_rates(trainer, optimizer)[:1] for optimizer in trainer.optimizers]
     unknown = [not _is_known(trainer, optimizer) for optimizer in trainer.optimizers]
     courses = run_schedules(trainer) if any(unknown) else []
-    shapes = [_known_shape(trainer, optimizer, steps) for optimizer in trainer.optimizers]
+    shapes = [_known_shape(trainer, optimizer, length) for optimizer in trainer.optimizers]
     for number in (number for number, is_unknown in enumerate(unknown) if is_unknown and nominal[number]):
         (rate,), course = nominal[number], courses[number][0]
         peak = max(course, default=0.0) / rate if rate > 0 else 1.0
@@ -56,19 +56,21 @@ def _is_known(trainer: Trainer, optimizer: Optimizer) -> bool:
     return len(own) < 2 and all(type(each).__module__ == lr_scheduler.__name__ for each in own)
 
 
-def _length(trainer: Trainer, interval: str, steps: float | None) -> int:
-    steps = None if steps == math.inf else steps
-    return int(max(1, (trainer.max_epochs or 1) if interval == "epoch" else steps or _LOOK_AHEAD))
+def _end(trainer: Trainer, interval: str, length: RunLength) -> int:
+    """The step or the epoch at which the run ends."""
+    if interval == "step":
+        return trainer.global_step + length.steps
+    return trainer.current_epoch + max(1, round(min(length.steps / length.epoch or length.epochs, length.steps)))
 
 
-def _known_shape(trainer: Trainer, optimizer: Optimizer, steps: int | None) -> tuple[float, bool]:
+def _known_shape(trainer: Trainer, optimizer: Optimizer, length: RunLength) -> tuple[float, bool]:
     """Of torch's own, only a `LambdaLR` can peak elsewhere than at the nominal rate, as the Transformer's does."""
     peak, decays = 1.0, False
     intervals = {id(config.scheduler): config.interval for config in trainer.lr_scheduler_configs}
     usual = "epoch" if set(intervals.values()) == {"epoch"} else "step"
     for scheduler in schedulers_of(trainer, optimizer):
         interval = intervals.get(id(scheduler), usual)
-        end = _length(trainer, interval, steps)
+        end = _end(trainer, interval, length)
         if isinstance(scheduler, lr_scheduler.LambdaLR):
             factors = factors_of(scheduler, range(min(end, _LOOK_AHEAD))) or [1.0]
             highest = max(factors)

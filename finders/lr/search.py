@@ -9,13 +9,11 @@ from collections.abc import Callable, Sequence
 
 from finders.lr.evidence import NEVER_FINITE, NO_LOSS, NoAnswer, Plan, Run, Train, Verdict
 from finders.lr.rounds import RUNGS, SIGMAS, Round, broke_down, finite, rung_of
-from finders.lr.verdict import check_monitor, check_response, for_the_run, verdict_from
+from finders.lr.verdict import check_monitor, check_response, verdict_from
 
-_FIRST_RATE = 1e-3  # within a few decades of the best rate for the common optimizers
 _SCOUT_SHARE = 0.1  # of num_training: a decade changes the loss so much that ten steps show it
 _TRIAL_SHARE = 0.5  # of num_training: momentum needs some tens of steps to show that a rate is too high
 _RUN_SHARE = 0.1  # of the run, for each of three or four trials, so that the search costs less than half of it
-_SECOND_SHARE = 1 / 16  # less for a second opinion, as the first has been paid for too
 _SHORTEST_TRIAL = 8  # steps, however short the run
 _EXTENSIONS = (1.0, 1.6, 2.4)  # the lengths at which the first trial may end, as multiples of the usual one
 _SLOWED = 1.5  # a gain that has grown by less since half the steps is past its steep part
@@ -24,7 +22,6 @@ _MOST_TRIALS = 8  # over two decades, which is further than a scout is ever wron
 _USUAL_SCOUTS, _USUAL_TRIALS = 5, 4  # for the estimate of the time left
 _FLAT = 0.05  # rates whose gains are this close may all have stopped on the same plateau
 _PLAIN = 3.0  # times the noise between batches: learning just the mean of the targets gains less than this
-_CONFIRMED = 0.8  # of the best gain: a neighbour this close shows that the slope is no longer steep
 _TIED = 0.02  # a fall this small may be the flat of a dead network, with better rates below it
 
 
@@ -40,19 +37,15 @@ class RateSearch:
 
     def run(self) -> None:
         """Raises `NoAnswer` when no rate can be chosen."""
-        scouts, trials, plan = self._scouts, self._trials, self._plan
+        scouts, trials = self._scouts, self._trials
         self._on_phase("scouting", _USUAL_SCOUTS * scouts.steps + _USUAL_TRIALS * trials.steps)
         self._meet_the_loss()
-        if plan.expected is None:
-            self._scout()
-            start = self._most_promising()
-        else:
-            start = trials.clip(rung_of(plan.expected / for_the_run(plan, trials.steps)))
+        self._scout()
+        start = self._most_promising()
         trials.untrained, trials.known_unit = scouts.untrained, scouts.unit
         trials.by_monitor = scouts.has_monitor
         self._on_phase("trials", _USUAL_TRIALS * trials.steps)
         self._climb(start, -1 if scouts.learned else 1)
-        check_response(trials if plan.expected else scouts)
         check_monitor(trials)
 
     def verdict(self) -> Verdict | None:
@@ -84,7 +77,7 @@ class RateSearch:
     def _walk_by_decades(self) -> None:
         """Up until a rate is too high, then down until one is too low to matter."""
         scouts = self._scouts
-        first = rung = scouts.clip(rung_of(_FIRST_RATE))
+        first = rung = scouts.clip(rung_of(self._plan.first_rate))
         below = 0.0
         while True:
             self._try(scouts, rung)
@@ -122,7 +115,7 @@ class RateSearch:
             self._try_first(start := trials.clip(start - (RUNGS if is_far else 1)))
             if len(trials.runs) > _MOST_TRIALS and not is_far:
                 break
-        if self._plan.decays and not self._plan.is_brief and trials.fall(trials.runs[start].losses) < trials.noise:
+        if self._plan.decays and trials.fall(trials.runs[start].losses) < trials.noise:
             # A small gain is hidden by the noise that the rate itself makes. The run's decay will take that away.
             trials.runs, trials.cools_down = {}, True
             self._try(trials, start)
@@ -139,8 +132,6 @@ class RateSearch:
         trials = self._trials
         best, lowest, highest = trials.best, min(trials.runs), max(trials.runs)
         gain, last = trials[best].gain, trials[lowest]
-        if self._plan.expected is not None and self._confirms():
-            return []
         if not trials.learned:
             if last.gain < -last.error:
                 return [lowest - 1]
@@ -153,11 +144,6 @@ class RateSearch:
         if is_flat or (gain < _PLAIN * trials.noise and trials[highest].gain >= gain / 2 and not trials.by_monitor):
             wanted.append(highest + 1)
         return [*wanted, *([lowest - 1] if last.trial.diverged or last.gain >= (1 - _TIED) * gain else [])]
-
-    def _confirms(self) -> bool:
-        """Whether three trials around an expected rate give no reason to look further."""
-        gains = sorted(outcome.gain for outcome in self._trials.outcomes.values())
-        return len(gains) >= 3 and gains[-2] >= _CONFIRMED * gains[-1] > 0
 
     def _try(self, among: Round, rung: int, slower: Run | None = None) -> None:
         """A rate that is far behind a lower one at half time will not catch up."""
@@ -175,7 +161,7 @@ class RateSearch:
     def _try_first(self, rung: int) -> None:
         """Where the evidence is plain, spend few steps. Where it is weak, go on, and pair every batch."""
         trials = self._trials
-        ends = [round(self._usual * factor) for factor in _EXTENSIONS[: 1 if self._plan.is_brief else None]]
+        ends = [round(self._usual * factor) for factor in _EXTENSIONS]
 
         def is_over(losses: Sequence[float]) -> bool:
             is_due = len(losses) in ends
@@ -207,18 +193,9 @@ class RateSearch:
         return not finite(losses) or (has_fallen and gain < _SLOWED * trials.fall(losses[: len(losses) // 2]))
 
 
-def settle(train: Train, plan: Plan) -> Verdict:
-    """Measure rates against each other and choose one for the real run. Raises `NoAnswer` when none can be chosen."""
-    search = RateSearch(train, plan)
-    search.run()
-    verdict = search.verdict()
-    assert verdict is not None
-    return verdict
-
-
 def _lengths(plan: Plan) -> tuple[int, int]:
     """The steps of a scout, and of a trial whose evidence is plain."""
-    affordable = (_RUN_SHARE if plan.expected is None else _SECOND_SHARE) * (plan.planned_steps or math.inf)
+    affordable = _RUN_SHARE * plan.planned_steps
     trial = min(_TRIAL_SHARE * plan.num_training, max(_SHORTEST_TRIAL, affordable))
     scout = max(_FEWEST_LOSSES, round(trial * _SCOUT_SHARE / _TRIAL_SHARE))
     return scout, max(2 * scout, round(trial))

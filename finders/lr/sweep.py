@@ -58,7 +58,7 @@ def _curve(rates: Sequence[float], losses: Sequence[float]) -> Sweep:
 def sweep_length(plan: Plan, brief: bool) -> int:
     if not brief:
         return plan.num_training
-    steps = min(_BRIEF_SHARE * plan.num_training, _RUN_SHARE * (plan.planned_steps or math.inf))
+    steps = min(_BRIEF_SHARE * plan.num_training, _RUN_SHARE * plan.planned_steps)
     return min(plan.num_training, max(_BRIEF_FEWEST, round(steps)))
 
 

@@ -5,8 +5,6 @@ import math
 from finders.lr.evidence import NoAnswer, Plan, Verdict
 from finders.lr.rounds import RUNGS, Round, bounds, broke_down, within
 
-USUAL_HORIZON = 2000  # steps assumed of a run whose length is unknown
-
 _USABLE = 0.1  # rates within this share of the best gain are too close for a short trial to rank
 # Short runs favour high rates (Wu et al., 2018): the best rate falls as a small power of the length. It falls faster if
 # the trials were still dropping steeply, since a high rate then won only by getting further in the time.
@@ -34,7 +32,7 @@ def verdict_from(scouts: Round, trials: Round) -> Verdict:
 
 def for_the_run(plan: Plan, steps: int, steepness: float = 0.0) -> float:
     """The share of the rate that is best for `steps` steps which is best for the planned run."""
-    horizon = (steps / (plan.planned_steps or USUAL_HORIZON)) ** (_HORIZON_POWER + _STEEP_POWER * steepness)
+    horizon = (steps / plan.planned_steps) ** (_HORIZON_POWER + _STEEP_POWER * steepness)
     pace = plan.pace(steps)
     # An optimizer that slows down still takes its first steps at full size, so it is given only half of the room.
     return min(1.0, horizon * (_DECAY_BONUS if plan.decays else 1.0) / max(pace, math.sqrt(pace)))
@@ -82,9 +80,6 @@ def _from_the_best(scouts: Round, trials: Round) -> tuple[float, tuple[float, fl
     factor = for_the_run(plan, trials.steps, steepness) ** (1 - trained)
     if trained and not trials.by_monitor:
         factor *= _room_to_recover(scouts, trials, centre, gain) ** trained
-    own = centre * factor
-    if plan.expected is not None:  # two estimates with errors of their own: brief trials, and a step from another size
-        factor = math.sqrt(factor * plan.expected / centre)
     harmful = [each.trial.rate for rung, each in outcomes.items() if rung > best and each.gain < 0]
     # Harm that a partly trained model recovers from is no warning of divergence.
     ceiling = min(harmful, default=math.inf) / _CLEARANCE ** (1 - trained / 2)
@@ -96,12 +91,6 @@ def _from_the_best(scouts: Round, trials: Round) -> tuple[float, tuple[float, fl
         why = "`max_lr` allows no more"
     elif rate == ceiling:
         why = f"it keeps clear of {min(harmful):.3g}, which did harm"
-    elif plan.expected is not None:
-        reason = (
-            f"It is midway between two estimates for the whole run: {own:.3g} from trials of {trials.steps} steps, "
-            f"and {plan.expected:.3g} from the search for the batch size."
-        )
-        return rate, usable, reason
     elif factor > 1:
         why = "the model is partly trained, so a good rate first sets it back, and the run has time to recover"
     else:
@@ -121,7 +110,7 @@ def _room_to_recover(scouts: Round, trials: Round, centre: float, gain: float) -
     """
     harms = ((scouts.rate(rung), -scouts.fall(scouts.runs[rung].losses)) for rung in sorted(scouts.runs))
     costly = next((rate * math.sqrt(gain / harm) for rate, harm in harms if rate >= centre and harm > 0), centre)
-    longer = (trials.plan.planned_steps or USUAL_HORIZON) / trials.steps
+    longer = trials.plan.planned_steps / trials.steps
     return max(1.0, min(math.sqrt(min(costly / centre, longer)), _CLEARANCE))
 
 
@@ -144,7 +133,7 @@ def _doubt(trials: Round) -> str:
     if best == low < high or best == high > low:
         side, name = ("lowest", "min_lr") if best == low else ("highest", "max_lr")
         return f"No rate beat the {side} that is allowed, so a better one may lie past {name}."
-    if trials.plan.expected is None and any(trials.clip(trials.best + step) not in trials.runs for step in (-1, 1)):
+    if any(trials.clip(trials.best + step) not in trials.runs for step in (-1, 1)):
         return "The trials ended before both sides of the best rate were seen."
     return ""
 

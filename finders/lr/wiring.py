@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager
 import attrs
 
 from finders.common.attribute import Attribute
-from finders.live.rates import nominal_rates, reference_rate
+from finders.live.rates import nominal_rates, reference_among
 from finders.lr.built import Built, ByGroup, read_built
 from finders.lr.pace import pace_of, steady
 from finders.lr.schedule import schedule_shapes
-from finders.lr.verdict import USUAL_HORIZON
+from finders.trial.length import length_of_run
 from finders.trial.session import Session
 from finders.trial.steps import Trial
 from snapshot import UsageError
@@ -33,7 +33,6 @@ class Wiring:
     powers: ByGroup  # 1 if the rate follows the one being tuned, 0 if it is fixed
     peaks: list[float]  # by optimizer: the top of its schedule, as a multiple of the nominal rate
     is_ready_made: bool  # the optimizers were there before the search, and so will be after it
-    planned_steps: int | None
     decays: bool
     pace: Callable[[int], float]
     current: float  # the rate that the run would have without a search
@@ -62,14 +61,11 @@ def wire(
             raise UsageError("The training loader is empty, so there is nothing to search on. Give it batches.")
         rates, members = _rates(trainer), _members(trainer)
         numbers = _check_optimizers(rates, chosen)
-        total = _total_steps(session)
-        planned = total - trainer.global_step if total is not None and total > trainer.global_step else None
+        length = length_of_run(trainer, session.into_epoch)
         is_ready_made = all(map(session.before.holds, trainer.optimizers))
         is_fresh = is_at_start or not trainer.global_step
-        pace = pace_of(trainer.optimizers[numbers[0]], probes[0], planned or USUAL_HORIZON) if is_fresh else steady
-        current = value or reference_rate(trainer, [trainer.optimizers[number] for number in numbers], None)
-        shapes = schedule_shapes(trainer, total)
-    planned = min(session.ranks.gather(planned), key=lambda steps: steps or math.inf)  # their data may be uneven
+        pace = pace_of(trainer.optimizers[numbers[0]], probes[0], length.steps) if is_fresh else steady
+        shapes = schedule_shapes(trainer, length)
     powers: ByGroup = []
     if may_rebuild:
         with started(probes[1]):
@@ -98,8 +94,9 @@ def wire(
             numbers = tuple(number for number in numbers if value in rates[number]) or numbers
         if chosen is not None and len(rates) > 1 and not fixed and (moved or not is_named):
             attribute = None  # it is not this optimizer's alone
-            current = max(rates[chosen])
         powers = [[float(number in numbers)] * len(row) for number, row in enumerate(rates)]
+    live = reference_among([rate for number in numbers for rate in rates[number]], value)
+    current = (reference or value or live) if follows else live
     return Wiring(
         attribute=attribute,
         optimizers=numbers,
@@ -107,7 +104,6 @@ def wire(
         powers=powers,
         peaks=[peak for peak, _ in shapes],
         is_ready_made=is_ready_made,
-        planned_steps=planned,
         decays=any(shapes[number][1] for number in numbers),
         pace=pace,
         current=current,
@@ -166,12 +162,6 @@ def _members(trainer: Trainer) -> list[list[set[int]]]:
 
 def _rates(trainer: Trainer) -> ByGroup:
     return [nominal_rates(trainer, optimizer) for optimizer in trainer.optimizers]
-
-
-def _total_steps(session: Session) -> int | None:
-    total = session.trainer.estimated_stepping_batches
-    has_end = 0 < total < math.inf and (session.trainer.max_steps > 0 or session.has_epoch_limit)
-    return int(total) if has_end else None
 
 
 def _check_optimizers(rates: ByGroup, chosen: int | None) -> tuple[int, ...]:

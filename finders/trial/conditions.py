@@ -60,11 +60,11 @@ def _has_compiled() -> bool:
     return frames is not None and bool(frames.input_codes.seen)
 
 
-def seed_generators(trainer: Trainer) -> None:
+def seed_generators(trainer: Trainer, offset: int) -> None:
     """`tune`, a Tuner and a callback reach a search after different numbers of draws, and must get the same answer."""
-    seed = (trainer.global_step * trainer.world_size + trainer.global_rank) % 2**32
+    seed = ((trainer.global_step + offset) * trainer.world_size + trainer.global_rank) % 2**32
     if is_a(trainer.strategy, "ModelParallelStrategy"):  # ranks that split a tensor must draw alike
-        seed = trainer.global_step % 2**32
+        seed = (trainer.global_step + offset) % 2**32
     _seed(global_generators(trainer), seed)
 
 

@@ -24,10 +24,6 @@ class Deadline:
     def seconds_left(self) -> float:
         return max(0.0, self.at - time.monotonic())
 
-    def share(self, share: float) -> "Deadline":
-        """An earlier one, which leaves the rest of the time for what follows."""
-        return Deadline.after(share * self.seconds_left)
-
     def has_passed(self, ranks: Lockstep) -> bool:
         """On any rank. All must ask."""
         return self.at != math.inf and ranks.mean(float(not self.seconds_left)) > 0

@@ -3,10 +3,13 @@
 import copy
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from snapshot.adapter import (
@@ -17,6 +20,7 @@ from snapshot.adapter import (
     Moment,
     Stage,
     Trainer,
+    batch_size_of,
     call_order,
     do_nothing,
     is_a,
@@ -44,8 +48,7 @@ def set_aside(trainer: Trainer, model: LightningModule, method: str) -> None:
     trainer.should_stop = False
     trainer.state.fn, trainer.state.status = states.TrainerFn(method), states.TrainerStatus.RUNNING
     trainer.state.stage = states.RunningStage("train" if method == "fit" else method)
-    for name in ("update_lr_schedulers", "_broadcast_sigterm_tensor"):  # ranks may differ in their batches for a step
-        patch(trainer.fit_loop.epoch_loop, name, do_nothing)
+    patch(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", do_nothing)  # ranks may differ in a step's batches
 
 
 def _make_loops(trainer: Trainer) -> None:
@@ -125,7 +128,7 @@ def make_optimizers(trainer: Trainer) -> None:
     module_for(trainer, "strategies.strategy")._optimizers_to_device(strategy.optimizers, strategy.root_device)
 
 
-def start_fit(trainer: Trainer, moment: Moment) -> None:
+def start_fit(trainer: Trainer, moment: Moment, like_a_fit: bool) -> None:
     _call(trainer, moment, "on_fit_start")
     checkpoints = trainer._checkpoint_connector
     if loaded := checkpoints._loaded_checkpoint:
@@ -136,8 +139,12 @@ def start_fit(trainer: Trainer, moment: Moment) -> None:
         trainer.fit_loop.restarting = trainer.fit_loop.epoch_loop.restarting = False
         trainer.fit_loop.epoch_progress.current.completed = trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
     trainer.lightning_module.zero_grad()
+    if like_a_fit and moment.is_ahead("sanity check"):
+        with module_for(trainer, "utilities.seed").isolate_rng():
+            trainer._run_sanity_check()
     Stage(trainer, "train").build()
-    if trainer.enable_validation:  # training hooks may look at them
+    # Training hooks may look at them. A fit builds them late if its first epoch does not validate.
+    if trainer.fit_loop.epoch_loop._should_check_val_epoch() if like_a_fit else trainer.enable_validation:
         Stage(trainer, "val").build()
     _call(trainer, moment, "on_train_start")
     _call(trainer, moment, "on_train_epoch_start")
@@ -146,12 +153,12 @@ def start_fit(trainer: Trainer, moment: Moment) -> None:
 def training_batches(trainer: Trainer) -> Iterator[None]:
     """Train on one batch for each item, going round the data as often as it takes. It ends if the data gives none."""
     loop = trainer.fit_loop
-    epoch_loop, fetcher = loop.epoch_loop, loop._data_fetcher
-    while fetcher is not None:
+    epoch_loop = loop.epoch_loop
+    while loop._data_fetcher is not None:
         epoch_loop.batch_progress.reset_on_run()
         while not epoch_loop._num_ready_batches_reached():
             try:
-                epoch_loop.advance(fetcher)
+                epoch_loop.advance(loop._data_fetcher)
             except StopIteration:
                 break
             yield
@@ -160,9 +167,35 @@ def training_batches(trainer: Trainer) -> Iterator[None]:
         restart_batches(trainer)
 
 
+def training_data(trainer: Trainer) -> Iterable[Any]:
+    """The batches of an epoch, from all loaders together."""
+    combined = trainer.fit_loop._combined_loader
+    return () if combined is None else combined
+
+
+def samples_in(trainer: Trainer, stage: str, batch: Any) -> int:
+    """The loader's batch size, or else the length of the first tensor."""
+    if (size := batch_size_of(Stage(trainer, stage).loaders)) is not None:
+        return size
+    lengths = (each.size(0) for each in tree_leaves(batch) if isinstance(each, Tensor) and each.dim())
+    return next(lengths, 0) or 1
+
+
 def restart_batches(trainer: Trainer) -> None:
     if (fetcher := trainer.fit_loop._data_fetcher) is not None:
         iter(fetcher)
+
+
+def is_inside_epoch(moment: Moment) -> bool:
+    return moment.method == "fit" and not moment.is_ahead("on_train_epoch_start") and moment.hook != "on_train_end"
+
+
+def share_of_epoch_done(trainer: Trainer, moment: Moment) -> float:
+    """Of the live run's current epoch."""
+    if not is_inside_epoch(moment):
+        return 0.0
+    done = trainer.fit_loop.epoch_loop.batch_progress.current.processed  # type: ignore[attr-defined]
+    return min(1.0, done / (trainer.num_training_batches or math.inf))
 
 
 def last_step(trainer: Trainer) -> float:
@@ -175,6 +208,19 @@ def set_global_step(trainer: Trainer, step: int) -> None:
     loop = trainer.fit_loop.epoch_loop
     loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
     loop.manual_optimization.optim_step_progress.total.completed = step
+
+
+def schedulers_in(trainer: Trainer) -> list[Any]:
+    """Lightning's, and those that the model keeps to itself."""
+    held = [each if isinstance(each, list | tuple) else [each] for each in vars(trainer.lightning_module).values()]
+    own = (each for group in held if len(group) < 100 for each in group if isinstance(each, LRScheduler))
+    return list(dict.fromkeys([*(config.scheduler for config in trainer.lr_scheduler_configs), *own]))
+
+
+def hold_schedules(trainer: Trainer) -> None:
+    patch(trainer.fit_loop.epoch_loop, "update_lr_schedulers", do_nothing)
+    for scheduler in schedulers_in(trainer):  # under manual optimization, the user's step calls them
+        patch(scheduler, "step", do_nothing)
 
 
 def is_accumulating(trainer: Trainer) -> bool:

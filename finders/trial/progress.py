@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from finders.common.messages import logger_for
 from finders.trial.deadline import Deadline
-from snapshot.adapter import Trainer, is_a
+from snapshot.adapter import Trainer, do_nothing, is_a
 
 Draw = Callable[[float, str], None]  # the share that is done, and the status
 _MARGIN = 0.05  # a search that outlasts its estimate is taken to need this share more
+_SECONDS_A_LINE = 30.0  # where no bar can be drawn
 
 
 class Progress:
@@ -37,8 +39,12 @@ class Progress:
         share = self._done / max(self._total, self._done * (1 + _MARGIN), 1e-9)
         left = (time.monotonic() - self._began) * (1 / share - 1) if share else math.inf
         left = min(left, self._deadline.seconds_left)
-        estimate = "" if left == math.inf else ", {}:{:02} left".format(*divmod(math.ceil(left), 60))
+        estimate = "" if left == math.inf else f", {as_a_clock(left)} left"
         self._draw(share, f"{self._phase}, {value}{estimate}")
+
+
+def as_a_clock(seconds: float) -> str:
+    return "{}:{:02}".format(*divmod(math.ceil(seconds), 60))
 
 
 def rate_on_trial(rate: float) -> str:
@@ -64,15 +70,29 @@ def telling_if_interrupted(trainer: Trainer, best_so_far: Callable[[], str | Non
 @contextmanager
 def _display(trainer: Trainer, title: str) -> Iterator[Draw]:
     bar = trainer.progress_bar_callback
-    if bar is None or not getattr(bar, "is_enabled", True) or not trainer.is_global_zero:
-        yield lambda share, status: None
+    if not trainer.is_global_zero:
+        yield do_nothing
+    elif bar is None or not getattr(bar, "is_enabled", True):
+        yield _lines(trainer, title)
     elif not (sys.stdout.isatty() or "ipykernel" in sys.modules):
         print(f"{title} ...", flush=True)  # a bar would fill a file with redrawn lines
-        yield lambda share, status: None
+        yield _lines(trainer, title)
     elif is_a(bar, "RichProgressBar"):
         yield from _rich(bar, title)
     else:
         yield from _tqdm(title)
+
+
+def _lines(trainer: Trainer, title: str) -> Draw:
+    said_at = time.monotonic()
+
+    def draw(share: float, status: str) -> None:
+        nonlocal said_at
+        if time.monotonic() - said_at >= _SECONDS_A_LINE:
+            said_at = time.monotonic()
+            logger_for(trainer).info("%s: %.0f%%, %s", title, 100 * share, status)
+
+    return draw
 
 
 def _tqdm(title: str) -> Iterator[Draw]:

@@ -4,10 +4,12 @@ import collections
 import logging
 import math
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
+import attrs
 from torch.utils.data import DataLoader
 
 from finders.common.messages import logger_for
@@ -15,12 +17,15 @@ from finders.common.options import Options
 from finders.common.request import Request
 from finders.trial import loops
 from finders.trial.conditions import as_in_training, compiler_left_alone, seed_generators
+from finders.trial.deadline import Deadline, OutOfTime
 from finders.trial.device_asserts import device_assert_error, is_device_assert
 from finders.trial.host import free_host_memory
 from finders.trial.in_trial import searching
-from finders.trial.lockstep import Lockstep, share_weights
+from finders.trial.length import RunLength, length_of_run
+from finders.trial.lockstep import Lockstep, PeerFailed, share_weights
 from finders.trial.memory import in_units
-from finders.trial.out_of_memory import is_out_of_memory, let_go_of, release_memory
+from finders.trial.out_of_memory import first_line_of, is_out_of_memory, let_go_of, release_memory
+from finders.trial.progress import Progress
 from finders.trial.silence import quiet_lightning, silence_callbacks, silence_loggers
 from finders.trial.steps import Trial
 from finders.trial.termination import sigterm_held
@@ -30,23 +35,46 @@ from snapshot.adapter import Loader, connect, do_nothing, family_of, loader_clas
 from snapshot.interface import Savepoint, Url, look_at, warn_of_rnn_dropout
 
 Adapt = Callable[[str, int, Any], Any]  # (stage, number in the stage, loader) -> the loader that the trial uses
-DEFAULT_EPOCHS = 1000  # what `fit` puts in place of no limit, so it says nothing of the run's length
 ROOM_TO_TRAIN = 4  # a snapshot stays in memory if this many fit: gradients and optimizer state are yet to come
+_STEPS_TO_TIME = 3  # the first pays for starting up
+
+
+@attrs.define
+class Attempt:
+    """How a block under `Session.tolerating` has ended."""
+
+    failure: str = ""  # the error of this rank
+    has_failed: bool = False  # on any rank
 
 
 class Session:
-    """A context that puts everything back as it ends. `most_in_memory` is the size above which a snapshot spills."""
+    """A context that puts everything back as it ends. `most_in_memory` is the size above which a snapshot spills.
 
-    def __init__(self, request: Request, finder: str, options: Options, most_in_memory: float = math.inf) -> None:
+    Trials that are `like_a_fit` give up some speed to do just what a fit does: each runs `setup` and the sanity check,
+    starts its own workers, draws from the generators as they stand, and runs the hooks that end an epoch.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        finder: str,
+        options: Options,
+        deadline: Deadline,
+        most_in_memory: float = math.inf,
+        like_a_fit: bool = False,
+    ) -> None:
         self.request, self.trainer, self.model = request, request.trainer, request.model
         self._finder, self._options, self._most_in_memory = finder, options, most_in_memory
-        self.has_epoch_limit = self.trainer.max_epochs not in (None, -1, DEFAULT_EPOCHS)
+        self.deadline, self.progress = deadline, Progress(do_nothing, deadline)
+        self.into_epoch = loops.share_of_epoch_done(self.trainer, request.moment)
         left = (timer := timer_of(self.trainer)) and timer.time_remaining()
         self.seconds_left = math.inf if left is None else max(0.0, left)  # of the run
         self._workers = collections.defaultdict[tuple[str, int], Workers](Workers)
         self.has_ddp_buffers = wrapper_of(self.trainer) is not None
         self.rate_on_trial = 0.0
-        self._sets_up_again = False
+        self.like_a_fit = like_a_fit
+        self._sets_up_again = like_a_fit and request.moment.is_ahead("prepare_data")
+        self.trained = self.validated = 0  # samples, by all trials
 
     def __enter__(self) -> "Session":
         job = self.request.job
@@ -119,17 +147,19 @@ class Session:
                 "Resume with `fit(ckpt_path=...)`, and search from a callback."
             )
         loops.attach_callbacks(trainer, request.given_model, moment)
-        silence_callbacks(trainer, self._scratch)
+        silence_callbacks(trainer, self._scratch, self.like_a_fit)
         loops.set_up(trainer, moment, ckpt_path)
         if family_of(trainer) == "ddp" and self.ranks.is_shared and not self.has_ddp_buffers:
             share_weights(self.model)
         self.is_resumed = loops.has_checkpoint_pending(trainer)
 
     @contextmanager
-    def trial(self, adapt: Adapt | None = None, write: Callable[[], object] | None = None) -> Iterator[Trial]:
+    def trial(
+        self, adapt: Adapt | None = None, write: Callable[[], object] | None = None, seed: int | None = None
+    ) -> Iterator[Trial]:
         """Fresh loops on the state that the search began with. Errors on other ranks arrive as PeerFailed.
 
-        `write` sets the attributes that the loaders are built from.
+        `write` sets the attributes that the loaders are built from. A `seed` gives other batches.
         """
         with self.ranks.guarded(), loader_classes_kept():
             before_setup = write if self._sets_up_again else None
@@ -145,10 +175,15 @@ class Session:
             else:
                 self._start.restore_changes()
             (write or do_nothing)()
-            seed_generators(self.trainer)
+            if seed is not None or not self.like_a_fit:
+                seed_generators(self.trainer, seed or 0)
             self._serve_loaders(adapt)
-            with closing(Trial(self.request, self.ranks, self.has_ddp_buffers)) as trial:
-                yield trial
+            with closing(Trial(self.request, self.ranks, self.has_ddp_buffers, self.like_a_fit)) as trial:
+                try:
+                    yield trial
+                finally:
+                    self.trained += trial.trained
+                    self.validated += trial.validated
 
     def _serve_loaders(self, adapt: Adapt | None) -> None:
         trainer = self.trainer
@@ -158,13 +193,51 @@ class Session:
                 loader = altered(loader)  # or the trial would reset the live run's persistent workers
             stage = getattr(trainer.state.stage, "value", "train")
             stage = "val" if stage == "validate" and self.request.method == "fit" else stage
-            seen[stage] += 1
-            loader = loader if adapt is None else adapt(stage, seen[stage] - 1, loader)
-            self._workers[stage, seen[stage] - 1].serve(loader)
+            number = seen[stage, trainer.current_epoch]  # a later epoch may build its loaders again
+            seen[stage, trainer.current_epoch] += 1
+            loader = loader if adapt is None else adapt(stage, number, loader)
+            if not self.like_a_fit:
+                self._workers[stage, number].serve(loader)
             return own(loader)
 
-        own, seen = trainer.strategy.process_dataloader, collections.Counter[str]()
+        own, seen = trainer.strategy.process_dataloader, collections.Counter[tuple[str, int]]()
         patch(trainer.strategy, "process_dataloader", process)
+
+    @contextmanager
+    def tolerating(self, is_expected: Callable[[Exception], bool]) -> Iterator[Attempt]:
+        """Around a trial. An expected error on any rank ends the block on all, and any other is raised on all."""
+        attempt, unexpected = Attempt(), None
+        try:
+            yield attempt
+        except PeerFailed:
+            attempt.has_failed = True
+        except OutOfTime:
+            self.ranks.fail_together(None)
+            raise
+        except Exception as error:
+            if is_expected(error):
+                attempt.failure, attempt.has_failed = first_line_of(error), True
+            else:
+                unexpected = error
+        self.ranks.fail_together(unexpected)
+
+    def check_time(self) -> None:
+        """All ranks must ask."""
+        if self.deadline.has_passed(self.ranks):
+            raise OutOfTime
+
+    def run_length(self, trial: Trial) -> RunLength:
+        """The same on every rank, for a trial that has started its fit. Under `max_time`, a few steps are timed."""
+        length = length_of_run(self.trainer, self.into_epoch)
+        if self.seconds_left < math.inf:
+            steps, seconds = trial.steps(), []
+            for _ in range(_STEPS_TO_TIME):
+                began = time.perf_counter()
+                next(steps, None)
+                seconds.append(time.perf_counter() - began)
+            in_time = self.seconds_left / max(min(seconds), 1e-9)
+            length = attrs.evolve(length, most_steps=min(length.most_steps, in_time))
+        return min(self.ranks.gather(length), key=lambda each: (each.cap, each.epoch))  # their data may be uneven
 
     def ways_to_build_loaders(self) -> Iterator[None]:
         """Leave the loop once the loaders follow a setting. If they do not, `setup` may be what builds them."""

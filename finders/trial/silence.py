@@ -124,16 +124,35 @@ def silence_trackers(model: LightningModule) -> None:
                 del table[key]
 
 
-def silence_callbacks(trainer: Trainer, folder: str) -> None:
-    hooks = [name for name in vars(module_for(trainer).Callback) if name.startswith("on_")]
+def silence_callbacks(trainer: Trainer, folder: str, like_a_fit: bool) -> None:
+    """A trial that is `like_a_fit` keeps those that change how a run goes."""
     for callback in trainer.callbacks:
-        if is_a(callback, *REPORTERS):
-            setup = () if is_a(callback, "ProgressBar") else ("setup",)  # a bar's settings need its Trainer
-            vars(callback).update(dict.fromkeys((*hooks, *setup, "load_state_dict"), do_nothing))
+        if like_a_fit and is_a(callback, "EarlyStopping"):
+            callback.verbose = False
+        elif is_a(callback, *REPORTERS):
+            _silence(trainer, callback)
             if is_a(callback, "ModelCheckpoint") and callback.dirpath is None:  # `setup` would have chosen one
                 callback.dirpath = folder
-        elif is_a(callback, "StochasticWeightAveraging"):  # it would take over the rate; its memory still counts
+        elif is_a(callback, "StochasticWeightAveraging") and not like_a_fit:
+            # It would take over the rate. Its memory still counts.
             patch(callback, "on_train_epoch_start", Local(functools.partial(place_average, callback)))
+
+
+def silence_early_stopping(trainer: Trainer) -> None:
+    for callback in trainer.callbacks:
+        if is_a(callback, "EarlyStopping"):
+            _silence(trainer, callback)
+
+
+def silence_epoch_ends(trainer: Trainer) -> None:
+    for owner in (*trainer.callbacks, trainer.lightning_module):
+        patch(owner, "on_train_epoch_end", do_nothing)
+
+
+def _silence(trainer: Trainer, callback: object) -> None:
+    hooks = [name for name in vars(module_for(trainer).Callback) if name.startswith("on_")]
+    setup = () if is_a(callback, "ProgressBar") else ("setup",)  # a bar's settings need its Trainer
+    vars(callback).update(dict.fromkeys((*hooks, *setup, "load_state_dict"), do_nothing))
 
 
 @contextmanager

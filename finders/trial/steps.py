@@ -3,6 +3,7 @@
 import collections
 import math
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from finders.common.request import Request
-from finders.trial import loops
+from finders.trial import loops, validation
 from finders.trial.lockstep import Lockstep, average_gradients
 from finders.trial.silence import silence_trackers
 from snapshot.adapter import (
@@ -19,10 +20,10 @@ from snapshot.adapter import (
     Stage,
     Trainer,
     abandon_step,
+    batch_size_of,
     do_nothing,
     family_of,
     module_for,
-    patch,
     trainable_parameters,
 )
 
@@ -32,16 +33,18 @@ MOST_BATCHES_PER_STEP = 64  # under manual optimization: when to stop waiting fo
 class Trial:
     """Set the `on_*` attributes to watch or steer it."""
 
-    def __init__(self, request: Request, ranks: Lockstep, has_ddp_buffers: bool) -> None:
+    def __init__(self, request: Request, ranks: Lockstep, has_ddp_buffers: bool, like_a_fit: bool) -> None:
         self.trainer, self.model = request.trainer, request.model
-        self._moment, self._ranks = request.moment, ranks
+        self._moment, self._ranks, self._like_a_fit = request.moment, ranks, like_a_fit
         self._averages = ranks.is_shared and family_of(self.trainer) == "ddp"
         self._needs_buffers = self._averages and not has_ddp_buffers
         self.on_batch_start: Callable[[], None] = do_nothing
         self.on_before_backward: Callable[[torch.Tensor], None] = do_nothing
         self.on_before_update: Callable[[], None] = do_nothing  # at least once between backward and the update
         self.on_batch_end: Callable[[], None] = do_nothing
+        self.around_validation: Callable[[], AbstractContextManager[object]] = nullcontext
         self.batches = 0  # of training
+        self.trained = self.validated = 0  # samples
         self._updates = collections.Counter[int]()  # that optimizers really made: a gradient scaler skips some
         self._returned: Any = None
         self._backward_losses: list[tuple[torch.Tensor, torch.Tensor | float]] = []  # each with its scale
@@ -63,13 +66,13 @@ class Trial:
         Stage(self.trainer, stage).build()
         return Stage(self.trainer, stage).loaders or []
 
-    def start_fit(self, *, new_optimizers: bool = False) -> None:
+    def start_fit(self, *, new_optimizers: bool = False, plays_schedules: bool = False) -> None:
         """Make the optimizers, unless the live run has them, and run the start hooks that it has not had."""
         if new_optimizers or self._moment.is_ahead("configure_optimizers"):
             loops.make_optimizers(self.trainer)
-        loops.start_fit(self.trainer, self._moment)
-        for scheduler in _schedulers(self.trainer):  # under manual optimization, the user's step calls them
-            patch(scheduler, "step", do_nothing)
+        loops.start_fit(self.trainer, self._moment, self._like_a_fit)
+        if not plays_schedules:
+            loops.hold_schedules(self.trainer)
         silence_trackers(self.model)
         if self._needs_buffers:  # DDP keeps a second copy of the gradients, in its buckets
             self._held = [torch.zeros_like(parameter) for parameter in trainable_parameters(self.model)]
@@ -79,6 +82,7 @@ class Trial:
             on_before_backward=self._before_backward,
             on_after_backward=lambda *_: self.on_before_update(),
             on_train_batch_end=self._batch_end,
+            on_validation_batch_end=self._count_validated,
         )
         self.trainer.callbacks[:] = [first, *self.trainer.callbacks, last]
 
@@ -86,20 +90,21 @@ class Trial:
         """Train on one batch for each item, with no wait for the device."""
         first, end = self.trainer.global_step, loops.last_step(self.trainer)
         for _ in loops.training_batches(self.trainer):
-            self.batches += 1
-            self._ranks.check_alone()
+            self._count_batch()
             if self.trainer.global_step >= end:  # the user's tables and schedules end with the run
                 loops.set_global_step(self.trainer, first)
             yield
 
-    def steps(self) -> Iterator[float]:
+    def steps(self, training: Iterator[None] | None = None) -> Iterator[float]:
         """Take one optimizer step for each item: its loss, averaged over batches and ranks.
 
-        It is inf for a loss that is not finite, and nan for a step without one.
+        It is inf for a loss that is not finite, and nan for a step without one. `training` stands in for `each_batch`.
         """
         pending: list[Callable[[], float]] = []  # reading one waits for the device, so that is left to the step's end
         updates, batches = self._updates.total(), self.batches
-        for _ in self.each_batch():
+        for _ in training or self.each_batch():
+            if training is not None:
+                self._count_batch()
             if (loss := self._take_loss()) is not None:
                 pending.append(loss)
             if self.model.automatic_optimization:
@@ -117,12 +122,23 @@ class Trial:
             self.trainer.callbacks.append(self._watcher(**{hook: self._evaluation_batch_end}))
             loops.evaluate(self.trainer, stage, self._moment, batches, keep_gradients)
 
+    def validate(self, most_samples: float) -> float:
+        """As in mid-fit, on about so many samples. Return the samples that a whole validation has."""
+        before, usual_size = self.validated, batch_size_of(Stage(self.trainer, "train").loaders) or 1
+        with self.around_validation():
+            whole_over_sample = validation.validate(self.trainer, most_samples, usual_size)
+        return (self.validated - before) * whole_over_sample
+
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
         loops.let_go(self.trainer)
         abandon_step(self.model)
         self._held, self._returned = [], None
+
+    def _count_batch(self) -> None:
+        self.batches += 1
+        self._ranks.check_alone()
 
     def _watcher(self, **hooks: Callable[..., object]) -> Any:
         return module_for(self.trainer, "callbacks").LambdaCallback(
@@ -159,9 +175,16 @@ class Trial:
             with torch.no_grad():
                 average_gradients(model)
 
-    def _batch_end(self, trainer: Trainer, model: LightningModule, outputs: Any, *_: object) -> None:
+    def _batch_end(self, trainer: Trainer, model: LightningModule, outputs: Any, batch: Any, *_: object) -> None:
         self._returned = outputs
+        self.trained += loops.samples_in(trainer, "train", batch)
         self.on_batch_end()
+
+    def _count_validated(
+        self, trainer: Trainer, model: LightningModule, outputs: Any, batch: Any, *_: object, **__: object
+    ) -> None:
+        self.validated += loops.samples_in(trainer, "val", batch)
+        self._ranks.check_alone()
 
     def _before_update(self, *_: object) -> None:
         if not self.model.automatic_optimization:  # the step may call `backward` itself, which runs no hook
@@ -169,19 +192,6 @@ class Trial:
 
     def _count_update(self, optimizer: Optimizer, *_: object) -> None:
         self._updates[_identity(optimizer)] += 1
-
-
-def _schedulers(trainer: Trainer) -> list[object]:
-    """Lightning's, and those that the model keeps to itself."""
-    held = [each if isinstance(each, list | tuple) else [each] for each in vars(trainer.lightning_module).values()]
-    own = (
-        each
-        for group in held
-        if len(group) < 100
-        for each in group
-        if isinstance(each, torch.optim.lr_scheduler.LRScheduler)
-    )
-    return [*(config.scheduler for config in trainer.lr_scheduler_configs), *own]
 
 
 def _identity(optimizer: Optimizer) -> int:

@@ -8,9 +8,9 @@ from torch.utils.data import DataLoader
 
 from finders.common.request import Request
 from finders.trial import host
-from finders.trial.deadline import Deadline, OutOfTime
+from finders.trial.deadline import OutOfTime
+from finders.trial.driver import Driven
 from finders.trial.memory import meter_for
-from finders.trial.progress import Progress, progress_bar, telling_if_interrupted
 from finders.trial.session import Session
 from finders.trial.workers import is_stream
 from finders.workers.limits import Cpus, cpu_limit, cpus_for_each, memory_limit, shared_memory_limit
@@ -25,33 +25,21 @@ from snapshot import UsageError
 _TRIALS_TO_COME = 3  # for the estimate of the time left
 
 
-def search_counts(
-    request: Request, options: WorkerOptions, host_limit: int | float | None, deadline: Deadline
-) -> NumWorkersResult:
-    trainer, attribute = request.trainer, workers_attribute(request, options)
-    current = current_count(request, attribute)
-    with Session(request, "find_num_workers", options) as session:
-        warnings.filterwarnings("ignore", "This DataLoader will create")  # the session restores the filters
-        meter = meter_for(torch.device("cpu"), host_limit, trainer.num_devices)
-        driver = _Driver(session, WorkerRunner(session, attribute, meter, deadline), options, current, deadline)
-        with (
-            telling_if_interrupted(trainer, driver.best_so_far),
-            progress_bar(trainer, "Finding the number of workers", deadline) as progress,
-        ):
-            return driver.run(progress)
+class CountDriver(Driven[NumWorkersResult]):
+    finder, title = "find_num_workers", "Finding the number of workers"
 
-
-class _Driver:
-    def __init__(
-        self, session: Session, runner: WorkerRunner, options: WorkerOptions, current: int, deadline: Deadline
-    ) -> None:
-        self._session, self._runner, self._options, self._current = session, runner, options, current
+    def __init__(self, request: Request, options: WorkerOptions, host_limit: int | float | None) -> None:
+        self._options, self._host_limit = options, host_limit
+        self._attribute = workers_attribute(request, options)
+        self._current = current_count(request, self._attribute)
         self._search = CountSearch(self._time, self._limit_below)
         self._loaders, self._ahead = 1, 2  # that follow the attribute, and the batches that a worker loads in advance
-        self._streams = Streams(runner, session.ranks, deadline, current)
 
-    def run(self, progress: Progress) -> NumWorkersResult:
-        self._progress, ranks = progress, self._session.ranks
+    def run(self, session: Session) -> NumWorkersResult:
+        warnings.filterwarnings("ignore", "This DataLoader will create")  # the session restores the filters
+        meter = meter_for(torch.device("cpu"), self._host_limit, session.trainer.num_devices)
+        self._session, self._runner, ranks = session, WorkerRunner(session, self._attribute, meter), session.ranks
+        self._streams = Streams(self._runner, session, self._current)
         if any(ranks.gather(self._look_at_loaders())):
             reason = (
                 "It is the current number: the loader holds an iterator that cannot be rewound, so it cannot be timed, "
@@ -105,10 +93,10 @@ class _Driver:
             return [(number, each) for number, (each, own) in pairs if _workers_of(each) > own]
 
     def _time(self, count: int) -> WorkerTrial:
-        self._progress.begin("timing", _TRIALS_TO_COME)
-        self._progress.advance(f"{count} workers", 0)
+        self._session.progress.begin("timing", _TRIALS_TO_COME)
+        self._session.progress.advance(f"{count} workers", 0)
         trial = self._runner.run(count)
-        self._progress.advance(f"{count} workers")
+        self._session.progress.advance(f"{count} workers")
         return trial
 
     def _limit_below(self, count: int) -> Limit | None:

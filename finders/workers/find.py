@@ -1,15 +1,17 @@
 """`find_num_workers`."""
 
+import functools
+
 from finders.batch.options import SizeOptions
 from finders.common.finder import Call
 from finders.common.options import TimeLimit
 from finders.common.request import Request, check_moment, request_for
-from finders.trial.deadline import Deadline
+from finders.trial.driver import drive
 from finders.trial.in_trial import WHY_UNTRIED, is_trial_or_replay
-from finders.workers.driver import search_counts
+from finders.workers.driver import CountDriver
 from finders.workers.options import WORKER_DEFAULTS, WorkerOptions, current_count, workers_attribute
 from finders.workers.result import NumWorkersResult
-from snapshot.adapter import AnyDataModule, AnyModule, AnyTrainer, Loaders, on_every_rank
+from snapshot.adapter import AnyDataModule, AnyModule, AnyTrainer, Loaders
 from snapshot.interface import Url
 
 
@@ -62,4 +64,4 @@ def find_workers(request: Request, options: WorkerOptions, call: Call) -> NumWor
     # On the CPU, the workers count towards the budget that the batch size was found for.
     limits = (each.memory_limit for each in call.options.values() if isinstance(each, SizeOptions))
     limit = next(limits, None) if trainer.strategy.root_device.type == "cpu" else None
-    return on_every_rank(trainer, search_counts, request, options, limit, Deadline.after(options.time_limit))
+    return drive(request, options, functools.partial(CountDriver, request, options, limit))

@@ -11,11 +11,10 @@ import torch
 
 from finders.common.attribute import Attribute
 from finders.trial import host, loops
-from finders.trial.deadline import Deadline, OutOfTime
-from finders.trial.lockstep import PeerFailed
+from finders.trial.length import RunLength, length_of_run
 from finders.trial.memory import USABLE_SHARE, Meter, NoMeter, in_units
-from finders.trial.out_of_memory import first_line_of, is_out_of_memory, let_go_of
-from finders.trial.session import DEFAULT_EPOCHS, Session
+from finders.trial.out_of_memory import is_out_of_memory, let_go_of
+from finders.trial.session import Session
 from finders.trial.steps import Trial
 from finders.workers.loaders import Timed, further_on, with_timeout, with_workers
 from finders.workers.search import WorkerTrial
@@ -31,14 +30,13 @@ _STALLED = 300.0  # seconds without a batch, beyond the time that one takes to l
 class WorkerRunner:
     """`meter` is the host's."""
 
-    def __init__(self, session: Session, attribute: Attribute, meter: Meter, deadline: Deadline) -> None:
+    def __init__(self, session: Session, attribute: Attribute, meter: Meter) -> None:
         self._session, self._trainer, self._meter = session, session.trainer, meter
-        self._attribute, self._deadline = attribute, deadline
+        self._attribute = attribute
         self._loaded = 0  # batches, by all trials so far
         self._load_seconds = math.inf  # of one batch, without workers
         self._has_had_a_batch, self._workers_memory = False, 0  # in the trial at hand
-        steps_left = self._trainer.max_steps - self._trainer.global_step
-        self._batches_left = steps_left * self._trainer.accumulate_grad_batches if steps_left > 0 else math.inf
+        self._length = RunLength()
         self.epoch_batches = math.inf
         self.batch_bytes, self.room = 0, math.inf  # the host memory that is left for workers
         self.first_error: Exception | None = None
@@ -47,7 +45,7 @@ class WorkerRunner:
     def patience(self) -> float:
         """The seconds to wait for a worker."""
         load = self._load_seconds if self._load_seconds < math.inf else 0.0
-        return min(_STALLED + 10 * load, self._deadline.seconds_left + 0.01)
+        return min(_STALLED + 10 * load, self._session.deadline.seconds_left + 0.01)
 
     @contextmanager
     def loaders_at(self, count: int, stage: str) -> Iterator[list[Loader]]:
@@ -58,34 +56,28 @@ class WorkerRunner:
 
     def run(self, count: int) -> WorkerTrial:
         """The outcome on the rank that waits most. The others wait for that one, inside their steps."""
-        own, error = WorkerTrial(count), None
-        try:
+        own = WorkerTrial(count)
+        with self._session.tolerating(functools.partial(self._is_due_to, count)) as attempt:
             if not self._loaded:
                 self._warm_up(count)
             own = self._measure(count)
-        except PeerFailed:
-            pass
-        except OutOfTime:
-            self._session.ranks.fail_together(None)
-            raise
-        except Exception as caught:
-            if self._is_due_to(count, caught):
-                let_go_of(caught)
-                own, self.first_error = WorkerTrial(count, failure=first_line_of(caught)), self.first_error or caught
-            else:
-                error = caught
-        self._session.ranks.fail_together(error)
+        if attempt.failure:
+            own = WorkerTrial(count, failure=attempt.failure)
         self._loaded = min(self._session.ranks.gather(self._loaded))
         worst = max(self._session.ranks.gather(own), key=lambda each: (bool(each.failure), each.waiting or 0.0))
-        if worst.failure and self._deadline.has_passed(self._session.ranks):  # the workers may only have been slow
-            raise OutOfTime
+        if worst.failure:  # the workers may only have been slow
+            self._session.check_time()
         return worst
 
     def _is_due_to(self, count: int, error: Exception) -> bool:
         """Some loaders work only with workers, and some only without. A later error is in the data or the step."""
         is_full = is_out_of_memory(error, smaller_has_run=True) and not isinstance(error, torch.OutOfMemoryError)
         is_stuck = "Too many open files" in str(error) or "DataLoader timed out" in str(error)
-        return (count > 0 and (is_full or is_stuck)) or not self._has_had_a_batch
+        if self._has_had_a_batch and not (count > 0 and (is_full or is_stuck)):
+            return False
+        let_go_of(error)
+        self.first_error = self.first_error or error
+        return True
 
     def _at(self, count: int, stage: str, loader: Loader) -> Loader:
         is_ready_made = stage == "train" and self._session.request.has_ready_made_loaders
@@ -109,8 +101,7 @@ class WorkerRunner:
     def _batches(self, trial: Trial) -> Iterator[None]:
         trial.on_batch_start = lambda: setattr(self, "_has_had_a_batch", True)
         for _ in trial.each_batch():
-            if self._deadline.has_passed(self._session.ranks):
-                raise OutOfTime
+            self._session.check_time()
             yield
         raise UsageError("The train loader is empty, so there is nothing to time. Give it batches.")
 
@@ -119,7 +110,8 @@ class WorkerRunner:
         timed: list[Timed] = []
         with self._trial_at(count, timed) as trial:
             trial.start_fit()
-            own = min(self._trainer.num_training_batches, self._batches_left)
+            self._length = length_of_run(self._trainer)
+            own = min(self._trainer.num_training_batches, self._length.cap * self._trainer.accumulate_grad_batches)
             self.epoch_batches = min(self._session.ranks.gather(own))
             for _ in zip(range(_WARM_UP), self._batches(trial), strict=False):
                 tensors = look_at(self._trainer, [each.last_batch for each in timed]).objects(torch.Tensor)
@@ -181,11 +173,10 @@ class WorkerRunner:
         return [*marks, now()]
 
     def _epochs_of_a_loader(self) -> float:
-        trainer = self._trainer
-        by_epochs = (trainer.max_epochs or 0) - trainer.current_epoch if self._session.has_epoch_limit else 0
-        by_steps = self._batches_left / self.epoch_batches if self.epoch_batches < math.inf else 0
-        limits = by_epochs, by_steps, SETTINGS["reload_dataloaders_every_n_epochs"].read(trainer)
-        return min([DEFAULT_EPOCHS, *(each for each in limits if each > 0)])
+        epoch = self.epoch_batches / self._trainer.accumulate_grad_batches
+        epochs = attrs.evolve(self._length, epoch=min(epoch, self._length.epoch)).steps / epoch
+        reloading = SETTINGS["reload_dataloaders_every_n_epochs"].read(self._trainer)
+        return max(1.0, min(epochs, reloading or math.inf))
 
 
 def _stop(timed: list[Timed]) -> float:

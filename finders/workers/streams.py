@@ -3,8 +3,7 @@
 import functools
 import math
 
-from finders.trial.deadline import Deadline, OutOfTime
-from finders.trial.lockstep import Lockstep
+from finders.trial.session import Session
 from finders.workers.repeats import Seen, Verdict, look_into, repeat_limit, verdict_on
 from finders.workers.runner import WorkerRunner
 from finders.workers.search import Limit
@@ -15,8 +14,8 @@ _SECONDS_TO_LOOK = 2.0  # into a data set, each time
 class Streams:
     """All ranks must make each call."""
 
-    def __init__(self, runner: WorkerRunner, ranks: Lockstep, deadline: Deadline, current: int) -> None:
-        self._runner, self._ranks, self._deadline, self._current = runner, ranks, deadline, current
+    def __init__(self, runner: WorkerRunner, session: Session, current: int) -> None:
+        self._runner, self._session, self._current = runner, session, current
         self.places: list[tuple[str, int]] = []  # the stage and the number of each one's loader
         self._alone: dict[tuple[str, int], Seen] = {}
         self._limits: dict[int, Limit | None] = {}
@@ -27,7 +26,9 @@ class Streams:
             self._alone[place] = self._with_one_worker(*place)
         if count > 1 and self.places and count not in self._limits:
             own = [self._limit_of(*place, count, safe) for place in self.places]
-            found = (each for limits in self._ranks.gather(own) for each in limits if each and each.most < count)
+            found = (
+                each for limits in self._session.ranks.gather(own) for each in limits if each and each.most < count
+            )
             self._limits[count] = min(found, default=None)
         return self._limits.get(count)
 
@@ -49,6 +50,5 @@ class Streams:
         return None if verdict is Verdict.SPLITS else repeat_limit(verdict, name, safe, self._current)
 
     def _seconds_to_look(self) -> float:
-        if self._deadline.has_passed(self._ranks):
-            raise OutOfTime
-        return min(_SECONDS_TO_LOOK, self._deadline.seconds_left / 10)
+        self._session.check_time()
+        return min(_SECONDS_TO_LOOK, self._session.deadline.seconds_left / 10)

@@ -42,7 +42,8 @@ ON_TRAINER = {
     "fit_loop": "_combined_loader _data_fetcher _data_source _last_train_dl_reload_epoch advance epoch_progress "
     "max_batches on_advance_end on_advance_start on_run_end on_run_start run setup_data",
     "fit_loop.epoch_loop": "_batches_that_stepped _num_ready_batches_reached _results _should_accumulate "
-    "_should_check_val_fx advance batch_progress manual_optimization update_lr_schedulers",
+    "_should_check_val_epoch _should_check_val_fx _update_learning_rates advance batch_progress done "
+    "manual_optimization on_advance_end reset update_lr_schedulers",
     "fit_loop.epoch_loop.automatic_optimization": "_make_closure _skip_backward _training_step optim_progress",
     "fit_loop.epoch_loop.val_loop": "_combined_loader _data_source _last_val_dl_reload_epoch "
     "_evaluation_step _logged_outputs _max_batches _module_mode _results _seen_batches_per_dataloader _stage "

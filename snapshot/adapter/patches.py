@@ -33,7 +33,8 @@ def patch(obj: object, name: str, value: object) -> Callable[[], None]:
     vars(obj)[name] = value
 
     def lift() -> None:
-        if vars(obj).get(name, lift) is not value:
+        # Naming itself here would make a cycle, which keeps the object, and an optimizer's state with it.
+        if name not in vars(obj) or vars(obj)[name] is not value:
             return
         if was_there:
             vars(obj)[name] = before

@@ -20,7 +20,7 @@ ROOT = pathlib.Path(snapshot.__file__).parents[1]
 PRIVATE = [
     *(file for file in (ROOT / "snapshot/adapter").glob("*.py") if file.stem not in ("cursors", "sharding")),  # torch's
     ROOT / "snapshot/resume/replay.py",
-    ROOT / "finders/trial/loops.py",
+    *(ROOT / f"finders/trial/{name}.py" for name in ("epochs", "loops", "validation")),
     *(ROOT / f"finders/live/{name}.py" for name in ("closures", "loaders")),
 ]
 # Names of torch and Python, and those that only newer Lightnings have, which the code checks for.

@@ -8,13 +8,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from finders.lr.evidence import NoAnswer, Plan, Run
-from finders.lr.search import settle
+from finders.lr.search import RateSearch
 
-PLAN = Plan(None, None, 100, "exponential", 4.0, None, 1500)
+PLAN = Plan(None, None, 100, "exponential", 4.0, 1500)
 
 laws = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 seeds = st.integers(0, 999)
 bounds = st.none() | st.floats(-5, 1).map(lambda power: 10**power)
+
+
+def settle(train, plan):
+    search = RateSearch(train, plan)
+    search.run()
+    return search.verdict()
 
 
 def bowl(curvature=1.0, start=3.0, noise=0.3, seed=0, report=lambda step, loss: loss, asked=None):
@@ -61,7 +67,7 @@ def test_given_bounds_are_never_crossed(low, high, steps, start, seed):
     if low and high:
         low, high = sorted((low, high))
     asked = []
-    verdict = settle(bowl(start=start, seed=seed, asked=asked), Plan(low, high, steps, "linear", 4.0, None, None))
+    verdict = settle(bowl(start=start, seed=seed, asked=asked), Plan(low, high, steps, "linear", 4.0, 2000))
     for rate in {*asked, verdict.rate, *verdict.usable} - {0.0}:
         assert (low or 0) <= rate <= (high or math.inf)
     assert verdict.rate > 0
@@ -239,12 +245,6 @@ def test_an_optimizer_that_speeds_up_gets_less_and_one_that_slows_down_more():
 
     assert rate(3.0) == pytest.approx(rate(1.0) / 3)
     assert rate(1.0) < rate(0.2) <= 1.001e-2
-
-
-def test_an_expected_rate_spares_the_scouts_and_has_half_the_say():
-    verdict = settle(landscape(peak_at(1e-2)), evolve(PLAN, expected=4e-2, planned_steps=8, is_brief=True))
-    assert {trial.steps for trial in verdict.trials} == {8}
-    assert verdict.rate == pytest.approx(2e-2, rel=0.1)
 
 
 def test_where_the_run_decays_a_gain_that_the_rates_own_noise_hides_is_found():

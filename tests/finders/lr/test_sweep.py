@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from finders.lr.evidence import Plan, Run, Verdict
 from finders.lr.sweep import Sweeper, sweep_length
 
-PLAN = Plan(None, None, 100, "exponential", 4.0, None, 1000)
+PLAN = Plan(None, None, 100, "exponential", 4.0, 1000)
 VERDICT = Verdict(3e-3, (), (1e-3, 1e-2), True, "")
 
 laws = settings(derandomize=True, deadline=None, max_examples=60, database=None)

@@ -1,0 +1,233 @@
+"""The search of a bare `tune()`: the size and the rate together, from shortened runs that start with the user's values.
+
+1. Climb from the user's rate, by factors of 3, to the best one. The user's stays unless that is clearly better.
+2. Make the batch four times as large, at twice the rate, while that trains about as well (Merrill et al., 2025).
+3. Lower a new rate, as a whole run needs less than a short one (Wu et al., 2018).
+4. Short trials hide overfitting. So where validation judges, lower it further while longer trials do as well.
+
+It is handed a `Bench`, and knows nothing of Lightning.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from statistics import fmean
+from typing import Protocol
+
+import attrs
+
+from finders.lr.rounds import finite, spread
+from finders.trial.player import last_quarter
+
+LONGER = 2.5  # times the share, for the trials of step 4
+_RATE_STEP, _SIZE_STEP = 3.0, 4
+_MOST_LEAPS = 6  # of two rate steps each way, from a rate at which nothing is learnt
+_CLEARLY = 0.01  # of the progress from the untrained score: a seed's luck is about this much
+_MOST_TOLERANCE = 0.04  # of that progress, which a larger size may give up in the shortest trials
+_LENGTH_POWER = 0.3  # the best rate falls as this power of the run's length
+_FEWEST_STEPS = 8  # of a trial at a larger size
+FEW_STEPS = 50  # of a whole run. The jobs that need the fewest, such as a linear model, lose a few percent below this
+
+
+@attrs.frozen
+class Outcome:
+    size: int
+    rate: float
+    share: float
+    loss: float  # the judge's score, turned so that less is better. Infinite if it diverged
+    training_losses: Sequence[float] = attrs.field(eq=False)
+
+    @property
+    def training_loss(self) -> float:
+        tail = last_quarter(self.training_losses)
+        return fmean(tail) if tail and self.loss < math.inf else math.inf
+
+    @property
+    def learns(self) -> bool:
+        """Whether the training loss falls by more than its batches differ."""
+        head = finite(self.training_losses[: max(1, len(self.training_losses) // 8)])
+        noise = spread(last_quarter(self.training_losses)) / math.sqrt(len(head) or 1)
+        return bool(head) and fmean(head) - self.training_loss > 2 * noise
+
+
+class OverBudget(Exception):
+    """Ends a step of the search."""
+
+
+class Bench(Protocol):
+    start: float  # the loss before training
+    has_monitor: bool  # or else the training loss judges
+
+    def run(self, size: int, rate: float, share: float) -> Outcome:
+        """Raises `OverBudget`."""
+
+    def can_afford(self, size: int, share: float, trials: int) -> bool: ...
+
+    def steps(self, size: int) -> int:
+        """Of the whole run."""
+
+    def next_size(self, size: int, factor: float) -> int | None:
+        """The allowed size that is furthest that way, and no further than `size * factor`."""
+
+    def fits(self, size: int) -> bool: ...
+
+
+class EfficientSearch:
+    """`size` and `rate` are the answer so far, so a search that was stopped has one too."""
+
+    def __init__(self, bench: Bench, size: int, rate: float, share: float, bounds: tuple[float, float]) -> None:
+        self._bench, self.share, self._bounds = bench, share, bounds
+        self._first_size, self._first_rate = size, self._within(rate, rounded=False)
+        self.outcomes: list[Outcome] = []
+        self.resized: Outcome | None = None  # the trial of another size that has been accepted
+        self.size_bound: Outcome | None = None  # the trial of the next larger size, which has not
+        self.longer: Outcome | None = None  # the trial of step 4 that decided
+        self.has_no_larger_size = self.is_out_of_memory = False
+
+    def run(self) -> None:
+        with suppress(OverBudget):
+            self._try(self._first_size, self._first_rate)
+            self._leap(_RATE_STEP**2)
+            self._leap(_RATE_STEP**-2)
+            self._climb(_RATE_STEP)
+        if not self.has_progress:
+            return
+        with suppress(OverBudget):
+            self._shrink()
+            self._grow()
+        with suppress(OverBudget):
+            self._lower_in_longer_trials()
+            if self.share == 1 and self.resized is None:  # whole runs can tell closer rates apart
+                self._climb(math.sqrt(_RATE_STEP))
+
+    @property
+    def own(self) -> Outcome:
+        return self.outcomes[0]
+
+    @property
+    def by_rate(self) -> list[Outcome]:
+        """The trials of step 1."""
+        own = (each for each in self.outcomes if each.size == self._first_size and each.share == self.share)
+        return sorted(own, key=lambda each: each.rate)
+
+    @property
+    def progress(self) -> float:
+        """Of the best trial. Margins are shares of this, as a loss's own zero is arbitrary."""
+        return self._bench.start - min((each.loss for each in self.by_rate), default=math.inf)
+
+    @property
+    def has_progress(self) -> bool:
+        return self.progress > 0
+
+    @property
+    def best_rate(self) -> Outcome:
+        """The user's, unless another is clearly better."""
+        best = min(self.by_rate, key=lambda each: each.loss)
+        is_better = self.has_progress and self.own.loss - best.loss > _CLEARLY * self.progress
+        return best if is_better or self.own.loss == math.inf else self.own
+
+    @property
+    def chosen(self) -> Outcome:
+        return self.resized or self.best_rate
+
+    @property
+    def size(self) -> int:
+        return self.chosen.size
+
+    @property
+    def rate(self) -> float:
+        if self.longer is not None:
+            return self.longer.rate
+        if self.best_rate is self.own or self.share == 1:
+            return self.chosen.rate
+        lowered = self._within(self.chosen.rate * self.share**_LENGTH_POWER)
+        return max(lowered, self._own_rate_at_size) if self.best_rate.rate > self.own.rate else lowered
+
+    @property
+    def _own_rate_at_size(self) -> float:
+        if self.resized is None:
+            return self.own.rate
+        return self._within(self.own.rate * self.resized.rate / self.best_rate.rate)
+
+    def _leap(self, factor: float) -> None:
+        """From a placeholder, or a rate that is far too high, in long strides to one that learns."""
+        last = self.own
+        for _ in range(_MOST_LEAPS):
+            is_lost = factor > 1 and last.loss == math.inf
+            if is_lost or any(each.learns for each in self.outcomes) or self._has_tried(last.rate * factor):
+                return
+            before, last = last, self._try(last.size, self._within(last.rate * factor))
+            if last.training_loss > before.training_loss:
+                return
+
+    def _climb(self, factor: float) -> None:
+        """Until both neighbours of the best rate are worse. Among equals it looks upwards."""
+        while (best := min(reversed(self.by_rate), key=lambda each: each.loss)).loss < math.inf:
+            untried = [rate for rate in (best.rate * factor, best.rate / factor) if not self._has_tried(rate)]
+            if not untried or (not self.has_progress and len(self.by_rate) > 2):
+                return
+            self._try(best.size, self._within(untried[0]))
+
+    def _shrink(self) -> None:
+        while self._bench.steps(self.size) < FEW_STEPS and (size := self._bench.next_size(self.size, 1 / _SIZE_STEP)):
+            smaller = self._try_size(size)
+            if smaller.loss > self.chosen.loss - 3 * self._tolerance:
+                return
+            self.size_bound, self.resized = self.chosen, smaller
+
+    def _grow(self) -> None:
+        """Where four times the size loses only a little too much, twice the size gets a trial."""
+        factor, best = _SIZE_STEP, self.chosen.loss
+        while self.size >= self._first_size and factor > 1:
+            size = self._bench.next_size(self.size, factor)
+            self.has_no_larger_size = size is None
+            if size is None or (self.size_bound is not None and size >= self.size_bound.size):
+                return
+            has_steps = self._bench.steps(size) * self.share >= _FEWEST_STEPS
+            if has_steps and not self._bench.can_afford(size, self.share, trials=1):
+                return
+            self.is_out_of_memory = has_steps and not self._bench.fits(size)
+            if not has_steps or self.is_out_of_memory:
+                factor //= 2
+                continue
+            larger = self._try_size(size)
+            is_faster = self._bench.steps(size) < self._bench.steps(self.size)
+            if larger.loss <= best + (self._tolerance if is_faster else -self._tolerance):
+                self.resized, best = larger, min(best, larger.loss)
+            else:
+                self.size_bound = larger
+                factor = factor // 2 if is_faster and larger.loss < best + 3 * self._tolerance else 1
+
+    def _lower_in_longer_trials(self) -> None:
+        share, floor = min(1.0, LONGER * self.share), self._own_rate_at_size
+        is_worth_it = self._bench.has_monitor and share > self.share and self.rate > floor
+        if not is_worth_it or not self._bench.can_afford(self.size, share, trials=2):
+            return
+        self.longer = best = self._try(self.size, self.rate, share)
+        while self.longer.rate > floor:
+            lower = self._try(best.size, max(floor, self._within(self.longer.rate / _RATE_STEP)), share)
+            if lower.loss > best.loss + 2 * _CLEARLY * self.progress:  # it gains more from the rest of the run
+                return
+            self.longer, best = lower, min(best, lower, key=lambda each: each.loss)
+
+    @property
+    def _tolerance(self) -> float:
+        """What a larger size may give up. A short trial's training loss misses the steps more than a whole run's."""
+        if self._bench.has_monitor:
+            return _CLEARLY * self.progress
+        return min(_MOST_TOLERANCE, _CLEARLY / math.sqrt(self.share)) * self.progress
+
+    def _try_size(self, size: int) -> Outcome:
+        """The best rate grows about as the root of the size."""
+        return self._try(size, self._within(self.chosen.rate * math.sqrt(size / self.size)))
+
+    def _try(self, size: int, rate: float, share: float | None = None) -> Outcome:
+        self.outcomes.append(self._bench.run(size, rate, share or self.share))
+        return self.outcomes[-1]
+
+    def _has_tried(self, rate: float) -> bool:
+        return any(math.isclose(each.rate, self._within(rate), rel_tol=0.05) for each in self.by_rate)
+
+    def _within(self, rate: float, *, rounded: bool = True) -> float:
+        low, high = self._bounds
+        return min(max(float(f"{rate:.3g}") if rounded else rate, low), high)

@@ -1,0 +1,109 @@
+"""The curves of trials, as data and in a plot."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from finders.common.records import Stored
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Curve = tuple[tuple[int, float], ...]  # steps taken, and the value there
+_COLOURS = {"yours": "black", "best": "tab:red", "bound": "tab:orange"}
+
+
+@attrs.frozen
+class QualityTrial(Stored):
+    """A share of the run, at one batch size and rate.
+
+    Attributes:
+        loss: Its score: the monitored value that the run would keep, or the training loss of its last quarter.
+        shortfall: The part of the best trial's progress that it gives up, among trials of its `share`.
+        stands_for: The same as `size`.
+        role: "yours", "best", "bound" for the worse trial next to the best, or "".
+    """
+
+    size: int
+    rate: float
+    steps: int
+    loss: float
+    shortfall: float = 0.0
+    stands_for: float = 0.0
+    share: float = 0.0
+    curve: Curve = ()
+    role: str = ""
+
+
+@attrs.frozen
+class Line:
+    label: str
+    curve: Curve
+    share_a_step: float  # of the run
+    role: str
+
+
+def quality_trials_from(trials: Sequence[dict[str, Any]]) -> tuple[QualityTrial, ...]:
+    """The inverse of `to_dict`."""
+    records = (QualityTrial(**fields) for fields in trials)
+    return tuple(attrs.evolve(each, loss=number_from(each.loss), curve=curve_from(each.curve)) for each in records)
+
+
+def number_from(value: float | None) -> float:
+    """JSON has no infinity."""
+    return math.inf if value is None else value
+
+
+def curve_from(points: Sequence[Sequence[Any]]) -> Curve:
+    return tuple((step, number_from(value)) for step, value in points)
+
+
+def label_of(settings: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {shown(value)}" for name, value in settings.items())
+
+
+def shown(value: object) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def quality_table(trials: Sequence[QualityTrial], judged_by: str) -> list[tuple[str, ...]]:
+    rows = [
+        (
+            *(str(each.size), f"{each.rate:.3g}", str(each.steps)),
+            f"{each.loss:.5g}" if math.isfinite(each.loss) else "diverged",
+            each.role,
+        )
+        for each in sorted(trials, key=lambda trial: (trial.share, trial.size, trial.rate))
+    ]
+    return [("size", "rate", "steps", judged_by, ""), *rows]
+
+
+def draw_quality(ax: "Axes", trials: Sequence[QualityTrial], judged_by: str) -> None:
+    lines = [
+        Line(f"size {each.size}, rate {each.rate:.2g}", each.curve, each.share / max(1, each.steps), each.role)
+        for each in trials
+    ]
+    draw_curves(ax, lines, judged_by)
+
+
+def draw_curves(ax: "Axes", lines: Sequence[Line], judged_by: str) -> None:
+    """Those with a role are in colour, and set the scale, so that one that has blown up does not flatten them."""
+    in_view: list[float] = []
+    others = iter(["other trials"])
+    for line in sorted(lines, key=lambda each: not each.role):
+        points = [(100 * step * line.share_a_step, value) for step, value in line.curve if math.isfinite(value)]
+        shares, values = [share for share, _ in points], [value for _, value in points]
+        if line.role:
+            label = f"{line.role}: {line.label}".replace("$", r"\$")
+            ax.plot(shares, values, ".-", color=_COLOURS[line.role], label=label, zorder=3)
+            in_view += values if line.role != "bound" else values[-1:]
+        else:
+            ax.plot(shares, values, ".-", color="silver", linewidth=0.8, label=next(others, None))
+    if in_view and (span := max(in_view) - min(in_view)) > 0:
+        ax.set_ylim(min(in_view) - 0.15 * span, max(in_view) + 0.15 * span)
+    ax.set(xlabel="Share of the run (%)", ylabel=judged_by.replace("$", r"\$"))
+    ax.set_xlim(left=0)
+    if lines:
+        ax.legend(fontsize="small")

@@ -1,0 +1,40 @@
+"""Whether a trial has diverged: by its weights, or by an error that it raises."""
+
+import math
+import re
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from finders.trial.device_asserts import is_device_assert
+from finders.trial.lockstep import Lockstep
+from finders.trial.out_of_memory import is_out_of_memory
+from snapshot import Error
+from snapshot.adapter import LightningModule
+
+_BLOWN_UP = 1e6  # a weight this large is the work of the rate: no model is initialised or trained to it
+_LOST = 1e10  # from here on, a product of a few weights overflows
+# Distributions, factorisations and some losses raise on a bad value, where other code would return NaN.
+_BAD_VALUE = re.compile(r"to satisfy the constraint|non-finite|not positive.definite|\b(nan|NaN)\b|between 0 and 1")
+
+
+def largest_weight(model: LightningModule) -> float:
+    """Among those that train. NaN if one is."""
+    weights = [getattr(each, "_local_tensor", each) for each in model.parameters() if each.requires_grad]
+    dense = [each.detach() for each in weights if not is_lazy(each) and each.numel() and each.layout is torch.strided]
+    return float(torch.nn.utils.get_total_norm(dense, math.inf))
+
+
+def has_lost_weights(model: LightningModule, ranks: Lockstep) -> bool:
+    """Another step would then feed NaN to the loss, and some kernels answer that by killing the device."""
+    return ranks.mean(not largest_weight(model) < _LOST) > 0
+
+
+def is_divergence(error: Exception, model: LightningModule) -> bool:
+    """Only for an error after a trial's first step: one before it is in the data or the code."""
+    if isinstance(error, Error) or is_device_assert(error) or is_out_of_memory(error, smaller_has_run=False):
+        return False
+    if _BAD_VALUE.search(str(error)):  # of any class: a step that checks its own loss raises what it likes
+        return True
+    is_numerical = isinstance(error, ValueError | RuntimeError | ArithmeticError | AssertionError)
+    return is_numerical and not largest_weight(model) < _BLOWN_UP

@@ -1,0 +1,50 @@
+"""What every finder does around its search: start the ranks, open a session, show progress, and answer Ctrl-C."""
+
+import math
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from finders.common.options import Options
+from finders.common.request import Request
+from finders.trial.deadline import Deadline
+from finders.trial.progress import progress_bar, telling_if_interrupted
+from finders.trial.session import Session
+from snapshot.adapter import on_every_rank
+
+Result = TypeVar("Result")
+
+
+class Driven(Generic[Result]):
+    """A finder's work on one rank. It is made before the capture, so its constructor sees the job as it is."""
+
+    finder: str  # the name of the public function
+    title: str  # of the progress bar
+    most_in_memory: float = math.inf  # bytes, above which the snapshot goes to disk
+    like_a_fit = False  # as `Session` takes it
+
+    def run(self, session: Session) -> Result:
+        raise NotImplementedError
+
+    def best_so_far(self) -> str | None:
+        """For Ctrl-C. It runs nothing."""
+        raise NotImplementedError
+
+    def after_restore(self) -> None:
+        pass
+
+
+def drive(request: Request, options: Options, make: Callable[[], Driven[Result]]) -> Result:
+    """`make` is pickled where ranks are spawned."""
+    return on_every_rank(request.trainer, _on_this_rank, request, options, make, Deadline.after(options.time_limit))
+
+
+def _on_this_rank(request: Request, options: Options, make: Callable[[], Driven[Result]], deadline: Deadline) -> Result:
+    search = make()
+    with (
+        Session(request, search.finder, options, deadline, search.most_in_memory, search.like_a_fit) as session,
+        telling_if_interrupted(request.trainer, search.best_so_far),
+        progress_bar(request.trainer, search.title, deadline) as session.progress,
+    ):
+        result = search.run(session)
+    search.after_restore()
+    return result

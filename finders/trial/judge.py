@@ -1,0 +1,53 @@
+"""What a run is judged by: the value that its own callbacks monitor, unless the user names another."""
+
+import math
+from collections.abc import Sequence
+
+import attrs
+
+from snapshot import UsageError
+from snapshot.adapter import Trainer, is_a
+
+_COUNTERS = ("step", "global_step", "epoch")  # a ModelCheckpoint monitors these to keep the latest few
+
+
+@attrs.frozen
+class Judge:
+    monitor: str | None = None  # None for the training loss
+    maximize: bool = False
+    keeps_best: bool = False  # or else the last value counts
+    is_named: bool = False  # by the user, so no other may stand in
+
+    @property
+    def name(self) -> str:
+        return self.monitor or "training loss"
+
+    @property
+    def worst(self) -> float:
+        return -math.inf if self.maximize else math.inf
+
+    def as_loss(self, score: float) -> float:
+        """Of which less is better."""
+        return -score if self.maximize else score
+
+    def score(self, values: Sequence[float]) -> float:
+        counted = values if self.keeps_best else values[-1:]
+        return min(filter(math.isfinite, counted), key=self.as_loss, default=self.worst)
+
+
+def judge_of(trainer: Trainer, monitor: str | None, maximize: bool | None) -> Judge:
+    """For a Trainer that has the callbacks of `configure_callbacks` too."""
+    checkpoints = [each for each in trainer.callbacks if is_a(each, "ModelCheckpoint") and each.save_top_k != 0]
+    stoppers = [each for each in trainer.callbacks if is_a(each, "EarlyStopping")]
+    modes: dict[str, str] = {}
+    for callback in (*checkpoints, *stoppers):
+        if callback.monitor is not None and callback.monitor not in _COUNTERS:
+            modes.setdefault(callback.monitor, callback.mode)
+    name = monitor or next(iter(modes), None)
+    if name is None:
+        if maximize:
+            raise UsageError("maximize=True needs a score, and no callback monitors one. Name it with `monitor=`.")
+        return Judge()
+    if maximize is None:
+        maximize = modes.get(name) == "max"
+    return Judge(name, maximize, any(each.monitor == name for each in checkpoints), monitor is not None)
