@@ -15,7 +15,6 @@ SIGMAS = 3.0  # more than the usual two, as the best of several trials is tested
 
 _LIMITS = (1e-15, 1e9)  # twelve decades each way, only so that the search ends on a loss that never responds
 _RISE, _DECAY = 0.15, 0.4  # shares of a trial
-_NEGLIGIBLE = 0.02  # of the noise between batches: pairing can resolve less, but that is the luck of these batches
 
 
 @frozen
@@ -41,7 +40,6 @@ class Round:
     untrained: Run  # beyond its end, its mean stands in
     steps: int
     by_monitor: bool = False
-    known_unit: float = 0.0
     cools_down: bool = False  # trials have a warm-up and a decay, and only their last quarter is scored
     runs: dict[int, Run] = Factory(dict)
 
@@ -82,7 +80,7 @@ class Round:
     @property
     def unit(self) -> float:
         """What counts as a large change of this loss. The loss's own size cannot say, as its zero is arbitrary."""
-        return max([self.known_unit, self.noise, *(self.fall(run.losses) for run in self.runs.values())])
+        return max([self.noise, *(self.fall(run.losses) for run in self.runs.values())])
 
     def clip(self, rung: int) -> int:
         bottom, top = self._ends()
@@ -111,21 +109,18 @@ class Round:
             return Outcome(diverged)
         if run.validation == math.inf or (pairs and math.isinf(pairs[-1][1])):
             return Outcome(diverged, finite=False)
-        pairs, noise, reference = self._scored(run.losses), self.noise, self.untrained.validation
+        pairs, reference = self._scored(run.losses), self.untrained.validation
         if by_monitor and run.validation is not None and reference is not None and math.isfinite(reference):
-            pairs, noise = [(reference, run.validation)], 0.0
+            pairs = [(reference, run.validation)]
         if not pairs:
             return Outcome(diverged, finite=False)
         gains = [before - after for before, after in pairs]
         rounding = ROUNDING * max(abs(before) for before, _ in pairs)
-        # A loss that swings more than the batches explain is unstable, which must not pass for uncertain.
-        error = min(spread(gains), math.sqrt(2) * noise) / math.sqrt(len(gains))
+        error = spread(gains) / math.sqrt(len(gains))
         effect = fmean(map(abs, gains))
         score = fmean(after for _, after in pairs) * (-1 if by_monitor and self.plan.maximize else 1)
         trial = RateTrial(rate, len(run.losses), score, False)
-        return Outcome(
-            trial, fmean(gains), max(error, rounding, _NEGLIGIBLE * noise), effect if effect > rounding else 0.0
-        )
+        return Outcome(trial, fmean(gains), max(error, rounding), effect if effect > rounding else 0.0)
 
     def _pairs(self, losses: Sequence[float]) -> list[tuple[float, float]]:
         """A batch that is bad at rate zero too says nothing about the rate."""

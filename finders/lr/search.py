@@ -1,7 +1,7 @@
 """The default rule: trials from one state on the same batches, so that the batches' noise cancels.
 
 Short scouts, a decade apart, find where training starts to work. Longer trials climb from there to the best rate. The
-first of them goes on until its loss has fallen and slowed, and so sets the length of the others.
+first of them goes on until its loss has clearly fallen, and so sets the length of the others.
 """
 
 import math
@@ -16,13 +16,10 @@ _TRIAL_SHARE = 0.5  # of num_training: momentum needs some tens of steps to show
 _RUN_SHARE = 0.1  # of the run, for each of three or four trials, so that the search costs less than half of it
 _SHORTEST_TRIAL = 8  # steps, however short the run
 _EXTENSIONS = (1.0, 1.6, 2.4)  # the lengths at which the first trial may end, as multiples of the usual one
-_SLOWED = 1.5  # a gain that has grown by less since half the steps is past its steep part
 _FEWEST_LOSSES = 4  # the first precedes any update, and an error estimate needs two in the scored half
 _MOST_TRIALS = 8  # over two decades, which is further than a scout is ever wrong by
 _USUAL_SCOUTS, _USUAL_TRIALS = 5, 4  # for the estimate of the time left
-_FLAT = 0.05  # rates whose gains are this close may all have stopped on the same plateau
 _PLAIN = 3.0  # times the noise between batches: learning just the mean of the targets gains less than this
-_TIED = 0.02  # a fall this small may be the flat of a dead network, with better rates below it
 
 
 class RateSearch:
@@ -42,10 +39,9 @@ class RateSearch:
         self._meet_the_loss()
         self._scout()
         start = self._most_promising()
-        trials.untrained, trials.known_unit = scouts.untrained, scouts.unit
-        trials.by_monitor = scouts.has_monitor
+        trials.untrained, trials.by_monitor = scouts.untrained, scouts.has_monitor
         self._on_phase("trials", _USUAL_TRIALS * trials.steps)
-        self._climb(start, -1 if scouts.learned else 1)
+        self._climb(start)
         check_monitor(trials)
 
     def verdict(self) -> Verdict | None:
@@ -96,67 +92,43 @@ class RateSearch:
     def _most_promising(self) -> int:
         """Some models learn little in a scout's few steps. Their best rate is near the highest that they tolerate."""
         scouts = self._scouts
-        best = scouts[scouts.best]
-        if best.gain > _PLAIN * scouts.noise:
+        if scouts[scouts.best].gain > _PLAIN * scouts.noise:
             return scouts.best
-        if best.gain > best.error:
-            return max(rung for rung, outcome in scouts.outcomes.items() if outcome.gain >= best.gain / 2)
         return scouts.harmless(slack=scouts.noise / 2)
 
-    def _climb(self, start: int, side: int) -> None:
-        """Try neighbouring rungs until the best has a clearly worse one below it and a worse one above.
-
-        `side` is the likelier one. It goes first, as a success there spares the other.
-        """
+    def _climb(self, start: int) -> None:
+        """Try neighbouring rungs until the best has a worse one on each side."""
         trials = self._trials
         self._try_first(start)
         while self._is_too_high(trials.runs[start].losses) and trials.clip(start - 1) != start:
-            is_far = len(trials.runs) > 1 and trials[start].trial.diverged
-            self._try_first(start := trials.clip(start - (RUNGS if is_far else 1)))
-            if len(trials.runs) > _MOST_TRIALS and not is_far:
+            start = trials.clip(start - 1)
+            self._try_first(start)
+            if len(trials.runs) > _MOST_TRIALS:
                 break
         if self._plan.decays and trials.fall(trials.runs[start].losses) < trials.noise:
             # A small gain is hidden by the noise that the rate itself makes. The run's decay will take that away.
             trials.runs, trials.cools_down = {}, True
             self._try(trials, start)
         for _ in range(_MOST_TRIALS - 1):
-            untried = [rung for rung in map(trials.clip, self._wanted(start, side)) if rung not in trials.runs]
+            untried = [rung for rung in map(trials.clip, self._wanted()) if rung not in trials.runs]
             if not untried:
                 return
-            rung, best = untried[0], trials.best
-            self._try(
-                trials, rung, trials.runs[best] if rung > best and trials.learned and not trials.cools_down else None
-            )
+            self._try(trials, untried[0])
 
-    def _wanted(self, start: int, side: int) -> list[int]:
+    def _wanted(self) -> list[int]:
         trials = self._trials
         best, lowest, highest = trials.best, min(trials.runs), max(trials.runs)
-        gain, last = trials[best].gain, trials[lowest]
-        if not trials.learned:
-            if last.gain < -last.error:
-                return [lowest - 1]
-            # With no slope to follow, look on both sides, and upwards until a rate does harm.
-            wanted = [start + 1, start - 1, start - 2, *([highest + 1] if trials.harmless() == highest else [])]
-            return [*([lowest - 1] if best == lowest and last.gain > last.error else []), *wanted]
-        wanted = [best + side, best - side]
+        gain, wanted = trials[best].gain, [best - 1, best + 1]
         # On a plateau every rate makes the same small gain, and only the high ones go on from there.
-        is_flat = all(outcome.gain >= (1 - _FLAT) * gain for outcome in trials.outcomes.values())
-        if is_flat or (gain < _PLAIN * trials.noise and trials[highest].gain >= gain / 2 and not trials.by_monitor):
+        if gain < _PLAIN * trials.noise and trials[highest].gain >= gain / 2 and not trials.by_monitor:
             wanted.append(highest + 1)
-        return [*wanted, *([lowest - 1] if last.trial.diverged or last.gain >= (1 - _TIED) * gain else [])]
+        if trials[lowest].trial.diverged:
+            wanted.append(lowest - 1)
+        return wanted
 
-    def _try(self, among: Round, rung: int, slower: Run | None = None) -> None:
-        """A rate that is far behind a lower one at half time will not catch up."""
-
-        def is_over(losses: Sequence[float]) -> bool:
-            if slower is not None and not among.by_monitor and len(losses) == among.steps // 2:
-                lead = among.fall(slower.losses[: len(losses)])
-                if lead > among.noise and among.fall(losses) < lead / 2:
-                    return True
-            return among.is_lost(losses)
-
+    def _try(self, among: Round, rung: int) -> None:
         if rung not in among.runs:
-            among.runs[rung] = self._train(among.rates(rung), is_over)
+            among.runs[rung] = self._train(among.rates(rung), among.is_lost)
 
     def _try_first(self, rung: int) -> None:
         """Where the evidence is plain, spend few steps. Where it is weak, go on, and pair every batch."""
@@ -165,7 +137,7 @@ class RateSearch:
 
         def is_over(losses: Sequence[float]) -> bool:
             is_due = len(losses) in ends
-            return trials.is_lost(losses) or (is_due and (self._is_too_high(losses) or self._has_slowed(losses)))
+            return trials.is_lost(losses) or (is_due and (self._is_too_high(losses) or self._has_fallen(losses)))
 
         run = self._train([trials.rate(rung)] * ends[-1], is_over)
         steps = max(trials.steps, len(run.losses))
@@ -185,12 +157,8 @@ class RateSearch:
             trials.untrained.losses
         )
 
-    def _has_slowed(self, losses: Sequence[float]) -> bool:
-        """Whether the loss has fallen clearly, beyond what a scout's steps gave, and is no longer falling steeply."""
-        trials, scouts = self._trials, self._scouts
-        gain, at_once = trials.fall(losses), max([0.0, *(scouts.fall(run.losses) for run in scouts.runs.values())])
-        has_fallen = gain > max(_PLAIN * trials.noise, at_once + SIGMAS * trials.noise / math.sqrt(len(losses)))
-        return not finite(losses) or (has_fallen and gain < _SLOWED * trials.fall(losses[: len(losses) // 2]))
+    def _has_fallen(self, losses: Sequence[float]) -> bool:
+        return not finite(losses) or self._trials.fall(losses) > _PLAIN * self._trials.noise
 
 
 def _lengths(plan: Plan) -> tuple[int, int]:

@@ -33,9 +33,7 @@ def verdict_from(scouts: Round, trials: Round) -> Verdict:
 def for_the_run(plan: Plan, steps: int, steepness: float = 0.0) -> float:
     """The share of the rate that is best for `steps` steps which is best for the planned run."""
     horizon = (steps / plan.planned_steps) ** (_HORIZON_POWER + _STEEP_POWER * steepness)
-    pace = plan.pace(steps)
-    # An optimizer that slows down still takes its first steps at full size, so it is given only half of the room.
-    return min(1.0, horizon * (_DECAY_BONUS if plan.decays else 1.0) / max(pace, math.sqrt(pace)))
+    return min(1.0, horizon * (_DECAY_BONUS if plan.decays else 1.0) / plan.pace(steps))
 
 
 def check_monitor(trials: Round) -> None:
@@ -80,17 +78,12 @@ def _from_the_best(scouts: Round, trials: Round) -> tuple[float, tuple[float, fl
     factor = for_the_run(plan, trials.steps, steepness) ** (1 - trained)
     if trained and not trials.by_monitor:
         factor *= _room_to_recover(scouts, trials, centre, gain) ** trained
-    harmful = [each.trial.rate for rung, each in outcomes.items() if rung > best and each.gain < 0]
-    # Harm that a partly trained model recovers from is no warning of divergence.
-    ceiling = min(harmful, default=math.inf) / _CLEARANCE ** (1 - trained / 2)
-    rate = min(centre * factor, ceiling)
+    rate = centre * factor
     usable = min(rate, min(weights) * min(1.0, factor)) * _HALF_A_RUNG, max(weights)
     if plan.min_lr is not None and rate <= plan.min_lr:
         why = "`min_lr` allows no less"
     elif plan.max_lr is not None and rate >= plan.max_lr:
         why = "`max_lr` allows no more"
-    elif rate == ceiling:
-        why = f"it keeps clear of {min(harmful):.3g}, which did harm"
     elif factor > 1:
         why = "the model is partly trained, so a good rate first sets it back, and the run has time to recover"
     else:

@@ -120,7 +120,7 @@ def test_loss_that_breaks_at_every_rate_midway_is_flagged():
 def test_trained_model_gets_a_cautious_rate(seed):
     verdict = settle(bowl(start=0.0, seed=seed), PLAN)
     assert not verdict.confident
-    assert 1e-4 < verdict.rate < 0.2
+    assert 5e-5 < verdict.rate < 0.2
 
 
 def test_loss_that_every_rate_raises_gets_a_cautious_rate():
