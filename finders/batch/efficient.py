@@ -18,12 +18,14 @@ import attrs
 
 from finders.lr.rounds import finite, spread
 from finders.trial.player import last_quarter
+from finders.trial.runs import OverBudget
 
 LONGER = 2.5  # times the share, for the trials of step 4
 _RATE_STEP, _SIZE_STEP = 3.0, 4
 _MOST_LEAPS = 6  # of two rate steps each way, from a rate at which nothing is learnt
 _CLEARLY = 0.01  # of the progress from the untrained score: a seed's luck is about this much
 _MOST_TOLERANCE = 0.04  # of that progress, which a larger size may give up in the shortest trials
+_LEAST_PROGRESS = 0.1  # of the untrained score
 _LENGTH_POWER = 0.3  # the best rate falls as this power of the run's length
 _FEWEST_STEPS = 8  # of a trial at a larger size
 FEW_STEPS = 50  # of a whole run. The jobs that need the fewest, such as a linear model, lose a few percent below this
@@ -48,10 +50,6 @@ class Outcome:
         head = finite(self.training_losses[: max(1, len(self.training_losses) // 8)])
         noise = spread(last_quarter(self.training_losses)) / math.sqrt(len(head) or 1)
         return bool(head) and fmean(head) - self.training_loss > 2 * noise
-
-
-class OverBudget(Exception):
-    """Ends a step of the search."""
 
 
 class Bench(Protocol):
@@ -94,7 +92,8 @@ class EfficientSearch:
             return
         with suppress(OverBudget):
             self._shrink()
-            self._grow()
+            if self.can_compare_sizes:
+                self._grow()
         with suppress(OverBudget):
             self._lower_in_longer_trials()
             if self.share == 1 and self.resized is None:  # whole runs can tell closer rates apart
@@ -120,11 +119,22 @@ class EfficientSearch:
         return self.progress > 0
 
     @property
+    def can_compare_sizes(self) -> bool:
+        """On a plateau all sizes do alike, and the whole run needs its steps to get off it."""
+        return self.progress > _LEAST_PROGRESS * abs(self._bench.start)
+
+    @property
     def best_rate(self) -> Outcome:
         """The user's, unless another is clearly better."""
         best = min(self.by_rate, key=lambda each: each.loss)
         is_better = self.has_progress and self.own.loss - best.loss > _CLEARLY * self.progress
         return best if is_better or self.own.loss == math.inf else self.own
+
+    @property
+    def rate_bound(self) -> Outcome | None:
+        """The next higher rate that did worse."""
+        best = self.best_rate
+        return next((each for each in self.by_rate if each.rate > best.rate and each.loss > best.loss), None)
 
     @property
     def chosen(self) -> Outcome:
@@ -218,8 +228,10 @@ class EfficientSearch:
         return min(_MOST_TOLERANCE, _CLEARLY / math.sqrt(self.share)) * self.progress
 
     def _try_size(self, size: int) -> Outcome:
-        """The best rate grows about as the root of the size."""
-        return self._try(size, self._within(self.chosen.rate * math.sqrt(size / self.size)))
+        """The best rate grows about as the root of the size, unless what bounds it is divergence rather than noise."""
+        is_at_a_cliff = self.rate_bound is not None and self.rate_bound.loss > self._bench.start
+        factor = min(math.sqrt(size / self.size), 1.0 if is_at_a_cliff else math.inf)
+        return self._try(size, self._within(self.chosen.rate * factor))
 
     def _try(self, size: int, rate: float, share: float | None = None) -> Outcome:
         self.outcomes.append(self._bench.run(size, rate, share or self.share))

@@ -7,7 +7,7 @@ import attrs
 from finders.batch.efficient import LONGER, EfficientSearch, Outcome
 from finders.batch.miniatures import Miniatures
 from finders.batch.result import BatchSizeResult
-from finders.common.curves import QualityTrial
+from finders.common.curves import QualityTrial, percent
 from finders.common.errors import SearchError
 from finders.common.finder import Call
 from finders.common.messages import logger_for
@@ -80,7 +80,7 @@ class JointSearch:
         if session.trainer.is_global_zero:
             logger_for(session.trainer).info(
                 "%s",
-                f"Tuning by {runs.judge.name}, in trials of {_percent(share)} of a run of {runs.steps:,} steps. "
+                f"Tuning by {runs.judge.name}, in trials of {percent(share)} of a run of {runs.steps:,} steps. "
                 f"Expect it to cost about {in_all:.2g} runs ({as_a_clock(seconds)}), and at most {bench.budget:.2g}.",
             )
         return seconds
@@ -117,7 +117,7 @@ class JointSearch:
 
     def _trials(self, search: EfficientSearch) -> tuple[QualityTrial, ...]:
         roles = {
-            self._rate_bound(search): "bound",
+            search.rate_bound: "bound",
             search.size_bound: "bound",
             search.chosen: "best",
             search.longer: "best",
@@ -141,8 +141,8 @@ class JointSearch:
         if (search := self.search) is None:
             why = "the time ran out" if self.cut_short else "the budget was spent"
             return f"It fits, and {why} before sizes could be compared."
-        if not search.has_progress:
-            return f"It stays, as no trial improved the {self._bench.runs.judge.name}."
+        if search.resized is None and not search.can_compare_sizes:
+            return f"It stays, as the {self._bench.runs.judge.name} moved too little in the trials to compare sizes by."
         chosen, before, bound = search.chosen, search.best_rate, search.size_bound
         if chosen is before:
             sentences = ["It is your own." if self._is_own else "It is the first that was tried."]
@@ -168,7 +168,7 @@ class JointSearch:
         usable = [each.rate * search.chosen.rate / search.best_rate.rate for each in by_rate if each.shortfall <= 0.1]
         return attrs.evolve(
             self._bench.rates.answer(search.rate, self._rate_reason(search), to_apply=to_apply),
-            confident=search.has_progress and self._rate_bound(search) is not None and not self.cut_short,
+            confident=search.can_compare_sizes and search.rate_bound is not None and not self.cut_short,
             usable=(min([*usable, search.rate]), max([*usable, search.rate])),
             trials=tuple(RateTrial(each.rate, each.steps, each.loss, math.isinf(each.loss)) for each in trials),
             sweep=Sweep(tuple(each.rate for each in by_rate), scores, scores),
@@ -182,7 +182,7 @@ class JointSearch:
     def _rate_reason(self, search: EfficientSearch) -> str:
         runs, own, best, chosen = self._bench.runs, search.own, search.best_rate, search.chosen
         yours = "yours" if self._is_own else f"{own.rate:.3g} at size {own.size}"
-        trials = "in whole runs" if search.share == 1 else f"in trials of {_percent(search.share)} of the run"
+        trials = "in whole runs" if search.share == 1 else f"in trials of {percent(search.share)} of the run"
         rival = min((each for each in search.by_rate if each is not own), key=lambda each: each.loss, default=None)
         if chosen is not own:
             sentences = [f"{trials.capitalize()}: {self._versus(chosen, own)} with {yours}."]
@@ -195,10 +195,10 @@ class JointSearch:
             sentences = [f"{subject} as good as any tried: {self._versus(own, rival)} at {rival.rate:.3g}, {trials}."]
         if best is own and chosen is not own:
             sentences.append("The rate has only been scaled to the new size.")
-        if best is not own and (bound := self._rate_bound(search)) is not None:
+        if best is not own and (bound := search.rate_bound) is not None:
             sentences.append(f"At size {best.size}, {bound.rate:.3g} was too high ({self._score(bound)}).")
         if search.longer is not None:
-            longer = f"trials of {_percent(search.longer.share)} favour this one ({self._score(search.longer)})"
+            longer = f"trials of {percent(search.longer.share)} favour this one ({self._score(search.longer)})"
             sentences.append(f"The best trial's rate was {chosen.rate:.3g}, and {longer}.")
         elif search.rate != chosen.rate:
             sentences.append(f"The best trial's rate was {chosen.rate:.3g}, and a whole run needs less.")
@@ -206,17 +206,8 @@ class JointSearch:
             sentences.append(f"`{runs.player.not_logged}` could not judge, as neither step logs it in a trial.")
         return " ".join(sentences)
 
-    def _rate_bound(self, search: EfficientSearch) -> Outcome | None:
-        """The next higher rate that did worse."""
-        best = search.best_rate
-        return next((each for each in search.by_rate if each.rate > best.rate and each.loss > best.loss), None)
-
     def _versus(self, first: Outcome, second: Outcome) -> str:
         return f"{self._bench.runs.judge.name} {self._score(first)} against {self._score(second)}"
 
     def _score(self, outcome: Outcome) -> str:
         return "divergence" if outcome.loss == math.inf else f"{self._bench.runs.judge.as_loss(outcome.loss):.4g}"
-
-
-def _percent(share: float) -> str:
-    return f"{100 * share:.2g}%" if share < 0.995 else "100%"

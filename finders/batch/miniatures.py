@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from statistics import fmean
 
-from finders.batch.efficient import Outcome, OverBudget
+from finders.batch.efficient import Outcome
 from finders.batch.loaders import resized_sources
 from finders.common.attribute import Attribute
 from finders.common.curves import QualityTrial  # noqa: F401 - older pickles and snapshots name it by this module
@@ -21,7 +21,7 @@ from finders.trial.judge import judge_of
 from finders.trial.length import RunLength
 from finders.trial.one_shots import Replays
 from finders.trial.player import RunTrial, Settings, losses_of
-from finders.trial.runs import Runs
+from finders.trial.runs import OverBudget, Runs
 from finders.trial.session import Adapt, Session
 from finders.trial.steps import Trial
 from snapshot.adapter import Loader, Stage

@@ -64,8 +64,12 @@ def label_of(settings: Mapping[str, Any]) -> str:
     return ", ".join(f"{name} {shown(value)}" for name, value in settings.items())
 
 
+def percent(share: float) -> str:
+    return f"{100 * share:.2g}%" if share < 0.995 else "100%"
+
+
 def shown(value: object) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else str(value)
+    return f"{value:.4g}" if isinstance(value, float) else getattr(value, "__name__", str(value))
 
 
 def quality_table(trials: Sequence[QualityTrial], judged_by: str) -> list[tuple[str, ...]]:

@@ -3,6 +3,7 @@
 Both train on one batch for each item.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -76,7 +77,7 @@ class Clock:
         self.trainer, self._epoch, self._note = trainer, epoch, note
         self._loop: Any = trainer.fit_loop
         self._first_step, self._steps = trainer.global_step, 0
-        self._steps_into_epoch = round(into_epoch * epoch) if 0 < into_epoch < 1 else 0
+        self._steps_into_epoch = round(into_epoch % 1 * epoch) if epoch < math.inf else 0
         self._has_trained = False  # in this epoch, which a fast pace may leave with no batch
         self.has_news = False  # for the schedulers that wait for a plateau
         by_lightning = [each.scheduler for each in self._configs()]

@@ -27,6 +27,10 @@ _LEVEL = 0.1  # of a curve's whole fall: with less in its second half, it has le
 _MOST_COUNTED = 4096  # batches of a loader that has no length
 
 
+class OverBudget(Exception):
+    """The next trial would cost more than is left."""
+
+
 class Runs:
     """Costs are in runs with the user's settings, `own`. All ranks must make each call, and `size_up` comes first."""
 

@@ -2,6 +2,7 @@
 
 import datetime
 import logging
+import re
 import time
 
 import pytest
@@ -41,24 +42,27 @@ def efficient(model, **flags):
 
 
 def test_the_run_is_better_for_it_and_is_the_run_with_those_values_by_hand():
-    model, trainer = seeded(lr=1e-6, batch_size=2, rows=ROWS), make_trainer(max_epochs=8)
+    model, trainer = seeded(lr=1e-6, batch_size=2, rows=512), make_trainer(max_epochs=6)
     found = facades.tune(trainer, model)
     size, rate = found["scale_batch_size"], found["lr_find"].suggestion()
-    assert 16 <= size <= 512
+    assert 8 <= size <= 256
     assert max(sizes(trial=True)) <= 4 * size
-    assert sum(sizes(trial=True)) < 1.5 * 8 * ROWS
-    assert len({trial.steps for trial in found["lr_find"].trials if not trial.diverged}) <= 2  # no scouts
+    assert sum(sizes(trial=True)) < 2 * 6 * 512
+    assert size in {trial.size for trial in found["lr_find"].quality_trials}
     trainer.fit(model)
     tuned = outcome(trainer, model)
     assert tuned["metrics"]["val_loss"] < 0.35  # untuned, it stays above 1
-    by_hand, trainer = seeded(lr=rate, batch_size=size, rows=ROWS), make_trainer(max_epochs=8)
+    by_hand, trainer = seeded(lr=rate, batch_size=size, rows=512), make_trainer(max_epochs=6)
     trainer.fit(by_hand)
     assert tuned == outcome(trainer, by_hand)
 
 
-def test_where_memory_is_the_tighter_limit_it_equals_power():
-    result = efficient(seeded(rows=ROWS, limit=20), max_epochs=4)
-    assert (result.suggestion(), result.limited_by, result.planned_steps) == (16, "memory", 512)
+def test_memory_bounds_the_size_and_the_users_own_too():
+    for own in (8, 100):
+        model = seeded(rows=512, limit=10, batch_size=own)
+        model.head[0].p = 0.0
+        result = efficient(model, max_epochs=4)
+        assert (result.suggestion(), result.limited_by, result.planned_steps) == (8, "memory", 256)
 
 
 @pytest.mark.parametrize(
@@ -76,9 +80,18 @@ def test_a_run_of_fixed_steps_keeps_them():
     assert len({trial.steps for trial in result.quality_trials}) == 1
 
 
-def test_fixed_steps_do_not_become_many_more_passes_through_the_data():
-    result = efficient(seeded(rows=512, batch_size=4), max_epochs=-1, max_steps=2000)
-    assert (result.suggestion(), result.limited_by) == (4, "data")
+@pytest.mark.parametrize("mode", ["power", "efficient"])
+def test_planned_steps_count_a_short_last_batch_and_take_1000_epochs_as_they_are(mode):
+    for epochs in (999, 1000):
+        model = seeded(rows=33, batch_size=32)
+        result = facades.tune(
+            trainer := make_trainer(max_epochs=epochs),
+            model,
+            scale_batch_size_kwargs={"mode": mode, "max_val": 32},
+            budget=0.02 if mode == "efficient" else None,
+        )
+        assert result == {"scale_batch_size": 32}
+        assert facades.tuner.TrainersOwnTuner(trainer).results["scale_batch_size"].planned_steps == 2 * epochs
 
 
 def test_with_no_time_to_measure_anything_both_values_stay():
@@ -126,15 +139,32 @@ def test_one_finder_alone_says_how_to_get_both(asked, other, caplog, monkeypatch
     assert f"For more, add `{other}_kwargs=" in caplog.text
 
 
-@pytest.mark.parametrize("limit", [1, 12, 60, 150])
-def test_a_time_limit_is_for_the_whole_call(limit, clock):
-    model, began = seeded(Slow, rows=ROWS), clock[0]
+@pytest.mark.parametrize("limit", [1, 12, 60, 600])
+def test_a_time_limit_is_for_the_whole_call_and_is_used_up(limit, clock):
+    model, began = seeded(Slow, rows=ROWS, lr=1e-3), clock[0]
     found = facades.tune(make_trainer(max_epochs=20), model, time_limit=limit)
-    assert clock[0] - began <= limit + 9  # trials for memory, up to the model's own size
+    assert limit <= clock[0] - began <= limit + 9  # trials for memory, up to the model's own size
     assert found["scale_batch_size"] == model.hparams.batch_size <= max(sizes(trial=True))
-    assert found["lr_find"].suggestion() == model.hparams.lr > 0
+    assert found["lr_find"].suggestion() == model.hparams.lr
+    assert (model.hparams.lr > 1e-3) == (limit >= 60)  # quick trials go first
     assert found["lr_find"].cut_short
     assert "cut short" in str(found["lr_find"])
+
+
+def test_a_search_that_is_cut_short_does_not_lower_a_size_that_works(clock):
+    model = seeded(Slow, rows=ROWS, batch_size=1000)
+    facades.tune(make_trainer(), model, scale_batch_size_kwargs={}, time_limit=4)
+    assert model.hparams.batch_size == 1000 in sizes(trial=True)
+
+
+def test_a_long_search_says_what_it_will_cost_and_logs_a_line_now_and_then(clock, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("pytorch_lightning"), "propagate", True)
+    began = clock[0]
+    facades.tune(make_trainer(max_epochs=4), seeded(Slow, rows=512))
+    first, *others = dict.fromkeys(each.message for each in caplog.records if "Written" not in each.message)
+    assert re.match(r"Tuning by training loss, in trials of 12% of a run of 256 steps.* about [\d.]+ runs", first)
+    assert len(others) == (clock[0] - began) // 30 > 3
+    assert re.match(r"Finding the batch size: \d+%, trials, size 8, rate [\d.]+, \d+:\d\d left", others[1])
 
 
 @pytest.mark.parametrize("mode", ["power", "binsearch", "throughput", "efficient"])
@@ -167,17 +197,12 @@ def test_a_bad_time_limit_is_refused(limit):
         facades.tune(make_trainer(), seeded(), time_limit=limit)
 
 
-@pytest.mark.parametrize("last", [False, True])
-def test_ctrl_c_prints_the_best_so_far_and_applies_nothing(last, capsys):
-    facades.tune(make_trainer(), seeded(Slow, rows=256))
-    steps = len(sizes(trial=True))
+def test_ctrl_c_prints_the_best_so_far_and_applies_nothing(capsys):
     model, trainer = seeded(Slow, rows=256), make_trainer()
-    model.interrupted = steps - 2 if last else 100
+    model.interrupted = 40
     with unchanged(trainer, model), pytest.raises(KeyboardInterrupt):
         facades.tune(trainer, model)
-    printed = capsys.readouterr().out
-    assert "The best so far: Batch size" in printed
-    assert ("The best so far: Learning rate" in printed) == last
+    assert "The best so far: Batch size 8, learning rate" in capsys.readouterr().out
 
 
 def test_the_callback_takes_the_mode_in_mid_run():
@@ -189,6 +214,7 @@ def test_the_callback_takes_the_mode_in_mid_run():
 
     finder = facades.BatchSizeFinder(mode="efficient", epochs=[1])
     make_trainer(finder, Untouched()).fit(model := seeded(rows=512, lr=1e-3))
+    assert len({trial.loss for trial in finder.result.quality_trials}) == len(finder.result.quality_trials) > 2
     assert finder.result.planned_steps == 2 * 512 // model.hparams.batch_size
     assert max(sizes(epoch=2)) == finder.optimal_batch_size
     assert torch.load(_saved(finder), weights_only=True) == finder.state_dict()

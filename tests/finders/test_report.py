@@ -9,6 +9,7 @@ import matplotlib
 import pytest
 from matplotlib import pyplot
 
+import facades
 import finders
 from finders.batch.result import size_result_from
 from finders.lr.result import rate_result_from
@@ -20,6 +21,7 @@ SEARCHES = {
     "valley": lambda *job: finders.lr_find(*job, num_training=30, rule="valley"),
     "size": lambda *job: finders.scale_batch_size(*job, mode="binsearch"),
     "efficient": lambda *job: finders.scale_batch_size(*job, mode="efficient"),
+    "tune": lambda *job: facades.tune(*job)["lr_find"],
     "untried": lambda *job: finders.scale_batch_size(*job, max_trials=0),
 }
 
@@ -45,7 +47,13 @@ def test_it_is_frozen_and_survives_json_and_pickle(result):
 def test_the_plot_marks_the_suggestion(result):
     figure, ax = pyplot.subplots()
     assert result.plot(suggest=True, ax=ax) is figure
-    assert [result.suggestion()] * 2 in [list(line.get_xdata()) for line in ax.lines]
+    if result.quality_trials:
+        drawn = {tuple(line.get_ydata()): line.get_label() for line in ax.lines}
+        assert list(drawn) and set(drawn) == {tuple(dict(each.curve).values()) for each in result.quality_trials}
+        assert {"yours", "bound"} <= {label.partition(":")[0] for label in drawn.values()}
+        assert f"{result.suggestion():.2g}" in ax.get_title()
+    else:
+        assert [result.suggestion()] * 2 in [list(line.get_xdata()) for line in ax.lines]
     pyplot.close(figure)
 
 

@@ -1,0 +1,218 @@
+"""A bare `tune()` goes by the run's own judge, length and schedule, and keeps to its budget."""
+
+import logging
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
+from torch import nn, optim
+from torch.utils.data import DataLoader, Subset
+
+import facades
+import finders
+import snapshot
+from tests import kit
+from tests.finders.helpers import unchanged, variant
+from tests.kit import Blobs, Classifier, make_trainer, no_steps, seeded
+
+
+class Scored(Classifier):
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        self.hits += (self(batch[0]).argmax(1) == batch[1]).tolist()
+
+    def on_validation_epoch_start(self):
+        self.hits = []
+
+    def on_validation_epoch_end(self):
+        self.log("val_acc", sum(self.hits) / len(self.hits))
+
+    def on_train_epoch_end(self):
+        assert not finders.in_trial()
+        self.log("late", 1.0)
+
+    def on_train_end(self):
+        assert not finders.in_trial()
+
+
+def tuned(*callbacks, model=None, flags=None, **arguments):
+    flags = {"max_epochs": 4, "enable_checkpointing": True} | (flags or {})
+    model = model or seeded(Scored, rows=256, lr=1e-4)
+    return facades.tune(make_trainer(*callbacks, **flags), model, **arguments)["lr_find"]
+
+
+def cost():
+    return sum(kit.sizes(trial=True)) + sum(kit.sizes("val", trial=True)) / 3
+
+
+@pytest.mark.parametrize(
+    ("callbacks", "arguments", "judge"),
+    [
+        (lambda: [], {}, None),
+        (lambda: [EarlyStopping("val_loss")], {}, "val_loss"),
+        (lambda: [EarlyStopping("val_loss"), ModelCheckpoint(monitor="val_acc", mode="max")], {}, "val_acc"),
+        (lambda: [ModelCheckpoint(monitor="step", mode="max"), EarlyStopping("val_acc", mode="max")], {}, "val_acc"),
+        (lambda: [EarlyStopping("val_loss")], {"monitor": "val_acc", "maximize": True}, "val_acc"),
+        (lambda: [EarlyStopping("val_acc", mode="max")], {"monitor": "val_acc"}, "val_acc"),
+        (lambda: [EarlyStopping("train_loss_epoch")], {}, "train_loss_epoch"),
+        (lambda: [ModelCheckpoint(monitor="late")], {}, None),
+    ],
+)
+def test_the_judge(callbacks, arguments, judge):
+    result = tuned(*callbacks(), **arguments)
+    assert result.monitor == judge
+    assert result.suggestion() > 1e-3
+    assert f"{judge or 'training loss'} " in result.reason and "with yours" in result.reason
+    assert ("`late` could not judge" in result.reason) == ("late" in [getattr(c, "monitor", 0) for c in callbacks()])
+
+
+@pytest.mark.parametrize("keeps_best", [False, True])
+def test_the_best_or_the_last_value_counts_as_in_the_run(keeps_best):
+    callbacks = [ModelCheckpoint(monitor="val_loss")] if keeps_best else []
+    trials = tuned(*callbacks, monitor="val_loss", model=seeded(rows=512)).quality_trials
+    curves = [(each.loss, [value for _, value in each.curve]) for each in trials]
+    assert any(min(values) < values[-1] for _, values in curves)
+    assert all(loss == (min(values) if keeps_best else values[-1]) for loss, values in curves)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"budget": 0}, "budget=0 cannot"),
+        ({"budget": "2"}, "budget='2' cannot"),
+        ({"monitor": 3}, "monitor=3 cannot"),
+        ({"maximize": "max"}, "maximize='max' cannot"),
+        ({"budget": 1, "lr_find_kwargs": {}}, "budget=1.0 is for searches by shortened runs"),
+        ({"monitor": "val_loss", "scale_batch_size_kwargs": {}}, "No search of this call goes by monitor"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with no_steps(), pytest.raises(snapshot.UsageError, match=message):
+        tuned(model=Classifier(), **arguments)
+
+
+def test_a_misspelt_monitor_is_refused_before_the_trials():
+    trainer, model = make_trainer(max_epochs=100), seeded()
+    with unchanged(trainer, model), pytest.raises(snapshot.UsageError, match="Did you mean `val_loss`"):
+        facades.tune(trainer, model, monitor="val_los")
+    assert len(kit.steps(trial=True)) < 10
+
+
+def test_lr_find_takes_only_a_monitor_that_it_is_given():
+    short = {"lr_find_kwargs": {"num_training": 8}}
+    assert tuned(EarlyStopping("val_loss"), **short).monitor is None
+    assert tuned(monitor="val_loss", **short).monitor == "val_loss"
+
+
+def test_a_cap_that_is_never_reached_changes_nothing():
+    def answer(cap):
+        result = tuned(EarlyStopping("val_loss", patience=2), model=seeded(rows=64, lr=0.03), flags={"max_epochs": cap})
+        return result.suggestion(), result.quality_trials
+
+    first, *others = map(answer, (200, 999, 1000, -1))
+    assert others == [first] * 3
+    assert max(trial.size for trial in first[1]) <= 32
+
+
+def test_good_values_stay_and_the_answer_says_so():
+    model = seeded(rows=1024, lr=0.0321, batch_size=12, limit=12)
+    result = tuned(model=model, monitor="val_loss")
+    assert (model.hparams.lr, model.hparams.batch_size) == (0.0321, 12)
+    assert result.reason.startswith("Yours are as good as any tried: val_loss")
+
+
+@pytest.mark.parametrize("budget", [0.3, 1, 4, None])
+def test_the_budget_is_kept_and_used(budget):
+    tuned(model=seeded(rows=512, lr=1e-3), monitor="val_loss", budget=budget)
+    assert 0.5 * (budget or 1) < cost() / (4 * (512 + 16 / 3)) <= (budget or 2)
+
+
+def test_a_run_of_100_000_steps_plans_for_a_tenth(caplog, monkeypatch):
+    class Ends(Classifier):
+        def training_step(self, batch, batch_idx):
+            if len(kit.JOURNAL) > 50:
+                raise KeyboardInterrupt
+            return super().training_step(batch, batch_idx)
+
+    monkeypatch.setattr(logging.getLogger("pytorch_lightning"), "propagate", True)
+    with pytest.raises(KeyboardInterrupt):
+        tuned(model=seeded(Ends), flags={"max_epochs": -1, "max_steps": 100_000})
+    assert "of a run of 100,000 steps" in caplog.text and "at most 0.1." in caplog.text
+
+
+def test_a_large_validation_set_is_sampled_from_all_over_and_alike_at_every_size():
+    model = seeded(rows=1024, batch_size=16)
+    data = Blobs(6000, seed=1)
+    model.val_set = Subset(data, data.y.argsort(stable=True).tolist())
+    seen, step = [], model.validation_step
+    model.validation_step = lambda batch, batch_idx: (seen.append(batch), step(batch, batch_idx))[1]
+    model.on_validation_start = seen.clear
+    model.on_validation_end = lambda: kit.JOURNAL.append(("pass", None, 0, 0, [each[1].tolist() for each in seen]))
+    result = tuned(model=model, monitor="val_loss")
+    passes = [step[4] for step in kit.JOURNAL if step[0] == "pass"]
+    assert len({each.size for each in result.quality_trials}) > 1
+    assert all(each == passes[0] for each in passes)
+    assert (len(passes[0]), {label for batch in passes[0] for label in batch}) == (32, {0, 1, 2})
+
+
+def test_a_loss_that_is_a_sum_gets_the_size_of_a_mean():
+    def size(**methods):
+        model = variant(**methods)
+        model.train_set, model.hparams.batch_size = Blobs(1024), 4
+        tuned(model=model)
+        return model.hparams.batch_size
+
+    assert size(loss=lambda self, stage, batch: Classifier.loss(self, stage, batch) * len(batch[0])) == size() > 4
+
+
+def test_a_last_batch_of_one_is_avoided_under_batch_norm():
+    model = seeded(rows=1025, batch_size=5)
+    model.head[0] = nn.BatchNorm1d(8)
+    trials = tuned(model=model).quality_trials
+    assert max(each.size for each in trials) > 5
+    assert all(1025 % each.size != 1 for each in trials)
+
+
+def test_an_optimizer_that_is_handed_out_gets_the_rate_too():
+    model = variant(configure_optimizers=lambda self: self.optimizer)
+    model.optimizer, model.train_set = optim.Adam(model.parameters(), 1e-4), Blobs(256)
+    result = tuned(model=model)
+    assert result.quality_trials[0].rate == 1e-4
+    assert model.optimizer.param_groups[0]["lr"] == result.suggestion() > 1e-3
+
+
+@pytest.mark.parametrize("door", ["tune", "lr_find"])
+def test_lbfgs_keeps_a_rate_that_works(door):
+    def final_loss(tunes):
+        model = variant(configure_optimizers=lambda self: optim.LBFGS(self.parameters(), self.hparams.lr, max_iter=4))
+        model.head[0].p, model.hparams.lr, model.hparams.batch_size = 0.0, 0.5, 40
+        trainer = make_trainer(max_epochs=10)
+        if tunes:
+            facades.tune(trainer, model) if door == "tune" else facades.Tuner(trainer).lr_find(model)
+        trainer.fit(model)
+        return kit.steps()[-1][5]
+
+    assert final_loss(True) < final_loss(False) + 0.05
+
+
+def test_a_loss_that_is_never_finite_has_no_answer():
+    model = variant(loss=lambda self, stage, batch: Classifier.loss(self, stage, batch) * torch.nan)
+    with pytest.raises(finders.SearchError, match="not finite at any rate"):
+        tuned(model=model)
+
+
+def test_a_stream_without_a_length_is_counted():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return map(Blobs(512).__getitem__, range(512))
+
+    model = variant(train_dataloader=lambda self: DataLoader(Stream(), self.hparams.batch_size))
+    result = finders.scale_batch_size(make_trainer(max_epochs=2), model, mode="efficient")
+    assert result.planned_steps == 2 * 512 / result.suggestion()
+    assert result.quality_trials[0].steps == 16
+
+
+def test_a_model_that_gives_its_own_callbacks_is_judged_by_them():
+    model = variant(configure_callbacks=lambda self: [pl.callbacks.EarlyStopping("val_loss")])
+    assert tuned(model=model).monitor == "val_loss"
