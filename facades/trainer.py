@@ -58,6 +58,7 @@ class TrainerBase:
         budget: float | None = None,
         monitor: str | None = None,
         maximize: bool | None = None,
+        compare_kwargs: dict[str, Any] | None = None,
     ) -> dict[str, Any] | None:
         """Find the batch size and the learning rate, and apply them. Yours stay unless others do better.
 
@@ -75,6 +76,7 @@ class TrainerBase:
             budget: The most that tuning may cost, in runs. By default up to 2, and 10,000 steps for a long run.
             monitor: The logged value that judges trials. By default that of a ModelCheckpoint or an EarlyStopping.
             maximize: Whether more of the monitor is better. By default, as that callback has it.
+            compare_kwargs: The `candidates` and other arguments of a comparison, which runs only if they are given.
         """
         arguments = {name: value for name, value in locals().items() if name != "self"}
         return tune(self, **arguments)

@@ -9,6 +9,8 @@ from finders.common.finder import Aims
 from finders.common.messages import logger_for
 from finders.common.options import TimeLimit, in_seconds
 from finders.common.request import Request, request_for
+from finders.compare.options import Candidates, CompareOptions
+from finders.compare.result import Comparison
 from finders.lr.options import RATE_DEFAULTS, RateOptions
 from finders.lr.result import LearningRateResult
 from finders.trial.in_trial import is_trial_or_replay
@@ -34,7 +36,7 @@ class Tuner:
     True
 
     Attributes:
-        results: The latest result of each finder, under "scale_batch_size", "lr_find" and "num_workers".
+        results: The latest result of each finder, under "scale_batch_size", "lr_find", "compare" and "num_workers".
     """
 
     _updates_by_default = True
@@ -106,6 +108,24 @@ class Tuner:
         result = self._run("num_workers", arguments, model, (train_dataloaders, None, None, datamodule), "fit")
         return None if result is None else result.suggestion()
 
+    def compare(
+        self,
+        model: AnyModule,
+        candidates: Candidates,
+        train_dataloaders: Loaders | AnyDataModule | None = None,
+        val_dataloaders: Loaders | None = None,
+        *,
+        datamodule: AnyDataModule | None = None,
+        monitor: str | None = None,
+        maximize: bool | None = None,
+        budget: float | None = None,
+        time_limit: TimeLimit = None,
+        **more: Any,
+    ) -> Comparison | None:
+        """Race some settings against the current ones, and apply the best. See `finders.compare`."""
+        arguments = CompareOptions.among(locals()) | more
+        return self._run("compare", arguments, model, (train_dataloaders, val_dataloaders, None, datamodule), "fit")
+
     def _run(
         self, name: str, arguments: object, model: AnyModule, data: tuple[Any, Any, Any, Any], method: str | None
     ) -> Any:
@@ -142,6 +162,7 @@ def tune(
     budget: float | None = None,
     monitor: str | None = None,
     maximize: bool | None = None,
+    compare_kwargs: dict[str, Any] | None = None,
 ) -> dict[str, Any] | None:
     """Find the batch size and the learning rate, and apply both. If any search fails, nothing is applied.
 
@@ -157,8 +178,8 @@ def tune(
     {'scale_batch_size': 16}
 
     Returns:
-        For the finders that ran: the size under "scale_batch_size", the LearningRateResult under "lr_find", and the
-        number under "num_workers".
+        For the finders that ran: the size under "scale_batch_size", the LearningRateResult under "lr_find", the
+        Comparison under "compare", and the number under "num_workers".
     """
     check_trainer(trainer)
     searches, seconds = searches_for(trainer, locals(), method), in_seconds(time_limit)
@@ -167,8 +188,8 @@ def tune(
         return None
     request = request_for(trainer, model, train_dataloaders, val_dataloaders, dataloaders, datamodule, method)
     results = run_tuning(request, searches, seconds, aims)
-    # As in Lightning 1.x, the rate comes with its evidence, and any other answer alone.
-    return {name: each if name == "lr_find" else each.suggestion() for name, each in results.items()}
+    # As in Lightning 1.x, a rate comes with its evidence, and a whole number alone.
+    return {name: each if name in ("lr_find", "compare") else each.suggestion() for name, each in results.items()}
 
 
 def run_tuning(request: Request, searches: Sequence[Search], time_limit: float | None, aims: Aims) -> dict[str, Any]:

@@ -11,6 +11,10 @@ from finders.batch.modes import MODES
 from finders.batch.options import SizeOptions
 from finders.batch.result import size_result_from
 from finders.common.finder import Finder
+from finders.compare.apply import apply_settings, settings_targets, write_settings
+from finders.compare.find import find_settings
+from finders.compare.options import CompareOptions
+from finders.compare.result import comparison_from
 from finders.lr.apply import apply_rate, prepare_rate, rate_targets, recall_rate, write_rate
 from finders.lr.find import find_rate
 from finders.lr.options import RateOptions
@@ -53,6 +57,19 @@ _ROWS: tuple[Finder[Any, Any], ...] = (
         by_default={},
         needs_training=True,
         takes_update_attr=True,
+        is_in_checkpoints=True,
+    ),
+    Finder(
+        name="compare",
+        title="comparison of settings",
+        lightning_title="comparison of settings",
+        options=CompareOptions,
+        find=find_settings,
+        from_dict=comparison_from,
+        targets=settings_targets,
+        write=write_settings,
+        apply=apply_settings,
+        needs_training=True,
         is_in_checkpoints=True,
     ),
     Finder(

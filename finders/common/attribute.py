@@ -10,7 +10,7 @@ import attrs
 
 from finders.common.errors import MissingSetting
 from snapshot import UsageError
-from snapshot.adapter import LightningDataModule, LightningModule
+from snapshot.adapter import LightningDataModule, LightningModule, did_you_mean
 
 _DEEPEST = 8  # levels of a nested config that are searched for a holder
 
@@ -35,6 +35,11 @@ class Attribute:
         """The value, passing over placeholders. The datamodule's comes first, as it is the one that loaders use."""
         values = [_get(holder, self._key) for _, holder in reversed(self._holders())]
         return next((value for value in values if isinstance(value, int | float) and not isinstance(value, bool)), None)
+
+    def value(self) -> Any:
+        """Of any type. It must exist."""
+        values = [_get(holder, self._key) for _, holder in reversed(self._holders())]
+        return next((value for value in values if value is not None), None)
 
     def check_writable(self) -> None:
         for label, holder in self._holders():
@@ -62,20 +67,47 @@ class Attribute:
         owners = f"{type(self.model).__name__}, its hparams nor the datamodule"
         return MissingSetting(f"{names or f'`{self.name}`'} is on neither {owners}. Add it, or pass `{argument}=`.")
 
+    def unknown(self) -> MissingSetting:
+        """With the nearest name, at the last part of the path that leads somewhere."""
+        parts, known = self.name.split("."), dict[str, None]()
+        for depth in reversed(range(len(parts))):
+            for _, holder in self._at(parts[:depth]):
+                names = (name for name in _names_in(holder) if not name.startswith("_"))
+                known |= dict.fromkeys(".".join([*parts[:depth], name, *parts[depth + 1 :]]) for name in names)
+            if known:
+                break
+        owners = f"{type(self.model).__name__}, its hparams or the datamodule"
+        return MissingSetting(
+            f"`{self.name}` is no attribute of {owners} that can be set. {did_you_mean(self.name, known)}"
+        )
+
     @property
     def _key(self) -> str:
         return self.name.rpartition(".")[2]
 
     def _holders(self) -> list[tuple[str, Any]]:
         found: dict[int, tuple[str, Any]] = {}
+        for label, holder in self._at(self.name.split(".")[:-1]):
+            if _has(holder, self._key) and not _is_derived(holder, self._key):
+                found.setdefault(id(holder), (label, holder))
+        return list(found.values())
+
+    def _at(self, path: list[str]) -> Iterator[tuple[str, Any]]:
+        """What a path leads to from each owner and its hparams."""
         for owner in (self.model, self.datamodule):
             name = type(owner).__name__
             for label, holder in ((name, owner), (f"{name}.hparams", hyperparameters_of(owner)[0])):
-                for part in self.name.split(".")[:-1]:
+                for part in path:
                     holder = _get(holder, part) if _has(holder, part) else None
-                if _has(holder, self._key) and not _is_derived(holder, self._key):
-                    found.setdefault(id(holder), (label, holder))
-        return list(found.values())
+                if holder is not None:
+                    yield label, holder
+
+
+def _names_in(holder: Any) -> list[str]:
+    if isinstance(holder, Mapping):
+        return list(map(str, holder.keys()))
+    own = [*getattr(holder, "__dict__", ()), *getattr(holder, "_modules", ())]
+    return own + [name for name, value in vars(type(holder)).items() if isinstance(value, int | float | str)]
 
 
 def _has(holder: Any, key: str) -> bool:

@@ -6,7 +6,7 @@ import importlib.util
 import io
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -33,7 +33,7 @@ class Report(Stored):
     def suggestion(self) -> Any:
         raise NotImplementedError
 
-    def _answer(self) -> dict[str, float | None]:
+    def _answer(self) -> dict[str, Any]:
         """Each value that is applied, by the name under which it is logged. The suggestion comes first."""
         raise NotImplementedError
 
@@ -54,7 +54,7 @@ class Report(Stored):
         """All of it as plain data."""
         record: Any = self
         fields = attrs.asdict(record, filter=lambda field, _: not field.name.startswith("_"))
-        return dict(plain({"suggestion": self.suggestion(), **fields}))
+        return dict(portable({"suggestion": self.suggestion(), **fields}))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self._summary()}>"
@@ -105,7 +105,7 @@ def summary_of(report: Report) -> str:
     return report._summary()
 
 
-def answer_of(report: Report) -> dict[str, float | None]:
+def answer_of(report: Report) -> dict[str, Any]:
     return report._answer()
 
 
@@ -122,13 +122,17 @@ def figure_of(report: Report) -> Any:
     return figure
 
 
-def plain(value: object) -> Any:
-    """Lists, dicts and finite numbers only: what JSON and `weights_only` checkpoints take."""
-    if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
+def portable(value: object) -> Any:
+    """Lists, dicts, text and finite numbers only: what JSON and `weights_only` checkpoints take."""
+    if isinstance(value, Mapping):
+        return {key: portable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        return [portable(item) for item in value]
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        return portable(value.tolist())
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, int | str) else repr(value)
 
 
 def _row(tag: str, cells: Sequence[str]) -> str:

@@ -24,7 +24,7 @@ def log_answer(request: Request, result: Report) -> None:
     """A logger that fails must not cost the user the answer, or the run."""
     trainer, values = request.trainer, answer_of(result)
     name = next(iter(values))
-    metrics = {f"tuned/{key}": float(value) for key, value in values.items() if value is not None}
+    metrics = {f"tuned/{key}": float(value) for key, value in values.items() if isinstance(value, int | float)}
     with generators_kept():
         for logger in trainer.loggers if trainer.is_global_zero else ():
             try:

@@ -10,6 +10,8 @@ SEARCHES = {
     "rate": lambda trainer, model: finders.lr_find(trainer, model, num_training=6),
     "size": lambda trainer, model: finders.scale_batch_size(trainer, model, max_val=16),
     "workers": lambda trainer, model: finders.find_num_workers(trainer, model, model.train_dataloader(), max_workers=1),
+    "efficient": lambda trainer, model: finders.scale_batch_size(trainer, model, mode="efficient", max_val=16),
+    "compare": lambda trainer, model: finders.compare(trainer, model, {"lr": [1e-4, 0.02]}),
     "capture": lambda trainer, model: snapshot.capture(trainer),
     "rewind": lambda trainer, model: snapshot.restore(snapshot.capture(trainer), trainer),
 }
@@ -20,6 +22,12 @@ def test_a_tuned_run_is_the_run_by_hand():
     Tuner(trainer).scale_batch_size(model, max_val=16)
     Tuner(trainer).lr_find(model, num_training=6)
     assert torch.equal(weights_after(trainer, model), weights_after(on_device(), Wide(model.lr, 16)))
+
+
+def test_a_compared_run_is_the_run_by_hand():
+    trainer, model = on_device(), Wide(1e-6)
+    assert Tuner(trainer).compare(model, {"lr": [1e-7, 1e-3]}, budget=6).changes == {"lr": 1e-3}
+    assert torch.equal(weights_after(trainer, model), weights_after(on_device(), Wide(1e-3)))
 
 
 @pytest.mark.parametrize("search", SEARCHES)

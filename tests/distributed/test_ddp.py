@@ -271,3 +271,38 @@ def test_a_loader_that_fails_in_one_ranks_workers_gets_none_on_all(brief_timings
         return finders.find_num_workers(ddp_trainer(), seeded(Job, SLOW, loader={"worker_init_fn": fail}))
 
     assert [(each.suggestion(), each.limited_by) for each in on_ranks(2, run)] == [(0, "failure")] * 2
+
+
+def test_a_comparison_agrees_on_all_ranks_and_the_run_is_the_run_by_hand():
+    def run(by_hand):
+        trainer = ddp_trainer(pl.callbacks.EarlyStopping("val_loss", patience=2), max_epochs=3)
+        model, said = model_of_this_rank(rows=128, lr=1e-5), None
+        if by_hand:
+            model.hparams.lr = 0.03
+        else:
+            with finders.trial_runs(trainer, model) as try_out:
+                score = try_out({"lr": 0.03}).score
+            said = facades.Tuner(trainer).compare(model, {"lr": [1e-4, 0.03, 1e30]}).to_dict(), score
+        trainer.fit(model)
+        return said, [each.tolist() for each in model.parameters()], trainer.callback_metrics["val_loss"].item()
+
+    compared, by_hand = on_ranks(2, run, False), on_ranks(2, run, True)
+    assert compared[0][0] == compared[1][0]
+    result, score = compared[0][0]
+    assert result["suggestion"] == {"lr": 0.03}
+    assert [each[1:] for each in compared] == [each[1:] for each in by_hand]
+    assert score == pytest.approx((by_hand[0][2] + by_hand[1][2]) / 2, rel=1e-5)
+
+
+def test_a_trial_that_diverges_on_one_rank_does_so_on_all():
+    class Checks(Classifier):
+        def training_step(self, batch, batch_idx):
+            if rank() and self.hparams.lr == 1 and batch_idx == 2:
+                raise ValueError("The loss is NaN.")
+            return super().training_step(batch, batch_idx)
+
+    def run():
+        with finders.trial_runs(ddp_trainer(), seeded(Checks, rows=64), monitor="val_loss") as try_out:
+            return [try_out({"lr": rate}).diverged for rate in (1, 0.01)]
+
+    assert on_ranks(2, run) == [[True, False]] * 2

@@ -1,0 +1,1 @@
+"""Try any settings on the run itself, and compare them."""

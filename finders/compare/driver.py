@@ -1,0 +1,165 @@
+"""One comparison on one rank: check the candidates, race them within the budget, and put the outcome into words."""
+
+import math
+from typing import Any
+
+import attrs
+
+from finders.common.curves import label_of, percent
+from finders.common.errors import SearchError
+from finders.common.finder import Aims
+from finders.common.messages import logger_for
+from finders.common.report import portable, summary_of
+from finders.compare.options import CompareOptions
+from finders.compare.result import Comparison
+from finders.compare.runner import SettingsRunner
+from finders.compare.search import Race, Round, cost_of, least_budget, rounds_for
+from finders.trial.deadline import OutOfTime
+from finders.trial.driver import Driven
+from finders.trial.loops import is_inside_epoch
+from finders.trial.player import RunTrial
+from finders.trial.runs import OverBudget
+from finders.trial.session import Session
+from snapshot import UsageError
+from snapshot.interface import listing
+
+
+class CompareDriver(Driven[Comparison]):
+    finder, title, like_a_fit = "compare", "Comparing settings", True
+
+    def __init__(self, options: CompareOptions, aims: Aims, to_apply: bool) -> None:
+        self._options, self._aims, self._to_apply = options, aims, to_apply
+        self._trials: list[RunTrial] = []
+        self._race = Race(self._run, lambda: self._runner.check_effect(self._trials))
+
+    def run(self, session: Session) -> Comparison:
+        self._session, self._runner = session, SettingsRunner(session, self._aims)
+        self._runner.check(self._options.candidates)
+        self._candidates = self._distinct()
+        if self._to_apply:
+            self._check_can_apply()
+        try:
+            self._runner.size_up()
+            self._race.run(self._plan())
+        except OutOfTime:
+            return self._result(cut_short=True)
+        except OverBudget:  # a run that stops early has taken longer than the user's own
+            pass
+        if self._trials and all(each.diverged for each in self._trials):
+            raise SearchError("Every trial diverged, that of the current values too. Check the rate and the data.")
+        return self._result(cut_short=False)
+
+    def best_so_far(self) -> str | None:
+        return summary_of(self._result(cut_short=True)) if self._trials else None
+
+    def _distinct(self) -> list[dict[str, Any]]:
+        """The current values come first, as no settings."""
+        runner, distinct = self._runner, {repr({}): dict[str, Any]()}
+        for candidate in self._options.candidates:
+            changes = {name: candidate[name] for name in runner.differences({}, candidate)}
+            distinct.setdefault(repr(portable(changes)), changes)
+        if len(distinct) < 2:
+            raise UsageError(f"The candidates are only the current values, {label_of(runner.current)}. Add others.")
+        return list(distinct.values())
+
+    def _check_can_apply(self) -> None:
+        runner = self._runner
+        if runner.made_by_setup:
+            raise UsageError(
+                f"{listing(runner.made_by_setup)} exists only after `setup`, so an answer could not be applied before "
+                "the fit. Have `setup` read it from an attribute, and name that one."
+            )
+        if is_inside_epoch(self._session.request.moment) and self._session.into_epoch < 1:
+            epochs = {runner.runs.length(each).epoch for each in self._candidates}
+            if len(epochs) > 1:
+                raise UsageError(
+                    "The candidates differ in the batches of an epoch, and this epoch is half done. Compare them in "
+                    "`on_train_epoch_start`."
+                )
+
+    def _plan(self) -> list[Round]:
+        session, runs, count = self._session, self._runner.runs, len(self._candidates)
+        spent, least = runs.spent(), least_budget(count, self._cost)
+        self._budget = self._aims.budget or max(runs.usual_budget(), spent + 1.01 * least)
+        rounds = rounds_for(count, self._budget - spent, self._cost)
+        if rounds is None:
+            raise UsageError(
+                f"budget={self._budget:g} is too small for {count} candidates, the current values among them. Give "
+                f"{math.ceil(101 * (spent + least)) / 100:g} or more, or fewer candidates."
+            )
+        if not runs.has_an_end:  # a whole trial would never end
+            rounds = [attrs.evolve(each, share=min(each.share, 0.999)) for each in rounds]
+        to_come = cost_of(rounds, self._cost)
+        session.progress.begin("trials", to_come * runs.samples)
+        if session.trainer.is_global_zero:
+            plan = ", then ".join(f"{each.count} for {percent(each.share)}" for each in rounds)
+            logger_for(session.trainer).info(
+                "%s",
+                f"Comparing candidates by {runs.judge.name}: {plan} of a run of {runs.steps:,} steps. Expect it to "
+                f"cost about {spent + to_come:.2g} runs, and at most {self._budget:.3g}.",
+            )
+        return rounds
+
+    def _cost(self, share: float) -> float:
+        return 1.0 if share == 1 else self._runner.runs.cost(share)
+
+    def _run(self, number: int, share: float, on_other_batches: bool) -> float:
+        runner = self._runner
+        if runner.runs.spent() + self._cost(share) > self._budget * (1 + 1e-9):
+            raise OverBudget
+        trial = runner.run(self._candidates[number], share, 1 if on_other_batches else None)
+        if not on_other_batches:
+            self._trials.append(attrs.evolve(trial, settings=runner.current | trial.settings))
+        return runner.runs.judge.as_loss(trial.score)
+
+    def _result(self, *, cut_short: bool) -> Comparison:
+        race, runner = self._race, self._runner
+        return Comparison(
+            runner.current,
+            self._candidates[race.best],
+            self._reason(),
+            tried=race.rival is not None or len(self._trials) > 1,
+            trials=tuple(self._trials),
+            cut_short=cut_short,
+            monitor=runner.runs.judge.monitor,
+            maximize=runner.runs.judge.maximize,
+            noise=race.noise,
+            within_noise=race.is_within_noise,
+            drift=runner.drift,
+        )
+
+    def _reason(self) -> str:
+        race, runs = self._race, self._runner.runs
+        if race.rival is None:
+            return "Yours stay, as the others diverged." if race.losses.keys() - {0} else "No other values were tried."
+        own, other = (self._score(number) for number in (0, race.rival))
+        trials = "in whole runs" if race.share == 1 else f"in trials of {percent(race.share)} of the run"
+        rival = label_of(self._candidates[race.rival])
+        if race.best:
+            sentences = [f"{trials.capitalize()}: {runs.judge.name} {other} against {own} with yours."]
+        else:
+            sentences = [
+                f"Yours are as good as any tried: {runs.judge.name} {own} against {other} with {rival}, {trials}."
+            ]
+        if race.noise is not None and race.noise < math.inf:
+            verdict = "within" if race.is_within_noise else "more than"
+            sentences.append(f"That is {verdict} the noise: on other batches, the gap moved by {race.noise:.2g}.")
+            leader = race.losses[race.best]
+            close = [
+                each
+                for each, loss in race.losses.items()
+                if each not in (0, race.rival) and loss - leader <= race.noise
+            ]
+            if close:
+                sentences.append(f"Within the noise of the answer is also {label_of(self._candidates[close[0]])}.")
+        elif race.noise is not None:
+            sentences.append("On other batches, one of the two diverged.")
+        elif race.losses[0] < math.inf:
+            sentences.append("The noise was not measured.")
+        if runs.player.not_logged is not None:
+            sentences.append(f"`{runs.player.not_logged}` could not judge, as it is not logged.")
+        return " ".join(sentences)
+
+    def _score(self, number: int) -> str:
+        loss = self._race.losses[number]
+        return "divergence" if loss == math.inf else f"{self._runner.runs.judge.as_loss(loss):.4g}"

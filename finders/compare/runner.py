@@ -1,0 +1,126 @@
+"""Trials with any attributes set, which do just what a fit would."""
+
+import copy
+import itertools
+import numbers
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from finders.common.attribute import Attribute
+from finders.common.finder import Aims
+from finders.common.report import portable
+from finders.live.optimizers import Drift, drift_of, rebuild_optimizers
+from finders.trial.judge import judge_of
+from finders.trial.length import length_of_run
+from finders.trial.player import RunTrial, Settings, as_it_is, losses_of
+from finders.trial.runs import Runs
+from finders.trial.session import Adapt, Session
+from finders.trial.steps import Trial
+from snapshot import UsageError
+from snapshot.adapter import batch_size_of
+from snapshot.interface import listing
+
+
+class SettingsRunner:
+    def __init__(self, session: Session, aims: Aims) -> None:
+        self._session, self._request, self._budget = session, session.request, aims.budget
+        self.runs = Runs(session, self._started, judge_of(session.trainer, aims.monitor, aims.maximize), {})
+        self.current: dict[str, Any] = {}  # the user's values, of the settings that have been named
+        self.made_by_setup: list[str] = []  # those among them that do not exist before it
+        self.drift: Drift | None = None  # where optimizers that have a state are built again
+        self.samples = 0  # that the run trains on, roughly
+        self._has_trained = session.is_resumed or not self._request.moment.is_ahead("on_fit_start")
+        self._look_at_the_run()
+
+    def check(self, settings: Iterable[Settings]) -> None:
+        """Refuse what is not a setting, before any step."""
+        pairs = [pair for each in settings for pair in each.items()]
+        self._look_up([name for name in dict.fromkeys(name for name, _ in pairs) if name not in self.current])
+        for name, value in pairs:
+            if isinstance(value, str) and isinstance(self.current[name], numbers.Number):
+                raise UsageError(f"`{name}` is a number, {self.current[name]}, and {value!r} is text. Give a number.")
+
+    def run(self, settings: Settings, share: float, seed: int | None = None) -> RunTrial:
+        if share == 1:
+            return self.runs.player.whole(settings, seed)
+        self.size_up()
+        return self.runs.shortened(settings, share, self.runs.length(settings), seed)
+
+    def size_up(self) -> None:
+        if not self.runs.steps:
+            self.runs.size_up(self._budget)
+
+    def check_effect(self, trials: Sequence[RunTrial]) -> None:
+        """Refuse a setting if two trials that differ in it went alike, and no others show that it matters."""
+        healthy = [each for each in trials if not each.diverged]
+        courses = [hash(repr((each.share, each.curve, losses_of(each)))) for each in healthy]
+        if len(set(courses)) == len(courses):
+            return
+        effective, suspects = set[str](), []
+        for (first, course), (second, other) in itertools.combinations(zip(healthy, courses, strict=True), 2):
+            names = self.differences(first.settings, second.settings)
+            if names and course == other:
+                suspects.append(names)
+            elif len(names) == 1 and first.share == second.share:
+                effective.update(names)
+        for names in sorted(suspects, key=len):
+            if effective.isdisjoint(names):
+                raise UsageError(
+                    f"Setting {listing([f'`{name}`' for name in names])} changed nothing: the trials' curves are "
+                    "identical. `__init__` may have used it up. Read it where it is needed, as in "
+                    '`configure_optimizers`, or name the place that it was given to, such as "dropout.p".'
+                )
+
+    def differences(self, first: Settings, second: Settings) -> list[str]:
+        return [
+            name
+            for name, own in self.current.items()
+            if portable(first.get(name, own)) != portable(second.get(name, own))
+        ]
+
+    def _attribute(self, name: str) -> Attribute:
+        return Attribute(name, self._request.model, self._request.datamodule)
+
+    def _look_at_the_run(self) -> None:
+        session, trainer = self._session, self._session.trainer
+        with session.tolerating(lambda error: False), self._started({}, as_it_is, None) as trial:
+            epochs_done = trainer.current_epoch + session.into_epoch
+            if 0 <= (trainer.max_epochs or 0) <= epochs_done or 0 <= trainer.max_steps <= trainer.global_step:
+                raise UsageError("The run is over, so there is nothing to try. Raise `max_epochs` or `max_steps`.")
+            size = batch_size_of(trial.loaders("train")) or 1
+            self.samples = length_of_run(trainer, session.into_epoch).steps * trainer.accumulate_grad_batches * size
+            self.drift = drift_of(trainer) if self._has_trained else None
+
+    def _look_up(self, names: list[str]) -> None:
+        self._session.rewind()
+        attributes = [self._attribute(name) for name in names]
+        self.current |= {each.name: each.value() for each in attributes if each.exists}
+        if late := [each for each in attributes if not each.exists]:
+            with self._session.tolerating(lambda error: False), self._session.trial():
+                for attribute in late:
+                    if not attribute.exists:
+                        raise attribute.unknown()
+                    self.current[attribute.name] = attribute.value()
+                    self.made_by_setup.append(attribute.name)
+
+    @contextmanager
+    def _started(self, settings: Settings, adapt: Adapt, seed: int | None) -> Iterator[Trial]:
+        unwritten = dict(settings)
+
+        def write() -> None:
+            """It is called before `setup` and after it, which may have changed a value as it would in a fit."""
+            for attribute in [each for each in map(self._attribute, unwritten) if each.exists]:
+                attribute.write(copy.deepcopy(unwritten.pop(attribute.name)), in_trial=True)
+
+        with self._session.trial(adapt, write, seed) as trial:
+            trial.start_fit(new_optimizers=not self._has_trained, plays_schedules=True)
+            if self.drift is not None and settings:
+                rebuild_optimizers(trial.trainer, self.drift)
+            yield trial
+
+
+def checked_share(share: object) -> float:
+    if not isinstance(share, numbers.Real) or isinstance(share, bool) or not 0 < float(share) <= 1:
+        raise UsageError(f"share={share!r} cannot be used. Give a share of the run above 0 and up to 1.")
+    return float(share)

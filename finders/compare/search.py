@@ -1,0 +1,109 @@
+"""Successive halving (Li et al., 2018): short trials for all candidates, and longer ones for the best third.
+
+Candidate 0, the user's values, is in every round. At the end, it and the best of the others meet again on other
+batches. How far the gap between them moves is the noise, and a lead has to be larger than that.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import attrs
+
+_THIRD = 3
+_FINALISTS = 3  # with the user's values
+_REMATCH = 2  # trials
+
+Run = Callable[[int, float, bool], float]  # (candidate, share, on other batches) -> its score, as a loss
+Cost = Callable[[float], float]  # of a trial of that share
+
+
+@attrs.frozen
+class Round:
+    count: int
+    share: float
+
+
+def rounds_for(count: int, budget: float, cost: Cost) -> list[Round] | None:
+    """The longest trials that the budget allows. None if it does not reach for even the shortest."""
+    counts = [count]
+    while counts[-1] > _FINALISTS:
+        counts.append(max(_FINALISTS, math.ceil(counts[-1] / _THIRD)))
+    for plan in (counts, counts[:1]):
+        first_share = 1.0
+        while cost_of(rounds := _rounds(plan, first_share), cost) > budget and first_share > 1e-6:
+            first_share *= 0.95
+        if cost_of(rounds, cost) <= budget:
+            return rounds
+    return None
+
+
+def least_budget(count: int, cost: Cost) -> float:
+    return cost_of([Round(count, 1e-6)], cost)
+
+
+def cost_of(rounds: Sequence[Round], cost: Cost) -> float:
+    return sum(each.count * cost(each.share) for each in rounds) + _REMATCH * cost(rounds[-1].share)
+
+
+def _rounds(counts: Sequence[int], share: float) -> list[Round]:
+    rounds = [Round(counts[0], share)]
+    for count in counts[1:]:
+        if rounds[-1].share < 1:
+            rounds.append(Round(count, min(1.0, rounds[-1].share * _THIRD)))
+    return rounds
+
+
+class Race:
+    """Its properties go by the evidence so far, so a race that was stopped has an answer too."""
+
+    def __init__(self, run: Run, after_round: Callable[[], None]) -> None:
+        self._run, self._after_round = run, after_round
+        self.losses: dict[int, float] = {}  # of the last round that has ended, or of what there is of the first
+        self.share = 0.0
+        self._second_lead: float | None = None
+
+    def run(self, rounds: Sequence[Round]) -> None:
+        for each in rounds:
+            runners = [0, *self._ranked()[: each.count - 1]] if self.losses else range(each.count)
+            losses = {} if self.losses else self.losses
+            self.share = self.share or each.share
+            for number in runners:
+                losses[number] = self._run(number, each.share, False)
+            self.losses, self.share = losses, each.share
+            self._after_round()
+        if self.rival is not None and math.isfinite(self._lead):
+            self._second_lead = self._run(0, self.share, True) - self._run(self.rival, self.share, True)
+
+    @property
+    def rival(self) -> int | None:
+        """The best candidate that is not the user's values, unless all have diverged."""
+        return next(iter(self._ranked()), None)
+
+    @property
+    def noise(self) -> float | None:
+        if self._second_lead is None:
+            return None
+        gap = abs(self._lead - self._second_lead)
+        return math.inf if math.isnan(gap) else gap
+
+    @property
+    def is_within_noise(self) -> bool:
+        if self._second_lead is None or self.noise is None:
+            return False
+        return not abs(self._lead + self._second_lead) / 2 > self.noise
+
+    @property
+    def best(self) -> int:
+        if self.rival is None or not self._lead > 0:
+            return 0
+        # Where the user's values diverge on other batches, the lead is infinite there.
+        return self.rival if not self.is_within_noise or self._second_lead == math.inf else 0
+
+    @property
+    def _lead(self) -> float:
+        """The rival's, over the user's values."""
+        return math.nan if self.rival is None else self.losses[0] - self.losses[self.rival]
+
+    def _ranked(self) -> list[int]:
+        others = (number for number, loss in self.losses.items() if number and loss < math.inf)
+        return sorted(others, key=self.losses.__getitem__)
