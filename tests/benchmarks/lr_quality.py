@@ -1,6 +1,6 @@
 """Judge suggested learning rates by the full training runs that they give.
 
-    python tests/benchmarks/lr_quality.py [--tasks held-out] [--seeds 3] [--methods trials lightning]
+    python -m tests.benchmarks.lr_quality [--tasks held-out] [--seeds 3] [--methods trials lightning]
 
 Each task is trained in full at three rates a decade. A suggestion's regret is the share of the best run's drop in
 validation loss that it gives up, read off that grid: good is 2% or less, ruined is over 20% or no suggestion.
@@ -20,12 +20,13 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import lr_tasks
 import numpy as np
 import pytorch_lightning as pl
 import torch
-from lr_tasks import Task
 from pytorch_lightning.tuner import Tuner
+
+from tests.benchmarks import lr_tasks
+from tests.benchmarks.lr_tasks import Task
 
 GOOD, RUINED = 0.02, 0.20
 METHODS = ["trials", "steepest", "valley", "slide", "minimum", "lightning", "1e-3"]

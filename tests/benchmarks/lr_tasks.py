@@ -101,32 +101,32 @@ def _source() -> torch.Generator:
     return torch.Generator().manual_seed(0)
 
 
-def _mlp(*widths: int, act: type[nn.Module] = nn.ReLU) -> nn.Sequential:
+def mlp(*widths: int, act: type[nn.Module] = nn.ReLU) -> nn.Sequential:
     layers = [layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), act())]
     return nn.Sequential(*layers[:-1])
 
 
 def _tokens() -> nn.Module:
-    return nn.Sequential(nn.Embedding(12, 8), nn.Flatten(), _mlp(64, 48, 12))
+    return nn.Sequential(nn.Embedding(12, 8), nn.Flatten(), mlp(64, 48, 12))
 
 
-def _table(pair: Any, standardise: bool = True) -> Data:
+def table(pair: Any, standardise: bool = True) -> Data:
     x, y = torch.tensor(pair[0], dtype=torch.float32), torch.tensor(pair[1])
     return (x - x.mean(0)) / x.std(0) if standardise else x, y.float()[:, None] if y.is_floating_point() else y
 
 
 @cache
-def _clusters() -> Data:
-    return _table(datasets.make_classification(8000, 24, n_informative=12, n_classes=6, class_sep=1.5, random_state=0))
+def clusters() -> Data:
+    return table(datasets.make_classification(8000, 24, n_informative=12, n_classes=6, class_sep=1.5, random_state=0))
 
 
 @cache
-def _friedman() -> Data:
-    return _table(datasets.make_friedman1(5000, noise=0.5, random_state=0))
+def friedman() -> Data:
+    return table(datasets.make_friedman1(5000, noise=0.5, random_state=0))
 
 
 @cache
-def _waves() -> Data:
+def waves() -> Data:
     """Noisy sine waves of 24 samples, labelled by which of six frequencies they have."""
     source = _source()
     label, phase = torch.randint(6, (5000,), generator=source), 6.3 * torch.rand(5000, 1, generator=source)
@@ -135,7 +135,7 @@ def _waves() -> Data:
 
 
 @cache
-def _chain() -> Data:
+def chain() -> Data:
     """Eight tokens of a second-order Markov chain, and the ninth."""
     source = _source()
     odds = (2 * torch.randn(12, 1, 12, generator=source) + 2 * torch.randn(12, 12, 12, generator=source)).softmax(-1)
@@ -155,19 +155,19 @@ def _trained(task: Task, steps: int, rate: float) -> nn.Module:
 
 
 def residual_layernorm_adamw() -> Task:
-    blocks = (Residual(nn.LayerNorm(32), _mlp(32, 64, 32, act=nn.GELU)) for _ in range(2))
+    blocks = (Residual(nn.LayerNorm(32), mlp(32, 64, 32, act=nn.GELU)) for _ in range(2))
     net = nn.Sequential(nn.Linear(24, 32), *blocks, nn.Linear(32, 6))
-    return Task(net, F.cross_entropy, optim.AdamW, _clusters(), 1200, schedule="warmup")
+    return Task(net, F.cross_entropy, optim.AdamW, clusters(), 1200, schedule="warmup")
 
 
 def regression_momentum() -> Task:
-    return Task(_mlp(10, 48, 48, 1), F.mse_loss, momentum, _friedman(), 2000)
+    return Task(mlp(10, 48, 48, 1), F.mse_loss, momentum, friedman(), 2000)
 
 
 def lstm_adam() -> Task:
     cell = nn.LSTM(3, 24, batch_first=True)
     net = nn.Sequential(nn.Unflatten(1, (8, 3)), cell, Apply(lambda out: out[0][:, -1]), nn.Linear(24, 6))
-    return Task(net, F.cross_entropy, optim.Adam, _waves(), 800)
+    return Task(net, F.cross_entropy, optim.Adam, waves(), 800)
 
 
 def conv_nesterov() -> Task:
@@ -175,35 +175,35 @@ def conv_nesterov() -> Task:
         *(nn.Unflatten(1, (1, 24)), nn.Conv1d(1, 12, 7), nn.ReLU(), nn.Conv1d(12, 12, 7), nn.ReLU()),
         *(Apply(lambda h: h.mean(2)), nn.Linear(12, 6)),
     )
-    return Task(net, F.cross_entropy, partial(momentum, nesterov=True), _waves(), 1200, schedule="stairs")
+    return Task(net, F.cross_entropy, partial(momentum, nesterov=True), waves(), 1200, schedule="stairs")
 
 
 def embedding_adagrad() -> Task:
-    return Task(_tokens(), F.cross_entropy, optim.Adagrad, _chain(), 2500)
+    return Task(_tokens(), F.cross_entropy, optim.Adagrad, chain(), 2500)
 
 
 def raw_features_sgd() -> Task:
-    x, y = _clusters()
-    return Task(_mlp(24, 48, 6), F.cross_entropy, optim.SGD, (100 * x, y), 3000, batch_size=16)
+    x, y = clusters()
+    return Task(mlp(24, 48, 6), F.cross_entropy, optim.SGD, (100 * x, y), 3000, batch_size=16)
 
 
 def deep_tanh_rmsprop() -> Task:
-    return Task(_mlp(24, *[32] * 5, 6, act=nn.Tanh), F.cross_entropy, optim.RMSprop, _waves(), 1500, batch_size=64)
+    return Task(mlp(24, *[32] * 5, 6, act=nn.Tanh), F.cross_entropy, optim.RMSprop, waves(), 1500, batch_size=64)
 
 
 def short_dropout_adam() -> Task:
     net = nn.Sequential(nn.Linear(30, 64), nn.ReLU(), nn.Dropout(0.3), nn.Linear(64, 2))
-    return Task(net, F.cross_entropy, optim.Adam, _table(datasets.load_breast_cancer(return_X_y=True)), 200, 16)
+    return Task(net, F.cross_entropy, optim.Adam, table(datasets.load_breast_cancer(return_X_y=True)), 200, 16)
 
 
 def tiny_loss_sgd() -> Task:
-    net = _mlp(24, 48, 6, act=nn.SiLU)
-    return Task(net, lambda out, y: 1e-3 * F.cross_entropy(out, y), momentum, _clusters(), 1500, 8, "cosine")
+    net = mlp(24, 48, 6, act=nn.SiLU)
+    return Task(net, lambda out, y: 1e-3 * F.cross_entropy(out, y), momentum, clusters(), 1500, 8, "cosine")
 
 
 def finetune_shifted_adam() -> Task:
-    x, y = _clusters()
-    net = _trained(Task(_mlp(24, 64, 64, 6), F.cross_entropy, optim.Adam, (x, y), 0), 400, 3e-3)
+    x, y = clusters()
+    net = _trained(Task(mlp(24, 64, 64, 6), F.cross_entropy, optim.Adam, (x, y), 0), 400, 3e-3)
     shifted = x + 0.8 * x.roll(1, 1) + 0.5
     return Task(net, F.cross_entropy, optim.Adam, (shifted, y), 600, batch_size=16, schedule="warmup")
 
@@ -213,83 +213,83 @@ def attention_adam() -> Task:
         *(nn.Unflatten(1, (4, 6)), nn.Linear(6, 24), nn.TransformerEncoderLayer(24, 2, 48, 0.1, batch_first=True)),
         *(nn.Flatten(), nn.Linear(96, 6)),
     )
-    return Task(net, F.cross_entropy, optim.Adam, _waves(), 800, batch_size=16, schedule="cosine")
+    return Task(net, F.cross_entropy, optim.Adam, waves(), 800, batch_size=16, schedule="cosine")
 
 
 def absolute_error_adamax() -> Task:
-    return Task(_mlp(10, 64, 1, act=nn.ELU), F.l1_loss, optim.Adamax, _friedman(), 2000)
+    return Task(mlp(10, 64, 1, act=nn.ELU), F.l1_loss, optim.Adamax, friedman(), 2000)
 
 
 def batchnorm_plain_sgd() -> Task:
-    net = nn.Sequential(nn.Linear(24, 64), nn.BatchNorm1d(64), nn.ReLU(), _mlp(64, 32, 6))
-    return Task(net, F.cross_entropy, optim.SGD, _clusters(), 2000, batch_size=64, schedule="stairs")
+    net = nn.Sequential(nn.Linear(24, 64), nn.BatchNorm1d(64), nn.ReLU(), mlp(64, 32, 6))
+    return Task(net, F.cross_entropy, optim.SGD, clusters(), 2000, batch_size=64, schedule="stairs")
 
 
 def denoiser_nadam() -> Task:
-    x, _ = _clusters()
+    x, _ = clusters()
     noisy = x + 0.3 * torch.randn(x.shape, generator=_source())
-    return Task(_mlp(24, 64, 12, 64, 24, act=nn.LeakyReLU), F.smooth_l1_loss, optim.NAdam, (noisy, x), 1000)
+    return Task(mlp(24, 64, 12, 64, 24, act=nn.LeakyReLU), F.smooth_l1_loss, optim.NAdam, (noisy, x), 1000)
 
 
 def hinge_adadelta() -> Task:
-    return Task(_mlp(24, 48, 6), F.multi_margin_loss, optim.Adadelta, _waves(), 1500)
+    return Task(mlp(24, 48, 6), F.multi_margin_loss, optim.Adadelta, waves(), 1500)
 
 
 def poisson_momentum() -> Task:
-    x, y = _friedman()
+    x, y = friedman()
     counts = torch.poisson(y.clamp(min=0), generator=_source())
-    return Task(_mlp(10, 32, 1, act=nn.Tanh), F.poisson_nll_loss, momentum, (x, counts), 3000, batch_size=16)
+    return Task(mlp(10, 32, 1, act=nn.Tanh), F.poisson_nll_loss, momentum, (x, counts), 3000, batch_size=16)
 
 
 def self_warming_radam() -> Task:
-    return Task(_mlp(24, 64, 6), F.cross_entropy, optim.RAdam, _clusters(), 1500)
+    return Task(mlp(24, 64, 6), F.cross_entropy, optim.RAdam, clusters(), 1500)
 
 
 def half_trained_adam() -> Task:
-    net = _trained(Task(_tokens(), F.cross_entropy, optim.Adam, _chain(), 0), 300, 2e-3)
-    return Task(net, F.cross_entropy, optim.Adam, _chain(), 1500)
+    net = _trained(Task(_tokens(), F.cross_entropy, optim.Adam, chain(), 0), 300, 2e-3)
+    return Task(net, F.cross_entropy, optim.Adam, chain(), 1500)
 
 
 def half_trained_momentum() -> Task:
-    net = _trained(Task(_mlp(24, 64, 64, 6), F.cross_entropy, optim.Adam, _clusters(), 0), 200, 1e-3)
-    return Task(net, F.cross_entropy, momentum, _clusters(), 1500, schedule="cosine")
+    net = _trained(Task(mlp(24, 64, 64, 6), F.cross_entropy, optim.Adam, clusters(), 0), 200, 1e-3)
+    return Task(net, F.cross_entropy, momentum, clusters(), 1500, schedule="cosine")
 
 
 def tokens_signum() -> Task:
-    return Task(_tokens(), F.cross_entropy, Signum, _chain(), 2000)
+    return Task(_tokens(), F.cross_entropy, Signum, chain(), 2000)
 
 
 def sigmoid_plateau_momentum() -> Task:
-    return Task(_mlp(24, 32, 32, 6, act=nn.Sigmoid), F.cross_entropy, momentum, _clusters(), 2000)
+    return Task(mlp(24, 32, 32, 6, act=nn.Sigmoid), F.cross_entropy, momentum, clusters(), 2000)
 
 
 def brief_warm_up_adamw() -> Task:
-    return Task(_mlp(24, 64, 6), F.cross_entropy, optim.AdamW, _clusters(), 100, schedule="warmup")
+    return Task(mlp(24, 64, 6), F.cross_entropy, optim.AdamW, clusters(), 100, schedule="warmup")
 
 
 def waves_adafactor() -> Task:
-    return Task(_mlp(24, 48, 48, 6), F.cross_entropy, optim.Adafactor, _waves(), 1000)
+    return Task(mlp(24, 48, 48, 6), F.cross_entropy, optim.Adafactor, waves(), 1000)
 
 
 def half_trained_regression_rmsprop() -> Task:
-    net = _trained(Task(_mlp(10, 48, 48, 1), F.mse_loss, optim.Adam, _friedman(), 0), 400, 3e-3)
-    return Task(net, F.mse_loss, optim.RMSprop, _friedman(), 1500, schedule="cosine")
+    net = _trained(Task(mlp(10, 48, 48, 1), F.mse_loss, optim.Adam, friedman(), 0), 400, 3e-3)
+    return Task(net, F.mse_loss, optim.RMSprop, friedman(), 1500, schedule="cosine")
 
 
 def clusters_signum() -> Task:
-    return Task(_mlp(24, 64, 64, 6), F.cross_entropy, Signum, _clusters(), 1200, schedule="warmup")
+    return Task(mlp(24, 64, 64, 6), F.cross_entropy, Signum, clusters(), 1200, schedule="warmup")
 
 
 def sigmoid_plateau_adam() -> Task:
-    return Task(_mlp(24, *[32] * 4, 6, act=nn.Sigmoid), F.cross_entropy, optim.Adam, _waves(), 1500)
+    return Task(mlp(24, *[32] * 4, 6, act=nn.Sigmoid), F.cross_entropy, optim.Adam, waves(), 1500)
 
 
 def regression_adagrad() -> Task:
-    return Task(_mlp(10, 48, 48, 1), F.huber_loss, optim.Adagrad, _friedman(), 1500)
+    return Task(mlp(10, 48, 48, 1), F.huber_loss, optim.Adagrad, friedman(), 1500)
 
 
 def long_tokens_momentum() -> Task:
-    return Task(_tokens(), F.cross_entropy, momentum, _chain(), 5000)
+    return Task(_tokens(), F.cross_entropy, momentum, chain(), 5000)
 
 
 DEVELOPMENT = [

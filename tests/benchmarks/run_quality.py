@@ -1,11 +1,12 @@
-"""Judge both numbers together, by the whole run that they give.
+"""Judge both numbers together, by the validation loss that the whole run keeps.
 
-    python tests/benchmarks/run_quality.py [--jobs held-out] [--seeds 3] [--methods snaptune lightning]
+    python -m tests.benchmarks.run_quality [--jobs held-out] [--seeds 3] [--methods snaptune optuna-2] [--verbose]
 
-Each job is trained in full over a grid of sizes and rates. Regret is the share of the best run's drop in validation
-loss that is given up. Small batches are safe but slow, so the grid also gives the critical size: the largest at which
-some rate has a regret of 2% or less. Good is a regret of 4% or less, at a quarter of the critical size or more. Ruined
-is over 20%. A search's cost is the samples that it trained on, in runs, and its CPU time.
+Each job starts at the values that are customary for its optimizer. A loss is the mean of three whole runs. Regret is
+the share of the best drop in that loss, over a grid of sizes and rates, that an answer gives up. Good is 2% or less.
+Harmed is over 1% more than the customary values give up. A search's cost is its samples in runs at those values,
+where a validated sample counts a third. Optuna prunes, starts from the customary values, and sees the validation loss
+even in the jobs that do not validate.
 """
 
 import argparse
@@ -16,77 +17,131 @@ import logging
 import math
 import statistics
 import tempfile
-import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-import lr_tasks
 import pytorch_lightning as pl
-import run_jobs
 import torch
-from lr_quality import CACHE, QUIET, RUINED, build, full_run, validate
 from pytorch_lightning.tuner import Tuner
-from run_jobs import Job
 
-CRITICAL, GOOD = 0.02, 0.04
-METHODS = ["untuned", "lightning", "snaptune"]
+import facades
+from tests.benchmarks import lr_tasks, run_jobs
+from tests.benchmarks.lr_quality import CACHE, build
+from tests.benchmarks.run_jobs import Job, fit, validate
+
+GOOD, HARMED, SEEDS = 0.02, 0.01, (0, 1, 2)
+METHODS = ["customary", "snaptune", "optuna-2", "snaptune-5", "optuna-5", "lightning"]
 SUITES = {"all": run_jobs.JOBS, "development": run_jobs.DEVELOPMENT, "held-out": run_jobs.HELD_OUT}
+Make = Callable[[], Job]
 
 
-def loss_at(make: Callable[[], Job], size: int, rate: float) -> float:
-    losses = []
-    for seed in (0, 1):
-        job = build(make, seed)
-        job.batch_size = size
-        losses.append(full_run(job, rate))
-    return statistics.fmean(losses)
-
-
-def grid(make: Callable[[], Job]) -> dict[str, Any]:
-    """From the largest size down, the best of three rates a decade, until two halvings have gained nothing."""
+def cache_of(make: Make) -> Path:
     sources = b"".join(Path(module.__file__).read_bytes() for module in (lr_tasks, run_jobs))
-    path = CACHE / f"run-{make.__name__}-{hashlib.sha256(sources).hexdigest()[:12]}.json"
-    if path.exists():
-        return json.loads(path.read_text())
-    start = statistics.fmean(validate(build(make, seed)) for seed in (0, 1))
-    size, rung, best = 1 << len(build(make, 0).train_set[0]).bit_length() - 1, -6, []
-    while size >= 8 and (len(best) < 4 or _lowest(best[:-2]) - _lowest(best) > 0.005 * (start - _lowest(best))):
+    return CACHE / f"run-{make.__name__}-{hashlib.sha256(sources).hexdigest()[:12]}.json"
+
+
+def job_at(make: Make, seed: int, **values: Any) -> Job:
+    job = build(make, seed)
+    vars(job).update(values)
+    return job
+
+
+def whole_runs(make: Make, size: int, rate: float) -> tuple[float, float]:
+    """The mean loss and the mean samples."""
+    path, key = cache_of(make), f"{size} {rate:.4g}"
+    known = json.loads(path.read_text()) if path.exists() else {}
+    if key not in known:
+        runs = [fit(job_at(make, seed, batch_size=size, lr=rate)) for seed in SEEDS]
+        known[key] = [statistics.fmean(each) for each in zip(*runs, strict=True)]
+        CACHE.mkdir(exist_ok=True)
+        path.write_text(json.dumps(known))
+    return tuple(known[key])
+
+
+def lowest_loss(make: Make) -> float:
+    """At each of four sizes, climb to the best of three rates a decade."""
+    job, lowest = build(make, 0), math.inf
+    rung = round(3 * math.log10(job.lr)) + 1
+    for size in (round(job.batch_size * factor) for factor in (16, 4, 1, 0.5)):
         losses: dict[int, float] = {}
-        while untried := {rung - 1, rung, rung + 1} - set(losses):
-            losses |= {each: loss_at(make, size, 10 ** (each / 3)) for each in untried}
+        while size <= len(job.train_set[0]) / 2 and (untried := {rung - 1, rung, rung + 1} - set(losses)):
+            losses |= {each: whole_runs(make, size, 10 ** (each / 3))[0] for each in untried}
             rung = min(sorted(losses), key=losses.__getitem__)
-        best.append((size, 10 ** (rung / 3), losses[rung]))
-        size //= 2
-    low = _lowest(best)
-    critical = max(size for size, _, loss in best if loss - low <= CRITICAL * (start - low))
-    CACHE.mkdir(exist_ok=True)
-    path.write_text(json.dumps({"start": start, "low": low, "critical": critical, "best": best}))
-    return grid(make)
+        lowest = min([lowest, *losses.values()])
+    return lowest
 
 
-def _lowest(best: list[tuple[int, float, float]]) -> float:
-    return min(loss for *_, loss in best)
+@contextmanager
+def samples_counted(cls: type[pl.LightningModule]) -> Iterator[list[float]]:
+    samples: list[float] = []
+
+    def counting(step: Callable[..., Any], weight: float) -> Callable[..., Any]:
+        return lambda self, batch, batch_idx: samples.append(weight * len(batch[0])) or step(self, batch, batch_idx)
+
+    steps = {"training_step": counting(cls.training_step, 1), "validation_step": counting(cls.validation_step, 1 / 3)}
+    with mock.patch.multiple(cls, **steps):
+        yield samples
 
 
-def tune(method: str, model: pl.LightningModule, epochs: int, rows: int) -> tuple[float, float]:
-    """Apply a method's answers. Return the cost of its search in runs, and in seconds."""
-    import facades
+def by_optuna(
+    train: Callable[[Any], tuple[float, float]], first: dict[str, float], samples: float, seed: int
+) -> tuple[dict[str, Any], float]:
+    """TPE with pruning, until the samples are spent. `train` gives a trial's loss and its samples."""
+    import optuna
 
-    samples, step = [], model.training_step
-    model.training_step = lambda batch, batch_idx: samples.append(len(batch[0])) or step(batch, batch_idx)
-    began = time.process_time()
-    with tempfile.TemporaryDirectory() as root:
-        trainer = pl.Trainer(max_epochs=epochs, default_root_dir=root, **QUIET)
-        if method == "snaptune":
-            facades.tune(trainer, model)
-        elif method == "lightning":
-            Tuner(trainer).scale_batch_size(model)
-            model.batch_size = min(model.batch_size, rows)  # beyond it, `drop_last` leaves no batch
-            Tuner(trainer).lr_find(model)
-    del model.training_step
-    return sum(samples) / (epochs * rows), time.process_time() - began
+    sampler = optuna.samplers.TPESampler(seed=seed)
+    study, spent = optuna.create_study(sampler=sampler, pruner=optuna.pruners.MedianPruner(2)), 0.0
+    study.enqueue_trial(first)
+    while spent < samples:
+        loss, more = train(trial := study.ask())
+        study.tell(trial, loss)
+        spent += more
+    return study.best_params, spent
+
+
+def pruning(trial: Any) -> Callable[[int, float], bool]:
+    return lambda epoch, loss: trial.report(loss, epoch) or trial.should_prune()
+
+
+def answer(method: str, make: Make, seed: int, samples_of_a_run: float) -> tuple[int, float, float]:
+    """The size, the rate and the samples that the search took. A number in the method's name is its budget."""
+    job, (name, _, budget) = build(make, seed), method.partition("-")
+    rows = len(job.train_set[0])
+
+    def train(trial: Any) -> tuple[float, float]:
+        size = 2 ** trial.suggest_int("doublings", 4, min(10, int(math.log2(rows))))
+        rate = trial.suggest_float("lr", job.lr / 100, job.lr * 100, log=True)
+        return fit(job_at(make, seed, batch_size=size, lr=rate), pruning(trial))
+
+    if name == "optuna":
+        first = {"doublings": round(math.log2(job.batch_size)), "lr": job.lr}
+        best, samples = by_optuna(train, first, float(budget) * samples_of_a_run, seed)
+        return 2 ** best["doublings"], best["lr"], samples
+    with tempfile.TemporaryDirectory() as root, samples_counted(Job) as counted:
+        if name == "snaptune":
+            facades.tune(job.make_trainer(root), job, budget=float(budget) if budget else None)
+        elif name == "lightning":
+            Tuner(job.make_trainer(root)).scale_batch_size(job)
+            job.batch_size = min(job.batch_size, rows)  # beyond it, `drop_last` leaves no batch
+            Tuner(job.make_trainer(root)).lr_find(job)
+    return job.batch_size, job.lr, sum(counted)
+
+
+def judge(method: str, make: Make, seed: int, verbose: bool) -> tuple[float, float, float, float]:
+    """The regret, that of the customary values, the cost in runs, and the size over the customary one."""
+    job = build(make, 0)
+    customary, samples = whole_runs(make, job.batch_size, job.lr)
+    low, start = min(customary, lowest_loss(make)), statistics.fmean(validate(build(make, each)) for each in SEEDS)
+    size, rate, spent = answer(method, make, seed, samples)
+    regret, before = (max(0.0, (loss - low) / (start - low)) for loss in (whole_runs(make, size, rate)[0], customary))
+    if verbose:
+        outcome = f"regret {regret:.1%} (customary {before:.1%}), {spent / samples:.2f} runs"
+        print(f"  {method}, {make.__name__}, seed {seed}: {size} at {rate:.1e}, {outcome}", flush=True)
+    return regret, before, spent / samples, size / job.batch_size
 
 
 def main() -> None:
@@ -96,27 +151,24 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--verbose", action="store_true", help="print every answer")
     args = parser.parse_args()
-    grids = {make: grid(make) for make in SUITES[args.jobs]}
-    print("| Method | Good | Ruined | Median regret | Median search, in runs | In seconds |\n|---|---|---|---|---|---|")
+    print("| Method | Good | Harmed | Median regret | Worst | Median search, in runs | Most | Size, over customary |")
     for method in args.methods:
-        good, regrets, costs = 0, [], []
-        for (make, curve), seed in itertools.product(grids.items(), range(args.seeds)):
-            job = build(make, seed)
-            costs.append(tune(method, job, job.epochs, len(job.train_set[0])))
-            lost = (loss_at(make, job.batch_size, job.lr) - curve["low"]) / (curve["start"] - curve["low"])
-            regrets.append(min(1.0, max(0.0, lost)) if math.isfinite(lost) else 1.0)
-            good += regrets[-1] <= GOOD and 4 * job.batch_size >= curve["critical"]
-            if args.verbose:
-                answer = f"{job.batch_size} at {job.lr:.1e} (critical {curve['critical']})"
-                print(f"  {make.__name__}, seed {seed}: {answer}, regret {regrets[-1]:.1%}, {costs[-1][0]:.2f} runs")
-        runs, seconds = map(statistics.median, zip(*costs, strict=True))
-        quality = f"{good}/{len(regrets)} | {sum(r > RUINED for r in regrets)} | {statistics.median(regrets):.1%}"
-        print(f"| {method} | {quality} | {runs:.2f} | {seconds:.1f} |", flush=True)
+        cases = itertools.product(SUITES[args.jobs], range(args.seeds))
+        regrets, befores, costs, sizes = zip(*(judge(method, *case, args.verbose) for case in cases), strict=True)
+        good = sum(regret <= GOOD for regret in regrets)
+        harmed = sum(regret - before > HARMED for regret, before in zip(regrets, befores, strict=True))
+        quality = f"{good}/{len(regrets)} | {harmed} | {statistics.median(regrets):.1%} | {max(regrets):.0%}"
+        cost = f"{statistics.median(costs):.1f} | {max(costs):.1f} | {statistics.geometric_mean(sizes):.1f}"
+        print(f"| {method} | {quality} | {cost} |", flush=True)
 
 
-if __name__ == "__main__":
+def quietly(function: Callable[[], None]) -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # diverged runs are very slow otherwise
-    main()
+    function()
+
+
+if __name__ == "__main__":
+    quietly(main)
