@@ -1,11 +1,16 @@
 """Every Python block in the README and the docs runs, and every link in them leads somewhere."""
 
+import os
 import pathlib
 import re
 import runpy
+import subprocess
+import sys
 
+import optuna
 import pytest
 import pytorch_lightning as pl
+from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import facades
 import finders
@@ -44,6 +49,18 @@ def test_the_yaml_example_runs():
     assert cli.model.hparams.batch_size == 16
 
 
+@pytest.mark.integration
+def test_two_processes_share_the_study_of_the_optuna_recipe():
+    recipe = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/compare.md").read_text(), re.DOTALL | re.MULTILINE)[-1]
+    start = "import finders\nfrom tests.kit import *\nmodel, trainer = seeded(), make_trainer()\n"
+    command, environment = [sys.executable, "-c", start + recipe], os.environ | {"PYTHONPATH": str(ROOT)}
+    assert [each.wait() for each in [subprocess.Popen(command, env=environment) for _ in range(2)]] == [0, 0]
+    study = optuna.load_study(study_name="rates", storage=JournalStorage(JournalFileBackend("study.log")))
+    assert len({trial.value for trial in study.trials}) == 8
+    with finders.trial_runs(make_trainer(), seeded(), monitor="val_loss") as run:
+        assert [run(each.params, 0.5).score for each in study.trials] == [each.value for each in study.trials]
+
+
 def test_the_reference_has_every_public_name():
     reference = (ROOT / "docs/api.md").read_text(encoding="utf-8")
     assert [
@@ -55,4 +72,4 @@ def test_the_reference_has_every_public_name():
 def test_the_quickstart_trains_well(capsys):
     runpy.run_path(str(ROOT / "docs/examples/quickstart.py"), run_name="__main__")
     assert float(re.search(r"Validation accuracy: ([\d.]+)%", capsys.readouterr().out)[1]) >= 98
-    assert pathlib.Path("learning_rate.png").stat().st_size > 1000
+    assert pathlib.Path("tuning.png").stat().st_size > 1000

@@ -13,7 +13,7 @@ import facades
 
 
 class DigitsCNN(pl.LightningModule):
-    def __init__(self, lr=1e-6, batch_size=2):  # placeholders: with these it would learn nothing, slowly
+    def __init__(self, lr=1e-3, batch_size=16):
         super().__init__()
         self.save_hyperparameters()
         self.net = nn.Sequential(
@@ -33,7 +33,9 @@ class DigitsCNN(pl.LightningModule):
 
     def validation_step(self, batch, batch_idx):
         images, labels = batch
-        self.log("val_accuracy", (self.net(images).argmax(1) == labels).float().mean(), prog_bar=True)
+        logits = self.net(images)
+        self.log("val_loss", nn.functional.cross_entropy(logits, labels))
+        self.log("val_accuracy", (logits.argmax(1) == labels).float().mean(), prog_bar=True)
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), lr=self.hparams.lr)
@@ -44,7 +46,7 @@ class DigitsCNN(pl.LightningModule):
         return DataLoader(self.train_set, batch_size=self.hparams.batch_size, shuffle=True)
 
     def val_dataloader(self):
-        return DataLoader(self.val_set, batch_size=self.hparams.batch_size)
+        return DataLoader(self.val_set, batch_size=128)
 
 
 def main():
@@ -52,15 +54,14 @@ def main():
     pl.seed_everything(0)
     torch.set_num_threads(1)  # a model this small gains nothing from more
     model = DigitsCNN()
-    trainer = facades.Trainer(max_epochs=20, logger=False, enable_checkpointing=False, enable_model_summary=False)
-    found = trainer.tune(model)
-    found["lr_find"].plot().savefig("learning_rate.png", dpi=110)
-    trainer.tuner.results["scale_batch_size"].plot().savefig("batch_size.png", dpi=110)
+    trainer = facades.Trainer(max_epochs=10, logger=False, enable_checkpointing=False, enable_model_summary=False)
+    found = trainer.tune(model, monitor="val_loss")
+    found["lr_find"].plot().savefig("tuning.png", dpi=110)
     trainer.fit(model)
 
     print(f"\nBatch size {model.hparams.batch_size}, learning rate {model.hparams.lr:.3g}")
     print(f"Validation accuracy: {trainer.callback_metrics['val_accuracy']:.1%}")
-    print("The plots of the searches are in batch_size.png and learning_rate.png")
+    print("The plot of the search is in tuning.png")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,7 @@
 """One batch-size search on one rank: look at the data, find each size, and gather the evidence."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import attrs
 
@@ -19,7 +18,7 @@ from finders.batch.search import Prober, SizeTrial, first_size
 from finders.common.errors import SearchError
 from finders.common.finder import Call
 from finders.common.request import STAGES_OF, Request
-from finders.trial.deadline import Deadline, OutOfTime
+from finders.trial.deadline import OutOfTime
 from finders.trial.driver import Driven
 from finders.trial.memory import in_units, meter_for
 from finders.trial.session import Session
@@ -164,7 +163,7 @@ class SizeDriver(Driven[BatchSizeResult]):
             return prober.largest(goal.up_to(size), goal.start).fits == size
 
         self._searches.append((prober, goal))
-        with self._beyond_the_deadline():
+        with self._session.beyond_the_deadline():
             first = prober.largest(goal.up_to(self._size_before or USUAL_SIZE), goal.start).fits
         if not first:
             raise self._runner.doubtful_error or _nothing_fits(prober.trials[-1], self._session.trainer.world_size)
@@ -173,24 +172,14 @@ class SizeDriver(Driven[BatchSizeResult]):
         bench = Miniatures(self._session, self._attributes[0], first, self._call, next_size, fits)
         self._joint = joint = JointSearch(self._session, bench, is_own, self._call)
         joint.run(speed)
-        search, reason = joint.search, joint.size_reason()
-        size = first if search is None else search.size
+        size, limit = (first, None) if joint.search is None else (joint.search.size, joint.search.limit)
         if joint.cut_short:
-            return Answer(size, reason, "time")
-        if search is not None and search.size_bound is not None:
-            return Answer(size, reason, "quality")
-        if size >= goal.cap.size or (search is not None and search.has_no_larger_size):
-            return Answer(size, f"{reason} No more was tried: {goal.cap.reason}.", goal.cap.limit)
-        if size < (self._size_before or 0) or (search is not None and search.is_out_of_memory):
-            return Answer(size, f"{reason} A larger one does not fit in memory.", "memory")
-        return Answer(size, reason)
-
-    @contextmanager
-    def _beyond_the_deadline(self) -> Iterator[None]:
-        """The user's own size is worth a trial or two more, rather than an answer that is needlessly small."""
-        deadline, self._session.deadline = self._session.deadline, Deadline()
-        yield
-        self._session.deadline = deadline
+            return Answer(size, joint.size_reason(), "time")
+        if limit != "quality" and size >= goal.cap.size:
+            return Answer(size, f"{joint.size_reason()} No more was tried: {goal.cap.reason}.", goal.cap.limit)
+        if limit == "memory" or (limit != "quality" and size < (self._size_before or 0)):
+            return Answer(size, f"{joint.size_reason()} A larger one does not fit in memory.", "memory")
+        return Answer(size, joint.size_reason(), limit if limit == "quality" else None)
 
     def _without_a_last_batch_of_one(self, answer: Answer, found: DataLimits) -> Answer:
         """BatchNorm refuses one sample, unless that has more dimensions to average over. A trial tells which."""
@@ -257,7 +246,7 @@ class SizeDriver(Driven[BatchSizeResult]):
             answer = MODES[self._options.mode](prober, goal)
         except OutOfTime:
             if current is not None and so_far(prober, goal).size < current:
-                with self._beyond_the_deadline():
+                with self._session.beyond_the_deadline():  # rather than lower a size that works
                     prober.largest(goal.up_to(current), goal.start)
             answer = so_far(prober, goal)
         if not answer.size:

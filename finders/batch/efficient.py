@@ -5,20 +5,22 @@
 3. Lower a new rate, as a whole run needs less than a short one (Wu et al., 2018).
 4. Short trials hide overfitting. So where validation judges, lower it further while longer trials do as well.
 
-It is handed a `Bench`, and knows nothing of Lightning.
+It knows nothing of Lightning: all that it asks is answered by the `bench` that it is handed.
 """
 
 import math
 from collections.abc import Sequence
 from contextlib import suppress
 from statistics import fmean
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import attrs
 
-from finders.lr.rounds import finite, spread
-from finders.trial.player import last_quarter
+from finders.common.losses import first_eighth, last_quarter, spread
 from finders.trial.runs import OverBudget
+
+if TYPE_CHECKING:
+    from finders.batch.miniatures import Miniatures
 
 LONGER = 2.5  # times the share, for the trials of step 4
 _RATE_STEP, _SIZE_STEP = 3.0, 4
@@ -47,40 +49,22 @@ class Outcome:
     @property
     def learns(self) -> bool:
         """Whether the training loss falls by more than its batches differ."""
-        head = finite(self.training_losses[: max(1, len(self.training_losses) // 8)])
+        head = first_eighth(self.training_losses)
         noise = spread(last_quarter(self.training_losses)) / math.sqrt(len(head) or 1)
         return bool(head) and fmean(head) - self.training_loss > 2 * noise
-
-
-class Bench(Protocol):
-    start: float  # the loss before training
-    has_monitor: bool  # or else the training loss judges
-
-    def run(self, size: int, rate: float, share: float) -> Outcome:
-        """Raises `OverBudget`."""
-
-    def can_afford(self, size: int, share: float, trials: int) -> bool: ...
-
-    def steps(self, size: int) -> int:
-        """Of the whole run."""
-
-    def next_size(self, size: int, factor: float) -> int | None:
-        """The allowed size that is furthest that way, and no further than `size * factor`."""
-
-    def fits(self, size: int) -> bool: ...
 
 
 class EfficientSearch:
     """`size` and `rate` are the answer so far, so a search that was stopped has one too."""
 
-    def __init__(self, bench: Bench, size: int, rate: float, share: float, bounds: tuple[float, float]) -> None:
+    def __init__(self, bench: "Miniatures", size: int, rate: float, share: float, bounds: tuple[float, float]) -> None:
         self._bench, self.share, self._bounds = bench, share, bounds
         self._first_size, self._first_rate = size, self._within(rate, rounded=False)
         self.outcomes: list[Outcome] = []
         self.resized: Outcome | None = None  # the trial of another size that has been accepted
         self.size_bound: Outcome | None = None  # the trial of the next larger size, which has not
         self.longer: Outcome | None = None  # the trial of step 4 that decided
-        self.has_no_larger_size = self.is_out_of_memory = False
+        self.limit: str | None = None  # on the size: "quality", "memory", "budget", or "cap" if none larger is allowed
 
     def run(self) -> None:
         with suppress(OverBudget):
@@ -159,6 +143,14 @@ class EfficientSearch:
             return self.own.rate
         return self._within(self.own.rate * self.resized.rate / self.best_rate.rate)
 
+    def shortfall(self, outcome: Outcome) -> float:
+        """The part of the progress that it gives up, beside the best trial of its length."""
+        best = min(each.loss for each in self.outcomes if each.share == outcome.share)
+        return min(1.0, (outcome.loss - best) / self.progress) if self.has_progress and best < math.inf else 0.0
+
+    def is_at_the_start(self, outcome: Outcome) -> bool:
+        return (outcome.size, outcome.rate) == (self._first_size, self._first_rate)
+
     def _leap(self, factor: float) -> None:
         """From a placeholder, or a rate that is far too high, in long strides to one that learns."""
         last = self.own
@@ -183,30 +175,32 @@ class EfficientSearch:
             smaller = self._try_size(size)
             if smaller.loss > self.chosen.loss - 3 * self._tolerance:
                 return
-            self.size_bound, self.resized = self.chosen, smaller
+            self.size_bound, self.resized, self.limit = self.chosen, smaller, "quality"
 
     def _grow(self) -> None:
         """Where four times the size loses only a little too much, twice the size gets a trial."""
         factor, best = _SIZE_STEP, self.chosen.loss
         while self.size >= self._first_size and factor > 1:
             size = self._bench.next_size(self.size, factor)
-            self.has_no_larger_size = size is None
             if size is None or (self.size_bound is not None and size >= self.size_bound.size):
+                self.limit = "cap" if size is None else "quality"
                 return
-            has_steps = self._bench.steps(size) * self.share >= _FEWEST_STEPS
-            if has_steps and not self._bench.can_afford(size, self.share, trials=1):
-                return
-            self.is_out_of_memory = has_steps and not self._bench.fits(size)
-            if not has_steps or self.is_out_of_memory:
-                factor //= 2
+            if obstacle := self._obstacle_to(size):
+                self.limit, factor = obstacle if self.size_bound is None else "quality", factor // 2
                 continue
             larger = self._try_size(size)
             is_faster = self._bench.steps(size) < self._bench.steps(self.size)
             if larger.loss <= best + (self._tolerance if is_faster else -self._tolerance):
                 self.resized, best = larger, min(best, larger.loss)
             else:
-                self.size_bound = larger
+                self.size_bound, self.limit = larger, "quality"
                 factor = factor // 2 if is_faster and larger.loss < best + 3 * self._tolerance else 1
+
+    def _obstacle_to(self, size: int) -> str | None:
+        has_steps = self._bench.steps(size) * self.share >= _FEWEST_STEPS
+        if not has_steps or not self._bench.can_afford(size, self.share, trials=1):
+            return "budget"
+        return None if self._bench.fits(size) else "memory"
 
     def _lower_in_longer_trials(self) -> None:
         share, floor = min(1.0, LONGER * self.share), self._own_rate_at_size

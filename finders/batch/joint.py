@@ -1,93 +1,75 @@
-"""Carry out the efficient search within its budget and its time, and put its answer into words."""
+"""Carry out the efficient search within its budget and its time, and make the results for the size and the rate."""
 
 import math
 
 import attrs
 
-from finders.batch.efficient import LONGER, EfficientSearch, Outcome
+from finders.batch.efficient import LONGER, EfficientSearch
 from finders.batch.miniatures import Miniatures
+from finders.batch.reasons import rate_reason, size_reason
 from finders.batch.result import BatchSizeResult
-from finders.common.curves import QualityTrial, percent
+from finders.common.curves import QualityTrial, in_trials_of
 from finders.common.errors import SearchError
 from finders.common.finder import Call
-from finders.common.messages import logger_for
 from finders.lr.evidence import RateTrial, Sweep
 from finders.lr.options import RATE_DEFAULTS
 from finders.lr.result import LearningRateResult
 from finders.trial.deadline import OutOfTime
-from finders.trial.progress import as_a_clock
 from finders.trial.runs import FEWEST_STEPS
 from finders.trial.session import Session
 
 _USUAL_SHARE = 1 / 8  # of the run, for each trial
-_TRIALS_A_BUDGET = 12  # of which the longer trials take the place of five
-_USUAL_TRIALS = 7
+_USUAL_TRIALS, _USUAL_LONGER_TRIALS = 7, 2
 
 
 class JointSearch:
     """`is_own` is False if the user's size could not be the first, as it does not fit or is not allowed."""
 
     def __init__(self, session: Session, bench: Miniatures, is_own: bool, call: Call) -> None:
-        self._session, self._bench, self._size, self._call = session, bench, bench.size, call
+        self._session, self._bench, self._runs, self._call = session, bench, bench.runs, call
         rates = bench.rate_options
         # Whoever asks for a rule or for trials of some length gets them, after this search.
         is_usual = rates.rule == "trials" and rates.num_training == RATE_DEFAULTS.num_training
         self._gives_the_rate = "lr_find" in call.options and is_usual
-        if "lr_find" in call.applying and is_usual:
+        if self._gives_the_rate and "lr_find" in call.applying:
             bench.rates.check_can_apply()
-        self._rate = bench.rates.wiring.current
         self._bounds = rates.min_lr or 0.0, rates.max_lr or math.inf
-        self._is_own = is_own and self._bounds[0] <= self._rate <= self._bounds[1]
-        self._search: EfficientSearch | None = None
+        self._is_own = is_own and self._bounds[0] <= bench.rate <= self._bounds[1]
+        self._searches: list[EfficientSearch] = []  # those that have ended come first, the longest of them foremost
         self.cut_short = False
 
     @property
     def search(self) -> EfficientSearch | None:
         """None until there is a trial to go by."""
-        return self._search if self._search is not None and self._search.outcomes else None
+        return next((each for each in self._searches if each.outcomes), None)
 
     def run(self, samples_a_second: float) -> None:
-        """With too little time for the plan, quicker searches go first, and the last one that has ended stands."""
-        bench, runs = self._bench, self._bench.runs
+        bench = self._bench
         try:
             bench.size_up()
-            share = min(bench.budget / _TRIALS_A_BUDGET, 1.0 if self._call.aims.budget else _USUAL_SHARE)
-            share = min(1.0, max(share, FEWEST_STEPS / runs.steps))
-            seconds = self._announce(share, samples_a_second)
-            for each in self._shares_in_time(share, seconds):
-                search = EfficientSearch(bench, self._size, self._rate, each, self._bounds)
-                self._search = self.search or search
-                search.run()
-                is_whole = bench.can_afford(self._size, each, 1) or each == share
-                self._search = search if search.outcomes and is_whole else self._search
+            for share in self._shares(samples_a_second):
+                self._searches.append(EfficientSearch(bench, bench.size, bench.rate, share, self._bounds))
+                self._searches[-1].run()
+                self._searches.insert(0, self._searches.pop())
         except OutOfTime:
             self.cut_short = True
         if not self.cut_short and self.search is not None and self.search.best_rate.loss == math.inf:
             raise SearchError(
-                f"The {runs.judge.name} is not finite at any rate from {self.search.by_rate[0].rate:.3g} to "
+                f"The {self._runs.judge.name} is not finite at any rate from {self.search.by_rate[0].rate:.3g} to "
                 f"{self.search.by_rate[-1].rate:.3g}. Check the data, and that `training_step` returns the loss."
             )
 
-    def _announce(self, share: float, samples_a_second: float) -> float:
-        """Say what the search will cost, and return the seconds."""
-        runs, bench, session = self._bench.runs, self._bench, self._session
-        to_come = _USUAL_TRIALS * runs.cost(share) + (
-            2 * runs.cost(min(1.0, LONGER * share)) if bench.has_monitor else 0
-        )
-        to_come = max(0.0, min(to_come, bench.budget - runs.spent()))
-        seconds, in_all = to_come * runs.samples / samples_a_second, runs.spent() + to_come
-        session.progress.begin("trials", to_come * runs.samples)
-        if session.trainer.is_global_zero:
-            logger_for(session.trainer).info(
-                "%s",
-                f"Tuning by {runs.judge.name}, in trials of {percent(share)} of a run of {runs.steps:,} steps. "
-                f"Expect it to cost about {in_all:.2g} runs ({as_a_clock(seconds)}), and at most {bench.budget:.2g}.",
-            )
-        return seconds
-
-    def _shares_in_time(self, share: float, seconds: float) -> list[float]:
-        left, shares = min(self._session.ranks.gather(self._session.deadline.seconds_left)), [share]
-        while seconds > left / 2 and shares[0] / 3 * self._bench.runs.steps >= 4 * FEWEST_STEPS:
+    def _shares(self, samples_a_second: float) -> list[float]:
+        """One for each search. Where the time is too short for the plan, quicker searches go first."""
+        runs, session = self._runs, self._session
+        share = runs.budget / (_USUAL_TRIALS + _USUAL_LONGER_TRIALS * LONGER)
+        share = min(share, 1.0 if self._call.aims.budget else _USUAL_SHARE)
+        share = min(1.0, max(share, FEWEST_STEPS / runs.steps))
+        longer = _USUAL_LONGER_TRIALS * runs.cost(min(1.0, LONGER * share)) if self._bench.has_monitor else 0
+        plan = f"Tuning by {runs.judge.name}, {in_trials_of(share)}"
+        seconds = runs.announce(plan, _USUAL_TRIALS * runs.cost(share) + longer, samples_a_second)
+        left, shares = min(session.ranks.gather(session.deadline.seconds_left)), [share]
+        while seconds > left and shares[0] / 3 * runs.steps >= 4 * FEWEST_STEPS:
             shares.insert(0, shares[0] / 3)
             seconds /= 3
         return shares
@@ -95,13 +77,20 @@ class JointSearch:
     def best_so_far(self) -> str | None:
         if (search := self.search) is None:
             return None
-        return f"Batch size {search.size}, learning rate {search.rate:.3g}. {self._rate_reason(search)}"
+        reason = rate_reason(search, self._runs.judge, self._is_own)
+        return f"Batch size {search.size}, learning rate {search.rate:.3g}. {reason}"
+
+    def size_reason(self) -> str:
+        if self.search is None:
+            return f"It fits, and {self._why_untried}"
+        return size_reason(self.search, self._runs.judge, self._bench.steps, self._is_own)
 
     def added_to(self, result: BatchSizeResult) -> BatchSizeResult:
-        runs, search, notes = self._bench.runs, self.search, list(result.notes)
+        runs, search, notes = self._runs, self.search, list(result.notes)
+        result = attrs.evolve(result, rate_result=self._rate_result() if self._gives_the_rate else None)
         if search is None:
             return result
-        if not self._gives_the_rate and search.rate != self._rate:
+        if not self._gives_the_rate and search.rate != self._bench.rate:
             notes.append(f"It was found with a rate of {search.rate:.3g}, so tune the rate for it too.")
         if not runs.has_an_end:
             notes.append(f"The run has no set end, and was taken to be {runs.steps:,} steps long.")
@@ -112,102 +101,37 @@ class JointSearch:
             quality_trials=self._trials(search),
             learning_rate=search.rate,
             monitor=runs.judge.monitor,
-            rate_result=self._rate_result(search) if self._gives_the_rate else None,
         )
+
+    @property
+    def _why_untried(self) -> str:
+        return f"the {'time' if self.cut_short else 'budget'} ran out before the first trial was done."
 
     def _trials(self, search: EfficientSearch) -> tuple[QualityTrial, ...]:
-        roles = {
-            search.rate_bound: "bound",
-            search.size_bound: "bound",
-            search.chosen: "best",
-            search.longer: "best",
-        }
-        if self._is_own:
-            roles[search.own] = "yours"
-        return tuple(self._as_trial(search, each, roles.get(each, "")) for each in search.outcomes)
+        roles = dict.fromkeys((search.rate_bound, search.size_bound), "bound")
+        roles |= dict.fromkeys((search.chosen, search.longer), "best")
+        roles |= {each: "yours" for each in search.outcomes if self._is_own and search.is_at_the_start(each)}
+        trials = (self._bench.as_trial(each, search.shortfall(each), roles.get(each, "")) for each in search.outcomes)
+        return tuple(trials)
 
-    def _as_trial(self, search: EfficientSearch, outcome: Outcome, role: str) -> QualityTrial:
-        trial, score = self._bench.trials[outcome], self._bench.runs.judge.as_loss(outcome.loss)
-        best = min(each.loss for each in search.outcomes if each.share == outcome.share)
-        shortfall = (
-            min(1.0, (outcome.loss - best) / search.progress) if search.has_progress and best < math.inf else 0.0
-        )
-        scale = score / trial.score if trial.score and not trial.diverged else 1.0  # of a loss that is a sum
-        curve = tuple((step, value * scale) for step, value in trial.curve)
-        size = outcome.size
-        return QualityTrial(size, outcome.rate, trial.steps, score, shortfall, size, outcome.share, curve, role)
-
-    def size_reason(self) -> str:
-        if (search := self.search) is None:
-            why = "the time ran out" if self.cut_short else "the budget was spent"
-            return f"It fits, and {why} before sizes could be compared."
-        if search.resized is None and not search.can_compare_sizes:
-            return f"It stays, as the {self._bench.runs.judge.name} moved too little in the trials to compare sizes by."
-        chosen, before, bound = search.chosen, search.best_rate, search.size_bound
-        if chosen is before:
-            sentences = ["It is your own." if self._is_own else "It is the first that was tried."]
-        else:
-            steps = f"{self._bench.steps(chosen.size):,} steps instead of {self._bench.steps(before.size):,}"
-            how = "better than" if chosen.loss < before.loss else "about as well as"
-            sentences = [f"It trains {how} {before.size}, in {steps}: {self._versus(chosen, before)}."]
-        if bound is not None and chosen.size >= self._size:
-            is_faster = self._bench.steps(bound.size) < self._bench.steps(chosen.size)
-            how = "trains worse" if is_faster else "takes longer, and is not clearly better"
-            sentences.append(f"{bound.size} {how}: {self._versus(bound, chosen)}.")
-        elif bound is None and not search.has_no_larger_size and not self.cut_short and self._may_grow(search):
-            sentences.append("It would take a larger `budget=` to judge larger sizes.")
-        return " ".join(sentences)
-
-    def _may_grow(self, search: EfficientSearch) -> bool:
-        return search.share < 1 and not search.is_out_of_memory
-
-    def _rate_result(self, search: EfficientSearch) -> LearningRateResult:
-        runs, trials, to_apply = self._bench.runs, self._trials(search), "lr_find" in self._call.applying
-        by_rate = [self._as_trial(search, each, "") for each in search.by_rate]
-        scores = tuple(each.loss for each in by_rate)
-        usable = [each.rate * search.chosen.rate / search.best_rate.rate for each in by_rate if each.shortfall <= 0.1]
+    def _rate_result(self) -> LearningRateResult:
+        bench, search, judge = self._bench, self.search, self._runs.judge
+        if search is None:
+            untried = bench.rates.answer(bench.rate, f"It is the current rate: {self._why_untried}", to_apply=False)
+            return attrs.evolve(untried, tried=False, confident=False, cut_short=self.cut_short)
+        trials, scores = self._trials(search), tuple(judge.as_loss(each.loss) for each in search.by_rate)
+        scaling = search.chosen.rate / search.best_rate.rate
+        usable = [search.rate, *(each.rate * scaling for each in search.by_rate if search.shortfall(each) <= 0.1)]
+        reason = rate_reason(search, judge, self._is_own) + judge.excuse
         return attrs.evolve(
-            self._bench.rates.answer(search.rate, self._rate_reason(search), to_apply=to_apply),
+            bench.rates.answer(search.rate, reason, to_apply="lr_find" in self._call.applying),
             confident=search.can_compare_sizes and search.rate_bound is not None and not self.cut_short,
-            usable=(min([*usable, search.rate]), max([*usable, search.rate])),
+            usable=(min(usable), max(usable)),
             trials=tuple(RateTrial(each.rate, each.steps, each.loss, math.isinf(each.loss)) for each in trials),
-            sweep=Sweep(tuple(each.rate for each in by_rate), scores, scores),
+            sweep=Sweep(tuple(each.rate for each in search.by_rate), scores, scores),
             steps=sum(each.steps for each in trials),
             cut_short=self.cut_short,
-            monitor=runs.judge.monitor,
-            untrained=runs.judge.as_loss(self._bench.start) if math.isfinite(self._bench.start) else None,
+            monitor=judge.monitor,
+            untrained=judge.as_loss(bench.start) if math.isfinite(bench.start) else None,
             quality_trials=trials,
         )
-
-    def _rate_reason(self, search: EfficientSearch) -> str:
-        runs, own, best, chosen = self._bench.runs, search.own, search.best_rate, search.chosen
-        yours = "yours" if self._is_own else f"{own.rate:.3g} at size {own.size}"
-        trials = "in whole runs" if search.share == 1 else f"in trials of {percent(search.share)} of the run"
-        rival = min((each for each in search.by_rate if each is not own), key=lambda each: each.loss, default=None)
-        if chosen is not own:
-            sentences = [f"{trials.capitalize()}: {self._versus(chosen, own)} with {yours}."]
-        elif rival is None:
-            sentences = [f"It stays, as no other rate was tried: {runs.judge.name} {self._score(own)} {trials}."]
-        elif not search.has_progress:
-            sentences = [f"It stays, as no rate improved on the {runs.judge.name} before training, {trials}."]
-        else:
-            subject = "Yours are" if self._is_own else "It is"
-            sentences = [f"{subject} as good as any tried: {self._versus(own, rival)} at {rival.rate:.3g}, {trials}."]
-        if best is own and chosen is not own:
-            sentences.append("The rate has only been scaled to the new size.")
-        if best is not own and (bound := search.rate_bound) is not None:
-            sentences.append(f"At size {best.size}, {bound.rate:.3g} was too high ({self._score(bound)}).")
-        if search.longer is not None:
-            longer = f"trials of {percent(search.longer.share)} favour this one ({self._score(search.longer)})"
-            sentences.append(f"The best trial's rate was {chosen.rate:.3g}, and {longer}.")
-        elif search.rate != chosen.rate:
-            sentences.append(f"The best trial's rate was {chosen.rate:.3g}, and a whole run needs less.")
-        if runs.player.not_logged is not None:
-            sentences.append(f"`{runs.player.not_logged}` could not judge, as neither step logs it in a trial.")
-        return " ".join(sentences)
-
-    def _versus(self, first: Outcome, second: Outcome) -> str:
-        return f"{self._bench.runs.judge.name} {self._score(first)} against {self._score(second)}"
-
-    def _score(self, outcome: Outcome) -> str:
-        return "divergence" if outcome.loss == math.inf else f"{self._bench.runs.judge.as_loss(outcome.loss):.4g}"

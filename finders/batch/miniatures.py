@@ -10,12 +10,12 @@ from statistics import fmean
 from finders.batch.efficient import Outcome
 from finders.batch.loaders import resized_sources
 from finders.common.attribute import Attribute
-from finders.common.curves import QualityTrial  # noqa: F401 - older pickles and snapshots name it by this module
+from finders.common.curves import QualityTrial  # older pickles and snapshots name it by this module
 from finders.common.finder import Call
+from finders.common.losses import finite, first_eighth
 from finders.live.schedules import stretch
 from finders.lr.apply import move_live_rate
 from finders.lr.options import RATE_DEFAULTS, RateOptions
-from finders.lr.rounds import finite
 from finders.lr.runner import RateRunner
 from finders.trial.judge import judge_of
 from finders.trial.length import RunLength
@@ -28,7 +28,10 @@ from snapshot.adapter import Loader, Stage
 
 
 class Miniatures:
-    """`size` is the one to start from. Validation keeps that size in every trial, so that its values compare."""
+    """`size` is the one to start from. Validation keeps that size in every trial, so that its values compare.
+
+    `next_size(size, factor)` is the allowed size that goes furthest towards `size * factor`, if there is another.
+    """
 
     def __init__(
         self,
@@ -43,19 +46,18 @@ class Miniatures:
         self.next_size, self.fits = next_size, fits
         self._replays: dict[int, Replays] = {}
         self._lengths: dict[int, RunLength] = {}
-        self.trials: dict[Outcome, RunTrial] = {}
+        self._trials: dict[Outcome, RunTrial] = {}
         rates = call.options.get("lr_find")
         self.rate_options = rates = rates if isinstance(rates, RateOptions) else RATE_DEFAULTS
         self.rates = RateRunner(session, rates, functools.partial(self._trial_at, size))
-        self._rate = self.rates.wiring.current
+        self.rate = self.rates.wiring.current
         aims = call.aims if call.aims.monitor or not rates.monitor else rates
         judge = judge_of(session.trainer, aims.monitor, aims.maximize)
-        self.runs = Runs(session, self._started, judge, {"size": size, "rate": self._rate})
+        self.runs = Runs(session, self._started, judge, {"size": size, "rate": self.rate})
 
     def size_up(self) -> None:
         runs = self.runs
         runs.size_up(self._budget)
-        self.budget = self._budget or runs.usual_budget()
         self.start, self.has_monitor = runs.judge.as_loss(runs.start), runs.judge.monitor is not None
 
     def run(self, size: int, rate: float, share: float) -> Outcome:
@@ -65,30 +67,38 @@ class Miniatures:
         trial = self.runs.shortened({"size": size, "rate": rate}, share, self._length(size))
         self._session.rate_on_trial = 0.0
         loss = self.runs.judge.as_loss(trial.score)
-        if not self.trials:
+        if not self._trials:
             self._mend_start(trial)
         elif self._is_a_sum(trial, size / self.size):
             loss *= self.size / size
         outcome = Outcome(size, rate, share, loss, losses_of(trial))
-        self.trials[outcome] = trial
+        self._trials[outcome] = trial
         return outcome
+
+    def as_trial(self, outcome: Outcome, shortfall: float, role: str) -> QualityTrial:
+        trial, score = self._trials[outcome], self.runs.judge.as_loss(outcome.loss)
+        scale = score / trial.score if trial.score and not trial.diverged else 1.0  # of a loss that is a sum
+        curve = tuple((step, value * scale) for step, value in trial.curve)
+        size = outcome.size
+        return QualityTrial(size, outcome.rate, trial.steps, score, shortfall, size, outcome.share, curve, role)
 
     def can_afford(self, size: int, share: float, trials: int) -> bool:
         samples_ratio = self.steps(size) * size / (self.runs.steps * self.size)
-        return self.runs.spent() + trials * self.runs.cost(share, samples_ratio) <= self.budget
+        return self.runs.can_afford(trials * self.runs.cost(share, samples_ratio))
 
     def steps(self, size: int) -> int:
+        """Of the whole run."""
         return self.runs.steps_of(self._length(size))
 
     def _length(self, size: int) -> RunLength:
         if size not in self._lengths:
-            self._lengths[size] = self.runs.length({"size": size, "rate": self._rate})
+            self._lengths[size] = self.runs.length({"size": size, "rate": self.rate})
         return self._lengths[size]
 
     def _mend_start(self, own: RunTrial) -> None:
         """One batch's loss is noisy, and a monitor may have no value before training."""
         if not self.has_monitor:
-            head = finite(losses_of(own)[: max(1, own.steps // 8)]) or [math.nan]
+            head = first_eighth(losses_of(own)) or [math.nan]
             self.start = max(fmean(head), head[0])
         elif not math.isfinite(self.start):
             self.start = max(finite([self.runs.judge.as_loss(value) for _, value in own.curve]), default=math.nan)
@@ -102,7 +112,7 @@ class Miniatures:
     @contextmanager
     def _started(self, settings: Settings, adapt: Adapt, seed: int | None) -> Iterator[Trial]:
         size, rate, wiring = settings["size"], settings["rate"], self.rates.wiring
-        answer = None if wiring.reconfigures or rate == self._rate else self.rates.answer(rate, "", to_apply=True)
+        answer = None if wiring.reconfigures or rate == self.rate else self.rates.answer(rate, "", to_apply=True)
         with self._trial_at(size, adapt, seed) as trial:
             trial.around_validation = functools.partial(self._at_own_size, size)
             with self._at_own_size(size):

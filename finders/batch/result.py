@@ -65,7 +65,7 @@ class BatchSizeResult(Report):
     def __str__(self) -> str:
         total = "an unknown number of" if self.samples_total is None else f"{self.samples_total:,}"
         seen = f"\nLooked at {self.samples_seen:,} of {total} samples for the largest." if self.tried else ""
-        table = aligned(quality_table(self.quality_trials, self.monitor or "training loss"))
+        table = aligned(quality_table(self.quality_trials, self.monitor))
         return Report.__str__(self) + seen + (f"\nShortened runs:\n{table}" if self.quality_trials else "")
 
     def _found_too(self) -> dict[str, Report]:
@@ -100,8 +100,7 @@ class BatchSizeResult(Report):
 
     def _draw(self, ax: "Axes", suggest: bool) -> None:
         if any(trial.curve for trial in self.quality_trials):
-            draw_quality(ax, self.quality_trials, self.monitor or "training loss")
-            ax.set_title(f"Suggested size for the run: {self._size}" if suggest else "", fontsize="medium")
+            draw_quality(ax, self.quality_trials, self.monitor, f"Suggested size: {self._size}" if suggest else "")
             return
         draw_sizes(ax, [trial for trial in self.trials if trial.stage == self.method], self._size if suggest else None)
 

@@ -68,11 +68,15 @@ def percent(share: float) -> str:
     return f"{100 * share:.2g}%" if share < 0.995 else "100%"
 
 
+def in_trials_of(share: float) -> str:
+    return "in whole runs" if share == 1 else f"in trials of {percent(share)} of the run"
+
+
 def shown(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else getattr(value, "__name__", str(value))
 
 
-def quality_table(trials: Sequence[QualityTrial], judged_by: str) -> list[tuple[str, ...]]:
+def quality_table(trials: Sequence[QualityTrial], monitor: str | None) -> list[tuple[str, ...]]:
     rows = [
         (
             *(str(each.size), f"{each.rate:.3g}", str(each.steps)),
@@ -81,18 +85,18 @@ def quality_table(trials: Sequence[QualityTrial], judged_by: str) -> list[tuple[
         )
         for each in sorted(trials, key=lambda trial: (trial.share, trial.size, trial.rate))
     ]
-    return [("size", "rate", "steps", judged_by, ""), *rows]
+    return [("size", "rate", "steps", monitor or "training loss", ""), *rows]
 
 
-def draw_quality(ax: "Axes", trials: Sequence[QualityTrial], judged_by: str) -> None:
+def draw_quality(ax: "Axes", trials: Sequence[QualityTrial], monitor: str | None, title: str) -> None:
     lines = [
         Line(f"size {each.size}, rate {each.rate:.2g}", each.curve, each.share / max(1, each.steps), each.role)
         for each in trials
     ]
-    draw_curves(ax, lines, judged_by)
+    draw_curves(ax, lines, monitor, title)
 
 
-def draw_curves(ax: "Axes", lines: Sequence[Line], judged_by: str) -> None:
+def draw_curves(ax: "Axes", lines: Sequence[Line], monitor: str | None, title: str) -> None:
     """Those with a role are in colour, and set the scale, so that one that has blown up does not flatten them."""
     in_view: list[float] = []
     others = iter(["other trials"])
@@ -100,14 +104,20 @@ def draw_curves(ax: "Axes", lines: Sequence[Line], judged_by: str) -> None:
         points = [(100 * step * line.share_a_step, value) for step, value in line.curve if math.isfinite(value)]
         shares, values = [share for share, _ in points], [value for _, value in points]
         if line.role:
-            label = f"{line.role}: {line.label}".replace("$", r"\$")
+            label = _as_text(f"{line.role}: {line.label}")
             ax.plot(shares, values, ".-", color=_COLOURS[line.role], label=label, zorder=3)
             in_view += values if line.role != "bound" else values[-1:]
         else:
             ax.plot(shares, values, ".-", color="silver", linewidth=0.8, label=next(others, None))
     if in_view and (span := max(in_view) - min(in_view)) > 0:
         ax.set_ylim(min(in_view) - 0.15 * span, max(in_view) + 0.15 * span)
-    ax.set(xlabel="Share of the run (%)", ylabel=judged_by.replace("$", r"\$"))
+    ax.set(xlabel="Share of the run (%)", ylabel=_as_text(monitor or "training loss"))
+    ax.set_title(_as_text(title), fontsize="medium")
     ax.set_xlim(left=0)
     if lines:
         ax.legend(fontsize="small")
+
+
+def _as_text(label: str) -> str:
+    """matplotlib would take what stands between two dollar signs for a formula."""
+    return label.replace("$", r"\$")

@@ -1,14 +1,14 @@
 """One comparison on one rank: check the candidates, race them within the budget, and put the outcome into words."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
 
-from finders.common.curves import label_of, percent
+from finders.common.curves import in_trials_of, label_of, percent
 from finders.common.errors import SearchError
 from finders.common.finder import Aims
-from finders.common.messages import logger_for
 from finders.common.report import portable, summary_of
 from finders.compare.options import CompareOptions
 from finders.compare.result import Comparison
@@ -78,26 +78,20 @@ class CompareDriver(Driven[Comparison]):
                 )
 
     def _plan(self) -> list[Round]:
-        session, runs, count = self._session, self._runner.runs, len(self._candidates)
+        runs, count = self._runner.runs, len(self._candidates)
         spent, least = runs.spent(), least_budget(count, self._cost)
-        self._budget = self._aims.budget or max(runs.usual_budget(), spent + 1.01 * least)
-        rounds = rounds_for(count, self._budget - spent, self._cost)
+        if self._aims.budget is None:
+            runs.budget = max(runs.budget, spent + 1.01 * least)
+        rounds = rounds_for(count, runs.budget - spent, self._cost)
         if rounds is None:
             raise UsageError(
-                f"budget={self._budget:g} is too small for {count} candidates, the current values among them. Give "
+                f"budget={runs.budget:g} is too small for {count} candidates, the current values among them. Give "
                 f"{math.ceil(101 * (spent + least)) / 100:g} or more, or fewer candidates."
             )
         if not runs.has_an_end:  # a whole trial would never end
             rounds = [attrs.evolve(each, share=min(each.share, 0.999)) for each in rounds]
-        to_come = cost_of(rounds, self._cost)
-        session.progress.begin("trials", to_come * runs.samples)
-        if session.trainer.is_global_zero:
-            plan = ", then ".join(f"{each.count} for {percent(each.share)}" for each in rounds)
-            logger_for(session.trainer).info(
-                "%s",
-                f"Comparing candidates by {runs.judge.name}: {plan} of a run of {runs.steps:,} steps. Expect it to "
-                f"cost about {spent + to_come:.2g} runs, and at most {self._budget:.3g}.",
-            )
+        plan = ", then ".join(f"{each.count} for {percent(each.share)}" for each in rounds)
+        runs.announce(f"Comparing candidates by {runs.judge.name}: {plan} of the run", cost_of(rounds, self._cost))
         return rounds
 
     def _cost(self, share: float) -> float:
@@ -105,7 +99,7 @@ class CompareDriver(Driven[Comparison]):
 
     def _run(self, number: int, share: float, on_other_batches: bool) -> float:
         runner = self._runner
-        if runner.runs.spent() + self._cost(share) > self._budget * (1 + 1e-9):
+        if not runner.runs.can_afford(self._cost(share)):
             raise OverBudget
         trial = runner.run(self._candidates[number], share, 1 if on_other_batches else None)
         if not on_other_batches:
@@ -129,37 +123,28 @@ class CompareDriver(Driven[Comparison]):
         )
 
     def _reason(self) -> str:
-        race, runs = self._race, self._runner.runs
+        race, judge = self._race, self._runner.runs.judge
         if race.rival is None:
             return "Yours stay, as the others diverged." if race.losses.keys() - {0} else "No other values were tried."
-        own, other = (self._score(number) for number in (0, race.rival))
-        trials = "in whole runs" if race.share == 1 else f"in trials of {percent(race.share)} of the run"
-        rival = label_of(self._candidates[race.rival])
+        own, other, trials = race.losses[0], race.losses[race.rival], in_trials_of(race.share)
         if race.best:
-            sentences = [f"{trials.capitalize()}: {runs.judge.name} {other} against {own} with yours."]
+            verdict = f"{trials.capitalize()}: {judge.versus(other, own)} with yours."
         else:
-            sentences = [
-                f"Yours are as good as any tried: {runs.judge.name} {own} against {other} with {rival}, {trials}."
-            ]
-        if race.noise is not None and race.noise < math.inf:
-            verdict = "within" if race.is_within_noise else "more than"
-            sentences.append(f"That is {verdict} the noise: on other batches, the gap moved by {race.noise:.2g}.")
-            leader = race.losses[race.best]
-            close = [
-                each
-                for each, loss in race.losses.items()
-                if each not in (0, race.rival) and loss - leader <= race.noise
-            ]
-            if close:
-                sentences.append(f"Within the noise of the answer is also {label_of(self._candidates[close[0]])}.")
-        elif race.noise is not None:
-            sentences.append("On other batches, one of the two diverged.")
-        elif race.losses[0] < math.inf:
-            sentences.append("The noise was not measured.")
-        if runs.player.not_logged is not None:
-            sentences.append(f"`{runs.player.not_logged}` could not judge, as it is not logged.")
-        return " ".join(sentences)
+            scores = f"{judge.versus(own, other)} with {label_of(self._candidates[race.rival])}"
+            verdict = f"Yours are as good as any tried: {scores}, {trials}."
+        return " ".join([verdict, *self._on_the_noise()]) + judge.excuse
 
-    def _score(self, number: int) -> str:
-        loss = self._race.losses[number]
-        return "divergence" if loss == math.inf else f"{self._runner.runs.judge.as_loss(loss):.4g}"
+    def _on_the_noise(self) -> Iterator[str]:
+        race = self._race
+        if race.noise is None:
+            yield from ["The noise was not measured."] if race.losses[0] < math.inf else []
+        elif race.noise == math.inf:
+            yield "On other batches, one of the two diverged."
+        else:
+            verdict = "within" if race.is_within_noise else "more than"
+            yield f"That is {verdict} the noise: on other batches, the gap moved by {race.noise:.2g}."
+            others = (each for each in race.losses if each not in (0, race.rival))
+            close = [each for each in others if race.losses[each] - race.losses[race.best] <= race.noise]
+            if close:
+                labels = (label_of(self._candidates[each]) for each in close)
+                yield f"Also within the noise of the answer: {'; '.join(labels)}."

@@ -76,9 +76,7 @@ class Comparison(Report):
             role = "bound" if each is bound else self._role(each) if each.share == share else ""
             steps = each.steps if not each.diverged else round(longest * each.share / share)
             lines.append(Line(label_of(each.settings), each.curve, each.share / max(1, steps), role))
-        draw_curves(ax, lines, self.monitor or "training loss")
-        if suggest:
-            ax.set_title(f"Suggestion: {label_of(self.suggestion())}".replace("$", r"\$"), fontsize="medium")
+        draw_curves(ax, lines, self.monitor, f"Suggestion: {label_of(self.suggestion())}" if suggest else "")
 
     def _role(self, trial: RunTrial) -> str:
         if portable(trial.settings) == portable(self.current):

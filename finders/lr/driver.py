@@ -7,7 +7,7 @@ import attrs
 
 from finders.common.errors import SearchError
 from finders.common.report import summary_of
-from finders.lr.evidence import NoAnswer, Sweep, Verdict
+from finders.lr.evidence import Sweep, Verdict
 from finders.lr.options import RateOptions
 from finders.lr.result import LearningRateResult, change_of, rate_by_rule
 from finders.lr.rules import RULES
@@ -21,16 +21,16 @@ from finders.trial.session import Session
 
 
 def with_rule_applied(result: LearningRateResult, options: RateOptions) -> LearningRateResult:
+    if not result.sweep.rates:
+        return result
     rule = options.rule
     name, function = (getattr(rule, "__name__", "custom"), rule) if callable(rule) else (rule, RULES[rule])
     try:
-        rate = rate_by_rule(function, name, result.sweep, None, None) if result.sweep.rates else None
+        rate = rate_by_rule(function, name, result.sweep, None, None)
     except SearchError:
-        if not result.cut_short:
-            raise
-        rate = None
-    if rate is None:
-        return result
+        if result.cut_short:
+            return result
+        raise
     return attrs.evolve(
         result,
         rate=_within(rate, options),
@@ -65,8 +65,6 @@ class RateDriver(Driven[LearningRateResult]):
             result = self._result(self._verdict(), cut_short=False)
         except OutOfTime:
             result = self._so_far()
-        except NoAnswer as error:
-            raise SearchError(str(error)) from None
         return attrs.evolve(result, change=change_of(runner.answer(result.suggestion(), "", to_apply=self._to_apply)))
 
     def best_so_far(self) -> str | None:
@@ -95,7 +93,7 @@ class RateDriver(Driven[LearningRateResult]):
 
     def _so_far(self) -> LearningRateResult:
         verdict = None
-        with suppress(NoAnswer):
+        with suppress(SearchError):
             verdict = self._verdict()
         return self._result(verdict, cut_short=True)
 

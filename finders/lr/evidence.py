@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from attrs import frozen
 
+USUAL_RATE = 1e-3  # within a few decades of the best rate for the common optimizers
 NEVER_FINITE = "The loss is not finite even before any update. Check the data and the loss function."
 NO_LOSS = "None of {steps} training steps returned a loss. Return it from `training_step`, or use `manual_backward`."
 
@@ -42,7 +43,7 @@ class Plan:
     # How much further the optimizer moves for each step of the real run than for each of a trial of so many steps.
     pace: Callable[[int], float] = lambda steps: 1.0
     maximize: bool = False  # the monitor is a score, which `Run.validation` holds negated
-    first_rate: float = 1e-3  # within a few decades of the best rate for the common optimizers
+    first_rate: float = USUAL_RATE
 
 
 @frozen
@@ -74,7 +75,3 @@ class Verdict:
     confident: bool
     reason: str
     untrained: float | None = None  # the score at rate zero
-
-
-class NoAnswer(Exception):
-    """No rate can be suggested. The message gives the cause and the remedy."""

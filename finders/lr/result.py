@@ -101,7 +101,7 @@ class LearningRateResult(Report):
 
     def _table(self) -> Table:
         if self.quality_trials:
-            return quality_table(self.quality_trials, self.monitor or "training loss")
+            return quality_table(self.quality_trials, self.monitor)
         trials = sorted(self.trials, key=lambda trial: (trial.steps, trial.rate))
         rows = [
             (f"{each.rate:.3g}", str(each.steps), "diverged" if each.diverged else f"{each.score:.5g}")
@@ -111,8 +111,7 @@ class LearningRateResult(Report):
 
     def _draw(self, ax: "Axes", suggest: bool) -> None:
         if self.quality_trials:
-            draw_quality(ax, self.quality_trials, self.monitor or "training loss")
-            ax.set_title(f"Suggested rate for the run: {self._rate:.2g}" if suggest else "", fontsize="medium")
+            draw_quality(ax, self.quality_trials, self.monitor, f"Suggested rate: {self._rate:.2g}" if suggest else "")
             return
         if self.trials:
             draw_trials(ax, self.trials, self.monitor, self.untrained)

@@ -6,6 +6,7 @@ from statistics import fmean
 
 from attrs import Factory, define, frozen
 
+from finders.common.losses import finite, spread
 from finders.lr.evidence import Plan, RateTrial, Run
 
 ROUNDING = 4 * 2.0**-23  # losses are float32, so a few units in the last place are not evidence
@@ -172,15 +173,3 @@ def within(plan: Plan, rate: float) -> float:
 
 def rung_of(rate: float) -> int:
     return round(RUNGS * math.log10(rate))
-
-
-def finite(losses: Sequence[float]) -> list[float]:
-    return [loss for loss in losses if math.isfinite(loss)]
-
-
-def spread(values: Sequence[float]) -> float:
-    """The sample standard deviation, by `hypot`, which does not overflow on a loss that has blown up."""
-    if len(values) < 2:
-        return 0.0
-    mean = fmean(values)
-    return math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) - 1)

@@ -4,14 +4,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
-import attrs
 import torch
 
 from finders.common.errors import SearchError
 from finders.live.rates import nominal_rates, reference_rate, set_rate
 from finders.lr.apply import check_schedule_can_follow, nowhere_to_go
 from finders.lr.built import read_built
-from finders.lr.evidence import NEVER_FINITE, NO_LOSS, Plan, Run, Stop, Sweep
+from finders.lr.evidence import NEVER_FINITE, NO_LOSS, USUAL_RATE, Plan, Run, Stop, Sweep
 from finders.lr.options import RateOptions, rate_attribute
 from finders.lr.result import LearningRateResult
 from finders.lr.rounds import broke_down
@@ -42,7 +41,7 @@ class RateRunner:
         """`trial` stands in for the session's, to look at the optimizers at another batch size."""
         self._session, self._trainer, self._options = session, session.trainer, options
         attribute = rate_attribute(session.request, options.attr_name)
-        low = options.min_lr or min(1e-3, (options.max_lr or 1.0) / 10)
+        low = options.min_lr or min(USUAL_RATE, (options.max_lr or 1.0) / 10)
         probes = low, min(low * 10, options.max_lr or math.inf)  # for building optimizers when no rate is at hand
         self._attribute, self._monitor, self._neutral = attribute, options.monitor, low
         self._trial, self._replays = trial or session.trial, Replays(session.is_one_shot)
@@ -65,21 +64,10 @@ class RateRunner:
         # Under `max_time`, a power of two, so that the answer seldom moves with the machine's mood.
         steps = length.steps if self._session.seconds_left == math.inf else 1 << round(math.log2(length.steps))
         self._cap = length.cap
-        plan = Plan(
-            options.min_lr,
-            options.max_lr,
-            options.num_training,
-            options.mode,
-            options.early_stop_threshold,
-            steps,
-            wiring.decays,
-            wiring.pace,
-            options.maximize,
-        )
         # LBFGS scales its own steps. Far below 1, it estimates the curvature from rounding errors.
-        return (
-            attrs.evolve(plan, first_rate=1.0) if any(isinstance(each, torch.optim.LBFGS) for each in tuned) else plan
-        )
+        first_rate = 1.0 if any(isinstance(each, torch.optim.LBFGS) for each in tuned) else USUAL_RATE
+        limits = options.min_lr, options.max_lr, options.num_training, options.mode, options.early_stop_threshold
+        return Plan(*limits, steps, wiring.decays, wiring.pace, options.maximize, first_rate)
 
     def check_can_apply(self) -> None:
         """Before any step."""

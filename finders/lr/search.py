@@ -7,8 +7,10 @@ first of them goes on until its loss has clearly fallen, and so sets the length 
 import math
 from collections.abc import Callable, Sequence
 
-from finders.lr.evidence import NEVER_FINITE, NO_LOSS, NoAnswer, Plan, Run, Train, Verdict
-from finders.lr.rounds import RUNGS, SIGMAS, Round, broke_down, finite, rung_of
+from finders.common.errors import SearchError
+from finders.common.losses import finite
+from finders.lr.evidence import NEVER_FINITE, NO_LOSS, Plan, Run, Train, Verdict
+from finders.lr.rounds import RUNGS, SIGMAS, Round, broke_down, rung_of
 from finders.lr.verdict import check_monitor, check_response, verdict_from
 
 _SCOUT_SHARE = 0.1  # of num_training: a decade changes the loss so much that ten steps show it
@@ -33,7 +35,7 @@ class RateSearch:
         self._trials = Round(plan, Run(()), self._usual)
 
     def run(self) -> None:
-        """Raises `NoAnswer` when no rate can be chosen."""
+        """Raises `SearchError` when no rate can be chosen."""
         scouts, trials = self._scouts, self._trials
         self._on_phase("scouting", _USUAL_SCOUTS * scouts.steps + _USUAL_TRIALS * trials.steps)
         self._meet_the_loss()
@@ -57,7 +59,7 @@ class RateSearch:
         untrained = self._train([0.0] * self._usual, has_enough)
         if not finite(untrained.losses) and untrained.validation is None:
             is_infinite = any(map(math.isinf, untrained.losses))
-            raise NoAnswer(NEVER_FINITE if is_infinite else NO_LOSS.format(steps=self._usual))
+            raise SearchError(NEVER_FINITE if is_infinite else NO_LOSS.format(steps=self._usual))
         scouts.untrained, scouts.steps = untrained, max(scouts.steps, len(untrained.losses))
 
     def _scout(self) -> None:

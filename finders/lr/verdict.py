@@ -2,7 +2,8 @@
 
 import math
 
-from finders.lr.evidence import NoAnswer, Plan, Verdict
+from finders.common.errors import SearchError
+from finders.lr.evidence import Plan, Verdict
 from finders.lr.rounds import RUNGS, Round, bounds, broke_down, within
 
 _USABLE = 0.1  # rates within this share of the best gain are too close for a short trial to rank
@@ -22,7 +23,9 @@ def verdict_from(scouts: Round, trials: Round) -> Verdict:
     trials = trials if trials.runs else scouts
     if not any(outcome.finite for outcome in trials.outcomes.values()):
         remedy = "Lower `min_lr`, or check" if trials.plan.min_lr else "Check"
-        raise NoAnswer(f"The loss is not finite at any rate {_span(trials)}. {remedy} the data and the loss function.")
+        raise SearchError(
+            f"The loss is not finite at any rate {_span(trials)}. {remedy} the data and the loss function."
+        )
     rate, usable, reason = _from_the_best(scouts, trials) if trials.learned else _cautious(trials)
     doubt = _doubt(trials)
     rate, bottom, top = (within(trials.plan, value) for value in (rate, *usable))
@@ -42,7 +45,7 @@ def check_monitor(trials: Round) -> None:
     gains = [monitor.gain for loss, monitor in judged if loss.is_clear and loss.gain > trials.noise]
     if gains and max(gains) < 0:
         is_score = trials.plan.maximize
-        raise NoAnswer(
+        raise SearchError(
             f"The monitor {'fell' if is_score else 'rose'} in every trial in which the training loss clearly fell, so "
             f"it would pick the rate that trains least. If {'lower' if is_score else 'higher'} is better, pass "
             f"`maximize={not is_score}`. Otherwise the model is overfitting: leave `monitor` out."
@@ -53,10 +56,10 @@ def check_response(tried: Round) -> None:
     if any(outcome.effect for outcome in tried.outcomes.values()):
         return
     if broke_down(tried.untrained.losses):
-        raise NoAnswer(
+        raise SearchError(
             "The loss is not finite after the first updates, even at rate zero. Check the data and the gradients."
         )
-    raise NoAnswer(
+    raise SearchError(
         f"The loss responds to no rate {_span(tried)}. Check that the optimizer's parameters are not frozen or "
         "detached from the loss" + (", or raise `max_lr`." if tried.plan.max_lr else ".")
     )

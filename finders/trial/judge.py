@@ -17,6 +17,7 @@ class Judge:
     maximize: bool = False
     keeps_best: bool = False  # or else the last value counts
     is_named: bool = False  # by the user, so no other may stand in
+    stands_in_for: str | None = None  # a monitor that trials do not log
 
     @property
     def name(self) -> str:
@@ -29,6 +30,17 @@ class Judge:
     def as_loss(self, score: float) -> float:
         """Of which less is better."""
         return -score if self.maximize else score
+
+    def shown(self, loss: float) -> str:
+        return "divergence" if loss == math.inf else f"{self.as_loss(loss):.4g}"
+
+    def versus(self, loss: float, other: float) -> str:
+        return f"{self.name} {self.shown(loss)} against {self.shown(other)}"
+
+    @property
+    def excuse(self) -> str:
+        """To end a reason with."""
+        return f" `{self.stands_in_for}` could not judge, as no trial logs it." if self.stands_in_for else ""
 
     def score(self, values: Sequence[float]) -> float:
         counted = values if self.keeps_best else values[-1:]

@@ -11,6 +11,7 @@ from typing import Any
 import attrs
 
 from finders.common.curves import Curve, label_of
+from finders.common.losses import finite, last_quarter
 from finders.trial import epochs
 from finders.trial.deadline import Deadline
 from finders.trial.divergence import has_lost_weights, is_divergence
@@ -52,10 +53,6 @@ def losses_of(trial: RunTrial) -> tuple[float, ...]:
     return trial._losses
 
 
-def last_quarter(losses: Sequence[float]) -> list[float]:
-    return list(filter(math.isfinite, losses[-max(1, len(losses) // 4) :]))
-
-
 @attrs.frozen
 class Shortening:
     share: float
@@ -82,7 +79,6 @@ class Player:
     def __init__(self, session: Session, started: Started, judge: Judge) -> None:
         self._session, self._trainer, self._started = session, session.trainer, started
         self.judge, self._spread = judge, Spread()
-        self.not_logged: str | None = None  # the monitor that was given up
         self.samples_a_step = 0.0  # in the last trial
         self.samples_a_validation = 0.0  # of a whole one, likewise
 
@@ -174,7 +170,7 @@ class Player:
         if self.judge.is_named:
             hint = did_you_mean(name, logged) if logged else "Nothing is."
             raise UsageError(f"monitor={name!r} is not logged in a trial. {hint} Log it in `validation_step`.")
-        self.judge, self.not_logged = Judge(), name
+        self.judge = Judge(stands_in_for=name)
 
     def _as_trial(self, settings: Settings, share: float, record: _Record) -> RunTrial:
         if self.judge.monitor is not None and not record.curve and not record.has_diverged:
@@ -196,5 +192,5 @@ def as_it_is(stage: str, number: int, loader: Loader) -> Loader:
 def _loss_curve(losses: Sequence[float]) -> Curve:
     """The means of equal stretches."""
     ends = sorted({math.ceil(len(losses) * number / _LOSS_POINTS) for number in range(_LOSS_POINTS + 1)})
-    stretches = {end: list(filter(math.isfinite, losses[start:end])) for start, end in itertools.pairwise(ends)}
+    stretches = {end: finite(losses[start:end]) for start, end in itertools.pairwise(ends)}
     return tuple((end, fmean(each)) for end, each in stretches.items() if each)

@@ -9,10 +9,12 @@ import time
 
 import attrs
 
+from finders.common.messages import logger_for
 from finders.trial import loops
 from finders.trial.judge import Judge
 from finders.trial.length import RunLength
 from finders.trial.player import Player, RunTrial, Settings, Shortening, Started, as_it_is, losses_of
+from finders.trial.progress import as_a_clock
 from finders.trial.session import Session
 from finders.trial.steps import Trial
 from snapshot import UsageError
@@ -38,6 +40,7 @@ class Runs:
         self._session, self._started, self._own = session, started, own
         self.player = Player(session, started, judge)
         self.steps = 0  # of the run with the user's settings
+        self.budget = math.inf
         self.start = math.nan  # the score before training
 
     @property
@@ -65,6 +68,7 @@ class Runs:
         self._samples_a_step, self._samples_a_validation = max(self._session.ranks.gather(sizes))
         if self._length.patience is not None and self.judge.monitor is not None and self.steps < self._length.cap:
             self.steps = self._steps_until_stopped(budget)
+        self.budget = budget or _usual_budget(self.steps)
 
     def length(self, settings: Settings) -> RunLength:
         with self._started(settings, as_it_is, None) as trial:
@@ -88,8 +92,23 @@ class Runs:
         plan = Shortening(share, steps, total / steps, length.epoch, checks, self._most_validated(share))
         return self.player.shortened(settings, plan, seed)
 
-    def usual_budget(self) -> float:
-        return _usual_budget(self.steps)
+    def announce(self, plan: str, cost: float, samples_a_second: float = math.inf) -> float:
+        """Say what a search is about to cost, and return the seconds."""
+        session, spent = self._session, self.spent()
+        cost = max(0.0, min(cost, self.budget - spent))
+        seconds = cost * self.samples / samples_a_second
+        session.progress.begin("trials", cost * self.samples)
+        if session.trainer.is_global_zero:
+            time_left = f" ({as_a_clock(seconds)})" if seconds else ""
+            logger_for(session.trainer).info(
+                "%s",
+                f"{plan}. A run is {self.steps:,} steps. Expect this to cost about {spent + cost:.2g} runs{time_left}, "
+                f"and at most {self.budget:.3g}.",
+            )
+        return seconds
+
+    def can_afford(self, cost: float) -> bool:
+        return self.spent() + cost <= self.budget * (1 + 1e-9)
 
     def spent(self) -> float:
         """By all trials of the session."""

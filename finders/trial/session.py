@@ -226,6 +226,13 @@ class Session:
         if self.deadline.has_passed(self.ranks):
             raise OutOfTime
 
+    @contextmanager
+    def beyond_the_deadline(self) -> Iterator[None]:
+        """For the few steps without which there would be no answer."""
+        deadline, self.deadline = self.deadline, Deadline()
+        yield
+        self.deadline = deadline
+
     def run_length(self, trial: Trial) -> RunLength:
         """The same on every rank, for a trial that has started its fit. Under `max_time`, a few steps are timed."""
         length = length_of_run(self.trainer, self.into_epoch)

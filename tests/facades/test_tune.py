@@ -162,7 +162,9 @@ def test_a_long_search_says_what_it_will_cost_and_logs_a_line_now_and_then(clock
     began = clock[0]
     facades.tune(make_trainer(max_epochs=4), seeded(Slow, rows=512))
     first, *others = dict.fromkeys(each.message for each in caplog.records if "Written" not in each.message)
-    assert re.match(r"Tuning by training loss, in trials of 12% of a run of 256 steps.* about [\d.]+ runs", first)
+    assert re.match(
+        r"Tuning by training loss, in trials of 12% of the run. A run is 256 steps.* about [\d.]+ runs", first
+    )
     assert len(others) == (clock[0] - began) // 30 > 3
     assert re.match(r"Finding the batch size: \d+%, trials, size 8, rate [\d.]+, \d+:\d\d left", others[1])
 

@@ -128,6 +128,13 @@ def test_the_budget_is_kept_and_used(budget):
     assert 0.5 * (budget or 1) < cost() / (4 * (512 + 16 / 3)) <= (budget or 2)
 
 
+def test_a_budget_that_allows_no_trial_changes_nothing():
+    model = seeded(rows=512)
+    result = tuned(model=model, budget=0.01)
+    assert (model.hparams.lr, model.hparams.batch_size, result.tried) == (0.01, 8, False)
+    assert "the budget ran out" in result.reason and len(kit.steps(trial=True)) < 10
+
+
 def test_a_run_of_100_000_steps_plans_for_a_tenth(caplog, monkeypatch):
     class Ends(Classifier):
         def training_step(self, batch, batch_idx):
@@ -138,7 +145,7 @@ def test_a_run_of_100_000_steps_plans_for_a_tenth(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("pytorch_lightning"), "propagate", True)
     with pytest.raises(KeyboardInterrupt):
         tuned(model=seeded(Ends), flags={"max_epochs": -1, "max_steps": 100_000})
-    assert "of a run of 100,000 steps" in caplog.text and "at most 0.1." in caplog.text
+    assert "A run is 100,000 steps" in caplog.text and "at most 0.1." in caplog.text
 
 
 def test_a_large_validation_set_is_sampled_from_all_over_and_alike_at_every_size():

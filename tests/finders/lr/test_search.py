@@ -7,7 +7,8 @@ from attrs import evolve
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from finders.lr.evidence import NoAnswer, Plan, Run
+from finders import SearchError
+from finders.lr.evidence import Plan, Run
 from finders.lr.search import RateSearch
 
 PLAN = Plan(None, None, 100, "exponential", 4.0, 1500)
@@ -182,7 +183,7 @@ def test_same_runs_give_the_same_verdict():
     ],
 )
 def test_no_answer_names_the_cause(train, cause):
-    with pytest.raises(NoAnswer, match=cause):
+    with pytest.raises(SearchError, match=cause):
         settle(train, PLAN)
 
 

@@ -1,0 +1,55 @@
+"""Why the efficient search has answered as it has, in the scores that it measured."""
+
+from collections.abc import Callable
+
+from finders.batch.efficient import EfficientSearch
+from finders.common.curves import in_trials_of, percent
+from finders.trial.judge import Judge
+
+
+def size_reason(search: EfficientSearch, judge: Judge, steps: Callable[[int], int], is_own: bool) -> str:
+    chosen, before, bound = search.chosen, search.best_rate, search.size_bound
+    if chosen is before and not search.can_compare_sizes:
+        return f"It stays, as the {judge.name} moved too little in the trials to compare sizes by."
+    sentences = ["It is your own." if is_own else "It is the first that was tried."]
+    if chosen is not before:
+        how = "better than" if chosen.loss < before.loss else "about as well as"
+        in_steps = f"in {steps(chosen.size):,} steps instead of {steps(before.size):,}"
+        sentences = [f"It trains {how} {before.size}, {in_steps}: {judge.versus(chosen.loss, before.loss)}."]
+    if bound is not None and bound.size > before.size:
+        how = "trains worse" if steps(bound.size) < steps(chosen.size) else "takes longer, and is not clearly better"
+        sentences.append(f"{bound.size} {how}: {judge.versus(bound.loss, chosen.loss)}.")
+    if search.limit == "budget" and search.share < 1:
+        sentences.append("It would take a larger `budget=` to judge larger sizes.")
+    return " ".join(sentences)
+
+
+def rate_reason(search: EfficientSearch, judge: Judge, is_own: bool) -> str:
+    own, best, chosen, longer = search.own, search.best_rate, search.chosen, search.longer
+    if (search.size, search.rate) == (own.size, own.rate):
+        return _why_it_stays(search, judge, "Yours are" if is_own else "It is")
+    yours = "yours" if is_own else f"{own.rate:.3g} at size {own.size}"
+    sentences = [f"{in_trials_of(search.share).capitalize()}: {judge.versus(chosen.loss, own.loss)} with {yours}."]
+    if best is own:
+        sentences.append("That is by the new size, which the rate only follows.")
+    elif search.rate_bound is not None:
+        too_high = search.rate_bound
+        sentences.append(f"At size {best.size}, {too_high.rate:.3g} was too high ({judge.shown(too_high.loss)}).")
+    if longer is not None:
+        favour = f"trials of {percent(longer.share)} favour this one ({judge.shown(longer.loss)})"
+        sentences.append(f"The best trial's rate was {chosen.rate:.3g}, and {favour}.")
+    elif search.rate != chosen.rate:
+        sentences.append(f"The best trial's rate was {chosen.rate:.3g}, and a whole run needs less.")
+    return " ".join(sentences)
+
+
+def _why_it_stays(search: EfficientSearch, judge: Judge, subject: str) -> str:
+    own = search.longer or search.own
+    rivals = [each for each in search.outcomes if each.share == own.share and each.size == own.size and each is not own]
+    if not rivals:
+        return "It stays, as no other rate was tried."
+    if not search.has_progress:
+        return f"It stays, as no rate improved on the {judge.name} before training, {in_trials_of(own.share)}."
+    rival = min(rivals, key=lambda each: each.loss)
+    scores = f"{judge.versus(own.loss, rival.loss)} at {rival.rate:.3g}"
+    return f"{subject} as good as any tried: {scores}, {in_trials_of(own.share)}."
