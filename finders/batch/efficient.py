@@ -4,19 +4,17 @@
 2. Make the batch four times as large, at twice the rate, while that trains about as well (Merrill et al., 2025).
 3. Lower a new rate, as a whole run needs less than a short one (Wu et al., 2018).
 4. Short trials hide overfitting. So where validation judges, lower it further while longer trials do as well.
+5. Under EarlyStopping, a higher rate also has to beat what the user's own run was seen to reach.
 
 It knows nothing of Lightning: all that it asks is answered by the `bench` that it is handed.
 """
 
 import math
-from collections.abc import Sequence
 from contextlib import suppress
-from statistics import fmean
 from typing import TYPE_CHECKING
 
 import attrs
 
-from finders.common.losses import first_eighth, last_quarter, spread
 from finders.trial.runs import OverBudget
 
 if TYPE_CHECKING:
@@ -24,7 +22,6 @@ if TYPE_CHECKING:
 
 LONGER = 2.5  # times the share, for the trials of step 4
 _RATE_STEP, _SIZE_STEP = 3.0, 4
-_MOST_LEAPS = 6  # of two rate steps each way, from a rate at which nothing is learnt
 _CLEARLY = 0.01  # of the progress from the untrained score: a seed's luck is about this much
 _MOST_TOLERANCE = 0.04  # of that progress, which a larger size may give up in the shortest trials
 _LEAST_PROGRESS = 0.1  # of the untrained score
@@ -39,19 +36,8 @@ class Outcome:
     rate: float
     share: float
     loss: float  # the judge's score, turned so that less is better. Infinite if it diverged
-    training_losses: Sequence[float] = attrs.field(eq=False)
-
-    @property
-    def training_loss(self) -> float:
-        tail = last_quarter(self.training_losses)
-        return fmean(tail) if tail and self.loss < math.inf else math.inf
-
-    @property
-    def learns(self) -> bool:
-        """Whether the training loss falls by more than its batches differ."""
-        head = first_eighth(self.training_losses)
-        noise = spread(last_quarter(self.training_losses)) / math.sqrt(len(head) or 1)
-        return bool(head) and fmean(head) - self.training_loss > 2 * noise
+    early: float  # the training loss of its first eighth
+    late: float  # and of its last quarter
 
 
 class EfficientSearch:
@@ -69,8 +55,8 @@ class EfficientSearch:
     def run(self) -> None:
         with suppress(OverBudget):
             self._try(self._first_size, self._first_rate)
-            self._leap(_RATE_STEP**2)
-            self._leap(_RATE_STEP**-2)
+            self._leap(_RATE_STEP**2, most=6)
+            self._leap(_RATE_STEP**-2, most=3)
             self._climb(_RATE_STEP)
         if not self.has_progress:
             return
@@ -94,9 +80,15 @@ class EfficientSearch:
         return sorted(own, key=lambda each: each.rate)
 
     @property
+    def start(self) -> float:
+        """The loss before training. That of the first batch alone may be low by luck."""
+        early = min((each.early for each in self.by_rate if not self._bench.has_monitor), default=math.inf)
+        return max(self._bench.start, early) if early < math.inf else self._bench.start
+
+    @property
     def progress(self) -> float:
         """Of the best trial. Margins are shares of this, as a loss's own zero is arbitrary."""
-        return self._bench.start - min((each.loss for each in self.by_rate), default=math.inf)
+        return self.start - min((each.loss for each in self.by_rate), default=math.inf)
 
     @property
     def has_progress(self) -> bool:
@@ -105,7 +97,7 @@ class EfficientSearch:
     @property
     def can_compare_sizes(self) -> bool:
         """On a plateau all sizes do alike, and the whole run needs its steps to get off it."""
-        return self.progress > _LEAST_PROGRESS * abs(self._bench.start)
+        return self.progress > _LEAST_PROGRESS * abs(self.start)
 
     @property
     def best_rate(self) -> Outcome:
@@ -125,53 +117,65 @@ class EfficientSearch:
         return self.resized or self.best_rate
 
     @property
+    def is_outdone(self) -> bool:
+        """Whether a higher rate only learns sooner, and the user's run, as far as it was followed, gets further."""
+        return self.best_rate.rate > self.own.rate and min(each.loss for each in self.outcomes) > self._bench.reached
+
+    @property
     def size(self) -> int:
-        return self.chosen.size
+        return self.own.size if self.is_outdone else self.chosen.size
 
     @property
     def rate(self) -> float:
-        if self.longer is not None:
-            return self.longer.rate
+        if self.is_outdone:
+            return self.own.rate
+        return self._lowered_rate if self.longer is None else self.longer.rate
+
+    @property
+    def _lowered_rate(self) -> float:
         if self.best_rate is self.own or self.share == 1:
             return self.chosen.rate
         lowered = self._within(self.chosen.rate * self.share**_LENGTH_POWER)
-        return max(lowered, self._own_rate_at_size) if self.best_rate.rate > self.own.rate else lowered
+        return max(lowered, self._floor)
 
     @property
-    def _own_rate_at_size(self) -> float:
-        if self.resized is None:
-            return self.own.rate
-        return self._within(self.own.rate * self.resized.rate / self.best_rate.rate)
+    def _floor(self) -> float:
+        """A higher rate than the user's is lowered no further than to that, as scaled to the chosen size."""
+        if self.best_rate.rate < self.own.rate:
+            return self._bounds[0]
+        return self._within(self.own.rate * (self.chosen.rate / self.best_rate.rate), rounded=self.resized is not None)
 
     def shortfall(self, outcome: Outcome) -> float:
         """The part of the progress that it gives up, beside the best trial of its length."""
         best = min(each.loss for each in self.outcomes if each.share == outcome.share)
         return min(1.0, (outcome.loss - best) / self.progress) if self.has_progress and best < math.inf else 0.0
 
-    def is_at_the_start(self, outcome: Outcome) -> bool:
-        return (outcome.size, outcome.rate) == (self._first_size, self._first_rate)
-
-    def _leap(self, factor: float) -> None:
+    def _leap(self, factor: float, most: int) -> None:
         """From a placeholder, or a rate that is far too high, in long strides to one that learns."""
-        last = self.own
-        for _ in range(_MOST_LEAPS):
-            is_lost = factor > 1 and last.loss == math.inf
-            if is_lost or any(each.learns for each in self.outcomes) or self._has_tried(last.rate * factor):
+        last, first = self.own, self._bench.first_loss
+        for _ in range(most):
+            learns = any(each.late < min(first, each.early) - _LEAST_PROGRESS * abs(first) for each in self.outcomes)
+            if learns or (factor > 1 and last.late == math.inf) or self._has_tried(last.rate * factor):
                 return
             before, last = last, self._try(last.size, self._within(last.rate * factor))
-            if last.training_loss > before.training_loss:
+            if last.late > before.late + _CLEARLY * abs(first):
                 return
 
     def _climb(self, factor: float) -> None:
         """Until both neighbours of the best rate are worse. Among equals it looks upwards."""
         while (best := min(reversed(self.by_rate), key=lambda each: each.loss)).loss < math.inf:
-            untried = [rate for rate in (best.rate * factor, best.rate / factor) if not self._has_tried(rate)]
-            if not untried or (not self.has_progress and len(self.by_rate) > 2):
+            lowest, wanted = self.by_rate[0], [best.rate * factor, best.rate / factor]
+            if best.rate < self.own.rate and lowest.loss < best.loss + _LEAST_PROGRESS * self.progress:
+                wanted.append(lowest.rate / factor)  # a dead network scores alike at many rates, with good ones below
+            untried = [rate for rate in wanted if not self._has_tried(rate)]
+            is_idle = -_CLEARLY * abs(self.start) < self.progress <= 0  # the best that can be done is nothing
+            if not untried or (is_idle and len(self.by_rate) > 2):
                 return
             self._try(best.size, self._within(untried[0]))
 
     def _shrink(self) -> None:
-        while self._bench.steps(self.size) < FEW_STEPS and (size := self._bench.next_size(self.size, 1 / _SIZE_STEP)):
+        bench = self._bench
+        while bench.steps(self.chosen.size) < FEW_STEPS and (size := bench.next_size(self.chosen.size, 1 / _SIZE_STEP)):
             smaller = self._try_size(size)
             if smaller.loss > self.chosen.loss - 3 * self._tolerance:
                 return
@@ -180,8 +184,8 @@ class EfficientSearch:
     def _grow(self) -> None:
         """Where four times the size loses only a little too much, twice the size gets a trial."""
         factor, best = _SIZE_STEP, self.chosen.loss
-        while self.size >= self._first_size and factor > 1:
-            size = self._bench.next_size(self.size, factor)
+        while self.chosen.size >= self._first_size and factor > 1:
+            size = self._bench.next_size(self.chosen.size, factor)
             if size is None or (self.size_bound is not None and size >= self.size_bound.size):
                 self.limit = "cap" if size is None else "quality"
                 return
@@ -189,7 +193,7 @@ class EfficientSearch:
                 self.limit, factor = obstacle if self.size_bound is None else "quality", factor // 2
                 continue
             larger = self._try_size(size)
-            is_faster = self._bench.steps(size) < self._bench.steps(self.size)
+            is_faster = self._bench.steps(size) < self._bench.steps(self.chosen.size)
             if larger.loss <= best + (self._tolerance if is_faster else -self._tolerance):
                 self.resized, best = larger, min(best, larger.loss)
             else:
@@ -203,11 +207,11 @@ class EfficientSearch:
         return None if self._bench.fits(size) else "memory"
 
     def _lower_in_longer_trials(self) -> None:
-        share, floor = min(1.0, LONGER * self.share), self._own_rate_at_size
-        is_worth_it = self._bench.has_monitor and share > self.share and self.rate > floor
-        if not is_worth_it or not self._bench.can_afford(self.size, share, trials=2):
+        share, floor = min(1.0, LONGER * self.share), self._floor
+        is_worth_it = self._bench.has_monitor and share > self.share and self._lowered_rate > floor
+        if not is_worth_it or not self._bench.can_afford(self.chosen.size, share, trials=2):
             return
-        self.longer = best = self._try(self.size, self.rate, share)
+        self.longer = best = self._try(self.chosen.size, self._lowered_rate, share)
         while self.longer.rate > floor:
             lower = self._try(best.size, max(floor, self._within(self.longer.rate / _RATE_STEP)), share)
             if lower.loss > best.loss + 2 * _CLEARLY * self.progress:  # it gains more from the rest of the run
@@ -223,8 +227,8 @@ class EfficientSearch:
 
     def _try_size(self, size: int) -> Outcome:
         """The best rate grows about as the root of the size, unless what bounds it is divergence rather than noise."""
-        is_at_a_cliff = self.rate_bound is not None and self.rate_bound.loss > self._bench.start
-        factor = min(math.sqrt(size / self.size), 1.0 if is_at_a_cliff else math.inf)
+        is_at_a_cliff = self.rate_bound is not None and self.rate_bound.loss > self.start
+        factor = min(math.sqrt(size / self.chosen.size), 1.0 if is_at_a_cliff else math.inf)
         return self._try(size, self._within(self.chosen.rate * factor))
 
     def _try(self, size: int, rate: float, share: float | None = None) -> Outcome:

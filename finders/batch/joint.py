@@ -77,7 +77,7 @@ class JointSearch:
     def best_so_far(self) -> str | None:
         if (search := self.search) is None:
             return None
-        reason = rate_reason(search, self._runs.judge, self._is_own)
+        reason = rate_reason(search, self._runs.judge, self._bench.reached, self._is_own)
         return f"Batch size {search.size}, learning rate {search.rate:.3g}. {reason}"
 
     def size_reason(self) -> str:
@@ -108,10 +108,14 @@ class JointSearch:
         return f"the {'time' if self.cut_short else 'budget'} ran out before the first trial was done."
 
     def _trials(self, search: EfficientSearch) -> tuple[QualityTrial, ...]:
+        bench, start, followed = self._bench, (search.own.size, search.own.rate), self._runs.followed
         roles = dict.fromkeys((search.rate_bound, search.size_bound), "bound")
-        roles |= dict.fromkeys((search.chosen, search.longer), "best")
-        roles |= {each: "yours" for each in search.outcomes if self._is_own and search.is_at_the_start(each)}
-        trials = (self._bench.as_trial(each, search.shortfall(each), roles.get(each, "")) for each in search.outcomes)
+        roles |= dict.fromkeys((search.chosen, search.longer), "bound" if search.is_outdone else "best")
+        roles |= {each: "yours" for each in search.outcomes if self._is_own and (each.size, each.rate) == start}
+        trials = [bench.as_trial(each, search.shortfall(each), roles.get(each, "")) for each in search.outcomes]
+        if followed is not None:
+            share, curve = followed.steps / self._runs.steps, followed.curve
+            trials.append(QualityTrial(*start, followed.steps, followed.score, 0.0, start[0], share, curve, "yours"))
         return tuple(trials)
 
     def _rate_result(self) -> LearningRateResult:
@@ -122,7 +126,7 @@ class JointSearch:
         trials, scores = self._trials(search), tuple(judge.as_loss(each.loss) for each in search.by_rate)
         scaling = search.chosen.rate / search.best_rate.rate
         usable = [search.rate, *(each.rate * scaling for each in search.by_rate if search.shortfall(each) <= 0.1)]
-        reason = rate_reason(search, judge, self._is_own) + judge.excuse
+        reason = rate_reason(search, judge, bench.reached, self._is_own) + judge.excuse
         return attrs.evolve(
             bench.rates.answer(search.rate, reason, to_apply="lr_find" in self._call.applying),
             confident=search.can_compare_sizes and search.rate_bound is not None and not self.cut_short,
@@ -132,6 +136,6 @@ class JointSearch:
             steps=sum(each.steps for each in trials),
             cut_short=self.cut_short,
             monitor=judge.monitor,
-            untrained=judge.as_loss(bench.start) if math.isfinite(bench.start) else None,
+            untrained=judge.as_loss(bench.start),
             quality_trials=trials,
         )

@@ -5,14 +5,13 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from statistics import fmean
 
 from finders.batch.efficient import Outcome
 from finders.batch.loaders import resized_sources
 from finders.common.attribute import Attribute
 from finders.common.curves import QualityTrial  # older pickles and snapshots name it by this module
 from finders.common.finder import Call
-from finders.common.losses import finite, first_eighth
+from finders.common.losses import early_and_late
 from finders.live.schedules import stretch
 from finders.lr.apply import move_live_rate
 from finders.lr.options import RATE_DEFAULTS, RateOptions
@@ -59,6 +58,8 @@ class Miniatures:
         runs = self.runs
         runs.size_up(self._budget)
         self.start, self.has_monitor = runs.judge.as_loss(runs.start), runs.judge.monitor is not None
+        self.first_loss = runs.first_loss
+        self.reached = math.inf if runs.followed is None else runs.judge.as_loss(runs.followed.score)
 
     def run(self, size: int, rate: float, share: float) -> Outcome:
         if not self.can_afford(size, share, 1):
@@ -67,11 +68,9 @@ class Miniatures:
         trial = self.runs.shortened({"size": size, "rate": rate}, share, self._length(size))
         self._session.rate_on_trial = 0.0
         loss = self.runs.judge.as_loss(trial.score)
-        if not self._trials:
-            self._mend_start(trial)
-        elif self._is_a_sum(trial, size / self.size):
+        if self._is_a_sum(trial, size / self.size):
             loss *= self.size / size
-        outcome = Outcome(size, rate, share, loss, losses_of(trial))
+        outcome = Outcome(size, rate, share, loss, *early_and_late(() if trial.diverged else losses_of(trial)))
         self._trials[outcome] = trial
         return outcome
 
@@ -94,14 +93,6 @@ class Miniatures:
         if size not in self._lengths:
             self._lengths[size] = self.runs.length({"size": size, "rate": self.rate})
         return self._lengths[size]
-
-    def _mend_start(self, own: RunTrial) -> None:
-        """One batch's loss is noisy, and a monitor may have no value before training."""
-        if not self.has_monitor:
-            head = first_eighth(losses_of(own)) or [math.nan]
-            self.start = max(fmean(head), head[0])
-        elif not math.isfinite(self.start):
-            self.start = max(finite([self.runs.judge.as_loss(value) for _, value in own.curve]), default=math.nan)
 
     def _is_a_sum(self, trial: RunTrial, ratio: float) -> bool:
         """Whether the training loss judges, and grows with the batch. The first one, before any update, tells."""

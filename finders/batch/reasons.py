@@ -9,6 +9,8 @@ from finders.trial.judge import Judge
 
 def size_reason(search: EfficientSearch, judge: Judge, steps: Callable[[int], int], is_own: bool) -> str:
     chosen, before, bound = search.chosen, search.best_rate, search.size_bound
+    if search.is_outdone:
+        return "It stays with your rate."
     if chosen is before and not search.can_compare_sizes:
         return f"It stays, as the {judge.name} moved too little in the trials to compare sizes by."
     sentences = ["It is your own." if is_own else "It is the first that was tried."]
@@ -24,8 +26,11 @@ def size_reason(search: EfficientSearch, judge: Judge, steps: Callable[[int], in
     return " ".join(sentences)
 
 
-def rate_reason(search: EfficientSearch, judge: Judge, is_own: bool) -> str:
+def rate_reason(search: EfficientSearch, judge: Judge, reached: float, is_own: bool) -> str:
     own, best, chosen, longer = search.own, search.best_rate, search.chosen, search.longer
+    if search.is_outdone:
+        scores = judge.versus(reached, min(each.loss for each in search.outcomes))
+        return f"Yours are as good as any tried. {best.rate:.3g} learns sooner, but your run gets further: {scores}."
     if (search.size, search.rate) == (own.size, own.rate):
         return _why_it_stays(search, judge, "Yours are" if is_own else "It is")
     yours = "yours" if is_own else f"{own.rate:.3g} at size {own.size}"

@@ -9,12 +9,10 @@ def finite(losses: Sequence[float]) -> list[float]:
     return [loss for loss in losses if math.isfinite(loss)]
 
 
-def first_eighth(losses: Sequence[float]) -> list[float]:
-    return finite(losses[: max(1, len(losses) // 8)])
-
-
-def last_quarter(losses: Sequence[float]) -> list[float]:
-    return finite(losses[-max(1, len(losses) // 4) :])
+def early_and_late(losses: Sequence[float]) -> tuple[float, float]:
+    """The means of the first eighth and of the last quarter. Infinite where there is no finite loss."""
+    early, late = losses[: max(1, len(losses) // 8)], losses[-max(1, len(losses) // 4) :]
+    return fmean(finite(early) or [math.inf]), fmean(finite(late) or [math.inf])
 
 
 def spread(values: Sequence[float]) -> float:

@@ -76,16 +76,13 @@ class RateSearch:
         """Up until a rate is too high, then down until one is too low to matter."""
         scouts = self._scouts
         first = rung = scouts.clip(rung_of(self._plan.first_rate))
-        below = 0.0
         while True:
             self._try(scouts, rung)
             outcome, best = scouts[rung], scouts[scouts.best]
             worse = outcome.trial.diverged or outcome.gain < max(best.gain, 0.0) - SIGMAS * outcome.error
-            # A rate that is too low has an effect in proportion to it, so one that has stopped growing is not too low.
-            saturated = rung != scouts.best and outcome.effect < 2 * below
-            if worse or saturated or scouts.clip(rung + 1) == rung:
+            if worse or scouts.clip(rung + 1) == rung:
                 break
-            below, rung = outcome.effect, scouts.clip(rung + RUNGS)
+            rung = scouts.clip(rung + RUNGS)
         # A poor score is no reason to stop here: a dead network scores alike over decades, with the good rates below.
         rung = first
         while scouts[rung].effect > scouts.unit / 2 and scouts.clip(rung - 1) != rung:

@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from finders.common.curves import Curve, label_of
-from finders.common.losses import finite, last_quarter
+from finders.common.losses import early_and_late, finite
 from finders.trial import epochs
 from finders.trial.deadline import Deadline
 from finders.trial.divergence import has_lost_weights, is_divergence
@@ -176,8 +176,7 @@ class Player:
         if self.judge.monitor is not None and not record.curve and not record.has_diverged:
             self._do_without_monitor([])
         if self.judge.monitor is None:
-            curve, tail = _loss_curve(record.losses), last_quarter(record.losses)
-            score = fmean(tail) if tail else math.inf
+            curve, score = _loss_curve(record.losses), early_and_late(record.losses)[1]
         else:
             curve, score = tuple(record.curve.items()), self.judge.score(list(record.curve.values()))
         diverged = record.has_diverged or not math.isfinite(score)

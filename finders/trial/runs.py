@@ -40,8 +40,9 @@ class Runs:
         self._session, self._started, self._own = session, started, own
         self.player = Player(session, started, judge)
         self.steps = 0  # of the run with the user's settings
+        self.followed: RunTrial | None = None  # the start of that run, where its length has been measured
         self.budget = math.inf
-        self.start = math.nan  # the score before training
+        self.start = self.first_loss = math.nan  # the score and the training loss before any update
 
     @property
     def judge(self) -> Judge:
@@ -63,7 +64,8 @@ class Runs:
         first = self.player.shortened(self._own, Shortening(0, 1, 1, math.inf, [0], _FEWEST_VALIDATED))
         if not first.steps:
             raise UsageError("The training loader gives no batches, so there is nothing to search on.")
-        self.start = first.curve[0][1] if first.curve else losses_of(first)[0]
+        self.first_loss = losses_of(first)[0]
+        self.start = first.curve[0][1] if first.curve else self.first_loss
         sizes = self.player.samples_a_step, self.player.samples_a_validation if self._validates else 0.0
         self._samples_a_step, self._samples_a_validation = max(self._session.ranks.gather(sizes))
         if self._length.patience is not None and self.judge.monitor is not None and self.steps < self._length.cap:
@@ -159,6 +161,7 @@ class Runs:
         trial = self.player.shortened(self._own, plan, is_enough=self._has_levelled_off)
         if trial.diverged:
             return self.steps
+        self.followed = trial
         losses = [self.judge.as_loss(value) for _, value in trial.curve]
         best = losses.index(min(losses)) + 1
         return round(length.if_best_after(best if _has_turned(losses) else 2 * len(losses)))

@@ -163,6 +163,12 @@ def test_a_large_validation_set_is_sampled_from_all_over_and_alike_at_every_size
     assert (len(passes[0]), {label for batch in passes[0] for label in batch}) == (32, {0, 1, 2})
 
 
+@pytest.mark.parametrize("monitor", [None, "val_loss"])
+@pytest.mark.parametrize("rate", [1e-8, 3.0, 300.0])
+def test_a_rate_that_is_far_off_is_left_behind(rate, monitor):
+    assert 3e-3 < tuned(model=seeded(rows=512, lr=rate), monitor=monitor).suggestion() < 0.3
+
+
 def test_a_loss_that_is_a_sum_gets_the_size_of_a_mean():
     def size(**methods):
         model = variant(**methods)

@@ -13,7 +13,7 @@ from finders.trial.runs import OverBudget
 class Job:
     """A step is worth `size / (size + critical)` of a perfect one, at the right rate (McCandlish et al., 2018)."""
 
-    start, has_monitor = 1.0, False
+    start, first_loss, has_monitor, reached = 1.0, 1.0, False, math.inf
 
     def __init__(self, best_rate=1e-2, critical=64, samples=200_000, fits=math.inf, trials=16):
         self.best_rate, self.critical, self.samples, self.most, self.trials = best_rate, critical, samples, fits, trials
@@ -29,8 +29,7 @@ class Job:
             raise OverBudget
         self.asked.append((size, rate, share))
         loss = self.loss(size, rate, share)
-        losses = [1 - (1 - loss) * (step + 1) / 32 + 0.01 * (-1) ** step for step in range(32)]
-        return Outcome(size, rate, share, loss, losses)
+        return Outcome(size, rate, share, loss, self.start, loss)
 
     def can_afford(self, size, share, trials):
         return len(self.asked) + trials <= self.trials
@@ -111,6 +110,14 @@ def test_longer_trials_lower_a_rate_that_overfits():
     assert found.best_rate.rate == 0.027
     assert 1e-3 <= found.rate < 2e-3
     assert (32, found.rate, 2.5 / 8) in [(each.size, each.rate, each.share) for each in found.outcomes]
+
+
+def test_a_rate_that_only_learns_sooner_than_the_users_run_is_not_taken():
+    job = Job(critical=4096, samples=2e6)
+    assert search(job).rate > 1e-3
+    job.asked, job.reached = [], 0.01
+    found = search(job)
+    assert (found.size, found.rate, found.best_rate.rate > 1e-3) == (32, 1e-3, True)
 
 
 def test_whole_runs_buy_a_closer_rate():
