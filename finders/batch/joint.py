@@ -17,6 +17,8 @@ from finders.lr.result import LearningRateResult
 from finders.trial.deadline import OutOfTime
 from finders.trial.runs import FEWEST_STEPS
 from finders.trial.session import Session
+from snapshot.adapter import is_a
+from snapshot.interface import warn
 
 _USUAL_SHARE = 1 / 8  # of the run, for each trial
 _USUAL_TRIALS, _USUAL_LONGER_TRIALS = 7, 2
@@ -90,8 +92,11 @@ class JointSearch:
         result = attrs.evolve(result, rate_result=self._rate_result() if self._gives_the_rate else None)
         if search is None:
             return result
-        if not self._gives_the_rate and search.rate != self._bench.rate:
-            notes.append(f"It was found with a rate of {search.rate:.3g}, so tune the rate for it too.")
+        if "lr_find" not in self._call.options and search.size != self._bench.size:
+            notes.append(f"It was judged at a rate of {search.rate:.3g}. At yours it may do worse, so tune that too.")
+            callbacks = self._session.trainer.callbacks
+            if self._call.applies and not any(is_a(each, "LearningRateFinder", "Finetuning") for each in callbacks):
+                warn(f"The batch size is now {search.size}. {notes[-1]}")
         if not runs.has_an_end:
             notes.append(f"The run has no set end, and was taken to be {runs.steps:,} steps long.")
         return attrs.evolve(

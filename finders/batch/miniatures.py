@@ -57,6 +57,7 @@ class Miniatures:
     def size_up(self) -> None:
         runs = self.runs
         runs.size_up(self._budget)
+        self._lengths[self.size] = runs.own_length
         self.start, self.has_monitor = runs.judge.as_loss(runs.start), runs.judge.monitor is not None
         self.first_loss = runs.first_loss
         self.reached = math.inf if runs.followed is None else runs.judge.as_loss(runs.followed.score)

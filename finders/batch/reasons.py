@@ -16,13 +16,14 @@ def size_reason(search: EfficientSearch, judge: Judge, steps: Callable[[int], in
     sentences = ["It is your own." if is_own else "It is the first that was tried."]
     if chosen is not before:
         how = "better than" if chosen.loss < before.loss else "about as well as"
-        in_steps = f"in {steps(chosen.size):,} steps instead of {steps(before.size):,}"
+        new, old = steps(chosen.size), steps(before.size)
+        in_steps = f"in {new:,} steps instead of {old:,}" if new != old else "but makes each of the run's steps longer"
         sentences = [f"It trains {how} {before.size}, {in_steps}: {judge.versus(chosen.loss, before.loss)}."]
     if bound is not None and bound.size > before.size:
         how = "trains worse" if steps(bound.size) < steps(chosen.size) else "takes longer, and is not clearly better"
         sentences.append(f"{bound.size} {how}: {judge.versus(bound.loss, chosen.loss)}.")
     if search.limit == "budget" and search.share < 1:
-        sentences.append("It would take a larger `budget=` to judge larger sizes.")
+        sentences.append("To judge larger sizes takes longer trials, as `tune(budget=)` gives.")
     return " ".join(sentences)
 
 
@@ -35,16 +36,14 @@ def rate_reason(search: EfficientSearch, judge: Judge, reached: float, is_own: b
         return _why_it_stays(search, judge, "Yours are" if is_own else "It is")
     yours = "yours" if is_own else f"{own.rate:.3g} at size {own.size}"
     sentences = [f"{in_trials_of(search.share).capitalize()}: {judge.versus(chosen.loss, own.loss)} with {yours}."]
-    if best is own:
-        sentences.append("That is by the new size, which the rate only follows.")
-    elif search.rate_bound is not None:
+    sentences.append(f"That was at size {chosen.size} and rate {chosen.rate:.3g}.")
+    if best is not own and search.rate_bound is not None:
         too_high = search.rate_bound
         sentences.append(f"At size {best.size}, {too_high.rate:.3g} was too high ({judge.shown(too_high.loss)}).")
     if longer is not None:
-        favour = f"trials of {percent(longer.share)} favour this one ({judge.shown(longer.loss)})"
-        sentences.append(f"The best trial's rate was {chosen.rate:.3g}, and {favour}.")
+        sentences.append(f"Trials of {percent(longer.share)} favour {longer.rate:.3g} ({judge.shown(longer.loss)}).")
     elif search.rate != chosen.rate:
-        sentences.append(f"The best trial's rate was {chosen.rate:.3g}, and a whole run needs less.")
+        sentences.append("A whole run needs a lower rate than a trial.")
     return " ".join(sentences)
 
 

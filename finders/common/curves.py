@@ -1,5 +1,6 @@
 """The curves of trials, as data and in a plot."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 Curve = tuple[tuple[int, float], ...]  # steps taken, and the value there
-_COLOURS = {"yours": "black", "best": "tab:red", "bound": "tab:orange"}
+_BLOWN_UP = 20  # times the best curve's values
+_COLOURS = {"yours": "black", "best": "tab:red", "bound": "tab:orange", "next": "tab:orange"}
 
 
 @attrs.frozen
@@ -79,18 +81,23 @@ def shown(value: object) -> str:
 def quality_table(trials: Sequence[QualityTrial], monitor: str | None) -> list[tuple[str, ...]]:
     rows = [
         (
-            *(str(each.size), f"{each.rate:.3g}", str(each.steps)),
+            *(str(each.size), f"{each.rate:.3g}", percent(each.share) if each.share else "-", str(each.steps)),
             f"{each.loss:.5g}" if math.isfinite(each.loss) else "diverged",
             each.role,
         )
         for each in sorted(trials, key=lambda trial: (trial.share, trial.size, trial.rate))
     ]
-    return [("size", "rate", "steps", monitor or "training loss", ""), *rows]
+    return [("size", "rate", "share", "steps", monitor or "training loss", ""), *rows]
 
 
 def draw_quality(ax: "Axes", trials: Sequence[QualityTrial], monitor: str | None, title: str) -> None:
     lines = [
-        Line(f"size {each.size}, rate {each.rate:.2g}", each.curve, each.share / max(1, each.steps), each.role)
+        Line(
+            f"size {each.size}, rate {each.rate:.2g}, {percent(each.share)}",
+            each.curve,
+            each.share / max(1, each.steps),
+            each.role,
+        )
         for each in trials
     ]
     draw_curves(ax, lines, monitor, title)
@@ -98,17 +105,18 @@ def draw_quality(ax: "Axes", trials: Sequence[QualityTrial], monitor: str | None
 
 def draw_curves(ax: "Axes", lines: Sequence[Line], monitor: str | None, title: str) -> None:
     """Those with a role are in colour, and set the scale, so that one that has blown up does not flatten them."""
-    in_view: list[float] = []
-    others = iter(["other trials"])
+    lost = sum(not any(math.isfinite(value) for _, value in line.curve) for line in lines)
+    others = iter([f"other trials ({lost} diverged at once)" if lost else "other trials"])
+    styles = {role: itertools.cycle([".-", "s--", "^:"]) for role in _COLOURS}
     for line in sorted(lines, key=lambda each: not each.role):
         points = [(100 * step * line.share_a_step, value) for step, value in line.curve if math.isfinite(value)]
         shares, values = [share for share, _ in points], [value for _, value in points]
         if line.role:
-            label = _as_text(f"{line.role}: {line.label}")
-            ax.plot(shares, values, ".-", color=_COLOURS[line.role], label=label, zorder=3)
-            in_view += values if line.role != "bound" else values[-1:]
+            label, style = _as_text(f"{line.role}: {line.label}"), next(styles[line.role])
+            ax.plot(shares, values, style, color=_COLOURS[line.role], markersize=4, label=label, zorder=3)
         else:
             ax.plot(shares, values, ".-", color="silver", linewidth=0.8, label=next(others, None))
+    in_view = _in_view(lines)
     if in_view and (span := max(in_view) - min(in_view)) > 0:
         ax.set_ylim(min(in_view) - 0.15 * span, max(in_view) + 0.15 * span)
     ax.set(xlabel="Share of the run (%)", ylabel=_as_text(monitor or "training loss"))
@@ -116,6 +124,12 @@ def draw_curves(ax: "Axes", lines: Sequence[Line], monitor: str | None, title: s
     ax.set_xlim(left=0)
     if lines:
         ax.legend(fontsize="small")
+
+
+def _in_view(lines: Sequence[Line]) -> list[float]:
+    values = [value for line in lines if line.role for _, value in line.curve if math.isfinite(value)]
+    best = [abs(value) for line in lines if line.role == "best" for _, value in line.curve if math.isfinite(value)]
+    return [value for value in values if abs(value) <= _BLOWN_UP * (max(best, default=0) or math.inf)]
 
 
 def _as_text(label: str) -> str:

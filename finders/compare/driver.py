@@ -13,7 +13,7 @@ from finders.common.report import portable, summary_of
 from finders.compare.options import CompareOptions
 from finders.compare.result import Comparison
 from finders.compare.runner import SettingsRunner
-from finders.compare.search import Race, Round, cost_of, least_budget, rounds_for
+from finders.compare.search import SHORTEST, Race, Round, cost_of, least_budget, rounds_for
 from finders.trial.deadline import OutOfTime
 from finders.trial.driver import Driven
 from finders.trial.loops import is_inside_epoch
@@ -30,7 +30,7 @@ class CompareDriver(Driven[Comparison]):
     def __init__(self, options: CompareOptions, aims: Aims, to_apply: bool) -> None:
         self._options, self._aims, self._to_apply = options, aims, to_apply
         self._trials: list[RunTrial] = []
-        self._race = Race(self._run, lambda: self._runner.check_effect(self._trials))
+        self._race = Race(self._run, self._check_effects)
 
     def run(self, session: Session) -> Comparison:
         self._session, self._runner = session, SettingsRunner(session, self._aims)
@@ -40,7 +40,9 @@ class CompareDriver(Driven[Comparison]):
             self._check_can_apply()
         try:
             self._runner.size_up()
-            self._race.run(self._plan())
+            self._try_each_setting_alone()
+            self._rounds = self._plan()
+            self._race.run(self._rounds)
         except OutOfTime:
             return self._result(cut_short=True)
         except OverBudget:  # a run that stops early has taken longer than the user's own
@@ -56,7 +58,7 @@ class CompareDriver(Driven[Comparison]):
         """The current values come first, as no settings."""
         runner, distinct = self._runner, {repr({}): dict[str, Any]()}
         for candidate in self._options.candidates:
-            changes = {name: candidate[name] for name in runner.differences({}, candidate)}
+            changes = {name: candidate[name] for name in sorted(runner.differences({}, candidate))}
             distinct.setdefault(repr(portable(changes)), changes)
         if len(distinct) < 2:
             raise UsageError(f"The candidates are only the current values, {label_of(runner.current)}. Add others.")
@@ -64,6 +66,11 @@ class CompareDriver(Driven[Comparison]):
 
     def _check_can_apply(self) -> None:
         runner = self._runner
+        if self._session.is_resumed:
+            raise UsageError(
+                f"ckpt_path={self._options.ckpt_path!r} would overwrite the answer in the optimizer when the fit "
+                "resumes. Call `Tuner.compare` from `on_train_epoch_start` of that fit, or use `finders.compare`."
+            )
         if runner.made_by_setup:
             raise UsageError(
                 f"{listing(runner.made_by_setup)} exists only after `setup`, so an answer could not be applied before "
@@ -76,6 +83,25 @@ class CompareDriver(Driven[Comparison]):
                     "The candidates differ in the batches of an epoch, and this epoch is half done. Compare them in "
                     "`on_train_epoch_start`."
                 )
+
+    def _try_each_setting_alone(self) -> None:
+        """For a few steps, where no two candidates differ in it alone, as they do in a grid."""
+        runner, candidates = self._runner, self._candidates
+        for name in runner.current:
+            without = {repr(portable(_without(name, each))) for each in candidates}
+            setting_it = next((each for each in candidates if name in each), None)
+            if setting_it is not None and len(without) == len(candidates):
+                runner.run(setting_it, SHORTEST)
+                runner.run(_without(name, setting_it), SHORTEST)
+
+    def _check_effects(self) -> None:
+        """A setting may only matter late, so it gets the longest trials before it is refused."""
+        effects, tried = self._runner.effects, []
+        while (pair := effects.doubtful()) is not None and pair not in tried:
+            tried.append(pair)
+            for settings in pair:
+                self._runner.run(settings, self._rounds[-1].share)
+        effects.check()
 
     def _plan(self) -> list[Round]:
         runs, count = self._runner.runs, len(self._candidates)
@@ -142,9 +168,13 @@ class CompareDriver(Driven[Comparison]):
             yield "On other batches, one of the two diverged."
         else:
             verdict = "within" if race.is_within_noise else "more than"
-            yield f"That is {verdict} the noise: on other batches, the gap moved by {race.noise:.2g}."
+            yield f"The gap of {abs(race.lead):.3g} is {verdict} the noise of {race.noise:.3g}, as other batches show."
             others = (each for each in race.losses if each not in (0, race.rival))
             close = [each for each in others if race.losses[each] - race.losses[race.best] <= race.noise]
             if close:
-                labels = (label_of(self._candidates[each]) for each in close)
+                labels = (label_of(self._runner.current | self._candidates[each]) for each in close)
                 yield f"Also within the noise of the answer: {'; '.join(labels)}."
+
+
+def _without(name: str, settings: dict[str, Any]) -> dict[str, Any]:
+    return {other: settings[other] for other in sorted(settings) if other != name}

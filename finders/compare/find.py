@@ -142,7 +142,6 @@ def trial_runs(
 class _Run:
     def __init__(self, session: Session, aims: Aims) -> None:
         self._session, self._runner = session, SettingsRunner(session, aims)
-        self._trials: list[RunTrial] = []
         self.thread: threading.Thread | None = threading.current_thread()
         session.rewind()
 
@@ -163,6 +162,5 @@ class _Run:
                 trial = self._runner.run(settings, share)
             finally:
                 session.rewind()
-        self._runner.check_effect([*self._trials, trial])
-        self._trials.append(trial)
+        self._runner.effects.check()
         return trial

@@ -26,7 +26,8 @@ class Comparison(Report):
         trials: In the order in which they were run. Scores compare only at an equal `share`.
         cut_short: Whether `time_limit` ended the search.
         monitor: What the trials were judged by, if not the training loss.
-        noise: How far the gap between the current values and the best others moved on other batches.
+        noise: How far the gap between the current values and the best others moved on other batches, and at least a
+            tenth of how far the score itself did.
         within_noise: Whether that gap is no larger than this.
     """
 
@@ -73,7 +74,7 @@ class Comparison(Report):
         longest = max((each.steps for each in self.trials), default=0)
         lines = []
         for each in self.trials:
-            role = "bound" if each is bound else self._role(each) if each.share == share else ""
+            role = "next" if each is bound else self._role(each) if each.share == share else ""
             steps = each.steps if not each.diverged else round(longest * each.share / share)
             lines.append(Line(label_of(each.settings), each.curve, each.share / max(1, steps), role))
         draw_curves(ax, lines, self.monitor, f"Suggestion: {label_of(self.suggestion())}" if suggest else "")

@@ -1,25 +1,24 @@
 """Trials with any attributes set, which do just what a fit would."""
 
 import copy
-import itertools
 import numbers
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from finders.common.attribute import Attribute
 from finders.common.finder import Aims
 from finders.common.report import portable
+from finders.compare.effects import Effects
 from finders.live.optimizers import Drift, drift_of, rebuild_optimizers
 from finders.trial.judge import judge_of
 from finders.trial.length import length_of_run
-from finders.trial.player import RunTrial, Settings, as_it_is, losses_of
+from finders.trial.player import RunTrial, Settings, as_it_is
 from finders.trial.runs import Runs
 from finders.trial.session import Adapt, Session
 from finders.trial.steps import Trial
 from snapshot import UsageError
 from snapshot.adapter import batch_size_of
-from snapshot.interface import listing
 
 
 class SettingsRunner:
@@ -30,6 +29,7 @@ class SettingsRunner:
         self.made_by_setup: list[str] = []  # those among them that do not exist before it
         self.drift: Drift | None = None  # where optimizers that have a state are built again
         self.samples = 0  # that the run trains on, roughly
+        self.effects, self._groups = Effects(self.differences), list[dict[str, Any]]()
         self._has_trained = session.is_resumed or not self._request.moment.is_ahead("on_fit_start")
         self._look_at_the_run()
 
@@ -40,37 +40,22 @@ class SettingsRunner:
         for name, value in pairs:
             if isinstance(value, str) and isinstance(self.current[name], numbers.Number):
                 raise UsageError(f"`{name}` is a number, {self.current[name]}, and {value!r} is text. Give a number.")
+            if isinstance(value, numbers.Number) and isinstance(self.current[name], tuple | list):
+                raise UsageError(f"`{name}` is {self.current[name]!r}, and {value!r} is one number. Give whole values.")
 
     def run(self, settings: Settings, share: float, seed: int | None = None) -> RunTrial:
         if share == 1:
-            return self.runs.player.whole(settings, seed)
-        self.size_up()
-        return self.runs.shortened(settings, share, self.runs.length(settings), seed)
+            trial = self.runs.player.whole(settings, seed)
+        else:
+            self.size_up()
+            trial = self.runs.shortened(settings, share, self.runs.length(settings), seed)
+        if seed is None:
+            self.effects.note(trial, self._groups)
+        return trial
 
     def size_up(self) -> None:
         if not self.runs.steps:
             self.runs.size_up(self._budget)
-
-    def check_effect(self, trials: Sequence[RunTrial]) -> None:
-        """Refuse a setting if two trials that differ in it went alike, and no others show that it matters."""
-        healthy = [each for each in trials if not each.diverged]
-        courses = [hash(repr((each.share, each.curve, losses_of(each)))) for each in healthy]
-        if len(set(courses)) == len(courses):
-            return
-        effective, suspects = set[str](), []
-        for (first, course), (second, other) in itertools.combinations(zip(healthy, courses, strict=True), 2):
-            names = self.differences(first.settings, second.settings)
-            if names and course == other:
-                suspects.append(names)
-            elif len(names) == 1 and first.share == second.share:
-                effective.update(names)
-        for names in sorted(suspects, key=len):
-            if effective.isdisjoint(names):
-                raise UsageError(
-                    f"Setting {listing([f'`{name}`' for name in names])} changed nothing: the trials' curves are "
-                    "identical. `__init__` may have used it up. Read it where it is needed, as in "
-                    '`configure_optimizers`, or name the place that it was given to, such as "dropout.p".'
-                )
 
     def differences(self, first: Settings, second: Settings) -> list[str]:
         return [
@@ -117,7 +102,13 @@ class SettingsRunner:
             trial.start_fit(new_optimizers=not self._has_trained, plays_schedules=True)
             if self.drift is not None and settings:
                 rebuild_optimizers(trial.trainer, self.drift)
+            groups = (group for optimizer in trial.trainer.optimizers for group in optimizer.param_groups)
+            self._groups = [{key: portable(each[key]) for key in each if _is_plain(each[key])} for each in groups]
             yield trial
+
+
+def _is_plain(value: object) -> bool:
+    return isinstance(value, numbers.Number) or (isinstance(value, tuple) and all(map(_is_plain, value)))
 
 
 def checked_share(share: object) -> float:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
+SHORTEST = 1e-6  # a share at which a trial has its fewest steps
 _THIRD = 3
 _FINALISTS = 3  # with the user's values
 _REMATCH = 2  # trials
@@ -30,7 +31,7 @@ def rounds_for(count: int, budget: float, cost: Cost) -> list[Round] | None:
         counts.append(max(_FINALISTS, math.ceil(counts[-1] / _THIRD)))
     for plan in (counts, counts[:1]):
         first_share = 1.0
-        while cost_of(rounds := _rounds(plan, first_share), cost) > budget and first_share > 1e-6:
+        while cost_of(rounds := _rounds(plan, first_share), cost) > budget and first_share > SHORTEST:
             first_share *= 0.95
         if cost_of(rounds, cost) <= budget:
             return rounds
@@ -38,7 +39,7 @@ def rounds_for(count: int, budget: float, cost: Cost) -> list[Round] | None:
 
 
 def least_budget(count: int, cost: Cost) -> float:
-    return cost_of([Round(count, 1e-6)], cost)
+    return cost_of([Round(count, SHORTEST)], cost)
 
 
 def cost_of(rounds: Sequence[Round], cost: Cost) -> float:
@@ -61,6 +62,7 @@ class Race:
         self.losses: dict[int, float] = {}  # of the last round that has ended, or of what there is of the first
         self.share = 0.0
         self._second_lead: float | None = None
+        self._luck = 0.0
 
     def run(self, rounds: Sequence[Round]) -> None:
         for each in rounds:
@@ -71,8 +73,11 @@ class Race:
                 losses[number] = self._run(number, each.share, False)
             self.losses, self.share = losses, each.share
             self._after_round()
-        if self.rival is not None and math.isfinite(self._lead):
-            self._second_lead = self._run(0, self.share, True) - self._run(self.rival, self.share, True)
+        if self.rival is not None and math.isfinite(self.lead):
+            again = self._run(0, self.share, True), self._run(self.rival, self.share, True)
+            if again != (self.losses[0], self.losses[self.rival]):  # or nothing in this run is random
+                self._second_lead = again[0] - again[1]
+                self._luck = abs(again[0] - self.losses[0]) / 10  # a gap far below a seed's luck is not worth having
 
     @property
     def rival(self) -> int | None:
@@ -83,24 +88,22 @@ class Race:
     def noise(self) -> float | None:
         if self._second_lead is None:
             return None
-        gap = abs(self._lead - self._second_lead)
-        return math.inf if math.isnan(gap) else gap
+        gap = abs(self.lead - self._second_lead)
+        return math.inf if math.isnan(gap) else max(gap, self._luck)
 
     @property
     def is_within_noise(self) -> bool:
-        if self._second_lead is None or self.noise is None:
-            return False
-        return not abs(self._lead + self._second_lead) / 2 > self.noise
+        return self.noise is not None and abs(self.lead) <= self.noise
 
     @property
     def best(self) -> int:
-        if self.rival is None or not self._lead > 0:
+        if self.rival is None or not self.lead > 0:
             return 0
         # Where the user's values diverge on other batches, the lead is infinite there.
         return self.rival if not self.is_within_noise or self._second_lead == math.inf else 0
 
     @property
-    def _lead(self) -> float:
+    def lead(self) -> float:
         """The rival's, over the user's values."""
         return math.nan if self.rival is None else self.losses[0] - self.losses[self.rival]
 

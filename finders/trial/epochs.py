@@ -87,16 +87,19 @@ class Clock:
             if each not in by_lightning and hasattr(each, "last_epoch") and not isinstance(each, ReduceLROnPlateau)
         ]
         self._positions = [each.last_epoch for each in self._stepped_by_user]
+        self._stepped_at_epoch_end: list[Any] = []
         patch(self._loop.epoch_loop, "update_lr_schedulers", do_nothing)
+
+    def stand_in_for_epoch_end(self) -> None:
+        """Where that hook is silenced: a scheduler that nothing else is seen to step is taken to be stepped there."""
+        self._stepped_at_epoch_end = list(self._stepped_by_user)
 
     def count_step(self) -> None:
         self._has_trained = True
         self._loop.epoch_loop._batches_that_stepped += 1
 
     def move_to(self, steps: int) -> None:
-        pairs = zip(self._stepped_by_user, self._positions, strict=True)
-        moved = [scheduler for scheduler, position in pairs if scheduler.last_epoch != position]
-        for scheduler in moved * (steps - self._steps - 1):
+        for scheduler in self._moved_by_user() * (steps - self._steps - 1):
             scheduler.step()
         while self._steps < steps:
             self._steps += 1
@@ -124,7 +127,17 @@ class Clock:
         if monitors and all(name in metrics for name in monitors):
             self._loop.epoch_loop._update_learning_rates("epoch", update_plateau_schedulers=True)
         self._steps_into_epoch, self._has_trained, self.has_news = 0, False, False
+        self._positions = [each.last_epoch for each in self._stepped_by_user]
         self._loop.on_advance_start()
+        self._moved_by_user()
+        for scheduler in self._stepped_at_epoch_end:
+            scheduler.step()
+
+    def _moved_by_user(self) -> list[Any]:
+        pairs = zip(self._stepped_by_user, self._positions, strict=True)
+        moved = [scheduler for scheduler, position in pairs if scheduler.last_epoch != position]
+        self._stepped_at_epoch_end = [each for each in self._stepped_at_epoch_end if each not in moved]
+        return moved
 
     def _step_schedulers(self, interval: str) -> None:
         self._loop.epoch_loop._update_learning_rates(interval, update_plateau_schedulers=False)

@@ -1,14 +1,17 @@
 """What a run is judged by: the value that its own callbacks monitor, unless the user names another."""
 
 import math
+import re
 from collections.abc import Sequence
 
 import attrs
 
 from snapshot import UsageError
 from snapshot.adapter import Trainer, is_a
+from snapshot.interface import warn
 
 _COUNTERS = ("step", "global_step", "epoch")  # a ModelCheckpoint monitors these to keep the latest few
+_LIKE_A_SCORE = re.compile("acc|f1|auc|auroc|iou|dice|bleu|rouge|psnr|ssim|precision|recall|reward", re.IGNORECASE)
 
 
 @attrs.frozen
@@ -16,6 +19,7 @@ class Judge:
     monitor: str | None = None  # None for the training loss
     maximize: bool = False
     keeps_best: bool = False  # or else the last value counts
+    every_n_epochs: int = 1  # in which the checkpoint looks for a new best
     is_named: bool = False  # by the user, so no other may stand in
     stands_in_for: str | None = None  # a monitor that trials do not log
 
@@ -60,6 +64,8 @@ def judge_of(trainer: Trainer, monitor: str | None, maximize: bool | None) -> Ju
         if maximize:
             raise UsageError("maximize=True needs a score, and no callback monitors one. Name it with `monitor=`.")
         return Judge()
-    if maximize is None:
-        maximize = modes.get(name) == "max"
-    return Judge(name, maximize, any(each.monitor == name for each in checkpoints), monitor is not None)
+    if maximize is None and name not in modes and _LIKE_A_SCORE.search(name) and trainer.is_global_zero:
+        warn(f"monitor={name!r} sounds like a score, but less of it counts as better. Say which with `maximize=`.")
+    intervals = [each.every_n_epochs or 1 for each in checkpoints if each.monitor == name]
+    maximize = modes.get(name) == "max" if maximize is None else maximize
+    return Judge(name, maximize, bool(intervals), min(intervals, default=1), monitor is not None)

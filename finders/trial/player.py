@@ -67,6 +67,8 @@ class Shortening:
 class _Record:
     losses: list[float] = attrs.Factory(list)
     curve: dict[int, float] = attrs.Factory(dict)
+    every_n_epochs: int = 1
+    passed_over: set[int] = attrs.Factory(set)  # the steps of the curve at which no checkpoint would be kept
     logged: object = None  # the monitor's last tensor, which stays among the metrics until there is a new one
     has_validated: bool = False
     has_diverged: bool = False
@@ -83,7 +85,7 @@ class Player:
         self.samples_a_validation = 0.0  # of a whole one, likewise
 
     def whole(self, settings: Settings, seed: int | None = None) -> RunTrial:
-        record, session = _Record(), self._session
+        record, session = _Record(every_n_epochs=self.judge.every_n_epochs), self._session
 
         def batches(trial: Trial) -> Iterator[None]:
             end = Deadline.after(session.seconds_left)  # the Timer is silenced
@@ -118,9 +120,9 @@ class Player:
                 note(False)
 
             silence_early_stopping(self._trainer)
-            if not session.like_a_fit:
-                silence_epoch_ends(self._trainer)
             clock = epochs.Clock(self._trainer, plan.epoch, session.into_epoch, note)
+            if not session.like_a_fit and silence_epoch_ends(self._trainer):
+                clock.stand_in_for_epoch_end()
             return epochs.shortened_run(clock, plan.steps, plan.pace, plan.checks, validate)
 
         self._play(settings, sampled, seed, batches, record)
@@ -160,6 +162,8 @@ class Player:
         values = [value for value in self._session.ranks.gather(own) if value is not None]
         if values:
             record.curve[len(record.losses)] = fmean(values) if all(map(math.isfinite, values)) else self.judge.worst
+            if (self._trainer.current_epoch + (not has_epoch_ended)) % record.every_n_epochs:
+                record.passed_over.add(len(record.losses))
         record.logged = logged
         record.has_validated |= not has_epoch_ended
         if has_epoch_ended and not record.curve and (record.has_validated or not self._trainer.enable_validation):
@@ -178,7 +182,9 @@ class Player:
         if self.judge.monitor is None:
             curve, score = _loss_curve(record.losses), early_and_late(record.losses)[1]
         else:
-            curve, score = tuple(record.curve.items()), self.judge.score(list(record.curve.values()))
+            curve = tuple(record.curve.items())
+            kept = [value for step, value in curve if step not in record.passed_over]
+            score = self.judge.score(kept or list(record.curve.values())[-1:])
         diverged = record.has_diverged or not math.isfinite(score)
         score = self.judge.worst if diverged else score
         return RunTrial(dict(settings), score, curve, len(record.losses), share, diverged, tuple(record.losses))

@@ -55,12 +55,12 @@ class Runs:
 
     @property
     def has_an_end(self) -> bool:
-        return self._length.cap < math.inf or self._length.patience is not None
+        return self.own_length.cap < math.inf or self.own_length.patience is not None
 
     def size_up(self, budget: float | None) -> None:
         """Find the run's length, what a step and a validation cost, and whether the monitor is logged."""
-        self._length = self.length(self._own)
-        self.steps = self._length.steps
+        self.own_length = self.length(self._own)
+        self.steps = self.own_length.steps
         first = self.player.shortened(self._own, Shortening(0, 1, 1, math.inf, [0], _FEWEST_VALIDATED))
         if not first.steps:
             raise UsageError("The training loader gives no batches, so there is nothing to search on.")
@@ -68,7 +68,7 @@ class Runs:
         self.start = first.curve[0][1] if first.curve else self.first_loss
         sizes = self.player.samples_a_step, self.player.samples_a_validation if self._validates else 0.0
         self._samples_a_step, self._samples_a_validation = max(self._session.ranks.gather(sizes))
-        if self._length.patience is not None and self.judge.monitor is not None and self.steps < self._length.cap:
+        if self.own_length.patience is not None and self.judge.monitor is not None and self.steps < self.own_length.cap:
             self.steps = self._steps_until_stopped(budget)
         self.budget = budget or _usual_budget(self.steps)
 
@@ -81,9 +81,9 @@ class Runs:
 
     def steps_of(self, length: RunLength) -> int:
         """Where no limit ends the run, other settings are taken to need as many epochs as the user's."""
-        if self.steps >= self._length.cap and length.cap < math.inf:
+        if self.steps >= self.own_length.cap and length.cap < math.inf:
             return int(length.cap)
-        ratio = length.epoch / self._length.epoch if max(length.epoch, self._length.epoch) < math.inf else 1.0
+        ratio = length.epoch / self.own_length.epoch if max(length.epoch, self.own_length.epoch) < math.inf else 1.0
         return round(min(length.cap, max(1, self.steps * ratio)))
 
     def shortened(self, settings: Settings, share: float, length: RunLength, seed: int | None = None) -> RunTrial:
@@ -100,11 +100,12 @@ class Runs:
         cost = max(0.0, min(cost, self.budget - spent))
         seconds = cost * self.samples / samples_a_second
         session.progress.begin("trials", cost * self.samples)
-        if session.trainer.is_global_zero:
+        if session.trainer.is_global_zero and cost:
             time_left = f" ({as_a_clock(seconds)})" if seconds else ""
             logger_for(session.trainer).info(
                 "%s",
-                f"{plan}. A run is {self.steps:,} steps. Expect this to cost about {spent + cost:.2g} runs{time_left}, "
+                f"{plan}. {'More' if self.judge.maximize else 'Less'} is better. A run is {self.steps:,} steps. "
+                f"Expect this to cost about {spent + cost:.2g} runs{time_left}, "
                 f"and at most {self.budget:.3g}.",
             )
         return seconds
@@ -128,7 +129,7 @@ class Runs:
         return self.judge.monitor is not None or self._session.like_a_fit
 
     def _cost_of_the_run(self) -> float:
-        validations = max(1.0, self.steps / self._length.between_validations)
+        validations = max(1.0, self.steps / self.own_length.between_validations)
         return self.samples + _VALIDATED * validations * self._samples_a_validation
 
     def _affordable_validation(self, share: float) -> float:
@@ -142,12 +143,12 @@ class Runs:
         """As many validations as are cheap. Two, if the run itself has so many in that time."""
         samples = min(self._samples_a_validation, self._most_validated(share))
         cheap = self._affordable_validation(share) / max(1.0, samples)
-        usual = min(2.0, share * self.steps / self._length.between_validations)
+        usual = min(2.0, share * self.steps / self.own_length.between_validations)
         return max(1, round(min(_MOST_CHECKS, max(cheap, usual))))
 
     def _steps_until_stopped(self, budget: float | None) -> int:
         """Follow the real run until its curve has turned or levelled off, or has cost a third of the budget."""
-        length, every = self._length, self._length.between_validations
+        length, every = self.own_length, self.own_length.between_validations
 
         def is_affordable(validations: int) -> bool:
             steps = length.if_best_after(2 * validations)

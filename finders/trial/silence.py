@@ -144,9 +144,14 @@ def silence_early_stopping(trainer: Trainer) -> None:
             _silence(trainer, callback)
 
 
-def silence_epoch_ends(trainer: Trainer) -> None:
+def silence_epoch_ends(trainer: Trainer) -> bool:
+    """Return whether the model has such a hook of its own."""
+    has_one = module_for(trainer, "utilities.model_helpers").is_overridden(
+        "on_train_epoch_end", trainer.lightning_module
+    )
     for owner in (*trainer.callbacks, trainer.lightning_module):
         patch(owner, "on_train_epoch_end", do_nothing)
+    return bool(has_one)
 
 
 def _silence(trainer: Trainer, callback: object) -> None:

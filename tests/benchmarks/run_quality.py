@@ -26,7 +26,6 @@ from unittest import mock
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.tuner import Tuner
 
 import facades
 from tests.benchmarks import lr_tasks, run_jobs
@@ -34,7 +33,7 @@ from tests.benchmarks.lr_quality import CACHE, build
 from tests.benchmarks.run_jobs import Job, fit, validate
 
 GOOD, HARMED, SEEDS = 0.02, 0.01, (0, 1, 2)
-METHODS = ["customary", "snaptune", "optuna-2", "snaptune-5", "optuna-5", "lightning"]
+METHODS = ["customary", "snaptune", "optuna-2", "snaptune-5", "optuna-5"]
 SUITES = {"all": run_jobs.JOBS, "development": run_jobs.DEVELOPMENT, "held-out": run_jobs.HELD_OUT}
 Make = Callable[[], Job]
 
@@ -124,10 +123,6 @@ def answer(method: str, make: Make, seed: int, samples_of_a_run: float) -> tuple
     with tempfile.TemporaryDirectory() as root, samples_counted(Job) as counted:
         if name == "snaptune":
             facades.tune(job.make_trainer(root), job, budget=float(budget) if budget else None)
-        elif name == "lightning":
-            Tuner(job.make_trainer(root)).scale_batch_size(job)
-            job.batch_size = min(job.batch_size, rows)  # beyond it, `drop_last` leaves no batch
-            Tuner(job.make_trainer(root)).lr_find(job)
     return job.batch_size, job.lr, sum(counted)
 
 

@@ -163,7 +163,7 @@ def test_a_long_search_says_what_it_will_cost_and_logs_a_line_now_and_then(clock
     facades.tune(make_trainer(max_epochs=4), seeded(Slow, rows=512))
     first, *others = dict.fromkeys(each.message for each in caplog.records if "Written" not in each.message)
     assert re.match(
-        r"Tuning by training loss, in trials of 12% of the run. A run is 256 steps.* about [\d.]+ runs", first
+        r"Tuning by training loss, in trials of 12% of the run. Less.* is 256 steps.* about [\d.]+ runs", first
     )
     assert len(others) == (clock[0] - began) // 30 > 3
     assert re.match(r"Finding the batch size: \d+%, trials, size 8, rate [\d.]+, \d+:\d\d left", others[1])
@@ -205,6 +205,11 @@ def test_ctrl_c_prints_the_best_so_far_and_applies_nothing(capsys):
     with unchanged(trainer, model), pytest.raises(KeyboardInterrupt):
         facades.tune(trainer, model)
     assert "The best so far: Batch size 8, learning rate" in capsys.readouterr().out
+
+
+def test_a_size_that_is_applied_without_its_rate_gets_a_warning():
+    with pytest.warns(UserWarning, match=r"The batch size is now \d+. It was judged at a rate of"):
+        facades.Tuner(make_trainer(max_epochs=4)).scale_batch_size(seeded(rows=1024, batch_size=4), mode="efficient")
 
 
 def test_the_callback_takes_the_mode_in_mid_run():

@@ -169,6 +169,31 @@ def test_a_rate_that_is_far_off_is_left_behind(rate, monitor):
     assert 3e-3 < tuned(model=seeded(rows=512, lr=rate), monitor=monitor).suggestion() < 0.3
 
 
+@pytest.mark.parametrize("hook", ["on_train_epoch_end", "on_train_epoch_start"])
+def test_a_schedule_that_is_stepped_by_hand_each_epoch_plays_once(hook):
+    class Manual(Classifier):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return [optimizer], [optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+        def training_step(self, batch, batch_idx):
+            rate = self.optimizers().param_groups[0]["lr"]
+            seen.append(rate / self.hparams.lr * 2 ** (self.current_epoch + (hook == "on_train_epoch_start")))
+            self.optimizers().zero_grad()
+            self.manual_backward(super().training_step(batch, batch_idx))
+            self.optimizers().step()
+
+        def on_train_epoch_end(self):
+            assert not finders.in_trial()
+
+    seen = []
+    setattr(Manual, hook, lambda self: self.lr_schedulers().step())
+    model = seeded(Manual, rows=256)
+    model.automatic_optimization = False
+    trials = tuned(model=model).quality_trials
+    assert seen[-trials[-1].steps :] == pytest.approx([1] * trials[-1].steps)
+
+
 def test_a_loss_that_is_a_sum_gets_the_size_of_a_mean():
     def size(**methods):
         model = variant(**methods)

@@ -22,10 +22,11 @@ class Job(kit.Classifier):
     def __init__(self, lr=0.01, batch_size=8, rows=40, weight_decay=0.0, schedule=None, **more):
         super().__init__(lr, batch_size, rows, **more)
         self.weight_decay, self.schedule, self.unused = weight_decay, schedule, 1
+        self.betas = 0.9, 0.99
         RATES.clear()
 
     def configure_optimizers(self):
-        optimizer = optim.AdamW(self.parameters(), self.hparams.lr, weight_decay=self.weight_decay)
+        optimizer = optim.AdamW(self.parameters(), self.hparams.lr, self.betas, weight_decay=self.weight_decay)
         if self.schedule is None:
             return optimizer
         scheduler, interval = SCHEDULES[self.schedule](optimizer, self.trainer.estimated_stepping_batches)

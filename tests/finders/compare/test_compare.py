@@ -48,7 +48,12 @@ def test_a_plan_keeps_to_the_budget_and_its_trials_grow_as_the_field_shrinks(cou
 
 @pytest.mark.parametrize(
     ("other_batches", "best", "within_noise"),
-    [([1.2, 0, 0, 0.9], 3, False), ([1.0, 0, 0, 1.1], 0, True), ([math.inf, 0, 0, 1], 3, True)],
+    [
+        ([1.2, 0, 0, 0.9], 3, False),
+        ([1.0, 0, 0, 0.8], 3, False),
+        ([1.0, 0, 0, 1.1], 0, True),
+        ([math.inf, 0, 0, 1], 3, True),
+    ],
 )
 def test_a_lead_has_to_hold_on_other_batches(other_batches, best, within_noise):
     race = Race(lambda number, share, other: (other_batches if other else [1.0, 2, math.inf, 0.8])[number], list)
@@ -130,10 +135,31 @@ def test_a_budget_that_is_too_small_names_one_that_will_do():
     assert finders.compare(make_trainer(), job(), GRID, budget=enough).noise is not None
 
 
-def test_a_setting_that_changes_nothing_is_refused_among_those_that_do():
+@pytest.mark.parametrize("candidates", [{"lr": [0.01, 0.1], "unused": [1, 2]}, [{"lr": 0.1, "unused": 2}]])
+def test_a_setting_that_changes_nothing_is_refused_among_those_that_do(candidates):
     trainer, model = make_trainer(), job()
     with unchanged(trainer, model), pytest.raises(snapshot.UsageError, match="Setting `unused` changed nothing"):
-        facades.Tuner(trainer).compare(model, {"lr": [0.01, 0.1], "unused": [1, 2]})
+        facades.Tuner(trainer).compare(model, candidates)
+
+
+def test_a_setting_that_matters_only_late_is_not_refused():
+    class Late(Job):
+        taken, scale = 0, 1.0
+
+        def training_step(self, batch, batch_idx):
+            self.taken += 1
+            return super().training_step(batch, batch_idx) * (self.scale if self.taken > 14 else 1)
+
+    result = finders.compare(make_trainer(), seeded(Late, rows=256), {"scale": [2.0, 3.0, 4.0, 5.0]})
+    assert result.trials[0].steps <= 14 < result.trials[-1].steps
+
+
+def test_an_answer_that_a_checkpoint_would_overwrite_is_refused():
+    trainer = make_trainer(max_epochs=1)
+    trainer.fit(job())
+    trainer.save_checkpoint("one.ckpt")
+    with pytest.raises(snapshot.UsageError, match="would overwrite the answer"):
+        facades.Tuner(make_trainer()).compare(job(), GRID, ckpt_path="one.ckpt")
 
 
 def test_with_no_time_the_values_stay():

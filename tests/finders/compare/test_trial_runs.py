@@ -111,6 +111,21 @@ def test_so_it_does_in_other_set_ups(model, callbacks):
     assert_a_trial_is_the_fit(model, callbacks, tried, by_hand)
 
 
+def test_only_the_epochs_count_that_a_checkpoint_looks_at():
+    def callbacks():
+        return [ModelCheckpoint(monitor="val_loss", every_n_epochs=2)]
+
+    assert_a_trial_is_the_fit(Job, callbacks, {}, lambda model: None, enable_checkpointing=True)
+
+
+def test_a_score_with_no_direction_gets_a_warning():
+    with (
+        pytest.warns(UserWarning, match="sounds like a score"),
+        finders.trial_runs(make_trainer(), Job(), monitor="acc"),
+    ):
+        pass
+
+
 @pytest.mark.parametrize(
     "make", [*(lambda name=name: Job(schedule=name) for name in ("cosine", "one cycle", "stairs")), Manual]
 )
@@ -236,6 +251,7 @@ def test_a_trial_that_diverges_has_the_worst_score(maximize, worst):
         ({"haed.0.p": 0.1}, 1, "Did you mean `head.0.p`"),
         ({"head.0.pp": 0.1}, 1, "Did you mean `head.0.p`"),
         ({"lr": "1e-3"}, 1, "`lr` is a number.*'1e-3' is text"),
+        ({"betas": 0.9}, 1, "`betas` is .0.9, 0.99., and 0.9 is one number"),
         ([("lr", 1)], 1, "Give a dict"),
         ({}, 0, "share=0 cannot"),
         ({}, 25, "share=25 cannot"),
@@ -250,7 +266,7 @@ def test_bad_arguments_are_refused_before_any_step(settings, share, message):
 
 def test_a_setting_that_changes_nothing_is_refused():
     with finders.trial_runs(make_trainer(), seeded(Job)) as run:
-        assert run({}) == run({})
+        assert run({}).curve == run({}).curve == run({"weight_decay": 1e-12}).curve  # it does reach the optimizer
         with pytest.raises(snapshot.UsageError, match=r"`unused` changed nothing.*`__init__` may have used it up"):
             run({"unused": 2})
 
