@@ -86,9 +86,9 @@ class SizeDriver(Driven[BatchSizeResult]):
             limited_by=answer.limited_by,
             cut_short="time" in (answer.limited_by, val_answer and val_answer.limited_by),
         )
-        if self._joint is not None:
-            return self._joint.added_to(result)
-        return self._with_steps(result, found) if self._method == "fit" and not self._per_rank else result
+        if self._method == "fit" and not self._per_rank and (self._joint is None or self._joint.search is None):
+            result = self._with_steps(result, found)
+        return result if self._joint is None else self._joint.added_to(result)
 
     def best_so_far(self) -> str | None:
         if self._joint is not None:

@@ -276,7 +276,7 @@ def test_a_loader_that_fails_in_one_ranks_workers_gets_none_on_all(brief_timings
 def test_a_comparison_agrees_on_all_ranks_and_the_run_is_the_run_by_hand():
     def run(by_hand):
         trainer = ddp_trainer(pl.callbacks.EarlyStopping("val_loss", patience=2), max_epochs=3)
-        model, said = model_of_this_rank(rows=128, lr=1e-5), None
+        model, said = model_of_this_rank(Classifier, rows=128, lr=1e-5), None
         if by_hand:
             model.hparams.lr = 0.03
         else:
