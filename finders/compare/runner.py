@@ -18,7 +18,7 @@ from finders.trial.runs import Runs
 from finders.trial.session import Adapt, Session
 from finders.trial.steps import Trial
 from snapshot import UsageError
-from snapshot.adapter import batch_size_of
+from snapshot.adapter import batch_size_of, patched
 
 
 class SettingsRunner:
@@ -30,6 +30,7 @@ class SettingsRunner:
         self.drift: Drift | None = None  # where optimizers that have a state are built again
         self.samples = 0  # that the run trains on, roughly
         self.effects, self._groups = Effects(self.differences), list[dict[str, Any]]()
+        self._is_whole = False  # only such a trial pays for the sanity check
         self._has_trained = session.is_resumed or not self._request.moment.is_ahead("on_fit_start")
         self._look_at_the_run()
 
@@ -45,7 +46,8 @@ class SettingsRunner:
 
     def run(self, settings: Settings, share: float, seed: int | None = None) -> RunTrial:
         if share == 1:
-            trial = self.runs.player.whole(settings, seed)
+            with patched(self, "_is_whole", True):
+                trial = self.runs.player.whole(settings, seed)
         else:
             self.size_up()
             trial = self.runs.shortened(settings, share, self.runs.length(settings), seed)
@@ -99,7 +101,7 @@ class SettingsRunner:
                 attribute.write(copy.deepcopy(unwritten.pop(attribute.name)), in_trial=True)
 
         with self._session.trial(adapt, write, seed) as trial:
-            trial.start_fit(new_optimizers=not self._has_trained, plays_schedules=True)
+            trial.start_fit(new_optimizers=not self._has_trained, plays_schedules=True, is_whole=self._is_whole)
             if self.drift is not None and settings:
                 rebuild_optimizers(trial.trainer, self.drift)
             groups = (group for optimizer in trial.trainer.optimizers for group in optimizer.param_groups)

@@ -128,7 +128,8 @@ def make_optimizers(trainer: Trainer) -> None:
     module_for(trainer, "strategies.strategy")._optimizers_to_device(strategy.optimizers, strategy.root_device)
 
 
-def start_fit(trainer: Trainer, moment: Moment, like_a_fit: bool) -> None:
+def start_fit(trainer: Trainer, moment: Moment, is_whole: bool) -> None:
+    """A trial that `is_whole` starts just as a fit does."""
     _call(trainer, moment, "on_fit_start")
     checkpoints = trainer._checkpoint_connector
     if loaded := checkpoints._loaded_checkpoint:
@@ -139,12 +140,12 @@ def start_fit(trainer: Trainer, moment: Moment, like_a_fit: bool) -> None:
         trainer.fit_loop.restarting = trainer.fit_loop.epoch_loop.restarting = False
         trainer.fit_loop.epoch_progress.current.completed = trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
     trainer.lightning_module.zero_grad()
-    if like_a_fit and moment.is_ahead("sanity check"):
+    if is_whole and moment.is_ahead("sanity check"):
         with module_for(trainer, "utilities.seed").isolate_rng():
             trainer._run_sanity_check()
     Stage(trainer, "train").build()
     # Training hooks may look at them. A fit builds them late if its first epoch does not validate.
-    if trainer.fit_loop.epoch_loop._should_check_val_epoch() if like_a_fit else trainer.enable_validation:
+    if trainer.fit_loop.epoch_loop._should_check_val_epoch() if is_whole else trainer.enable_validation:
         Stage(trainer, "val").build()
     _call(trainer, moment, "on_train_start")
     _call(trainer, moment, "on_train_epoch_start")

@@ -50,7 +50,7 @@ class Attempt:
 class Session:
     """A context that puts everything back as it ends. `most_in_memory` is the size above which a snapshot spills.
 
-    Trials that are `like_a_fit` give up some speed to do just what a fit does: each runs `setup` and the sanity check,
+    Trials that are `like_a_fit` give up some speed to do just what a fit does: each runs `setup`,
     starts its own workers, draws from the generators as they stand, and runs the hooks that end an epoch.
     """
 
@@ -178,7 +178,7 @@ class Session:
             if seed is not None or not self.like_a_fit:
                 seed_generators(self.trainer, seed or 0)
             self._serve_loaders(adapt)
-            with closing(Trial(self.request, self.ranks, self.has_ddp_buffers, self.like_a_fit)) as trial:
+            with closing(Trial(self.request, self.ranks, self.has_ddp_buffers)) as trial:
                 try:
                     yield trial
                 finally:

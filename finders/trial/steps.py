@@ -33,9 +33,9 @@ MOST_BATCHES_PER_STEP = 64  # under manual optimization: when to stop waiting fo
 class Trial:
     """Set the `on_*` attributes to watch or steer it."""
 
-    def __init__(self, request: Request, ranks: Lockstep, has_ddp_buffers: bool, like_a_fit: bool) -> None:
+    def __init__(self, request: Request, ranks: Lockstep, has_ddp_buffers: bool) -> None:
         self.trainer, self.model = request.trainer, request.model
-        self._moment, self._ranks, self._like_a_fit = request.moment, ranks, like_a_fit
+        self._moment, self._ranks = request.moment, ranks
         self._averages = ranks.is_shared and family_of(self.trainer) == "ddp"
         self._needs_buffers = self._averages and not has_ddp_buffers
         self.on_batch_start: Callable[[], None] = do_nothing
@@ -66,11 +66,11 @@ class Trial:
         Stage(self.trainer, stage).build()
         return Stage(self.trainer, stage).loaders or []
 
-    def start_fit(self, *, new_optimizers: bool = False, plays_schedules: bool = False) -> None:
+    def start_fit(self, *, new_optimizers: bool = False, plays_schedules: bool = False, is_whole: bool = False) -> None:
         """Make the optimizers, unless the live run has them, and run the start hooks that it has not had."""
         if new_optimizers or self._moment.is_ahead("configure_optimizers"):
             loops.make_optimizers(self.trainer)
-        loops.start_fit(self.trainer, self._moment, self._like_a_fit)
+        loops.start_fit(self.trainer, self._moment, is_whole)
         if not plays_schedules:
             loops.hold_schedules(self.trainer)
         silence_trackers(self.model)

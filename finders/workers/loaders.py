@@ -4,6 +4,7 @@ import collections
 import itertools
 import math
 import time
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from snapshot.interface import Transient
 
 _USUAL_PREFETCH = 2  # torch's
 _HALF_A_TRIAL, _MOST_SKIPPED = 16, 10_000  # batches
+_SECONDS_A_LOOK = 1.0
 _DRIFT = 0.03  # of an epoch
 _MOST_PASSES = 1000  # of a sampler in one trial: one that has run dry must not be asked for ever
 
@@ -46,6 +48,22 @@ def further_on(loader: Loader, loaded: int, epoch_batches: float) -> Loader:
         length = min(length, epoch_batches)
         loaded = int(min(max(0, length // 2 - _HALF_A_TRIAL), _MOST_SKIPPED) + min(loaded, length * _DRIFT))
     return altered(loader, batch_sampler=_Rotated(loader.batch_sampler, loaded))
+
+
+def _look_for_dead_workers(iterator: Any) -> None:
+    """torch does so only when a wait ends. With a timeout, a death whose signal was missed would take all of that."""
+    if not hasattr(type(iterator), "_try_get_data"):
+        return
+    own = weakref.proxy(iterator)
+
+    def wait(timeout: float = _SECONDS_A_LOOK) -> tuple[bool, Any]:
+        end = time.monotonic() + timeout
+        while True:
+            has_come, data = own.__class__._try_get_data(own, min(timeout, _SECONDS_A_LOOK))
+            if has_come or time.monotonic() >= end:
+                return has_come, data
+
+    iterator._try_get_data = wait
 
 
 class _Rotated:
@@ -80,6 +98,7 @@ class Timed(Transient):
     def __iter__(self) -> Iterator[Any]:
         asked = time.perf_counter()
         self._iterators.append(iter(self._loader))
+        _look_for_dead_workers(self._iterators[-1])
         for batch in self._iterators[-1]:
             self.waited, self.last_batch = self.waited + time.perf_counter() - asked, batch
             yield batch

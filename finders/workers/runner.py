@@ -72,7 +72,9 @@ class WorkerRunner:
     def _is_due_to(self, count: int, error: Exception) -> bool:
         """Some loaders work only with workers, and some only without. A later error is in the data or the step."""
         is_full = is_out_of_memory(error, smaller_has_run=True) and not isinstance(error, torch.OutOfMemoryError)
-        is_stuck = "Too many open files" in str(error) or "DataLoader timed out" in str(error)
+        is_stuck = any(
+            each in str(error) for each in ("Too many open files", "DataLoader timed out", "exited unexpectedly")
+        )
         if self._has_had_a_batch and not (count > 0 and (is_full or is_stuck)):
             return False
         let_go_of(error)

@@ -103,7 +103,9 @@ def test_a_difference_within_the_noise_changes_nothing():
 
 @pytest.mark.parametrize("budget", [0.7, 3, 8])
 def test_the_budget_is_kept_and_used(budget):
-    finders.compare(make_trainer(num_sanity_val_steps=0), job(), GRID | {"lr": [1e-3, 0.02]}, budget=budget)
+    finders.compare(
+        make_trainer(num_sanity_val_steps=2 * (budget < 8)), job(), GRID | {"lr": [1e-3, 0.02]}, budget=budget
+    )
     spent = sum(kit.sizes(trial=True)) + sum(kit.sizes("val", trial=True)) / 3
     assert 0.7 * budget < spent / (3 * (256 + 16 / 3)) <= budget
 

@@ -114,7 +114,11 @@ def test_a_loader_that_fails_in_a_worker_gets_none():
     assert "(OSError: the connection belongs to another process)" in result.reason
 
 
-def test_a_worker_that_is_killed_rules_out_its_count():
+@pytest.mark.parametrize("is_signal_missed", [False, True])
+def test_a_worker_that_is_killed_rules_out_its_count(is_signal_missed, monkeypatch):
+    if is_signal_missed:
+        monkeypatch.setattr("torch.utils.data._utils.signal_handling._error_if_any_worker_fails", lambda: None)
+
     class Greedy(Slow):
         def __getitem__(self, index):
             if get_worker_info() and get_worker_info().id:
