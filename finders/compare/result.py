@@ -26,7 +26,7 @@ class Comparison(Report):
         trials: In the order in which they were run. Scores compare only at an equal `share`.
         cut_short: Whether `time_limit` ended the search.
         monitor: What the trials were judged by, if not the training loss.
-        noise: How far the gap between the current values and the best others moved on other batches, and at least a
+        noise: How far the gap between the current values and the best others shrank on other batches, and at least a
             tenth of how far the score itself did.
         within_noise: Whether that gap is no larger than this.
     """

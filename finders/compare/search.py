@@ -1,7 +1,7 @@
 """Successive halving (Li et al., 2018): short trials for all candidates, and longer ones for the best third.
 
 Candidate 0, the user's values, is in every round. At the end, it and the best of the others meet again on other
-batches. How far the gap between them moves is the noise, and a lead has to be larger than that.
+batches. How far the gap between them shrinks there is the noise, and a lead has to be larger than that.
 """
 
 import math
@@ -88,8 +88,8 @@ class Race:
     def noise(self) -> float | None:
         if self._second_lead is None:
             return None
-        gap = abs(self.lead - self._second_lead)
-        return math.inf if math.isnan(gap) else max(gap, self._luck)
+        shrinking = math.copysign(1, self.lead) * (self.lead - self._second_lead)
+        return math.inf if math.isnan(shrinking) else max(shrinking, self._luck)
 
     @property
     def is_within_noise(self) -> bool:

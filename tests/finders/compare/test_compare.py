@@ -51,6 +51,7 @@ def test_a_plan_keeps_to_the_budget_and_its_trials_grow_as_the_field_shrinks(cou
     [
         ([1.2, 0, 0, 0.9], 3, False),
         ([1.0, 0, 0, 0.8], 3, False),
+        ([1.5, 0, 0, 0.6], 3, False),
         ([1.0, 0, 0, 1.1], 0, True),
         ([math.inf, 0, 0, 1], 3, True),
     ],
