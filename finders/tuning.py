@@ -38,7 +38,11 @@ class Search:
 class SearchMemory:
     """A callback that knows the answers which an earlier start of the same script got before its fit."""
 
-    def once(self, finder: Finder[Any, Any], find: Callable[[], Report]) -> Report:
+    def note_untuned(self, values: dict[str, Any]) -> None:
+        """The attributes that a search is about to replace."""
+        raise NotImplementedError
+
+    def once(self, trainer: Trainer, finder: Finder[Any, Any], find: Callable[[], Report]) -> Report:
         raise NotImplementedError
 
 
@@ -102,6 +106,9 @@ def run_searches(
     outcomes = []
     names = [name for each in searches if each.applies for name in each.finder.targets(request, each.options).values()]
     before = {each: each.read() for each in (Attribute(name, request.model, request.datamodule) for name in names)}
+    memory = next((each for each in trainer.callbacks if isinstance(each, SearchMemory)), None)
+    if memory is not None and request.live.method is None:
+        memory.note_untuned({setting.name: setting.value() for setting in before if setting.exists})
     with ExitStack() as undo, telling_if_interrupted(trainer, lambda: " ".join(map(summary_of, results.values()))):
         if len(searches) > 1:
             undo.callback(remember(trainer, request.model, request.datamodule, trainer).put_back)
@@ -115,9 +122,8 @@ def run_searches(
             timed = _until(search.options, deadline)
             call = Call(search.applies, options, dict(results), applying, aims)
             find = functools.partial(_find, finder, request, timed, call)
-            memory = next((each for each in trainer.callbacks if isinstance(each, SearchMemory)), None)
             is_for_a_fit = search.applies and request.live.method is None and request.method == "fit"
-            results[finder.name] = result = memory.once(finder, find) if memory and is_for_a_fit else find()
+            results[finder.name] = result = memory.once(trainer, finder, find) if memory and is_for_a_fit else find()
             left_alone = Applied(request, [], "It was not applied, as `update_attr` is False.")
             outcomes.append(finder.apply(request, timed, result) if search.applies else left_alone)
             request = outcomes[-1].request

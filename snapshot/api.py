@@ -13,10 +13,10 @@ from snapshot.adapter.job import Job, connect, job_of
 from snapshot.adapter.ranks import Ranks
 from snapshot.adapter.usage import UsageError
 from snapshot.errors import StorageError
-from snapshot.objects.undo import uninterrupted
 from snapshot.resume import replay
 from snapshot.resume.restore import prepare_restore
 from snapshot.resume.stored_moment import moment_to_capture
+from snapshot.signals import uninterrupted
 from snapshot.storage.folder import Folder, Url
 from snapshot.trainer.archive import folder_at, read_archive
 from snapshot.trainer.capture import in_process, take

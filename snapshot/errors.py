@@ -12,6 +12,10 @@ class StorageError(Error, OSError):
     """A snapshot cannot be written or read. The live state and any earlier snapshot are whole."""
 
 
+class Damaged(StorageError):
+    """The files of a snapshot have been read, and are not what was written."""
+
+
 def warn(message: str) -> None:
     """Warn from the nearest line of the user's code."""
     level, frame = 1, sys._getframe()

@@ -1,17 +1,20 @@
 """What `finders` and `facades` may use of the core, beside the public names. It is no promise to users."""
 
 from snapshot.adapter.generators import generators_kept, global_generators, warn_of_rnn_dropout
+from snapshot.adapter.rules import LIGHTNING_RULES
 from snapshot.errors import listing, warn
 from snapshot.objects.generators import TorchGenerator, host_generators
 from snapshot.objects.shapes import Transient, Unwalked
 from snapshot.objects.undo import UndoLog
-from snapshot.resume.from_setup import continue_from
+from snapshot.resume.from_setup import Continuation, continue_from
 from snapshot.resume.last_fit import continue_last_fit, watching_for_stop
 from snapshot.resume.replay import is_replaying, pending_resume
 from snapshot.resume.stored_moment import moment_to_capture
+from snapshot.signals import HeldSignals, uninterrupted
 from snapshot.storage.folder import Url
 from snapshot.trainer.archive import folder_at
+from snapshot.trainer.kinds.callbacks import BOUND_TO_PROCESS, by_name
 from snapshot.trainer.savepoint import Savepoint
-from snapshot.trainer.series import Series
+from snapshot.trainer.series import Series, number_of
 from snapshot.trainer.undo import look_at, remember, undone
 from snapshot.trainer.writer import Writer

@@ -1,47 +1,32 @@
 """`AutoResume`."""
 
-import time
+import functools
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import attrs
 
 from facades.callbacks.searching import answers_of, arguments_checked, recall_first
 from finders.common.finder import Finder
-from finders.common.messages import logger_for
 from finders.common.options import TimeLimit, in_seconds, whole
 from finders.common.report import Report
-from finders.live.signals import HeldSignals
+from finders.restart.declared import Declared, plain
+from finders.restart.keeper import Keeper, stored_state
+from finders.restart.signals import warning_signals, workers_sheltered
 from finders.trial.in_trial import in_trial, is_trial_or_replay
 from finders.tuning import SearchMemory
 from snapshot import Snapshot, StorageError, UsageError
-from snapshot.adapter import AnyModule, AnyTrainer, Ranks, Trainer, check_namespace, do_nothing, is_a, job_of
-from snapshot.interface import (
-    Series,
-    Transient,
-    Url,
-    Writer,
-    continue_from,
-    folder_at,
-    generators_kept,
-    is_replaying,
-    moment_to_capture,
-    warn,
-)
+from snapshot.adapter import AnyModule, AnyTrainer, Ranks, Trainer, check_namespace
+from snapshot.interface import HeldSignals, Series, Transient, Url, folder_at, generators_kept, is_replaying
 
 
 @attrs.define
-class _Fit(Transient):
-    """What one process knows during one fit."""
+class _Script(Transient):
+    """What this start of the script has done before the fit that is next."""
 
-    writer: Writer
-    signals: HeldSignals
-    ranks: Ranks
-    end_replay: Callable[[], None] = do_nothing
-    stored_at: float = attrs.Factory(time.monotonic)
-    step: int = 0  # as the batch began
-    has_passed_on: bool = False
+    untuned: dict[str, Any] = attrs.Factory(dict)
+    signals: set[int] = attrs.Factory(set)
+    declared: Declared | None = None  # for its first fit
 
 
 class AutoResumeBase(SearchMemory):
@@ -55,7 +40,9 @@ class AutoResumeBase(SearchMemory):
         storage_options: For the fsspec store. They are not stored.
     """
 
-    _process_local = ("url", "every_n_steps", "every", "keep", "storage_options", "_fit", "_has_run")
+    _process_local = ("url", "every_n_steps", "every", "keep", "storage_options", "_fit", "_has_run", "_script")
+    _notes = ""  # in a snapshot: the settings, the logs and the checkpoints that a restart goes by
+    _script: _Script | None = None
 
     @arguments_checked
     def __init__(
@@ -71,18 +58,39 @@ class AutoResumeBase(SearchMemory):
         self.url, self.storage_options = url, storage_options
         self.every_n_steps = None if every_n_steps is None else whole("every_n_steps", every_n_steps, 1)
         self.every, self.keep = in_seconds(every, "every"), whole("keep", keep, 1)
-        self._fit: _Fit | None = None
+        self._fit: Keeper | None = None
         self._has_run = False
         self._answers: dict[str, Any] = {}  # of the searching callbacks
         self._tuned: list[list[Any]] = []  # the finder and the result of each search before the fit
 
-    def once(self, finder: Finder[Any, Any], find: Callable[[], Report]) -> Report:
+    def note_untuned(self, values: dict[str, Any]) -> None:
+        script = self._this_script()
+        script.untuned = {name: plain(value) for name, value in values.items()} | script.untuned
+
+    def once(self, trainer: Trainer, finder: Finder[Any, Any], find: Callable[[], Report]) -> Report:
         with generators_kept():
             newest = None if self._has_run else self._series().newest(Ranks(None))
-        earlier = self._own_state(newest).get("_tuned", [])[len(self._tuned) :]
-        result = finder.from_dict(earlier[0][1]) if earlier and earlier[0][0] == finder.name else find()
+        earlier = stored_state(newest)[0].get("_tuned", [])[len(self._tuned) :]
+        if earlier and earlier[0][0] == finder.name:
+            result = finder.from_dict(earlier[0][1])
+        else:
+            result = self._search(trainer, find)
         self._tuned.append([finder.name, result.to_dict()])
         return result
+
+    def _search(self, trainer: Trainer, find: Callable[[], Report]) -> Report:
+        """A cluster's warning waits for the fit, which can store the answer."""
+        if trainer.is_global_zero:
+            with generators_kept():
+                self._series().check_writable()
+        signals = HeldSignals()
+        signals.hold(warning_signals(trainer))
+        try:
+            with workers_sheltered(trainer):
+                return find()
+        finally:
+            signals.release()
+            self._this_script().signals |= signals.received
 
     def setup(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:
         check_namespace(trainer, self)
@@ -93,23 +101,23 @@ class AutoResumeBase(SearchMemory):
             return
         if sum(isinstance(each, AutoResumeBase) for each in trainer.callbacks) > 1:
             raise UsageError("This Trainer has several AutoResume callbacks. Keep one.")
-        job, series, ranks = job_of(trainer), self._series(), Ranks(trainer, "callbacks")
+        series, ranks = self._series(), Ranks(trainer, "callbacks")
         with generators_kept():
             newest = self._to_continue(trainer, series, ranks)
-            self._fit = _Fit(Writer(series, self.keep, Ranks(trainer, "writer")), HeldSignals(trainer), ranks)
+            self._fit = Keeper(self, trainer, series, self._declared(trainer))
+            self._fit.hold_early_warnings(self._this_script().signals)
             self._has_run = True
             if newest is not None:
-                answers = self._own_state(newest).get("_answers", {})
-                self._fit.end_replay = continue_from(newest, job, lambda: recall_first(trainer, answers))
-                self._say(trainer, f"Continuing from step {newest.loops.global_step}, stored at {newest.url}.")
+                self._fit.continue_from(newest, functools.partial(recall_first, trainer))
             with ranks.together(StorageError):
                 if trainer.is_global_zero:
                     series.clear_leftovers()
+                    if newest is None:
+                        series.check_writable()
 
     def on_train_start(self, trainer: AnyTrainer, pl_module: AnyModule) -> None:
         if self._fit is not None and not in_trial():
-            self._fit.signals.install()
-            self._fit.step = trainer.global_step
+            self._fit.start_training(self)
 
     def on_train_batch_start(self, trainer: AnyTrainer, pl_module: AnyModule, batch: Any, batch_idx: int) -> None:
         AutoResumeBase.on_train_start(self, trainer, pl_module)  # a fit with `keep_optimizers` leaves that hook out
@@ -117,65 +125,46 @@ class AutoResumeBase(SearchMemory):
     def on_train_batch_end(
         self, trainer: AnyTrainer, pl_module: AnyModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if (fit := self._fit) is not None and not is_trial_or_replay(trainer):
-            steps = self.every_n_steps
-            self._check(trainer, fit, steps is not None and trainer.global_step // steps > fit.step // steps)
-            if trainer.global_step > fit.step:  # the optimizer has its state by now
-                fit.writer.get_ready(trainer)
+        if self._fit is not None and not is_trial_or_replay(trainer):
+            self._fit.after_batch()
 
     def on_validation_batch_end(self, trainer: AnyTrainer, *args: Any, **kwargs: Any) -> None:
         # Ranks may have different numbers of these batches, and so cannot agree here.
         fit = self._fit
         if fit is not None and not (fit.ranks.is_shared or trainer.sanity_checking or is_trial_or_replay(trainer)):
-            self._check(trainer, fit, False)
+            fit.store_if_due()
 
     def on_train_epoch_end(self, trainer: AnyTrainer, pl_module: AnyModule) -> None:
         if self._fit is not None and not is_trial_or_replay(trainer):
-            self._check(trainer, self._fit, False)
+            self._fit.store_if_due()
 
     def on_train_end(self, trainer: AnyTrainer, pl_module: AnyModule) -> None:
-        if (fit := self._fit) is not None and not is_trial_or_replay(trainer):
-            self._store(trainer, fit)
-            fit.writer.wait()
+        if self._fit is not None and not is_trial_or_replay(trainer):
+            self._fit.finish()
 
     def teardown(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:
         if not in_trial() and (fit := self._fit) is not None:
             self._fit = None
-            fit.end_replay()
-            fit.writer.wait()
+            fit.close()
 
     def on_exception(self, trainer: AnyTrainer, pl_module: AnyModule, exception: BaseException) -> None:
-        if in_trial() or (fit := self._fit) is None:
-            return
-        self._fit, was_replaying = None, is_replaying(trainer)
-        fit.end_replay()
-        try:
-            if is_a(exception, "SIGTERMException") and not (fit.has_passed_on or was_replaying):
-                with suppress(UsageError):  # no fit could continue from here, and the last snapshot stands
-                    self._store(trainer, fit)
-            fit.writer.wait()
-        except StorageError as error:  # raising would hide what has ended the run
-            warn(str(error))
+        if not in_trial() and (fit := self._fit) is not None:
+            self._fit = None
+            fit.close_after(exception)
 
-    def _check(self, trainer: Trainer, fit: _Fit, is_due: bool) -> None:
-        is_late = self.every_n_steps is None and time.monotonic() - fit.stored_at >= (self.every or float("inf"))
-        late, busy, failed, *signals = fit.ranks.totals(
-            is_late, fit.writer.is_busy, fit.writer.has_failed, *fit.signals.take()
-        )
-        if failed:
-            fit.writer.wait()
-        if is_due or (late and not busy) or any(signals):
-            self._store(trainer, fit)
-        if any(signals):
-            fit.writer.wait()
-            self._say(trainer, f"Stored step {trainer.global_step} in {self.url}, as the job has been told to end.")
-            fit.has_passed_on = bool(signals[0])
-            fit.signals.pass_on(signals)
-
-    def _store(self, trainer: Trainer, fit: _Fit) -> None:
+    def _before_storing(self, trainer: Trainer) -> None:
         self._answers = answers_of(trainer)
-        fit.writer.store(job_of(trainer), moment_to_capture(trainer, str(self.url)))
-        fit.stored_at = time.monotonic()
+
+    def _this_script(self) -> _Script:
+        self._script = self._script or _Script()
+        return self._script
+
+    def _declared(self, trainer: Trainer) -> Declared:
+        """By a second fit, the first has changed the attributes."""
+        script = self._this_script()
+        declared = Declared.of(trainer, script.untuned)
+        script.declared = script.declared or declared
+        return attrs.evolve(declared, attributes=script.declared.attributes)
 
     def _to_continue(self, trainer: Trainer, series: Series, ranks: Ranks) -> Snapshot | None:
         if is_replaying(trainer) and self._has_run:  # it goes on from its own last fit
@@ -194,11 +183,3 @@ class AutoResumeBase(SearchMemory):
 
     def _series(self) -> Series:
         return Series(folder_at(self.url, self.storage_options))
-
-    def _own_state(self, snapshot: Snapshot | None) -> dict[str, Any]:
-        states = snapshot.callbacks.states().values() if snapshot else ()
-        return next((state for state in states if "_tuned" in state), {})
-
-    def _say(self, trainer: Trainer, text: str) -> None:
-        if trainer.is_global_zero:
-            logger_for(trainer).info("%s", text)

@@ -20,7 +20,6 @@ from finders.live.freezing import (
     thaw_as_in,
     unfreeze,
 )
-from finders.live.hooks import before_every
 from finders.live.loaders import watch_first_loaders
 from finders.live.schedules import follow_new_groups
 from finders.lr.options import RATE_DEFAULTS, RateOptions
@@ -28,7 +27,16 @@ from finders.table import FINDERS
 from finders.trial.in_trial import is_trial_or_replay
 from finders.tuning import Search
 from snapshot import UsageError
-from snapshot.adapter import AnyModule, AnyTrainer, Trainer, check_namespace, is_a, require_strategy, rewrap
+from snapshot.adapter import (
+    AnyModule,
+    AnyTrainer,
+    Trainer,
+    before_every,
+    check_namespace,
+    is_a,
+    require_strategy,
+    rewrap,
+)
 
 Class = TypeVar("Class", bound=type)
 

@@ -10,7 +10,6 @@ import attrs
 
 from finders.common.errors import UnknownArgument
 from finders.common.request import request_for
-from finders.live.hooks import before_every, before_training
 from finders.table import FINDERS
 from finders.trial.in_trial import is_trial_or_replay
 from finders.trial.loops import has_checkpoint_pending
@@ -21,6 +20,8 @@ from snapshot.adapter import (
     AnyTrainer,
     LightningDataModule,
     Trainer,
+    before_every,
+    before_training,
     between_hooks,
     check_namespace,
     did_you_mean,

@@ -16,10 +16,9 @@ from finders.live.loaders import (
     drawing_nothing,
     renew_loaders,
     renew_validation_loaders,
-    steps_left,
     update_progress_bar,
 )
-from finders.live.schedules import stretch
+from finders.live.schedules import follow_new_end, left_of_run, warn_of_fixed_schedules
 from finders.trial.loops import is_inside_epoch, make_optimizers
 from snapshot import UsageError
 from snapshot.adapter import (
@@ -70,11 +69,13 @@ def write_size(
 
 def apply_size(request: Request, options: SizeOptions, result: BatchSizeResult) -> Applied:
     trainer, moment, size = request.trainer, request.moment, result.suggestion()
-    steps_before, batches_before = steps_left(trainer, moment), _step_of(request, options)
+    before, batches_before = left_of_run(trainer, moment), _step_of(request, options)
     places = recall_size(request, options, result)
     if moment.method == "fit" and batches_before != (size, trainer.accumulate_grad_batches):
         if not moment.is_ahead("on_fit_start"):
-            stretch(trainer, steps_before, steps_left(trainer, moment))
+            after = left_of_run(trainer, moment)
+            follow_new_end(trainer, before, after)
+            warn_of_fixed_schedules(trainer, before["step"], after["step"])
         elif not moment.is_ahead("configure_optimizers"):
             with drawing_nothing(trainer):
                 make_optimizers(trainer)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -12,7 +11,7 @@ from finders.common.attribute import Attribute
 from finders.common.curves import QualityTrial  # older pickles and snapshots name it by this module
 from finders.common.finder import Call
 from finders.common.losses import early_and_late
-from finders.live.schedules import stretch
+from finders.live.schedules import follow_new_end
 from finders.lr.apply import move_live_rate
 from finders.lr.options import RATE_DEFAULTS, RateOptions
 from finders.lr.runner import RateRunner
@@ -115,9 +114,7 @@ class Miniatures:
             if answer is not None:
                 move_live_rate(self._session.request, answer)
             if size in self._lengths and not wiring.reconfigures:  # as applying the size would
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")
-                    stretch(trial.trainer, self.runs.steps, self.steps(size))
+                follow_new_end(trial.trainer, {"step": self.runs.steps}, {"step": self.steps(size)})
             yield trial
 
     @contextmanager

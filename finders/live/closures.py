@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import torch
 
-from finders.live.hooks import RunPatch
-from snapshot.adapter import Trainer
+from snapshot.adapter import RunPatch, Trainer
 
 if TYPE_CHECKING:
     from pytorch_lightning.trainer.connectors.logger_connector.result import _ResultCollection

@@ -1,30 +1,57 @@
-"""Keep a recent state of the model, and go back to it when the run diverges. The loops and the data go on."""
+"""Notice that a run has diverged, and take it back.
 
-import copy
+A high loss alone proves nothing: the batch may be hard, or a term may have been switched on. So a rewind needs weights
+that are not finite, or a high loss together with an update that has jolted the weights. A gradient that looks harmful
+has the state copied just before its update, so that a bad batch costs only itself.
+"""
+
 import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+from typing import Protocol, cast
 
 import attrs
 import torch
-from torch import nn
-from torch.utils import data
 
-from finders.live.spikes import SUSTAINED, History
-from snapshot.adapter import Trainer, hook_name_kept, module_for
-from snapshot.interface import Transient, UndoLog, remember
+from finders.live.fallback import Point, load_weights
+from finders.live.health import Health, are_lost, steps_done
+from finders.live.rates import scale_rates
+from finders.live.spikes import LASTING, NOT_FINITE, SUDDEN, SUSTAINED, History, Peaks
+from finders.trial.length import length_of_run
+from snapshot import Error, Snapshot
+from snapshot.adapter import Ranks, Trainer
+from snapshot.interface import Transient, warn
 
 SHARE = 0.003  # of the run's time, for the copies
+FEWEST_COPIES = 20  # in a run, however short
 PROBATION = 10  # batches that a state must survive before it takes the place of the one before
 CALM = 200  # batches after which a run counts as recovered, however it diverges next
+JOLT = 3  # times the largest earlier update
+STEEP = 10  # times the largest earlier gradient or update: it may do harm
+POISON = 100  # likewise: it does, if only to an optimizer's running means
+RUINED = "has left the model with values that are not finite"
+
+
+class Diverged(Error, RuntimeError):
+    """The run has diverged more often in a row than it may."""
 
 
 @attrs.frozen
-class Point:
-    log: UndoLog
+class Rewind:
+    """One recovery. `lr_factor` is what it multiplied the rates by."""
+
     step: int
-    history: History
+    to_step: int
+    loss: float
+    reason: str
+    lr_factor: float
+
+    def __str__(self) -> str:
+        rates = "" if self.lr_factor == 1 else f", at {self.lr_factor:g} times the learning rate"
+        return (
+            f"At step {self.step} the loss {self.reason} ({self.loss:.4g}). The model and its optimizers have gone "
+            f"back to step {self.to_step}, and training goes on with the next batch{rates}."
+        )
 
 
 @attrs.define
@@ -36,121 +63,265 @@ class Course:
     retries: int = 0  # rewinds in a row
     last_fault: str | None = None
     eager: float = math.inf  # a shorter interval between states, while the run keeps diverging
+    gradients: Peaks = Peaks()
+    updates: Peaks = Peaks()  # how far each has changed the norms of the weights
+    cuts: int = 0  # of the rates
+
+    def forget(self) -> None:
+        """What has been usual so far."""
+        self.history, self.gradients, self.updates = History(), Peaks(), Peaks()
 
 
-class Fallback(Transient):
-    """Every rank is fed the same losses, and so makes the same decisions."""
+@attrs.frozen
+class _Steep:
+    """The state before the update of a steep gradient."""
 
-    def __init__(self, every_n_steps: int | None) -> None:
-        self._every, self._course = every_n_steps or math.inf, Course()
-        self._is_timed, self._next_time = every_n_steps is None, 0.0
+    point: Point
+    statistics: Sequence[torch.Tensor]
+    was_calm: bool  # nothing had jolted the weights, so any harm is that batch's
+
+
+class Owner(Protocol):
+    """The callback."""
+
+    every_n_steps: int | None
+    max_retries: int
+    lr_factor: float
+    events: list[Rewind]
+    _course: Course
+
+
+class Stored(Protocol):
+    """AutoResume's snapshots."""
+
+    def note_sound_step(self) -> None: ...
+    def earlier_snapshot(self) -> Snapshot | None: ...
+
+
+class Guard(Transient):
+    """One fit under DivergenceRecovery. Every rank goes by the same sums, and so makes the same decisions."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._ranks = trainer, Ranks(trainer, "callbacks")
+        self._every, self._next_time = math.inf, 0.0
         self._trusted: Point | None = None
-        self._pending: Point | None = None
+        self._pending: Point | None = None  # on probation
+        self._steep: _Steep | None = None
         self._layout: object = None
-        self._is_due, self._on_probation = True, 0
+        self._loss: torch.Tensor | None = None
+        self._is_due, self._on_probation, self._since_steep = True, 0, 0
+        self._is_proven = False  # whether a step from the first state has gone well
 
     @property
-    def is_time(self) -> bool:
-        return self._is_timed and time.perf_counter() >= self._next_time
+    def _course(self) -> Course:
+        return self._owner._course
 
-    @property
-    def has_state(self) -> bool:
-        return self._trusted is not None
+    def before_batch(self, owner: Owner, searches: int) -> None:
+        """The owner may be another callback than at the set-up, if `configure_callbacks` has made that one."""
+        self._owner, trainer = owner, self._trainer
+        self._step, self._loss, self._gradient = steps_done(trainer), None, 0.0
+        # A state from before these changed would undo an unfreeze or a tuned value.
+        layout = [(id(each), len(each.param_groups)) for each in trainer.optimizers], searches
+        newest = self._pending or self._trusted
+        if layout != self._layout or (newest and newest.step > self._step):  # a restore has gone back
+            self._start_afresh(layout)
+        if self._is_due:
+            self._keep_state()
 
-    def keep_if_due(self, trainer: Trainer, course: Course, layout: object) -> None:
-        """Before a step. A state from before the `layout` changed would undo an unfreeze or a tuned value."""
-        self._course, newest = course, self._pending or self._trusted
-        if layout != self._layout or (newest and newest.step > trainer.global_step):  # a restore has gone back
-            self._layout, self._trusted, self._pending, self._is_due = layout, None, None, True
-        if not self._is_due:
-            return
+    def _start_afresh(self, layout: object) -> None:
+        self._layout, self._is_due = layout, True
+        self._trusted = self._pending = self._steep = None
+        self._health = Health(self._trainer.lightning_module)
+        by_length = max(PROBATION, length_of_run(self._trainer).steps // FEWEST_COPIES)
+        self._every = self._owner.every_n_steps or min(self._ranks.gather(by_length))
+
+    def _keep_state(self) -> None:
         began = time.perf_counter()
-        point = Point(_remember(trainer), trainer.global_step, self._course.history)
-        self._next_time = (now := time.perf_counter()) + (now - began) / SHARE
-        self._trusted, self._pending = (point, None) if self._trusted is None else (self._trusted, point)
+        point = self._point(self._step)
+        self._health.look_again()
+        self._note_sound_state(self._health.weight_norms())
+        now = time.perf_counter()
+        self._next_time = now + (now - began) / SHARE
+        if self._trusted is None:
+            self._trusted = point
+        else:
+            self._pending = point
         self._is_due, self._on_probation = False, 0
 
-    def judge(self, loss: float) -> str | None:
-        """What is wrong with this batch's loss, if anything."""
+    def _point(self, step: int) -> Point:
         course = self._course
-        history = course.history
-        if (fault := history.fault(loss, is_wary=course.retries > 1 and course.healthy < PROBATION)) is not None:
-            # One bad batch in each epoch is not one divergence that keeps coming back.
-            if course.healthy >= 3 and fault != SUSTAINED and history.is_steady:
-                course.retries = 0
-            course.last_fault = fault
-            return fault
-        if not course.healthy and course.last_fault == SUSTAINED and history.has_shifted_to(loss):
-            history = History()
-        course.history, course.healthy = history.after(loss), course.healthy + 1
-        self._on_probation += 1
-        if self._pending is not None and self._on_probation >= min(PROBATION, course.eager, self._every):
-            assert self._trusted is not None
-            # After a rewind, a state on the way to the next blow-up must not take the place of the good one.
-            good = self._trusted.history.level if self._trusted.history.recent else course.history.first[0]
-            is_worse = course.retries and max(course.history.recent[-self._on_probation :]) > good
-            self._trusted, self._pending = self._trusted if is_worse else self._pending, None
+        return Point.now(self._trainer, step, course.history, course.gradients, course.updates)
+
+    def _note_sound_state(self, norms: list[float]) -> None:
+        statistics = self._health.statistics
+        self._norms, self._statistics = norms, torch._foreach_add(statistics, 0) if statistics else ()
+
+    def note_loss(self, loss: torch.Tensor) -> None:
+        """For a step that returns none."""
+        scaler = self._trainer.scaler
+        own = loss.detach().float().sum() / (1.0 if scaler is None else scaler.get_scale())
+        self._loss = own if self._loss is None else self._loss + own
+
+    def before_update(self) -> None:
+        if self._trusted is None:
+            return
+        gradient = self._health.gradient_norm()
+        if not math.isfinite(gradient) and self._trainer.scaler is not None:  # which passes over the update
+            return
+        self._gradient = max(self._gradient, gradient) if math.isfinite(gradient) else math.inf
+        if self._gradient < math.inf and not self._course.gradients.is_passed_by(self._gradient, STEEP):
+            return
+        if self._steep is not None and (self._steep.point.step == self._step or self._is_jolted):
+            return  # of several in a row, the first has done the harm
+        if are_lost(norms := self._health.weight_norms()):
+            return
+        updates, moved = self._course.updates, math.dist(norms, self._norms)
+        was_calm = not (self._is_jolted or updates.is_rising_by(JOLT) or updates.is_passed_by(moved, JOLT))
+        self._steep, self._since_steep = _Steep(self._point(self._step), self._statistics, was_calm), 0
+
+    @property
+    def _is_jolted(self) -> bool:
+        updates = self._course.updates
+        return updates.is_passed_by(max(updates.latest, default=0), JOLT)
+
+    def after_batch(self, returned: object, stored: Stored | None) -> None:
+        if self._trusted is None:  # a resumed run may wake between the two hooks
+            return
+        trainer, own = self._trainer, returned if isinstance(returned, torch.Tensor) else self._loss
+        loss = 0.0 if own is None else (own.float().mean() if own.dim() else own).item()
+        has_stepped = steps_done(trainer) != self._step
+        norms = self._health.weight_norms() if has_stepped else self._norms
+        is_ruined = are_lost(norms) or (not math.isfinite(loss) and self._health.has_ruined_batch(trainer))
+        is_time = self._owner.every_n_steps is None and time.perf_counter() >= self._next_time
+        own_sums = loss, own is not None, is_ruined, is_time, math.dist(norms, self._norms), self._gradient
+        total, count, is_ruined, is_time, update, gradient = self._ranks.totals(*own_sums)  # type: ignore[assignment]
+        loss = total / count if count else math.nan
+        fault: str | None
+        if is_ruined:
+            fault = RUINED if math.isfinite(loss) or not count else NOT_FINITE
+        else:
+            fault = self._fault(loss, update / trainer.world_size, gradient / trainer.world_size)
+        if fault is not None:
+            self._recover(loss, fault, are_lost(norms), stored)
+            return
+        self._note_healthy(loss, update / trainer.world_size if has_stepped else None, gradient / trainer.world_size)
+        if has_stepped:
+            self._note_sound_state(norms)
+            is_old = steps_done(trainer) - self._trusted.step >= min(self._every, self._course.eager)
+            self._is_due = self._pending is None and bool(is_time or is_old)
+        if stored is not None and not self._is_jolted and not self._course.retries:
+            stored.note_sound_step()
+
+    def _fault(self, loss: float, update: float, gradient: float) -> str | None:
+        """For weights that are finite."""
+        course = self._course
+        largest = max(update, *course.updates.latest, 0)
+        if not math.isfinite(loss):  # as for a batch with no labels, unless the weights have made it so
+            return NOT_FINITE if course.updates.is_passed_by(largest, POISON) else None
+        is_wary = course.updates.is_passed_by(largest, STEEP) or (course.retries > 1 and course.healthy < PROBATION)
+        fault = course.history.fault(loss, is_wary=is_wary)
+        if fault is None:
+            return None
+        is_back_at_once = not course.healthy and course.last_fault in (SUDDEN, SUSTAINED)
+        if is_back_at_once and course.retries >= max(1, min(2, self._owner.max_retries)):
+            # The weights are good ones, so the loss itself has changed.
+            course.forget()
+            course.retries = 0
+            return None
+        is_jolted = course.updates.is_passed_by(largest, JOLT)
+        is_poison = fault == SUDDEN and course.gradients.is_passed_by(gradient, POISON)
+        return fault if is_jolted or (is_poison and not self._trainer.gradient_clip_val) else None
+
+    def _note_healthy(self, loss: float, update: float | None, gradient: float) -> None:
+        course = self._course
+        course.history = course.history.after(loss) if math.isfinite(loss) else course.history
+        if update is not None:
+            course.updates, course.gradients = course.updates.after(update), course.gradients.after(gradient)
+        course.healthy += 1
+        self._on_probation, self._since_steep = self._on_probation + 1, self._since_steep + 1
+        if self._since_steep > 2 * LASTING:
+            self._steep = None
         if course.healthy % CALM == 0:
             course.retries, course.eager = 0, course.eager * 2
-        return None
+        if self._pending is not None and self._on_probation >= min(PROBATION, course.eager, self._every):
+            if not self._is_jolted and not self._is_worse():
+                self._trusted, self._is_proven = self._pending, True
+            self._pending = None
 
-    def plan(self, step: int, is_time: bool) -> None:
-        """After a step that went well."""
+    def _is_worse(self) -> bool:
+        """After a rewind, a state on the way to the next blow-up must not take the place of the good one."""
+        course = self._course
         assert self._trusted is not None
-        is_old = step - self._trusted.step >= min(self._every, self._course.eager)
-        self._is_due = self._pending is None and (is_time or is_old)
+        if not course.retries or not course.history.recent:
+            return False
+        good = self._trusted.history.level if self._trusted.history.recent else course.history.first[0]
+        return max(course.history.recent[-self._on_probation :]) > good
 
-    def rewind(self, trainer: Trainer) -> int:
+    def _recover(self, loss: float, fault: str, has_lost_weights: bool, stored: Stored | None) -> None:
+        owner, course, trainer = self._owner, self._course, self._trainer
+        can_undo, is_by_itself = map(all, zip(*self._ranks.gather(self._blame(fault, has_lost_weights)), strict=True))
+        if is_by_itself:  # a bad batch in each epoch is not one divergence that keeps coming back
+            course.retries = 0
+        is_undone = can_undo and course.retries < max(1, owner.max_retries - 1)
+        to_step = self._undo_batch() if is_undone else self._rewind(stored)
+        course.healthy, course.last_fault = 0, fault
+        self._steep = None
+        self._note_sound_state(self._health.weight_norms())
+        step = steps_done(trainer)
+        if course.retries >= owner.max_retries:
+            raise Diverged(
+                f"At step {step} the loss {fault} ({loss:.4g}), and max_retries={owner.max_retries} rewinds in a row "
+                f"have not helped. The model has its state of step {to_step}. Check the data and the loss, lower the "
+                "learning rate, or raise `max_retries`."
+            )
+        is_cut = course.retries and not is_undone and course.cuts < owner.max_retries - 1
+        factor = owner.lr_factor if is_cut else 1.0
+        course.retries += 1
+        course.cuts += factor != 1
+        for optimizer in trainer.optimizers if factor != 1 else ():
+            scale_rates(trainer, optimizer, [(1.0, factor)] * len(optimizer.param_groups))
+        owner.events.append(Rewind(step, to_step, loss, fault, factor))
+        if trainer.is_global_zero:
+            warn(str(owner.events[-1]))
+
+    def _blame(self, fault: str, has_lost_weights: bool) -> tuple[bool, bool]:
+        """Whether undoing a batch may be enough, and whether that batch has nothing to do with the last fault."""
+        steep, healthy = self._steep, self._course.healthy
+        if steep is None:
+            has_only_statistics = fault == NOT_FINITE and not has_lost_weights and not self._is_jolted
+            return has_only_statistics, has_only_statistics and healthy > 0
+        is_this_batch = steep.point.step == self._step
+        can_undo = steep.was_calm or (is_this_batch and fault in (RUINED, NOT_FINITE))
+        return can_undo, can_undo and healthy >= (1 if is_this_batch else PROBATION)
+
+    def _go_back_to(self, point: Point) -> None:
+        point.put_back(self._trainer)
+        self._course.history = point.history
+        self._course.gradients, self._course.updates = point.peaks
+
+    def _undo_batch(self) -> int:
         """Return the step that the state is from."""
-        point, course = self._trusted, self._course
-        assert point is not None
-        with _schedule_kept(trainer):
-            point.log.put_back()
-        trainer.lightning_module.zero_grad()
+        step, statistics = self._step, self._statistics
+        if (steep := self._steep) is not None:
+            self._go_back_to(steep.point)
+            step, statistics = steep.point.step, steep.statistics
+        self._trainer.lightning_module.zero_grad()
+        for live, sound in zip(self._health.statistics, statistics, strict=False):
+            live.copy_(sound)
+        if self._pending is not None and self._pending.step > step:
+            self._pending = None
+        return step
+
+    def _rewind(self, stored: Stored | None) -> int:
+        """Return the step that the state is from."""
+        course, trainer = self._course, self._trainer
+        assert self._trusted is not None
+        self._go_back_to(self._trusted)
+        if stored is not None and course.retries and not self._is_proven and self._trusted.step:
+            self._is_proven, earlier = True, stored.earlier_snapshot()
+            if earlier is not None and load_weights(trainer, earlier):
+                course.forget()
+                self._trusted = self._point(cast(int, earlier.loops.global_step))
         course.eager = max(1, course.healthy // 8)  # or a fault in every epoch could undo all that the epoch has learnt
-        course.history, course.healthy = point.history, 0
         self._pending, self._is_due = None, False
-        return point.step
-
-
-def _remember(trainer: Trainer) -> UndoLog:
-    model = trainer.lightning_module
-    averages = [
-        each for callback in trainer.callbacks for each in vars(callback).values() if isinstance(each, nn.Module)
-    ]
-    going_on = (torch.optim.lr_scheduler.LRScheduler, data.DataLoader, data.Dataset, data.Sampler)
-    lightning = module_for(trainer)
-    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
-    try:
-        for parameter, _ in gradients:  # a rewind drops them anyway
-            parameter.grad = None
-        return remember(
-            trainer,
-            model,
-            list(trainer.optimizers),
-            trainer.scaler,
-            averages,
-            weights=True,
-            stop_at=(*going_on, lightning.LightningDataModule, lightning.Callback),
-        )
-    finally:
-        for parameter, gradient in gradients:
-            parameter.grad = gradient
-
-
-@contextmanager
-def _schedule_kept(trainer: Trainer) -> Iterator[None]:
-    """The step count goes on, and so does all that follows it: the rates, and what is frozen."""
-    model = trainer.lightning_module
-    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-    settings = [copy.deepcopy({key: value for key, value in group.items() if key != "params"}) for group in groups]
-    trainable = [(each, each.requires_grad) for each in model.parameters()]
-    modes = [(each, each.training) for each in model.modules()]
-    with hook_name_kept(model):
-        yield
-    for group, kept in zip(groups, settings, strict=True):
-        group.update(kept)
-    for parameter, requires_grad in trainable:
-        parameter.requires_grad = requires_grad
-    for module, training in modes:
-        module.training = training
+        return self._trusted.step

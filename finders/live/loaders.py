@@ -1,7 +1,6 @@
 """Give a run that is under way loaders of another batch size or number of workers."""
 
 import functools
-import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,19 +8,21 @@ from typing import Any
 
 import attrs
 
-from finders.live.hooks import RunPatch, before_next
 from finders.trial.length import length_of_run
 from finders.trial.loops import is_inside_epoch
 from snapshot.adapter import (
     START,
     Moment,
+    RunPatch,
     Stage,
     Trainer,
     batch_size_of,
+    before_next,
     has_batches_left,
     length_of,
     live_iterators,
     passed_loaders,
+    regroup,
     set_epoch_length,
 )
 from snapshot.interface import UndoLog, global_generators, look_at
@@ -173,26 +174,9 @@ def _finish_epoch_with_new_loaders(trainer: Trainer) -> None:
     stage.renew()
     new_size = batch_size_of(stage.loaders)
     if goes_on and new_size is not None:
-        total = _rebatch(live_iterators(trainer)[0], old, new_size, begun, total)
+        total = regroup(live_iterators(trainer)[0], old, new_size, begun, total)
     set_epoch_length(trainer, total)
     before_next(trainer, loop, "on_advance_start", stage.recount)
-
-
-def _rebatch(iterator: Any, old: Any, size: int, begun: int, total: float) -> float:
-    """Return the new number of batches in the epoch. Those that workers are already loading keep their size."""
-    source, drops_last = iterator._sampler_iter, old.batch_sampler.drop_last
-    asked = min(total, getattr(iterator, "_send_idx", iterator._num_yielded))
-    batches = source if total == math.inf else itertools.islice(source, int(total - asked))
-    samples = itertools.chain.from_iterable(batches)
-    regrouped = iter(lambda: list(itertools.islice(samples, size)), [])
-    if total == math.inf:
-        iterator._sampler_iter = regrouped
-        return total
-    if hasattr(old.dataset, "__iter__"):  # its sampler only counts, and does not know where the data ends
-        samples = itertools.islice(samples, max(0, len(old.dataset) - int(asked) * old.batch_sampler.batch_size))  # type: ignore[assignment]
-    rest = [batch for batch in regrouped if len(batch) == size or not drops_last]
-    iterator._sampler_iter = iter(rest)
-    return max(begun, asked + len(rest))
 
 
 def update_progress_bar(trainer: Trainer) -> None:

@@ -14,6 +14,29 @@ UNLEARNT = 0.25  # the share of all progress that a lasting rise must have undon
 NOT_FINITE, SUDDEN, SUSTAINED = "is not finite", "has spiked", "has stayed far above its usual range"
 
 
+class Peaks(NamedTuple):
+    """The latest of a series of sizes, and the largest of those before them."""
+
+    earlier: float = 0.0
+    latest: tuple[float, ...] = ()
+
+    def after(self, size: float) -> "Peaks":
+        if not math.isfinite(size):
+            return self
+        if not self.earlier:
+            return Peaks(size)
+        if len(self.latest) < 3 * LASTING:
+            return Peaks(self.earlier, (*self.latest, size))
+        return Peaks(max(self.earlier, self.latest[0]), (*self.latest[1:], size))
+
+    def is_rising_by(self, factor: float) -> bool:
+        before, last = self.latest[:-LASTING], self.latest[-LASTING:]
+        return bool(before) and max(last) > factor * max(before)
+
+    def is_passed_by(self, size: float, factor: float) -> bool:
+        return size > factor * self.earlier > 0
+
+
 class History(NamedTuple):
     first: tuple[float, ...] = ()
     recent: tuple[float, ...] = ()
@@ -27,17 +50,8 @@ class History(NamedTuple):
         """The top of the latest losses."""
         return max(self.recent[-2 * LASTING :], default=math.inf)
 
-    @property
-    def is_steady(self) -> bool:
-        """Whether the last loss was an ordinary one, as it is before a bad batch and not before a blow-up."""
-        *earlier, last = self.recent[-2 * LASTING :]
-        middle = statistics.median(earlier or [last])
-        return last <= min(middle + 4 * abs(middle), self.first[0] + abs(self.first[0]))
-
     def fault(self, loss: float, *, is_wary: bool = False) -> str | None:
-        """What is wrong with the next loss, if anything. Just after a rewind, less is enough."""
-        if not math.isfinite(loss):
-            return NOT_FINITE
+        """How the next loss stands out, if it does. After a rewind or a leap of the weights, less is enough."""
         if not self.recent or loss <= max(self.recent[:LASTING]):  # as nearly always, and then this must be quick
             return None
         if is_wary and loss > WARY * max(abs(self.first[0]), abs(self.recent[0])):
@@ -52,10 +66,6 @@ class History(NamedTuple):
             return SUDDEN
         usual, last = self.recent[: -2 * LASTING], (*self.recent[1 - LASTING :], loss)
         return SUSTAINED if len(usual) >= 2 * LASTING and self._is_far_above(min(last), usual) else None
-
-    def has_shifted_to(self, loss: float) -> bool:
-        """For the first loss after a rewind: the weights are the good ones, so a high one comes from the data."""
-        return bool(self.recent) and self._is_far_above(loss, self.recent)
 
     def _is_far_above(self, loss: float, usual: tuple[float, ...]) -> bool:
         if loss <= 2 * max(usual) - min(usual):

@@ -1,14 +1,14 @@
 """A search gives way to SIGTERM: it stops at the next batch, restores, cleans up, and then passes the signal on."""
 
-import os
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from snapshot.adapter import Trainer, module_for
+from snapshot.interface import HeldSignals
 
-ASKED = threading.Event()
+ASKED = threading.Event()  # by SIGTERM to any rank
 
 
 def stop_for_sigterm(trainer: Trainer) -> SystemExit:
@@ -18,21 +18,13 @@ def stop_for_sigterm(trainer: Trainer) -> SystemExit:
 @contextmanager
 def sigterm_held(trainer: Trainer) -> Iterator[None]:
     """The handler that was there sees the run's own state, and may save it."""
-    handler, process = signal.getsignal(signal.SIGTERM), os.getpid()
-    if threading.current_thread() is not threading.main_thread() or handler in (signal.SIG_IGN, None):
-        yield
-        return
-
-    def pass_on() -> None:
-        signal.signal(signal.SIGTERM, handler)
-        signal.raise_signal(signal.SIGTERM)
-
-    signal.signal(signal.SIGTERM, lambda *_: ASKED.set() if os.getpid() == process else pass_on())  # a trial may fork
+    signals = HeldSignals(on_arrival=ASKED.set)
+    signals.hold([signal.SIGTERM])
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, handler)
+        signals.release()
         if ASKED.is_set():
             ASKED.clear()
-            pass_on()
+            signal.raise_signal(signal.SIGTERM)
             raise stop_for_sigterm(trainer)

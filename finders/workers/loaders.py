@@ -54,7 +54,7 @@ def _look_for_dead_workers(iterator: Any) -> None:
     """torch does so only when a wait ends. With a timeout, a death whose signal was missed would take all of that."""
     if not hasattr(type(iterator), "_try_get_data"):
         return
-    own = weakref.proxy(iterator)
+    own: Any = weakref.proxy(iterator)
 
     def wait(timeout: float = _SECONDS_A_LOOK) -> tuple[bool, Any]:
         end = time.monotonic() + timeout

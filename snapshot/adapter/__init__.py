@@ -13,8 +13,9 @@ from snapshot.adapter.annotations import (
     Loaders,
     Trainer,
 )
-from snapshot.adapter.cursors import forget_workers
+from snapshot.adapter.cursors import forget_workers, regroup
 from snapshot.adapter.flags import environment_defaults, home_of, timer_of
+from snapshot.adapter.hooks import RunPatch, before_every, before_next, before_signal_handlers, before_training
 from snapshot.adapter.interpreter import names_in
 from snapshot.adapter.job import Job, check_namespace, check_trainer, connect, job_of
 from snapshot.adapter.loaders import (

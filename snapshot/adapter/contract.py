@@ -36,6 +36,7 @@ ON_TRAINER = {
     "_callback_connector": "_attach_model_callbacks _attach_model_logging_functions _reorder_callbacks",
     "_checkpoint_connector": "_ckpt_path _loaded_checkpoint _select_ckpt_path _user_managed restore_callbacks "
     "_restore_modules_and_callbacks restore_datamodule restore_model restore_training_state resume_end resume_start",
+    "_signal_connector": "register_signal_handlers",
     "_data_connector": "attach_data prepare_data",
     "_logger_connector": "_callback_metrics _current_fx _first_loop_iter _logged_metrics _progress_bar_metrics "
     "log_metrics",

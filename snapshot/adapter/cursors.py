@@ -1,29 +1,24 @@
 """Where a data iterator stands, and a new iterator that stands in the same place.
 
-A Python generator cannot be copied. But a new one can be brought to the same line by taking as many items, and the
-numbers, containers and random generators among its locals can be overwritten with those of the old one. That recovers a
-shuffled order with no help from the sampler, and without having watched the epoch begin.
+A loader's own `state_dict` is used where it has one. Otherwise a new iterator replays as many items. That does not
+recover an order which was drawn at random, so the new iterator then gets the old one's variables (`insides.py`).
 """
 
-import gc
+import collections
+import inspect
 import itertools
-import operator
-import types
+import math
 from collections.abc import Iterator
-from typing import Any, TypeGuard, cast
+from contextlib import ExitStack
+from typing import Any, TypeGuard
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, dataloader
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader, IterableDataset, dataloader
 
 from snapshot.adapter.annotations import Loader
-from snapshot.adapter.interpreter import held_by, set_variables, variables_of
-from snapshot.objects.saved import SavedGenerator
-from snapshot.objects.shapes import read_attributes, read_items, shape_of, write_items
-
-_LIST_ITERATOR: Any = type(iter([]))
-_COUNTED = (_LIST_ITERATOR, type(iter(range(0))))
-_MOST_LOCALS = 256  # a tuple longer than this holds samples, not the state of an iteration
-_DEEPEST = 4
+from snapshot.adapter.insides import epoch_order, make_like, read_insides, skip
+from snapshot.adapter.patches import patched
 
 
 def is_stateful(loader: object) -> TypeGuard[Any]:
@@ -35,41 +30,151 @@ def read_cursor(loader: Loader, iterator: Iterator[Any], taken: int) -> dict[str
     if is_stateful(loader):
         return {"state": loader.state_dict()}
     if not isinstance(iterator, dataloader._BaseDataLoaderIter):
-        return {"taken": taken, **_inside(iterator, loader)}
+        return {"taken": taken, **read_insides(iterator, loader)}
     return {
         "taken": iterator._num_yielded,
         "seed": iterator._base_seed,
-        **_inside(_source(iterator), loader),
+        **read_insides(_source(iterator), loader),
+        "regrouped": vars(iterator).get("_regrouped"),
         "in_flight": [info[1] for info in _in_flight(iterator).values()],
     }
 
 
-def seek(loader: Loader, cursor: dict[str, Any], *, load: bool = True) -> tuple[Any, bool]:
+def seek(loader: Loader, cursor: dict[str, Any], *, load: bool = True, last: Any = None) -> tuple[Any, bool]:
     """A new iterator at the cursor, and whether its order could be recovered. It disturbs the random generators.
 
-    With `load=False` the epoch is over, so the iterator only has to exist.
+    With `load=False` the epoch is over, so the iterator only has to exist. `last` is the old iterator's last batch,
+    where that is known. A replay that ends in another has missed the place.
     """
     if "state" in cursor:
-        cast(Any, loader).load_state_dict(cursor["state"])
-        return iter(loader), True
-    taken, saved = cursor["taken"] if load else 0, cursor["locals"]
+        return _from_own_state(loader, cursor["state"], load)
+    taken = cursor["taken"] if load else 0
     if "seed" not in cursor or not isinstance(loader, DataLoader):
         iterator = iter(loader)
-        _skip(iterator, taken)
-        return iterator, not load or _make_like(cursor, iterator, loader)
-    by_index = not isinstance(loader.dataset, IterableDataset)
-    live: Any = _start(loader, cursor["seed"], _order(loader, saved) if by_index and taken else None)
+        has_arrived = _replay(iterator, taken, last)
+        return iterator, not load or make_like(cursor, iterator, loader) or bool(has_arrived)
     if not load:
-        return live, True
-    if by_index and not loader.num_workers:  # the samples themselves need not be loaded
-        _skip(live._sampler_iter, taken)
+        return _start(loader, cursor["seed"], None), True
+    if not isinstance(loader.dataset, IterableDataset):
+        live = _seek_by_index(loader, cursor)
+        return live, make_like(cursor, _source(live), loader)
+    recipe = cursor.get("regrouped")
+    live = _start(loader, cursor["seed"], recipe and _regrouped_order(recipe))
+    live._regrouped = recipe
+    has_arrived = _replay(live, taken, last)
+    if loader.num_workers:  # the stream is in their processes
+        return live, has_arrived is not False
+    return live, make_like(cursor, _source(live), loader) or bool(has_arrived)
+
+
+def _from_own_state(loader: Any, state: Any, load: bool) -> tuple[Any, bool]:
+    loader.load_state_dict(state)
+    is_loaded = _is_same(loader.state_dict(), state)
+    iterator = iter(loader)
+    if inspect.isgenerator(iterator) and inspect.getgeneratorstate(iterator) == inspect.GEN_CREATED:
+        return _loading_late(loader, state), True
+    return iterator, not (load and is_loaded) or _is_same(loader.state_dict(), state)
+
+
+def _loading_late(loader: Any, state: Any) -> Iterator[Any]:
+    """For a loader that reads its state only at the first batch, by when the restore has taken that away again."""
+    flags = {name: value for name, value in vars(loader).items() if isinstance(value, bool)}
+    loader.load_state_dict(state)
+    flags = {name: value for name, value in flags.items() if getattr(loader, name) is not value}
+    iterator = iter(loader)
+    with ExitStack() as patches:
+        if isinstance(loader, DataLoader) and loader.generator is None:
+            patches.enter_context(patched(loader, "generator", torch.Generator()))  # this epoch's seed is long drawn
+        first = list(itertools.islice(iterator, 1))
+    # litdata says that it is resuming until its iterator ends, and Lightning stops at the last batch.
+    vars(loader).update(flags)
+    yield from first
+    yield from iterator
+
+
+def _seek_by_index(loader: DataLoader, cursor: dict[str, Any]) -> Any:
+    taken, recipe = cursor["taken"], cursor.get("regrouped")
+    order = _regrouped_order(recipe) if recipe else epoch_order(loader, cursor["locals"]) if taken else None
+    if order is not None and loader.num_workers:
+        noted, copy = itertools.tee(order)
+        live = _start(loader, cursor["seed"], noted)
+        skip(live, taken)
+        live._sampler_iter, live._asked_for = order, {taken: list(itertools.islice(copy, taken, _sent(live, taken)))}
+    else:  # the samples themselves need not be loaded
+        live = _start(loader, cursor["seed"], order)
+        skip(live._sampler_iter, taken)
         live._num_yielded = taken
-    else:
-        _skip(live, taken)
     for (index, info), batch in zip(_in_flight(live).items(), cursor["in_flight"], strict=False):
         if batch is not None:
             live._task_info[index] = (info[0], batch)
-    return live, _make_like(cursor, _source(live), loader)
+    live._regrouped = recipe
+    return live
+
+
+def _replay(iterator: Iterator[Any], count: int, last: Any) -> bool | None:
+    """Whether it has come to the batch `last`, or None if that cannot be told."""
+    replayed = collections.deque(itertools.islice(iterator, count), maxlen=1)
+    if last is None or not replayed or not any(isinstance(each, torch.Tensor) for each in tree_leaves(last)):
+        return None
+    return _is_same(replayed[0], last)
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    """By their tensors, numbers and text."""
+    first, second = tree_leaves(new), tree_leaves(old)
+    return len(first) == len(second) and all(map(_is_same_leaf, first, second))
+
+
+def _is_same_leaf(new: Any, old: Any) -> bool:
+    if isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor) and new.layout is old.layout is torch.strided:
+        return new.shape == old.shape and torch.allclose(new.cpu(), old.to("cpu", new.dtype), 0, 0, equal_nan=True)
+    return not isinstance(new, int | str) or new == old
+
+
+def regroup(iterator: Any, old: DataLoader, size: int, begun: int, total: float) -> float:
+    """Have a live iterator hand out the rest of its epoch in batches of `size`. Return the epoch's new length.
+
+    Batches that workers are already loading keep their size, unless `seek` has just noted their indices.
+    """
+    sampler: Any = old.batch_sampler
+    sent, is_stream = _sent(iterator, iterator._num_yielded), isinstance(old.dataset, IterableDataset)
+    again = vars(iterator).pop("_asked_for", {}).get(iterator._num_yielded, [])
+    settled = min(total, begun + sent - iterator._num_yielded - len(again))
+    if total == math.inf and not is_stream:  # an endless sampler, which a snapshot cannot hold
+        endless = itertools.chain.from_iterable(iterator._sampler_iter)
+        iterator._sampler_iter = iter(lambda: list(itertools.islice(endless, size)), [])
+        return total
+    past = (vars(iterator).get("_regrouped") or {}).get("past", [])
+    past = [*past, [sent - sum(count for count, _ in past), sampler.batch_size]]
+    samples = None
+    if total < math.inf:
+        batches = itertools.islice(itertools.chain(again, iterator._sampler_iter), int(total - settled))
+        samples = list(itertools.chain.from_iterable(batches))
+        if is_stream:  # its sampler only counts, and does not know where the data ends
+            del samples[max(0, len(old.dataset) - sum(count * each for count, each in past)) :]  # type: ignore[arg-type]
+        if sampler.drop_last:
+            del samples[len(samples) - len(samples) % size :]
+        total = max(begun, settled + math.ceil(len(samples) / size))
+    iterator._regrouped = {"past": past, "samples": samples, "size": size, "is_stream": is_stream, "batches": total}
+    iterator._sampler_iter = _regrouped_order(iterator._regrouped | {"past": []})
+    skip(iterator, len(again))
+    return total
+
+
+def _regrouped_order(recipe: dict[str, Any]) -> Iterator[Any]:
+    """From the epoch's start. The batches of a stream are only sizes, and those that are over need only a place."""
+    samples, size = recipe["samples"], recipe["size"]
+    for count, old_size in recipe["past"]:
+        yield from itertools.repeat([None] * old_size if recipe["is_stream"] else samples[:1] or [0], count)
+    if samples is None:
+        yield from itertools.repeat([None] * size)
+    for start in range(0, len(samples), size):
+        yield samples[start : start + size]
+
+
+def _sent(iterator: Any, taken: int) -> int:
+    """How many batches the iterator has asked its sampler for."""
+    return getattr(iterator, "_send_idx", taken)
 
 
 def forget_workers(loader: Loader) -> None:
@@ -93,27 +198,10 @@ def _start(loader: Loader, seed: int, order: Any) -> Any:
     return iterator
 
 
-def _order(loader: Loader, saved: list[Any]) -> Any:
-    """The epoch's batches of indices from the start, so that workers see what they saw before."""
-    order = iter(loader._index_sampler)
-    first = next(order, ())  # a generator shuffles when it is first asked
-    one_batch = (1, len(first) if isinstance(first, list) else 1)
-    fresh = _locals(order, loader)
-    if list(map(type, fresh)) == list(map(type, saved)):
-        for cursor in [part for part in _parts(order) if isinstance(part, _LIST_ITERATOR)]:
-            if len(state := cursor.__reduce__()) == 3:
-                items = state[1][0]
-                old = next((old for old, new in zip(saved, fresh, strict=True) if new is items), ())
-                if len(old) == len(items) and state[2] in one_batch:
-                    items[:] = old
-                    cursor.__setstate__(0)
-                    return order
-    return iter(loader._index_sampler)
-
-
 def _source(iterator: dataloader._BaseDataLoaderIter) -> Any:
     """The iterator in this process that decides what comes next."""
-    return getattr(getattr(iterator, "_dataset_fetcher", None), "dataset_iter", iterator._sampler_iter)
+    order = () if vars(iterator).get("_regrouped") else iterator._sampler_iter  # its recipe is stored whole
+    return getattr(getattr(iterator, "_dataset_fetcher", None), "dataset_iter", order)
 
 
 def _in_flight(iterator: Any) -> dict[int, Any]:
@@ -126,89 +214,3 @@ def _in_flight(iterator: Any) -> dict[int, Any]:
         iterator._tasks_outstanding -= 1
         iterator._task_info[index] += (batch,)
     return dict(sorted(iterator._task_info.items()))
-
-
-def _parts(iterator: Iterator[Any]) -> list[Any]:
-    """What a generator or a built-in iterator holds, and what the iterators among those hold, in a fixed order."""
-    found, seen = list[object]([iterator]), {id(iterator)}
-    for obj in found:
-        if isinstance(obj, types.GeneratorType):
-            is_batching = obj.gi_code is BatchSampler.__iter__.__code__  # its other locals are batches handed out
-            variables = variables_of(obj) if is_batching else None
-            held = held_by(obj) if variables is None else [variables.get("sampler_iter")]
-        elif isinstance(obj, types.CellType) or (type(obj) is tuple and len(obj) <= _MOST_LOCALS):
-            held = gc.get_referents(obj)
-        else:
-            held = gc.get_referents(obj) if isinstance(obj, Iterator) and not hasattr(obj, "__dict__") else []
-        for part in held:
-            if id(part) not in seen:
-                seen.add(id(part))
-                found.append(part)
-    return found
-
-
-def _locals(iterator: Iterator[Any], loader: Loader) -> list[Any]:
-    """The mutable values inside an iterator, apart from the loader and what it holds: they are kept anyway."""
-    known = {id(loader), *map(id, getattr(loader, "__dict__", {}).values())}
-    kinds = ("list", "deque", "dict", "set", "tensor", "array", "generator", "object")
-    return [part for part in _parts(iterator) if id(part) not in known and shape_of(type(part)).kind in kinds]
-
-
-def _inside(iterator: Iterator[Any], loader: Loader) -> dict[str, Any]:
-    parts = _parts(iterator)
-    return {
-        "locals": _locals(iterator, loader),
-        "scalars": [_scalars(part) for part in parts if isinstance(part, types.GeneratorType)],
-        "left": [operator.length_hint(part) for part in parts if type(part) in _COUNTED],
-    }
-
-
-def _scalars(generator: Any) -> dict[str, Any] | None:
-    """None for a generator that has ended."""
-    variables = variables_of(generator)
-    return variables and {name: value for name, value in variables.items() if type(value) in (bool, int, float, str)}
-
-
-def _make_like(cursor: dict[str, Any], iterator: Iterator[Any], loader: Loader) -> bool:
-    """Give an iterator that has yielded as many items the contents of the old one. Return whether that worked."""
-    if isinstance(iterator, types.GeneratorType) and cursor["scalars"] == [None]:
-        iterator.close()
-        return True
-    parts, live = _parts(iterator), _locals(iterator, loader)
-    generators = [part for part in parts if isinstance(part, types.GeneratorType)]
-    counted = [part for part in parts if type(part) in _COUNTED]
-    if [len(live), len(generators), len(counted)] != [len(cursor[name]) for name in ("locals", "scalars", "left")]:
-        return False
-    for old, new in zip(cursor["locals"], live, strict=True):
-        _overwrite(old, new, _DEEPEST)
-    for generator, scalars in zip(generators, cursor["scalars"], strict=True):
-        if scalars and _scalars(generator) not in (None, scalars):
-            set_variables(generator, scalars)
-    for part, left in zip(counted, cursor["left"], strict=True):
-        _skip(part, max(0, operator.length_hint(part) - left))
-    return list(map(operator.length_hint, counted)) == cursor["left"]
-
-
-def _overwrite(old: Any, new: Any, depth: int) -> None:
-    shape = shape_of(type(new))
-    if old is new or type(old) is not type(new) or not depth:
-        return
-    if shape.kind in ("list", "deque"):
-        new.clear()
-        new.extend(old)
-    elif shape.kind in ("dict", "set"):
-        write_items(new, shape.kind, *read_items(old, shape.kind))
-    elif shape.kind == "generator":
-        SavedGenerator.of(old).put_back(new)
-    elif shape.kind == "tensor" and old.shape == new.shape and not torch.equal(old, new):
-        new.data.copy_(old)
-    elif shape.kind == "array" and old.shape == new.shape and new.flags.writeable:
-        new[...] = old
-    elif shape.kind == "object":
-        for name, value in read_attributes(old, shape).items():
-            _overwrite(value, getattr(new, name, None), depth - 1)
-
-
-def _skip(iterator: Iterator[Any], count: int) -> None:
-    for _ in itertools.islice(iterator, count):
-        pass

@@ -86,6 +86,13 @@ def loaded_ahead(place: dict[str, Any]) -> list[Any]:
     return [place["prefetched"], *(cursor.get("in_flight") for cursor in place["cursors"])]
 
 
+def last_batch(place: dict[str, Any]) -> Any:
+    """The last that a single loader has given, if Lightning has loaded it ahead, as it does with no length to go by."""
+    if len(place["cursors"]) > 1 or not place["prefetched"] or place["fetcher"]["done"]:
+        return None
+    return place["prefetched"][-1][0]
+
+
 def with_cursors(trainer: Trainer, stage: str, place: dict[str, Any] | None) -> list[tuple[Any, Any]]:
     """Each cursor of a place, with its loader."""
     combined = Stage(trainer, stage).loop._combined_loader

@@ -117,7 +117,10 @@ class Match:
             key: item for key, item in zip(keys, items, strict=True) if self.shape(type(key)).kind in ("atom", "tuple")
         }
         by_identity = dict(zip(map(id, keys), items, strict=True))
+        by_name = {name_of(key): key for key in keys if self.shape(type(key)).kind == "opaque"}
         for key, value in zip(node.keys or (), node.items or (), strict=True):
+            if isinstance(key, Ref) and self.nodes[key.index].kind == "code":
+                self.pair(key, by_name.get(self.nodes[key.index].detail["name"]))
             if isinstance(key, Ref) and key.index in self.found:
                 pairs.append((value, by_identity.get(id(self.found[key.index]))))
             elif isinstance(value, Ref):

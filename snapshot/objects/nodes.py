@@ -120,8 +120,10 @@ def name_of(obj: Any) -> str:
     """A name for a value that cannot be stored, the same in every process."""
     if isinstance(obj, functools.partial):
         return name_of(obj.func)
-    if issubclass(type(obj), CONSTANTS):
+    if issubclass(type(obj), CONSTANTS) or type(obj).__module__ == "typing":
         return type(obj).__name__
+    if issubclass(type(obj), int):  # a member of an extension's enumeration
+        return f"{type(obj).__name__}({int.__repr__(obj)})"
     named = isinstance(obj, type) or (callable(obj) and type(obj).__module__ == "builtins")
     return str(getattr(obj, "__qualname__", "")) if named and "proxy" not in type(obj).__name__.lower() else ""
 

@@ -41,7 +41,14 @@ _OUTSIDE_PACKAGES = tuple(
 # These hold no state of a run, so the one that another process has made serves as well.
 CONSTANTS = (
     *(types.ModuleType, inspect.Signature, re.Pattern, logging.Logger, torch.layout, torch.memory_format),
-    *(torch.qscheme, types.EllipsisType, types.GenericAlias, weakref.ReferenceType, *weakref.ProxyTypes),
+    *(
+        torch.qscheme,
+        types.EllipsisType,
+        types.GenericAlias,
+        types.UnionType,
+        weakref.ReferenceType,
+        *weakref.ProxyTypes,
+    ),
 )
 _OPAQUE = (
     *CONSTANTS,

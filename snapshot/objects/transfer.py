@@ -145,7 +145,7 @@ class Transfer:
 
     def _write_items(self, node: Node, container: Any, is_live: bool) -> None:
         keys, items = node.keys, node.items or []
-        if is_live and keys is None and any(map(self.is_lost, items)):
+        if is_live and any(map(self.is_lost, items if keys is None else keys)):
             return
         if keys is None:
             write_items(container, node.kind, None, [self.get(item) for item in items])

@@ -2,10 +2,8 @@
 
 import functools
 import io
-import signal
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import attrs
@@ -21,6 +19,7 @@ from snapshot.objects.saved import Saved, SavedGenerator, SavedTensor
 from snapshot.objects.shapes import CONTAINERS, TORCH_RULES, Rules, Shape, write_attributes, write_items
 from snapshot.objects.small import Bundle
 from snapshot.objects.tensors import Values
+from snapshot.signals import uninterrupted
 
 
 @attrs.define(eq=False, slots=False)
@@ -172,17 +171,3 @@ def plain_torch() -> Iterator[None]:
     """Handle tensors as memory: no autograd, no inference mode, no subclass's hooks, no default device."""
     with collector_paused(), torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
         yield
-
-
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Half a restore is worse than none."""
-    received = []
-    with ExitStack() as stack:
-        for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
-            if callable(handler := signal.getsignal(number)):
-                signal.signal(number, lambda *arguments, handler=handler: received.append((handler, arguments)))  # type: ignore[misc]
-                stack.callback(signal.signal, number, handler)
-        yield
-    for handler, arguments in received:
-        handler(*arguments)

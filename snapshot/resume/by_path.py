@@ -1,10 +1,13 @@
 """Restore into other objects than those that were captured, in this process or another, by finding them by path."""
 
+import re
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from snapshot.adapter import sharding
+from snapshot.adapter.cursors import is_stateful
 from snapshot.adapter.generators import global_generators, own_device
 from snapshot.adapter.job import Job
 from snapshot.adapter.moments import Moment
@@ -15,7 +18,7 @@ from snapshot.errors import listing, warn
 from snapshot.objects.devices import CPU, Devices
 from snapshot.objects.generators import host_generators
 from snapshot.objects.match import Match
-from snapshot.objects.nodes import Node, Ref, Value, node_at
+from snapshot.objects.nodes import Ref, Value, node_at
 from snapshot.objects.shapes import read_attributes
 from snapshot.objects.transfer import Transfer
 from snapshot.objects.undo import plain_torch
@@ -25,16 +28,18 @@ from snapshot.trainer.kinds.state import State
 from snapshot.trainer.record import Snapshot, contents_of, paths_in, states_of
 
 _LIBRARIES = {"facades", "finders", "lightning", "pytorch_lightning", "torch", "torchmetrics"}
+_POSITION = re.compile(r"\[\d+\]")
 
 
 class Plan:
     """What a restore by path will do. Making one checks everything and changes nothing.
 
     `stage` is "outside" for a snapshot that no fit continues, and otherwise "before" that fit or "inside" it.
+    `heirs` are the callbacks that go by other names in the snapshot.
     """
 
-    def __init__(self, snapshot: Snapshot, job: Job, stage: str) -> None:
-        self._snapshot, self._job, self._stage = snapshot, job, stage
+    def __init__(self, snapshot: Snapshot, job: Job, stage: str, heirs: dict[str, Any] | None = None) -> None:
+        self._snapshot, self._job, self._stage, self._heirs = snapshot, job, stage, heirs or {}
         contents = contents_of(snapshot)
         self._nodes = contents.nodes
         streams = node_at(self._nodes, snapshot.random.generators, "dict")
@@ -64,31 +69,7 @@ class Plan:
 
     def warn_of_missing(self, but: frozenset[str] = frozenset()) -> frozenset[str]:
         """Name, in one warning, what the snapshot does not hold. Return the names."""
-        live, paths, missing = contents_of(self._snapshot).live, None, []
-        for index in self._transfer.reached:
-            node = self._nodes[index]
-            here = live is not None and self._match.found.get(index, self) is live.numbering.objects[index]
-            here = here and "checksum" not in node.detail
-            if not here and self._is_missing(index, node):
-                paths = paths or paths_in(self._snapshot)
-                path = paths.get(index, node.class_name)
-                # `configure_optimizers` has just made these again, and a hook's arguments are of passing use.
-                rebuilt = path.startswith(("optimizers", "schedulers", "scaler")) and index in self._match.found
-                if not rebuilt and not path.startswith(("loops", "data.place")) and path not in but:
-                    missing.append(path)
-        # A new object that would lack a part is left out whole, and it is the whole that the user will miss.
-        if missing and paths and self._stage != "before":
-            dropped = sorted(
-                paths[index] for index in self._transfer.lost - self._transfer.unbuildable if index in paths
-            )
-            wholes = [
-                next((whole for whole in dropped if path.startswith((f"{whole}.", f"{whole}["))), path)
-                for path in missing
-            ]
-            missing = [
-                path if whole == path else f"all of {whole} (for {path})"
-                for whole, path in zip(wholes, missing, strict=True)
-            ]
+        missing = [name for name in self._missing() if name not in but]
         missing += self._added() if self._stage != "before" else []
         if missing:
             warn(
@@ -98,6 +79,52 @@ class Plan:
             )
         self._warn_of_move()
         return frozenset(missing)
+
+    def _missing(self) -> list[str]:
+        indices = [index for index in self._transfer.reached if self._is_missing(index) and not self._is_here(index)]
+        paths = paths_in(self._snapshot) if indices else {}
+        # A new object that would lack a part is left out whole, and it is the whole that the user will miss.
+        dropped = self._transfer.lost - self._transfer.unbuildable if self._stage != "before" else set()
+        wholes = sorted(paths[index] for index in dropped if index in paths)
+        streams = self._streams_with_own_state()
+        passing = tuple(path for index, path in paths.items() if self._is_empty_cache(index) or index in streams)
+        names: dict[str, str] = {}  # by the path without its positions, so that a list's items are named once
+        for index in filter(paths.__contains__, indices):
+            path, is_found = paths[index], index in self._match.found
+            if path.startswith(("loops", "data.place", *passing)):  # a hook's arguments are of passing use
+                continue
+            if is_found and path.startswith(("optimizers", "schedulers", "scaler")):  # they have just been made again
+                continue
+            if is_found and _POSITION.search(path) and self._is_sealed(index):  # as the molecules of a data set are
+                continue
+            whole = next((each for each in wholes if path.startswith((f"{each}.", f"{each}["))), None)
+            names.setdefault(_POSITION.sub("", whole or path), f"all of {whole} (for {path})" if whole else path)
+        return list(names.values())
+
+    def _streams_with_own_state(self) -> set[int]:
+        """Loaders that have a `state_dict`, and their streams. That is all that they need."""
+        found = self._match.found
+        loaders = [each for each in found.values() if isinstance(each, DataLoader) and is_stateful(each)]
+        own = {id(part) for each in loaders for part in (each, each.dataset) if is_stateful(each.dataset)}
+        return {index for index, each in found.items() if id(each) in own}
+
+    def _is_here(self, index: int) -> bool:
+        """Whether the live object is the very one that was captured."""
+        live = contents_of(self._snapshot).live
+        is_same = live is not None and self._match.found.get(index, self) is live.numbering.objects[index]
+        return is_same and "checksum" not in self._nodes[index].detail
+
+    def _is_empty_cache(self, index: int) -> bool:
+        """A list with a None for each sample, which a data set fills as they are asked for."""
+        node, live = self._nodes[index], self._match.found.get(index)
+        if node.kind != "list" or not live or len(live) != len(node.items or ()):
+            return False
+        return all(each is None for each in live)
+
+    def _is_sealed(self, index: int) -> bool:
+        """An extension's object, whose insides are out of reach in the process that captured it too."""
+        live = self._match.found[index]
+        return self._match.shape(type(live)).kind == "opaque" and not callable(live)
 
     def _devices(self) -> Devices:
         roots = (value for name, value in self._streams.items() if ":" not in name)
@@ -142,8 +169,8 @@ class Plan:
         paths = paths_in(self._snapshot) if found else {}
         return [f"{paths.get(index)}.{name}" for index, name in found]
 
-    def _is_missing(self, index: int, node: Node) -> bool:
-        found = index in self._match.found
+    def _is_missing(self, index: int) -> bool:
+        node, found = self._nodes[index], index in self._match.found
         if self._stage == "before" and (
             not found or not node.detail.keys().isdisjoint(("checksum", "fingerprint", "hooks"))
         ):
@@ -174,17 +201,19 @@ class Plan:
                 if value is None or live.get(field.name) is None:
                     continue
                 if field.name == "callbacks":  # one that this Trainer lacks is not added to it
-                    roots += self._pair_callbacks(value, live[field.name])
+                    roots += self._pair_callbacks(value, live[field.name] | self._heirs)
                     continue
                 self._match.pair(value, live[field.name])
             self._parts[state][field.name] = value
             roots.append(value)
         return roots
 
-    def _pair_callbacks(self, stored: Value, live: dict[str, Any]) -> list[Value]:
+    def _pair_callbacks(self, stored: Value, live: dict[Any, Any]) -> list[Value]:
         node = node_at(self._nodes, stored, "dict")
         pairs = [
-            (value, live[name]) for name, value in zip(node.keys or (), node.items or (), strict=True) if name in live
+            (value, live[name])
+            for name, value in zip(node.keys or (), node.items or (), strict=True)
+            if live.get(name) is not None
         ]
         for value, callback in pairs:
             self._match.pair(value, callback)

@@ -4,18 +4,19 @@ from typing import Any
 
 from snapshot.adapter import cursors, position
 from snapshot.adapter.generators import generators_kept
+from snapshot.adapter.hooks import before_next
 from snapshot.adapter.job import Job
-from snapshot.adapter.loaders import Stage
+from snapshot.adapter.loaders import Stage, set_epoch_length
 from snapshot.errors import listing, warn
 from snapshot.resume import replay
-from snapshot.trainer.undo import undone
+from snapshot.trainer.undo import ByKind, undone
 
 _EPOCH_IS_OVER = ("on_train_epoch_end", *replay.FINISHED)
 
 
-def seek_data(job: Job, data: dict[str, Any], hook: str) -> None:
-    """`data` holds the values of the fields of a DataState."""
-    trainer, place = job.trainer, data.get("place")
+def seek_data(job: Job, values: ByKind) -> None:
+    trainer, data, hook = job.trainer, values["data"], values["loops"]["hook"]
+    place = data.get("place")
     train, val = position.iterating(trainer, "train"), Stage(trainer, "val").loaders or []
     if place is None or len(train) != len(place["cursors"]):
         return
@@ -25,16 +26,23 @@ def seek_data(job: Job, data: dict[str, Any], hook: str) -> None:
     sought: dict[str, list[Any]] = {}
     lost = []
     places = {"train": place, "val": data.get("val_place")}
+    last = {stage: position.last_batch(each) for stage, each in places.items() if each}
+    is_single = len(train) == 1 and not getattr(train[0], "num_workers", 0)
+    if last["train"] is None and hook == "on_train_batch_end" and is_single and values["loops"].get("arguments"):
+        _, last["train"], _ = values["loops"]["arguments"]  # hooks may have changed it, so it can only confirm a place
     with undone(trainer, train, val, job.datamodule, checks=not between_epochs):
         for stage, each in places.items():
             for loader, cursor in position.with_cursors(trainer, stage, each):
                 if position.has_workers_running(loader):
                     cursors.forget_workers(loader)
-                iterator, exact = cursors.seek(loader, cursor, load=not between_epochs)
+                iterator, exact = cursors.seek(loader, cursor, load=not between_epochs, last=last.get(stage))
                 sought.setdefault(stage, []).append(iterator)
                 lost += [] if exact else [names[id(loader)]]
     for stage, iterators in sought.items():
         position.write_place(trainer, stage, places[stage], iterators)
+    if not between_epochs and (recipe := place["cursors"][0].get("regrouped")):
+        set_epoch_length(trainer, recipe["batches"])
+        before_next(trainer, trainer.fit_loop, "on_advance_start", Stage(trainer, "train").recount)
     with generators_kept():  # persistent workers draw their seed once, and the captured run had done so
         for loader, running in zip(val, place["validation_workers"], strict=False):
             if running and not position.has_workers_running(loader):

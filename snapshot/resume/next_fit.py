@@ -32,8 +32,9 @@ from snapshot.trainer.undo import ByKind, remember, undone
 class Resume(Unwalked):
     """Stands in for the Trainer's next run. `validate`, `test` and `predict` pass through, and leave it waiting."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, job: Job, heirs: dict[str, Any] | None = None) -> None:
+        """`heirs` are the callbacks that go by other names in the snapshot."""
+        self.job, self._heirs = job, heirs or {}
 
     def __call__(self, model: LightningModule, *args: Any, **kwargs: Any) -> Any:
         trainer = self.job.trainer
@@ -61,7 +62,7 @@ class Resume(Unwalked):
         self, loops: dict[str, Any], should_stop: Any, started: list[Any], put_back: Callable[[], ByKind]
     ) -> replay.Destination:
         def was_called(owner: object) -> bool:
-            owners = by_name(self.job.trainer) | {"model": self.job.model}
+            owners = by_name(self.job.trainer) | self._heirs | {"model": self.job.model}
             return any(owners.get(name) is owner for name in loops["had"])
 
         wake = functools.partial(self._wake, put_back)
@@ -84,7 +85,7 @@ class Resume(Unwalked):
             if trainable != list(map(id, strategies.trainable_parameters(trainer.lightning_module))):
                 strategies.rewrap(trainer)
             strategies.write_buckets(trainer, values["loops"].get("buckets"))
-        seek_data(job, values["data"], values["loops"]["hook"])
+        seek_data(job, values)
         warn_of_rnn_dropout(trainer, "a resume")
 
 
@@ -144,8 +145,15 @@ class InPlaceResume(Resume):
 class ResumeByPath(Resume):
     """The fit sets up from the objects as they were built, and the snapshot is written over what that makes."""
 
-    def __init__(self, job: Job, snapshot: Snapshot, as_built: UndoLog, warned: frozenset[str]) -> None:
-        super().__init__(job)
+    def __init__(
+        self,
+        job: Job,
+        snapshot: Snapshot,
+        as_built: UndoLog,
+        warned: frozenset[str],
+        heirs: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(job, heirs)
         self._snapshot: Snapshot | None = snapshot
         self._where = snapshot.url, contents_of(snapshot).folder.storage_options
         self._as_built, self._warned = as_built, warned
@@ -173,7 +181,7 @@ class ResumeByPath(Resume):
                 if getattr(snapshot.data, f"{stage}_loaders") is not None:
                     Stage(job.trainer, stage).build()
             with ranks.together(StorageError):
-                plan = Plan(snapshot, job, "inside")
+                plan = Plan(snapshot, job, "inside", self._heirs)
                 values = plan.carry_out()
             plan.warn_of_missing(but=self._warned)
             device = job.trainer.strategy.root_device

@@ -12,12 +12,12 @@ from snapshot.adapter.usage import UsageError
 from snapshot.blobs import reading
 from snapshot.errors import warn
 from snapshot.objects.generators import generators_in_use
-from snapshot.objects.undo import uninterrupted
 from snapshot.resume import replay
 from snapshot.resume.by_path import Plan
 from snapshot.resume.iterators import seek_data
 from snapshot.resume.next_fit import InPlaceResume, ResumeByPath, live_values, position_in
 from snapshot.resume.stored_moment import is_resumable
+from snapshot.signals import uninterrupted
 from snapshot.trainer.archive import check_world_size
 from snapshot.trainer.kinds import KINDS
 from snapshot.trainer.record import Live, Snapshot, contents_of, live_of
@@ -51,7 +51,7 @@ def _in_place(snapshot: Snapshot, now: Moment, *, resumes: bool, has_moved: bool
     if resumes:
         replay.set_pending_resume(job.trainer, InPlaceResume(live.job, live_values(snapshot)))
     elif has_moved:
-        seek_data(live.job, live_values(snapshot)["data"], now.hook)
+        seek_data(live.job, live_values(snapshot))
     live.log.warn_of_changes()
     if late:
         warn(

@@ -40,11 +40,12 @@ class Folder:
 
     @classmethod
     def at(cls, url: Url, storage_options: dict[str, Any] | None = None) -> "Folder":
+        """Not on fsspec's shared instance, where Lightning's transactions would close a file that is being written."""
         text = os.fspath(url)
         if "://" not in text:  # fsspec would read `::` in a plain path as a chain of stores
-            fs = LocalFileSystem()
+            fs = LocalFileSystem(skip_instance_cache=True)
             return cls(text, fs, fs._strip_protocol(text))
-        fs, path = fsspec.core.url_to_fs(text, **(storage_options or {}))
+        fs, path = fsspec.core.url_to_fs(text, **{"skip_instance_cache": True} | (storage_options or {}))
         return cls(text, fs, path.rstrip("/"), storage_options)
 
     @property
@@ -72,12 +73,15 @@ class Folder:
                 "Check the place, its free space and your access to it."
             ) from error
 
+    def make(self) -> None:
+        if not (self.is_memory or self.fs.async_impl):  # these have no folders, and s3fs would make a bucket
+            self.fs.makedirs(self.path, exist_ok=True)
+
     def prepare(self) -> bool:
         """Get ready to write. Return whether the folder is the snapshot's own, to be removed with it."""
         self.fs.invalidate_cache(self.path)
         if not self.fs.exists(self.path):
-            if not (self.is_memory or self.fs.async_impl):  # these have no folders, and s3fs would make a bucket
-                self.fs.makedirs(self.path, exist_ok=True)
+            self.make()
             return True
         if self.fs.isfile(self.path):
             raise StorageError(f"{self.url} is a file, and a snapshot is a folder. Choose another place.")

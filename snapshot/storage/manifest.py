@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from snapshot.errors import StorageError
+from snapshot.errors import Damaged, StorageError
 
 FORMAT = "snaptune-snapshot"
 VERSION = 2
@@ -54,7 +54,7 @@ def check_size(size: int, where: str) -> None:
 
 
 def damaged(where: str, fault: str) -> StorageError:
-    return StorageError(f"The snapshot file {where} {fault}. Use another copy of the snapshot.")
+    return Damaged(f"The snapshot file {where} {fault}. Use another copy of the snapshot.")
 
 
 def _canonical(content: dict[str, Any]) -> bytes:

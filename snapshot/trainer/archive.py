@@ -88,8 +88,7 @@ def _write_rank(snapshot: Snapshot, sources: list[Source], first: Any, trainer: 
         files = {name: folder.file(name, size) for name, size in first["files"].items()}
         rows = first["content"]["blobs"]
         stored = {digest: Blob(size, files[name], offset, digest) for name, offset, size, digest in rows}
-    if not (folder.is_memory or folder.fs.async_impl):
-        folder.fs.makedirs(folder.path, exist_ok=True)
+    folder.make()
     file = folder.file(f"payload-{contents.id}-{contents.rank}.bin")
     with write_progress(trainer, sum(blob.size for blob in contents.blobs)) as advance:
         write_to_file(file, sources, stored, advance, sync=True)
@@ -128,7 +127,7 @@ def read_archive(folder: Folder, rank: int | None = None, world_size: int | None
         header = folder.read()
         try:
             return _decode(folder, header, rank, world_size)
-        except Error:
+        except (Error, OSError):
             raise
         except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
             fault = f"is malformed ({type(error).__name__}: {str(error)[:200]})"

@@ -1,19 +1,25 @@
 """A folder of numbered snapshots of one run."""
 
+import json
 import re
+import time
 from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
 
 import attrs
 
 from snapshot.adapter.ranks import Ranks
 from snapshot.blobs import reading
-from snapshot.errors import StorageError, warn
-from snapshot.storage.folder import Folder
+from snapshot.errors import Damaged, StorageError, warn
+from snapshot.storage.folder import Folder, scratch_file
 from snapshot.storage.payload import keep_nearby
 from snapshot.trainer.archive import read_archive
 from snapshot.trainer.record import Snapshot, contents_of
 
 _NAME = re.compile(r"autoresume-([0-9]{6,18})")
+_NOTES = "autoresume-checkpoints.json"
+_PAUSES = (0.2, 2.0)  # seconds between attempts to read
 
 
 @attrs.define
@@ -35,27 +41,72 @@ class Series:
         with ranks.together(StorageError):
             numbers = self.numbers(committed=True)
         for number in ranks.gather(numbers)[0]:
-            try:
-                with ranks.together(StorageError), self.folder.errors("read"), reading() as reader:
-                    snapshot = read_archive(self.at(number), rank, world_size)
-                    keep_nearby(contents_of(snapshot).blobs)
-                    reader.verify(contents_of(snapshot).blobs)
-            except StorageError as error:
-                self.damaged.append(number)
-                warn(f"The snapshot at {self.at(number).url} is damaged, and is passed over. {error}")
-            else:
+            snapshot, damage = None, ""
+            with ranks.together(StorageError):
+                try:
+                    snapshot = self.read(number, rank, world_size)
+                except Damaged as error:
+                    damage = str(error)
+            damage = next(filter(None, ranks.gather(damage)), "")
+            if not damage:
                 return snapshot
+            self.damaged.append(number)
+            warn(f"The snapshot at {self.at(number).url} is damaged, and is passed over. {damage}")
         return None
 
-    def prune(self, keep: int) -> None:
+    def read(self, number: int, rank: int | None, world_size: int | None) -> Snapshot:
+        """An error of the store may pass, and says nothing about the files."""
+        for pause in _PAUSES:
+            try:
+                return self._verified(number, rank, world_size)
+            except StorageError as error:
+                if error.__cause__ is None:
+                    raise
+            time.sleep(pause)
+        return self._verified(number, rank, world_size)
+
+    def _verified(self, number: int, rank: int | None, world_size: int | None) -> Snapshot:
+        with self.folder.errors("read"), reading() as reader:
+            snapshot = read_archive(self.at(number), rank, world_size)
+            keep_nearby(contents_of(snapshot).blobs)
+            reader.verify(contents_of(snapshot).blobs)
+        return snapshot
+
+    def check_writable(self) -> None:
+        with scratch_file(self.folder, [], lambda count: None):
+            pass
+
+    def read_notes(self) -> dict[str, Any]:
+        """What the run has noted since its last snapshot. A kill may have cut the file short."""
+        with self.folder.errors("read"), suppress(FileNotFoundError, NotADirectoryError, ValueError):
+            self.folder.fs.invalidate_cache(self.folder.path)
+            return dict(json.loads(self.folder.fs.cat_file(self.folder.below(_NOTES).path)))
+        return {}
+
+    def write_notes(self, notes: dict[str, Any]) -> None:
+        fs, path = self.folder.fs, self.folder.below(_NOTES).path
+        with self.folder.errors("write"):
+            if notes:
+                self.folder.make()
+                fs.pipe_file(path, json.dumps(notes).encode())
+            elif fs.exists(path):
+                fs.rm_file(path)
+
+    def prune(self, keep: int, spared: int | None = None) -> None:
         """Only while nothing is being written."""
         kept = [number for number in self.numbers(committed=True) if number not in self.damaged][:keep]
-        self._clear(but=kept)
+        self._clear(but=[*kept, spared])
 
     def clear_leftovers(self) -> None:
         self._clear(but=self.numbers(committed=True))
 
-    def _clear(self, but: Collection[int]) -> None:
-        for number in set(self.numbers(committed=False)).difference(but):
-            with self.at(number).errors("discard"):
-                self.at(number).clear()
+    def _clear(self, but: Collection[int | None]) -> None:
+        for number in self.numbers(committed=False):
+            if number not in but:
+                with self.at(number).errors("discard"):
+                    self.at(number).clear()
+
+
+def number_of(snapshot: Snapshot) -> int:
+    """Of a snapshot in a series."""
+    return int(snapshot.url.rpartition("-")[2])

@@ -15,8 +15,9 @@ from snapshot.adapter.loaders import passed_loaders
 from snapshot.adapter.moments import Moment
 from snapshot.adapter.names import module_for
 from snapshot.adapter.rules import LIGHTNING_RULES
-from snapshot.objects.undo import UndoLog, uninterrupted
+from snapshot.objects.undo import UndoLog
 from snapshot.objects.walk import Walk
+from snapshot.signals import uninterrupted
 from snapshot.trainer.kinds import KINDS
 
 _WHOLE = {field.metadata["label"] for kind in KINDS for field in attrs.fields(kind) if field.metadata["whole"]}

@@ -39,8 +39,8 @@ class Writer:
             sources = walk_job(job_of(trainer), Moment(), checks=False)[1].sources
             self._start(self._warm, sum(blob.size for blob, _ in sources))
 
-    def store(self, job: Job, moment: Moment) -> None:
-        """Return once the state has been copied to host memory."""
+    def store(self, job: Job, moment: Moment, spared: int | None = None) -> int:
+        """Return its number, once the state has been copied to host memory. Pruning leaves out `spared`."""
         self.wait()
         strategies.settle_buckets(job.trainer)
         self._number += 1
@@ -48,7 +48,8 @@ class Writer:
         with self._ranks.together(StorageError), taking(job, moment, folder, checks=False) as (taken, sources):
             self._checks.read_new(live_of(taken).log)
             sources = self._staging.copy(sources)
-        self._start(self._write, taken, sources)
+        self._start(self._write, taken, sources, spared)
+        return self._number
 
     @property
     def is_busy(self) -> bool:
@@ -74,13 +75,13 @@ class Writer:
         with suppress(OSError):  # the first snapshot asks again, on all ranks together
             self._staging.warm(size)
 
-    def _write(self, snapshot: Snapshot, sources: list[Source]) -> None:
+    def _write(self, snapshot: Snapshot, sources: list[Source], spared: int | None) -> None:
         try:
             with self._ranks.together(StorageError):
                 self._checks.confirm_rest(live_of(snapshot).log)
             write_archive(snapshot, sources, self._ranks)
             with self._ranks.together(StorageError):
                 if contents_of(snapshot).rank == 0:
-                    self._series.prune(self._keep)
+                    self._series.prune(self._keep, spared)
         except BaseException as error:
             self._error = error

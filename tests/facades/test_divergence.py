@@ -14,6 +14,7 @@ import facades
 import snapshot
 from facades import AutoResume, DivergenceRecovery, LearningRateFinder
 from finders.live.spikes import History
+from tests.benchmarks import divergence
 from tests.distributed.ranks import ddp_trainer, on_ranks
 from tests.kit import make_trainer, outcome, seeded
 
@@ -162,7 +163,8 @@ def test_after_a_restore_it_goes_back_to_no_later_state(inside):
 
     class Restores(Regression):
         def training_step(self, batch, batch_idx):
-            return super().training_step(batch, batch_idx) * (math.nan if is_poisoned and self.global_step == 7 else 1)
+            self.net[0].weight.data *= math.nan if is_poisoned and self.global_step == 7 else 1
+            return super().training_step(batch, batch_idx)
 
         def on_train_batch_end(self, *_):
             if self.global_step == 5 and not taken:
@@ -217,3 +219,93 @@ def test_a_lasting_rise_that_stays_below_the_first_loss_is_one():
     chance = random.Random(0)
     losses = [2.5 + 8 * 0.95**step + chance.gauss(0, 0.1) for step in range(300)] + [7.0] * 5
     assert [step for step, fault in enumerate(faults(losses)) if fault] == [304]
+
+
+class NanGradient(Regression):
+    at = 30
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        return loss + (loss * 0).sqrt() if self.global_step == self.at else loss
+
+
+def test_one_bad_batch_costs_only_itself():
+    events = fitted(seeded(NanGradient), flags={"max_epochs": 2}, every_n_steps=1000)
+    assert [(each.step, each.to_step, each.lr_factor) for each in events] == [(31, 30, 1)]
+
+
+def test_by_itself_auto_resume_stores_no_ruined_state():
+    with pytest.warns(UserWarning, match="At step 35 the weights are not finite"):
+        make_trainer(AutoResume("runs", every_n_steps=5)).fit(seeded(NanGradient))
+    assert snapshot.latest("runs").loops.global_step == 30
+
+
+def test_no_validation_sees_a_bad_update():
+    class Validates(NanGradient):
+        val_dataloader = Regression.train_dataloader
+
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", Regression.training_step(self, batch, batch_idx))
+
+    stopper, model = pl.callbacks.EarlyStopping("val_loss", patience=99), seeded(Validates)
+    fitted(model, stopper, flags={"max_epochs": 2, "val_check_interval": 1, "limit_val_batches": 1})
+    assert model.global_step == 40 and model.error() < 0.2
+
+
+def test_a_rewind_covers_a_moving_average_in_a_dict():
+    class Average(pl.Callback):
+        def on_fit_start(self, trainer, model):
+            self.weights = {name: each.detach().clone() for name, each in model.named_parameters()}
+
+        def on_before_zero_grad(self, trainer, model, optimizer):
+            for name, each in model.named_parameters():
+                self.weights[name].lerp_(each.detach(), 0.1)
+
+    events = fitted(seeded(Regression, poison=30), average := Average(), every_n_steps=5)
+    assert events and all(each.abs().max() < 5 for each in average.weights.values())
+
+
+def test_a_restart_from_damaged_weights_falls_back_on_the_snapshot_before():
+    class Damaged(Regression):
+        stop_at = 30
+
+        def optimizer_step(self, *args):
+            super().optimizer_step(*args)
+            self.net[2].weight.data *= 1e4 if self.global_step == 29 else 1
+
+        def on_train_batch_start(self, *_):
+            if self.global_step == Damaged.stop_at:
+                Damaged.stop_at = None
+                raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        fitted(seeded(Damaged), AutoResume("runs", every_n_steps=10, keep=1))
+    events = fitted(model := seeded(Damaged), AutoResume("runs", every_n_steps=10, keep=1))
+    assert events[-1].to_step == 20 and model.error() < 0.1
+
+
+@pytest.mark.parametrize(
+    "name", ["a_heavy_head_switched_on", "a_loss_scaled_up_a_thousandfold", "batches_without_labels"]
+)
+def test_a_noisy_but_healthy_run_ends_no_worse(name):
+    result = divergence.outcome(name, seed=0)
+    assert result.regret <= divergence.WORSE and not result.has_ended
+
+
+@pytest.mark.parametrize(
+    "name", ["nan_under_a_two_pass_optimizer", "an_outlier_under_adam", "a_bad_shard", "a_flipped_bit"]
+)
+def test_a_broken_run_is_saved(name):
+    result = divergence.outcome(name, seed=0)
+    assert result.regret <= divergence.SAVED < result.unguarded_regret and not result.has_ended
+
+
+def test_the_rate_never_falls_below_a_quarter():
+    class Shaken(Regression):
+        def optimizer_step(self, *args):
+            super().optimizer_step(*args)
+            self.net[2].weight.data *= 1e4 if self.global_step % 210 in (100, 105) else 1
+
+    model = seeded(Shaken)
+    assert len(fitted(model, flags={"max_epochs": 40}, every_n_steps=10)) == 8
+    assert model.trainer.optimizers[0].param_groups[0]["lr"] == 0.05 / 4

@@ -8,13 +8,18 @@ import signal
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
+from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.loggers import CSVLogger
 
 import finders
-from facades import AutoResume, LearningRateFinder
+import snapshot
+from facades import AutoResume, LearningRateFinder, Tuner
 from snapshot.storage.folder import Folder
 from tests.distributed.ranks import free_port
+from tests.facades.test_restart_files import files
 from tests.kit import Classifier, make_trainer, seeded
 
 pytestmark = pytest.mark.integration
@@ -43,6 +48,11 @@ def script(rank, ranks, port, url):
     model = seeded(Counted, rows=160 * ranks, noise=0.1, workers=int(ranks == 1))
     callbacks = [LearningRateFinder(num_training_steps=3), *([AutoResume(url, every_n_steps=3)] if url else [])]
     flags = {"strategy": "ddp", "devices": ranks} if ranks > 1 else {}
+    callbacks.append(ModelCheckpoint(f"of_{url}/saved", monitor="val_loss", save_top_k=2, save_last=True))
+    flags |= {
+        "logger": CSVLogger(f"of_{url}", "logs", "only", flush_logs_every_n_steps=2),
+        "enable_checkpointing": True,
+    }
     make_trainer(*callbacks, max_epochs=10 if ranks == 1 else 3, limit_val_batches=1, **flags).fit(model)
     torch.save(model.state_dict(), f"{url}-{rank}.pt")
 
@@ -68,7 +78,7 @@ def ended(processes):
 
 
 @pytest.mark.parametrize(("ranks", "kills"), [(1, 20), (2, 4)])
-def test_the_final_weights_are_those_of_the_undisturbed_run(ranks, kills):
+def test_the_final_weights_and_the_files_are_those_of_the_undisturbed_run(ranks, kills):
     assert not any(ended(started(ranks, None)))
     chance = random.Random(0)
     for number in range(kills):
@@ -79,10 +89,56 @@ def test_the_final_weights_are_those_of_the_undisturbed_run(ranks, kills):
             time.sleep(0.002)
         time.sleep(chance.uniform(0, 0.01 if sign.name == "writing" else 0.08))
         for process in processes if number % 2 else [chance.choice(processes)]:
-            os.kill(process.pid, signal.SIGKILL if number % 2 else signal.SIGTERM)
+            send = os.killpg if number % 4 == 2 and sign.exists() else os.kill  # as torchrun and `timeout` do
+            send(process.pid, signal.SIGKILL if number % 2 else signal.SIGTERM)
         ended(processes)
         assert not Path("runs-0.pt").exists()
     assert list(Path("runs").iterdir()) and not any(ended(started(ranks, "runs")))
     for rank in range(ranks):
         torch.testing.assert_close(torch.load(f"runs-{rank}.pt"), torch.load(f"None-{rank}.pt"), rtol=0, atol=0)
-    assert len(list(Path("runs").iterdir())) == 2
+    assert len(list(Path("runs").iterdir())) == 2 and files("of_runs") == files("of_None")
+
+
+def in_a_job(script):
+    process = FORK.Process(target=lambda: (os.setsid(), script()))
+    process.start()
+    return ended([process])[0]
+
+
+@pytest.mark.parametrize("to_each", [False, True], ids=["as torchrun", "as systemd"])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_to_the_whole_job_stores_a_run_that_has_workers(number, to_each):
+    class Signalled(Classifier):
+        def on_train_batch_start(self, *_):
+            if self.global_step == 3:
+                for child in psutil.Process().children() if to_each else ():
+                    child.send_signal(number)
+                os.killpg(os.getpid(), number)
+                time.sleep(0.2)
+
+    in_a_job(lambda: make_trainer(AutoResume("runs")).fit(seeded(Signalled, workers=2)))
+    assert snapshot.latest("runs").loops.global_step == 4
+
+
+@pytest.mark.parametrize("how", ["tuner", "callback"])
+def test_slurms_warning_during_the_first_search_requeues_the_job(how, tmp_path, monkeypatch):
+    class Warned(Classifier):
+        def on_train_batch_start(self, *_):
+            if finders.in_trial() and not Path("warned").exists():
+                Path("warned").touch()
+                signal.raise_signal(signal.SIGUSR1)
+
+    def script():
+        finder = [LearningRateFinder(num_training_steps=3)] if how == "callback" else []
+        trainer, model = make_trainer(*finder, AutoResume("runs")), seeded(Warned)
+        if not finder:
+            Tuner(trainer).lr_find(model, num_training=3)
+        trainer.fit(model)
+
+    Path("scontrol").write_text("#!/bin/sh\ntouch requeued\n")
+    Path("scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    for name, value in {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "1", "SLURM_JOB_NAME": "job"}.items():
+        monkeypatch.setenv(name, value)
+    assert in_a_job(script) == 0 and Path("warned").exists() and Path("requeued").exists()
+    assert not list(Path().glob("hpc_ckpt*"))  # a later `test` would load it

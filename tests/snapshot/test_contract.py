@@ -16,9 +16,10 @@ from tests.kit import QUIET, Classifier, make_trainer, no_steps
 
 NAMESPACES = ("pytorch_lightning", "lightning.pytorch")
 ROOT = pathlib.Path(snapshot.__file__).parents[1]
+OF_TORCH = ("cursors", "insides", "sharding")
 # The files that may use private names of Lightning. docs/architecture.md lists them.
 PRIVATE = [
-    *(file for file in (ROOT / "snapshot/adapter").glob("*.py") if file.stem not in ("cursors", "sharding")),  # torch's
+    *(file for file in (ROOT / "snapshot/adapter").glob("*.py") if file.stem not in OF_TORCH),
     ROOT / "snapshot/resume/replay.py",
     *(ROOT / f"finders/trial/{name}.py" for name in ("epochs", "loops", "validation")),
     *(ROOT / f"finders/live/{name}.py" for name in ("closures", "loaders")),

@@ -221,4 +221,4 @@ def test_no_rank_resumes_when_the_payload_of_one_is_damaged():
     (payload,) = Path("last").glob("payload-*-1.bin")
     payload.write_bytes(bytes(payload.stat().st_size))
     kinds, messages = outcomes_on_two_ranks(lambda: snapshot.restore("last", ddp_trainer(), kit.Classifier()))
-    assert kinds == ("StorageError", "StorageError") and all(payload.name in each for each in messages)
+    assert kinds == ("StorageError", "Damaged") and all(payload.name in each for each in messages)

@@ -7,8 +7,9 @@ from typing import Any
 
 import attrs
 
-from snapshot.adapter import Trainer, between_hooks
-from snapshot.interface import Transient
+from snapshot.adapter.annotations import Trainer
+from snapshot.adapter.moments import between_hooks
+from snapshot.objects.shapes import Transient
 
 # When: the path to an object, its method that comes next, and the hook that has just been run.
 _MOMENTS = {
@@ -18,6 +19,7 @@ _MOMENTS = {
 }
 _OWNERS = operator.attrgetter(
     "strategy",
+    "_signal_connector",
     "fit_loop",
     "fit_loop.epoch_loop",
     "fit_loop.epoch_loop.val_loop",
@@ -39,8 +41,8 @@ class RunPatch(Transient):
 
     def install(self) -> None:
         if not isinstance(vars(self.trainer).get("_teardown"), _EndOfRun):
-            _EndOfRun(self.trainer, self.trainer, "_teardown")._stand_in()
-        self._stand_in()
+            _EndOfRun(self.trainer, self.trainer, "_teardown").put_in_place()
+        self.put_in_place()
 
     def lift(self) -> None:
         attributes = vars(self.owner)
@@ -52,7 +54,7 @@ class RunPatch(Transient):
         method = self._hidden or functools.partial(getattr(type(self.owner), self.name), self.owner)
         return method(*args, **kwargs)
 
-    def _stand_in(self) -> None:
+    def put_in_place(self) -> None:
         if type(earlier := vars(self.owner).get(self.name)) is type(self):
             earlier.lift()
         self._hidden, vars(self.owner)[self.name] = vars(self.owner).get(self.name), self
@@ -102,3 +104,8 @@ def before_training(trainer: Trainer, action: Callable[[Any], None]) -> None:
     _Before(
         trainer, trainer, "_run_sanity_check", functools.partial(action, trainer), "on_fit_start", once=True
     ).install()
+
+
+def before_signal_handlers(trainer: Trainer, action: Callable[[], object]) -> None:
+    """Call `action()` once, before Lightning looks at the handlers that there are, and adds its own."""
+    before_next(trainer, trainer._signal_connector, "register_signal_handlers", action)

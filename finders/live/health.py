@@ -1,0 +1,86 @@
+"""Whether a model's state is ruined, and how far its updates move it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from finders.trial.loops import is_accumulating
+from snapshot.adapter import LightningModule, Trainer
+
+_LOST = 1e10  # from here on, a product of a few weights overflows
+
+
+def steps_done(trainer: Trainer) -> int:
+    """An optimizer that is stepped by methods of its own leaves `global_step` at 0. Then each batch is a step."""
+    if trainer.global_step or trainer.lightning_module.automatic_optimization:
+        return trainer.global_step
+    return trainer.fit_loop.epoch_loop.batch_progress.total.processed  # type: ignore[attr-defined]
+
+
+def norms_of(tensors: Sequence[Tensor]) -> list[float]:
+    """With one wait for the device."""
+    if not tensors:
+        return []
+    with torch.no_grad():
+        norms = torch._foreach_norm(list(tensors))
+        device = norms[0].device
+        return torch.stack([each if each.device == device else each.to(device) for each in norms]).tolist()
+
+
+def _values(tensor: Tensor) -> Tensor:
+    """This rank's, and of a sparse tensor those that it has."""
+    local = getattr(tensor, "_local_tensor", tensor)
+    return local if local.layout is torch.strided else local._values() if local.is_sparse else local.values()
+
+
+class Health:
+    """Made while the model is sound, as a model may hold infinities of its own, such as a CRF's."""
+
+    def __init__(self, model: LightningModule) -> None:
+        self._model = model
+        self._names: list[str] = []
+        self._weights: list[Tensor] = []
+        self.look_again()
+        start = zip(self._names, norms_of([_values(each) for each in self._weights]), strict=True)
+        self._unbounded = {name for name, norm in start if norm >= _LOST}
+
+    def look_again(self) -> None:
+        """At which tensors the model has."""
+        named = self._model.named_parameters()
+        weights = {name: each for name, each in named if each.requires_grad and not nn.parameter.is_lazy(each)}
+        self._names, self._weights = list(weights), list(weights.values())
+        norms = [each for each in self._model.modules() if getattr(each, "track_running_stats", False)]
+        self._normalisers: list[Any] = [each for each in norms if not any(map(nn.parameter.is_lazy, each.buffers()))]
+
+    @property
+    def statistics(self) -> list[Tensor]:
+        """Those of BatchNorm and its like, which a forward pass changes."""
+        return [each for module in self._normalisers for each in (module.running_mean, module.running_var)]
+
+    def weight_norms(self) -> list[float]:
+        norms = norms_of([_values(each) for each in self._weights])
+        if not self._unbounded:
+            return norms
+        pairs = zip(self._names, norms, strict=True)
+        return [0.0 if name in self._unbounded and norm >= _LOST else norm for name, norm in pairs]
+
+    def gradient_norm(self) -> float:
+        return math.hypot(*norms_of([_values(grad) for each in self._weights if (grad := each.grad) is not None]))
+
+    def has_ruined_batch(self, trainer: Trainer) -> bool:
+        """Whether a batch has left NaN in the statistics, or in gradients that wait for an update."""
+        are_used = is_accumulating(trainer) and trainer.scaler is None  # a scaler passes over such gradients
+        return not math.isfinite(sum(norms_of(self.statistics)) + (self.gradient_norm() if are_used else 0))
+
+    def fault(self, trainer: Trainer) -> str | None:
+        self.look_again()
+        if are_lost(self.weight_norms()):
+            return "the weights are not finite"
+        return "the gradients or the running statistics are not finite" if self.has_ruined_batch(trainer) else None
+
+
+def are_lost(weight_norms: Sequence[float]) -> bool:
+    return not sum(weight_norms) < _LOST

@@ -1,0 +1,58 @@
+"""The signals that announce the end of a job. Clusters send them to all its processes, loader workers included."""
+
+import functools
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from snapshot.adapter import Trainer, requeue_signal
+
+
+def warning_signals(trainer: Trainer) -> list[int]:
+    """Those that come some time before SIGTERM."""
+    wanted = getattr(signal, "SIGUSR1", None), requeue_signal(trainer)
+    return [number for number in dict.fromkeys(wanted) if number not in (None, signal.SIGTERM) and number]
+
+
+def ending_signals(trainer: Trainer) -> list[int]:
+    return [signal.SIGTERM, *warning_signals(trainer)]
+
+
+@contextmanager
+def workers_sheltered(trainer: Trainer) -> Iterator[None]:
+    """Workers that start in the block outlive those signals, so that the run can get to its next snapshot.
+
+    Each loader library starts its workers by code of its own, and all of them as daemons of `multiprocessing`.
+    """
+    start, numbers = BaseProcess.start, ending_signals(trainer)
+
+    def start_sheltered(process: Any) -> None:
+        if process.daemon and process._target is not None and os.name == "posix":
+            process._target = functools.partial(_sheltered, numbers, os.getpid(), process._target)
+        start(process)
+
+    BaseProcess.start = start_sheltered  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        BaseProcess.start = start  # type: ignore[method-assign]
+
+
+def _sheltered(numbers: list[int], parent: int, work: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+    os.setpgid(0, 0)  # torchrun and `timeout` signal the process group
+    if hasattr(signal, "sigwaitinfo"):  # systemd and SLURM signal each process
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+        threading.Thread(target=_obey_only, args=(parent, numbers), daemon=True).start()
+    work(*args, **kwargs)
+
+
+def _obey_only(parent: int, numbers: list[int]) -> None:
+    """SIGTERM is also how the parent ends a worker."""
+    while True:
+        received = signal.sigwaitinfo(numbers)
+        if received.si_signo == signal.SIGTERM and received.si_pid == parent:
+            os._exit(0)

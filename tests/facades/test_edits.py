@@ -1,0 +1,201 @@
+"""A script is edited between two starts. Each edit is used, or named."""
+
+import logging
+import warnings
+
+import pytest
+import torch
+from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
+from torch.optim import lr_scheduler
+
+import snapshot
+from facades import AutoResume, LearningRateFinder, Tuner
+from tests.facades.test_auto_resume import At, Crash, crash
+from tests.kit import Classifier, make_trainer, outcome, seeded, sizes
+
+RATES = []
+SCHEDULES = {
+    "cosine": lr_scheduler.CosineAnnealingLR,
+    "linear": lambda optimizer, steps: lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps),
+    "lambda": lambda optimizer, steps: lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps),
+    "one cycle": lambda optimizer, steps: lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=steps),
+}
+
+
+class Model(Classifier):
+    def __init__(self, lr=0.01, batch_size=8, rows=40, decay=0.0, optimizer="Adam", schedule=None):
+        super().__init__(lr, batch_size, rows)
+        self.save_hyperparameters("lr", "batch_size", "decay", "optimizer", "schedule")
+
+    def configure_optimizers(self):
+        hparams = self.hparams
+        optimizer = getattr(torch.optim, hparams.optimizer)(self.parameters(), hparams.lr, weight_decay=hparams.decay)
+        if hparams.schedule is None:
+            return optimizer
+        schedule = SCHEDULES[hparams.schedule](optimizer, self.trainer.estimated_stepping_batches)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    def on_before_optimizer_step(self, optimizer):
+        RATES.append(optimizer.param_groups[0]["lr"])
+
+
+class Start:
+    """One start of the script, with what it said."""
+
+    def __init__(self, caplog):
+        self._caplog = caplog
+        caplog.set_level(logging.INFO)
+
+    def __call__(self, *callbacks, crash_at=None, model=None, before=None, **flags):
+        At.step, At.action = crash_at, crash
+        self.model = seeded(Model, **model or {})
+        flags["enable_checkpointing"] = any(isinstance(each, ModelCheckpoint) for each in callbacks)
+        self.trainer = make_trainer(At(), *callbacks, AutoResume("runs", every_n_steps=1), **flags)
+        if before:
+            before(self.trainer, self.model)
+        RATES.clear()
+        self._caplog.clear()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                self.trainer.fit(self.model)
+            except Crash:
+                assert crash_at is not None
+        self.warned = [str(each.message) for each in caught if "lightning" not in each.filename]
+        self.announced = [each for each in self._caplog.messages if "edits" in each]
+
+
+@pytest.fixture
+def start(caplog):
+    return Start(caplog)
+
+
+@pytest.mark.parametrize("schedule", [None, *SCHEDULES])
+def test_without_an_edit_nothing_is_said(start, schedule):
+    for step in (7, 9, None):
+        start(EarlyStopping("val_loss", patience=9), crash_at=step, model={"schedule": schedule})
+        assert not start.warned and not start.announced
+
+
+@pytest.mark.parametrize("schedule", [None, "cosine", "lambda"])
+def test_a_new_rate_is_the_top_of_the_schedule_and_is_used_once(start, schedule):
+    make_trainer().fit(seeded(Model, lr=0.002, schedule=schedule))
+    by_hand = RATES[-15:]
+    start(crash_at=7, model={"schedule": schedule})
+    start(crash_at=11, model={"schedule": schedule, "lr": 0.002})
+    assert pytest.approx(by_hand[7:11]) == RATES and start.model.hparams.lr == 0.002
+    assert len(start.announced) == 1 and "lr from 0.01 to 0.002" in start.announced[0] and not start.warned
+    start(model={"schedule": schedule, "lr": 0.002})
+    assert pytest.approx(by_hand[11:]) == RATES and not start.announced and not start.warned
+
+
+@pytest.mark.parametrize("how", ["callback", "tuner"])
+def test_a_tuned_rate_is_no_edit_and_gives_way_to_one(start, how):
+    def run(lr, step):
+        tuner = (lambda trainer, model: Tuner(trainer).lr_find(model, num_training=5)) if how == "tuner" else None
+        finder = [] if tuner else [LearningRateFinder(num_training_steps=5)]
+        start(*finder, crash_at=step, model={"lr": lr}, before=tuner)
+        return RATES[-1]
+
+    tuned = run(1e-5, 4)
+    assert run(1e-5, 7) == tuned != 1e-5 and not start.announced
+    assert run(3e-3, 10) == pytest.approx(3e-3) and start.announced
+    assert run(3e-3, None) == pytest.approx(3e-3) and not start.announced
+
+
+def test_half_the_size_and_twice_the_accumulation_go_on_with_the_epochs_other_rows(start):
+    start(crash_at=7)
+    start(model={"batch_size": 4}, accumulate_grad_batches=2)
+    assert sizes(epoch=1) == [4] * 6 and sizes(epoch=2) == [4] * 10 and start.trainer.global_step == 15
+    assert (
+        "batch_size from 8 to 4" in start.announced[0] and "accumulate_grad_batches from 1 to 2" in start.announced[0]
+    )
+    assert not start.warned
+
+
+def test_a_restart_after_a_new_size_is_exact(start, tmp_path, monkeypatch):
+    def run(folder, *crashes):
+        (tmp_path / folder).mkdir()
+        monkeypatch.chdir(tmp_path / folder)
+        start(crash_at=6, model={"schedule": "cosine"})
+        for step in (*crashes, None):
+            start(crash_at=step, model={"schedule": "cosine", "batch_size": 3})
+        return outcome(start.trainer, start.model) | {"steps": None}
+
+    assert run("once") == run("again", 9, 20)
+
+
+def test_clipping_is_used(start):
+    start(crash_at=7)
+    start(gradient_clip_val=0.5)
+    assert start.trainer.gradient_clip_val == 0.5 and "gradient_clip_val from None to 0.5" in start.announced[0]
+
+
+@pytest.mark.parametrize("crash_at", [7, None])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_more_epochs_stretch_the_schedule(start, schedule, crash_at):
+    start(crash_at=crash_at, model={"schedule": schedule})
+    start(model={"schedule": schedule}, max_epochs=6)
+    assert start.trainer.global_step == 30 and "max_epochs from 3 to 6" in start.announced[0] and not start.warned
+    assert sorted(RATES[-12:], reverse=True) == RATES[-12:] and RATES[-2] > 0 and RATES[-1] < 0.001 < RATES[0]
+
+
+def test_more_patience_continues_a_run_that_had_stopped(start):
+    for patience, epochs in ((1, 2), (1, 2), (3, 4)):
+        start(EarlyStopping("val_loss", min_delta=10, patience=patience), max_epochs=9)
+        assert start.trainer.current_epoch == epochs
+    assert "patience from 1 to 3" in start.announced[0]
+
+
+def test_more_time_continues_a_run_whose_time_was_up(start):
+    start(max_time={"microseconds": 1})
+    assert start.trainer.current_epoch == 1
+    start(max_time={"hours": 1})
+    assert start.trainer.current_epoch == 3
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        ({"decay": 0.1}, "decay from 0.0 to 0.1"),
+        ({"optimizer": "NAdam"}, "from 'Adam' to 'NAdam'"),
+        ({"rows": 80}, "training data from 40 to 80"),
+    ],
+)
+def test_any_other_edit_is_named_in_one_warning_and_the_run_goes_on_as_stored(start, edit, words):
+    start(crash_at=7)
+    start(model=edit)
+    assert words in start.warned[0] and start.model.hparams.decay == 0
+    assert sum("script has changed" in each for each in start.warned) == 1
+
+
+def test_a_callback_that_is_gone_is_named(start):
+    start(EarlyStopping("val_loss", patience=9), crash_at=7)
+    start()
+    assert len(start.warned) == 1 and "EarlyStopping" in start.warned[0]
+
+
+def test_an_edit_of_a_finished_run_is_named(start):
+    start()
+    start(model={"lr": 0.1})
+    assert not RATES and "has finished" in start.warned[0] and "lr from 0.01 to 0.1" in start.warned[0]
+
+
+def test_callbacks_are_matched_by_their_keys(start):
+    start(first := ModelCheckpoint("by_loss", monitor="val_loss"), crash_at=7)
+    added, old = (
+        ModelCheckpoint("other", monitor="train_loss", mode="max"),
+        ModelCheckpoint("by_loss", monitor="val_loss"),
+    )
+    start(added, old, crash_at=8)
+    assert (added.monitor, added.mode, added.best_model_path) == ("train_loss", "max", "")
+    assert old.best_model_path == first.best_model_path != ""
+
+
+def test_restore_still_puts_back_everything(start):
+    start(crash_at=7)
+    trainer, model = make_trainer(At(), AutoResume("other")), seeded(Model, lr=0.5)
+    snapshot.restore(snapshot.latest("runs"), trainer, model)
+    RATES.clear()
+    trainer.fit(model)
+    assert set(RATES) == {0.01}

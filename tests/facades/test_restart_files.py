@@ -1,0 +1,97 @@
+"""What a restart does with the logs and the checkpoints."""
+
+import shutil
+from pathlib import Path
+
+import fsspec
+import pytest
+import torch
+from fsspec.implementations.local import LocalFileSystem
+from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.loggers import CSVLogger
+
+import snapshot
+from facades import AutoResume
+from tests.facades.test_auto_resume import At, Crash, crash, crashed, names, start
+from tests.kit import make_trainer, no_steps, seeded
+
+
+def files(folder):
+    """The rows of the log, and the step of each checkpoint."""
+    saved = {
+        each.name: torch.load(each, weights_only=False)["global_step"] for each in Path(folder).glob("saved/*.ckpt")
+    }
+    return Path(folder, "logs/only/metrics.csv").read_text(), saved
+
+
+def run(folder, crash_at=None, every_n_steps=7, **saving):
+    At.step, At.action = crash_at, crash
+    saver = ModelCheckpoint(f"{folder}/saved", **{"monitor": "val_loss", "save_last": True} | saving)
+    logger = CSVLogger(folder, "logs", "only", flush_logs_every_n_steps=2)
+    resume = AutoResume(f"{folder}/runs", every_n_steps=every_n_steps)
+    trainer = make_trainer(At(), saver, resume, logger=logger, enable_checkpointing=True, max_epochs=5)
+    try:
+        trainer.fit(seeded())
+    except Crash:
+        assert crash_at is not None
+    return saver
+
+
+@pytest.mark.parametrize("saving", [{}, {"save_top_k": 2}, {"monitor": None, "every_n_train_steps": 2}])
+@pytest.mark.parametrize("crashes", [(6,), (13,), (12, 13, 22)])
+def test_the_files_are_those_of_the_undisturbed_run(crashes, saving):
+    run("calm", **saving)
+    for step in (*crashes, None, None):
+        run("disturbed", step, **saving)
+    assert files("disturbed") == files("calm")
+
+
+def test_the_best_checkpoint_is_found_after_the_folder_has_moved():
+    run("calm")
+    run("old", 13)
+    shutil.move("old", "new")
+    saver = run("new")
+    assert files("new") == files("calm") and Path(saver.best_model_path).parent == Path("new/saved").resolve()
+    assert not Path("old").exists()
+
+
+@pytest.mark.parametrize("url", ["runs", "memory://beside-a-transaction"])
+def test_a_snapshot_is_no_part_of_the_transaction_in_which_lightning_saves(url):
+    with fsspec.core.url_to_fs(url)[0].transaction:
+        snapshot.capture(make_trainer(), seeded(), url=url)
+        assert snapshot.load(url).model.state_dict()
+
+
+def test_files_of_others_stay():
+    run("job", 13)
+    Path("job/saved/epoch=9-step=99.ckpt").write_text("another run's")
+    run("job")
+    assert Path("job/saved/epoch=9-step=99.ckpt").read_text() == "another run's"
+
+
+def test_a_url_that_cannot_be_written_is_refused_before_any_step():
+    Path("file").touch()
+    with pytest.raises(snapshot.StorageError, match="file/runs"), no_steps():
+        make_trainer(AutoResume("file/runs")).fit(seeded())
+
+
+@pytest.mark.parametrize("failures", [1, 99])
+def test_a_read_error_is_not_taken_for_damage(failures, monkeypatch, recwarn):
+    expected = start(url=None)
+    crashed(7, every_n_steps=2)
+    stored, left, open_file = names(), [failures], LocalFileSystem._open
+
+    def unreliable(self, path, mode="rb", *args, **kwargs):
+        if "payload" in path and "r" in mode and left[0]:
+            left[0] -= 1
+            raise ConnectionError("try again")
+        return open_file(self, path, mode, *args, **kwargs)
+
+    monkeypatch.setattr(LocalFileSystem, "_open", unreliable)
+    monkeypatch.setattr("snapshot.trainer.series._PAUSES", (0, 0))
+    if failures > 1:
+        with pytest.raises(snapshot.StorageError, match="try again"):
+            start()
+        assert names() == stored
+        left[0] = 0
+    assert start() == expected and not left[0] and not any("damaged" in str(each.message) for each in recwarn)
