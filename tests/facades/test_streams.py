@@ -109,6 +109,7 @@ def test_a_bucketing_sampler_resumes_exactly_or_says_so(recwarn):
     def make_loader():
         return DataLoader(DATA, batch_sampler=Buckets())
 
+    warnings.simplefilter("always")
     expected = run(make_loader, "calm")
     for step in (5, 30, 35, 40):
         run(make_loader, f"at{step}", step)
