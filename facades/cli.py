@@ -16,7 +16,7 @@ from facades.trainer import FLAGS, TrainerBase, complete
 from facades.tuner import run_tuning
 from finders.common.finder import Aims
 from finders.common.options import in_seconds
-from finders.common.report import answer_of, summary_of
+from finders.common.report import answer_of
 from finders.common.request import Request, request_for
 from finders.lr.apply import ready_made_optimizers
 from finders.table import FINDERS
@@ -115,8 +115,6 @@ class TunerCLIBase:
         if not trainer.is_global_zero:
             return
         values = {name: value for result in results.values() for name, value in answer_of(result).items()}
-        for result in results.values():
-            print(summary_of(result))
         if advice := advice_on(searches, method):
             print(advice)
         for name, found in places.items():

@@ -16,6 +16,7 @@ from finders.common.options import Options
 from finders.common.report import Report, found_with, summary_of
 from finders.common.request import Request
 from finders.live.announce import log_answer, say
+from finders.live.likely_settings import pointing_at_settings
 from finders.table import FINDERS
 from finders.trial.deadline import Deadline
 from finders.trial.in_trial import is_trial_or_replay
@@ -97,6 +98,13 @@ def run_searches(
 ) -> dict[str, Any]:
     """Each result, by the finder's name. If any search fails, nothing is applied."""
     aims = _shared_out(aims or Aims(), searches, request.method)
+    with pointing_at_settings(request, {each.finder.name: each.options.given() for each in searches}):
+        return _search_and_apply(request, searches, time_limit, aims)
+
+
+def _search_and_apply(
+    request: Request, searches: Sequence[Search], time_limit: float | None, aims: Aims
+) -> dict[str, Any]:
     trainer, deadline = request.trainer, Deadline.after(time_limit)
     if is_trial_or_replay(trainer):
         return {each.finder.name: each.finder.find(request, each.options, Call()) for each in searches}

@@ -1,5 +1,6 @@
 import gc
 import logging
+import multiprocessing
 import os
 import signal
 
@@ -11,6 +12,7 @@ from tests import kit
 
 # These tests fork, which fails once a backward pass has met a device. Those that need one are in `tests/device`.
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "ONEAPI_DEVICE_SELECTOR": "opencl:cpu"}
+multiprocessing.set_start_method("fork", force=True)  # many tests' classes are local. Python 3.14 would pickle them
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -14,10 +14,10 @@ from finders.batch.largest_samples import (
     bounded,
     largest_batch,
     largest_samples,
-    weigh,
 )
 from finders.batch.modes import Cap
-from finders.trial.deadline import Deadline
+from finders.trial.batch_contents import weigh
+from finders.trial.session import Session
 from finders.trial.steps import Trial
 from finders.trial.workers import is_stream
 from snapshot import UsageError
@@ -39,7 +39,7 @@ class LoaderFacts:
     samples: float
     drops_last: bool
     says_size: bool
-    shards: int = 1  # workers that each drop a last batch of their own
+    shards: int = 1  # workers that each have a last batch of their own
     arrived: int | None = None  # the weight of the first batch, where the loader iterates by code of its own
 
 
@@ -48,11 +48,12 @@ class DataLimits:
     scans: dict[str, list[LargestSamples]]
     caps: dict[str, list[Cap]]  # by stage: the sizes above which its data or its flags give out, and why
     follows: dict[str, bool]
-    kept_whole: list[int]  # the lengths of the first stage's data, where a loader does not drop its last batch
+    kept_whole: list[float]  # the lengths of the first stage's data that end on a short batch. inf is unknown
     samples: float  # the size at which one batch is a whole epoch of the first stage
+    start: int  # a size from which the loaders follow
 
     def last_batches(self, size: int) -> list[int]:
-        return [length % size or size for length in self.kept_whole]
+        return [int(length % size) or size for length in self.kept_whole if length != math.inf]
 
 
 def data_limits(
@@ -60,10 +61,10 @@ def data_limits(
     stages: tuple[str, ...],
     size: int,
     flags: dict[str, Any],
-    is_one_shot: Callable[[Any], bool],
-    deadline: Deadline,
+    session: Session,
 ) -> DataLimits:
     """Build the loaders at two sizes. `flags` are the Trainer's own settings, which the trials have lifted."""
+    is_one_shot = session.is_one_shot
 
     def each_loader(size: int, look: Callable[[Any, str], T]) -> dict[str, list[T]]:
         with trial_at(size) as trial:
@@ -75,7 +76,7 @@ def data_limits(
         return (
             LargestSamples()
             if is_one_shot(loader)
-            else largest_samples(loader, epochs, SCAN_SHARE * deadline.seconds_left)
+            else largest_samples(loader, epochs, SCAN_SHARE * session.deadline.seconds_left)
         )
 
     small = each_loader(size, lambda loader, _: _look(loader, is_one_shot(loader), counting=True))
@@ -93,10 +94,11 @@ def data_limits(
         follows[stage] = bool(moving)
         lengths[stage] = max((largest for largest, _ in moving), default=math.inf)
         caps[stage] = list(_caps(stage, moving, flags)) if moving else []
-    whole = [facts.samples for facts in small[stages[0]] if facts.says_size and not facts.drops_last]
-    return DataLimits(
-        scans, caps, follows, [int(samples) for samples in whole if samples != math.inf], lengths[stages[0]]
-    )
+    kept_whole: list[float] = []
+    for facts, found in zip(small[stages[0]], scans[stages[0]], strict=True):
+        if facts.says_size and not facts.drops_last:
+            kept_whole += found.shares or [facts.samples if facts.shards == 1 else math.inf]
+    return DataLimits(scans, caps, follows, kept_whole, lengths[stages[0]], size)
 
 
 def whole_data(length: float) -> Cap:
@@ -109,7 +111,7 @@ def _look(loader: Loader, is_one_shot: bool, *, counting: bool) -> LoaderFacts:
         sampler = getattr(loader.batch_sampler, "sampler", getattr(loader, "dataset", None))
         samples = length_of(loader.dataset if is_stream(loader) else sampler)
         drops_last = bool(getattr(loader.batch_sampler, "drop_last", False))
-        shards = max(1, loader.num_workers) if drops_last and is_stream(loader) else 1
+        shards = max(1, loader.num_workers) if is_stream(loader) else 1
         size = size if batches_plainly(loader) else largest_batch(loader) or size
         is_own = not type(loader).__iter__.__module__.startswith("torch")
         arrived = weigh(next(iter(loader), ())) if is_own and not is_one_shot else None
@@ -136,7 +138,7 @@ def _largest_size(before: LoaderFacts, after: LoaderFacts, found: LargestSamples
         return before.batches * size
     samples = before.samples if before.samples != math.inf or found.total is None else found.total
     per_unit = max(0, after.batch - before.batch) / size or 1.0  # a hook may pass on a multiple of the setting
-    return samples / per_unit / before.shards
+    return samples / per_unit / (before.shards if before.drops_last else 1)
 
 
 def _caps(stage: str, moving: list[tuple[float, LoaderFacts]], flags: dict[str, Any]) -> Iterator[Cap]:

@@ -10,7 +10,7 @@ from finders.batch.efficient import FEW_STEPS
 from finders.batch.joint import JointSearch
 from finders.batch.miniatures import Miniatures
 from finders.batch.modes import MODES, Answer, Cap, Goal, so_far
-from finders.batch.notes import batch_norm_notes, memory_notes
+from finders.batch.notes import accumulation_notes, batch_norm_notes, memory_notes
 from finders.batch.options import SizeOptions, current_size, size_attributes
 from finders.batch.result import BatchSizeResult
 from finders.batch.runner import Load, SizeRunner
@@ -61,8 +61,9 @@ class SizeDriver(Driven[BatchSizeResult]):
         val_answer = self._val_size(found, answer.size) if val_name else None
         notes = [f"Validation batch size {val_answer.size}. {val_answer.reason}"] if val_answer else []
         notes += memory_notes(session, self._runner, prober, answer, options.mode)
+        notes += accumulation_notes(answer.size, accumulation)
         if self._runner.trains_batch_norm:
-            notes += batch_norm_notes(self._size_before, answer.size, accumulation, found.last_batches(answer.size))
+            notes += batch_norm_notes(self._size_before, answer.size, accumulation, found)
         scans = [scan for stage in self._stages for scan in found.scans[stage]]
         totals = [scan.total for scan in scans if scan.total is not None]
         result = BatchSizeResult(
@@ -117,15 +118,14 @@ class SizeDriver(Driven[BatchSizeResult]):
         start, stages = first_size(options.init_val), self._stages
 
         def limits_of(stages: tuple[str, ...], load: Callable[[int], Load]) -> DataLimits | None:
-            found = data_limits(
-                lambda size: runner.trial_at(load(size)),
-                stages,
-                start,
-                runner.flags,
-                session.is_one_shot,
-                session.deadline,
-            )
-            return found if any(session.ranks.gather(found.follows[stages[0]])) else None
+            """A budget of nodes or tokens may mean nothing while it is small, so the user's own value comes next."""
+            own = max(start, self._size_before or 0)
+            for size in sorted({start, own}):
+                with session.tolerating(lambda error: size < own) as attempt:  # noqa: B023 - it is called in this turn
+                    found = data_limits(lambda each: runner.trial_at(load(each)), stages, size, runner.flags, session)
+                if not attempt.has_failed and any(session.ranks.gather(found.follows[stages[0]])):
+                    return found
+            return None
 
         for _ in session.ways_to_build_loaders():
             stage, argument = stages[0], "batch_arg_name"
@@ -145,6 +145,7 @@ class SizeDriver(Driven[BatchSizeResult]):
 
     def _main_size(self, found: DataLimits, stages: tuple[str, ...]) -> Answer:
         goal = self._goal([cap for stage in stages for cap in found.caps[stage]], self._per_rank or None)
+        goal = attrs.evolve(goal, start=found.start)
         prober = self._prober(lambda size: Load(size, stages, None, -(-self._per_rank // size) or None), self._method)
         if self._method == "fit" and self._options.has_a_budget:
             return self._efficient_size(found, prober, goal)

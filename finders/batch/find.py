@@ -12,6 +12,7 @@ from finders.common.attribute import Attribute
 from finders.common.finder import Call
 from finders.common.options import TimeLimit
 from finders.common.request import Request, request_for
+from finders.live.likely_settings import pointing_at_settings
 from finders.lr.options import RateOptions
 from finders.trial.driver import drive
 from finders.trial.in_trial import WHY_UNTRIED, is_trial_or_replay
@@ -85,7 +86,8 @@ def scale_batch_size(
     """
     options = SizeOptions(**SizeOptions.among(locals()))
     request = request_for(trainer, model, train_dataloaders, val_dataloaders, dataloaders, datamodule, method)
-    return find_size(request, options, Call())
+    with pointing_at_settings(request, {"scale_batch_size": {"batch_arg_name": batch_arg_name}}):
+        return find_size(request, options, Call())
 
 
 def find_size(request: Request, options: SizeOptions, call: Call) -> BatchSizeResult:

@@ -1,6 +1,6 @@
 """Look through the data for its largest samples, with no model and within a bounded effort."""
 
-import dataclasses
+import collections
 import itertools
 import math
 import random
@@ -15,6 +15,7 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader
 
+from finders.trial.batch_contents import weigh
 from finders.trial.loops import batch_sampler_of
 from finders.trial.termination import ASKED
 from finders.trial.workers import Around, Collate, is_shuffling, is_stream, share_workers
@@ -44,32 +45,7 @@ class LargestSamples:
     weights: Mapping[Any, int] = attrs.Factory(dict)  # by index
     order: Sequence[Any] = ()  # the indices as a run may meet them
     sums: Sequence[int] = ()  # the running total of the weights in that order, from 0
-
-
-def weigh(batch: Any, depth: int = 8) -> int:
-    """The number of elements in a batch or a sample, which stands in for the memory that it will take."""
-    if isinstance(batch, torch.Tensor):
-        return batch.numel() if batch.layout in (torch.strided, torch.jagged) else batch._nnz()
-    if isinstance(batch, int | float):
-        return 1
-    if isinstance(batch, str | bytes):
-        return len(batch)
-    if hasattr(batch, "dtype") and isinstance(getattr(batch, "size", None), int):
-        return int(batch.size)
-    if hasattr(batch, "getbands"):  # a PIL image
-        return int(batch.width * batch.height)
-    if isinstance(batch, Mapping):
-        parts: Iterable[Any] = batch.values()
-    elif isinstance(batch, list | tuple):
-        if batch and isinstance(batch[0], int | float) and isinstance(batch[-1], int | float):
-            return len(batch)
-        parts = batch
-    elif dataclasses.is_dataclass(batch):
-        parts = [getattr(batch, field.name) for field in dataclasses.fields(batch)]
-    else:
-        parts = [part for name, part in getattr(batch, "__dict__", {}).items() if "parent" not in name] or [0]
-        depth = min(depth, 3) if hasattr(batch, "__dict__") else 0
-    return sum(weigh(part, depth - 1) for part in parts) if depth else 1
+    shares: tuple[int, ...] = ()  # of a stream that was read to its end: the samples that each worker batches
 
 
 def weigh_sample(collate: Collate, sample: Any) -> int:
@@ -93,7 +69,9 @@ def largest_samples(loader: DataLoader, epochs: int, seconds: float = math.inf) 
     """A loader that batches by itself is not looked into."""
     if not isinstance(loader, data.DataLoader) or loader.batch_sampler is None:
         return LargestSamples()
-    return _scan_stream(loader, seconds) if is_stream(loader) else _scan_indices(loader, epochs, seconds)
+    with suppress(Exception):  # if the fault is real, a trial will meet it
+        return _scan_stream(loader, seconds) if is_stream(loader) else _scan_indices(loader, epochs, seconds)
+    return LargestSamples()
 
 
 def first_batches(batches: Iterable[Any]) -> Iterator[list[Any]]:
@@ -165,14 +143,19 @@ def _scan_stream(loader: DataLoader, seconds: float) -> LargestSamples:
     collate = Around(_with_heaviest, loader.collate_fn)
     chunks = iter(_plain(loader, batch_size=_STREAM_CHUNK, collate_fn=collate))
     weights, most, heaviest = list[int](), -1, None
-    for own, sample in bounded(chunks, seconds):
+    by_worker = collections.Counter[int]()
+    for own, (sample, worker) in bounded(chunks, seconds):
         weights += own
+        by_worker[worker] += len(own)
         if max(own) > most:
             most, heaviest = max(own), sample
-    total = len(weights) if next(chunks, None) is None else _known(length_of(loader.dataset))
+    if next(chunks, None) is None:
+        found = LargestSamples(len(weights), len(weights), shares=tuple(by_worker.values()))
+    else:
+        found = LargestSamples(len(weights), _known(length_of(loader.dataset)))
     if len(set(weights)) < 2:
-        return LargestSamples(len(weights), total)
-    return LargestSamples(len(weights), total, (heaviest,), sums=array("q", itertools.accumulate(weights, initial=0)))
+        return found
+    return attrs.evolve(found, heaviest=(heaviest,), sums=array("q", itertools.accumulate(weights, initial=0)))
 
 
 def _shuffled(indices: list[Any], count: int) -> list[Any]:
@@ -212,7 +195,7 @@ def _weigh_chunk(collate: Collate, samples: Any) -> list[int]:
 
 def _with_heaviest(collate: Collate, samples: list[Any]) -> tuple[list[int], Any]:
     weights = _weigh_chunk(collate, samples)
-    return weights, samples[weights.index(max(weights))]
+    return weights, (samples[weights.index(max(weights))], getattr(data.get_worker_info(), "id", 0))
 
 
 def _is_key(index: Any) -> bool:

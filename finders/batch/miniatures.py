@@ -126,6 +126,7 @@ class Miniatures:
             replayed = (replays if stage == "train" else self._replays[self.size])(stage, number, loader)
             return replayed if adapt is None else adapt(stage, number, replayed)
 
+        session.on_trial = {self._attribute.name: size}
         with session.trial(adapted, functools.partial(self._attribute.write, size, in_trial=True), seed) as trial:
             if resized := resized_sources(session.request.sources, size):
                 Stage(session.trainer, "train").set_source(resized["train"])

@@ -27,10 +27,7 @@ class Goal:
     cap: Cap
     margin: float = 0.0
     divides: int | None = None  # the answer must divide this
-
-    @property
-    def start(self) -> int:
-        return first_size(self.init_val)
+    start: int = attrs.Factory(lambda self: first_size(self.init_val), takes_self=True)
 
     def sizes(self) -> list[int]:
         """The divisors; or `init_val` halved and doubled, and the cap."""

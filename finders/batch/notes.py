@@ -1,7 +1,9 @@
-"""What a user should know beside the size: why it may yet fail, and what it does to BatchNorm."""
+"""What a user should know beside the size: why it may yet fail, and what it does to BatchNorm and to the loss."""
 
+import math
 from typing import Any
 
+from finders.batch.data_limits import DataLimits
 from finders.batch.modes import Answer
 from finders.batch.runner import SizeRunner
 from finders.batch.search import Prober
@@ -32,12 +34,19 @@ def memory_notes(session: Session, runner: SizeRunner, prober: Prober, answer: A
     return notes
 
 
-def batch_norm_notes(before: Any, size: int, accumulation: int | None, last_batches: list[int]) -> list[str]:
+def accumulation_notes(size: int, accumulation: int | None) -> list[str]:
+    if accumulation in (None, 1):
+        return []
+    return [f"The loss still sees {size} samples at a time, so a contrastive one gets no more negatives."]
+
+
+def batch_norm_notes(before: Any, size: int, accumulation: int | None, found: DataLimits) -> list[str]:
     notes = []
     if accumulation is not None and accumulation > 1:
         notes = [f"BatchNorm will see {size} samples at a time, not the effective batch (ghost batch normalisation)."]
     elif before not in (None, size):
         notes = [f"BatchNorm will see {size} samples at a time instead of {before}."]
-    if 1 in last_batches:
-        notes.append("An epoch will end on a batch of one sample, which BatchNorm may refuse: use `drop_last=True`.")
+    if 1 in found.last_batches(size) or (math.inf in found.kept_whole and size != before):
+        verb = "will" if 1 in found.last_batches(size) else "of this stream may"
+        notes.append(f"An epoch {verb} end on a batch of one sample, which BatchNorm may refuse: use `drop_last=True`.")
     return notes

@@ -10,7 +10,6 @@ from typing import Any
 import attrs
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._pytree import tree_leaves
 
 from finders.batch.heaviest_batches import at_its_heaviest
 from finders.batch.largest_samples import LargestSamples, batches_plainly
@@ -18,9 +17,11 @@ from finders.batch.loaders import resized_sources
 from finders.batch.search import SizeTrial
 from finders.common.attribute import Attribute
 from finders.common.errors import SearchError
+from finders.trial.batch_contents import bytes_in
 from finders.trial.loops import kept_predictions
 from finders.trial.memory import Meter, Reading
 from finders.trial.out_of_memory import is_out_of_memory, let_go_of, release_memory
+from finders.trial.prefetch import Queues
 from finders.trial.session import Adapt, Session
 from finders.trial.steps import MOST_BATCHES_PER_STEP, Trial
 from snapshot.adapter import SETTINGS, Loader, Stage, Trainer, is_a, length_of
@@ -50,7 +51,7 @@ class SizeRunner:
         self.trains_batch_norm = self.has_frozen_weights = False
         self.retries: dict[tuple[str, int], int] = {}  # the allocator's, by stage and size
         self.piles: dict[tuple[str, int], float] = {}  # the bytes that an epoch would leave on the device, likewise
-        self._pile = 0.0
+        self._pile, self._queues = 0.0, Queues(self._trainer.num_devices)
         self._smallest_that_ran = math.inf
 
     @contextmanager
@@ -60,6 +61,7 @@ class SizeRunner:
             if self._val_size is not None:
                 self._val_size.write(val_size or size, in_trial=True)
 
+        self._session.on_trial = {self._size.name: size} | ({"the size for validation": val_size} if val_size else {})
         with self._session.trial(adapt, set_sizes) as trial:
             for stage, source in resized_sources(self._session.request.sources, size).items():
                 Stage(self._trainer, stage).set_source(source)
@@ -111,11 +113,12 @@ class SizeRunner:
         with self.trial_at(load) as trial:
             self._meter.begin()
             self._pile = 0.0
+            self._queues.watch(trial)
             seconds = {
                 stage: self._train(trial, load) if stage == "train" else self._evaluate(trial, stage)
                 for stage in load.stages
             }
-            reading = self._meter.end()
+            reading = self._meter.end(self._queues.total)
             if reading is not None and load.stages == ("predict",):
                 reading = self._with_all_predictions(trial, reading)
         timed = seconds["val" if load.val_size else load.stages[0]]
@@ -126,6 +129,8 @@ class SizeRunner:
             )
         # Noise only ever adds time. The first batch also pays for starting workers and choosing kernels.
         speed = outcome.size / max(min(timed[1:] or timed), 1e-9)
+        if shortage := self._queues.shortage():
+            return attrs.evolve(outcome, failure=shortage)
         if reading is None:
             return attrs.evolve(outcome, fits=True, samples_per_second=speed)
         fits = reading.peak <= reading.budget
@@ -194,7 +199,7 @@ class SizeRunner:
         for loader, kept in zip(trial.loaders("predict"), kept_predictions(self._trainer), strict=False):
             batches = self._batches_of("predict", loader)
             if kept and batches != math.inf:
-                more += _bytes_in(kept) * max(0.0, batches / len(kept) - 1)
+                more += bytes_in(kept) * max(0.0, batches / len(kept) - 1)
         # If they fit at no size, the run must be one with `return_predictions=False`.
         return (
             attrs.evolve(reading, peak=int(reading.peak + more))
@@ -218,12 +223,6 @@ def _most_accumulation(trainer: Trainer) -> int:
     plans = (each.scheduling for each in trainer.callbacks if is_a(each, "GradientAccumulationScheduler"))
     to_come = (count for plan in plans for epoch, count in plan.items() if epoch >= trainer.current_epoch)
     return max([trainer.accumulate_grad_batches, *to_come])
-
-
-def _bytes_in(results: Any) -> int:
-    tensors = [leaf for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor)]
-    storages = [tensor.untyped_storage() for tensor in tensors if tensor.layout is torch.strided]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def _headroom(trial: SizeTrial) -> tuple[bool, float]:

@@ -3,7 +3,11 @@
 import functools
 import inspect
 import sys
+from argparse import Namespace
 from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import suppress
+from dataclasses import is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import attrs
@@ -13,6 +17,7 @@ from snapshot import UsageError
 from snapshot.adapter import LightningDataModule, LightningModule, did_you_mean
 
 _DEEPEST = 8  # levels of a nested config that are searched for a holder
+_WIDEST = 1000  # items of a config among which a number is looked for
 
 
 @attrs.frozen(eq=False)
@@ -101,6 +106,26 @@ class Attribute:
                     holder = _get(holder, part) if _has(holder, part) else None
                 if holder is not None:
                     yield label, holder
+
+
+def numbers_held(model: LightningModule, datamodule: LightningDataModule | None) -> dict[str, float]:
+    """By the paths that `Attribute` takes: the numbers on the two, in their hparams and in their configs."""
+    owners = [holder for owner in (model, datamodule) for holder in (owner, hyperparameters_of(owner)[0])]
+    return {path: value for owner in owners for path, value in _numbers_in(owner, _DEEPEST // 2)}
+
+
+def _numbers_in(holder: Any, depth: int) -> Iterator[tuple[str, float]]:
+    for name in _names_in(holder)[:_WIDEST]:
+        with suppress(Exception):  # a config's value may not resolve
+            value = None if name.startswith("_") else _get(holder, name)
+            if isinstance(value, int | float) and not isinstance(value, bool):
+                yield name, value
+            elif depth and _is_config(value):
+                yield from ((f"{name}.{path}", number) for path, number in _numbers_in(value, depth - 1))
+
+
+def _is_config(value: Any) -> bool:
+    return isinstance(value, Mapping | Namespace | SimpleNamespace) or is_dataclass(value) or attrs.has(type(value))
 
 
 def _names_in(holder: Any) -> list[str]:

@@ -82,6 +82,11 @@ class Options(Stored):
         """Whether the search is one by shortened runs, which takes `budget=` and the run's own monitor."""
         return False
 
+    def given(self) -> dict[str, Any]:
+        """Those that are not the defaults."""
+        values = ((field, getattr(self, field.name)) for field in attrs.fields(type(self)))
+        return {field.name: value for field, value in values if value != field.default}
+
     @classmethod
     def among(cls, variables: Mapping[str, object]) -> dict[str, Any]:
         """The options in the `locals()` of a public function, whose parameters are named as the fields are."""

@@ -100,6 +100,7 @@ class SettingsRunner:
             for attribute in [each for each in map(self._attribute, unwritten) if each.exists]:
                 attribute.write(copy.deepcopy(unwritten.pop(attribute.name)), in_trial=True)
 
+        self._session.on_trial = dict(settings)
         with self._session.trial(adapt, write, seed) as trial:
             trial.start_fit(new_optimizers=not self._has_trained, plays_schedules=True, is_whole=self._is_whole)
             if self.drift is not None and settings:

@@ -301,6 +301,7 @@ class Guard(Transient):
 
     def _undo_batch(self) -> int:
         """Return the step that the state is from."""
+        statistics: Sequence[torch.Tensor]
         step, statistics = self._step, self._statistics
         if (steep := self._steep) is not None:
             self._go_back_to(steep.point)

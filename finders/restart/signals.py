@@ -5,11 +5,12 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from snapshot.adapter import Trainer, requeue_signal
+from snapshot.adapter import Trainer, patched, requeue_signal
 
 
 def warning_signals(trainer: Trainer) -> list[int]:
@@ -31,15 +32,38 @@ def workers_sheltered(trainer: Trainer) -> Iterator[None]:
     start, numbers = BaseProcess.start, ending_signals(trainer)
 
     def start_sheltered(process: Any) -> None:
-        if process.daemon and process._target is not None and os.name == "posix":
-            process._target = functools.partial(_sheltered, numbers, os.getpid(), process._target)
-        start(process)
+        with ExitStack() as stack:
+            if process.daemon and process._target is not None and os.name == "posix":
+                process._target = functools.partial(_sheltered, numbers, os.getpid(), process._target)
+                if hasattr(signal, "sigwaitinfo"):
+                    connect = functools.partial(_connect_to_own_server, numbers)
+                    stack.enter_context(patched(forkserver, "connect_to_new_process", connect))
+            start(process)
 
     BaseProcess.start = start_sheltered  # type: ignore[method-assign, assignment]
     try:
         yield
     finally:
         BaseProcess.start = start  # type: ignore[method-assign]
+
+
+def _connect_to_own_server(numbers: list[int], descriptors: list[int]) -> tuple[int, int]:
+    """Python 3.14 forks workers from a server, and they end with it. Its children inherit the blocked signals."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    try:
+        resource_tracker.ensure_running()
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)  # that has let SIGTERM through again
+        return _own_server(os.getpid()).connect_to_new_process(descriptors)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@functools.cache
+def _own_server(process: int) -> forkserver.ForkServer:
+    """The user's other processes must go on obeying signals."""
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload(forkserver._forkserver._preload_modules)  # type: ignore[attr-defined]
+    return server
 
 
 def _sheltered(numbers: list[int], parent: int, work: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:

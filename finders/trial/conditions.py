@@ -1,7 +1,6 @@
 """The state of torch and of the generators under which trials run, whatever the caller's is."""
 
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -38,26 +37,31 @@ def _outside_autocast_blocks() -> Iterator[None]:
 
 
 @contextmanager
-def compiler_left_alone() -> Iterator[None]:
+def compiler_left_alone() -> Iterator[Callable[[], None]]:
     """`torch.compile` remembers the shapes that it has seen, and would compile other kernels for the real run.
 
     If nothing has been compiled yet, trials compile as the run will, and that is forgotten afterwards. Otherwise they
-    use what is there, and run the rest eagerly.
+    use what is there, and run the rest eagerly. So they do once the sizes on trial have used up Dynamo's limit on
+    recompiling, which under `fullgraph` is an error: call what the block is given before each trial.
     """
-    if _has_compiled():
-        with torch.compiler.set_stance("eager_on_recompile"):
-            yield
-        return
-    try:
-        yield
-    finally:
-        if _has_compiled():
-            torch.compiler.reset()
+    from torch._dynamo import config, convert_frame  # slow to import, but every optimizer does
 
+    limit = config.cache_size_limit
+    with ExitStack() as stack:
 
-def _has_compiled() -> bool:
-    frames = sys.modules.get("torch._dynamo.convert_frame")
-    return frames is not None and bool(frames.input_codes.seen)
+        def stop_compiling() -> None:
+            stack.enter_context(torch.compiler.set_stance("eager_on_recompile"))
+
+        def stop_at_the_limit() -> None:
+            if max(convert_frame.FRAME_COMPILE_COUNTER.values(), default=0) >= limit:
+                stop_compiling()
+
+        if convert_frame.input_codes.seen:
+            stop_compiling()
+        else:
+            stack.callback(lambda: torch.compiler.reset() if convert_frame.input_codes.seen else None)
+            stack.enter_context(config.patch(cache_size_limit=2 * limit))  # room for the trial that passes it
+        yield stop_at_the_limit
 
 
 def seed_generators(trainer: Trainer, offset: int) -> None:

@@ -14,7 +14,6 @@ from pathlib import Path
 import psutil
 import torch
 
-_M_MMAP_THRESHOLD = -3
 _PROC, _CGROUP, _SHARED = Path("/proc"), Path("/sys/fs/cgroup"), Path("/dev/shm")
 
 
@@ -121,15 +120,6 @@ def trim_heap() -> None:
     """Memory that malloc is holding on to would pass for memory in use."""
     with suppress(OSError, AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def keep_heap_small() -> None:
-    """Stop glibc from raising the size up to which freed tensors stay in its heap. There is no way back.
-
-    The holes in that heap grow at random over a run, so no measurement of a few steps could keep it within a budget.
-    """
-    with suppress(OSError, AttributeError):
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 10)  # its own starting value
 
 
 def free_workspaces() -> None:

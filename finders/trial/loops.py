@@ -224,6 +224,12 @@ def hold_schedules(trainer: Trainer) -> None:
         patch(scheduler, "step", do_nothing)
 
 
+def running_stage(trainer: Trainer) -> str:
+    """By the name that `Stage` takes."""
+    stage = getattr(trainer.state.stage, "value", "train")
+    return "val" if stage == "validate" and trainer.state.fn == "fit" else stage
+
+
 def is_accumulating(trainer: Trainer) -> bool:
     return bool(trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate())
 

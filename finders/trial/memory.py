@@ -34,7 +34,7 @@ class Reading:
 class Meter(Protocol):
     def room(self) -> float: ...
     def begin(self) -> None: ...
-    def end(self) -> Reading | None: ...
+    def end(self, queued: int = 0) -> Reading | None: ...
     def wait(self) -> None: ...
     def held(self) -> int: ...
     def has_leaked(self) -> bool: ...
@@ -106,7 +106,7 @@ class NoMeter:
     def release(self) -> None:
         getattr(self._backend, "empty_cache", lambda: None)()
 
-    def end(self) -> None:
+    def end(self, queued: int = 0) -> None:
         return None
 
     def wait(self) -> None:
@@ -138,7 +138,7 @@ class DeviceMeter:
         self.wait()
         self._backend.empty_cache()
 
-    def end(self) -> Reading:
+    def end(self, queued: int = 0) -> Reading:
         backend, device = self._backend, self._device
         self.wait()
         free, total = backend.mem_get_info(device)
@@ -172,7 +172,6 @@ class HostMeter:
         host.trim_heap()
         self._budget = int(host.in_use() + USABLE_SHARE * host.free_physical() / sharing)
         if limit is not None:
-            host.keep_heap_small()
             given = limit * host.total_physical() / sharing if isinstance(limit, float) else limit
             self._budget = int(min(self._budget, given))
         self._at_start = host.in_use(), host.allocated()
@@ -187,7 +186,8 @@ class HostMeter:
         self._earlier_peak = None if host.reset_peak() else host.peak()
         self._at_start = host.in_use(), host.allocated()
 
-    def end(self) -> Reading | None:
+    def end(self, queued: int = 0) -> Reading | None:
+        """`queued` is the shared memory that no process has mapped."""
         most, used, room = host.peak(), host.in_use(), host.below_rlimits()
         if most == self._earlier_peak:
             return None  # this trial's is hidden below it
@@ -195,9 +195,9 @@ class HostMeter:
         host.trim_heap()
         resident = host.in_use()
         self._heap = max(self._heap, used - resident)
-        peak = most + workers + int(FRAGMENTS * self._heap)
+        peak = most + workers + queued + int(FRAGMENTS * self._heap)
         # Under a resource limit the allocator fails, so whatever ran was within it.
-        return Reading(peak, resident + workers, int(min(self._budget, max(peak, used + workers + room))))
+        return Reading(peak, resident + workers, int(min(self._budget, max(peak, used + workers + queued + room))))
 
     def wait(self) -> None:
         """The CPU has nothing queued."""

@@ -30,7 +30,7 @@ from finders.trial.silence import quiet_lightning, silence_callbacks, silence_lo
 from finders.trial.steps import Trial
 from finders.trial.termination import sigterm_held
 from finders.trial.workers import Workers, altered
-from snapshot import UsageError
+from snapshot import Error, UsageError
 from snapshot.adapter import Loader, connect, do_nothing, family_of, loader_classes_kept, patch, timer_of, wrapper_of
 from snapshot.interface import Savepoint, Url, look_at, warn_of_rnn_dropout
 
@@ -72,6 +72,7 @@ class Session:
         self._workers = collections.defaultdict[tuple[str, int], Workers](Workers)
         self.has_ddp_buffers = wrapper_of(self.trainer) is not None
         self.rate_on_trial = 0.0
+        self.on_trial: dict[str, object] = {}  # the other values, by their names
         self.like_a_fit = like_a_fit
         self._sets_up_again = like_a_fit and request.moment.is_ahead("prepare_data")
         self.trained = self.validated = 0  # samples, by all trials
@@ -91,7 +92,7 @@ class Session:
             stack.enter_context(searching(self._finder))
             stack.enter_context(quiet_lightning(self.trainer))
             stack.enter_context(as_in_training(self.trainer))
-            stack.enter_context(compiler_left_alone())
+            self._limit_compiling = stack.enter_context(compiler_left_alone())
             stack.callback(self.before.restore)
             stack.callback(self._stop_workers)
             self._set_aside()
@@ -105,6 +106,8 @@ class Session:
 
     def __exit__(self, *error: Any) -> None:
         try:
+            if isinstance(error[1], Exception) and not isinstance(error[1], Error):
+                self._note_values(error[1])
             if error[1] is not None and is_out_of_memory(error[1], smaller_has_run=False):
                 let_go_of(error[1])  # the restore needs room for the gradients that the trial dropped
                 release_memory(self.trainer.strategy.root_device)
@@ -112,6 +115,15 @@ class Session:
         finally:  # after such an assert, the restore fails too, and must not hide the cause
             if error[1] is not None and is_device_assert(error[1]):
                 raise device_assert_error(self.rate_on_trial) from error[1]
+
+    def _note_values(self, error: Exception) -> None:
+        """The user's own values may work, and then the bare error would be a riddle."""
+        values = [f"{name}={value!r}" for name, value in self.on_trial.items()]
+        values += [f"a learning rate of up to {self.rate_on_trial:.3g}"] if self.rate_on_trial else []
+        note = f"This happened in a trial of {self._finder}{' at ' if values else ''}{' and '.join(values)}."
+        if self._finder == "scale_batch_size":
+            note += " If your code cannot take every batch size, bound the search with `init_val` and `max_val`."
+        vars(error).setdefault("__notes__", []).append(note)  # `add_note` came with Python 3.11
 
     def _save_start(self) -> None:
         if self.request.method == "fit":
@@ -178,12 +190,14 @@ class Session:
             if seed is not None or not self.like_a_fit:
                 seed_generators(self.trainer, seed or 0)
             self._serve_loaders(adapt)
+            self._limit_compiling()
             with closing(Trial(self.request, self.ranks, self.has_ddp_buffers)) as trial:
                 try:
                     yield trial
                 finally:
                     self.trained += trial.trained
                     self.validated += trial.validated
+        self.on_trial = {}
 
     def _serve_loaders(self, adapt: Adapt | None) -> None:
         trainer = self.trainer
@@ -191,8 +205,7 @@ class Session:
         def process(loader: Loader) -> Any:
             if isinstance(loader, DataLoader):
                 loader = altered(loader)  # or the trial would reset the live run's persistent workers
-            stage = getattr(trainer.state.stage, "value", "train")
-            stage = "val" if stage == "validate" and self.request.method == "fit" else stage
+            stage = loops.running_stage(trainer)
             number = seen[stage, trainer.current_epoch]  # a later epoch may build its loaders again
             seen[stage, trainer.current_epoch] += 1
             loader = loader if adapt is None else adapt(stage, number, loader)

@@ -26,6 +26,7 @@ REPORTERS = (
     *("LearningRateFinder", "BatchSizeFinder"),
 )
 _PLACE = re.compile("dir|path|folder|file")  # a trial must not write there
+_TEXT = re.compile("(dir|path|folder|name|id|url)$")  # of an experiment: names that hold a string
 _TRACKERS = ("wandb.", "comet_ml.", "neptune.", "mlflow.", "clearml.", "aim.")
 
 
@@ -43,7 +44,7 @@ class Nowhere(Unwalked):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return self
+        return _Text(self._folder) if _TEXT.search(name) else self
 
     def __call__(self, *args: object, **kwargs: object) -> "Nowhere":
         return self
@@ -53,6 +54,13 @@ class Nowhere(Unwalked):
 
     def __iter__(self) -> Iterator[Any]:
         return iter(())
+
+
+class _Text(str):
+    """The name may also be that of a method, such as `get_logdir` or `log_asset_folder`."""
+
+    def __call__(self, *args: object, **kwargs: object) -> "_Text":
+        return self
 
 
 class StandInLogger(Nowhere):
@@ -78,7 +86,7 @@ class StandInLogger(Nowhere):
                 return value.fget(self)
         if _is_setting(value) and not _PLACE.search(name) and not (value is None and name.startswith("_")):
             return vars(self).setdefault(name, copy.deepcopy(value))
-        return Nowhere(self._folder)
+        return _Text(self._folder) if isinstance(value, str) else getattr(Nowhere(self._folder), name)
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return Nowhere, (self._folder,)

@@ -42,6 +42,7 @@ class Trial:
         self.on_before_backward: Callable[[torch.Tensor], None] = do_nothing
         self.on_before_update: Callable[[], None] = do_nothing  # at least once between backward and the update
         self.on_batch_end: Callable[[], None] = do_nothing
+        self.on_batch: Callable[[Any], None] = do_nothing  # is given each batch of any stage, as it ends
         self.around_validation: Callable[[], AbstractContextManager[object]] = nullcontext
         self.batches = 0  # of training
         self.trained = self.validated = 0  # samples
@@ -145,7 +146,10 @@ class Trial:
             **{name: Local(each) for name, each in hooks.items()}
         )
 
-    def _evaluation_batch_end(self, *_: object, **__: object) -> None:
+    def _evaluation_batch_end(
+        self, trainer: Trainer, model: LightningModule, outputs: Any, batch: Any, *_: object, **__: object
+    ) -> None:
+        self.on_batch(batch)
         self.on_batch_end()
         self._ranks.check_alone()
 
@@ -178,6 +182,7 @@ class Trial:
     def _batch_end(self, trainer: Trainer, model: LightningModule, outputs: Any, batch: Any, *_: object) -> None:
         self._returned = outputs
         self.trained += loops.samples_in(trainer, "train", batch)
+        self.on_batch(batch)
         self.on_batch_end()
 
     def _count_validated(

@@ -13,6 +13,7 @@ from torch import distributed
 from snapshot.adapter.annotations import Trainer
 from snapshot.adapter.interpreter import callers
 from snapshot.adapter.names import is_a
+from snapshot.adapter.usage import UsageError
 from snapshot.errors import Error
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ class Ranks:
         if self.is_shared and channel is not None:
             groups = _groups.setdefault(distributed.group.WORLD, {})
             if channel not in groups:
-                groups[channel] = distributed.new_group(backend="gloo")
+                groups[channel] = _gloo_group(trainer)
             self._group = groups[channel]
 
     def totals(self, *values: float) -> list[float]:
@@ -85,6 +86,16 @@ class Ranks:
 
     def _all_gather(self, values: list[Any], value: object) -> None:
         distributed.all_gather_object(values, value, group=self._group)
+
+
+def _gloo_group(trainer: Any) -> Any:
+    try:
+        return distributed.new_group(backend="gloo", timeout=getattr(trainer.strategy, "_timeout", None))
+    except RuntimeError as error:
+        raise UsageError(
+            f"The ranks could not reach each other through gloo, which snaptune uses beside your backend ({error}). "
+            "Set GLOO_SOCKET_IFNAME to the network interface that joins the machines, such as eth0."
+        ) from error
 
 
 def is_connected(trainer: Trainer) -> bool:

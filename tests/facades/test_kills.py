@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import random
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pytest
 import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
+from torch.utils.data import DataLoader
 
 import finders
 import snapshot
@@ -105,18 +107,35 @@ def in_a_job(script):
     return ended([process])[0]
 
 
-@pytest.mark.parametrize("to_each", [False, True], ids=["as torchrun", "as systemd"])
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
-def test_a_signal_to_the_whole_job_stores_a_run_that_has_workers(number, to_each):
+@pytest.mark.parametrize(
+    ("number", "to_each", "start_method"),
+    [
+        *((number, to_each, "fork") for number in (signal.SIGTERM, signal.SIGUSR1) for to_each in (False, True)),
+        (signal.SIGTERM, True, "forkserver"),  # the default from Python 3.14
+        (signal.SIGUSR1, False, "forkserver"),
+    ],
+)
+def test_a_signal_to_the_whole_job_stores_a_run_that_has_workers(number, to_each, start_method):
+    """systemd and SLURM signal each process, and torchrun the group."""
+
     class Signalled(Classifier):
+        def train_dataloader(self):
+            return DataLoader(self.train_set, 2, num_workers=2, multiprocessing_context=start_method)
+
         def on_train_batch_start(self, *_):
             if self.global_step == 3:
-                for child in psutil.Process().children() if to_each else ():
-                    child.send_signal(number)
+                if to_each:  # from another process: a worker obeys its parent
+                    children = [str(each.pid) for each in psutil.Process().children(recursive=True)]
+                    subprocess.run(f"kill -{int(number)} {' '.join(children)}", shell=True, check=True)
                 os.killpg(os.getpid(), number)
                 time.sleep(0.2)
 
-    in_a_job(lambda: make_trainer(AutoResume("runs")).fit(seeded(Signalled, workers=2)))
+    def script():
+        multiprocessing.set_forkserver_preload(["finders"])
+        with contextlib.suppress(SystemExit):  # which is how Lightning ends after SIGTERM
+            make_trainer(AutoResume("runs"), max_epochs=1).fit(seeded(Signalled))
+
+    assert in_a_job(script) == (0 if number == signal.SIGTERM else -number)
     assert snapshot.latest("runs").loops.global_step == 4
 
 

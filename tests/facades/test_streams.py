@@ -1,6 +1,5 @@
 """Restarts on streams: litdata's and Hugging Face's own, and loaders that work as they do."""
 
-import importlib
 import os
 import warnings
 
@@ -11,12 +10,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from facades import AutoResume
 from tests.facades.test_auto_resume import At, Crash, crash
 from tests.kit import Blobs, Classifier, make_trainer, seeded, steps
+from tests.libraries import library
 
 DATA = Blobs(96)
-
-
-def library(name):
-    return importlib.import_module(name) if os.environ.get("REQUIRE_LIBRARIES") else pytest.importorskip(name)
 
 
 class Reads(Classifier):
@@ -50,6 +46,7 @@ def assert_resumes(make_loader):
         assert run(make_loader, "disturbed") == expected[30:]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_litdata(shuffle, workers):
@@ -67,6 +64,7 @@ def test_litdata(shuffle, workers):
     assert_resumes(make_loader)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_shuffled_hugging_face_stream(workers):
     table = library("datasets").Dataset.from_dict({"x": DATA.x.numpy(), "y": DATA.y.numpy()})

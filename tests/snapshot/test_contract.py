@@ -5,6 +5,7 @@ import importlib
 import operator
 import pathlib
 import re
+import sys
 
 import pytest
 import torch
@@ -91,7 +92,8 @@ def test_a_generator_shows_what_it_holds_and_takes_new_variables():
     generator = counting(order)
     next(generator)
     assert any(each is order for each in interpreter.held_by(generator))
-    assert any(isinstance(each, type(iter([]))) for each in interpreter.held_by(generator))
+    has_iterator = any(isinstance(each, type(iter([]))) for each in interpreter.held_by(generator))
+    assert has_iterator or sys.version_info >= (3, 15)  # which keeps a bare index, so a restart replays or warns
     interpreter.set_variables(generator, {"count": 10})
     assert (interpreter.variables_of(generator)["count"], list(generator)) == (10, [11, 12])
     assert (interpreter.variables_of(generator), interpreter.held_by(generator)) == (None, [])
