@@ -143,7 +143,11 @@ class Reader:
             return False
         if blob.digest is not None:
             return blob.digest == hashlib.sha256(view).hexdigest()
-        return all(_equal(chunk, view) for chunk in self.chunks(blob))
+        for chunk in self.chunks(blob):
+            if not _equal(chunk, view[: len(chunk)]):
+                return False
+            view = view[len(chunk) :]
+        return True
 
     def same(self, first: Blob, second: Blob) -> bool:
         """Whether two blobs hold the same bytes, reading only those that have no digest."""

@@ -23,7 +23,7 @@ _POSSIBLE = re.compile(
     r"CUDNN_STATUS_NOT_SUPPORTED|Unable to find a valid cuDNN algorithm|unable to find an engine to execute"
     r"|CUBLAS_STATUS_NOT_INITIALIZED|could not create a primitive(?! descriptor)|Invalid buffer size"
     r"|32[- ]?bit ?index|canUse32BitIndexMath|invalid configuration argument|INT_MAX"
-    r"|numeric_limits<(int|u?int32_t)>::max|\b6553[56]\b|Triton Error \[\w+\]: invalid argument"
+    r"|numeric_limits<(int|u?int32_t)>::max|exceeds \(?65535|Triton Error \[\w+\]: invalid argument"
     r"|NVML_SUCCESS == r INTERNAL ASSERT"  # out of memory, on a MIG slice or a Jetson
     r"|worker \(pid.*(Killed|Bus error)|unable to (allocate shared memory|mmap|write to file </torch_)",
     re.IGNORECASE,

@@ -19,7 +19,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from snapshot.blobs import Source
 from snapshot.errors import Error, StorageError
 from snapshot.storage import manifest
-from snapshot.storage.payload import File, write_to_file
+from snapshot.storage.payload import File, write_scratch
 
 Url = str | os.PathLike[str]
 
@@ -194,7 +194,7 @@ def scratch_file(parent: Folder, sources: Sequence[Source], advance: Callable[[i
     try:
         with folder.errors("write"):
             folder.prepare()
-            write_to_file(folder.file(f"payload-{name}-0.bin"), sources, {}, advance, sync=False)
+            write_scratch(folder.file(f"payload-{name}-0.bin"), sources, advance)
     except BaseException:
         with suppress(Exception):  # the first error is the one to report
             _remove(made, name)

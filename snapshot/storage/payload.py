@@ -3,6 +3,7 @@
 import collections
 import hashlib
 import io
+import math
 import os
 import shutil
 import tempfile
@@ -86,13 +87,10 @@ def write_to_file(
     sources: Sequence[Source],
     elsewhere: Mapping[str, Blob],
     advance: Callable[[int], object],
-    *,
-    sync: bool,
 ) -> None:
     """Stream the sources into the file, but for those whose digest is already stored `elsewhere`."""
-    part = max(CHUNK, -(-sum(blob.size for blob, _ in sources) // MOST_PARTS))
-    syncs = sync and isinstance(file.fs, LocalFileSystem)
-    with file.fs.open(file.path, "wb", block_size=part) as stream, ThreadPoolExecutor(2) as pool:
+    syncs = isinstance(file.fs, LocalFileSystem)
+    with _opened_for(file, sources) as stream, ThreadPoolExecutor(2) as pool:
         flushed: Future[None] | None = None
         for blob, view in _lent(sources):
             # Hashing, writing and the disk's own work run side by side, unless the digest decides on the writing.
@@ -102,10 +100,7 @@ def write_to_file(
                 if blob.digest in elsewhere:
                     blob.share(elsewhere[str(blob.digest)])
                 else:
-                    for start in range(0, blob.size, CHUNK):
-                        stream.write(view[start : start + CHUNK])
-                    blob.place, blob.offset = file, file.size
-                    file.size += blob.size
+                    _append(file, stream, blob, view)
                 if syncs and hashing and (flushed is None or (flushed.done() and not flushed.exception())):
                     flushed = pool.submit(os.fsync, stream.fileno())
             finally:  # the bytes are only lent
@@ -116,6 +111,26 @@ def write_to_file(
         if syncs:
             stream.flush()
             os.fsync(stream.fileno())
+
+
+def write_scratch(file: File, sources: Sequence[Source], advance: Callable[[int], object]) -> None:
+    """For this process alone, so with no digests. A thread's stack would also count against a limit on memory."""
+    with _opened_for(file, sources) as stream:
+        for blob, view in _lent(sources):
+            _append(file, stream, blob, view)
+            advance(blob.size)
+
+
+def _opened_for(file: File, sources: Sequence[Source]) -> io.BufferedIOBase:
+    size = sum(blob.size for blob, _ in sources)
+    return file.fs.open(file.path, "wb", block_size=max(CHUNK, math.ceil(size / MOST_PARTS)))
+
+
+def _append(file: File, stream: io.BufferedIOBase, blob: Blob, view: memoryview) -> None:
+    for start in range(0, blob.size, CHUNK):
+        stream.write(view[start : start + CHUNK])
+    blob.place, blob.offset = file, file.size
+    file.size += blob.size
 
 
 def _lent(sources: Sequence[Source]) -> Iterator[tuple[Blob, memoryview]]:

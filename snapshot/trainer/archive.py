@@ -91,7 +91,7 @@ def _write_rank(snapshot: Snapshot, sources: list[Source], first: Any, trainer: 
     folder.make()
     file = folder.file(f"payload-{contents.id}-{contents.rank}.bin")
     with write_progress(trainer, sum(blob.size for blob in contents.blobs)) as advance:
-        write_to_file(file, sources, stored, advance, sync=True)
+        write_to_file(file, sources, stored, advance)
     for blob in contents.blobs:
         encoder.number(blob)
     paths = paths_in(snapshot)

@@ -95,7 +95,7 @@ def share_of_recovery(width, steps):
 
         return call
 
-    for name in ("on_train_batch_start", "on_before_backward", "on_train_batch_end"):
+    for name in ("on_train_batch_start", "on_before_backward", "on_before_optimizer_step", "on_train_batch_end"):
         setattr(recovery, name, timed(getattr(recovery, name)))
     trainer = pl.Trainer(max_steps=steps, callbacks=[recovery], enable_checkpointing=False, **QUIET)
     model, began = Mlp(width), time.perf_counter()

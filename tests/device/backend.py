@@ -53,8 +53,10 @@ def room(size=ROOM):
     if not hasattr(MODULE, "set_per_process_memory_fraction"):
         pytest.skip(f"the memory of {DEVICE.type} cannot be capped")
     total = torch.mps.recommended_max_memory() if DEVICE.type == "mps" else MODULE.mem_get_info(DEVICE)[1]
+    gc.collect()
     MODULE.empty_cache()
-    MODULE.set_per_process_memory_fraction((in_use() + size) / total)
+    held = MODULE.memory_reserved(DEVICE) if hasattr(MODULE, "memory_reserved") else in_use()  # the cap is on that
+    MODULE.set_per_process_memory_fraction((held + size) / total)
     try:
         yield
     finally:

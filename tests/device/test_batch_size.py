@@ -4,7 +4,7 @@ import torch
 
 import finders
 from facades import BatchSizeFinder, Tuner
-from tests.device.backend import DEVICE, MODULE, ROOM, WEIGHTS, WIDTH, Wide, in_use, on_device, room, sim, simulated
+from tests.device.backend import DEVICE, MODULE, ROOM, WEIGHTS, WIDTH, Wide, in_use, on_device, room, simulated
 
 ROWS = ROOM // 10_000
 
@@ -25,7 +25,7 @@ def search(model, **options):
 def test_the_answer_runs_and_a_quarter_more_does_not():
     before = in_use()
     size = search(Wide(rows=ROWS)).suggestion()
-    assert in_use() <= before + (1024 if sim else 20 << 20)  # cuBLAS keeps a workspace
+    assert in_use() <= before + 1024
     with room():
         on_device(max_steps=3).fit(Wide(batch_size=size, rows=ROWS))
     with room(), pytest.raises(RuntimeError, match=r"(?i)out of memory"):

@@ -1,6 +1,7 @@
 """Both finders, the facades and snapshots under DDP."""
 
 import ctypes
+import datetime
 import json
 import logging
 import os
@@ -306,3 +307,13 @@ def test_a_trial_that_diverges_on_one_rank_does_so_on_all():
             return [try_out({"lr": rate}).diverged for rate in (1, 0.01)]
 
     assert on_ranks(2, run) == [[True, False]] * 2
+
+
+def test_the_groups_beside_the_backend_have_the_strategys_timeout():
+    def run():
+        strategy = pl.strategies.DDPStrategy(timeout=datetime.timedelta(seconds=4321))
+        with mock.patch("torch.distributed.new_group", wraps=torch.distributed.new_group) as new_group:
+            finders.scale_batch_size(ddp_trainer(strategy=strategy), model_of_this_rank(), max_val=2)
+        return {call.kwargs["timeout"].seconds for call in new_group.call_args_list}
+
+    assert on_ranks(2, run) == [{4321}] * 2

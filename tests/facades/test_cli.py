@@ -1,6 +1,7 @@
 """`tune` writes a config that `fit` takes, and the callbacks work from YAML."""
 
 import codecs
+import logging
 import pathlib
 import sys
 
@@ -50,11 +51,13 @@ def tuned(path="tuned.yaml"):
 
 
 @pytest.mark.parametrize("cls", [None, LightningCLI])
-def test_fit_takes_what_tune_writes(cls, capsys):
+def test_fit_takes_what_tune_writes(cls, capsys, caplog):
+    caplog.set_level(logging.INFO)
     cli = run("tune", "--config=config.yaml", *SHORT)
     printed = capsys.readouterr().out
     assert (tuned()["model"]["lr"], tuned()["data"]["batch_size"]) == (cli.model.hparams.lr, 16)
-    assert "data.batch_size: 16" in printed and "Learning rate" in printed and "tuned.yaml" in printed
+    assert "data.batch_size: 16" in printed and "tuned.yaml" in printed
+    assert "Learning rate" not in printed and sum("Learning rate" in each for each in caplog.messages) == 1
     assert sizes() == []
     cli = run("fit", "--config=tuned.yaml", cls=cls)
     from_file = outcome(cli.trainer, cli.model)

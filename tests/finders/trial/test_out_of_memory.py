@@ -38,9 +38,14 @@ POSSIBLE = [
     "Expected canUse32BitIndexMath(input) && canUse32BitIndexMath(output) to be true, but got false.",
     "input tensor must fit into 32-bit index math",
     "CUDA error: invalid configuration argument",
+    "Efficient attention cannot produce valid seed and offset outputs when the batch size exceeds (65535).",
+    "Triton Error [CUDA]: invalid argument",
+    'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp":1154',
+    "Expected output.numel() <= std::numeric_limits<int32_t>::max() to be true, but got false.",
     "DataLoader worker (pid 12) is killed by signal: Killed.",
 ]
 OTHERS = [
+    RuntimeError("mat1 and mat2 shapes cannot be multiplied (8x65536 and 4x4)"),
     RuntimeError("CUDA error: an illegal memory access was encountered"),
     RuntimeError("CUDA error: device-side assert triggered"),
     RuntimeError("mat1 and mat2 shapes cannot be multiplied"),

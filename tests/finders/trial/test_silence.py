@@ -38,7 +38,8 @@ def test_loggers_get_no_file_and_lose_no_version(search):
             self.logger.experiment.add_histogram("weights", self.head[1].weight, self.global_step)
             self.loggers[1].log_metrics({"by hand": 1.0})
             Path(self.trainer.log_dir, "note.txt").write_text("")
-            Path(self.logger.experiment.log_dir, "other.txt").write_text("")
+            Path(self.logger.experiment.log_dir + "/other.txt").write_text("")
+            Path(self.logger.experiment.get_logdir(), "other.txt").write_text("")
 
     both = [loggers.TensorBoardLogger("board"), loggers.CSVLogger("csv")]
     trainer, model = kit.make_trainer(logger=both, enable_checkpointing=True, max_epochs=1), kit.seeded(Plots)

@@ -101,7 +101,7 @@ def test_a_bundle_comes_back_from_the_files_of_two_ranks():
         tensors = [torch.ones(2), torch.full((2,), rank + 2.0), torch.zeros(2)]
         walk, file = Walk({"tensors": tensors}), folder.file(f"payload-{'0' * 32}-{rank}.bin")
         blobs = [values.parts[0].blob for values in walk.log.bundles[0].values]
-        write_to_file(file, walk.sources, stored, lambda size: None, sync=False)
+        write_to_file(file, walk.sources, stored, lambda size: None)
         stored = {blob.digest: blob for blob in blobs}
         torch._foreach_add_(tensors, 5)
         walk.log.put_back()
