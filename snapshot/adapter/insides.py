@@ -26,6 +26,7 @@ _LIST_ITERATOR: Any = type(iter([]))
 _COUNTED = (_LIST_ITERATOR, type(iter(range(0))))
 _MOST_LOCALS = 256  # a tuple longer than this holds samples, not the state of an iteration
 _DEEPEST = 4
+_SCALARS = (bool, int, float, str)
 
 
 def epoch_order(loader: Loader, saved: list[Any]) -> Any:
@@ -84,7 +85,7 @@ def read_insides(iterator: Iterator[Any], loader: Loader) -> dict[str, Any]:
 def _scalars(generator: Any) -> dict[str, Any] | None:
     """None for a generator that has ended."""
     variables = variables_of(generator)
-    return variables and {name: value for name, value in variables.items() if type(value) in (bool, int, float, str)}
+    return variables and {name: value for name, value in variables.items() if type(value) in _SCALARS}
 
 
 def make_like(cursor: dict[str, Any], iterator: Iterator[Any], loader: Loader) -> bool:
@@ -124,15 +125,25 @@ def _is_in_step(
     stored: list[Any], live: list[Any], counted: list[Any], generator: Any, scalars: dict[str, Any] | None
 ) -> bool:
     """From Python 3.15, a loop over a list has no iterator to move. Its variable shows how far it has come."""
+    if sys.version_info < (3, 15):
+        return True
     moved = {id(part) for each in counted for part in gc.get_referents(each)}
-    held, now = set(map(id, held_by(generator))) - moved, _scalars(generator) or {}
+    held = set(map(id, held_by(generator))) - moved
+    now = _scalars(generator) or {}
     changed = [(value, now.get(name)) for name, value in (scalars or {}).items() if value != now.get(name)]
     for old, new in zip(stored, live, strict=True):
-        if sys.version_info >= (3, 15) and id(new) in held and type(old) is type(new) is list and old != new:
-            places = [(old.index(was), new.index(value)) for was, value in changed if was in old and value in new]
-            if places and not any(was == place for was, place in places):
-                return False
+        if id(new) not in held or type(old) is not list or type(new) is not list:
+            continue
+        old, new = _only_scalars(old), _only_scalars(new)
+        places = [(old.index(was), new.index(value)) for was, value in changed if was in old and value in new]
+        if old != new and places and not any(was == place for was, place in places):
+            return False
     return True
+
+
+def _only_scalars(items: list[Any]) -> list[Any]:
+    """Tensors cannot be compared with `==`."""
+    return [each if type(each) in _SCALARS else ... for each in items]
 
 
 def _overwrite(old: Any, new: Any, depth: int) -> None:
