@@ -12,17 +12,18 @@ import fsspec
 import yaml
 
 from facades.config import MOST_BYTES, check_depth, decoded, places_of
-from facades.trainer import FLAGS, TrainerBase, complete
+from facades.trainer import TrainerBase, complete
 from facades.tuner import run_tuning
+from finders.asking import FLAGS, Search, advice_on, is_skipped, searches_for
 from finders.common.finder import Aims
 from finders.common.options import in_seconds
 from finders.common.report import answer_of
 from finders.common.request import Request, request_for
 from finders.lr.apply import ready_made_optimizers
 from finders.table import FINDERS
-from finders.tuning import Search, advice_on, is_skipped, searches_for
 from snapshot import UsageError
-from snapshot.adapter import SETTINGS, AnyDataModule, AnyModule, AnyTrainer, module_for
+from snapshot.adapter import SETTINGS, module_for
+from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer
 
 _TUNE_ONLY = (
     *(f"{name}_kwargs" for name in FINDERS),
@@ -102,7 +103,7 @@ class TunerCLIBase:
             )
         searches, seconds = searches_for(trainer, arguments, method), in_seconds(arguments["time_limit"])
         aims = Aims(arguments["budget"], arguments["monitor"], arguments["maximize"])
-        if is_skipped(trainer, "tuning"):
+        if is_skipped(trainer):
             return
         parser = self._parser("tune")  # type: ignore[attr-defined]
         config = yaml.safe_load(parser.dump(given, format="yaml", skip_none=False))
@@ -127,7 +128,9 @@ class TunerCLIBase:
 
 def _places(config: dict[str, Any], request: Request, searches: Sequence[Search]) -> dict[str, Places]:
     """Where each answer will go in the config. Raises, before any step, if one has no place."""
-    wanted = {value: name for each in searches for value, name in each.finder.targets(request, each.options).items()}
+    wanted = {
+        value: name for each in searches for value, name in each.finder.applier.targets(request, each.options).items()
+    }
     places = {
         value: places_of(config, name, ("trainer",) if name in SETTINGS else ("model", "data"))
         for value, name in wanted.items()

@@ -1,28 +1,24 @@
 """The config files of a LightningCLI: reading them as editors save them, and putting tuned values in."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
-import charset_normalizer
+import chardet
 import yaml
 
 MOST_BYTES = 16 << 20
 MOST_DEPTH = 100
 _WRAPPERS = ("init_args", "dict_kwargs")  # where the arguments are, if a class is chosen by `class_path`
-# Those that `docs/cli.md` promises, in the order in which they are preferred.
-_ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252", "utf_16_le", "utf_16_be"]
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]  # as `docs/cli.md` promises
 
 
 def decoded(data: bytes) -> str:
     if len(data) > MOST_BYTES:
         raise ValueError(f"it is larger than the limit of {MOST_BYTES} bytes")
-    # The library's own ranking takes valid UTF-8 that is full of symbols for another encoding.
-    readings = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
-    texts = [str(each) for each in sorted(readings, key=lambda each: _ENCODINGS.index(each.encoding))]
-    if not texts:
+    encoding = chardet.detect(data.rstrip(b"\x1a"), max_bytes=MOST_BYTES, include_encodings=_ENCODINGS)["encoding"]
+    if encoding is None:
         raise ValueError("it is not text in any of the encodings that are read")
-    return min(texts, key=lambda text: "\0" in text or ":" not in text).rstrip("\x1a")  # DOS ends a file with Ctrl-Z
+    return data.decode(encoding).rstrip("\x1a")  # DOS ends a file with Ctrl-Z
 
 
 def check_depth(text: str) -> None:

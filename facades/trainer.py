@@ -6,28 +6,30 @@ from typing import Any, cast
 
 from facades.signatures import shown_as
 from facades.tuner import TrainersOwnTuner, Tuner, tune
+from finders.asking import FLAGS
 from finders.common.options import TimeLimit
-from finders.table import FINDERS
 from snapshot import UsageError
 from snapshot.adapter import (
     AS_CALLBACKS,
     FIXED,
     SETTINGS,
-    AnyDataModule,
-    AnyModule,
-    Loaders,
     Setting,
-    Trainer,
     check_namespace,
     checked_settings,
     environment_defaults,
     home_of,
-    is_a,
     job_of,
 )
-from snapshot.interface import continue_last_fit, pending_resume, watching_for_stop
-
-FLAGS = tuple(finder.flag for finder in FINDERS.values() if finder.flag)
+from snapshot.interface import (
+    AnyDataModule,
+    AnyModule,
+    Loaders,
+    Trainer,
+    continue_last_fit,
+    is_a,
+    pending_resume,
+    watching_for_stop,
+)
 
 
 class TrainerBase:

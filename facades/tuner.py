@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from finders.asking import Search, advice_on, is_skipped, search_for, searches_for
 from finders.batch.options import SIZE_DEFAULTS, SizeOptions
 from finders.common.finder import Aims
 from finders.common.messages import logger_for
@@ -14,9 +15,10 @@ from finders.compare.result import Comparison
 from finders.lr.options import RATE_DEFAULTS, RateOptions
 from finders.lr.result import LearningRateResult
 from finders.trial.in_trial import is_trial_or_replay
-from finders.tuning import Search, advice_on, is_skipped, run_searches, search_for, searches_for
+from finders.tuning import run_searches
 from finders.workers.options import WORKER_DEFAULTS, WorkerOptions
-from snapshot.adapter import AnyDataModule, AnyModule, AnyTrainer, Loaders, check_trainer
+from snapshot.adapter import check_trainer
+from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders
 
 # By Trainer. On the Trainer itself, results would travel with it to spawned ranks, which a user's own rule may not.
 _found = weakref.WeakKeyDictionary[object, dict[str, Any]]()
@@ -130,7 +132,7 @@ class Tuner:
         self, name: str, arguments: object, model: AnyModule, data: tuple[Any, Any, Any, Any], method: str | None
     ) -> Any:
         search = search_for(name, arguments, name, method)
-        if is_skipped(self._trainer, search.finder.lightning_title):
+        if is_skipped(self._trainer, name):
             return None
         self.results |= run_searches(request_for(self._trainer, model, *data, method), [search])
         return self.results[name]
@@ -184,7 +186,7 @@ def tune(
     check_trainer(trainer)
     searches, seconds = searches_for(trainer, locals(), method), in_seconds(time_limit)
     aims = Aims(budget, monitor, maximize)
-    if is_skipped(trainer, "tuning"):
+    if is_skipped(trainer):
         return None
     request = request_for(trainer, model, train_dataloaders, val_dataloaders, dataloaders, datamodule, method)
     results = run_tuning(request, searches, seconds, aims)

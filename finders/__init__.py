@@ -1,11 +1,11 @@
 """Find a batch size, a learning rate, the workers or any setting. The finders apply nothing, and leave no trace."""
 
 from finders.batch.find import scale_batch_size
-from finders.batch.loaders import with_batch_size
 from finders.batch.result import BatchSizeResult
 from finders.common.errors import SearchError
 from finders.compare.find import compare, trial_runs
 from finders.compare.result import Comparison
+from finders.live.resizing import with_batch_size
 from finders.lr.find import lr_find
 from finders.lr.result import LearningRateResult
 from finders.trial.in_trial import in_trial

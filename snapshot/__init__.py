@@ -1,12 +1,13 @@
 """Capture the state of a Lightning run, store it through fsspec, and restore it exactly."""
 
-from snapshot.adapter.settings import override
-from snapshot.adapter.usage import UsageError
-from snapshot.api import capture, latest, load, preserved, restore
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from snapshot.errors import Error, StorageError
 from snapshot.objects.rewindable import rewindable
-from snapshot.trainer.diff import Difference, diff
-from snapshot.trainer.record import Snapshot
+
+if TYPE_CHECKING:
+    from snapshot.api import Difference, Snapshot, UsageError, capture, diff, latest, load, override, preserved, restore
 
 __all__ = [
     "Difference",
@@ -23,3 +24,14 @@ __all__ = [
     "restore",
     "rewindable",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The other names need Lightning, which takes seconds to import."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("snapshot.api"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -11,6 +11,7 @@ from snapshot.adapter.annotations import AnyDataModule, AnyModule, AnyTrainer
 from snapshot.adapter.generators import generators_kept
 from snapshot.adapter.job import Job, connect, job_of
 from snapshot.adapter.ranks import Ranks
+from snapshot.adapter.settings import override as override
 from snapshot.adapter.usage import UsageError
 from snapshot.errors import StorageError
 from snapshot.resume import replay
@@ -20,6 +21,8 @@ from snapshot.signals import uninterrupted
 from snapshot.storage.folder import Folder, Url
 from snapshot.trainer.archive import folder_at, read_archive
 from snapshot.trainer.capture import in_process, take
+from snapshot.trainer.diff import Difference as Difference
+from snapshot.trainer.diff import diff as diff
 from snapshot.trainer.record import Snapshot, contents_of, live_of
 from snapshot.trainer.series import Series
 

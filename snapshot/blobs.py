@@ -46,13 +46,6 @@ class Blob:
     place: Place | None = None
     offset: int = 0
     digest: str | None = None
-    pieces: Sequence["Blob"] = ()  # if it has any, they make it up, and are stored and read in its place
-
-    def split(self, view: memoryview) -> Iterator[tuple["Blob", memoryview]]:
-        """Each piece, or else the blob itself, with its part of a view of the whole."""
-        start = 0
-        for piece in self.pieces or (self,):
-            yield piece, view[start : (start := start + piece.size)]
 
     def share(self, other: "Blob") -> None:
         self.place, self.offset, self.digest = other.place, other.offset, other.digest

@@ -1,7 +1,22 @@
-"""What `finders` and `facades` may use of the core, beside the public names. It is no promise to users."""
+"""What any part of `finders` and `facades` may use of the core, beside the public names. It is no promise to users."""
 
+from snapshot.adapter.annotations import (
+    AnyDataModule,
+    AnyModule,
+    AnyTrainer,
+    LightningDataModule,
+    LightningModule,
+    Loader,
+    Loaders,
+    Trainer,
+)
 from snapshot.adapter.generators import generators_kept, global_generators, warn_of_rnn_dropout
+from snapshot.adapter.loaders import batch_size_of, has_batches_left, length_of, plain_loaders_in
+from snapshot.adapter.names import hyperparameters_of, is_a, namespace_of
+from snapshot.adapter.ranks import spawns
 from snapshot.adapter.rules import LIGHTNING_RULES
+from snapshot.adapter.strategies import data_ranks
+from snapshot.adapter.usage import did_you_mean, is_whole
 from snapshot.errors import listing, warn
 from snapshot.objects.generators import TorchGenerator, host_generators
 from snapshot.objects.shapes import Transient, Unwalked

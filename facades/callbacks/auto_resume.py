@@ -16,8 +16,19 @@ from finders.restart.signals import warning_signals, workers_sheltered
 from finders.trial.in_trial import in_trial, is_trial_or_replay
 from finders.tuning import SearchMemory
 from snapshot import Snapshot, StorageError, UsageError
-from snapshot.adapter import AnyModule, AnyTrainer, Ranks, Trainer, check_namespace
-from snapshot.interface import HeldSignals, Series, Transient, Url, folder_at, generators_kept, is_replaying
+from snapshot.adapter import Ranks, check_namespace
+from snapshot.interface import (
+    AnyModule,
+    AnyTrainer,
+    HeldSignals,
+    Series,
+    Trainer,
+    Transient,
+    Url,
+    folder_at,
+    generators_kept,
+    is_replaying,
+)
 
 
 @attrs.define

@@ -11,7 +11,8 @@ from finders.common.options import whole
 from finders.live.divergence import Course, Diverged, Guard, Rewind
 from finders.trial.in_trial import in_trial, is_trial_or_replay
 from snapshot import UsageError
-from snapshot.adapter import AnyModule, AnyTrainer, check_namespace, require_strategy
+from snapshot.adapter import check_namespace, require_strategy
+from snapshot.interface import AnyModule, AnyTrainer
 
 __all__ = ["Diverged", "DivergenceRecoveryBase", "Rewind"]  # snapshots and pickles name the last two by this module
 

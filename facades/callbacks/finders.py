@@ -12,6 +12,7 @@ from facades.callbacks.searching import (
     is_due,
     is_resuming,
 )
+from finders.asking import Search, search_for
 from finders.batch.modes import MODES
 from finders.batch.options import SIZE_DEFAULTS
 from finders.batch.result import BatchSizeResult
@@ -22,9 +23,7 @@ from finders.lr.options import RATE_DEFAULTS
 from finders.lr.result import LearningRateResult
 from finders.table import FINDERS
 from finders.trial.in_trial import is_trial_or_replay
-from finders.tuning import Search, search_for
-from snapshot.adapter import AnyModule, AnyTrainer, Trainer
-from snapshot.interface import warn
+from snapshot.interface import AnyModule, AnyTrainer, Trainer, warn
 
 
 class _Finder(Searching):

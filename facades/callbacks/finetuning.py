@@ -7,6 +7,7 @@ import pytorch_lightning
 
 from facades.callbacks.searching import Record, Searching, arguments_checked, is_resuming, search_where_due
 from facades.signatures import shown_as
+from finders.asking import Search
 from finders.batch.apply import must_wait
 from finders.batch.options import SIZE_DEFAULTS, SizeOptions
 from finders.common.options import OwnOptions
@@ -25,18 +26,9 @@ from finders.live.schedules import follow_new_groups
 from finders.lr.options import RATE_DEFAULTS, RateOptions
 from finders.table import FINDERS
 from finders.trial.in_trial import is_trial_or_replay
-from finders.tuning import Search
 from snapshot import UsageError
-from snapshot.adapter import (
-    AnyModule,
-    AnyTrainer,
-    Trainer,
-    before_every,
-    check_namespace,
-    is_a,
-    require_strategy,
-    rewrap,
-)
+from snapshot.adapter import before_every, check_namespace, require_strategy, rewrap
+from snapshot.interface import AnyModule, AnyTrainer, Trainer, is_a
 
 Class = TypeVar("Class", bound=type)
 

@@ -8,7 +8,8 @@ from finders.live.recovery import Recovery
 from finders.live.splitting import Splitter
 from finders.trial.in_trial import running_finder
 from snapshot import UsageError
-from snapshot.adapter import AnyModule, AnyTrainer, check_namespace, module_for, require_strategy
+from snapshot.adapter import check_namespace, module_for, require_strategy
+from snapshot.interface import AnyModule, AnyTrainer
 
 
 class OutOfMemoryRecoveryBase:

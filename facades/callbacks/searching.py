@@ -8,27 +8,16 @@ from typing import Any, TypeVar, cast
 
 import attrs
 
+from finders.asking import Search, is_skipped
 from finders.common.errors import UnknownArgument
 from finders.common.request import request_for
 from finders.table import FINDERS
 from finders.trial.in_trial import is_trial_or_replay
 from finders.trial.loops import has_checkpoint_pending
-from finders.tuning import Search, is_skipped, run_searches
+from finders.tuning import run_searches
 from snapshot import UsageError
-from snapshot.adapter import (
-    AnyModule,
-    AnyTrainer,
-    LightningDataModule,
-    Trainer,
-    before_every,
-    before_training,
-    between_hooks,
-    check_namespace,
-    did_you_mean,
-    is_whole,
-    moment_of,
-    send_to_parent,
-)
+from snapshot.adapter import before_every, before_training, between_hooks, check_namespace, moment_of, send_to_parent
+from snapshot.interface import AnyModule, AnyTrainer, LightningDataModule, Trainer, did_you_mean, is_whole
 
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 Epochs = int | list[int] | Callable[[int], bool] | None
@@ -138,7 +127,7 @@ class Searching:
     def _search(self, finder: str, trainer: Trainer, model: AnyModule) -> Any:
         """The result, or None if no search is to run here."""
         record = self._records()[finder]
-        if is_trial_or_replay(trainer) or is_skipped(trainer, FINDERS[finder].lightning_title):
+        if is_trial_or_replay(trainer) or is_skipped(trainer, finder):
             return None
         if is_resuming(trainer) and record.is_from_checkpoint:
             return None
@@ -160,12 +149,8 @@ class Searching:
         """Apply recorded answers to the attributes and loaders. The optimizers have theirs from the checkpoint."""
         for name, record in self._applied().items():
             if (result := getattr(record, which)) is not None:
-                finder, options = FINDERS[name], self._search_of(name).options
                 request = request_for(trainer, trainer.lightning_module)
-                if finder.recall is None:
-                    finder.write(options, result, request.model, request.datamodule)
-                else:
-                    finder.recall(request, options, result)
+                FINDERS[name].applier.recall(request, self._search_of(name).options, result)
 
     def _adopt(self) -> None:
         """Bring public attributes in line with records that have been loaded."""
@@ -216,9 +201,8 @@ def _receive(trainer: Trainer, datamodule: LightningDataModule | None, key: str,
         callback._adopt()
         for name, record in callback._applied().items():
             if record.latest is not None:
-                FINDERS[name].write(
-                    callback._search_of(name).options, record.latest, trainer.lightning_module, datamodule
-                )
+                options = callback._search_of(name).options
+                FINDERS[name].applier.write(options, record.latest, trainer.lightning_module, datamodule)
 
 
 def search_where_due(trainer: Trainer, callbacks: Sequence[Searching]) -> None:

@@ -4,40 +4,29 @@ import functools
 
 import attrs
 
-from finders.batch.loaders import resized_sources
 from finders.batch.options import SizeOptions, current_size, size_attributes
 from finders.batch.result import BatchSizeResult
 from finders.common.attribute import Attribute
-from finders.common.finder import Applied
+from finders.common.finder import Applied, Applier
 from finders.common.request import Request
 from finders.live.derived import follow_setup
 from finders.live.loaders import (
-    can_rebatch,
     drawing_nothing,
+    is_stuck_in_epoch,
     renew_loaders,
     renew_validation_loaders,
     update_progress_bar,
 )
+from finders.live.resizing import resized_sources, use_resized
 from finders.live.schedules import follow_new_end, left_of_run, warn_of_fixed_schedules
-from finders.trial.loops import is_inside_epoch, make_optimizers
+from finders.trial.loops import make_optimizers
 from snapshot import UsageError
-from snapshot.adapter import (
-    SETTINGS,
-    START,
-    LightningDataModule,
-    LightningModule,
-    Stage,
-    Trainer,
-    has_batches_left,
-    moment_of,
-)
+from snapshot.interface import LightningDataModule, LightningModule, Trainer, has_batches_left
 
 
 def must_wait(trainer: Trainer, options: SizeOptions) -> bool:
     """Whether an epoch is under way, in which no answer could be applied."""
-    return is_inside_epoch(moment_of(trainer)) and (
-        options.effective_batch_size is not None or not can_rebatch(trainer)
-    )
+    return is_stuck_in_epoch(trainer, changes_accumulation=options.effective_batch_size is not None)
 
 
 def check_size_can_apply(request: Request, options: SizeOptions) -> None:
@@ -52,70 +41,71 @@ def check_size_can_apply(request: Request, options: SizeOptions) -> None:
         )
 
 
-def size_targets(request: Request, options: SizeOptions) -> dict[str, str]:
-    names = {"batch_size": options.batch_arg_name, "val_batch_size": options.val_batch_arg_name}
-    names["accumulate_grad_batches"] = "accumulate_grad_batches" if options.effective_batch_size else None
-    return {value: name for value, name in names.items() if name}
+class SizeApplier(Applier[SizeOptions, BatchSizeResult]):
+    def targets(self, request: Request, options: SizeOptions) -> dict[str, str]:
+        names = {"batch_size": options.batch_arg_name, "val_batch_size": options.val_batch_arg_name}
+        names["accumulate_grad_batches"] = "accumulate_grad_batches" if options.effective_batch_size else None
+        return {value: name for value, name in names.items() if name}
 
-
-def write_size(
-    options: SizeOptions, result: BatchSizeResult, model: LightningModule, datamodule: LightningDataModule | None
-) -> list[str]:
-    places = Attribute(options.batch_arg_name, model, datamodule).write(result.suggestion())
-    if options.val_batch_arg_name and result.val_batch_size is not None:
-        places += Attribute(options.val_batch_arg_name, model, datamodule).write(result.val_batch_size)
-    return places
-
-
-def apply_size(request: Request, options: SizeOptions, result: BatchSizeResult) -> Applied:
-    trainer, moment, size = request.trainer, request.moment, result.suggestion()
-    before, batches_before = left_of_run(trainer, moment), _step_of(request, options)
-    places = recall_size(request, options, result)
-    if moment.method == "fit" and batches_before != (size, trainer.accumulate_grad_batches):
-        if not moment.is_ahead("on_fit_start"):
-            after = left_of_run(trainer, moment)
-            follow_new_end(trainer, before, after)
-            warn_of_fixed_schedules(trainer, before["step"], after["step"])
-        elif not moment.is_ahead("configure_optimizers"):
-            with drawing_nothing(trainer):
-                make_optimizers(trainer)
-    resized = resized_sources(request.sources, size)
-    job = attrs.evolve(request.job, loaders=request.job.loaders | resized)
-    following = attrs.evolve(request, job=job, sources=request.sources | resized)
-    if not request.has_ready_made_loaders or moment.method is not None:
-        return Applied(following, places)
-    advice = (
-        "The loaders that were passed are unchanged, and a rate from the same call assumes the new size: train on "
-        f"finders.with_batch_size(loader, {size})."
-    )
-    warning = f"The accumulation is set for batches of {size}. {advice}" if result.accumulate_grad_batches else ""
-    return Applied(following, places, advice, warning)
-
-
-def recall_size(request: Request, options: SizeOptions, result: BatchSizeResult) -> list[str]:
-    """Apply a size to all but the schedules, as for a run that already had it. Return the places."""
-    trainer, moment, size = request.trainer, request.moment, result.suggestion()
-    attribute, val_attribute = size_attributes(request, options)
-    is_new = current_size(request, attribute) != size
-    is_new_for_validation = is_new if val_attribute is None else val_attribute.read() != result.val_batch_size
-    write = functools.partial(write_size, options, result, request.model, request.datamodule)
-    derived = follow_setup(request, "scale_batch_size", options.batch_arg_name, write) if is_new else []
-    places = write() + derived
-    if result.accumulate_grad_batches is not None:
-        SETTINGS["accumulate_grad_batches"].write(trainer, result.accumulate_grad_batches)
-        places.append("trainer.accumulate_grad_batches")
-    if moment.method is None:
+    def write(
+        self,
+        options: SizeOptions,
+        result: BatchSizeResult,
+        model: LightningModule,
+        datamodule: LightningDataModule | None,
+    ) -> list[str]:
+        places = Attribute(options.batch_arg_name, model, datamodule).write(result.suggestion())
+        if options.val_batch_arg_name and result.val_batch_size is not None:
+            places += Attribute(options.val_batch_arg_name, model, datamodule).write(result.val_batch_size)
         return places
-    with drawing_nothing(trainer):
-        if is_new:
-            for stage, source in resized_sources(request.sources, size).items():
-                Stage(trainer, stage).set_source(source)
-            renew_loaders(trainer, moment, request.stage)
-        if is_new_for_validation and moment.method == "fit":
-            renew_validation_loaders(trainer)
-    update_progress_bar(trainer)
-    is_too_late = moment.method != "fit" and not moment.is_ahead(START[moment.method][-1])
-    return places if is_too_late else [*places, "the loaders"]
+
+    def apply(self, request: Request, options: SizeOptions, result: BatchSizeResult) -> Applied:
+        trainer, moment, size = request.trainer, request.moment, result.suggestion()
+        before, batches_before = left_of_run(trainer, moment), _step_of(request, options)
+        places = self.recall(request, options, result)
+        if moment.method == "fit" and batches_before != (size, trainer.accumulate_grad_batches):
+            if not moment.is_ahead("on_fit_start"):
+                after = left_of_run(trainer, moment)
+                follow_new_end(trainer, before, after)
+                warn_of_fixed_schedules(trainer, before["step"], after["step"])
+            elif not moment.is_ahead("configure_optimizers"):
+                with drawing_nothing(trainer):
+                    make_optimizers(trainer)
+        resized = resized_sources(request.sources, size)
+        job = attrs.evolve(request.job, loaders=request.job.loaders | resized)
+        following = attrs.evolve(request, job=job, sources=request.sources | resized)
+        if not request.has_ready_made_loaders or moment.method is not None:
+            return Applied(following, places)
+        advice = (
+            "The loaders that were passed are unchanged, and a rate from the same call assumes the new size: train on "
+            f"finders.with_batch_size(loader, {size})."
+        )
+        warning = f"The accumulation is set for batches of {size}. {advice}" if result.accumulate_grad_batches else ""
+        return Applied(following, places, advice, warning)
+
+    def recall(self, request: Request, options: SizeOptions, result: BatchSizeResult) -> list[str]:
+        """Apply a size to all but the schedules, as for a run that already had it. Return the places."""
+        trainer, moment, size = request.trainer, request.moment, result.suggestion()
+        attribute, val_attribute = size_attributes(request, options)
+        is_new = current_size(request, attribute) != size
+        is_new_for_validation = is_new if val_attribute is None else val_attribute.read() != result.val_batch_size
+        write = functools.partial(self.write, options, result, request.model, request.datamodule)
+        derived = follow_setup(request, "scale_batch_size", options.batch_arg_name, write) if is_new else []
+        places = write() + derived
+        if result.accumulate_grad_batches is not None:
+            trainer.accumulate_grad_batches = result.accumulate_grad_batches
+            places.append("trainer.accumulate_grad_batches")
+        if moment.method is None:
+            return places
+        with drawing_nothing(trainer):
+            if is_new:
+                use_resized(trainer, request.sources, size)
+                renew_loaders(trainer, moment, request.stage)
+            if is_new_for_validation and moment.method == "fit":
+                renew_validation_loaders(trainer)
+        update_progress_bar(trainer)
+        is_too_late = moment.method != "fit" and moment.has_started
+        return places if is_too_late else [*places, "the loaders"]
 
 
 def _step_of(request: Request, options: SizeOptions) -> tuple[object, int]:

@@ -8,20 +8,15 @@ from typing import Any, TypeVar
 
 import attrs
 
-from finders.batch.largest_samples import (
-    LargestSamples,
-    batches_plainly,
-    bounded,
-    largest_batch,
-    largest_samples,
-)
+from finders.batch.largest_samples import LargestSamples, bounded, largest_samples
 from finders.batch.modes import Cap
 from finders.trial.batch_contents import weigh
+from finders.trial.batch_samplers import batches_plainly, largest_batch
 from finders.trial.session import Session
 from finders.trial.steps import Trial
 from finders.trial.workers import is_stream
 from snapshot import UsageError
-from snapshot.adapter import Loader, batch_size_of, length_of
+from snapshot.interface import Loader, batch_size_of, length_of
 
 TrialAt = Callable[[int], AbstractContextManager[Trial]]
 T = TypeVar("T")
@@ -67,7 +62,7 @@ def data_limits(
     is_one_shot = session.is_one_shot
 
     def each_loader(size: int, look: Callable[[Any, str], T]) -> dict[str, list[T]]:
-        with trial_at(size) as trial:
+        with session.only_looking(), trial_at(size) as trial:
             return {stage: [look(loader, stage) for loader in trial.loaders(stage)] for stage in stages}
 
     def look_through(loader: Loader, stage: str) -> LargestSamples:
@@ -146,20 +141,25 @@ def _caps(stage: str, moving: list[tuple[float, LoaderFacts]], flags: dict[str, 
     longest = max(largest for largest, _ in moving)
     if longest != math.inf and stage != "val":
         yield whole_data(longest)
-    name = f"limit_{'val' if stage == 'validate' else stage}_batches"
-    needs = (
-        [(1, "a larger one would leave a loader with `drop_last` empty")]
-        if any(s.drops_last for _, s in moving)
-        else []
-    )
-    if isinstance(flags[name], float) and 0 < flags[name] < 1:
-        needs.append((math.ceil(1 / flags[name]), f"{name}={flags[name]} needs that many batches"))
-    interval, share = flags["val_check_interval"], flags[name] if isinstance(flags[name], float) else 1.0
+    needs = list(_batches_needed(stage, flags))
+    if any(facts.drops_last for _, facts in moving):
+        needs.insert(0, (1, "a larger one would leave a loader with `drop_last` empty"))
+    for (batches, why), (largest, facts) in itertools.product(needs, moving):
+        if largest == math.inf:
+            continue
+        if facts.drops_last:
+            yield Cap(max(1, int(largest // batches)), "data", why)
+        elif batches > 1:
+            yield Cap(max(1, math.ceil(largest / (batches - 1)) - 1), "data", why)
+
+
+def _batches_needed(stage: str, flags: dict[str, Any]) -> Iterator[tuple[int, str]]:
+    """The fewest that each of the Trainer's settings allows in an epoch, and why."""
+    name = "limit_val_batches" if stage == "validate" else f"limit_{stage}_batches"
+    share = flags[name] if isinstance(flags[name], float) else 1.0
+    if 0 < share < 1:
+        yield math.ceil(1 / share), f"{name}={share} needs that many batches"
+    interval = flags["val_check_interval"]
     validates = flags["limit_val_batches"] > 0 and flags["check_val_every_n_epoch"] is not None
     if stage == "train" and validates and isinstance(interval, int) and interval > 1 and share:
-        needs.append((math.ceil(interval / share), f"val_check_interval={interval} needs that many batches an epoch"))
-    for batches, why in needs:
-        for largest, facts in moving:
-            if largest != math.inf and (facts.drops_last or batches > 1):
-                most = largest // batches if facts.drops_last else math.ceil(largest / (batches - 1)) - 1
-                yield Cap(max(1, int(most)), "data", why)
+        yield math.ceil(interval / share), f"val_check_interval={interval} needs that many batches an epoch"

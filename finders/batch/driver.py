@@ -23,7 +23,7 @@ from finders.trial.driver import Driven
 from finders.trial.memory import in_units, meter_for
 from finders.trial.session import Session
 from snapshot import UsageError
-from snapshot.adapter import data_ranks
+from snapshot.interface import data_ranks
 
 SNAPSHOT_SHARE = 0.005  # of the room: a larger snapshot would show in the answer, so it goes to disk
 STEPS_TO_TIME = 6  # the quickest of fewer steps is too noisy to tell 5% apart
@@ -47,49 +47,54 @@ class SizeDriver(Driven[BatchSizeResult]):
         self._joint: JointSearch | None = None
 
     def run(self, session: Session) -> BatchSizeResult:
-        options, val_name = self._options, self._options.val_batch_arg_name
-        steps = max(options.steps_per_trial, STEPS_TO_TIME if options.mode == "throughput" else 0)
-        self._session, self._runner = session, SizeRunner(session, self._meter, *self._attributes, steps)
+        options = self._options
+        steps = options.steps_per_trial
+        if options.mode == "throughput":
+            steps = max(steps, STEPS_TO_TIME)
+        self._session = session
+        self._runner = SizeRunner(session, self._meter, *self._attributes, steps)
         self._per_rank = (options.effective_batch_size or 0) // data_ranks(session.trainer)
         session.progress.begin("data", 1)
         session.progress.advance("looking for the largest samples", 0)
         found = self._data_limits()
-        answer = self._main_size(found, self._stages[:1] if val_name else self._stages)
-        prober = self._searches[0][0]
-        limiting = min(prober.trials, key=lambda trial: (trial.fits, -trial.size if trial.fits else trial.size))
+        if options.val_batch_arg_name:
+            result = self._result(self._main_size(found, self._stages[:1]), found)
+            result = self._with_val_size(result, found)
+        else:
+            result = self._result(self._main_size(found, self._stages), found)
+        has_compared_runs = self._joint is not None and self._joint.search is not None
+        if self._method == "fit" and not self._per_rank and not has_compared_runs:
+            result = self._with_steps(result, found)
+        return result if self._joint is None else self._joint.added_to(result)
+
+    def _result(self, answer: Answer, found: DataLimits) -> BatchSizeResult:
+        prober, _ = self._searches[0]
         accumulation = self._per_rank // answer.size or None
-        val_answer = self._val_size(found, answer.size) if val_name else None
-        notes = [f"Validation batch size {val_answer.size}. {val_answer.reason}"] if val_answer else []
-        notes += memory_notes(session, self._runner, prober, answer, options.mode)
+        notes = memory_notes(self._session, self._runner, prober, answer, self._options.mode)
         notes += accumulation_notes(answer.size, accumulation)
         if self._runner.trains_batch_norm:
             notes += batch_norm_notes(self._size_before, answer.size, accumulation, found)
+        trials = [
+            attrs.evolve(each, samples_per_second=answer.speeds.get(each.size, each.samples_per_second))
+            for each in prober.trials
+        ]
         scans = [scan for stage in self._stages for scan in found.scans[stage]]
         totals = [scan.total for scan in scans if scan.total is not None]
-        result = BatchSizeResult(
+        is_one_ranks_limit = self._session.trainer.world_size > 1 and answer.limited_by == "memory"
+        return BatchSizeResult(
             answer.size,
             answer.reason,
-            mode=options.mode,
+            mode=self._options.mode,
             method=self._method,
-            trials=(
-                *(
-                    attrs.evolve(each, samples_per_second=answer.speeds.get(each.size, each.samples_per_second))
-                    for each in prober.trials
-                ),
-                *(trial for other, _ in self._searches[1:] for trial in other.trials),
-            ),
-            val_batch_size=val_answer.size if val_answer else None,
+            trials=tuple(trials),
             accumulate_grad_batches=accumulation,
             samples_seen=sum(scan.seen for scan in scans),
             samples_total=sum(totals) if len(totals) == len(scans) else None,
-            limiting_rank=limiting.rank if session.trainer.world_size > 1 and answer.limited_by == "memory" else None,
+            limiting_rank=prober.at_the_limit().rank if is_one_ranks_limit else None,
             notes=tuple(notes),
             limited_by=answer.limited_by,
-            cut_short="time" in (answer.limited_by, val_answer and val_answer.limited_by),
+            cut_short=answer.limited_by == "time",
         )
-        if self._method == "fit" and not self._per_rank and (self._joint is None or self._joint.search is None):
-            result = self._with_steps(result, found)
-        return result if self._joint is None else self._joint.added_to(result)
 
     def best_so_far(self) -> str | None:
         if self._joint is not None:
@@ -103,7 +108,12 @@ class SizeDriver(Driven[BatchSizeResult]):
     def _with_steps(self, result: BatchSizeResult, found: DataLimits) -> BatchSizeResult:
         """Only training can tell when EarlyStopping ends a run, so its cap is given only where that is near."""
         size = result.suggestion()
-        with self._session.tolerating(lambda error: False), self._runner.trial_as_planned(size) as trial:
+        session = self._session
+        with (
+            session.tolerating(lambda error: False),
+            session.only_looking(),
+            self._runner.trial_as_planned(size) as trial,
+        ):
             trial.start_fit()
             length = self._session.run_length(trial)
             if length.epoch == math.inf and found.samples < math.inf:
@@ -201,12 +211,20 @@ class SizeDriver(Driven[BatchSizeResult]):
                 return None
             raise
 
-    def _val_size(self, found: DataLimits, train_size: int) -> Answer:
+    def _with_val_size(self, result: BatchSizeResult, found: DataLimits) -> BatchSizeResult:
         """Validation runs beside the optimizer's state, but after the activations of training are gone."""
         lengths = [whole_data(scan.total) for scan in found.scans["val"] if scan.total]
         goal = self._goal(found.caps["val"] + sorted(lengths)[-1:], None)
-        small, accumulation = min(train_size, goal.start), self._per_rank // train_size or None
-        return self._answer(self._prober(lambda size: Load(small, self._stages, size, accumulation), "val"), goal)
+        small = min(result.suggestion(), goal.start)
+        prober = self._prober(lambda size: Load(small, self._stages, size, result.accumulate_grad_batches), "val")
+        answer = self._answer(prober, goal)
+        return attrs.evolve(
+            result,
+            val_batch_size=answer.size,
+            trials=(*result.trials, *prober.trials),
+            notes=(f"Validation batch size {answer.size}. {answer.reason}", *result.notes),
+            cut_short=result.cut_short or answer.limited_by == "time",
+        )
 
     def _goal(self, caps: list[Cap], divides: int | None) -> Goal:
         options = self._options

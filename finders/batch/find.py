@@ -17,8 +17,7 @@ from finders.lr.options import RateOptions
 from finders.trial.driver import drive
 from finders.trial.in_trial import WHY_UNTRIED, is_trial_or_replay
 from snapshot import UsageError
-from snapshot.adapter import AnyDataModule, AnyModule, AnyTrainer, Loaders, data_ranks
-from snapshot.interface import Url, warn
+from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Url, data_ranks, warn
 
 
 def scale_batch_size(
@@ -116,7 +115,9 @@ def find_size(request: Request, options: SizeOptions, call: Call) -> BatchSizeRe
 
 def _portable(call: Call) -> Call:
     """With only the options that the efficient mode heeds. A rule of the user's may not reach a spawned process."""
-    rates = call.options.get("lr_find")
-    if isinstance(rates, RateOptions) and callable(rates.rule):
+    rates = call.options_of(RateOptions)
+    if rates is None:
+        return attrs.evolve(call, asked=[], to_apply=[])
+    if callable(rates.rule):
         rates = attrs.evolve(rates, rule="steepest")
-    return attrs.evolve(call, options={} if rates is None else {"lr_find": rates}, results={})
+    return attrs.evolve(call, asked=[rates], to_apply=[rates] if call.will_apply(RateOptions) else [])

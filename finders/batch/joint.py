@@ -12,13 +12,12 @@ from finders.common.curves import QualityTrial, in_trials_of
 from finders.common.errors import SearchError
 from finders.common.finder import Call
 from finders.lr.evidence import RateTrial, Sweep
-from finders.lr.options import RATE_DEFAULTS
+from finders.lr.options import RATE_DEFAULTS, RateOptions
 from finders.lr.result import LearningRateResult
 from finders.trial.deadline import OutOfTime
 from finders.trial.runs import FEWEST_STEPS
 from finders.trial.session import Session
-from snapshot.adapter import is_a
-from snapshot.interface import warn
+from snapshot.interface import is_a, warn
 
 _USUAL_SHARE = 1 / 8  # of the run, for each trial
 _USUAL_TRIALS, _USUAL_LONGER_TRIALS = 7, 2
@@ -32,8 +31,8 @@ class JointSearch:
         rates = bench.rate_options
         # Whoever asks for a rule or for trials of some length gets them, after this search.
         is_usual = rates.rule == "trials" and rates.num_training == RATE_DEFAULTS.num_training
-        self._gives_the_rate = "lr_find" in call.options and is_usual
-        if self._gives_the_rate and "lr_find" in call.applying:
+        self._gives_the_rate = call.options_of(RateOptions) is not None and is_usual
+        if self._gives_the_rate and call.will_apply(RateOptions):
             bench.rates.check_can_apply()
         self._bounds = rates.min_lr or 0.0, rates.max_lr or math.inf
         self._is_own = is_own and self._bounds[0] <= bench.rate <= self._bounds[1]
@@ -92,7 +91,7 @@ class JointSearch:
         result = attrs.evolve(result, rate_result=self._rate_result() if self._gives_the_rate else None)
         if search is None:
             return result
-        if "lr_find" not in self._call.options and search.size != self._bench.size:
+        if self._call.options_of(RateOptions) is None and search.size != self._bench.size:
             notes.append(f"It was judged at a rate of {search.rate:.3g}. At yours it may do worse, so tune that too.")
             callbacks = self._session.trainer.callbacks
             if self._call.applies and not any(is_a(each, "LearningRateFinder", "Finetuning") for each in callbacks):
@@ -128,13 +127,16 @@ class JointSearch:
         if search is None:
             untried = bench.rates.answer(bench.rate, f"It is the current rate: {self._why_untried}", to_apply=False)
             return attrs.evolve(untried, tried=False, confident=False, cut_short=self.cut_short)
-        trials, scores = self._trials(search), tuple(judge.as_loss(each.loss) for each in search.by_rate)
+        trials = self._trials(search)
+        scores = tuple(judge.as_loss(each.loss) for each in search.by_rate)
         scaling = search.chosen.rate / search.best_rate.rate
-        usable = [search.rate, *(each.rate * scaling for each in search.by_rate if search.shortfall(each) <= 0.1)]
+        near_best = [each for each in search.by_rate if search.shortfall(each) <= 0.1]
+        usable = [search.rate, *(each.rate * scaling for each in near_best)]
+        is_bracketed = search.can_compare_sizes and search.rate_bound is not None
         reason = rate_reason(search, judge, bench.reached, self._is_own) + judge.excuse
         return attrs.evolve(
-            bench.rates.answer(search.rate, reason, to_apply="lr_find" in self._call.applying),
-            confident=search.can_compare_sizes and search.rate_bound is not None and not self.cut_short,
+            bench.rates.answer(search.rate, reason, to_apply=self._call.will_apply(RateOptions)),
+            confident=is_bracketed and not self.cut_short,
             usable=(min(usable), max(usable)),
             trials=tuple(RateTrial(each.rate, each.steps, each.loss, math.isinf(each.loss)) for each in trials),
             sweep=Sweep(tuple(each.rate for each in search.by_rate), scores, scores),

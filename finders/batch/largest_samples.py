@@ -8,7 +8,7 @@ import time
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import attrs
 import torch
@@ -16,10 +16,10 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 from finders.trial.batch_contents import weigh
-from finders.trial.loops import batch_sampler_of
+from finders.trial.batch_samplers import batches_plainly, first_batches
 from finders.trial.termination import ASKED
 from finders.trial.workers import Around, Collate, is_shuffling, is_stream, share_workers
-from snapshot.adapter import length_of
+from snapshot.interface import length_of
 
 T = TypeVar("T")
 
@@ -56,15 +56,6 @@ def weigh_sample(collate: Collate, sample: Any) -> int:
     return 2 * weigh(sample)
 
 
-def batches_plainly(loader: object) -> bool:
-    """Whether any samples may share a batch, as they may not under a sampler that groups them."""
-    if not isinstance(loader, data.DataLoader) or not isinstance(
-        sampler := batch_sampler_of(loader), data.BatchSampler
-    ):
-        return False
-    return type(sampler).__iter__.__module__.partition(".")[0] in ("torch", "torchdata")
-
-
 def largest_samples(loader: DataLoader, epochs: int, seconds: float = math.inf) -> LargestSamples:
     """A loader that batches by itself is not looked into."""
     if not isinstance(loader, data.DataLoader) or loader.batch_sampler is None:
@@ -72,20 +63,6 @@ def largest_samples(loader: DataLoader, epochs: int, seconds: float = math.inf) 
     with suppress(Exception):  # if the fault is real, a trial will meet it
         return _scan_stream(loader, seconds) if is_stream(loader) else _scan_indices(loader, epochs, seconds)
     return LargestSamples()
-
-
-def first_batches(batches: Iterable[Any]) -> Iterator[list[Any]]:
-    """Of a batch sampler, which may have no end."""
-    count = 0
-    for batch in batches:
-        yield list(batch)
-        if (count := count + len(batch)) >= MOST_SAMPLES:
-            return
-
-
-def largest_batch(loader: DataLoader) -> int:
-    """A batch sampler that has planned its batches gives the same ones whatever its `batch_size` says."""
-    return max(map(len, first_batches(cast(Iterable[Any], loader.batch_sampler))), default=0)
 
 
 def bounded(weighed: Iterable[tuple[list[int], T]], seconds: float = math.inf) -> Iterator[tuple[list[int], T]]:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from finders.batch.efficient import Outcome
-from finders.batch.loaders import resized_sources
 from finders.common.attribute import Attribute
 from finders.common.curves import QualityTrial  # older pickles and snapshots name it by this module
 from finders.common.finder import Call
 from finders.common.losses import early_and_late
+from finders.live.resizing import use_resized
 from finders.live.schedules import follow_new_end
 from finders.lr.apply import move_live_rate
 from finders.lr.options import RATE_DEFAULTS, RateOptions
@@ -22,7 +22,7 @@ from finders.trial.player import RunTrial, Settings, losses_of
 from finders.trial.runs import OverBudget, Runs
 from finders.trial.session import Adapt, Session
 from finders.trial.steps import Trial
-from snapshot.adapter import Loader, Stage
+from snapshot.interface import Loader
 
 
 class Miniatures:
@@ -45,10 +45,9 @@ class Miniatures:
         self._replays: dict[int, Replays] = {}
         self._lengths: dict[int, RunLength] = {}
         self._trials: dict[Outcome, RunTrial] = {}
-        rates = call.options.get("lr_find")
-        self.rate_options = rates = rates if isinstance(rates, RateOptions) else RATE_DEFAULTS
+        self.rate_options = rates = call.options_of(RateOptions) or RATE_DEFAULTS
         self.rates = RateRunner(session, rates, functools.partial(self._trial_at, size))
-        self.rate = self.rates.wiring.current
+        self.rate = self.rates.route.current
         aims = call.aims if call.aims.monitor or not rates.monitor else rates
         judge = judge_of(session.trainer, aims.monitor, aims.maximize)
         self.runs = Runs(session, self._started, judge, {"size": size, "rate": self.rate})
@@ -102,18 +101,18 @@ class Miniatures:
 
     @contextmanager
     def _started(self, settings: Settings, adapt: Adapt, seed: int | None) -> Iterator[Trial]:
-        size, rate, wiring = settings["size"], settings["rate"], self.rates.wiring
-        answer = None if wiring.reconfigures or rate == self.rate else self.rates.answer(rate, "", to_apply=True)
+        size, rate, route = settings["size"], settings["rate"], self.rates.route
+        answer = None if route.reconfigures or rate == self.rate else self.rates.answer(rate, "", to_apply=True)
         with self._trial_at(size, adapt, seed) as trial:
             trial.around_validation = functools.partial(self._at_own_size, size)
             with self._at_own_size(size):
                 trial.loaders("val")
-            if wiring.reconfigures and wiring.attribute is not None:
-                wiring.attribute.write(rate, in_trial=True)
-            trial.start_fit(new_optimizers=wiring.reconfigures, plays_schedules=True)
+            if route.reconfigures and route.attribute is not None:
+                route.attribute.write(rate, in_trial=True)
+            trial.start_fit(new_optimizers=route.reconfigures, plays_schedules=True)
             if answer is not None:
                 move_live_rate(self._session.request, answer)
-            if size in self._lengths and not wiring.reconfigures:  # as applying the size would
+            if size in self._lengths and not route.reconfigures:  # as applying the size would
                 follow_new_end(trial.trainer, {"step": self.runs.steps}, {"step": self.steps(size)})
             yield trial
 
@@ -128,8 +127,7 @@ class Miniatures:
 
         session.on_trial = {self._attribute.name: size}
         with session.trial(adapted, functools.partial(self._attribute.write, size, in_trial=True), seed) as trial:
-            if resized := resized_sources(session.request.sources, size):
-                Stage(session.trainer, "train").set_source(resized["train"])
+            use_resized(session.trainer, {"train": session.request.sources["train"]}, size)
             yield trial
 
     @contextmanager

@@ -16,18 +16,21 @@ CLOSE_TO_FULL = 0.95  # of the memory that is there for a step
 def memory_notes(session: Session, runner: SizeRunner, prober: Prober, answer: Answer, mode: str) -> list[str]:
     # A size with a margin has not run itself: the next above it vouches for it.
     own = min((each for each in prober.trials if each.fits and each.size >= answer.size), key=lambda each: each.size)
-    key, peak, resident, budget = (own.stage, own.size), own.peak or 0, own.resident or 0, own.budget or 0
-    retries, pile = (max(session.ranks.gather(each.get(key, 0))) for each in (runner.retries, runner.piles))
+    peak, resident, budget = own.peak or 0, own.resident or 0, own.budget or 0
+    left = budget - peak
+    retries = max(session.ranks.gather(runner.retries.get((own.stage, own.size), 0)))
+    kept = max(session.ranks.gather(runner.kept_outputs.get((own.stage, own.size), 0)))
+    has_margin = mode == "binsearch"
     notes = []
     # Over a long run, an allocator's free memory breaks into pieces, and a size that only just fitted fails.
-    if retries or (mode != "binsearch" and peak - resident > CLOSE_TO_FULL * (budget - resident)):
-        sign = f"the allocator had to retry {retries} times" if retries else f"only {in_units(budget - peak)} is left"
-        remedy = "a larger `margin`" if mode == "binsearch" else "mode='binsearch', which keeps a margin"
+    if retries or (not has_margin and peak - resident > CLOSE_TO_FULL * (budget - resident)):
+        sign = f"the allocator had to retry {retries} times" if retries else f"only {in_units(left)} is left"
+        remedy = "a larger `margin`" if has_margin else "mode='binsearch', which keeps a margin"
         notes.append(f"This is close to the limit ({sign}), and fragmentation may end a long run. Consider {remedy}.")
-    if pile > budget - peak:
+    if kept > left:
         notes.append(
-            f"Each batch leaves more on the device, which may come to {in_units(pile)} by the end of the epoch, and "
-            f"only {in_units(budget - peak)} is left. Keep outputs on the CPU, or leave them room with `memory_limit`."
+            f"Each batch leaves more on the device, which may come to {in_units(kept)} by the end of the epoch, and "
+            f"only {in_units(left)} is left. Keep outputs on the CPU, or leave them room with `memory_limit`."
         )
     if answer.limited_by == "memory" and runner.has_frozen_weights:
         notes.append("Some weights are frozen. If they are to thaw, search again then, as `Finetuning` can.")

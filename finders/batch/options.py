@@ -4,16 +4,16 @@ import numbers
 from typing import Any
 
 import attrs
-import torch
 
-from finders.batch.loaders import resized_sources
 from finders.batch.modes import MODES
 from finders.common.attribute import Attribute
 from finders.common.options import Options, checked, one_of, whole
 from finders.common.request import Request, check_moment
+from finders.live.resizing import resized_sources
 from finders.trial.memory import parse_limit
+from finders.trial.out_of_memory import check_can_run_out_of_memory
 from snapshot import UsageError
-from snapshot.adapter import batch_size_of, can_recover_shards, data_ranks, family_of
+from snapshot.interface import batch_size_of, data_ranks
 
 
 def _margin(value: object) -> float:
@@ -65,11 +65,7 @@ def current_size(request: Request, attribute: Attribute) -> Any:
 
 def check_size_request(request: Request, options: SizeOptions) -> None:
     trainer, target = request.trainer, options.effective_batch_size
-    if family_of(trainer) == "sharded" and not can_recover_shards():
-        raise UsageError(
-            f"scale_batch_size does not work with {type(trainer.strategy).__name__} on torch {torch.__version__}, "
-            "which cannot go on after a step has run out of memory. Upgrade torch, or set the batch size by hand."
-        )
+    check_can_run_out_of_memory(trainer)
     check_moment(request, "scale_batch_size")
     size_attributes(request, options)
     resized_sources(request.sources, 1)

@@ -40,13 +40,15 @@ def _draw_speed(ax: "Axes", trials: Sequence[SizeTrial]) -> None:
 
 
 def _draw_memory(ax: "Axes", trials: Sequence[SizeTrial]) -> None:
-    if measured := [trial for trial in trials if trial.peak and trial.budget]:
+    measured = [trial for trial in trials if trial.peak and trial.budget]
+    if measured:
         peaks = [(trial.peak or 0) / 1e6 for trial in measured]
         ax.plot([trial.size for trial in measured], peaks, "o-", color="tab:blue")
-        if (budget := (measured[-1].budget or 0) / 1e6) < 3 * max(peaks):  # further off, it would flatten the rest
+        budget = (measured[-1].budget or 0) / 1e6
+        if budget < 3 * max(peaks):  # further off, it would flatten the rest
             ax.axhline(budget, color="tab:blue", linestyle=":", label="budget")
-    if failed := [trial.size for trial in trials if not trial.fits]:
-        ax.plot(
-            failed, [0.93] * len(failed), "x", color="tab:red", transform=ax.get_xaxis_transform(), label="does not fit"
-        )
+    failed = [trial.size for trial in trials if not trial.fits]
+    if failed:
+        top = ax.get_xaxis_transform()
+        ax.plot(failed, [0.93] * len(failed), "x", color="tab:red", transform=top, label="does not fit")
     ax.set(ylabel="Memory (MB)")

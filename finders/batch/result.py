@@ -79,23 +79,18 @@ class BatchSizeResult(Report):
         }
 
     def _summary(self) -> str:
-        head = f"Batch size {self._size}" + (" (cut short)" if self.cut_short else "" if self.tried else " (untried)")
+        head = f"Batch size {self._size}"
+        if self.cut_short:
+            head += " (cut short)"
+        elif not self.tried:
+            head += " (untried)"
         if self.accumulate_grad_batches is not None:
             head += f", accumulated over {self.accumulate_grad_batches}"
         rank = [] if self.limiting_rank is None else [f"The limit is that of rank {self.limiting_rank}."]
         return " ".join([f"{head}.", self.reason, *rank, *self.notes])
 
     def _table(self) -> Table:
-        rows = [
-            (
-                trial.stage,
-                str(trial.size),
-                "fits" if trial.fits else "over budget" if trial.peak else "out of memory",
-                "-" if trial.peak is None else in_units(trial.peak),
-                "-" if trial.samples_per_second is None else f"{trial.samples_per_second:,.0f}",
-            )
-            for trial in sorted(self.trials, key=lambda trial: (trial.stage, trial.size))
-        ]
+        rows = map(_row_of, sorted(self.trials, key=lambda trial: (trial.stage, trial.size)))
         return [("stage", "size", "result", "peak memory", "samples/s"), *rows]
 
     def _draw(self, ax: "Axes", suggest: bool) -> None:
@@ -103,6 +98,13 @@ class BatchSizeResult(Report):
             draw_quality(ax, self.quality_trials, self.monitor, f"Suggested size: {self._size}" if suggest else "")
             return
         draw_sizes(ax, [trial for trial in self.trials if trial.stage == self.method], self._size if suggest else None)
+
+
+def _row_of(trial: SizeTrial) -> tuple[str, ...]:
+    failure = "over budget" if trial.peak else "out of memory"
+    peak = "-" if trial.peak is None else in_units(trial.peak)
+    speed = "-" if trial.samples_per_second is None else f"{trial.samples_per_second:,.0f}"
+    return trial.stage, str(trial.size), "fits" if trial.fits else failure, peak, speed
 
 
 def size_result_from(fields: dict[str, Any]) -> BatchSizeResult:

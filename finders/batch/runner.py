@@ -12,19 +12,20 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from finders.batch.heaviest_batches import at_its_heaviest
-from finders.batch.largest_samples import LargestSamples, batches_plainly
-from finders.batch.loaders import resized_sources
+from finders.batch.largest_samples import LargestSamples
 from finders.batch.search import SizeTrial
 from finders.common.attribute import Attribute
 from finders.common.errors import SearchError
+from finders.live.resizing import use_resized
 from finders.trial.batch_contents import bytes_in
-from finders.trial.loops import kept_predictions
+from finders.trial.batch_samplers import batches_plainly
+from finders.trial.loops import kept_predictions, lift_batch_limits, settings_of
 from finders.trial.memory import Meter, Reading
 from finders.trial.out_of_memory import is_out_of_memory, let_go_of, release_memory
 from finders.trial.prefetch import Queues
 from finders.trial.session import Adapt, Session
 from finders.trial.steps import MOST_BATCHES_PER_STEP, Trial
-from snapshot.adapter import SETTINGS, Loader, Stage, Trainer, is_a, length_of
+from snapshot.interface import Loader, Trainer, is_a, length_of
 
 LEAST_UPDATES = 2  # the optimizer's state appears in the first, so only the second shows the whole cost
 MOST_SKIPPED_UPDATES = 24  # a gradient scaler halves its scale from 2**16 until gradients are finite
@@ -45,13 +46,13 @@ class SizeRunner:
     def __init__(self, session: Session, meter: Meter, size: Attribute, val_size: Attribute | None, steps: int) -> None:
         self._session, self._trainer, self._meter = session, session.trainer, meter
         self._size, self._val_size, self._steps = size, val_size, max(steps, LEAST_UPDATES)
-        self.flags = {name: setting.read(self._trainer) for name, setting in SETTINGS.items()}  # before any is lifted
+        self.flags = settings_of(self._trainer)  # before any is lifted
         self.scans: dict[str, list[LargestSamples]] = {}
         self.doubtful_error: Exception | None = None
         self.trains_batch_norm = self.has_frozen_weights = False
         self.retries: dict[tuple[str, int], int] = {}  # the allocator's, by stage and size
-        self.piles: dict[tuple[str, int], float] = {}  # the bytes that an epoch would leave on the device, likewise
-        self._pile, self._queues = 0.0, Queues(self._trainer.num_devices)
+        self.kept_outputs: dict[tuple[str, int], float] = {}  # the bytes that an epoch would leave, likewise
+        self._kept_bytes, self._queues = 0.0, Queues(self._trainer.num_devices)
         self._smallest_that_ran = math.inf
 
     @contextmanager
@@ -63,25 +64,19 @@ class SizeRunner:
 
         self._session.on_trial = {self._size.name: size} | ({"the size for validation": val_size} if val_size else {})
         with self._session.trial(adapt, set_sizes) as trial:
-            for stage, source in resized_sources(self._session.request.sources, size).items():
-                Stage(self._trainer, stage).set_source(source)
+            use_resized(self._trainer, self._session.request.sources, size)
             yield trial
 
     @contextmanager
     def trial_at(self, load: Load) -> Iterator[Trial]:
         """Every batch is the heaviest that the run may meet."""
-        trainer = self._trainer
 
         def heaviest(stage: str, number: int, loader: Loader) -> Any:
             scans = self.scans.get(stage, [])
             return at_its_heaviest(loader, scans[number]) if number < len(scans) else loader
 
         with self.trial_as_planned(load.size, load.val_size, heaviest) as trial:
-            # A limit would only cut a trial short, or be refused at a size that leaves few batches.
-            for name in ("limit_train_batches", "limit_val_batches", "limit_test_batches", "limit_predict_batches"):
-                if SETTINGS[name].read(trainer):
-                    SETTINGS[name].write(trainer, 1.0)
-            SETTINGS["val_check_interval"].write(trainer, 1.0)
+            lift_batch_limits(self._trainer)
             yield trial
 
     def run(self, load: Load, label: str) -> SizeTrial:
@@ -112,7 +107,7 @@ class SizeRunner:
     def _measure(self, load: Load, outcome: SizeTrial) -> SizeTrial:
         with self.trial_at(load) as trial:
             self._meter.begin()
-            self._pile = 0.0
+            self._kept_bytes = 0.0
             self._queues.watch(trial)
             seconds = {
                 stage: self._train(trial, load) if stage == "train" else self._evaluate(trial, stage)
@@ -135,7 +130,7 @@ class SizeRunner:
             return attrs.evolve(outcome, fits=True, samples_per_second=speed)
         fits = reading.peak <= reading.budget
         self.retries[outcome.stage, outcome.size] = reading.retries
-        self.piles[outcome.stage, outcome.size] = self._pile
+        self.kept_outputs[outcome.stage, outcome.size] = self._kept_bytes
         memory: dict[str, Any] = {"peak": reading.peak, "resident": reading.resident, "budget": reading.budget}
         return attrs.evolve(outcome, fits=fits, samples_per_second=speed, **memory)
 
@@ -144,7 +139,7 @@ class SizeRunner:
         trainer = self._trainer
         trial.start_fit()
         accumulation = load.accumulation or _most_accumulation(trainer)
-        SETTINGS["accumulate_grad_batches"].write(trainer, min(accumulation, MOST_ACCUMULATED))
+        trainer.accumulate_grad_batches = min(accumulation, MOST_ACCUMULATED)
         # Other loaders take turns between their two heaviest batches, or may end on a short one.
         least = max(self._steps, LEAST_UPDATES + (not all(map(batches_plainly, trial.loaders("train")))))
         marks, held = [(self._now(), 0)], []
@@ -154,7 +149,7 @@ class SizeRunner:
             if count >= least and not self._awaits_state(trial, count):
                 break
         self.has_frozen_weights = any(not each.requires_grad for each in trial.model.parameters())
-        self._add_to_pile(trial, "train", held, trial.batches)
+        self._count_kept_outputs(trial, "train", held, trial.batches)
         self.trains_batch_norm = any(isinstance(each, _BatchNorm) and each.training for each in trial.model.modules())
         return [(end - start) / (after - before) for (start, before), (end, after) in itertools.pairwise(marks)]
 
@@ -177,15 +172,16 @@ class SizeRunner:
         interval = self.flags["val_check_interval"]
         mid_epoch = not isinstance(interval, float) or interval != 1.0
         trial.evaluate(stage, self._steps, keep_gradients=mid_epoch and _most_accumulation(self._trainer) > 1)
-        self._add_to_pile(trial, stage, held, len(held))
+        self._count_kept_outputs(trial, stage, held, len(held))
         return [end - start for start, end in itertools.pairwise(marks)]
 
-    def _add_to_pile(self, trial: Trial, stage: str, held: list[int], batches: int) -> None:
+    def _count_kept_outputs(self, trial: Trial, stage: str, held: list[int], batches: int) -> None:
         """`held` was read at even steps through these batches. Only what grew each time is taken to go on growing."""
         gains = [after - before for before, after in itertools.pairwise(held)]
         if len(gains) > 1 and min(gains) > 0:
             in_all = sum(self._batches_of(stage, loader) for loader in trial.loaders(stage))
-            self._pile += min(gains) * len(held) * (in_all / batches - 1) if batches < in_all < math.inf else 0
+            if batches < in_all < math.inf:
+                self._kept_bytes += min(gains) * len(held) * (in_all / batches - 1)
 
     def _batches_of(self, stage: str, loader: Loader) -> float:
         limit = self.flags[f"limit_{'val' if stage == 'validate' else stage}_batches"]

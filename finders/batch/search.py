@@ -66,6 +66,11 @@ class Prober:
             self.trials.append(self._try_size(size))
         return next(trial for trial in self.trials if trial.size == size)
 
+    def at_the_limit(self) -> SizeTrial:
+        """The smallest size that has failed, or else the largest."""
+        failed = [trial for trial in self.trials if not trial.fits]
+        return min(failed, key=_size) if failed else max(self.trials, key=_size)
+
     def run_again(self, size: int) -> SizeTrial:
         """For another timing."""
         return self._try_size(size)

@@ -14,7 +14,7 @@ import attrs
 
 from finders.common.errors import MissingSetting
 from snapshot import UsageError
-from snapshot.adapter import LightningDataModule, LightningModule, did_you_mean
+from snapshot.interface import LightningDataModule, LightningModule, did_you_mean, hyperparameters_of
 
 _DEEPEST = 8  # levels of a nested config that are searched for a holder
 _WIDEST = 1000  # items of a config among which a number is looked for
@@ -189,9 +189,3 @@ def _twins(current: Any, initial: Any, holder: Any, depth: int) -> Iterator[Any]
             except Exception:  # an interpolation that cannot be resolved yet holds no settings
                 continue
             yield from _twins(*pair, holder, depth - 1)
-
-
-def hyperparameters_of(owner: object) -> tuple[Any, Any]:
-    """The current and the initial ones, or None. The public properties would create the first and copy the second."""
-    attributes = getattr(owner, "__dict__", {})
-    return attributes.get("_hparams"), attributes.get("_hparams_initial")

@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator
 from typing import Literal
 
 from finders.common.attribute import Attribute
-from snapshot.adapter import names_in
 
 Origin = Literal["copy", "arithmetic"] | None
 _READS = (ast.Name, ast.Attribute, ast.Subscript)
@@ -17,14 +16,18 @@ _LIBRARIES = ("builtins", "lightning", "lightning_fabric", "pytorch_lightning", 
 
 def left_behind(setting: Attribute, before: object, but: Collection[str]) -> list[str]:
     """The paths of those that the run reads, now that the setting is no longer `before`."""
-    owners = [each for each in (setting.model, setting.datamodule) if each is not None and setting.read() != before]
-    members = (each for owner in owners for cls in _own_classes(owner) for each in vars(cls).items())
-    methods = (getattr(each, "fget", each) for name, each in members if name != "__init__" and _is_code(each))
-    read, paths = set[object]().union(*map(names_in, methods)).difference(but), []
+    if setting.read() == before:
+        return []
+    owners = [each for each in (setting.model, setting.datamodule) if each is not None]
+    classes = [cls for owner in owners for cls in _own_classes(owner)]
+    read = {name for cls in classes for name in _names_read_by(cls)}.difference(but)
+    paths = []
     for owner in owners:
         origins = collections.ChainMap(*(_origins(cls, setting.name) for cls in _own_classes(owner)))
         for name, value in vars(owner).items():
-            origin = origins.get(f"self.{name}") if name in read and type(value) in (int, float) else None
+            if name not in read or type(value) not in (int, float):
+                continue
+            origin = origins.get(f"self.{name}")
             # Without arithmetic, as in `val_size or batch_size`, only the value shows which branch was taken.
             if origin == "arithmetic" or (origin == "copy" and value == before):
                 paths.append(f"{type(owner).__name__}.{name}")
@@ -35,8 +38,12 @@ def _own_classes(owner: object) -> list[type]:
     return [cls for cls in type(owner).__mro__ if cls.__module__.partition(".")[0] not in _LIBRARIES]
 
 
-def _is_code(member: object) -> bool:
-    return inspect.isfunction(member) or isinstance(member, property)
+def _names_read_by(cls: type) -> Iterator[str]:
+    """By its methods and properties, the constructor apart."""
+    for name, member in vars(cls).items():
+        function = member.fget if isinstance(member, property) else member
+        if name != "__init__" and inspect.isfunction(function):
+            yield from inspect.unwrap(function).__code__.co_names
 
 
 def _origins(cls: type, setting: str) -> dict[str, Origin]:
@@ -49,7 +56,10 @@ def _origins(cls: type, setting: str) -> dict[str, Origin]:
         parts = list(ast.walk(value))
         used = {origins.get(ast.unparse(each)) for each in parts if isinstance(each, _READS)} - {None}
         is_arithmetic = "arithmetic" in used or any(isinstance(each, ast.BinOp) for each in parts)
-        origins[target] = origins.get(target) or (None if not used else "arithmetic" if is_arithmetic else "copy")
+        if origins.get(target):
+            continue
+        kind: Origin = "arithmetic" if is_arithmetic else "copy"
+        origins[target] = kind if used else None
     return origins
 
 

@@ -79,14 +79,11 @@ def shown(value: object) -> str:
 
 
 def quality_table(trials: Sequence[QualityTrial], monitor: str | None) -> list[tuple[str, ...]]:
-    rows = [
-        (
-            *(str(each.size), f"{each.rate:.3g}", percent(each.share) if each.share else "-", str(each.steps)),
-            f"{each.loss:.5g}" if math.isfinite(each.loss) else "diverged",
-            each.role,
-        )
-        for each in sorted(trials, key=lambda trial: (trial.share, trial.size, trial.rate))
-    ]
+    rows = []
+    for each in sorted(trials, key=lambda trial: (trial.share, trial.size, trial.rate)):
+        share = percent(each.share) if each.share else "-"
+        loss = f"{each.loss:.5g}" if math.isfinite(each.loss) else "diverged"
+        rows.append((str(each.size), f"{each.rate:.3g}", share, str(each.steps), loss, each.role))
     return [("size", "rate", "share", "steps", monitor or "training loss", ""), *rows]
 
 
@@ -105,7 +102,7 @@ def draw_quality(ax: "Axes", trials: Sequence[QualityTrial], monitor: str | None
 
 def draw_curves(ax: "Axes", lines: Sequence[Line], monitor: str | None, title: str) -> None:
     """Those with a role are in colour, and set the scale, so that one that has blown up does not flatten them."""
-    lost = sum(not any(math.isfinite(value) for _, value in line.curve) for line in lines)
+    lost = sum(not _finite_values(line) for line in lines)
     others = iter([f"other trials ({lost} diverged at once)" if lost else "other trials"])
     styles = {role: itertools.cycle([".-", "s--", "^:"]) for role in _COLOURS}
     for line in sorted(lines, key=lambda each: not each.role):
@@ -127,9 +124,14 @@ def draw_curves(ax: "Axes", lines: Sequence[Line], monitor: str | None, title: s
 
 
 def _in_view(lines: Sequence[Line]) -> list[float]:
-    values = [value for line in lines if line.role for _, value in line.curve if math.isfinite(value)]
-    best = [abs(value) for line in lines if line.role == "best" for _, value in line.curve if math.isfinite(value)]
-    return [value for value in values if abs(value) <= _BLOWN_UP * (max(best, default=0) or math.inf)]
+    best = [value for line in lines if line.role == "best" for value in _finite_values(line)]
+    most = _BLOWN_UP * (max(map(abs, best), default=0) or math.inf)
+    values = [value for line in lines if line.role for value in _finite_values(line)]
+    return [value for value in values if abs(value) <= most]
+
+
+def _finite_values(line: Line) -> list[float]:
+    return [value for _, value in line.curve if math.isfinite(value)]
 
 
 def _as_text(label: str) -> str:

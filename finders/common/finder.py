@@ -1,6 +1,6 @@
 """What a finder is to the code that runs it. `finders/table.py` has one row of this kind for each."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import attrs
@@ -9,7 +9,7 @@ from finders.common.options import Options, OwnOptions, checked, positive
 from finders.common.report import Report
 from finders.common.request import Request
 from snapshot import UsageError
-from snapshot.adapter import LightningDataModule, LightningModule
+from snapshot.interface import LightningDataModule, LightningModule
 
 OwnResult = TypeVar("OwnResult", bound=Report)
 
@@ -40,10 +40,16 @@ class Call:
     """What a finder may know of the call that it is a part of."""
 
     applies: bool = False  # so an answer that would have nowhere to go is refused before any step
-    options: Mapping[str, Options] = attrs.Factory(dict)  # of all its finders, by name
-    results: Mapping[str, Report] = attrs.Factory(dict)  # of those that have run
-    applying: Collection[str] = ()  # the names of the finders whose answers are to be applied
+    asked: Sequence[Options] = ()  # the options of all its finders
+    to_apply: Sequence[Options] = ()  # of those whose answers are to be applied
     aims: Aims = Aims()
+
+    def options_of(self, kind: type[OwnOptions]) -> OwnOptions | None:
+        """None if that finder is no part of the call."""
+        return next((each for each in self.asked if isinstance(each, kind)), None)
+
+    def will_apply(self, kind: type[Options]) -> bool:
+        return any(isinstance(each, kind) for each in self.to_apply)
 
 
 @attrs.frozen
@@ -54,27 +60,39 @@ class Applied:
     warning: str = ""
 
 
-@attrs.frozen(kw_only=True)
+class Applier(Generic[OwnOptions, OwnResult]):
+    """Where a finder's answer goes. If setting an attribute is enough, only `targets` and `write` are needed."""
+
+    is_in_checkpoints = False  # loading one would overwrite the answer
+
+    def targets(self, request: Request, options: OwnOptions) -> dict[str, str]:
+        """The attributes that the values of an answer go to, by the names in `Report._answer`."""
+        raise NotImplementedError
+
+    def write(
+        self, options: OwnOptions, result: OwnResult, model: LightningModule, datamodule: LightningDataModule | None
+    ) -> list[str]:
+        """Set those attributes, and nothing else. Return the places."""
+        raise NotImplementedError
+
+    def apply(self, request: Request, options: OwnOptions, result: OwnResult) -> Applied:
+        """Write, and have a run that is under way follow."""
+        return Applied(request, self.write(options, result, request.model, request.datamodule))
+
+    def recall(self, request: Request, options: OwnOptions, result: OwnResult) -> object:
+        """Apply again, after a checkpoint has been loaded."""
+        return self.write(options, result, request.model, request.datamodule)
+
+    def prepare(self, request: Request, options: OwnOptions) -> None:
+        """Called before the finders that run first, if the answer is to be applied."""
+
+
+@attrs.frozen
 class Finder(Generic[OwnOptions, OwnResult]):
     name: str  # its key among results. `tune` takes its options as `<name>_kwargs`
     title: str  # what it finds
-    lightning_title: str  # in the warning for `fast_dev_run`, which Lightning's users filter by
     options: type[OwnOptions]
     find: Callable[[Request, OwnOptions, Call], OwnResult]
-    from_dict: Callable[[dict[str, Any]], OwnResult]
-    # The settings that the values of an answer go to, by the names in `Report._answer`.
-    targets: Callable[[Request, OwnOptions], dict[str, str]]
-    # Set the attributes of a model and a datamodule, and nothing else. Return the places.
-    write: Callable[[OwnOptions, OwnResult, LightningModule, LightningDataModule | None], list[str]]
-    # Write, and have a run that is under way follow.
-    apply: Callable[[Request, OwnOptions, OwnResult], Applied]
-    # Apply again after a checkpoint has been loaded, where writing is not enough.
-    recall: Callable[[Request, OwnOptions, OwnResult], object] | None = None
-    # Called before the other finders that run first, if the answer is to be applied.
-    prepare: Callable[[Request, OwnOptions], None] | None = None
-    flag: str | None = None  # the argument of `facades.Trainer` that asks for it
-    from_flag: Callable[[str], dict[str, str]] = lambda text: {}
-    by_default: dict[str, str] | None = None  # its arguments in a bare `tune`, if it runs there
-    needs_training: bool = False  # it has no answer for validate, test and predict
-    takes_update_attr: bool = False
-    is_in_checkpoints: bool = False  # loading one overwrites the answer
+    from_dict: Callable[[dict[str, Any]], OwnResult]  # the inverse of the result's `to_dict`
+    applier: Applier[OwnOptions, OwnResult]
+    needs_training: bool = True  # it has no answer for validate, test and predict

@@ -2,7 +2,7 @@
 
 import logging
 
-from snapshot.adapter import Trainer, namespace_of
+from snapshot.interface import Trainer, namespace_of
 
 
 def logger_for(trainer: Trainer) -> logging.Logger:

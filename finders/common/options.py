@@ -12,8 +12,7 @@ import attrs
 
 from finders.common.records import Stored
 from snapshot import UsageError
-from snapshot.adapter import did_you_mean, is_whole
-from snapshot.interface import Url
+from snapshot.interface import Url, did_you_mean, is_whole
 
 TimeLimit = float | str | datetime.timedelta | dict[str, int] | None
 OwnOptions = TypeVar("OwnOptions", bound="Options")

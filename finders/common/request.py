@@ -6,24 +6,16 @@ import attrs
 
 from finders.common.options import one_of
 from snapshot import UsageError
-from snapshot.adapter import (
-    START,
-    AnyDataModule,
-    Job,
-    LightningDataModule,
-    LightningModule,
-    Loaders,
-    Moment,
-    Stage,
-    Trainer,
-    is_a,
-    is_ready_made,
-    job_of,
-    module_for,
-    moment_of,
-)
+from snapshot.adapter import START, Job, Moment, Stage, is_ready_made, job_of, last_hook_of, module_for, moment_of
+from snapshot.interface import AnyDataModule, LightningDataModule, LightningModule, Loaders, Trainer, is_a
 
 STAGES_OF = {"fit": ("train", "val"), "validate": ("validate",), "test": ("test",), "predict": ("predict",)}
+_HOOK_OF = {
+    "fit": "train_dataloader",
+    "validate": "val_dataloader",
+    "test": "test_dataloader",
+    "predict": "predict_dataloader",
+}
 
 
 @attrs.frozen(eq=False)
@@ -77,33 +69,39 @@ def request_for(
     live = moment_of(trainer)
     method = one_of("method", method or live.method or "fit", START)
     stages = STAGES_OF[method]
-    if method == "fit" and dataloaders is not None:
-        raise UsageError("`dataloaders` is not for method='fit'. Pass `train_dataloaders` and `val_dataloaders`.")
-    if method != "fit" and (train_dataloaders is not None or val_dataloaders is not None):
-        raise UsageError(
-            f"`train_dataloaders` and `val_dataloaders` are not for method={method!r}. Pass `dataloaders`."
-        )
-    given = zip(stages, (train_dataloaders, val_dataloaders) if method == "fit" else (dataloaders,), strict=True)
-    passed = {stage: loader for stage, loader in given if loader is not None}
+    passed = _passed_loaders(method, train_dataloaders, val_dataloaders, dataloaders)
     if passed and datamodule is not None:
         raise UsageError("Both loaders and a datamodule were passed. Pass one or the other.")
-
-    hook = {"train": "train", "validate": "val"}.get(stages[0], stages[0]) + "_dataloader"
+    owner = job.model if datamodule is None else datamodule
+    sources = {stage: passed.get(stage, owner) for stage in stages}
+    hook = _HOOK_OF[method]
     is_overridden = module_for(trainer, "utilities.model_helpers").is_overridden
-    sources = {stage: passed.get(stage, job.model if datamodule is None else datamodule) for stage in stages}
     # With no data given, a run in progress has the say, and the last run's data beats having none.
     inherits = live.method is not None or not is_overridden(hook, job.model)
     if not passed and datamodule is None and inherits and trainer.lightning_module is job.model:
-        sources |= {stage: source for stage in stages if (source := Stage(trainer, stage).source) is not None}
+        for stage in stages:
+            if Stage(trainer, stage).source is not None:
+                sources[stage] = Stage(trainer, stage).source
         datamodule = next((source for source in sources.values() if is_a(source, "LightningDataModule")), None)
-    if not is_ready_made(sources[stages[0]]) and not is_overridden(hook, sources[stages[0]]):
+    first = sources[stages[0]]
+    if not is_ready_made(first) and not is_overridden(hook, first):
         raise UsageError(
-            f"There is no data for method={method!r}: {type(sources[stages[0]]).__name__} has no `{hook}`. "
+            f"There is no data for method={method!r}: {type(first).__name__} has no `{hook}`. "
             "Add it, or pass loaders or a datamodule."
         )
-    return Request(
-        attrs.evolve(job, loaders=passed), job.model if model is None else model, method, sources, datamodule, live
-    )
+    given_model = job.model if model is None else model
+    return Request(attrs.evolve(job, loaders=passed), given_model, method, sources, datamodule, live)
+
+
+def _passed_loaders(method: str, train: Any, val: Any, other: Any) -> dict[str, Any]:
+    if method == "fit" and other is not None:
+        raise UsageError("`dataloaders` is not for method='fit'. Pass `train_dataloaders` and `val_dataloaders`.")
+    if method != "fit" and (train is not None or val is not None):
+        raise UsageError(
+            f"`train_dataloaders` and `val_dataloaders` are not for method={method!r}. Pass `dataloaders`."
+        )
+    given = {"train": train, "val": val, method: other}
+    return {stage: loaders for stage, loaders in given.items() if loaders is not None}
 
 
 def check_moment(request: Request, finder: str) -> None:
@@ -111,8 +109,7 @@ def check_moment(request: Request, finder: str) -> None:
     live, trainer = request.live, request.trainer
     if live.method is None:
         return
-    # Lightning notes the hook even where it calls one by a way of its own.
-    place = live.inner_hook or getattr(trainer.lightning_module, "_current_fx_name", None) or "this place"
+    place = live.inner_hook or last_hook_of(trainer) or "this place"
     if not live.hook and place in ("on_load_checkpoint", "load_state_dict"):
         why = "a checkpoint is half loaded"
     elif not live.hook:

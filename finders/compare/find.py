@@ -17,14 +17,13 @@ from finders.compare.options import Candidates, CompareOptions, checked_settings
 from finders.compare.result import Comparison
 from finders.compare.runner import SettingsRunner, checked_share
 from finders.trial.deadline import Deadline
-from finders.trial.driver import drive
+from finders.trial.driver import drive, start_ranks
 from finders.trial.in_trial import WHY_UNTRIED, is_trial_or_replay
 from finders.trial.player import RunTrial
 from finders.trial.progress import progress_bar
 from finders.trial.session import Session
 from snapshot import UsageError
-from snapshot.adapter import AnyDataModule, AnyModule, AnyTrainer, Loaders, do_nothing, on_every_rank, spawns
-from snapshot.interface import Url, generators_kept
+from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Url, generators_kept, spawns
 
 
 class Run(Protocol):
@@ -130,7 +129,7 @@ def trial_runs(
             "`trial_runs` cannot run your block in ranks that are spawned. Use strategy='ddp', call it from a hook, "
             "or use `compare`."
         )
-    on_every_rank(trainer, do_nothing)  # the other ranks run the same script, and come to this block by themselves
+    start_ranks(trainer)
     with Session(request, "trial_runs", options, Deadline(), like_a_fit=True) as session:
         run = _Run(session, aims)
         try:

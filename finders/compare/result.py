@@ -56,25 +56,25 @@ class Comparison(Report):
 
     def _table(self) -> Table:
         sign = -1 if self.maximize else 1
-        rows = [
-            (
-                *(shown(each.settings[name]) for name in self.current),
-                *(percent(each.share), str(each.steps), "diverged" if each.diverged else f"{each.score:.5g}"),
-                self._role(each),
-            )
-            for each in sorted(self.trials, key=lambda trial: (-trial.share, trial.diverged, sign * trial.score))
-        ]
+        rows = []
+        for each in sorted(self.trials, key=lambda trial: (-trial.share, trial.diverged, sign * trial.score)):
+            values = [shown(each.settings[name]) for name in self.current]
+            score = "diverged" if each.diverged else f"{each.score:.5g}"
+            rows.append((*values, percent(each.share), str(each.steps), score, self._role(each)))
         return [(*self.current, "share", "steps", self.monitor or "training loss", ""), *rows]
 
     def _draw(self, ax: "Axes", suggest: bool) -> None:
         """The last round's trials are in colour."""
         share = max((each.share for each in self.trials), default=0)
         finalists = [each for each in self.trials if each.share == share and not self._role(each)]
-        bound = min(finalists, key=lambda each: -each.score if self.maximize else each.score, default=None)
+        sign = -1 if self.maximize else 1
+        runner_up = min(finalists, key=lambda each: sign * each.score, default=None)
         longest = max((each.steps for each in self.trials), default=0)
         lines = []
         for each in self.trials:
-            role = "next" if each is bound else self._role(each) if each.share == share else ""
+            role = self._role(each) if each.share == share else ""
+            if each is runner_up:
+                role = "next"
             steps = each.steps if not each.diverged else round(longest * each.share / share)
             lines.append(Line(label_of(each.settings), each.curve, each.share / max(1, steps), role))
         draw_curves(ax, lines, self.monitor, f"Suggestion: {label_of(self.suggestion())}" if suggest else "")

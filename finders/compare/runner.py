@@ -18,7 +18,7 @@ from finders.trial.runs import Runs
 from finders.trial.session import Adapt, Session
 from finders.trial.steps import Trial
 from snapshot import UsageError
-from snapshot.adapter import batch_size_of, patched
+from snapshot.interface import batch_size_of
 
 
 class SettingsRunner:
@@ -45,9 +45,9 @@ class SettingsRunner:
                 raise UsageError(f"`{name}` is {self.current[name]!r}, and {value!r} is one number. Give whole values.")
 
     def run(self, settings: Settings, share: float, seed: int | None = None) -> RunTrial:
-        if share == 1:
-            with patched(self, "_is_whole", True):
-                trial = self.runs.player.whole(settings, seed)
+        self._is_whole = share == 1
+        if self._is_whole:
+            trial = self.runs.player.whole(settings, seed)
         else:
             self.size_up()
             trial = self.runs.shortened(settings, share, self.runs.length(settings), seed)
@@ -56,6 +56,7 @@ class SettingsRunner:
         return trial
 
     def size_up(self) -> None:
+        self._is_whole = False
         if not self.runs.steps:
             self.runs.size_up(self._budget)
 

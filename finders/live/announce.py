@@ -2,13 +2,11 @@
 
 from typing import Any
 
-from finders.common.attribute import hyperparameters_of
 from finders.common.finder import Applied
 from finders.common.messages import logger_for
 from finders.common.report import Report, answer_of, figure_of, has_matplotlib, summary_of
 from finders.common.request import Request
-from snapshot.adapter import is_a
-from snapshot.interface import generators_kept, warn
+from snapshot.interface import generators_kept, hyperparameters_of, is_a, warn
 
 
 def say(request: Request, result: Report, applied: Applied) -> None:

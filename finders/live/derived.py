@@ -1,54 +1,69 @@
 """Numbers that `setup` has worked out from a setting, before a callback's search could change that."""
 
+import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from finders.common.request import Request
 from finders.trial import loops
 from finders.trial.in_trial import searching
-from snapshot.adapter import names_in
-from snapshot.interface import Savepoint
+from finders.trial.silence import silence_loggers
+from snapshot.adapter import do_nothing, module_for
+from snapshot.interface import Savepoint, warn
 
-_THROUGH_THE_LOADER = {"train_dataloader", "estimated_stepping_batches"}
+Numbers = dict[tuple[int, str], float]  # by the number of the owner and the name of the attribute
 
 
 def follow_setup(request: Request, finder: str, name: str, write: Callable[[], object]) -> list[str]:
     """As a fit starts, give those numbers the values that `setup` gives after `write`. Return their paths."""
-    moment, hints = request.moment, {name.rpartition(".")[2], *_THROUGH_THE_LOADER}
+    moment = request.moment
     if moment.method != "fit" or moment.is_ahead("setup") or not moment.is_ahead("on_fit_start"):
         return []
-    # `setup` may load a whole data set, so it is run again only where it has to do with the setting.
-    owners = [each for each in (request.datamodule, request.model) if each and hints & names_in(each.setup)]
+    is_overridden = module_for(request.trainer, "utilities.model_helpers").is_overridden
+    owners = [each for each in (request.datamodule, request.model) if is_overridden("setup", each)]
     if not owners:
         return []
-    live, old, new = _numbers(owners), {}, {}
-    # An error is passed over: `setup` need not be fit to run twice.
-    with Savepoint(request.job, lambda size: None) as before, searching(finder), suppress(Exception):
-        old = _after_setup(request, owners, before, lambda: None)
-        new = _after_setup(request, owners, before, write)
-    changed = [key for key in new if key in live and live[key] == old.get(key) != new[key] and key[1] not in hints]
-    for number, attribute in changed:
-        setattr(owners[number], attribute, new[number, attribute])
+    try:
+        with searching(finder):
+            changed = _changed_by(request, owners, write, name.rpartition(".")[2])
+    except Exception as error:
+        warn(
+            f"`setup` failed when it was run again with the tuned `{name}` ({type(error).__name__}: {error}). If it "
+            "works out anything from that, the run keeps the old result. Tune before the fit, with `tune()`."
+        )
+        return []
+    for (number, attribute), value in changed.items():
+        setattr(owners[number], attribute, value)
     return [f"{type(owners[number]).__name__}.{attribute}" for number, attribute in changed]
 
 
-def _after_setup(
-    request: Request, owners: list[Any], before: Savepoint, write: Callable[[], object]
-) -> dict[tuple[int, str], float]:
+def _changed_by(request: Request, owners: list[Any], write: Callable[[], object], setting: str) -> Numbers:
+    live = _numbers(owners)
+    with Savepoint(request.job, lambda size: None) as before:
+        new = _after_setup(request, owners, before, write)
+        changed = {key: value for key, value in new.items() if live.get(key, value) != value and key[1] != setting}
+        # A count of calls or a random number differs without the setting too.
+        old = _after_setup(request, owners, before, do_nothing) if changed else {}
+    return {key: value for key, value in changed.items() if old.get(key) == live[key]}
+
+
+def _after_setup(request: Request, owners: list[Any], before: Savepoint, write: Callable[[], object]) -> Numbers:
+    trainer = request.trainer
     try:
-        write()
-        loops.set_aside(request.trainer, request.model, "fit")
-        loops.attach(request.trainer, request.model, request.datamodule, request.sources)
-        for owner in owners:
-            owner.setup(stage=request.trainer.state.fn)
-        loops.let_go(request.trainer)
+        with tempfile.TemporaryDirectory(prefix="snaptune-") as folder:
+            write()
+            loops.set_aside(trainer, request.model, "fit")
+            loops.attach(trainer, request.model, request.datamodule, request.sources)
+            silence_loggers(request.job, folder)
+            for owner in owners:
+                owner.setup(stage=trainer.state.fn)
+            loops.let_go(trainer)
         return _numbers(owners)
     finally:
-        before.restore()
+        before.rewind()
 
 
-def _numbers(owners: list[Any]) -> dict[tuple[int, str], float]:
+def _numbers(owners: list[Any]) -> Numbers:
     return {
         (number, name): value
         for number, owner in enumerate(owners)

@@ -8,7 +8,7 @@ has the state copied just before its update, so that a bad batch costs only itse
 import math
 import time
 from collections.abc import Sequence
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 import attrs
 import torch
@@ -19,8 +19,8 @@ from finders.live.rates import scale_rates
 from finders.live.spikes import LASTING, NOT_FINITE, SUDDEN, SUSTAINED, History, Peaks
 from finders.trial.length import length_of_run
 from snapshot import Error, Snapshot
-from snapshot.adapter import Ranks, Trainer
-from snapshot.interface import Transient, warn
+from snapshot.adapter import Ranks
+from snapshot.interface import Trainer, Transient, warn
 
 SHARE = 0.003  # of the run's time, for the copies
 FEWEST_COPIES = 20  # in a run, however short
@@ -29,7 +29,7 @@ CALM = 200  # batches after which a run counts as recovered, however it diverges
 JOLT = 3  # times the largest earlier update
 STEEP = 10  # times the largest earlier gradient or update: it may do harm
 POISON = 100  # likewise: it does, if only to an optimizer's running means
-RUINED = "has left the model with values that are not finite"
+RUINED = "has led to an update that has ruined the model"
 
 
 class Diverged(Error, RuntimeError):
@@ -79,6 +79,17 @@ class _Steep:
     point: Point
     statistics: Sequence[torch.Tensor]
     was_calm: bool  # nothing had jolted the weights, so any harm is that batch's
+
+
+class _Batch(NamedTuple):
+    """Means over the ranks. A flag holds if it does on any."""
+
+    loss: float
+    has_loss: bool
+    is_ruined: bool
+    is_time_to_copy: bool
+    update: float
+    gradient: float
 
 
 class Owner(Protocol):
@@ -187,37 +198,48 @@ class Guard(Transient):
     def after_batch(self, returned: object, stored: Stored | None) -> None:
         if self._trusted is None:  # a resumed run may wake between the two hooks
             return
-        trainer, own = self._trainer, returned if isinstance(returned, torch.Tensor) else self._loss
-        loss = 0.0 if own is None else (own.float().mean() if own.dim() else own).item()
-        has_stepped = steps_done(trainer) != self._step
+        has_stepped = steps_done(self._trainer) != self._step
         norms = self._health.weight_norms() if has_stepped else self._norms
-        is_ruined = are_lost(norms) or (not math.isfinite(loss) and self._health.has_ruined_batch(trainer))
-        is_time = self._owner.every_n_steps is None and time.perf_counter() >= self._next_time
-        own_sums = loss, own is not None, is_ruined, is_time, math.dist(norms, self._norms), self._gradient
-        total, count, is_ruined, is_time, update, gradient = self._ranks.totals(*own_sums)  # type: ignore[assignment]
-        loss = total / count if count else math.nan
-        fault: str | None
-        if is_ruined:
-            fault = RUINED if math.isfinite(loss) or not count else NOT_FINITE
+        batch = self._on_all_ranks(returned if isinstance(returned, torch.Tensor) else self._loss, norms)
+        if not batch.is_ruined:
+            fault = self._fault(batch.loss, batch.update, batch.gradient)
+        elif batch.has_loss and not math.isfinite(batch.loss):
+            fault = NOT_FINITE
         else:
-            fault = self._fault(loss, update / trainer.world_size, gradient / trainer.world_size)
+            fault = RUINED
         if fault is not None:
-            self._recover(loss, fault, are_lost(norms), stored)
+            self._recover(batch.loss, fault, are_lost(norms), stored)
             return
-        self._note_healthy(loss, update / trainer.world_size if has_stepped else None, gradient / trainer.world_size)
+        self._note_healthy(batch.loss, batch.update if has_stepped else None, batch.gradient)
         if has_stepped:
             self._note_sound_state(norms)
-            is_old = steps_done(trainer) - self._trusted.step >= min(self._every, self._course.eager)
-            self._is_due = self._pending is None and bool(is_time or is_old)
+            is_old = steps_done(self._trainer) - self._trusted.step >= min(self._every, self._course.eager)
+            self._is_due = self._pending is None and (batch.is_time_to_copy or is_old)
         if stored is not None and not self._is_jolted and not self._course.retries:
             stored.note_sound_step()
+
+    def _on_all_ranks(self, own: torch.Tensor | None, norms: list[float]) -> _Batch:
+        loss = 0.0
+        if own is not None:
+            loss = own.float().mean().item() if own.dim() else own.item()
+        is_ruined = are_lost(norms) or (not math.isfinite(loss) and self._health.has_ruined_batch(self._trainer))
+        is_time = self._owner.every_n_steps is None and time.perf_counter() >= self._next_time
+        sums = self._ranks.totals(
+            loss, own is not None, is_ruined, is_time, math.dist(norms, self._norms), self._gradient
+        )
+        total, losses, ruined, due, update, gradient = sums
+        ranks = self._trainer.world_size
+        mean = total / losses if losses else math.nan
+        return _Batch(mean, bool(losses), bool(ruined), bool(due), update / ranks, gradient / ranks)
 
     def _fault(self, loss: float, update: float, gradient: float) -> str | None:
         """For weights that are finite."""
         course = self._course
         largest = max(update, *course.updates.latest, 0)
-        if not math.isfinite(loss):  # as for a batch with no labels, unless the weights have made it so
-            return NOT_FINITE if course.updates.is_passed_by(largest, POISON) else None
+        is_poison = course.gradients.is_passed_by(gradient, POISON) and not self._trainer.gradient_clip_val
+        if not math.isfinite(loss):  # as for a batch with no labels, unless it has done harm
+            is_harmful = course.updates.is_passed_by(largest, POISON) or (is_poison and gradient < math.inf)
+            return NOT_FINITE if is_harmful else None
         is_wary = course.updates.is_passed_by(largest, STEEP) or (course.retries > 1 and course.healthy < PROBATION)
         fault = course.history.fault(loss, is_wary=is_wary)
         if fault is None:
@@ -229,8 +251,7 @@ class Guard(Transient):
             course.retries = 0
             return None
         is_jolted = course.updates.is_passed_by(largest, JOLT)
-        is_poison = fault == SUDDEN and course.gradients.is_passed_by(gradient, POISON)
-        return fault if is_jolted or (is_poison and not self._trainer.gradient_clip_val) else None
+        return fault if is_jolted or (is_poison and fault == SUDDEN) else None
 
     def _note_healthy(self, loss: float, update: float | None, gradient: float) -> None:
         course = self._course
@@ -264,6 +285,8 @@ class Guard(Transient):
             course.retries = 0
         is_undone = can_undo and course.retries < max(1, owner.max_retries - 1)
         to_step = self._undo_batch() if is_undone else self._rewind(stored)
+        # The first loss after a rewind comes from good weights, so the rate cannot have raised it.
+        may_be_the_rate = course.healthy > 0 or fault == RUINED
         course.healthy, course.last_fault = 0, fault
         self._steep = None
         self._note_sound_state(self._health.weight_norms())
@@ -274,7 +297,7 @@ class Guard(Transient):
                 f"have not helped. The model has its state of step {to_step}. Check the data and the loss, lower the "
                 "learning rate, or raise `max_retries`."
             )
-        is_cut = course.retries and not is_undone and course.cuts < owner.max_retries - 1
+        is_cut = course.retries and may_be_the_rate and not is_undone and course.cuts < owner.max_retries - 1
         factor = owner.lr_factor if is_cut else 1.0
         course.retries += 1
         course.cuts += factor != 1

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from finders.live.spikes import History, Peaks
 from snapshot import Snapshot
-from snapshot.adapter import Trainer, hook_name_kept, module_for
-from snapshot.interface import UndoLog, remember
+from snapshot.adapter import hook_name_kept, module_for
+from snapshot.interface import Trainer, UndoLog, remember
 
 _LIGHTNING = ("pytorch_lightning.", "lightning.")
 

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 
 from finders.live.schedules import follow_new_groups
 from snapshot import UsageError
-from snapshot.adapter import LightningModule, Trainer, is_whole, module_for, rewrap
-from snapshot.interface import global_generators, listing, remember, warn
+from snapshot.adapter import module_for, patched, rewrap
+from snapshot.interface import LightningModule, Trainer, global_generators, is_whole, listing, remember, warn
 
 _FORMS = "'no_freeze', 'freeze', ('freeze_unfreeze', epoch), ('unfreeze_milestones', ((first, second), layers))"
 
@@ -50,24 +50,31 @@ def parse_strategy(strategy: Any) -> Freezing:
 
 
 def modules_to_freeze(model: LightningModule, given: Any) -> list[torch.nn.Module]:
-    if given is None and callable(own := getattr(model, "modules_to_freeze", None)):
-        given = own()
-    elif given is None:
-        given = getattr(model, "backbone", None)
+    named = dict(model.named_modules(remove_duplicate=False))
+    inside = set(map(id, named.values()))
+    modules = []
+    for each in _asked_for(model, given) or [None]:
+        module = named.get(each) if isinstance(each, str) else each
+        if not isinstance(module, torch.nn.Module) or inside.isdisjoint(map(id, module.modules())):
+            what = repr(each) if isinstance(each, str) else f"a {type(each).__name__}"
+            raise UsageError(
+                f"Finetuning needs modules of {type(model).__name__} to freeze, and got "
+                f"{'nothing' if each is None else what}. Pass `modules=` (the modules or their names), define "
+                "`modules_to_freeze()`, or give the model a `backbone`."
+            )
+        modules.append(module)
+    return modules
+
+
+def _asked_for(model: LightningModule, given: Any) -> list[Any]:
+    """Modules or their names."""
+    if given is None:
+        hook = getattr(model, "modules_to_freeze", None)
+        given = hook() if callable(hook) else getattr(model, "backbone", None)
     elif callable(given) and not isinstance(given, torch.nn.Module):
         given = given(model)
-    found = list(given) if isinstance(given, Iterable) and not isinstance(given, str | torch.nn.Module) else [given]
-    inside = {id(module): name for name, module in model.named_modules()}
-    named = dict(model.named_modules(remove_duplicate=False))
-    modules: list[Any] = [named.get(each) if isinstance(each, str) else each for each in found]
-    for each, module in zip(found or [None], modules or [None], strict=True):
-        if not isinstance(module, torch.nn.Module) or not any(id(part) in inside for part in module.modules()):
-            what = "nothing" if each is None else repr(each) if isinstance(each, str) else f"a {type(each).__name__}"
-            raise UsageError(
-                f"Finetuning needs modules of {type(model).__name__} to freeze, and got {what}. Pass `modules=` (the "
-                "modules or their names), define `modules_to_freeze()`, or give the model a `backbone`."
-            )
-    return modules
+    is_one = isinstance(given, str | torch.nn.Module) or not isinstance(given, Iterable)
+    return [given] if is_one else list(given)
 
 
 def freeze(trainer: Trainer, modules: list[torch.nn.Module], train_bn: bool) -> None:
@@ -134,8 +141,7 @@ def finetuning_mended(trainer: Trainer, *, train_bn: bool = True) -> Iterator[No
         mended["freeze"] = lambda modules, train_bn=False: own_freeze(modules, False)
     with ExitStack() as stack:
         for name, function in mended.items():
-            stack.callback(setattr, base, name, vars(base)[name])
-            setattr(base, name, staticmethod(function))
+            stack.enter_context(patched(base, name, staticmethod(function)))
         yield
 
 
@@ -143,15 +149,14 @@ def layout_of(trainer: Trainer) -> dict[str, Any]:
     """The trainable parameters and the optimizers' groups, by name, as plain data."""
     model = trainer.lightning_module
     names = {id(parameter): name for name, parameter in model.named_parameters()}
-    norms = ((name, module) for name, module in model.named_modules() if isinstance(module, _BatchNorm))
-    return {
-        "trainable": [name for name, parameter in model.named_parameters() if parameter.requires_grad],
-        "tracking": {name: module.track_running_stats for name, module in norms},
-        "groups": [
-            [[names.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
-            for optimizer in trainer.optimizers
-        ],
-    }
+    trainable = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    tracking = {name: each.track_running_stats for name, each in model.named_modules() if isinstance(each, _BatchNorm)}
+
+    def names_in(group: dict[str, Any]) -> list[str | None]:
+        return [names.get(id(parameter)) for parameter in group["params"]]
+
+    groups = [list(map(names_in, optimizer.param_groups)) for optimizer in trainer.optimizers]
+    return {"trainable": trainable, "tracking": tracking, "groups": groups}
 
 
 def thaw_as_in(trainer: Trainer, layout: dict[str, Any]) -> None:

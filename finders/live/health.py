@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from finders.trial.loops import is_accumulating
-from snapshot.adapter import LightningModule, Trainer
+from snapshot.interface import LightningModule, Trainer
 
 _LOST = 1e10  # from here on, a product of a few weights overflows
 
@@ -71,15 +71,28 @@ class Health:
         return math.hypot(*norms_of([_values(grad) for each in self._weights if (grad := each.grad) is not None]))
 
     def has_ruined_batch(self, trainer: Trainer) -> bool:
-        """Whether a batch has left NaN in the statistics, or in gradients that wait for an update."""
-        are_used = is_accumulating(trainer) and trainer.scaler is None  # a scaler passes over such gradients
-        return not math.isfinite(sum(norms_of(self.statistics)) + (self.gradient_norm() if are_used else 0))
+        """Whether a batch has ruined the statistics, an optimizer's state, or gradients that wait for an update."""
+        total = sum(norms_of(self.statistics + _state_of_optimizers(trainer)))
+        if is_accumulating(trainer) and trainer.scaler is None:  # a scaler passes over such gradients
+            total += self.gradient_norm()
+        return not math.isfinite(total)
 
     def fault(self, trainer: Trainer) -> str | None:
         self.look_again()
         if are_lost(self.weight_norms()):
             return "the weights are not finite"
-        return "the gradients or the running statistics are not finite" if self.has_ruined_batch(trainer) else None
+        return (
+            "the gradients, the optimizer's state or the running statistics are not finite"
+            if self.has_ruined_batch(trainer)
+            else None
+        )
+
+
+def _state_of_optimizers(trainer: Trainer) -> list[Tensor]:
+    """An infinite second moment leaves the weights finite, and stops them for good."""
+    states = [state for each in trainer.optimizers for state in getattr(each, "state", {}).values()]
+    values = [value for state in states if isinstance(state, dict) for value in state.values()]
+    return [_values(each) for each in values if isinstance(each, Tensor) and each.is_floating_point()]
 
 
 def are_lost(weight_norms: Sequence[float]) -> bool:

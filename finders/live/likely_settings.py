@@ -16,8 +16,7 @@ from finders.live.rates import factors_of, nominal_rates, schedulers_of
 from finders.trial.driver import Driven, drive
 from finders.trial.length import length_of_run
 from finders.trial.session import Session
-from snapshot.adapter import batch_size_of
-from snapshot.interface import listing
+from snapshot.interface import batch_size_of, listing
 
 _ARGUMENTS = {"scale_batch_size": "batch_arg_name", "lr_find": "attr_name"}
 _SUBJECTS = {"scale_batch_size": "batch size", "lr_find": "learning rate"}

@@ -15,17 +15,14 @@ from snapshot.adapter import (
     Moment,
     RunPatch,
     Stage,
-    Trainer,
-    batch_size_of,
     before_next,
-    has_batches_left,
-    length_of,
     live_iterators,
+    moment_of,
     passed_loaders,
     regroup,
     set_epoch_length,
 )
-from snapshot.interface import UndoLog, global_generators, look_at
+from snapshot.interface import Trainer, UndoLog, batch_size_of, global_generators, has_batches_left, length_of, look_at
 
 
 def repeats_an_epoch(trainer: Trainer) -> bool:
@@ -154,6 +151,11 @@ def _restart_evaluation(trainer: Trainer, stage: str) -> None:
     if loop._combined_loader is not None:
         loop.setup_data()
         loop.reset()
+
+
+def is_stuck_in_epoch(trainer: Trainer, *, changes_accumulation: bool) -> bool:
+    """Whether an epoch is under way that a new batch size would have to wait for."""
+    return is_inside_epoch(moment_of(trainer)) and (changes_accumulation or not can_rebatch(trainer))
 
 
 def can_rebatch(trainer: Trainer) -> bool:

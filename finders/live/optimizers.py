@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from finders.live.rates import GROUP_RATES, scale_rates
 from finders.trial.loops import make_optimizers, schedulers_in
 from snapshot import UsageError
-from snapshot.adapter import Trainer
+from snapshot.interface import Trainer
 
 _ON_A_PLATEAU = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
 

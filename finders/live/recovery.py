@@ -11,8 +11,7 @@ from finders.live.splitting import Splitter, joined
 from finders.live.step_undo import StepUndo, Watch
 from finders.trial.in_trial import in_trial
 from finders.trial.out_of_memory import is_out_of_memory, let_go_of, release_memory
-from snapshot.adapter import Trainer
-from snapshot.interface import Unwalked, warn
+from snapshot.interface import Trainer, Unwalked, warn
 
 
 class Outcome(Protocol):

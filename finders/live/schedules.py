@@ -10,8 +10,8 @@ from torch.optim import lr_scheduler
 from finders.live.loaders import steps_left
 from finders.live.rates import GROUP_RATES, SCHEDULER_RATES, factors_of, schedulers_of, set_rate
 from finders.trial.loops import is_inside_epoch
-from snapshot.adapter import Moment, Trainer, has_batches_left
-from snapshot.interface import warn
+from snapshot.adapter import Moment
+from snapshot.interface import Trainer, has_batches_left, warn
 
 USUAL_RATIO = 0.1  # Lightning's and Flash's, for an unfrozen group, where the head's rate is too small to tell by
 _SHARED_LISTS = ("lr_lambdas", "min_lrs", "base_momentums", "max_momentums")
@@ -23,15 +23,23 @@ def follow_new_groups(trainer: Trainer) -> None:
     """A scheduler has an entry for each group that it was made with. Give later ones the head's, in proportion."""
     for optimizer in trainer.optimizers:
         head, *others = optimizer.param_groups or [{}]
-        ratios = [1.0, *(float(group["lr"] / head["lr"]) if head["lr"] else USUAL_RATIO for group in others)]
-        for group, ratio in zip(others, ratios[1:], strict=True):
-            group.update({key: head[key] * ratio for key in GROUP_RATES if key in head and key not in group})
-            group.update({key: head[key] for key in _SHARED_KEYS if key in head and key not in group})
+        ratios = [1.0]
+        for group in others:
+            ratio = float(group["lr"] / head["lr"]) if head["lr"] else USUAL_RATIO
+            ratios.append(ratio)
+            for key in (*GROUP_RATES, *_SHARED_KEYS):
+                if key in head and key not in group:
+                    group[key] = head[key] * ratio if key in GROUP_RATES else head[key]
         for scheduler in schedulers_of(trainer, optimizer):
-            for name in (*SCHEDULER_RATES, *_SHARED_LISTS):
-                if isinstance(entries := getattr(scheduler, name, None), list) and 0 < len(entries) < len(ratios):
-                    added = [entries[0] * ratio if name in SCHEDULER_RATES else entries[0] for ratio in ratios]
-                    setattr(scheduler, name, entries + added[len(entries) :])
+            _lengthen_lists(scheduler, ratios)
+
+
+def _lengthen_lists(scheduler: object, ratios: list[float]) -> None:
+    for name in (*SCHEDULER_RATES, *_SHARED_LISTS):
+        entries = getattr(scheduler, name, None)
+        if isinstance(entries, list) and 0 < len(entries) < len(ratios):
+            added = [entries[0] * ratio if name in SCHEDULER_RATES else entries[0] for ratio in ratios[len(entries) :]]
+            setattr(scheduler, name, entries + added)
 
 
 def left_of_run(trainer: Trainer, moment: Moment) -> dict[str, float]:

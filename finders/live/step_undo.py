@@ -7,8 +7,7 @@ import attrs
 import torch
 
 from finders.live.closures import logged_values
-from snapshot.adapter import Trainer
-from snapshot.interface import TorchGenerator, global_generators
+from snapshot.interface import TorchGenerator, Trainer, global_generators
 
 LARGEST_BUFFER = 1 << 16  # bytes. Running statistics are smaller; masks and tables, which no step changes, are larger
 _GROWING = (list, collections.deque)
@@ -31,7 +30,7 @@ class Watch:
             (module._buffers, name)
             for module in modules
             for name, buffer in module._buffers.items()
-            if type(buffer) is torch.Tensor and buffer.layout is torch.strided and buffer.nbytes <= LARGEST_BUFFER
+            if _is_small_tensor(buffer)
         ]
         # Python's and NumPy's generators serve the data, not the step, and cost more to read than all the rest.
         generators = [each for each in global_generators(trainer).values() if isinstance(each, TorchGenerator)]
@@ -49,9 +48,7 @@ class StepUndo:
         values = [*vars(model).values(), *states]
         self._lengths = [(value, len(value)) for value in values if type(value) in _GROWING]
         self._buffers = [table[name] for table, name in watch.buffers]
-        small = (
-            each for each in values if type(each) is torch.Tensor and each.nbytes <= LARGEST_BUFFER and each.is_leaf
-        )
+        small = [each for each in values if _is_small_tensor(each) and each.is_leaf]
         self._tensors = [*filter(torch.is_tensor, self._buffers), *small]
         with torch.no_grad():
             self._copies = [each.clone() for each in self._tensors]
@@ -84,6 +81,10 @@ class StepUndo:
             elif version != _version(parameter):
                 reached.append(parameter)
         return reached
+
+
+def _is_small_tensor(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout is torch.strided and value.nbytes <= LARGEST_BUFFER
 
 
 def _version(parameter: torch.Tensor) -> tuple[int, int] | None:

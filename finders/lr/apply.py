@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from finders.common.attribute import Attribute
-from finders.common.finder import Applied
+from finders.common.finder import Applied, Applier
 from finders.common.request import Request
 from finders.live.announce import log_rates_again
 from finders.live.derived import follow_setup
@@ -20,73 +20,75 @@ from finders.lr.options import RateOptions, rate_attribute
 from finders.lr.result import LearningRateResult, change_of
 from finders.trial import loops
 from snapshot import UsageError
-from snapshot.adapter import LightningDataModule, LightningModule, Trainer
-from snapshot.interface import listing, look_at, undone
+from snapshot.interface import LightningDataModule, LightningModule, Trainer, listing, look_at, undone
 
 
-def rate_targets(request: Request, options: RateOptions) -> dict[str, str]:
-    attribute = rate_attribute(request, options.attr_name)
-    return {"lr": attribute.name if attribute else "lr"}
+class RateApplier(Applier[RateOptions, LearningRateResult]):
+    is_in_checkpoints = True
 
+    def targets(self, request: Request, options: RateOptions) -> dict[str, str]:
+        attribute = rate_attribute(request, options.attr_name)
+        return {"lr": attribute.name if attribute else "lr"}
 
-def write_rate(
-    options: RateOptions, result: LearningRateResult, model: LightningModule, datamodule: LightningDataModule | None
-) -> list[str]:
-    return Attribute(result.attr_name, model, datamodule).write(result.suggestion()) if result.attr_name else []
+    def write(
+        self,
+        options: RateOptions,
+        result: LearningRateResult,
+        model: LightningModule,
+        datamodule: LightningDataModule | None,
+    ) -> list[str]:
+        return Attribute(result.attr_name, model, datamodule).write(result.suggestion()) if result.attr_name else []
 
+    def prepare(self, request: Request, options: RateOptions) -> None:
+        """Refuse now what would be refused after the others' steps. They build optimizers, which None would break."""
+        attribute = rate_attribute(request, options.attr_name)
+        if attribute is None:
+            if request.moment.is_ahead("configure_optimizers") and not ready_made_optimizers(request).optimizers:
+                raise nowhere_to_go(request, None)
+            return
+        attribute.check_writable()
+        if attribute.read() is None:
+            attribute.write(options.min_lr or 1e-3)
 
-def prepare_rate(request: Request, options: RateOptions) -> None:
-    """Refuse now what would be refused after the others' steps. They build optimizers, which None would break."""
-    attribute = rate_attribute(request, options.attr_name)
-    if attribute is None:
-        if request.moment.is_ahead("configure_optimizers") and not ready_made_optimizers(request).optimizers:
-            raise nowhere_to_go(request, None)
-        return
-    attribute.check_writable()
-    if attribute.read() is None:
-        attribute.write(options.min_lr or 1e-3)
+    def apply(self, request: Request, options: RateOptions, result: LearningRateResult) -> Applied:
+        trainer, owners = request.trainer, (request.model, request.datamodule)
+        before = Attribute(result.attr_name, *owners).read() if result.attr_name else None
+        factors = _lambda_factors(trainer)
+        places, derived = self.recall(request, options, result)
+        warning = ""
+        if derived and not result.reconfigures:
+            warning = (
+                f"`setup` works out {listing(derived)} from `{result.attr_name}`, but the optimizer has been given the "
+                "answer itself. To have it follow your own code, do that arithmetic in `configure_optimizers`."
+            )
+        has_optimizers = not request.moment.is_ahead("configure_optimizers")
+        if result.reconfigures and has_optimizers:
+            with drawing_nothing(trainer):
+                loops.make_optimizers(trainer)
+        elif has_optimizers or (result.reconfigures and trainer.optimizers):  # the latter, for `keep_optimizers`
+            _scale(trainer, trainer, result, before, factors)
+            log_rates_again(request)
+        elif not result.reconfigures and (ready_made := ready_made_optimizers(request)).optimizers:
+            _scale(trainer, ready_made, result, before, {})
+        else:
+            return Applied(request, places)
+        return Applied(request, [*places, "the optimizer"], warning=warning)
 
-
-def apply_rate(request: Request, options: RateOptions, result: LearningRateResult) -> Applied:
-    trainer, owners = request.trainer, (request.model, request.datamodule)
-    before = Attribute(result.attr_name, *owners).read() if result.attr_name else None
-    factors = _lambda_factors(trainer)
-    places, derived = recall_rate(request, options, result)
-    warning = ""
-    if derived and not result.reconfigures:
-        warning = (
-            f"`setup` works out {listing(derived)} from `{result.attr_name}`, but the optimizer has been given the "
-            "answer itself. To have it follow your own code, do that arithmetic in `configure_optimizers`."
-        )
-    has_optimizers = not request.moment.is_ahead("configure_optimizers")
-    if result.reconfigures and has_optimizers:
-        with drawing_nothing(trainer):
-            loops.make_optimizers(trainer)
-    elif has_optimizers or (result.reconfigures and trainer.optimizers):  # the latter, for `keep_optimizers`
-        _scale(trainer, trainer, result, before, factors)
-        log_rates_again(request)
-    elif not result.reconfigures and (ready_made := ready_made_optimizers(request)).optimizers:
-        _scale(trainer, ready_made, result, before, {})
-    else:
-        return Applied(request, places)
-    return Applied(request, [*places, "the optimizer"], warning=warning)
+    def recall(self, request: Request, options: RateOptions, result: LearningRateResult) -> tuple[list[str], list[str]]:
+        """Set the attribute. Return the places, and those among them that `setup` derives from it."""
+        write = functools.partial(self.write, options, result, request.model, request.datamodule)
+        derived = follow_setup(request, "lr_find", result.attr_name, write) if result.attr_name else []
+        return write() + derived, derived
 
 
 def move_live_rate(request: Request, result: LearningRateResult) -> None:
-    """In a trial, what `apply_rate` does to optimizers that exist."""
+    """In a trial, what `RateApplier.apply` does to optimizers that exist."""
     trainer = request.trainer
     attribute = Attribute(result.attr_name, request.model, request.datamodule) if result.attr_name else None
     before, factors = attribute.read() if attribute else None, _lambda_factors(trainer)
     if attribute is not None:
         attribute.write(result.suggestion(), in_trial=True)
     _scale(trainer, trainer, result, before, factors)
-
-
-def recall_rate(request: Request, options: RateOptions, result: LearningRateResult) -> tuple[list[str], list[str]]:
-    """Set the attribute. Return the places, and those among them that `setup` derives from it."""
-    write = functools.partial(write_rate, options, result, request.model, request.datamodule)
-    derived = follow_setup(request, "lr_find", result.attr_name, write) if result.attr_name else []
-    return write() + derived, derived
 
 
 def _scale(

@@ -7,7 +7,7 @@ import attrs
 
 from finders.live.rates import GROUP_RATES, SCHEDULER_RATES, HasOptimizers, moved, nominal_rates, schedulers_of
 from finders.lr.schedule import run_schedules
-from snapshot.adapter import Trainer
+from snapshot.interface import Trainer
 
 ByGroup = list[list[float]]  # by optimizer and group
 

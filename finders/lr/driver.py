@@ -101,7 +101,7 @@ class RateDriver(Driven[LearningRateResult]):
         runner, options = self._runner, self._options
         untried = "It is the current rate: the time ran out before rates could be compared."
         result = attrs.evolve(
-            runner.answer(_within(runner.wiring.current, options), untried, to_apply=False),
+            runner.answer(_within(runner.route.current, options), untried, to_apply=False),
             tried=False,
             confident=False,
             sweep=self._sweeper.curve if self._sweeper else Sweep((), (), ()),

@@ -41,7 +41,7 @@ class Plan:
     planned_steps: int  # optimizer steps left in the real run
     decays: bool = False  # the real run has a scheduler, whose peak rate the trials hold constant
     # How much further the optimizer moves for each step of the real run than for each of a trial of so many steps.
-    pace: Callable[[int], float] = lambda steps: 1.0
+    step_growth: Callable[[int], float] = lambda steps: 1.0
     maximize: bool = False  # the monitor is a score, which `Run.validation` holds negated
     first_rate: float = USUAL_RATE
 

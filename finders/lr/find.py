@@ -16,8 +16,7 @@ from finders.lr.options import RATE_DEFAULTS, RateOptions, rate_attribute
 from finders.lr.result import LearningRateResult, Rule
 from finders.trial.driver import drive
 from finders.trial.in_trial import WHY_UNTRIED, is_trial_or_replay
-from snapshot.adapter import AnyDataModule, AnyModule, AnyTrainer, Loaders, Trainer, spawns
-from snapshot.interface import Url
+from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Trainer, Url, spawns
 
 
 def lr_find(

@@ -21,10 +21,12 @@ def draw_trials(ax: "Axes", trials: Sequence[RateTrial], monitor: str | None, un
     if untrained is not None:
         ax.axhline(untrained, color="tab:gray", linestyle=":", label="before training")
     shortest = min(trial.steps for trial in trials)
-    lost = [
-        each.rate for each in trials if each.diverged or (shortest < each.steps < longest and each.rate > max(rates))
-    ]
-    if lost := [rate for rate in lost if rate <= _MARGIN * max(rates)]:
+    lost = []
+    for each in trials:
+        was_given_up = shortest < each.steps < longest and each.rate > max(rates)
+        if (each.diverged or was_given_up) and each.rate <= _MARGIN * max(rates):
+            lost.append(each.rate)
+    if lost:
         top = ax.get_xaxis_transform()
         ax.plot(lost, [0.97] * len(lost), "x", color="tab:red", transform=top, label="diverged or fell behind")
     ax.set(xscale="log", ylabel=monitor or "Training loss late in the trial")

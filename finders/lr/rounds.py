@@ -11,7 +11,7 @@ from finders.lr.evidence import Plan, RateTrial, Run
 
 ROUNDING = 4 * 2.0**-23  # losses are float32, so a few units in the last place are not evidence
 PATIENCE = 3  # one or two bad losses in a row may be bad batches, or a spike that heals
-RUNGS = 3  # trials a decade: the rates that train well span a factor of three or more, so one rung lands among them
+PER_DECADE = 3  # the rates that train well span a factor of three or more, so one trial lands among them
 SIGMAS = 3.0  # more than the usual two, as the best of several trials is tested and their steps are correlated
 
 _LIMITS = (1e-15, 1e9)  # twelve decades each way, only so that the search ends on a loss that never responds
@@ -35,7 +35,7 @@ class Outcome:
 
 @define
 class Round:
-    """A rate is named by its rung, a whole number. The end rungs are the bounds themselves."""
+    """Rates lie on a grid, and are named by their index in it. Its ends are the bounds themselves."""
 
     plan: Plan
     untrained: Run  # beyond its end, its mean stands in
@@ -44,25 +44,25 @@ class Round:
     cools_down: bool = False  # trials have a warm-up and a decay, and only their last quarter is scored
     runs: dict[int, Run] = Factory(dict)
 
-    def __getitem__(self, rung: int) -> Outcome:
-        return self.judge(rung, self.by_monitor)
+    def __getitem__(self, index: int) -> Outcome:
+        return self.judge(index, self.by_monitor)
 
     @property
     def outcomes(self) -> dict[int, Outcome]:
-        return {rung: self[rung] for rung in sorted(self.runs)}
+        return {index: self[index] for index in sorted(self.runs)}
 
     @property
     def best(self) -> int:
-        return max(sorted(self.runs), key=lambda rung: self[rung].gain)
+        return max(sorted(self.runs), key=lambda index: self[index].gain)
 
     @property
     def learned(self) -> bool:
         return any(outcome.is_clear for outcome in self.outcomes.values())
 
     def harmless(self, slack: float = 0.0) -> int:
-        """The highest rung that left the loss no worse, or else the lowest tried."""
-        rungs = [rung for rung, outcome in self.outcomes.items() if outcome.gain >= -max(slack, outcome.error)]
-        return max(rungs, default=min(self.runs))
+        """The highest index that left the loss no worse, or else the lowest tried."""
+        indices = [index for index, outcome in self.outcomes.items() if outcome.gain >= -max(slack, outcome.error)]
+        return max(indices, default=min(self.runs))
 
     @property
     def noise(self) -> float:
@@ -75,25 +75,31 @@ class Round:
     @property
     def start(self) -> float | None:
         """The score of the untrained model."""
-        known = finite([self.untrained.validation or 0.0] if self.has_monitor else self.untrained.losses)
-        return fmean(known) * (-1 if self.plan.maximize else 1) if known else None
+        validation = self.untrained.validation
+        known = finite(self.untrained.losses if validation is None else [validation])
+        if not known:
+            return None
+        return -fmean(known) if self.plan.maximize else fmean(known)
 
     @property
     def unit(self) -> float:
         """What counts as a large change of this loss. The loss's own size cannot say, as its zero is arbitrary."""
         return max([self.noise, *(self.fall(run.losses) for run in self.runs.values())])
 
-    def clip(self, rung: int) -> int:
+    def clip(self, index: int) -> int:
         bottom, top = self._ends()
-        return min(max(rung, bottom), top)
+        return min(max(index, bottom), top)
 
-    def rate(self, rung: int) -> float:
-        (low, high), (bottom, top) = bounds(self.plan), self._ends()
-        return low if rung <= bottom else high if rung >= top else 10 ** (rung / RUNGS)
+    def rate(self, index: int) -> float:
+        low, high = bounds(self.plan)
+        bottom, top = self._ends()
+        if index <= bottom:
+            return low
+        return high if index >= top else 10 ** (index / PER_DECADE)
 
-    def rates(self, rung: int) -> list[float]:
+    def rates(self, index: int) -> list[float]:
         shape = rise_and_fall(self.steps) if self.cools_down else [1.0] * self.steps
-        return [self.rate(rung) * factor for factor in shape]
+        return [self.rate(index) * factor for factor in shape]
 
     def fall(self, losses: Sequence[float]) -> float:
         """The mean gain over the scored part of some losses."""
@@ -103,14 +109,16 @@ class Round:
     def is_lost(self, losses: Sequence[float]) -> bool:
         return broke_down(losses) or self._soared(losses)
 
-    def judge(self, rung: int, by_monitor: bool) -> Outcome:
-        run, rate = self.runs[rung], self.rate(rung)
-        pairs, diverged = self._pairs(run.losses), RateTrial(rate, self.steps, math.inf, True)
+    def judge(self, index: int, by_monitor: bool) -> Outcome:
+        run, rate = self.runs[index], self.rate(index)
+        diverged = RateTrial(rate, self.steps, math.inf, True)
+        pairs = self._pairs(run.losses)
         if self._soared(run.losses) and math.isfinite(pairs[-1][1]):
             return Outcome(diverged)
         if run.validation == math.inf or (pairs and math.isinf(pairs[-1][1])):
             return Outcome(diverged, finite=False)
-        pairs, reference = self._scored(run.losses), self.untrained.validation
+        pairs = self._scored(run.losses)
+        reference = self.untrained.validation
         if by_monitor and run.validation is not None and reference is not None and math.isfinite(reference):
             pairs = [(reference, run.validation)]
         if not pairs:
@@ -119,7 +127,9 @@ class Round:
         rounding = ROUNDING * max(abs(before) for before, _ in pairs)
         error = spread(gains) / math.sqrt(len(gains))
         effect = fmean(map(abs, gains))
-        score = fmean(after for _, after in pairs) * (-1 if by_monitor and self.plan.maximize else 1)
+        score = fmean(after for _, after in pairs)
+        if by_monitor and self.plan.maximize:
+            score = -score
         trial = RateTrial(rate, len(run.losses), score, False)
         return Outcome(trial, fmean(gains), max(error, rounding), effect if effect > rounding else 0.0)
 
@@ -147,7 +157,7 @@ class Round:
 
     def _ends(self) -> tuple[int, int]:
         low, high = bounds(self.plan)
-        return rung_of(low), max(rung_of(high), rung_of(low) + (high > low))
+        return index_of(low), max(index_of(high), index_of(low) + (high > low))
 
 
 def rise_and_fall(steps: int) -> list[float]:
@@ -171,5 +181,5 @@ def within(plan: Plan, rate: float) -> float:
     return min(max(rate, low), high)
 
 
-def rung_of(rate: float) -> int:
-    return round(RUNGS * math.log10(rate))
+def index_of(rate: float) -> int:
+    return round(PER_DECADE * math.log10(rate))

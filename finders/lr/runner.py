@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 
@@ -14,7 +15,8 @@ from finders.lr.evidence import NEVER_FINITE, NO_LOSS, USUAL_RATE, Plan, Run, St
 from finders.lr.options import RateOptions, rate_attribute
 from finders.lr.result import LearningRateResult
 from finders.lr.rounds import broke_down
-from finders.lr.wiring import Wiring, wire
+from finders.lr.route import Route, RouteFinder
+from finders.lr.schedule import Shape
 from finders.trial.divergence import has_lost_weights, is_divergence
 from finders.trial.loops import make_optimizers
 from finders.trial.one_shots import Replays
@@ -50,16 +52,16 @@ class RateRunner:
         self._is_settled = False
         self.most_steps: int | None = None  # where the user's own code has shown that it ends with the run
         self.steps = 0
-        self.wiring = wire(
-            session, self._started, self._built, attribute, probes, options.optimizer, bool(options.attr_name)
-        )
+        with session.only_looking():
+            self._run = RouteFinder(session, self._started, self._built, attribute, options, probes)
+            self.route = self._run.find()
 
     def plan(self) -> Plan:
-        options, wiring = self._options, self.wiring
-        with self._started(self._neutral if wiring.reconfigures else None) as trial:
+        options, route = self._options, self.route
+        with self._session.only_looking(), self._started(self._neutral if route.reconfigures else None) as trial:
             if self._monitor is not None and not trial.loaders("val"):
                 raise UsageError(f"monitor={self._monitor!r} needs validation, and this run has none. Give it some.")
-            tuned = [self._trainer.optimizers[number] for number in wiring.optimizers]
+            tuned = [self._trainer.optimizers[number] for number in route.optimizers]
             length = self._session.run_length(trial)
         # Under `max_time`, a power of two, so that the answer seldom moves with the machine's mood.
         steps = length.steps if self._session.seconds_left == math.inf else 1 << round(math.log2(length.steps))
@@ -67,59 +69,67 @@ class RateRunner:
         # LBFGS scales its own steps. Far below 1, it estimates the curvature from rounding errors.
         first_rate = 1.0 if any(isinstance(each, torch.optim.LBFGS) for each in tuned) else USUAL_RATE
         limits = options.min_lr, options.max_lr, options.num_training, options.mode, options.early_stop_threshold
-        return Plan(*limits, steps, wiring.decays, wiring.pace, options.maximize, first_rate)
+        decays = any(self._run.schedules[number].decays for number in route.optimizers)
+        return Plan(*limits, steps, decays, self._run.step_growth, options.maximize, first_rate)
 
     def check_can_apply(self) -> None:
         """Before any step."""
-        session, request, wiring = self._session, self._session.request, self.wiring
-        has_optimizers = wiring.is_ready_made or not request.moment.is_ahead("configure_optimizers")
-        if not (wiring.reconfigures or has_optimizers or (session.is_resumed and wiring.attribute)):
+        session, request, route = self._session, self._session.request, self.route
+        has_optimizers = self._run.is_ready_made or not request.moment.is_ahead("configure_optimizers")
+        if not (route.reconfigures or has_optimizers or (session.is_resumed and route.attribute)):
             raise nowhere_to_go(request, self._attribute)
-        if wiring.built is not None and wiring.built.is_by_schedule and not wiring.reconfigures:
-            check_schedule_can_follow(request, wiring.optimizers)
-        if wiring.fixed and wiring.attribute and self._trainer.is_global_zero:
-            name = wiring.attribute.name
+        if route.built is not None and route.built.is_by_schedule and not route.reconfigures:
+            check_schedule_can_follow(request, route.optimizers)
+        if route.fixed and route.attribute and self._trainer.is_global_zero:
+            name = route.attribute.name
             warn(
-                f"`configure_optimizers` does not take the rate of {listing(list(wiring.fixed))} from `{name}`, but in "
+                f"`configure_optimizers` does not take the rate of {listing(list(route.fixed))} from `{name}`, but in "
                 f"mid-run it is scaled with the others. To leave it as it is, pass attr_name={name!r}."
             )
 
     def answer(self, rate: float, reason: str, *, to_apply: bool) -> LearningRateResult:
         """A result that knows where its rate goes. For one `to_apply`, optimizers may be built at that rate."""
-        wiring, change = self.wiring, None
-        if to_apply and wiring.built is not None:
+        route, change = self.route, None
+        if to_apply and route.built is not None:
             with self._built(rate):
-                change = wiring.built, read_built(self._trainer, rate, by_schedule=wiring.built.is_by_schedule)
-        name = wiring.attribute.name if wiring.attribute else None
+                change = route.built, read_built(self._trainer, rate, by_schedule=route.built.is_by_schedule)
+        name = route.attribute.name if route.attribute else None
         return LearningRateResult(
-            rate, reason, attr_name=name, optimizers=wiring.optimizers, reconfigures=wiring.reconfigures, change=change
+            rate, reason, attr_name=name, optimizers=route.optimizers, reconfigures=route.reconfigures, change=change
         )
 
     def train(self, rates: Sequence[float], stop: Stop) -> Run:
         if not self._is_settled:
             self._settle_scale()
-        is_peaked = rates[-1] < max(rates)
         session, losses = self._session, list[float]()
+        is_peaked = rates[-1] < max(rates)
         built_at = max(rates) if is_peaked else rates[0] or self._neutral
-        validation = math.inf if self._monitor is not None and (is_peaked or rates[-1] == rates[0]) else None
-        with self._started(built_at if self.wiring.reconfigures else None, losses if any(rates) else None) as trial:
-            steering = _Steering(trial, self.wiring, built_at, self._neutral)
-            steps, is_lost = trial.steps(), False
+        is_sweep = not is_peaked and rates[-1] != rates[0]
+        validates = self._monitor is not None and not is_sweep
+        validation = math.inf if validates else None
+        with self._started(built_at if self.route.reconfigures else None, losses if any(rates) else None) as trial:
+            steering = _Steering(trial, self.route, self._run.schedules, built_at, self._neutral)
+            steps = trial.steps()
+            is_lost = False
             can_be_lost = not has_lost_weights(trial.model, session.ranks)  # it may hold infinities, as masks
             for rate in rates:
                 session.check_time()
-                steering.rate, session.rate_on_trial = rate, max(session.rate_on_trial, rate)
-                if (loss := math.inf if is_lost else self._next_loss(steps, len(losses))) is None:
-                    break
-                if not is_lost:
+                steering.rate = rate
+                session.rate_on_trial = max(session.rate_on_trial, rate)
+                if is_lost:
+                    losses.append(math.inf)
+                else:
+                    loss = self._next_loss(steps, len(losses))
+                    if loss is None:
+                        break
+                    losses.append(loss)
                     self.steps += 1
                     is_lost = rate > 0 and can_be_lost and has_lost_weights(trial.model, session.ranks)
-                losses.append(loss)
                 self._has_gradient |= steering.has_gradient
                 session.progress.advance(rate_on_trial(built_at if is_peaked else rate))
                 if stop(losses):
                     break
-            if validation is not None and not is_lost and losses[-1] != math.inf:
+            if validates and not is_lost and losses[-1] != math.inf:
                 validation = self._validate(trial)
         session.rate_on_trial = 0.0
         return Run(tuple(losses), validation)
@@ -202,25 +212,29 @@ class RateRunner:
 class _Steering:
     """Makes each step of a trial one at `rate`, whatever schedulers or the user's own warm-up would make of it."""
 
-    def __init__(self, trial: Trial, wiring: Wiring, built_at: float, neutral: float) -> None:
+    def __init__(self, trial: Trial, route: Route, schedules: list[Shape], built_at: float, neutral: float) -> None:
         trainer = trial.trainer
-        tuned = [trainer.optimizers[number] for number in wiring.optimizers]
-        value = wiring.attribute.read() if wiring.attribute else None
-        reference = wiring.reference or (built_at if wiring.reconfigures else reference_rate(trainer, tuned, value))
-        held = [
-            [peak * (rate if reference else 1.0) for rate in nominal_rates(trainer, optimizer)]
-            for optimizer, peak in zip(trainer.optimizers, wiring.peaks, strict=True)
-        ]
-        if wiring.built is not None and wiring.built.is_by_schedule:
-            held = wiring.built.tops
-        self._groups = [
-            (group, rate, power)
-            for optimizer, rates, powers in zip(trainer.optimizers, held, wiring.powers, strict=True)
+        tuned = [trainer.optimizers[number] for number in route.optimizers]
+        if route.reference:
+            reference = route.reference
+        elif route.reconfigures:
+            reference = built_at
+        else:
+            reference = reference_rate(trainer, tuned, route.attribute.read() if route.attribute else None)
+        self._groups: list[tuple[dict[str, Any], float, float]] = []  # each with its top rate and its power
+        for number, optimizer in enumerate(trainer.optimizers):
+            if route.built is not None and route.built.is_by_schedule:
+                tops = route.built.tops[number]
+            elif reference:
+                tops = [schedules[number].peak * rate for rate in nominal_rates(trainer, optimizer)]
+            else:
+                tops = [schedules[number].peak] * len(optimizer.param_groups)
             # Groups that a step or a start hook adds later are left as they are.
-            for group, rate, power in zip(optimizer.param_groups, rates, powers, strict=False)
-            if not math.isnan(rate) and (wiring.reconfigures or power)
-        ]
-        self._reference, self._attribute, self._neutral = reference or 1.0, wiring.attribute, neutral
+            for group, top, power in zip(optimizer.param_groups, tops, route.powers[number], strict=False):
+                if not math.isnan(top) and (route.reconfigures or power):
+                    self._groups.append((group, top, power))
+        self._reference = reference or 1.0
+        self._attribute, self._neutral = route.attribute, neutral
         self._line_searches = [each.param_groups[0] for each in tuned if isinstance(each, torch.optim.LBFGS)]
         self._methods = [group["line_search_fn"] for group in self._line_searches]
         self.rate, self.has_gradient = 0.0, False

@@ -2,15 +2,20 @@
 
 import warnings
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from torch.optim import Optimizer, lr_scheduler
 
 from finders.live.rates import factors_of, nominal_rates, schedulers_of
 from finders.trial.length import RunLength, length_of_run
-from snapshot.adapter import Trainer
+from snapshot.interface import Trainer
 
 _LOOK_AHEAD = 20_000  # steps of a schedule that are searched for its peak
+
+
+class Shape(NamedTuple):
+    peak: float  # as a multiple of the nominal rate
+    decays: bool  # it ends below half of that
 
 
 def run_schedules(trainer: Trainer) -> list[list[list[float]]]:
@@ -31,18 +36,20 @@ def run_schedules(trainer: Trainer) -> list[list[list[float]]]:
     return courses
 
 
-def schedule_shapes(trainer: Trainer, length: RunLength) -> list[tuple[float, bool]]:
-    """By optimizer, the schedule's peak as a multiple of the nominal rate, and whether it ends below half of that."""
-    nominal = [nominal_rates(trainer, optimizer)[:1] for optimizer in trainer.optimizers]
-    unknown = [not _is_known(trainer, optimizer) for optimizer in trainer.optimizers]
-    courses = run_schedules(trainer) if any(unknown) else []
+def schedule_shapes(trainer: Trainer, length: RunLength) -> list[Shape]:
+    """One for each optimizer."""
+    nominal = [nominal_rates(trainer, optimizer) for optimizer in trainer.optimizers]
+    unknown = [number for number, each in enumerate(trainer.optimizers) if not _is_known(trainer, each)]
+    courses = run_schedules(trainer) if unknown else []
     shapes = [_known_shape(trainer, optimizer, length) for optimizer in trainer.optimizers]
-    for number in (number for number, is_unknown in enumerate(unknown) if is_unknown and nominal[number]):
-        (rate,), course = nominal[number], courses[number][0]
-        peak = max(course, default=0.0) / rate if rate > 0 else 1.0
+    for number in unknown:
+        if not nominal[number] or not nominal[number][0] > 0:
+            continue
+        course = courses[number][0]
+        peak = max(course, default=0.0) / nominal[number][0]
         # One that is still rising, or is past its peak already, says nothing of a lower one.
         if peak > 1.05 or (0 < peak < 0.95 and course[-1] < max(course) and not trainer.global_step):
-            shapes[number] = peak, shapes[number][1]
+            shapes[number] = shapes[number]._replace(peak=peak)
     return shapes
 
 
@@ -63,7 +70,7 @@ def _end(trainer: Trainer, interval: str, length: RunLength) -> int:
     return trainer.current_epoch + max(1, round(min(length.steps / length.epoch or length.epochs, length.steps)))
 
 
-def _known_shape(trainer: Trainer, optimizer: Optimizer, length: RunLength) -> tuple[float, bool]:
+def _known_shape(trainer: Trainer, optimizer: Optimizer, length: RunLength) -> Shape:
     """Of torch's own, only a `LambdaLR` can peak elsewhere than at the nominal rate, as the Transformer's does."""
     peak, decays = 1.0, False
     intervals = {id(config.scheduler): config.interval for config in trainer.lr_scheduler_configs}
@@ -83,4 +90,4 @@ def _known_shape(trainer: Trainer, optimizer: Optimizer, length: RunLength) -> t
         else:
             cycles = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR, lr_scheduler.CosineAnnealingWarmRestarts)
             decays |= isinstance(scheduler, cycles)
-    return peak, decays
+    return Shape(peak, decays)

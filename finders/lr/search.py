@@ -1,7 +1,7 @@
 """The default rule: trials from one state on the same batches, so that the batches' noise cancels.
 
-Short scouts, a decade apart, find where training starts to work. Longer trials climb from there to the best rate. The
-first of them goes on until its loss has clearly fallen, and so sets the length of the others.
+Coarse trials, short and a decade apart, find where training starts to work. Longer trials climb from there to the
+best rate. The first of them goes on until its loss has clearly fallen, and so sets the length of the others.
 """
 
 import math
@@ -10,17 +10,17 @@ from collections.abc import Callable, Sequence
 from finders.common.errors import SearchError
 from finders.common.losses import finite
 from finders.lr.evidence import NEVER_FINITE, NO_LOSS, Plan, Run, Train, Verdict
-from finders.lr.rounds import RUNGS, SIGMAS, Round, broke_down, rung_of
+from finders.lr.rounds import PER_DECADE, SIGMAS, Round, broke_down, index_of
 from finders.lr.verdict import check_monitor, check_response, verdict_from
 
-_SCOUT_SHARE = 0.1  # of num_training: a decade changes the loss so much that ten steps show it
+_COARSE_SHARE = 0.1  # of num_training: a decade changes the loss so much that ten steps show it
 _TRIAL_SHARE = 0.5  # of num_training: momentum needs some tens of steps to show that a rate is too high
 _RUN_SHARE = 0.1  # of the run, for each of three or four trials, so that the search costs less than half of it
 _SHORTEST_TRIAL = 8  # steps, however short the run
 _EXTENSIONS = (1.0, 1.6, 2.4)  # the lengths at which the first trial may end, as multiples of the usual one
 _FEWEST_LOSSES = 4  # the first precedes any update, and an error estimate needs two in the scored half
-_MOST_TRIALS = 8  # over two decades, which is further than a scout is ever wrong by
-_USUAL_SCOUTS, _USUAL_TRIALS = 5, 4  # for the estimate of the time left
+_MOST_TRIALS = 8  # over two decades, which is further than the coarse trials are ever wrong by
+_USUAL_COARSE, _USUAL_TRIALS = 5, 4  # for the estimate of the time left
 _PLAIN = 3.0  # times the noise between batches: learning just the mean of the targets gains less than this
 
 
@@ -31,72 +31,73 @@ class RateSearch:
         """`on_phase` is told each phase's name, and about how many steps are left."""
         self._train, self._plan, self._on_phase = train, plan, on_phase
         short, self._usual = _lengths(plan)
-        self._scouts = Round(plan, Run(()), short)
+        self._coarse = Round(plan, Run(()), short)
         self._trials = Round(plan, Run(()), self._usual)
 
     def run(self) -> None:
         """Raises `SearchError` when no rate can be chosen."""
-        scouts, trials = self._scouts, self._trials
-        self._on_phase("scouting", _USUAL_SCOUTS * scouts.steps + _USUAL_TRIALS * trials.steps)
+        coarse, trials = self._coarse, self._trials
+        self._on_phase("coarse trials", _USUAL_COARSE * coarse.steps + _USUAL_TRIALS * trials.steps)
         self._meet_the_loss()
-        self._scout()
+        self._search_coarsely()
         start = self._most_promising()
-        trials.untrained, trials.by_monitor = scouts.untrained, scouts.has_monitor
+        trials.untrained, trials.by_monitor = coarse.untrained, coarse.has_monitor
         self._on_phase("trials", _USUAL_TRIALS * trials.steps)
         self._climb(start)
         check_monitor(trials)
 
     def verdict(self) -> Verdict | None:
         """None until a rate has been tried."""
-        return verdict_from(self._scouts, self._trials) if self._scouts.runs or self._trials.runs else None
+        return verdict_from(self._coarse, self._trials) if self._coarse.runs or self._trials.runs else None
 
     def _meet_the_loss(self) -> None:
-        scouts = self._scouts
+        coarse = self._coarse
 
         def has_enough(losses: Sequence[float]) -> bool:
-            return broke_down(losses) or (len(losses) >= scouts.steps and len(finite(losses)) >= _FEWEST_LOSSES)
+            return broke_down(losses) or (len(losses) >= coarse.steps and len(finite(losses)) >= _FEWEST_LOSSES)
 
         untrained = self._train([0.0] * self._usual, has_enough)
         if not finite(untrained.losses) and untrained.validation is None:
             is_infinite = any(map(math.isinf, untrained.losses))
             raise SearchError(NEVER_FINITE if is_infinite else NO_LOSS.format(steps=self._usual))
-        scouts.untrained, scouts.steps = untrained, max(scouts.steps, len(untrained.losses))
+        coarse.untrained, coarse.steps = untrained, max(coarse.steps, len(untrained.losses))
 
-    def _scout(self) -> None:
-        """Scouts go by the training loss where it responds: a score such as accuracy hardly moves in a few steps."""
-        scouts = self._scouts
-        for scouts.by_monitor in (False, True):
+    def _search_coarsely(self) -> None:
+        """They go by the training loss where it responds: a score such as accuracy hardly moves in a few steps."""
+        coarse = self._coarse
+        self._walk_by_decades()
+        has_effect = any(outcome.effect and outcome.finite for outcome in coarse.outcomes.values())
+        if coarse.has_monitor and not has_effect:
+            coarse.by_monitor = True
             self._walk_by_decades()
-            has_effect = any(outcome.effect and outcome.finite for outcome in scouts.outcomes.values())
-            if has_effect or not scouts.has_monitor:
-                break
-        check_response(scouts)
+        check_response(coarse)
 
     def _walk_by_decades(self) -> None:
         """Up until a rate is too high, then down until one is too low to matter."""
-        scouts = self._scouts
-        first = rung = scouts.clip(rung_of(self._plan.first_rate))
+        coarse = self._coarse
+        first = index = coarse.clip(index_of(self._plan.first_rate))
         while True:
-            self._try(scouts, rung)
-            outcome, best = scouts[rung], scouts[scouts.best]
+            self._try(coarse, index)
+            outcome, best = coarse[index], coarse[coarse.best]
             worse = outcome.trial.diverged or outcome.gain < max(best.gain, 0.0) - SIGMAS * outcome.error
-            if worse or scouts.clip(rung + 1) == rung:
+            if worse or coarse.clip(index + 1) == index:
                 break
-            rung = scouts.clip(rung + RUNGS)
+            index = coarse.clip(index + PER_DECADE)
         # A poor score is no reason to stop here: a dead network scores alike over decades, with the good rates below.
-        rung = first
-        while scouts[rung].effect > scouts.unit / 2 and scouts.clip(rung - 1) != rung:
-            self._try(scouts, rung := scouts.clip(rung - RUNGS))
+        index = first
+        while coarse[index].effect > coarse.unit / 2 and coarse.clip(index - 1) != index:
+            index = coarse.clip(index - PER_DECADE)
+            self._try(coarse, index)
 
     def _most_promising(self) -> int:
-        """Some models learn little in a scout's few steps. Their best rate is near the highest that they tolerate."""
-        scouts = self._scouts
-        if scouts[scouts.best].gain > _PLAIN * scouts.noise:
-            return scouts.best
-        return scouts.harmless(slack=scouts.noise / 2)
+        """Some models learn little in so few steps. Their best rate is near the highest that they tolerate."""
+        coarse = self._coarse
+        if coarse[coarse.best].gain > _PLAIN * coarse.noise:
+            return coarse.best
+        return coarse.harmless(slack=coarse.noise / 2)
 
     def _climb(self, start: int) -> None:
-        """Try neighbouring rungs until the best has a worse one on each side."""
+        """Try neighbouring rates until the best has a worse one on each side."""
         trials = self._trials
         self._try_first(start)
         while self._is_too_high(trials.runs[start].losses) and trials.clip(start - 1) != start:
@@ -109,7 +110,7 @@ class RateSearch:
             trials.runs, trials.cools_down = {}, True
             self._try(trials, start)
         for _ in range(_MOST_TRIALS - 1):
-            untried = [rung for rung in map(trials.clip, self._wanted()) if rung not in trials.runs]
+            untried = [index for index in map(trials.clip, self._wanted()) if index not in trials.runs]
             if not untried:
                 return
             self._try(trials, untried[0])
@@ -125,11 +126,11 @@ class RateSearch:
             wanted.append(lowest - 1)
         return wanted
 
-    def _try(self, among: Round, rung: int) -> None:
-        if rung not in among.runs:
-            among.runs[rung] = self._train(among.rates(rung), among.is_lost)
+    def _try(self, among: Round, index: int) -> None:
+        if index not in among.runs:
+            among.runs[index] = self._train(among.rates(index), among.is_lost)
 
-    def _try_first(self, rung: int) -> None:
+    def _try_first(self, index: int) -> None:
         """Where the evidence is plain, spend few steps. Where it is weak, go on, and pair every batch."""
         trials = self._trials
         ends = [round(self._usual * factor) for factor in _EXTENSIONS]
@@ -138,7 +139,7 @@ class RateSearch:
             is_due = len(losses) in ends
             return trials.is_lost(losses) or (is_due and (self._is_too_high(losses) or self._has_fallen(losses)))
 
-        run = self._train([trials.rate(rung)] * ends[-1], is_over)
+        run = self._train([trials.rate(index)] * ends[-1], is_over)
         steps = max(trials.steps, len(run.losses))
         is_plain = math.inf not in run.losses and (
             trials.is_lost(run.losses) or trials.fall(run.losses) > 2 * trials.noise
@@ -146,23 +147,23 @@ class RateSearch:
         # Running statistics move even at rate zero, so a monitor compares only after equally many steps.
         if (trials.by_monitor or not is_plain) and len(trials.untrained.losses) < steps:
             trials.untrained = self._train([0.0] * steps, broke_down)
-        trials.steps, trials.runs[rung] = steps, run
+        trials.steps, trials.runs[index] = steps, run
         self._on_phase("trials", (_USUAL_TRIALS - 1) * steps)
 
     def _is_too_high(self, losses: Sequence[float]) -> bool:
         trials = self._trials
+        if broke_down(trials.untrained.losses):
+            return False
         is_worse = bool(finite(losses)) and trials.fall(losses) < -trials.noise
-        return (is_worse or trials.is_lost(losses) or losses[-1] == math.inf) and not broke_down(
-            trials.untrained.losses
-        )
+        return is_worse or trials.is_lost(losses) or losses[-1] == math.inf
 
     def _has_fallen(self, losses: Sequence[float]) -> bool:
         return not finite(losses) or self._trials.fall(losses) > _PLAIN * self._trials.noise
 
 
 def _lengths(plan: Plan) -> tuple[int, int]:
-    """The steps of a scout, and of a trial whose evidence is plain."""
+    """The steps of a coarse trial, and of a trial whose evidence is plain."""
     affordable = _RUN_SHARE * plan.planned_steps
     trial = min(_TRIAL_SHARE * plan.num_training, max(_SHORTEST_TRIAL, affordable))
-    scout = max(_FEWEST_LOSSES, round(trial * _SCOUT_SHARE / _TRIAL_SHARE))
-    return scout, max(2 * scout, round(trial))
+    coarse = max(_FEWEST_LOSSES, round(trial * _COARSE_SHARE / _TRIAL_SHARE))
+    return coarse, max(2 * coarse, round(trial))

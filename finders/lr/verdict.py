@@ -4,7 +4,7 @@ import math
 
 from finders.common.errors import SearchError
 from finders.lr.evidence import Plan, Verdict
-from finders.lr.rounds import RUNGS, Round, bounds, broke_down, within
+from finders.lr.rounds import PER_DECADE, Round, bounds, broke_down, within
 
 _USABLE = 0.1  # rates within this share of the best gain are too close for a short trial to rank
 # Short runs favour high rates (Wu et al., 2018): the best rate falls as a small power of the length. It falls faster if
@@ -13,20 +13,22 @@ _HORIZON_POWER = 0.2
 _STEEP_POWER = 0.125  # more, where half or more of the gain came in the trial's second half
 _DECAY_BONUS = 2.0  # a linear or cosine schedule averages half its peak
 _CLEARANCE = math.sqrt(10)  # half a decade below a rate in doubt: harm too slow for a trial adds up over a run
-_HALF_A_RUNG = 10 ** (-0.5 / RUNGS)  # a trial also speaks for the rates a little below it
+_HALF_THE_SPACING = 10 ** (-0.5 / PER_DECADE)  # a trial also speaks for the rates a little below it
 _TRAINED = 4.0  # a model counts as partly trained where its gain is this many times less than the batches differ
 
 
-def verdict_from(scouts: Round, trials: Round) -> Verdict:
-    """A search that was stopped before its first trial goes by its scouts."""
-    record = tuple(each.judge(rung, each.has_monitor).trial for each in (scouts, trials) for rung in sorted(each.runs))
-    trials = trials if trials.runs else scouts
+def verdict_from(coarse: Round, trials: Round) -> Verdict:
+    """A search that was stopped before its first trial goes by its coarse ones."""
+    record = tuple(
+        each.judge(index, each.has_monitor).trial for each in (coarse, trials) for index in sorted(each.runs)
+    )
+    trials = trials if trials.runs else coarse
     if not any(outcome.finite for outcome in trials.outcomes.values()):
         remedy = "Lower `min_lr`, or check" if trials.plan.min_lr else "Check"
         raise SearchError(
             f"The loss is not finite at any rate {_span(trials)}. {remedy} the data and the loss function."
         )
-    rate, usable, reason = _from_the_best(scouts, trials) if trials.learned else _cautious(trials)
+    rate, usable, reason = _from_the_best(coarse, trials) if trials.learned else _cautious(trials)
     doubt = _doubt(trials)
     rate, bottom, top = (within(trials.plan, value) for value in (rate, *usable))
     usable = min(bottom, rate), max(top, rate)
@@ -36,19 +38,25 @@ def verdict_from(scouts: Round, trials: Round) -> Verdict:
 def for_the_run(plan: Plan, steps: int, steepness: float = 0.0) -> float:
     """The share of the rate that is best for `steps` steps which is best for the planned run."""
     horizon = (steps / plan.planned_steps) ** (_HORIZON_POWER + _STEEP_POWER * steepness)
-    return min(1.0, horizon * (_DECAY_BONUS if plan.decays else 1.0) / plan.pace(steps))
+    return min(1.0, horizon * (_DECAY_BONUS if plan.decays else 1.0) / plan.step_growth(steps))
 
 
 def check_monitor(trials: Round) -> None:
     """A monitor that gets worse wherever training works would pick the rate that trains least."""
-    judged = [(trials.judge(rung, by_monitor=False), trials[rung]) for rung in trials.runs if trials.by_monitor]
-    gains = [monitor.gain for loss, monitor in judged if loss.is_clear and loss.gain > trials.noise]
+    if not trials.by_monitor:
+        return
+    gains = []
+    for index in trials.runs:
+        loss = trials.judge(index, by_monitor=False)
+        if loss.is_clear and loss.gain > trials.noise:
+            gains.append(trials[index].gain)
     if gains and max(gains) < 0:
         is_score = trials.plan.maximize
+        moved, better = ("fell", "lower") if is_score else ("rose", "higher")
         raise SearchError(
-            f"The monitor {'fell' if is_score else 'rose'} in every trial in which the training loss clearly fell, so "
-            f"it would pick the rate that trains least. If {'lower' if is_score else 'higher'} is better, pass "
-            f"`maximize={not is_score}`. Otherwise the model is overfitting: leave `monitor` out."
+            f"The monitor {moved} in every trial in which the training loss clearly fell, so it would pick the rate "
+            f"that trains least. If {better} is better, pass `maximize={not is_score}`. Otherwise the model is "
+            "overfitting: leave `monitor` out."
         )
 
 
@@ -65,7 +73,7 @@ def check_response(tried: Round) -> None:
     )
 
 
-def _from_the_best(scouts: Round, trials: Round) -> tuple[float, tuple[float, float], str]:
+def _from_the_best(coarse: Round, trials: Round) -> tuple[float, tuple[float, float], str]:
     plan, outcomes, best = trials.plan, trials.outcomes, trials.best
     # The centre of the near-best rates moves less with the batches than the winner does.
     floor = (1 - _USABLE) * outcomes[best].gain
@@ -80,9 +88,9 @@ def _from_the_best(scouts: Round, trials: Round) -> tuple[float, tuple[float, fl
         trained = min(1.0, math.log(max(1.0, trials.noise / gain), _TRAINED))
     factor = for_the_run(plan, trials.steps, steepness) ** (1 - trained)
     if trained and not trials.by_monitor:
-        factor *= _room_to_recover(scouts, trials, centre, gain) ** trained
+        factor *= _room_to_recover(coarse, trials, centre, gain) ** trained
     rate = centre * factor
-    usable = min(rate, min(weights) * min(1.0, factor)) * _HALF_A_RUNG, max(weights)
+    usable = min(rate, min(weights) * min(1.0, factor)) * _HALF_THE_SPACING, max(weights)
     if plan.min_lr is not None and rate <= plan.min_lr:
         why = "`min_lr` allows no less"
     elif plan.max_lr is not None and rate >= plan.max_lr:
@@ -90,7 +98,11 @@ def _from_the_best(scouts: Round, trials: Round) -> tuple[float, tuple[float, fl
     elif factor > 1:
         why = "the model is partly trained, so a good rate first sets it back, and the run has time to recover"
     else:
-        why = "the run is longer" if plan.pace(trials.steps) < 1.5 else "the run is longer and the optimizer speeds up"
+        why = (
+            "the run is longer"
+            if plan.step_growth(trials.steps) < 1.5
+            else "the run is longer and the optimizer speeds up"
+        )
     share = within(plan, rate) / centre
     if abs(share - 1) < 0.05:
         reason = f"Rates near it did best in trials of {trials.steps} steps."
@@ -99,12 +111,12 @@ def _from_the_best(scouts: Round, trials: Round) -> tuple[float, tuple[float, fl
     return rate, usable, reason
 
 
-def _room_to_recover(scouts: Round, trials: Round, centre: float, gain: float) -> float:
+def _room_to_recover(coarse: Round, trials: Round, centre: float, gain: float) -> float:
     """A rate costs a trained model some loss at once, which grows as its square, and pays only over many steps.
 
     So a trial's best rate is too low. The rate whose cost is all that a trial gained is too high. Go half way.
     """
-    harms = ((scouts.rate(rung), -scouts.fall(scouts.runs[rung].losses)) for rung in sorted(scouts.runs))
+    harms = ((coarse.rate(index), -coarse.fall(coarse.runs[index].losses)) for index in sorted(coarse.runs))
     costly = next((rate * math.sqrt(gain / harm) for rate, harm in harms if rate >= centre and harm > 0), centre)
     longer = trials.plan.planned_steps / trials.steps
     return max(1.0, min(math.sqrt(min(costly / centre, longer)), _CLEARANCE))

@@ -11,12 +11,11 @@ import attrs
 from fsspec.core import url_to_fs
 
 from finders.restart.declared import callbacks_by_key
-from snapshot.adapter import RunPatch, Trainer, is_a
-from snapshot.interface import Series, Transient, generators_kept
+from snapshot.adapter import RunPatch
+from snapshot.interface import Series, Trainer, Transient, generators_kept, is_a
 
 Place = list[str]  # the key of a callback, and a path inside its folder. It outlasts a move of that folder
 _FOR_REQUEUE = "hpc_ckpt_"  # on SLURM, Lightning would load such a file in every later `fit` and `test`
-_PATHS = ("best_model_path", "kth_best_model_path", "last_model_path", "_last_checkpoint_saved")
 _DIRECTORY_BYTES = 1 << 16  # at the end of a checkpoint, where the zip format keeps the checksums of its parts
 
 
@@ -107,14 +106,6 @@ class Checkpoints(Transient):
 
     def _folders(self) -> dict[str, str]:
         return {key: os.path.join(each.dirpath, "") for key, each in _savers(self._trainer).items() if each.dirpath}
-
-
-def follow_moves(trainer: Trainer, moves: dict[str, str]) -> None:
-    for saver in _savers(trainer).values() if moves else ():
-        saver.best_k_models = {moves.get(path, path): score for path, score in saver.best_k_models.items()}
-        for name in _PATHS:
-            path = getattr(saver, name)
-            setattr(saver, name, moves.get(path, path))
 
 
 def _savers(trainer: Trainer) -> dict[str, Any]:

@@ -18,12 +18,21 @@ from typing import Any
 
 import attrs
 
-from finders.common.attribute import Attribute, hyperparameters_of
+from finders.common.attribute import Attribute
 from finders.common.options import Options
 from finders.live.rates import SCHEDULER_RATES, nominal_rates, schedulers_of
 from finders.lr.options import USUAL_NAMES
-from snapshot.adapter import SETTINGS, Stage, Trainer, batch_size_of, is_a, length_of
-from snapshot.interface import BOUND_TO_PROCESS, LIGHTNING_RULES, by_name
+from snapshot.adapter import SETTINGS, Stage
+from snapshot.interface import (
+    BOUND_TO_PROCESS,
+    LIGHTNING_RULES,
+    Trainer,
+    batch_size_of,
+    by_name,
+    hyperparameters_of,
+    is_a,
+    length_of,
+)
 
 Values = dict[str, Any]
 RATE_AND_SIZE = (*USUAL_NAMES, "batch_size")
@@ -132,6 +141,7 @@ def _attributes(trainer: Trainer) -> Values:
         declared = configs | (_fields(hyperparameters_of(owner)[0]) or {}) | scalars
         for path, value in _flat(declared, _DEEPEST):
             found[path if found.get(path, value) == value else f"{type(owner).__name__}'s {path}"] = value
+    found["the number of parameter tensors"] = len(list(trainer.lightning_module.parameters()))
     for name in RATE_AND_SIZE:
         if (value := Attribute(name, trainer.lightning_module, trainer.datamodule).read()) is not None:
             found[name] = plain(value)

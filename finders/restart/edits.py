@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from finders.batch.loaders import resized_sources
 from finders.common.attribute import Attribute
 from finders.common.messages import logger_for
 from finders.live.loaders import (
@@ -19,12 +18,15 @@ from finders.live.loaders import (
     update_progress_bar,
 )
 from finders.live.rates import nominal_rates, scale_rates, schedulers_of
+from finders.live.resizing import use_resized
 from finders.live.schedules import LENGTHS, align_lambdas, follow_new_end, left_of_run
+from finders.live.top_k import follow_lower_top_k
+from finders.lr.options import USUAL_NAMES
 from finders.restart.declared import RATE_AND_SIZE, Declared, Values, callbacks_by_key
 from finders.trial.loops import is_inside_epoch
 from snapshot import override
-from snapshot.adapter import SETTINGS, Moment, Stage, Trainer, before_next, has_batches_left, is_ready_made
-from snapshot.interface import listing, warn
+from snapshot.adapter import SETTINGS, Moment, Stage, before_next
+from snapshot.interface import Trainer, has_batches_left, listing, warn
 
 _LIMITS = ("max_epochs", "max_steps", "limit_train_batches")
 _CLIPPING = ("gradient_clip_val", "gradient_clip_algorithm")
@@ -63,12 +65,11 @@ class Edits:
         self.in_use = copy.deepcopy(earlier)
         self._callbacks = callbacks_by_key(trainer)
         self._settings = _changes(earlier.trainer, now.trainer)
-        self._arguments = {
-            key: changes
-            for key, callback in now.callbacks.items()
-            if key in earlier.callbacks
-            and (changes := _changes(earlier.callbacks[key]["arguments"], callback["arguments"]))
-        }
+        self._arguments: dict[str, dict[str, Change]] = {}  # by the key of the callback
+        for key, callback in now.callbacks.items():
+            changes = _changes(earlier.callbacks.get(key, callback)["arguments"], callback["arguments"])
+            if changes:
+                self._arguments[key] = changes
         self._gone = [key for key in earlier.callbacks if key not in now.callbacks]
         self._attributes = _changes(earlier.attributes, now.attributes)
         for name in earlier.attributes.keys() ^ now.attributes.keys():
@@ -143,7 +144,7 @@ class Edits:
         self._announce(self._named(rates, sizes) | carriers, is_postponed)
 
     def _rates(self) -> dict[str, Change]:
-        if "lr_find" in self._searched and self._attributes.keys().isdisjoint(RATE_AND_SIZE[:-1]):
+        if "lr_find" in self._searched and self._attributes.keys().isdisjoint(USUAL_NAMES):
             return {}
         return _changes(self._earlier.rates, self._now.rates)
 
@@ -154,13 +155,16 @@ class Edits:
 
     def _carriers(self, rates: dict[str, Change], sizes: dict[str, Change]) -> dict[str, Change]:
         """The edited attributes that those come from."""
-        usual = [*(RATE_AND_SIZE[:-1] if rates else ()), *(["batch_size"] if sizes else ())]
+        usual = set(USUAL_NAMES) if rates else set()
+        if sizes:
+            usual.add("batch_size")
         built = [*rates.values(), *sizes.values()]
-        return {
-            name: change
-            for name, change in self._attributes.items()
-            if change.new is not _ABSENT and (name in usual or change in built) and self._attribute(name).exists
-        }
+        found = {}
+        for name, change in self._attributes.items():
+            is_a_source = name in usual or change in built
+            if is_a_source and change.new is not _ABSENT and self._attribute(name).exists:
+                found[name] = change
+        return found
 
     def _named(self, rates: dict[str, Change], sizes: dict[str, Change]) -> dict[str, Change]:
         """Those that no edited attribute stands for."""
@@ -176,6 +180,7 @@ class Edits:
         for key, attributes in own.items():
             edited = _changes(self._earlier.callbacks[key]["attributes"], self._now.callbacks[key]["attributes"])
             vars(self._callbacks[key]).update({name: attributes[name] for name in edited})
+        follow_lower_top_k(self._trainer)
         self.in_use.callbacks = self._now.callbacks
         for callback in self._callbacks.values():
             if not self._trainer.should_stop and hasattr(callback, "stopped_epoch"):
@@ -219,9 +224,7 @@ class Edits:
             SETTINGS[_ACCUMULATION].write(trainer, accumulation)
             self.in_use.trainer[_ACCUMULATION] = accumulation
         for name, change in sizes.items():
-            stage = Stage(trainer, name)
-            if is_ready_made(stage.source):
-                stage.set_source(resized_sources({name: stage.source}, change.new)[name])
+            use_resized(trainer, {name: Stage(trainer, name).source}, change.new)
             self.in_use.sizes[name] = change.new
         with drawing_nothing(trainer):
             if "train" in sizes:
@@ -258,10 +261,10 @@ class Edits:
 
     def _warn_of_unused(self, url: str, changes: dict[str, Change]) -> None:
         edits = _said(changes) + [f"{key} is gone, and its state is dropped" for key in self._gone]
+        advice = " The run keeps the old values. To train with the new ones, give AutoResume another `url`."
         if edits and self._trainer.is_global_zero:
             warn(
-                f"The script has changed since the run in {url} began: {listing(edits, 30)}. The run goes on with "
-                "the values that it has stored. To train with the new ones, give AutoResume another `url`."
+                f"The script has changed since the run in {url} began: {listing(edits, 30)}.{advice if changes else ''}"
             )
 
     def _warn_of_no_effect(self, url: str, changes: dict[str, Change]) -> None:
@@ -269,8 +272,8 @@ class Edits:
         edits += [f"{key} is gone" for key in self._gone]
         if edits and self._trainer.is_global_zero:
             warn(
-                f"The run in {url} has finished, at step {self._trainer.global_step}. So nothing is trained, and the "
-                f"model is that run's, in spite of these edits: {listing(edits, 30)}. For a new run, give AutoResume "
+                f"The run in {url} has finished, at step {self._trainer.global_step}, by the limits that it has now. "
+                f"So nothing is trained after these edits: {listing(edits, 30)}. For a new run, give AutoResume "
                 "another `url`. To go on with this one, raise the limit or the patience that has stopped it."
             )
 

@@ -10,21 +10,24 @@ import attrs
 
 from finders.common.messages import logger_for
 from finders.live.health import Health, steps_done
-from finders.restart.checkpoints import Checkpoints, follow_moves
+from finders.live.logs import read_logs, write_logs
+from finders.live.top_k import follow_moves
+from finders.restart.checkpoints import Checkpoints
 from finders.restart.declared import Declared, Values
 from finders.restart.edits import Edits
-from finders.restart.logs import read_logs, write_logs
 from finders.restart.signals import ending_signals, warning_signals, workers_sheltered
 from snapshot import Snapshot, StorageError, UsageError
-from snapshot.adapter import Ranks, Trainer, before_signal_handlers, is_a, job_of
+from snapshot.adapter import Ranks, before_signal_handlers, job_of
 from snapshot.interface import (
     Continuation,
     HeldSignals,
     Series,
+    Trainer,
     Transient,
     Writer,
     continue_from,
     generators_kept,
+    is_a,
     is_replaying,
     moment_to_capture,
     number_of,

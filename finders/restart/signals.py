@@ -10,7 +10,8 @@ from multiprocessing import forkserver, resource_tracker
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from snapshot.adapter import Trainer, patched, requeue_signal
+from snapshot.adapter import patched, requeue_signal
+from snapshot.interface import Trainer
 
 
 def warning_signals(trainer: Trainer) -> list[int]:
@@ -40,11 +41,8 @@ def workers_sheltered(trainer: Trainer) -> Iterator[None]:
                     stack.enter_context(patched(forkserver, "connect_to_new_process", connect))
             start(process)
 
-    BaseProcess.start = start_sheltered  # type: ignore[method-assign, assignment]
-    try:
+    with patched(BaseProcess, "start", start_sheltered):
         yield
-    finally:
-        BaseProcess.start = start  # type: ignore[method-assign]
 
 
 def _connect_to_own_server(numbers: list[int], descriptors: list[int]) -> tuple[int, int]:

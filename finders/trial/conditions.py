@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from snapshot.adapter import Trainer, is_a
-from snapshot.interface import TorchGenerator, global_generators, host_generators
+from snapshot.interface import TorchGenerator, Trainer, global_generators, host_generators, is_a
 
 
 @contextmanager

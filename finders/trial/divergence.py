@@ -10,7 +10,7 @@ from finders.trial.device_asserts import is_device_assert
 from finders.trial.lockstep import Lockstep
 from finders.trial.out_of_memory import is_out_of_memory
 from snapshot import Error
-from snapshot.adapter import LightningModule
+from snapshot.interface import LightningModule
 
 _BLOWN_UP = 1e6  # a weight this large is the work of the rate: no model is initialised or trained to it
 _LOST = 1e10  # from here on, a product of a few weights overflows

@@ -9,7 +9,8 @@ from finders.common.request import Request
 from finders.trial.deadline import Deadline
 from finders.trial.progress import progress_bar, telling_if_interrupted
 from finders.trial.session import Session
-from snapshot.adapter import on_every_rank
+from snapshot.adapter import do_nothing, on_every_rank
+from snapshot.interface import Trainer
 
 Result = TypeVar("Result")
 
@@ -36,6 +37,11 @@ class Driven(Generic[Result]):
 def drive(request: Request, options: Options, make: Callable[[], Driven[Result]]) -> Result:
     """`make` is pickled where ranks are spawned."""
     return on_every_rank(request.trainer, _on_this_rank, request, options, make, Deadline.after(options.time_limit))
+
+
+def start_ranks(trainer: Trainer) -> None:
+    """Only where the others run the same script, and so come to this line by themselves."""
+    on_every_rank(trainer, do_nothing)
 
 
 def _on_this_rank(request: Request, options: Options, make: Callable[[], Driven[Result]], deadline: Deadline) -> Result:

@@ -10,7 +10,8 @@ from typing import Any
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from finders.trial import loops
-from snapshot.adapter import Moment, Trainer, do_nothing, patch
+from snapshot.adapter import Moment, do_nothing, patch
+from snapshot.interface import Trainer
 
 Note = Callable[[bool], None]  # is called where a monitor may have a new value, with whether an epoch has ended
 
@@ -44,9 +45,9 @@ def whole_run(trainer: Trainer, moment: Moment, note: Note) -> Iterator[None]:
 
 
 def shortened_run(
-    clock: "Clock", steps: int, pace: float, checks: Collection[int], validate: Callable[[], None]
+    clock: "Clock", steps: int, stride: float, checks: Collection[int], validate: Callable[[], None]
 ) -> Iterator[None]:
-    """Take `steps` steps, each of which moves the run's clock by `pace`, and validate after those in `checks`.
+    """Take `steps` steps, each of which moves the run's clock by `stride`, and validate after those in `checks`.
 
     The batches go on from one of these short epochs to the next.
     """
@@ -64,7 +65,7 @@ def shortened_run(
             clock.has_news = True
         if taken == steps:
             break
-        clock.move_to(int(taken * pace))
+        clock.move_to(int(taken * stride))
     clock.end_epoch()
 
 
@@ -78,7 +79,7 @@ class Clock:
         self._loop: Any = trainer.fit_loop
         self._first_step, self._steps = trainer.global_step, 0
         self._steps_into_epoch = round(into_epoch % 1 * epoch) if epoch < math.inf else 0
-        self._has_trained = False  # in this epoch, which a fast pace may leave with no batch
+        self._has_trained = False  # in this epoch, which a long stride may leave with no batch
         self.has_news = False  # for the schedulers that wait for a plateau
         by_lightning = [each.scheduler for each in self._configs()]
         self._stepped_by_user = [

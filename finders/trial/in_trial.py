@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from snapshot.adapter import Trainer
-from snapshot.interface import is_replaying
+from snapshot.interface import Trainer, is_replaying
 
 WHY_UNTRIED = "no search starts inside a trial, or in a hook that a resumed run repeats."
 _finder: ContextVar[str | None] = ContextVar("snaptune_finder", default=None)

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import attrs
 
 from snapshot import UsageError
-from snapshot.adapter import Trainer, is_a
-from snapshot.interface import warn
+from snapshot.interface import Trainer, is_a, warn
 
 _COUNTERS = ("step", "global_step", "epoch")  # a ModelCheckpoint monitors these to keep the latest few
 _LIKE_A_SCORE = re.compile("acc|f1|auc|auroc|iou|dice|bleu|rouge|psnr|ssim|precision|recall|reward", re.IGNORECASE)

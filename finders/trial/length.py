@@ -4,7 +4,7 @@ import math
 
 import attrs
 
-from snapshot.adapter import Trainer, is_a
+from snapshot.interface import Trainer, is_a
 
 # A run with no end in sight counts as the longer of these.
 USUAL_EPOCHS, USUAL_STEPS = 10, 2000

@@ -13,22 +13,19 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from snapshot.adapter import (
+    SETTINGS,
     STAGES,
     START,
-    LightningDataModule,
-    LightningModule,
     Moment,
     Stage,
-    Trainer,
-    batch_size_of,
     call_order,
     do_nothing,
-    is_a,
     module_for,
     patch,
     patched,
     progress_kept,
 )
+from snapshot.interface import LightningDataModule, LightningModule, Trainer, batch_size_of, is_a
 
 
 def leave_evaluation(trainer: Trainer, moment: Moment) -> None:
@@ -201,8 +198,12 @@ def share_of_epoch_done(trainer: Trainer, moment: Moment) -> float:
 
 def last_step(trainer: Trainer) -> float:
     """The `global_step` at which the run ends. Under manual optimization, each optimizer counts."""
-    each = 1 if trainer.lightning_module.automatic_optimization or trainer.max_steps > 0 else len(trainer.optimizers)
-    return total * each if (total := trainer.estimated_stepping_batches) > trainer.global_step else math.inf
+    total = trainer.estimated_stepping_batches
+    if total <= trainer.global_step:
+        return math.inf
+    if trainer.lightning_module.automatic_optimization or trainer.max_steps > 0:
+        return total
+    return total * len(trainer.optimizers)
 
 
 def set_global_step(trainer: Trainer, step: int) -> None:
@@ -213,15 +214,30 @@ def set_global_step(trainer: Trainer, step: int) -> None:
 
 def schedulers_in(trainer: Trainer) -> list[Any]:
     """Lightning's, and those that the model keeps to itself."""
-    held = [each if isinstance(each, list | tuple) else [each] for each in vars(trainer.lightning_module).values()]
-    own = (each for group in held if len(group) < 100 for each in group if isinstance(each, LRScheduler))
-    return list(dict.fromkeys([*(config.scheduler for config in trainer.lr_scheduler_configs), *own]))
+    found: list[Any] = [config.scheduler for config in trainer.lr_scheduler_configs]
+    for value in vars(trainer.lightning_module).values():
+        group = value if isinstance(value, list | tuple) else [value]
+        if len(group) < 100:
+            found += [each for each in group if isinstance(each, LRScheduler)]
+    return list(dict.fromkeys(found))
 
 
 def hold_schedules(trainer: Trainer) -> None:
     patch(trainer.fit_loop.epoch_loop, "update_lr_schedulers", do_nothing)
     for scheduler in schedulers_in(trainer):  # under manual optimization, the user's step calls them
         patch(scheduler, "step", do_nothing)
+
+
+def settings_of(trainer: Trainer) -> dict[str, Any]:
+    return {name: setting.read(trainer) for name, setting in SETTINGS.items()}
+
+
+def lift_batch_limits(trainer: Trainer) -> None:
+    """A limit would only cut a trial short, or be refused at a size that leaves few batches."""
+    for name in ("limit_train_batches", "limit_val_batches", "limit_test_batches", "limit_predict_batches"):
+        if SETTINGS[name].read(trainer):
+            SETTINGS[name].write(trainer, 1.0)
+    SETTINGS["val_check_interval"].write(trainer, 1.0)
 
 
 def running_stage(trainer: Trainer) -> str:

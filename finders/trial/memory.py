@@ -18,6 +18,7 @@ USABLE_SHARE = 0.9  # of free host memory: the kernel starts to kill before the 
 FRAGMENTS = 0.3
 LEAK = 1 << 20  # more than this still in use after a failed trial is worth a garbage collection
 _FEWEST_BYTES = 1000
+_AMOUNT = re.compile(r"(?P<number>\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?P<unit>%|(?P<prefix>[kmgt]?)(?P<binary>i?)b?)")
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -52,21 +53,24 @@ def parse_limit(value: Any) -> int | float | None:
     return limit
 
 
+def _from_text(text: str) -> int | float | None:
+    found = _AMOUNT.fullmatch(text.strip().lower())
+    if found is None or len(text) >= 64:
+        return None
+    number = float(found["number"])
+    if not found["unit"]:
+        return int(number) if found["number"].isdigit() else number
+    if found["unit"] == "%":
+        return number / 100 if number <= 100 else None
+    size = number * (1024 if found["binary"] else 1000) ** _UNITS[found["prefix"]]
+    return int(size) if size < 2**63 else None
+
+
 def _parsed(value: Any) -> int | float:
-    if isinstance(value, str) and len(value) < 64:
-        found = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(%|([kmgt]?)(i?)b?)", value.strip().lower())
-        if found and found[2] == "%" and 0 < float(found[1]) <= 100:
-            return float(found[1]) / 100
-        if found and not found[2]:
-            value = int(found[1]) if found[1].isdigit() else float(found[1])
-        elif (
-            found
-            and found[2] != "%"
-            and 1 <= (size := float(found[1]) * (1024 if found[4] else 1000) ** _UNITS[found[3]]) < 2**63
-        ):
-            return int(size)
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 < float(value) < 2**63:
-        return float(value) if isinstance(value, float) and value <= 1 else int(float(value))
+    number = _from_text(value) if isinstance(value, str) else value
+    if isinstance(number, numbers.Real) and not isinstance(number, bool) and 0 < float(number) < 2**63:
+        is_share = isinstance(number, float) and number <= 1
+        return float(number) if is_share else int(float(number))
     raise UsageError(
         f"memory_limit={value!r} cannot be used. Give bytes, a size such as '8GB' or '8 GiB', or a share of the "
         "device such as 0.8."
@@ -74,7 +78,9 @@ def _parsed(value: Any) -> int | float:
 
 
 def in_units(size: float) -> str:
-    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB" if size >= 1e7 else f"{size / 1e6:.1f} MB"
+    if size >= 1e9:
+        return f"{size / 1e9:.2f} GB"
+    return f"{size / 1e6:.0f} MB" if size >= 1e7 else f"{size / 1e6:.1f} MB"
 
 
 def meter_for(device: torch.device, limit: int | float | None, sharing: int) -> Meter:

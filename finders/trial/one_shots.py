@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from snapshot.adapter import Loader
-from snapshot.interface import Transient
+from snapshot.interface import Loader, Transient
 
 
 class Replays:

@@ -9,6 +9,10 @@ from contextlib import suppress
 
 import torch
 
+from snapshot import UsageError
+from snapshot.adapter import can_recover_shards, family_of
+from snapshot.interface import Trainer
+
 _CERTAIN = re.compile(
     r"\b(CUDA|HIP|XPU|MPS)\b[^\n]{0,40}out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
     r"|DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc|Cannot allocate memory"
@@ -41,6 +45,14 @@ def is_out_of_memory(error: BaseException, *, smaller_has_run: bool) -> bool:
             if _CERTAIN.search(text) or (smaller_has_run and _POSSIBLE.search(text)):
                 return True
     return False
+
+
+def check_can_run_out_of_memory(trainer: Trainer) -> None:
+    if family_of(trainer) == "sharded" and not can_recover_shards():
+        raise UsageError(
+            f"scale_batch_size does not work with {type(trainer.strategy).__name__} on torch {torch.__version__}, "
+            "which cannot go on after a step has run out of memory. Upgrade torch, or set the batch size by hand."
+        )
 
 
 def first_line_of(error: BaseException) -> str:

@@ -21,7 +21,7 @@ from finders.trial.silence import silence_early_stopping, silence_epoch_ends
 from finders.trial.steps import Trial
 from finders.trial.validation import Spread
 from snapshot import UsageError
-from snapshot.adapter import Loader, did_you_mean
+from snapshot.interface import Loader, did_you_mean
 
 Settings = Mapping[str, Any]
 # A trial whose fit has started with these settings. It is given the loaders' adapter, and a seed for other batches.
@@ -57,7 +57,7 @@ def losses_of(trial: RunTrial) -> tuple[float, ...]:
 class Shortening:
     share: float
     steps: int
-    pace: float  # steps of the real run for each of these
+    stride: float  # steps of the real run for each of these
     epoch: float  # the steps of a real one
     checks: Collection[int]  # the steps after which to validate, 0 among them
     most_validated: float  # samples
@@ -123,7 +123,7 @@ class Player:
             clock = epochs.Clock(self._trainer, plan.epoch, session.into_epoch, note)
             if not session.like_a_fit and silence_epoch_ends(self._trainer):
                 clock.stand_in_for_epoch_end()
-            return epochs.shortened_run(clock, plan.steps, plan.pace, plan.checks, validate)
+            return epochs.shortened_run(clock, plan.steps, plan.stride, plan.checks, validate)
 
         self._play(settings, sampled, seed, batches, record)
         return self._as_trial(settings, plan.share, record)

@@ -7,7 +7,8 @@ from finders.trial.batch_contents import bytes_in
 from finders.trial.loops import running_stage
 from finders.trial.memory import USABLE_SHARE, in_units
 from finders.trial.steps import Trial
-from snapshot.adapter import Loader, Stage, length_of
+from snapshot.adapter import Stage
+from snapshot.interface import Loader, length_of
 
 
 class Queues:

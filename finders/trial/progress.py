@@ -9,7 +9,8 @@ from typing import Any
 
 from finders.common.messages import logger_for
 from finders.trial.deadline import Deadline
-from snapshot.adapter import Trainer, do_nothing, is_a
+from snapshot.adapter import do_nothing
+from snapshot.interface import Trainer, is_a
 
 Draw = Callable[[float, str], None]  # the share that is done, and the status
 _MARGIN = 0.05  # a search that outlasts its estimate is taken to need this share more

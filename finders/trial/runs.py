@@ -73,7 +73,7 @@ class Runs:
         self.budget = budget or _usual_budget(self.steps)
 
     def length(self, settings: Settings) -> RunLength:
-        with self._started(settings, as_it_is, None) as trial:
+        with self._session.only_looking(), self._started(settings, as_it_is, None) as trial:
             length = self._session.run_length(trial)
             if length.epoch == math.inf and (length.most_steps == math.inf or length.epochs < math.inf):
                 length = attrs.evolve(length, epoch=self._counted_epoch(trial))

@@ -6,7 +6,7 @@ import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from typing import Any
 
 import attrs
@@ -31,8 +31,8 @@ from finders.trial.steps import Trial
 from finders.trial.termination import sigterm_held
 from finders.trial.workers import Workers, altered
 from snapshot import Error, UsageError
-from snapshot.adapter import Loader, connect, do_nothing, family_of, loader_classes_kept, patch, timer_of, wrapper_of
-from snapshot.interface import Savepoint, Url, look_at, warn_of_rnn_dropout
+from snapshot.adapter import connect, do_nothing, family_of, loader_classes_kept, patch, patched, timer_of, wrapper_of
+from snapshot.interface import Loader, Savepoint, Url, look_at, warn_of_rnn_dropout
 
 Adapt = Callable[[str, int, Any], Any]  # (stage, number in the stage, loader) -> the loader that the trial uses
 ROOM_TO_TRAIN = 4  # a snapshot stays in memory if this many fit: gradients and optimizer state are yet to come
@@ -74,6 +74,7 @@ class Session:
         self.rate_on_trial = 0.0
         self.on_trial: dict[str, object] = {}  # the other values, by their names
         self.like_a_fit = like_a_fit
+        self._is_looking = self._has_trained = False
         self._sets_up_again = like_a_fit and request.moment.is_ahead("prepare_data")
         self.trained = self.validated = 0  # samples, by all trials
 
@@ -93,7 +94,7 @@ class Session:
             stack.enter_context(quiet_lightning(self.trainer))
             stack.enter_context(as_in_training(self.trainer))
             self._limit_compiling = stack.enter_context(compiler_left_alone())
-            stack.callback(self.before.restore)
+            stack.callback(self.before.rewind)
             stack.callback(self._stop_workers)
             self._set_aside()
             self.ranks = Lockstep(self.trainer)
@@ -178,14 +179,16 @@ class Session:
             if before_setup is not None or self._start is None:
                 self._starts.close()  # or it would keep the layers that an earlier `setup` built
                 self._start = None
-                self.before.restore_changes()
+                self.before.rewind()
                 (before_setup or do_nothing)()
                 self._set_aside()
                 self._set_up()
                 if before_setup is None:
                     self._save_start()
+            elif self._is_looking and not self._has_trained:
+                self._start.rewind_but_device_values()
             else:
-                self._start.restore_changes()
+                self._start.rewind()
             (write or do_nothing)()
             if seed is not None or not self.like_a_fit:
                 seed_generators(self.trainer, seed or 0)
@@ -195,9 +198,14 @@ class Session:
                 try:
                     yield trial
                 finally:
+                    self._has_trained = not self._is_looking or trial.batches > 0
                     self.trained += trial.trained
                     self.validated += trial.validated
         self.on_trial = {}
+
+    def only_looking(self) -> AbstractContextManager[None]:
+        """For trials that judge no step. Between two of them, the weights are not sent to the device again."""
+        return patched(self, "_is_looking", True)
 
     def _serve_loaders(self, adapt: Adapt | None) -> None:
         trainer = self.trainer
@@ -272,7 +280,7 @@ class Session:
 
     def rewind(self) -> None:
         """Let go of all that the last trial made."""
-        (self._start or self.before).restore_changes()
+        (self._start or self.before).rewind_but_device_values()
 
     def _stop_workers(self) -> None:
         for workers in self._workers.values():

@@ -16,8 +16,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from finders.trial.loops import experiment_of, place_average
-from snapshot.adapter import Job, LightningModule, Local, Trainer, do_nothing, is_a, module_for, patch
-from snapshot.interface import Unwalked
+from snapshot.adapter import Job, Local, do_nothing, module_for, patch
+from snapshot.interface import LightningModule, Trainer, Unwalked, is_a
 
 # They stay in `trainer.callbacks`, where user code may look them up, but get no hooks.
 REPORTERS = (
@@ -165,7 +165,8 @@ def silence_epoch_ends(trainer: Trainer) -> bool:
 def _silence(trainer: Trainer, callback: object) -> None:
     hooks = [name for name in vars(module_for(trainer).Callback) if name.startswith("on_")]
     setup = () if is_a(callback, "ProgressBar") else ("setup",)  # a bar's settings need its Trainer
-    vars(callback).update(dict.fromkeys((*hooks, *setup, "load_state_dict"), do_nothing))
+    for name in (*hooks, *setup, "load_state_dict"):
+        patch(callback, name, do_nothing)
 
 
 @contextmanager

@@ -14,18 +14,8 @@ from finders.common.request import Request
 from finders.trial import loops, validation
 from finders.trial.lockstep import Lockstep, average_gradients
 from finders.trial.silence import silence_trackers
-from snapshot.adapter import (
-    LightningModule,
-    Local,
-    Stage,
-    Trainer,
-    abandon_step,
-    batch_size_of,
-    do_nothing,
-    family_of,
-    module_for,
-    trainable_parameters,
-)
+from snapshot.adapter import Local, Stage, abandon_step, do_nothing, family_of, module_for, trainable_parameters
+from snapshot.interface import LightningModule, Trainer, batch_size_of
 
 MOST_BATCHES_PER_STEP = 64  # under manual optimization: when to stop waiting for an optimizer to be stepped
 
@@ -66,6 +56,12 @@ class Trial:
             return []
         Stage(self.trainer, stage).build()
         return Stage(self.trainer, stage).loaders or []
+
+    def new_loaders(self, stage: str) -> list[Any]:
+        """As the user's hook gives them. No iterator starts."""
+        if stage == "val" and not self.trainer.enable_validation:
+            return []
+        return Stage(self.trainer, stage).ask()
 
     def start_fit(self, *, new_optimizers: bool = False, plays_schedules: bool = False, is_whole: bool = False) -> None:
         """Make the optimizers, unless the live run has them, and run the start hooks that it has not had."""
@@ -155,14 +151,17 @@ class Trial:
 
     def _take_loss(self) -> Callable[[], float] | None:
         returned, backward = self._returned, self._backward_losses
-        self._returned, self._backward_losses, self._stepped, self._is_repeat = None, [], [], False
+        self._returned, self._is_repeat = None, False
+        self._backward_losses, self._stepped = [], []
         # What is returned can be from a closure's last call, made after the weights were fitted to this batch.
         loss = returned.get("loss") if isinstance(returned, dict) else returned
         if isinstance(loss, torch.Tensor) and not (self.model.automatic_optimization and backward):
             value = loss.detach().clone()
             return lambda: float(value.cpu().double().mean())  # MPS has no float64
+        if not backward:
+            return None
         factor = int(self.trainer.accumulate_grad_batches) if self.model.automatic_optimization else 1
-        return (lambda: sum(float(each) / float(scale) for each, scale in backward) * factor) if backward else None
+        return lambda: factor * sum(float(each) / float(scale) for each, scale in backward)
 
     def _before_backward(self, trainer: Trainer, model: LightningModule, loss: torch.Tensor) -> None:
         self.on_before_backward(loss)

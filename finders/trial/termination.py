@@ -5,8 +5,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from snapshot.adapter import Trainer, module_for
-from snapshot.interface import HeldSignals
+from snapshot.adapter import module_for
+from snapshot.interface import HeldSignals, Trainer
 
 ASKED = threading.Event()  # by SIGTERM to any rank
 

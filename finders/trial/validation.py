@@ -7,7 +7,8 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader
 
 from finders.trial.workers import altered, is_stream
-from snapshot.adapter import Loader, Stage, Trainer, batch_size_of, length_of, module_for
+from snapshot.adapter import Stage, module_for
+from snapshot.interface import Loader, Trainer, batch_size_of, length_of
 
 
 class Spread:

@@ -14,10 +14,9 @@ import attrs
 import torch
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from finders.common.attribute import hyperparameters_of
 from finders.trial.conditions import seed_host
-from snapshot.adapter import Loader, do_nothing, forget_workers, length_of
-from snapshot.interface import Transient, Unwalked
+from snapshot.adapter import do_nothing, forget_workers
+from snapshot.interface import Loader, Transient, Unwalked, hyperparameters_of, length_of
 
 Collate = Callable[[Any], Any]
 Step = Callable[[Collate, Any], Any]  # given the user's collator and the samples

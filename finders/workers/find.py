@@ -11,8 +11,7 @@ from finders.trial.in_trial import WHY_UNTRIED, is_trial_or_replay
 from finders.workers.driver import CountDriver
 from finders.workers.options import WORKER_DEFAULTS, WorkerOptions, current_count, workers_attribute
 from finders.workers.result import NumWorkersResult
-from snapshot.adapter import AnyDataModule, AnyModule, AnyTrainer, Loaders
-from snapshot.interface import Url
+from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Url
 
 
 def find_num_workers(
@@ -62,6 +61,6 @@ def find_workers(request: Request, options: WorkerOptions, call: Call) -> NumWor
     if call.applies:
         attribute.check_writable()
     # On the CPU, the workers count towards the budget that the batch size was found for.
-    limits = (each.memory_limit for each in call.options.values() if isinstance(each, SizeOptions))
-    limit = next(limits, None) if trainer.strategy.root_device.type == "cpu" else None
+    sizing = call.options_of(SizeOptions)
+    limit = sizing.memory_limit if sizing and trainer.strategy.root_device.type == "cpu" else None
     return drive(request, options, functools.partial(CountDriver, request, options, limit))

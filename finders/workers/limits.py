@@ -32,7 +32,8 @@ def cpus_for_each(ranks: list[Cpus]) -> float:
 
 
 def cpu_limit(cpus: float, ranks: int, loaders: int) -> Limit:
-    who, shared = "each rank" if ranks > 1 else "the process", f" for {loaders} loaders" if loaders > 1 else ""
+    who = "each rank" if ranks > 1 else "the process"
+    shared = f" for {loaders} loaders" if loaders > 1 else ""
     why = (
         f"{who} may use {cpus:.3g} CPU{'s' * (cpus != 1)}{shared}. If the loader waits on a disk or a network, "
         "allow more with `max_workers=`"

@@ -11,8 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from finders.trial.workers import altered, is_shuffling, is_stream, stop_workers
-from snapshot.adapter import Loader, length_of
-from snapshot.interface import Transient
+from snapshot.interface import Loader, Transient, length_of
 
 _USUAL_PREFETCH = 2  # torch's
 _HALF_A_TRIAL, _MOST_SKIPPED = 16, 10_000  # batches

@@ -5,7 +5,7 @@ import attrs
 from finders.common.attribute import Attribute
 from finders.common.options import Options, checked, whole
 from finders.common.request import Request
-from snapshot.adapter import plain_loaders_in
+from snapshot.interface import plain_loaders_in
 
 
 @attrs.frozen(kw_only=True)

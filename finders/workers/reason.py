@@ -17,21 +17,26 @@ def result_of(
     more = [each for each in trials if each.workers > answer.workers and not each.failure]
     start = _cost_of_starting(answer, more[0]) if more else ""
     # One worker that gains nothing does not show that more would not.
-    limit = search.limit if not more or (more[-1].workers == 1 and not start) else None
+    is_inconclusive = not more or (more[-1].workers == 1 and not start)
+    limit = search.limit if is_inconclusive else None
+    noticeable_wait = _WORTH_SAYING if answer.workers else NO_WAIT
     sentences = [_waiting(answer, trials[0])]
     if not has_end:
         sentences.append(f"The search did not reach the data's end, so an epoch counts as {answer.batches:,} batches.")
     if limit is not None:
         sentences.append(f"There can be no more than {limit.most}: {limit.why}.")
-    elif (answer.waiting or 0.0) > (_WORTH_SAYING if answer.workers else NO_WAIT) and search.has_climbed:
+    elif (answer.waiting or 0.0) > noticeable_wait and search.has_climbed:
         sentences.append(f"{'More' if answer.workers else 'Workers'} would not make an epoch clearly shorter{start}.")
     if repeats is not None and repeats != limit:
         sentences.append(f"Do not raise it above {repeats.most}: {repeats.why}.")
     if trials[0].failure:
         sentences.append(f"The loader does not work without workers ({trials[0].failure}).")
-    if advice := _persistence(answer, trials):
+    advice = _persistence(answer, trials)
+    if advice:
         sentences.append(advice)
-    limited_by = "time" if cut_short else limit.kind if limit else None
+    limited_by = limit.kind if limit else None
+    if cut_short:
+        limited_by = "time"
     return NumWorkersResult(
         answer.workers, " ".join(sentences), True, trials, answer.waiting, limited_by, bool(advice), cut_short
     )

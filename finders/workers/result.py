@@ -49,19 +49,7 @@ class NumWorkersResult(Report):
         return f"num_workers={self._count}{state}. {self.reason}"
 
     def _table(self) -> Table:
-        rows = [
-            (str(each.workers), "failed", "-", "-", "-", "-")
-            if each.batch_seconds is None
-            else (
-                str(each.workers),
-                in_time(each.epoch_seconds or 0.0),
-                in_time(each.batch_seconds),
-                f"{each.waiting:.0%}",
-                in_time(each.start_seconds) if each.start_seconds else "-",
-                in_units(each.memory) if each.memory else "-",
-            )
-            for each in self.trials
-        ]
+        rows = map(_row_of, self.trials)
         return [("workers", "an epoch", "a batch", "waiting", "starting", "memory"), *rows]
 
     def _draw(self, ax: "Axes", suggest: bool) -> None:
@@ -72,6 +60,15 @@ def in_time(seconds: float) -> str:
     if seconds < 0.9995:
         return f"{seconds * 1000:.3g} ms"
     return f"{seconds:.3g} s" if seconds < 600 else f"{seconds / 60:.0f} min"
+
+
+def _row_of(trial: WorkerTrial) -> tuple[str, ...]:
+    if trial.batch_seconds is None:
+        return str(trial.workers), "failed", "-", "-", "-", "-"
+    epoch, batch = in_time(trial.epoch_seconds or 0.0), in_time(trial.batch_seconds)
+    starting = in_time(trial.start_seconds) if trial.start_seconds else "-"
+    memory = in_units(trial.memory) if trial.memory else "-"
+    return str(trial.workers), epoch, batch, f"{trial.waiting:.0%}", starting, memory
 
 
 def workers_result_from(fields: dict[str, Any]) -> NumWorkersResult:

@@ -12,6 +12,7 @@ import torch
 from finders.common.attribute import Attribute
 from finders.trial import host, loops
 from finders.trial.length import RunLength, length_of_run
+from finders.trial.loops import settings_of
 from finders.trial.memory import USABLE_SHARE, Meter, NoMeter, in_units
 from finders.trial.out_of_memory import is_out_of_memory, let_go_of
 from finders.trial.session import Session
@@ -20,8 +21,7 @@ from finders.workers.loaders import Timed, further_on, with_timeout, with_worker
 from finders.workers.search import WorkerTrial
 from finders.workers.timing import Mark, Timing, ends_a_round, is_enough, whole_epoch
 from snapshot import UsageError
-from snapshot.adapter import SETTINGS, Loader, Stage, length_of
-from snapshot.interface import look_at
+from snapshot.interface import Loader, length_of, look_at
 
 _WARM_UP = 3  # batches
 _STALLED = 300.0  # seconds without a batch, beyond the time that one takes to load
@@ -50,9 +50,8 @@ class WorkerRunner:
     @contextmanager
     def loaders_at(self, count: int, stage: str) -> Iterator[list[Loader]]:
         """As the user's hook gives them."""
-        with self._trial_at(count, []):
-            is_used = stage == "train" or self._trainer.enable_validation
-            yield [self._at(count, stage, each) for each in Stage(self._trainer, stage).ask()] if is_used else []
+        with self._trial_at(count, []) as trial:
+            yield [self._at(count, stage, each) for each in trial.new_loaders(stage)]
 
     def run(self, count: int) -> WorkerTrial:
         """The outcome on the rank that waits most. The others wait for that one, inside their steps."""
@@ -177,7 +176,7 @@ class WorkerRunner:
     def _epochs_of_a_loader(self) -> float:
         epoch = self.epoch_batches / self._trainer.accumulate_grad_batches
         epochs = attrs.evolve(self._length, epoch=min(epoch, self._length.epoch)).steps / epoch
-        reloading = SETTINGS["reload_dataloaders_every_n_epochs"].read(self._trainer)
+        reloading = settings_of(self._trainer)["reload_dataloaders_every_n_epochs"]
         return max(1.0, min(epochs, reloading or math.inf))
 
 

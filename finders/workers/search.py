@@ -1,6 +1,6 @@
 """The fewest workers with which an epoch is as short as it gets. It is handed a function that times a count.
 
-The count doubles until the step no longer waits or the pace no longer gains. The gap below the first good count is then
+The count doubles until the step no longer waits or a batch comes no sooner. The gap below the first good count is then
 halved. Counts that came close are timed again, and so is the one below the answer.
 """
 
@@ -85,12 +85,12 @@ class CountSearch:
             self._bisect()
 
     def _climb(self) -> None:
-        """It goes by the steady pace, which the cost of starting does not hide."""
+        """It goes by the time for a batch, which the cost of starting does not hide."""
         count, quickest = 0, math.inf
         while True:
             trial = self._try(count)
             # One worker may gain nothing, where the step is short, and two gain half.
-            if count > 1 and not trial.failure and _AS_GOOD * _pace_of(trial) > quickest:
+            if count > 1 and not trial.failure and _AS_GOOD * _batch_of(trial) > quickest:
                 trial = self._try(count)  # a slow spell of the machine must not end the climb
             if trial.failure and count:
                 self.limit = Limit(
@@ -101,9 +101,9 @@ class CountSearch:
                 return
             is_fed = trial.waiting is not None and trial.waiting <= NO_WAIT
             is_hopeless = (trial.start_seconds or 0) - (trial.restart_seconds or 0) > min(map(epoch_of, self.trials))
-            if is_fed or is_hopeless or (count > 1 and _AS_GOOD * _pace_of(trial) > quickest):
+            if is_fed or is_hopeless or (count > 1 and _AS_GOOD * _batch_of(trial) > quickest):
                 return
-            quickest = min(quickest, _pace_of(trial))
+            quickest = min(quickest, _batch_of(trial))
             following = max(1, 2 * count)
             while limit := self._limit_below(following):
                 if (following := limit.most) <= count:
@@ -139,15 +139,16 @@ def _with_step_of_at_least(trial: WorkerTrial, seconds: float) -> WorkerTrial:
     """Workers cannot speed up the step itself, so one that is quicker than with fewer met a fast spell."""
     if (luck := seconds - _step_of(trial)) <= 0:
         return trial
-    pace, epoch = _pace_of(trial) + luck, epoch_of(trial) + trial.batches * luck
-    return attrs.evolve(trial, epoch_seconds=epoch, batch_seconds=pace, waiting=1 - seconds / pace)
+    batch = _batch_of(trial) + luck
+    epoch = epoch_of(trial) + trial.batches * luck
+    return attrs.evolve(trial, epoch_seconds=epoch, batch_seconds=batch, waiting=1 - seconds / batch)
 
 
 def _step_of(trial: WorkerTrial) -> float:
-    return _pace_of(trial) * (1 - (trial.waiting or 0.0))
+    return _batch_of(trial) * (1 - (trial.waiting or 0.0))
 
 
-def _pace_of(trial: WorkerTrial) -> float:
+def _batch_of(trial: WorkerTrial) -> float:
     return math.inf if trial.batch_seconds is None else trial.batch_seconds
 
 

@@ -7,7 +7,7 @@ import attrs
 
 from finders.workers.search import WorkerTrial
 
-# Workers deliver in rounds of one batch each, so a pace is taken over whole rounds. The first is left out.
+# Workers deliver in rounds of one batch each, so batches are timed over whole rounds. The first is left out.
 _FEWEST_ROUNDS = 3
 _FEWEST_BATCHES, _FEWEST_SECONDS = 24, 0.4
 _ENOUGH_SECONDS = 5.0  # for slow steps, in place of that many batches
@@ -43,16 +43,16 @@ def whole_epoch(timing: Timing, epoch_batches: float, epochs: float, load_second
     """`epochs` are those that one loader serves, and `load_seconds` what a batch takes without workers, if known."""
     count, first, last = timing.count, timing.marks[0], timing.marks[-1]
     start = max((each for each in timing.marks if 2 * each.batches <= last.batches), default=Mark(0, 0.0, 0.0))
-    pace = (last.seconds - start.seconds) / (last.batches - start.batches)
+    per_batch = (last.seconds - start.seconds) / (last.batches - start.batches)
     waiting = (last.waited - start.waited) / (last.seconds - start.seconds)
     batches = _USUAL_BATCHES if epoch_batches == math.inf else int(epoch_batches)
-    epoch = last.seconds + (batches - last.batches) * pace
+    epoch = last.seconds + (batches - last.batches) * per_batch
     if not count:
-        return WorkerTrial(count, batches, epoch, pace, waiting, 0.0, 0.0)
+        return WorkerTrial(count, batches, epoch, per_batch, waiting, 0.0, 0.0)
     # Workers that are running need as long for an epoch's first batch, and to finish one before they stop.
-    load = min(first.waited, count * pace, load_seconds)
+    load = min(first.waited, count * per_batch, load_seconds)
     stopping = timing.stopping if last.batches == epoch_batches else max(0.0, timing.stopping - load)
     start_up = first.waited - load + stopping
     needless = start_up * (1 - 1 / epochs)
     saved = needless if timing.is_persistent else 0.0
-    return WorkerTrial(count, batches, epoch + stopping - saved, pace, waiting, start_up - saved, needless - saved)
+    return WorkerTrial(count, batches, epoch + stopping - saved, per_batch, waiting, start_up - saved, needless - saved)

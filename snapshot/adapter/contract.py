@@ -15,8 +15,11 @@ TESTED_VERSION = "2.6"
 IN_MODULES = {
     "loops": "_EvaluationLoop _FitLoop _PredictionLoop",
     "loops.fit_loop": "_set_sampler_epoch",
+    "loops.loop": "_Loop",
     "loops.progress": "_BaseProgress",
     "loops.utilities": "_parse_loop_limits",
+    "overrides.distributed": "_IndexBatchSamplerWrapper",
+    "strategies.launchers.launcher": "_Launcher",
     "strategies.strategy": "_optimizers_to_device",
     "trainer.call": "_call_callback_hooks _call_configure_model _call_lightning_datamodule_hook "
     "_call_lightning_module_hook _call_strategy_hook _interrupt",
@@ -25,7 +28,9 @@ IN_MODULES = {
     "trainer.connectors.data_connector": "_parse_num_batches _process_dataloader _request_dataloader "
     "_resolve_overfit_batches",
     "trainer.connectors.logger_connector": "_LoggerConnector",
-    "trainer.connectors.logger_connector.result": "_Metadata _ResultMetric _Sync",
+    "trainer.connectors.logger_connector.result": "_Metadata _ResultCollection _ResultMetric _Sync",
+    "trainer.connectors.signal_connector": "_SignalConnector",
+    "core.module": "_DeviceDtypeModuleMixin",
     "trainer.setup": "_determine_batch_limits",
     "utilities.argparse": "_parse_env_variables",
     "utilities.compile": "_maybe_unwrap_optimized",
@@ -55,10 +60,12 @@ ON_TRAINER = {
 # On objects that a Trainer does not have yet. `instance_of` makes one of each.
 ON_INSTANCES = {
     "callbacks.Timer": "_duration _end_time _start_time",
-    "callbacks.ModelCheckpoint": "_last_time_checked",
+    "callbacks.ModelCheckpoint": "_last_checkpoint_saved _last_time_checked",
     "callbacks.StochasticWeightAveraging": "_average_model _device",
-    "core.LightningModule": "_apply_batch_transfer_handler _current_fx_name _device _log_hyperparams "
-    "_on_before_batch_transfer",
+    "core.LightningModule": "_apply_batch_transfer_handler _compiler_ctx _current_fx_name _device _device_mesh "
+    "_fabric _fabric_optimizers _log_hyperparams _metric_attributes _on_before_batch_transfer _trainer",
+    "callbacks.TQDMProgressBar": "_train_progress_bar",
+    "strategies.ModelParallelStrategy": "_tensor_parallel_size",
     "loops.fetchers._DataLoaderIterDataFetcher": "_batch _batch_idx done fetched length",
     "loops.optimization.automatic.Closure": "_backward_fn _result _zero_grad_fn closure consume_result",
     "strategies.DDPStrategy": "_timeout",

@@ -48,7 +48,8 @@ class RunPatch(Transient):
         attributes = vars(self.owner)
         if attributes.get(self.name) is self:
             del attributes[self.name]
-            attributes.update({} if self._hidden is None else {self.name: self._hidden})
+            if self._hidden is not None:
+                attributes[self.name] = self._hidden
 
     def original(self, *args: object, **kwargs: object) -> Any:
         method = self._hidden or functools.partial(getattr(type(self.owner), self.name), self.owner)
@@ -65,11 +66,13 @@ class _EndOfRun(RunPatch):
 
     def __call__(self) -> None:
         for owner in (self.trainer, *_OWNERS(self.trainer)):
-            while patches := [
-                each for each in vars(owner).values() if isinstance(each, RunPatch) and each.owner is owner
-            ]:
-                patches[0].lift()
+            while patch := _a_patch_on(owner):  # lifting one may uncover another
+                patch.lift()
         self.original()
+
+
+def _a_patch_on(owner: object) -> RunPatch | None:
+    return next((each for each in vars(owner).values() if isinstance(each, RunPatch) and each.owner is owner), None)
 
 
 @attrs.define(eq=False)

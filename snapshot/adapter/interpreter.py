@@ -1,21 +1,17 @@
-"""All that reaches into the interpreter: callers' variables, the insides of generators, and bytecode.
+"""All that reaches into the interpreter: callers' variables, and the insides of generators.
 
 Each is used because Lightning or Python offers no other way to learn the fact, and each has a contract test.
 """
 
 import ctypes
-import dis
 import gc
 import inspect
-import itertools
 import signal
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
-
-_ADDERS = ("append", "extend", "insert", "update", "add_module")
 
 
 def callers(*names: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
@@ -64,16 +60,3 @@ def set_variables(generator: types.GeneratorType, values: Mapping[str, object]) 
         frame.f_locals.update(values)
         if sys.version_info < (3, 13):  # until then, `f_locals` is a copy
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
-
-
-def names_in(function: Callable[..., object]) -> set[object]:
-    """The attributes and keys that it may read."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return set() if code is None else {*code.co_names, *code.co_consts}
-
-
-def attributes_changed_by(function: Callable[..., object]) -> Iterator[str]:
-    """Those that it assigns or adds to. Nothing else tells a layer yet to be built from one that never will be."""
-    for this, following in itertools.pairwise(dis.get_instructions(inspect.unwrap(function))):
-        if this.opname == "STORE_ATTR" or (this.opname == "LOAD_ATTR" and following.argval in _ADDERS):
-            yield this.argval

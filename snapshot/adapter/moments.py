@@ -53,6 +53,11 @@ class Moment:
         return self.hook in ("on_fit_end", "teardown")
 
     @property
+    def has_started(self) -> bool:
+        """The run is past the last of its start hooks."""
+        return self.method is not None and not self.is_ahead(START[self.method][-1])
+
+    @property
     def place(self) -> str:
         return "the sanity check" if self.in_sanity_check else self.hook
 
@@ -125,11 +130,15 @@ def between_hooks(trainer: Trainer, hook_name: str, action: Callable[[], object]
     try:
         action()
     except SystemExit as stop:
-        if (
-            is_a(stop, "SIGTERMException") and hook_name == "on_train_epoch_start"
-        ):  # a search gave way, and left no trace
+        # A search gave way, and left no trace.
+        if is_a(stop, "SIGTERMException") and hook_name == "on_train_epoch_start":
             vars(stop)["moment"] = moment_of(trainer)
         raise
+
+
+def last_hook_of(trainer: Trainer) -> str | None:
+    """Lightning notes the hook even where it calls one by a way of its own."""
+    return getattr(trainer.lightning_module, "_current_fx_name", None)
 
 
 def interruption_of(trainer: Trainer) -> BaseException | None:

@@ -32,3 +32,9 @@ def uncompiled(model: LightningModule) -> Any:
     """The module inside what `torch.compile` returned. `fit` would then compile its steps, which changes it."""
     inner = getattr(model, "__dict__", {}).get("_modules", {}).get("_orig_mod")
     return inner if is_a(inner, "LightningModule") else model
+
+
+def hyperparameters_of(owner: object) -> tuple[Any, Any]:
+    """The current and the initial ones, or None. The public properties would create the first and copy the second."""
+    attributes = getattr(owner, "__dict__", {})
+    return attributes.get("_hparams"), attributes.get("_hparams_initial")

@@ -1,4 +1,4 @@
-"""Change one method of one object for a while, by putting an instance attribute in front of it."""
+"""Replace an attribute for the length of a block. `hooks.py` has the patches that last for a run."""
 
 import types
 from collections.abc import Callable, Iterator
@@ -25,46 +25,30 @@ class Local(Transient):
         return getattr(self._function, name)  # Lightning reads a hook's `__wrapped__` and `__code__`
 
 
-def patch(obj: object, name: str, value: object) -> Callable[[], None]:
-    """Set the attribute, and return the function that takes it away again."""
+def patch(obj: object, name: str, value: object) -> None:
+    """Only inside a block that rewinds the object as it ends, as a search does. Elsewhere, use `patched`."""
+    if isinstance(obj, type):
+        setattr(obj, name, value)
+        return
     if isinstance(value, types.FunctionType | types.MethodType) and not isinstance(obj, types.ModuleType):
         value = Local(value)
-    was_there, before = name in vars(obj), vars(obj).get(name)
     vars(obj)[name] = value
-
-    def lift() -> None:
-        # Naming itself here would make a cycle, which keeps the object, and an optimizer's state with it.
-        if name not in vars(obj) or vars(obj)[name] is not value:
-            return
-        if was_there:
-            vars(obj)[name] = before
-        else:
-            del vars(obj)[name]
-
-    return lift
 
 
 @contextmanager
 def patched(obj: object, name: str, value: object) -> Iterator[None]:
-    lift = patch(obj, name, value)
+    """Of an instance, a module, or a class that has the attribute. One that has been replaced since is left."""
+    was_there, before = name in vars(obj), vars(obj).get(name)
+    patch(obj, name, value)
+    in_place = vars(obj)[name]
     try:
         yield
     finally:
-        lift()
-
-
-def next_call(
-    obj: object, name: str, *, before: Callable[[], Any] = do_nothing, after: Callable[[], Any] = do_nothing
-) -> Callable[[], None]:
-    """Run something around the next call of a method, once."""
-    original = getattr(obj, name)
-
-    def once(*args: object, **kwargs: object) -> Any:
-        lift()
-        before()
-        result = original(*args, **kwargs)
-        after()
-        return result
-
-    lift = patch(obj, name, once)
-    return lift
+        if name not in vars(obj) or vars(obj)[name] is not in_place:
+            pass
+        elif isinstance(obj, type):
+            setattr(obj, name, before)
+        elif was_there:
+            vars(obj)[name] = before
+        else:
+            del vars(obj)[name]

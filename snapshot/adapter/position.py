@@ -68,17 +68,21 @@ def iterating(trainer: Trainer, stage: str) -> list[Any]:
 
 def read_place(trainer: Trainer, stage: str = "train") -> dict[str, Any] | None:
     """Where the training or validation data stands in its epoch."""
-    if not (active := iterating(trainer, stage)):
+    active = iterating(trainer, stage)
+    if not active:
         return None
-    fetcher, combined = Stage(trainer, stage).loop._data_fetcher, Stage(trainer, stage).loop._combined_loader
+    loop = Stage(trainer, stage).loop
+    fetcher, combined = loop._data_fetcher, loop._combined_loader
     mode = combined._iterator
+    counters = {name: _copied(getattr(mode, name)) for name in _MODE_COUNTERS if hasattr(mode, name)}
+    validation = Stage(trainer, "val").loaders or ()
     taken = [_taken(mode._idx, length_of(loader), combined._mode) for loader in active]
     return {
         "cursors": [cursors.read_cursor(*each) for each in zip(active, mode.iterators, taken, strict=True)],
         "fetcher": {name: getattr(fetcher, name) for name in ("fetched", "done")},
         "prefetched": list(getattr(fetcher, "batches", ())),
-        "combined": {name: _copied(getattr(mode, name)) for name in _MODE_COUNTERS if hasattr(mode, name)},
-        "validation_workers": [has_workers_running(loader) for loader in Stage(trainer, "val").loaders or ()],
+        "combined": counters,
+        "validation_workers": list(map(has_workers_running, validation)),
     }
 
 

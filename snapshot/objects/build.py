@@ -51,7 +51,8 @@ def class_for(node: Node, match: Match, packages: Collection[str]) -> Any:
     if node.detail.get("factory") and node.detail["factory"] not in _FACTORIES:
         return None
     is_record = dataclasses.is_dataclass(cls) or hasattr(cls, "__attrs_attrs__")
-    return cls if is_record or issubclass(cls, _STATE_CLASSES) or cls.__module__.partition(".")[0] in packages else None
+    is_trusted = issubclass(cls, _STATE_CLASSES) or cls.__module__.partition(".")[0] in packages
+    return cls if is_record or is_trusted else None
 
 
 def _code_for(node: Node, packages: Collection[str]) -> Any:

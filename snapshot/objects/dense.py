@@ -20,10 +20,6 @@ _SAMPLES = 1024
 _MAPPED_FROM = 4 << 20
 
 
-def view_at(address: int, size: int) -> memoryview:
-    return _from_memory(address, size, _WRITABLE)
-
-
 def lend(array: Any) -> tuple[memoryview, Any]:
     """The values in row-major order, and the object that keeps those bytes alive."""
     if not isinstance(array, torch.Tensor):
@@ -111,4 +107,5 @@ def _view(array: Any) -> memoryview:
     size = array.nbytes
     if not size:
         return memoryview(bytearray())
-    return view_at(array.data_ptr() if isinstance(array, torch.Tensor) else array.ctypes.data, size)
+    address = array.data_ptr() if isinstance(array, torch.Tensor) else array.ctypes.data
+    return _from_memory(address, size, _WRITABLE)

@@ -54,22 +54,26 @@ def is_large(values: list[Any], most_objects: int, shape: ShapeOf) -> bool:
     """`values` are the items of a container. The effort is bounded by the limits."""
     if len(values) > MOST_LITERALS:
         return True
-    kinds, objects, size, seen = set(map(type, values)), 0, 0, set[int]()
+    objects = size = 0
+    seen: set[int] = set()
     for _ in range(_LEVELS):
-        size += 8 * len(values) + (sum(len(each) for each in values if type(each) in _TEXT) if kinds & _TEXT else 0)
+        kinds = set(map(type, values))
+        size += 8 * len(values)
+        if kinds & _TEXT:
+            size += sum(len(each) for each in values if type(each) in _TEXT)
         if size > MOST_BYTES or kinds <= atoms.TYPES:
             return size > MOST_BYTES
         inner = {id(each): each for each in values if type(each) not in atoms.TYPES and id(each) not in seen}
         seen.update(inner)
-        if (objects := objects + len(inner)) > most_objects:
+        objects += len(inner)
+        if objects > most_objects:
             return True
-        held = [each for obj in inner.values() if (each := _values_of(obj, shape(type(obj))))]
+        held = [_values_of(obj, shape(type(obj))) for obj in inner.values()]
         if sum(len(each) > FEW for each in held) <= FEW:  # a few long ones are neighbours, each judged by itself
             held = [each for each in held if len(each) <= FEW]
         if 8 * sum(map(len, held)) > MOST_BYTES:
             return True
         values = list(itertools.chain.from_iterable(held))
-        kinds = set(map(type, values))
     return False
 
 
@@ -147,8 +151,9 @@ class LargeData:
                 self._copies.append(functools.partial(saved.put_back, obj))
             self._add(json.dumps(saved.to_json()).encode())
         elif kind == "table":
-            columns = [obj.index, *(column for _, column in obj.items())] if obj.ndim == 2 else [obj.index, obj]
-            self._passing.append(arrays := [column.to_numpy() for column in columns])
+            columns = [column for _, column in obj.items()] if obj.ndim == 2 else [obj]
+            arrays = [column.to_numpy() for column in (obj.index, *columns)]
+            self._passing.append(arrays)
             self._add_values(arrays)
         if kind == "object" and not is_handle(attributes := read_attributes(obj, shape)):
             if self._has_room(len(attributes) + 32):

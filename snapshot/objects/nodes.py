@@ -204,12 +204,11 @@ def _is_own_method(entry: Entry, name: str, value: Any) -> bool:
 def _detail(entry: Entry, log: UndoLog) -> dict[str, Any]:
     saved, obj = entry.saved, entry.obj
     if isinstance(saved, SavedTensor):
-        hooks = [
-            hook for table in saved.hooks if id(table) in log.entries for hook in log.entries[id(table)].items or ()
-        ]
+        tables = [log.entries[id(table)] for table in saved.hooks if id(table) in log.entries]
+        hooks = [hook for table in tables for hook in table.items or ()]
         return {
-            "values": log.bundled_values.get(entry, saved.values),
-            "grad": log.bundled_values.get(saved.bundled_grad, saved.grad),
+            "values": saved.values,
+            "grad": saved.grad,
             "requires_grad": saved.requires_grad and saved.is_leaf,
             "parameter": issubclass(entry.cls, torch.nn.Parameter) or "_is_param" in (entry.attributes or ()),
             "hooks": hook_names(hooks),

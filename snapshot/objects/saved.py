@@ -18,13 +18,12 @@ from snapshot.objects.tensors import Values
 
 @attrs.define(eq=False)
 class SavedTensor:
-    values: Values | None  # None: they are in a bundle
+    values: Values
     requires_grad: bool
     is_leaf: bool
     hooks: tuple[Any, ...]
     grad: Values | None = None
     grad_tensor: Any = None  # weak: a gradient that training has replaced must not go on taking device memory
-    bundled_grad: Any = None  # in place of `grad`, the entry of one that is small and on the CPU
 
     def put_back(self, tensor: Tensor, reader: Reader) -> None:
         if tensor._backward_hooks and self.hooks[0] is None:
@@ -35,18 +34,15 @@ class SavedTensor:
         grad = self.grad_tensor() if self.grad_tensor else None
         if is_leaf and tensor.grad is not grad:
             tensor.grad = None
-        if self.values is not None:
-            self.values.put_back(tensor, reader)
+        self.values.put_back(tensor, reader)
         if not is_leaf:
             return
         if tensor.requires_grad != self.requires_grad:
             with torch.inference_mode(tensor.is_inference()):
                 tensor.requires_grad = self.requires_grad
-        if self.bundled_grad is not None:
-            self.bundled_grad.put_back(reader)
-        elif self.grad is None:
+        if self.grad is None:
             return
-        elif grad is not None:
+        if grad is not None:
             self.grad.put_back(grad, reader)
         else:
             grad = new_gradient(self.grad, tensor, reader)

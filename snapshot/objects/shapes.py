@@ -143,17 +143,19 @@ def shape_of(cls: type, rules: Rules = TORCH_RULES) -> Shape:
     kind = _kind(cls, rules)
     if kind in ("atom", "opaque", "one-shot", "method", "table"):
         return Shape(kind)
-    slots = tuple(
-        (name, member)
-        for base in cls.__mro__
-        if "__slots__" in vars(base) and kind != "tensor"
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType)
-    )
+    slots = () if kind == "tensor" else tuple(_slots_of(cls))
     has_dict = cls.__dictoffset__ != 0
     if kind == "object" and not has_dict and not slots:
         return Shape("one-shot" if issubclass(cls, Iterator) else "opaque")
     return Shape(kind, has_dict, slots, rules.policy(cls), issubclass(cls, torch.nn.Module))
+
+
+def _slots_of(cls: type) -> Iterator[tuple[str, types.MemberDescriptorType]]:
+    for base in cls.__mro__:
+        if "__slots__" in vars(base):
+            for name, member in vars(base).items():
+                if isinstance(member, types.MemberDescriptorType):
+                    yield name, member
 
 
 def _kind(cls: type, rules: Rules) -> str:

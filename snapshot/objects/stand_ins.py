@@ -46,18 +46,15 @@ def hold_weakly(log: UndoLog) -> dict[int, StandIn]:
 
 def _droppable(log: UndoLog) -> list[Entry]:
     """Not those that share their memory or are keys, as a new tensor could not take their place."""
-    bundled = [entry for bundle in log.bundles if bundle.device.type != "cpu" for entry in bundle.entries]
     with plain_torch():
-        memory = {each: (each.obj.device, each.obj.untyped_storage().data_ptr()) for each in log.on_devices() + bundled}
+        memory = {each: (each.obj.device, each.obj.untyped_storage().data_ptr()) for each in log.on_devices()}
     if not memory:
         return []
     users = collections.Counter(memory.values())
-    fixed = {id(key) for entry in log.entries.values() for key in entry.keys or ()}
-    fixed |= {
-        id(item) for each in log.entries.values() if each.shape.kind not in _REPLACEABLE for item in each.items or ()
-    }
-    return [
-        entry
-        for entry in memory
-        if entry.cls is torch.Tensor and id(entry.obj) not in fixed and users[memory[entry]] == 1
-    ]
+    fixed: set[int] = set()
+    for holder in log.entries.values():
+        fixed.update(map(id, holder.keys or ()))
+        if holder.shape.kind not in _REPLACEABLE:
+            fixed.update(map(id, holder.items or ()))
+    alone = [entry for entry, place in memory.items() if users[place] == 1]
+    return [entry for entry in alone if entry.cls is torch.Tensor and id(entry.obj) not in fixed]

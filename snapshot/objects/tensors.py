@@ -1,6 +1,7 @@
 """Tensors of every layout as dense parts, and back."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -16,6 +17,7 @@ _COMPRESSED = {
     torch.sparse_csc: ("ccol_indices", "row_indices"),
     torch.sparse_bsc: ("ccol_indices", "row_indices"),
 }
+_CHEAP_TO_KEEP = 256 << 10
 PLAIN = (Tensor, torch.nn.Parameter)
 SPARSE_LAYOUTS = {str(layout).removeprefix("torch."): layout for layout in (torch.sparse_coo, *_COMPRESSED)}
 LAYOUTS = ("dense", "wrapped", "quantized", "nested", "lazy", "valueless", *SPARSE_LAYOUTS)
@@ -47,7 +49,7 @@ class Values:
     offset: int = 0
     memory: Any = None  # dense: what tells its storage from the others of the capture
     view: Any = None  # dense, sharing its storage: the number of the group, and its offset there
-    is_current: bool = False  # the tensor is known to hold these values still
+    is_left_out: bool = False  # `put_back` restores only the tensor's memory and layout
 
     @property
     def start(self) -> int:
@@ -60,7 +62,7 @@ class Values:
         parts = [Part(source.dtype, source.shape, Blob(source.nbytes)) for source in sources]
         values = cls(layout, tensor.dtype, () if tensor.is_nested else tensor.size(), tensor.device, parts, detail)
         if layout == "dense":
-            values.storage, values.offset = weakref.ref(tensor.untyped_storage()), int(tensor.storage_offset())
+            values.storage, values.offset = _memory_of(tensor), int(tensor.storage_offset())
             values.memory = tensor.device, tensor.untyped_storage().data_ptr()
         return values, sources
 
@@ -73,10 +75,10 @@ class Values:
             now = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
             if tensor.untyped_storage() is not storage or now != (self.offset, self.shape, self.detail, self.dtype):
                 tensor.data = self._allocate(self.device) if storage is None else self._view_of(storage)
-                self.storage, self.offset = weakref.ref(tensor.untyped_storage()), int(tensor.storage_offset())
+                self.storage, self.offset = _memory_of(tensor), int(tensor.storage_offset())
         elif self.layout == "lazy" or (self.device.type == "meta" and tensor.is_meta):
             tensor.data = torch.empty(self.shape, dtype=self.dtype, device=self.device)
-        if not self.is_current:
+        if not self.is_left_out:
             self.fill(tensor, reader)
 
     def fill(self, tensor: Tensor, reader: Reader) -> None:
@@ -136,6 +138,14 @@ class Values:
 
     def _view_of(self, storage: Any) -> Tensor:
         return torch.empty(0, dtype=self.dtype, device=self.device).set_(storage, self.offset, self.shape, self.detail)
+
+
+def _memory_of(tensor: Tensor) -> Callable[[], Any]:
+    """A call gives it, unless it has gone. A little host memory is kept, so that views of it can be views again."""
+    storage = tensor.untyped_storage()
+    if tensor.is_cpu and storage.nbytes() <= _CHEAP_TO_KEEP:
+        return lambda: storage
+    return weakref.ref(storage)
 
 
 def dense_parts(tensor: Tensor) -> list[Tensor]:

@@ -1,6 +1,6 @@
 """The undo log: what every reachable object held, to be put back in place."""
 
-import functools
+import gc
 import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,13 +12,10 @@ import torch
 from snapshot.blobs import Reader, reading
 from snapshot.errors import StorageError, listing, warn
 from snapshot.objects import atoms
-from snapshot.objects.collector import collector_paused
 from snapshot.objects.large import LargeData
 from snapshot.objects.paths import REGISTRIES, attribute, shortened, step
 from snapshot.objects.saved import Saved, SavedGenerator, SavedTensor
 from snapshot.objects.shapes import CONTAINERS, TORCH_RULES, Rules, Shape, write_attributes, write_items
-from snapshot.objects.small import Bundle
-from snapshot.objects.tensors import Values
 from snapshot.signals import uninterrupted
 
 
@@ -78,7 +75,6 @@ class UndoLog:
     stop_at: tuple[type, ...] = ()
     entries: dict[int, Entry] = attrs.Factory(dict)
     empties: list[Any] = attrs.Factory(list)  # most of a module's containers are empty; they need no entry
-    bundles: list[Bundle] = attrs.Factory(list)
     one_shots: list[Entry] = attrs.Factory(list)
     generators: list[Entry] = attrs.Factory(list)
     data: list[Entry] = attrs.Factory(list)  # too large to copy
@@ -94,8 +90,6 @@ class UndoLog:
             placeholders = [held[key] for held, key, _ in self.loose]
             for held, key, recall in self.loose:
                 held[key] = recall()
-            for bundle in self.bundles:
-                bundle.put_back(reader)
             for entry in self.entries.values():
                 try:
                     entry.put_back(reader)
@@ -124,17 +118,25 @@ class UndoLog:
             assert isinstance(entry.saved, SavedGenerator)
             entry.saved.put_back(entry.obj)
 
-    @functools.cached_property
-    def bundled_values(self) -> dict[Entry, Values]:
-        return {entry: own for each in self.bundles for entry, own in zip(each.entries, each.values, strict=True)}
-
     def objects(self, cls: Any) -> list[Any]:
         return [entry.obj for entry in self.entries.values() if issubclass(entry.cls, cls)]
 
     def on_devices(self) -> list[Entry]:
-        """The entries of the dense tensors that were copied from an accelerator, each by itself."""
+        """The entries of the dense tensors that were copied from an accelerator."""
         saved = ((entry, entry.saved.values) for entry in self.entries.values() if isinstance(entry.saved, SavedTensor))
         return [entry for entry, values in saved if values and values.layout == "dense" and values.device.type != "cpu"]
+
+    @contextmanager
+    def device_values_left(self) -> Iterator[None]:
+        """A `put_back` in the block sends no values to those tensors."""
+        left = [entry.saved.values for entry in self.on_devices() if isinstance(entry.saved, SavedTensor)]
+        for values in left:
+            values.is_left_out = True
+        try:
+            yield
+        finally:
+            for values in left:
+                values.is_left_out = False
 
     def warn_of_changes(self) -> None:
         """Name the large data that was not copied, and is no longer what it was."""
@@ -169,5 +171,17 @@ def _is_source(obj: object) -> bool:
 @contextmanager
 def plain_torch() -> Iterator[None]:
     """Handle tensors as memory: no autograd, no inference mode, no subclass's hooks, no default device."""
-    with collector_paused(), torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
+    with _collector_paused(), torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
         yield
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A collection lets other threads run, and one of them may change a container while it is being copied."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -28,7 +28,6 @@ from snapshot.objects.shapes import (
     read_items,
     shape_of,
 )
-from snapshot.objects.small import bundled, is_small
 from snapshot.objects.tensors import Values
 from snapshot.objects.undo import Entry, UndoLog, plain_torch
 
@@ -37,8 +36,6 @@ LARGE_BYTES = {Policy.PLAIN: 32 << 20, Policy.DATA: 8 << 20, Policy.SHALLOW: 0}
 SMALL_BYTES = 1 << 20  # copied even beside large data, as a counter next to a table is
 _STATE, _SHALLOW = Policy.STATE, Policy.SHALLOW  # looking up a member of an enum is slow
 _BUILTIN_CONTAINERS = frozenset({dict, collections.OrderedDict, list, set})
-_NO_HOOKS = (None, None)
-_BARE = {flag: SavedTensor(None, flag, True, _NO_HOOKS) for flag in (False, True)}  # shared, and never changed
 
 
 class Walk(Unwalked):
@@ -69,7 +66,6 @@ class Walk(Unwalked):
         self._queue: collections.deque[tuple[Iterable[Any], Entry | str, Policy, Any]] = collections.deque()
         self._arrays: dict[tuple[Policy, Any], list[Entry]] = collections.defaultdict(list)
         self._tensors: list[Entry] = []  # those that are state beyond doubt
-        self._small: list[Entry] = []
         self._state: set[int] = set()  # the objects that were met again, as state
         with plain_torch():
             for name, root in roots.items():
@@ -77,9 +73,6 @@ class Walk(Unwalked):
                 while self._queue:
                     self._visit(*self._queue.popleft())
             self._save_arrays()
-            self.log.bundles = list(bundled(self._small))
-            for bundle in self.log.bundles:
-                self._lend(bundle.entries[0].obj, [(bundle.blob, bundle.lend)])
 
     def in_memory(self) -> UndoLog:
         """The log, with the sources stored in this process's memory for as long as it lives."""
@@ -90,7 +83,8 @@ class Walk(Unwalked):
     def _visit(self, objects: Iterable[Any], holder: Entry | str, policy: Policy, group: Hashable) -> None:
         entries = self.log.entries
         for obj in objects:
-            if (cls := type(obj)) in atoms.TYPES or (key := id(obj)) in self._skip:
+            cls, key = type(obj), id(obj)
+            if cls in atoms.TYPES or key in self._skip:
                 continue
             if key in entries:
                 if policy is _STATE:
@@ -107,9 +101,7 @@ class Walk(Unwalked):
                 continue
             entries[key] = entry = Entry(obj, cls, shape, holder, attributes)
             if kind == "tensor":
-                (self._tensors if policy is _STATE else self._arrays[policy, group]).append(entry)
-                if any(hooks := (obj._backward_hooks, obj._post_accumulate_grad_hooks)):
-                    self._queue.append((hooks, entry, Policy.PLAIN, group))
+                self._visit_tensor(entry, policy, group)
             elif kind in CONTAINERS:
                 entry.keys, entry.items = read_items(obj, kind)
                 self._follow_items(entry, policy, group)
@@ -117,6 +109,15 @@ class Walk(Unwalked):
                 self._visit_special(entry, policy, group)
             if attributes:
                 self._follow_attributes(entry, policy, group)
+
+    def _visit_tensor(self, entry: Entry, policy: Policy, group: Hashable) -> None:
+        if policy is _STATE:
+            self._tensors.append(entry)
+        else:
+            self._arrays[policy, group].append(entry)
+        hooks = entry.obj._backward_hooks, entry.obj._post_accumulate_grad_hooks
+        if any(hooks):
+            self._queue.append((hooks, entry, Policy.PLAIN, group))
 
     def _visit_special(self, entry: Entry, policy: Policy, group: Hashable) -> None:
         kind, obj = entry.shape.kind, entry.obj
@@ -214,8 +215,11 @@ class Walk(Unwalked):
             return True
         if entry.shape.kind == "array":
             return False
-        ordinary = entry.cls is torch.Tensor and obj.layout is torch.strided and not (obj.is_nested or obj.is_quantized)
-        return not ordinary or obj.is_meta or (obj.is_leaf and obj.requires_grad) or obj.shape in weights
+        if entry.cls is not torch.Tensor or obj.layout is not torch.strided:
+            return True
+        if obj.is_nested or obj.is_quantized or obj.is_meta:
+            return True
+        return (obj.is_leaf and obj.requires_grad) or obj.shape in weights
 
     def _save(self, entry: Entry) -> None:
         obj = entry.obj
@@ -225,24 +229,10 @@ class Walk(Unwalked):
             return
         # An empty table, such as `torch.load` gives every tensor, is as good as none.
         hooks = (obj._backward_hooks or None, obj._post_accumulate_grad_hooks or None)
-        grad = obj.grad if (is_leaf := obj.is_leaf) else None
-        if is_small(obj):
-            self._small.append(entry)
-            if is_leaf and grad is None and hooks == _NO_HOOKS:
-                entry.saved = _BARE[obj.requires_grad]
-                return
-            values = None
-        else:
-            values = self._values(obj)
-        entry.saved = saved = SavedTensor(values, obj.requires_grad, is_leaf, hooks)
-        if grad is None:
-            return
-        saved.grad_tensor = weakref.ref(grad)
-        if grad.is_cpu and not grad.requires_grad and is_small(grad):
-            saved.bundled_grad = Entry(grad, type(grad), entry.shape, entry, saved=_BARE[False])
-            self._small.append(saved.bundled_grad)
-        else:
-            saved.grad = self._values(grad)
+        entry.saved = saved = SavedTensor(self._values(obj), obj.requires_grad, obj.is_leaf, hooks)
+        if obj.is_leaf and obj.grad is not None:
+            saved.grad_tensor = weakref.ref(obj.grad)
+            saved.grad = self._values(obj.grad)
 
     def _values(self, tensor: torch.Tensor) -> Values:
         values, arrays = Values.of(tensor)

@@ -98,7 +98,10 @@ class Plan:
             if is_found and _POSITION.search(path) and self._is_sealed(index):  # as the molecules of a data set are
                 continue
             whole = next((each for each in wholes if path.startswith((f"{each}.", f"{each}["))), None)
-            names.setdefault(_POSITION.sub("", whole or path), f"all of {whole} (for {path})" if whole else path)
+            if whole is None:
+                names.setdefault(_POSITION.sub("", path), path)
+            else:
+                names.setdefault(_POSITION.sub("", whole), f"all of {whole} (for {path})")
         return list(names.values())
 
     def _streams_with_own_state(self) -> set[int]:

@@ -1,63 +1,62 @@
-"""Whether a model has the shape of the one in a snapshot, allowing for layers that its code builds late."""
+"""Whether a model has the shape of the one in a snapshot."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from snapshot.adapter.annotations import LightningModule
-from snapshot.adapter.interpreter import attributes_changed_by
 from snapshot.adapter.job import Job
 from snapshot.adapter.names import module_for
 from snapshot.adapter.usage import UsageError
-from snapshot.errors import listing
+from snapshot.errors import listing, warn
 from snapshot.objects.nodes import Node, Value, node_at
 from snapshot.objects.plain import modules_in, registered
 
-_FRAMEWORKS = ("torch", "pytorch_lightning", "lightning", "lightning_fabric", "builtins")
-
 
 def check_parameters(nodes: Sequence[Node], root: Value, job: Job, stage: str, url: str) -> bool:
-    """Raise for a model of another shape. Return False if only the fit's set-up can give it the right one."""
-    if (model := job.model) is None or root is None:
+    """Raise for a model of another shape. Return False if the fit's set-up is yet to run, and may mend that."""
+    model = job.model
+    if model is None or root is None:
         return True
     stored = _stored_parameters(nodes, root, model)
-    live = dict(torch.nn.Module.named_parameters(model, remove_duplicate=False))
-    unlike = {name: "is not in the snapshot" for name in live if name not in stored}
-    for name in stored.keys() & live.keys():
-        if stored[name].layout != "lazy" and not torch.nn.parameter.is_lazy(live[name]):
-            shapes = list(live[name].shape), list(stored[name].shape)
-            unlike |= {name: "has shape {} instead of {}".format(*shapes)} if shapes[0] != shapes[1] else {}
-    absent = [name for name in stored if name not in live]
-    if not unlike and not absent:
-        return True
-    is_overridden = module_for(model, "utilities.model_helpers").is_overridden
-    sets_up = any(is_overridden(hook, model) for hook in ("setup", "configure_model"))
-    late = _assigned_late([*model.modules(), *job.trainer.callbacks])
-    faults = [
-        f"{name} {unlike[name]}"
-        for name in live
-        if name in unlike and not (stage == "before" and sets_up and late.intersection(name.split(".")))
-    ]
-    if stage != "inside" and not sets_up:
-        faults += [f"{name} is not in the model" for name in absent if late.isdisjoint(name.split("."))]
-    if faults:
+    faults = []
+    for name, live in _parameters(model).items():
+        if name not in stored:
+            faults.append(f"{name} is not in the snapshot")
+        elif stored[name].layout == "lazy" or torch.nn.parameter.is_lazy(live):
+            continue
+        elif list(live.shape) != list(stored[name].shape):
+            faults.append(f"{name} has shape {list(live.shape)} instead of {list(stored[name].shape)}")
+    if faults and not (stage == "before" and _sets_up(model)):
         raise UsageError(
             f"{type(model).__name__} has another shape than the model in the snapshot at {url}: "
-            f"{listing(faults, 5)}. Build the model as it was when it was captured."
+            f"{listing(faults, 5)}. Build the model as it was, or start afresh with another `url`."
         )
-    return not unlike
+    return not faults
 
 
-def _assigned_late(owners: list[Any]) -> set[str]:
-    """The attributes that the user's methods, constructors apart, assign or add to."""
-    classes = {base for owner in owners for base in type(owner).__mro__}
-    own = (cls for cls in classes if cls.__module__.partition(".")[0] not in _FRAMEWORKS)
-    methods = (
-        each for cls in own for name, each in vars(cls).items() if name != "__init__" and inspect.isfunction(each)
-    )
-    return {name for method in methods for name in attributes_changed_by(method)}
+def warn_of_added_layers(nodes: Sequence[Node], root: Value, job: Job, url: str) -> None:
+    """Nothing tells a layer that the run has built from one that the script no longer has."""
+    model = job.model
+    if model is None or root is None or _sets_up(model):
+        return
+    live = _parameters(model)
+    absent = [name for name in _stored_parameters(nodes, root, model) if name not in live]
+    if absent:
+        warn(
+            f"{type(model).__name__} gets these parameters from the snapshot at {url}, as it lacks them: "
+            f"{listing(absent, 5)}. That is right if the run has built them. If you have removed them, start afresh."
+        )
+
+
+def _parameters(model: LightningModule) -> dict[str, Any]:
+    return dict(torch.nn.Module.named_parameters(model, remove_duplicate=False))
+
+
+def _sets_up(model: LightningModule) -> bool:
+    is_overridden = module_for(model, "utilities.model_helpers").is_overridden
+    return any(is_overridden(hook, model) for hook in ("setup", "configure_model"))
 
 
 def _stored_parameters(nodes: Sequence[Node], root: Value, model: LightningModule) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from snapshot.adapter.annotations import LightningDataModule, LightningModule, T
 from snapshot.adapter.job import Job
 from snapshot.adapter.moments import BETWEEN_BATCHES, BETWEEN_VALIDATION_BATCHES, call_order, hook_name_kept
 from snapshot.adapter.names import is_a
-from snapshot.adapter.patches import do_nothing, next_call, patch, patched
+from snapshot.adapter.patches import do_nothing, patched
 from snapshot.adapter.progress import write_counters
 
 _START = ("on_fit_start", "on_train_start")
@@ -28,6 +28,8 @@ _VALIDATION = tuple(
 _IN_LOOP = ("on_train_epoch_start", *_BATCH, *_VALIDATION, "on_train_epoch_end")
 FINISHED = ("on_train_end", "on_fit_end", "teardown")
 RESUMABLE = (*_START, *_IN_LOOP, *FINISHED, BETWEEN_BATCHES, BETWEEN_VALIDATION_BATCHES)
+
+Action = Callable[[], None]
 
 _replaying: set[int] = set()
 
@@ -248,10 +250,20 @@ class Replay:
         self._patch(owner, hook, functools.wraps(getattr(owner, hook))(lambda *_, **__: None))
 
     def _patch(self, obj: object, name: str, value: Any) -> None:
-        self._patches.callback(patch(obj, name, value))
+        self._patches.enter_context(patched(obj, name, value))
 
-    def _around(self, obj: object, name: str, **actions: Callable[[], None]) -> None:
-        self._patches.callback(next_call(obj, name, **actions))
+    def _around(self, obj: object, name: str, before: Action = do_nothing, after: Action = do_nothing) -> None:
+        """Around the next call of a method."""
+        original, block = getattr(obj, name), self._patches.enter_context(ExitStack())
+
+        def once(*args: object, **kwargs: object) -> Any:
+            block.close()
+            before()
+            result = original(*args, **kwargs)
+            after()
+            return result
+
+        block.enter_context(patched(obj, name, once))
 
 
 @attrs.frozen

@@ -15,6 +15,7 @@ from snapshot.objects.generators import generators_in_use
 from snapshot.resume import replay
 from snapshot.resume.by_path import Plan
 from snapshot.resume.iterators import seek_data
+from snapshot.resume.model_shape import warn_of_added_layers
 from snapshot.resume.next_fit import InPlaceResume, ResumeByPath, live_values, position_in
 from snapshot.resume.stored_moment import is_resumable
 from snapshot.signals import uninterrupted
@@ -128,6 +129,7 @@ def _by_path(snapshot: Snapshot, job: Job, plan: Plan, *, resumes: bool) -> None
         earlier.get_ready()
     objects = generators_in_use(None), job.model, job.datamodule, *trainer.callbacks
     as_built = remember(trainer, *objects) if resumes else None
+    warn_of_added_layers(contents_of(snapshot).nodes, snapshot.model.module, job, snapshot.url)
     with uninterrupted(), contents_of(snapshot).folder.errors("restore"):
         values = plan.carry_out()
         for kind in KINDS:

@@ -94,17 +94,21 @@ def write_to_file(
         flushed: Future[None] | None = None
         for blob, view in _lent(sources):
             # Hashing, writing and the disk's own work run side by side, unless the digest decides on the writing.
-            hashing = pool.submit(_digest, view) if blob.size >= PARALLEL_COPY and not elsewhere else None
-            blob.digest = None if hashing else _digest(view)
-            try:
+            if elsewhere or blob.size < PARALLEL_COPY:
+                blob.digest = _digest(view)
                 if blob.digest in elsewhere:
-                    blob.share(elsewhere[str(blob.digest)])
+                    blob.share(elsewhere[blob.digest])
                 else:
                     _append(file, stream, blob, view)
-                if syncs and hashing and (flushed is None or (flushed.done() and not flushed.exception())):
-                    flushed = pool.submit(os.fsync, stream.fileno())
-            finally:  # the bytes are only lent
-                blob.digest = hashing.result() if hashing else blob.digest
+            else:
+                hashing = pool.submit(_digest, view)
+                try:
+                    _append(file, stream, blob, view)
+                    is_disk_idle = flushed is None or (flushed.done() and not flushed.exception())
+                    if syncs and is_disk_idle:
+                        flushed = pool.submit(os.fsync, stream.fileno())
+                finally:  # the bytes are only lent
+                    blob.digest = hashing.result()
             advance(blob.size)
         if flushed is not None:
             flushed.result()  # the system reports a failure only once
@@ -137,7 +141,7 @@ def _lent(sources: Sequence[Source]) -> Iterator[tuple[Blob, memoryview]]:
     """Each view is good until the next is asked for."""
     for blob, lend in sources:
         view, _owner = lend()
-        yield from blob.split(view)
+        yield blob, view
         del view, _owner  # or two staging copies would be alive at once
 
 

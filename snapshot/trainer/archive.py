@@ -16,7 +16,6 @@ from snapshot.adapter.usage import UsageError
 from snapshot.blobs import Blob, Source, reading
 from snapshot.errors import Error, StorageError
 from snapshot.objects.codec import Decoder, Encoder, expect
-from snapshot.objects.collector import collector_paused
 from snapshot.storage import manifest
 from snapshot.storage.folder import MANIFEST, Folder, Url
 from snapshot.storage.payload import File, write_to_file
@@ -43,25 +42,28 @@ def write_archive(snapshot: Snapshot, sources: list[Source], ranks: Ranks, shown
     contents = contents_of(snapshot)
     folder, is_first = contents.folder, contents.rank == 0
 
-    def together(action: Callable[[], T]) -> list[T]:
+    def on_ranks(takes_part: bool, action: Callable[[], Any]) -> list[Any]:
+        """Each rank's result, or None for one that takes no part. An error is raised on all."""
         with ranks.together(StorageError), folder.errors("write"):
-            result = action()
+            result = action() if takes_part else None
         return ranks.gather(result)
 
-    contents.id, contents.own_folder = together(lambda: (contents.id, folder.prepare()) if is_first else None)[0]  # type: ignore[misc]
+    contents.id, contents.own_folder = on_ranks(is_first, lambda: (contents.id, folder.prepare()))[0]
     try:
         # Rank 0 goes first, so that the others can leave out what it has stored.
-        first = together(lambda: _write_rank(snapshot, sources, None, shown_by) if is_first else None)[0]
-        assert first is not None
-        others = together(lambda: None if is_first else _write_rank(snapshot, sources, first, shown_by))[1:]
-        files = {name: size for written in (first, *others) if written for name, size in written["files"].items()}
-        header = {"id": contents.id, "own_folder": contents.own_folder, "world_size": contents.world_size}
-        header |= {
+        first = on_ranks(is_first, lambda: _write_rank(snapshot, sources, None, shown_by))[0]
+        others = on_ranks(not is_first, lambda: _write_rank(snapshot, sources, first, shown_by))[1:]
+        files = {name: size for written in (first, *others) for name, size in written["files"].items()}
+        other_ranks = [each["name"] for each in others]
+        header = {
+            "id": contents.id,
+            "own_folder": contents.own_folder,
+            "world_size": contents.world_size,
             "byte_order": sys.byteorder,
             "files": files,
-            "other_ranks": [each["name"] for each in others if each],
+            "other_ranks": other_ranks,
         }
-        together(lambda: folder.commit(header | first["content"]) if is_first else None)
+        on_ranks(is_first, lambda: folder.commit(header | first["content"]))
     except BaseException:
         with suppress(Exception):
             if folder.current_id() != contents.id:
@@ -69,7 +71,7 @@ def write_archive(snapshot: Snapshot, sources: list[Source], ranks: Ranks, shown
         raise
     if is_first:
         with suppress(Exception):  # the snapshot is whole; the next write tries again
-            folder.remove_all_but({*files, *header["other_ranks"]})  # type: ignore[misc]
+            folder.remove_all_but({*files, *other_ranks})
     ranks.gather(None)
 
 
@@ -82,7 +84,7 @@ def _write_rank(snapshot: Snapshot, sources: list[Source], first: Any, trainer: 
         for state in states_of(snapshot)
     }
     sources = sources + encoder.packed
-    contents.blobs = [piece for blob, _ in sources for piece in blob.pieces or (blob,)]
+    contents.blobs = [blob for blob, _ in sources]
     stored = {}
     if first is not None:
         files = {name: folder.file(name, size) for name, size in first["files"].items()}
@@ -123,7 +125,7 @@ def write_progress(trainer: Trainer | None, size: int) -> Iterator[Callable[[int
 
 def read_archive(folder: Folder, rank: int | None = None, world_size: int | None = None) -> Snapshot:
     """Read one rank's part. The payloads' sizes are checked here, and their digests before a restore."""
-    with folder.errors("read"), collector_paused():
+    with folder.errors("read"):
         header = folder.read()
         try:
             return _decode(folder, header, rank, world_size)

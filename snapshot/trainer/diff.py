@@ -88,13 +88,14 @@ class _Comparison:
             for node, text in zip((first, second), self._key_text, strict=True)
         ]
         room = _MOST_PER_CONTAINER
-        for key, (_, child_path, is_registry) in (
-            held[1] | held[0] if held[0].keys() != held[1].keys() else held[0]
-        ).items():
+        of_either = held[0] if held[0].keys() == held[1].keys() else held[1] | held[0]
+        for key, (_, child_path, is_registry) in of_either.items():
             values = [side[key][0] if key in side else _ABSENT for side in held]
-            both_nodes = all(isinstance(value, Ref) for value in values)
-            if both_nodes or (_differ(*values) and (room := room - 1) >= 0):
-                queue.append((*values, shortened(str(child_path)), is_registry))
+            if not all(isinstance(value, Ref) for value in values):
+                if not room or not _differ(*values):
+                    continue
+                room -= 1
+            queue.append((*values, shortened(str(child_path)), is_registry))
 
     def _same_core(self, first: Node, second: Node) -> bool:
         a, b = first.detail, second.detail

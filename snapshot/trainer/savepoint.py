@@ -1,4 +1,4 @@
-"""A snapshot to come back to in this process, any number of times, and wherever the run is."""
+"""A whole job to come back to in this process, any number of times, and wherever the run is."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -7,8 +7,7 @@ from snapshot.adapter.generators import generators_kept
 from snapshot.adapter.job import Job
 from snapshot.adapter.moments import Moment
 from snapshot.blobs import Source, copy_to_memory, reading
-from snapshot.objects.shapes import Unwalked
-from snapshot.objects.unchanged import Unchanged
+from snapshot.objects.rewindable import Rewindable
 from snapshot.objects.undo import UndoLog, plain_torch
 from snapshot.objects.walk import Walk
 from snapshot.storage.folder import Url, scratch_file
@@ -16,39 +15,37 @@ from snapshot.trainer.archive import folder_at, write_progress
 from snapshot.trainer.undo import undo, walk_job, warn_of_one_shots
 
 
-class Savepoint(Unwalked):
-    """It has no records and no manifest, and a restore checks nothing. As a context, it frees its bytes at the end."""
+class Savepoint(Rewindable):
+    """A Rewindable of a whole job, whose bytes are in memory or in a scratch file. As a context, it frees them."""
 
     def __init__(self, job: Job, where: Callable[[int], Url | None], base: "Savepoint | None" = None) -> None:
         """Capture. `where` is given the size, and returns a folder to write below, or None for memory.
 
         Values that are the same as in `base` are not stored again, and large data is left to `base`, which must
-        be restored last.
+        be rewound last.
         """
+        _, walk = walk_job(job, Moment(), checks=base is None)
+        super().__init__(walk.log)
         self._job = job
-        walk = walk_job(job, Moment(), checks=base is None)[1]
-        self._log, self._blobs = (
-            walk.log,
-            {owner: blob for owner, (blob, _) in zip(walk.owners, walk.sources, strict=True)},
-        )
+        self._blobs = {owner: blob for owner, (blob, _) in zip(walk.owners, walk.sources, strict=True)}
         with generators_kept(), plain_torch(), ExitStack() as files:
             sources = walk.sources if base is None else base._without_own(walk)
             size = sum(blob.size for blob, _ in sources)
-            if (url := where(size)) is None:
+            url = where(size)
+            if url is None:
                 copy_to_memory(sources)
             else:
                 with write_progress(job.trainer, size) as advance:
                     files.enter_context(scratch_file(folder_at(url), sources, advance))
-            self._unchanged = Unchanged(self._log)
             self._files = files.pop_all()
 
-    def restore(self) -> None:
+    def rewind(self) -> None:
         undo(self._job, self._log)
 
-    def restore_changes(self) -> None:
-        """As `restore`, but a tensor on a device that shows no change is not copied again."""
-        with self._unchanged.skipped():
-            self.restore()
+    def rewind_but_device_values(self) -> None:
+        """For code that will not read the weights. They may hold anything until the next `rewind`."""
+        with self._log.device_values_left():
+            self.rewind()
 
     def holds(self, obj: object) -> bool:
         """Whether the object was part of the job at the capture."""
@@ -68,7 +65,7 @@ class Savepoint(Unwalked):
     def __exit__(self, *error: object) -> None:
         with generators_kept():
             self._files.close()
-        self._log, self._blobs, self._unchanged = UndoLog(), {}, Unchanged(UndoLog())
+        self._log, self._blobs = UndoLog(), {}
 
     def _without_own(self, walk: Walk) -> list[Source]:
         with reading() as reader:

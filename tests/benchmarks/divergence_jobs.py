@@ -105,6 +105,13 @@ def a_loss_scaled_up_a_thousandfold():
     return with_loss(loss)(classes(), 3e-3)
 
 
+def targets_that_shift():
+    def loss(self, x, y):
+        return Run.loss(self, x, y + 10 * (150 <= self.global_step < 200))
+
+    return with_loss(loss)(numbers(), 0.01)
+
+
 def a_weight_in_cycles():
     def loss(self, x, y):
         return Run.loss(self, x, y) * (1 + 30 * (self.global_step % 100 >= 50))
@@ -255,6 +262,7 @@ ORDINARY = [
     a_penalty_switched_on,
     a_heavy_head_switched_on,
     a_loss_scaled_up_a_thousandfold,
+    targets_that_shift,
     a_weight_in_cycles,
     batches_without_labels,
     warm_restarts,
@@ -325,6 +333,7 @@ BROKEN = {
     "an_outlier_under_sgd": (lambda: Run(numbers(), 0.05), scaled_targets(1e3, 250)),
     "an_outlier_under_momentum": (lambda: Run(numbers(momentum), 0.02), scaled_targets(300, 250)),
     "an_outlier_under_adam": (lambda: Run(numbers(optim.Adam), 3e-3), scaled_targets(1e5, 40)),
+    "an_overflow_under_adam": (lambda: Run(numbers(optim.Adam), 3e-3), scaled_targets(1e25, 20)),
     "a_bad_shard": (lambda: Run(numbers(), 0.05), scaled_targets(1e3, *range(200, 208))),
     "a_shard_of_nan": (lambda: Run(numbers(), 0.05), scaled_targets(math.nan, *range(200, 208))),
     "a_flipped_bit": (lambda: Run(classes(momentum), 0.03), flipped_bit),

@@ -24,7 +24,7 @@ def test_snapshots_hold_no_device_memory(url):
 
 
 @simulated
-def test_small_tensors_are_rewound_on_a_device_with_no_room_to_bundle_them():
+def test_small_tensors_are_rewound_on_a_device_with_no_room():
     tensors = [torch.full((4096,), float(number), device=DEVICE) for number in range(32)]
     with room(65_536), snapshot.rewindable(tensors):
         for each in tensors:

@@ -177,8 +177,9 @@ WINDOWS = CONFIG.replace("\n", "\r\n")
         WINDOWS.encode("utf-16"),
         WINDOWS.encode("utf-16-le"),
         codecs.BOM_UTF16_BE + WINDOWS.encode("utf-16-be"),
+        WINDOWS.encode("cp1252") + b"\x1a",
     ],
-    ids=["bom", "ansi", "powershell", "no bom", "big-endian"],
+    ids=["bom", "ansi", "powershell", "no bom", "big-endian", "dos"],
 )
 def test_configs_saved_by_windows_editors(data):
     pathlib.Path("config.yaml").write_bytes(data)

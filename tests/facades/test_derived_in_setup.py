@@ -7,6 +7,9 @@ from tests.kit import Classifier, make_trainer, outcome, seeded
 
 class CountsItsSteps(Classifier):
     def setup(self, stage):
+        self.count()  # so that nothing in `setup` names the settings
+
+    def count(self):
         self.total = 40 // self.hparams.batch_size * 4
         self.floor = self.hparams.lr / 10
 
@@ -40,3 +43,14 @@ def test_a_rate_that_reaches_the_optimizer_only_through_setup_is_named():
 
     with pytest.warns(UserWarning, match="`setup` works out Scaled.scaled from `lr`"):
         make_trainer(LearningRateFinder(num_training_steps=10)).fit(Scaled())
+
+
+def test_a_setup_that_cannot_run_twice_is_named():
+    class Consumes(Classifier):
+        def setup(self, stage):
+            del self.raw
+
+    model = Consumes()
+    model.raw = []
+    with pytest.warns(UserWarning, match="`setup` failed when it was run again with the tuned `lr`"):
+        make_trainer(LearningRateFinder(num_training_steps=10)).fit(model)

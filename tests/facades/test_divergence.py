@@ -293,11 +293,27 @@ def test_a_noisy_but_healthy_run_ends_no_worse(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["nan_under_a_two_pass_optimizer", "an_outlier_under_adam", "a_bad_shard", "a_flipped_bit"]
+    "name",
+    [
+        "nan_under_a_two_pass_optimizer",
+        "an_outlier_under_adam",
+        "an_overflow_under_adam",
+        "a_bad_shard",
+        "a_flipped_bit",
+    ],
 )
 def test_a_broken_run_is_saved(name):
     result = divergence.outcome(name, seed=0)
     assert result.regret <= divergence.SAVED < result.unguarded_regret and not result.has_ended
+
+
+def test_a_loss_that_has_changed_for_good_leaves_the_rate_alone():
+    class Shifted(Regression):
+        def training_step(self, batch, batch_idx):
+            return super().training_step((batch[0], batch[1] + 10 * (self.global_step >= 100)), batch_idx)
+
+    events = fitted(seeded(Shifted, lr=0.01), every_n_steps=20)
+    assert len(events) <= 2 and all(each.lr_factor == 1 for each in events)
 
 
 def test_the_rate_never_falls_below_a_quarter():

@@ -95,3 +95,9 @@ def test_a_read_error_is_not_taken_for_damage(failures, monkeypatch, recwarn):
         assert names() == stored
         left[0] = 0
     assert start() == expected and not left[0] and not any("damaged" in str(each.message) for each in recwarn)
+
+
+def test_a_lower_save_top_k_is_kept_to():
+    run("run", 13, save_top_k=2)
+    saver = run("run", save_top_k=1)
+    assert len(saver.best_k_models) == 1 and len(files("run")[1]) == 3  # with `last.ckpt` and the surplus one

@@ -10,13 +10,14 @@ import pytorch_lightning as pl
 
 import facades
 import finders
+from finders.asking import searches_for
 from finders.common.attribute import Attribute
-from finders.common.finder import Applied, Finder
+from finders.common.finder import Applier, Finder
 from finders.common.options import Options
 from finders.common.report import Report
 from finders.common.request import request_for
 from finders.table import FINDERS
-from finders.tuning import run_searches, searches_for
+from finders.tuning import run_searches
 from tests import kit
 from tests.facades import released_run
 
@@ -32,24 +33,22 @@ class Patience(Report):
         return f"Patience {self.epochs}."
 
 
-def write(options, result, model, datamodule):
-    return Attribute("patience", model, datamodule).write(result.epochs)
+class Applies(Applier):
+    def targets(self, request, options):
+        return {"patience": "patience"}
+
+    def write(self, options, result, model, datamodule):
+        return Attribute("patience", model, datamodule).write(result.epochs)
 
 
-THIRD = Finder(
-    name="patience",
-    title="patience",
-    lightning_title="patience finder",
-    options=Options,
-    find=lambda request, options, call: Patience(call.results["scale_batch_size"].suggestion()),
-    from_dict=lambda fields: Patience(fields["epochs"]),
-    targets=lambda request, options: {"patience": "patience"},
-    write=write,
-    apply=lambda request, options, result: Applied(request, write(options, result, request.model, None)),
-)
+def find(request, options, call):
+    return Patience(request.model.hparams.batch_size)
 
 
-def test_a_new_row_runs_when_asked_for_and_sees_the_earlier_results(monkeypatch):
+THIRD = Finder("patience", "patience", Options, find, lambda fields: Patience(fields["epochs"]), Applies())
+
+
+def test_a_new_row_runs_when_asked_for_and_sees_the_earlier_answers(monkeypatch):
     monkeypatch.setitem(FINDERS, "patience", THIRD)
     trainer, model = kit.make_trainer(), kit.Classifier()
     model.patience = 0

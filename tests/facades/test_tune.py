@@ -143,7 +143,7 @@ def test_one_finder_alone_says_how_to_get_both(asked, other, caplog, monkeypatch
 def test_a_time_limit_is_for_the_whole_call_and_is_used_up(limit, clock):
     model, began = seeded(Slow, rows=ROWS, lr=1e-3), clock[0]
     found = facades.tune(make_trainer(max_epochs=20), model, time_limit=limit)
-    assert limit <= clock[0] - began <= limit + 9  # trials for memory, up to the model's own size
+    assert limit <= clock[0] - began <= max(limit + 1, 9)  # the model's own size is always tried for memory
     assert found["scale_batch_size"] == model.hparams.batch_size <= max(sizes(trial=True))
     assert found["lr_find"].suggestion() == model.hparams.lr
     assert (model.hparams.lr > 1e-3) == (limit >= 60)  # quick trials go first

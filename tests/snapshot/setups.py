@@ -223,7 +223,7 @@ def late_layers():
 def growing():
     def on_train_epoch_start(self):
         if self.current_epoch == 1:
-            self.backbone.append(nn.Linear(8, 8))
+            self.backbone.add_module("late", nn.Linear(8, 8))
             self.optimizers().optimizer.add_param_group({"params": self.backbone[-1].parameters()})
 
     return Setup(variant(on_train_epoch_start=on_train_epoch_start)())

@@ -5,6 +5,7 @@ import importlib
 import operator
 import pathlib
 import re
+import subprocess
 import sys
 
 import pytest
@@ -23,13 +24,18 @@ PRIVATE = [
     *(file for file in (ROOT / "snapshot/adapter").glob("*.py") if file.stem not in OF_TORCH),
     ROOT / "snapshot/resume/replay.py",
     *(ROOT / f"finders/trial/{name}.py" for name in ("epochs", "loops", "validation")),
-    *(ROOT / f"finders/live/{name}.py" for name in ("closures", "loaders")),
+    *(ROOT / f"finders/live/{name}.py" for name in ("announce", "closures", "loaders", "logs", "top_k")),
 ]
 # Names of torch and Python, and those that only newer Lightnings have, which the code checks for.
 NOT_REQUIRED = (
     "_batch_sampler _closure _get_ddp_logging_data _has_rebuilt_buckets _last_val_time _module_parameters "
     "_num_yielded _parse_time_interval_seconds _rebuild_buckets _remove_autograd_hooks "
-    "_get_zeros_like_grad_buckets _sampler_iter _get_default_store"
+    "_get_zeros_like_grad_buckets _sampler_iter _get_default_store _auto_collation _modules _orig_mod "
+    "_val_check_time_interval _broadcast_sigterm_tensor _computed _forward_cache _update_count "
+    # Those that an object has only once it is in use, and that are read with a default.
+    "_class_path _experiment _fs _hparams _hparams_initial _should _sync "
+    # Parts of names, and our own.
+    "_batch_ _batches _loop _workers _plain _stays_on_host _Wrapped"
 )
 SOURCES = [file for package in ("snapshot", "finders", "facades") for file in (ROOT / package).rglob("*.py")]
 
@@ -62,11 +68,14 @@ def test_a_name_on_an_instance(trainers, path, name):
 
 
 def private_names(file):
-    return {
-        node.attr
-        for node in ast.walk(ast.parse(file.read_text()))
-        if isinstance(node, ast.Attribute) and re.match("_[A-Za-z]", node.attr) and ast.unparse(node.value) != "self"
-    }
+    """As attributes, and in strings, as `getattr` and `patch` take them."""
+    names = set()
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+            names.add(node.attr)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and re.fullmatch(r"[\w. ]+", node.value):
+            names.update(re.split("[. ]", node.value))
+    return {name for name in names if re.match("_[A-Za-z]", name)}
 
 
 def test_the_contract_lists_every_private_name_and_they_stand_only_where_they_may():
@@ -75,6 +84,11 @@ def test_the_contract_lists_every_private_name_and_they_stand_only_where_they_ma
     assert set().union(*map(private_names, PRIVATE)) - listed <= set(NOT_REQUIRED.split())
     listed -= {"_iterator"}  # torch's loaders have one too
     assert {file.name: used for file in SOURCES if file not in PRIVATE and (used := private_names(file) & listed)} == {}
+
+
+def test_rewindable_does_not_import_lightning():
+    code = "import sys; from snapshot import rewindable; print([each for each in sys.modules if 'lightning' in each])"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == "[]"
 
 
 def test_only_one_file_reaches_into_the_interpreter():
@@ -97,14 +111,6 @@ def test_a_generator_shows_what_it_holds_and_takes_new_variables():
     interpreter.set_variables(generator, {"count": 10})
     assert (interpreter.variables_of(generator)["count"], list(generator)) == (10, [11, 12])
     assert (interpreter.variables_of(generator), interpreter.held_by(generator)) == (None, [])
-
-
-def test_bytecode_tells_the_attributes_that_a_method_changes():
-    def setup(self):
-        self.head = self.backbone
-        self.blocks.append(self.other.size())
-
-    assert set(interpreter.attributes_changed_by(setup)) == {"head", "blocks"}
 
 
 @pytest.mark.parametrize("namespace", NAMESPACES)

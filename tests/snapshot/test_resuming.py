@@ -21,7 +21,7 @@ from tests.snapshot.setups import SETUPS
 ROOT = Path(__file__).parents[2]
 PLACES = ("first", "last", "module")
 MID_EPOCH = ("on_train_batch_end", 6)
-WARNS = {"moving_average": "avg_fn", "persistent_workers": "persistent workers"}
+WARNS = {"growing": "as it lacks them", "moving_average": "avg_fn", "persistent_workers": "persistent workers"}
 MANY_PROCESSES = pytest.mark.integration
 CASES = [
     pytest.param(

@@ -38,9 +38,10 @@ class LoopState(State):
         if moment.method != "fit" or not moment.hook:
             return values | {"hook": moment.hook if moment.method is None and moment.hook else None}
         owners = by_name(trainer) | {"model": job.model}
+        called = set(map(id, moment.called))
         return values | {
             "hook": moment.place,
-            "had": [name for name, owner in owners.items() if any(owner is other for other in moment.called)],
+            "had": [name for name, owner in owners.items() if id(owner) in called],  # they have run this hook
             "arguments": list(moment.arguments) if "_batch_" in moment.hook else [],
             "running": progress.read_running_state(trainer),
             "buckets": strategies.read_buckets(trainer),

@@ -140,7 +140,7 @@ def test_cost_is_in_proportion(steps):
     asked = []
     verdict = settle(bowl(asked=asked), evolve(PLAN, num_training=steps))
     assert 0.01 < verdict.rate < 1
-    assert len(asked) <= 10 * max(steps, 16)  # a loss that is level after ten steps may be on a plateau
+    assert len(asked) <= 4 * max(steps, 16)
 
 
 def test_longer_runs_get_less_and_decaying_ones_more():
@@ -168,8 +168,10 @@ def test_threshold_none_runs_finite_trials_to_their_end():
     assert not diverged(None)
 
 
-def test_same_runs_give_the_same_verdict():
-    assert settle(bowl(), PLAN) == settle(bowl(), PLAN)
+@pytest.mark.parametrize("first_rate", [1e-7, 1e-5, 1.0, 100.0])
+def test_where_the_search_starts_hardly_moves_the_rate(first_rate):
+    train = landscape(peak_at(1e-2))
+    assert settle(train, evolve(PLAN, first_rate=first_rate)).rate == pytest.approx(settle(train, PLAN).rate, rel=0.3)
 
 
 @pytest.mark.parametrize(
@@ -241,8 +243,8 @@ def test_a_partly_trained_model_gets_a_rate_that_first_sets_it_back():
 
 
 def test_an_optimizer_that_speeds_up_gets_less_and_one_that_slows_down_more():
-    def rate(pace):
-        return settle(landscape(peak_at(1e-2)), evolve(PLAN, pace=lambda steps: pace)).rate
+    def rate(step_growth):
+        return settle(landscape(peak_at(1e-2)), evolve(PLAN, step_growth=lambda steps: step_growth)).rate
 
     assert rate(3.0) == pytest.approx(rate(1.0) / 3)
     assert rate(1.0) < rate(0.2) <= 1.001e-2

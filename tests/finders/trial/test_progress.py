@@ -61,7 +61,7 @@ def test_on_a_terminal(bar, inside, monkeypatch):
     assert "Finding the batch size" in text
     assert "Finding the learning rate" in text
     assert "rate ..." not in text
-    assert re.search(r"(scouting|trials|sweep), rate [\d.e-]+, \d+:\d\d left", text)
+    assert re.search(r"(coarse trials|trials|sweep), rate [\d.e-]+, \d+:\d\d left", text)
     assert "Finding" not in text[text.index("Epoch 2") :]
 
 

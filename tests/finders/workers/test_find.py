@@ -219,7 +219,7 @@ def test_workers_that_are_not_forked():
         TensorDataset(Slow().x, Slow().y), 32, num_workers=1, multiprocessing_context="spawn", timeout=100
     )
     result = find(seeded(), loader, max_workers=1)
-    assert (result.suggestion(), counts(result)) == (0, [0, 1]) and result.trials[1].restart_seconds > 0.1
+    assert (result.suggestion(), counts(result)) == (0, [0, 1]) and result.trials[1].restart_seconds > 0.5
 
 
 def test_a_time_limit_keeps_the_current_number_until_there_is_evidence():

@@ -96,7 +96,6 @@ def test_damage_is_reported_before_anything_changes(damage, objects):
     [
         (lambda model: model.head.__setitem__(1, torch.nn.Linear(8, 4)), r"head.1.weight has shape \[4, 8\]"),
         (lambda model: model.head.append(torch.nn.Linear(3, 3)), "head.2.weight is not in the snapshot"),
-        (lambda model: model.head.pop(1), "head.1.weight is not in the model"),
     ],
 )
 def test_a_model_of_another_shape_is_refused(change, fault):
@@ -107,6 +106,14 @@ def test_a_model_of_another_shape_is_refused(change, fault):
     with pytest.raises(snapshot.UsageError, match=fault):
         snapshot.restore(taken.url, trainer, model)
     assert snapshot.diff(before, snapshot.capture(trainer, model)) == []
+
+
+def test_layers_that_the_model_lacks_are_named():
+    ((taken, _),) = Run("plain").fit_and_capture([MOMENT], "run")[1].values()
+    model = kit.Classifier()
+    model.head.pop(1)
+    with pytest.warns(UserWarning, match=r"as it lacks them: head\.1\.weight"):
+        snapshot.restore(taken.url, kit.make_trainer(), model)
 
 
 def places_in(value, path=()):
@@ -210,10 +217,11 @@ def test_opening_unpickles_imports_and_runs_nothing():
         model.held = [values.plain_values(), values.tensors()]
     snapshot.capture(kit.make_trainer(), model, url="stored")
     script = """
-import sys, snapshot
+import sys
+from snapshot import load
 seen = []
 sys.addaudithook(lambda event, args: event in ("import", "exec", "pickle.find_class") and seen.append((event, args[0])))
-snapshot.load("stored")
+load("stored")
 assert not seen, seen
 """
     subprocess.run(

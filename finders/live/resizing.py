@@ -6,19 +6,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from finders.batch.largest_samples import batches_plainly, largest_batch
 from finders.common.options import whole
+from finders.trial.batch_samplers import batches_plainly, largest_batch
 from finders.trial.workers import altered
 from snapshot import UsageError, rewindable
-from snapshot.adapter import (
-    Loaders,
-    batch_size_of,
-    combined_like,
-    holds_loaders,
-    is_a,
-    is_ready_made,
-    length_of,
-)
+from snapshot.adapter import Stage, combined_like, holds_loaders, is_ready_made
+from snapshot.interface import Loaders, Trainer, batch_size_of, is_a, length_of
 
 
 def with_batch_size(loader: Loaders, size: int) -> Any:
@@ -74,6 +67,12 @@ def resized_sources(sources: dict[str, Any], size: int) -> dict[str, Any]:
         return {}
     sharing = [name for name, other in others if batch_size_of(other) == batch_size_of(first)]
     return {name: _resized(sources[name], size, checks=False) for name in (stage, *sharing)}
+
+
+def use_resized(trainer: Trainer, sources: dict[str, Any], size: int) -> None:
+    """From the next time that the Trainer builds its loaders."""
+    for stage, source in resized_sources(sources, size).items():
+        Stage(trainer, stage).set_source(source)
 
 
 def _update_saved_argument(obj: Any, name: str, value: object) -> None:

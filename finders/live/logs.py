@@ -3,7 +3,7 @@
 import csv
 from typing import Any
 
-from snapshot.adapter import Trainer, is_a
+from snapshot.interface import Trainer, is_a
 
 
 def read_logs(trainer: Trainer) -> list[str]:

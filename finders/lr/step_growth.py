@@ -1,4 +1,4 @@
-"""How an optimizer's own pace changes over a run, apart from any scheduler.
+"""How an optimizer's own steps grow or shrink over a run, apart from any scheduler.
 
 RAdam warms itself up, Adagrad slows down, and a long momentum takes hundreds of steps to build. A trial sees only the
 start of that. So a new optimizer of the same kind is fed noisy gradients for a few numbers, which costs no training.
@@ -22,11 +22,12 @@ def steady(steps: int) -> float:
     return 1.0
 
 
-def pace_of(optimizer: torch.optim.Optimizer, rate: float, planned_steps: int) -> Callable[[int], float]:
+def step_growth_of(optimizer: torch.optim.Optimizer, rate: float, planned_steps: int) -> Callable[[int], float]:
     """How much further it moves for each step of the run than for each of the first so many."""
     cls, group = type(optimizer), optimizer.param_groups[0]
     device = group["params"][0].device if group["params"] else None
-    options = {name: False if name in _DEVICE_OPTIONS else value for name, value in group.items() if name not in _OWN}
+    options = {name: value for name, value in group.items() if name not in _OWN}
+    options |= {name: False for name in _DEVICE_OPTIONS if name in options}
 
     @functools.cache  # only a search that reaches a verdict asks
     def travel() -> list[float]:
@@ -37,7 +38,11 @@ def pace_of(optimizer: torch.optim.Optimizer, rate: float, planned_steps: int) -
         except Exception:  # one that wraps another, or needs a closure or sparse gradients, is taken to be steady
             return [0.0]
 
-    return lambda steps: _ratio(travel(), steps) if 0 < travel()[-1] < float("inf") else 1.0
+    def growth(steps: int) -> float:
+        is_known = 0 < travel()[-1] < float("inf")
+        return _ratio(travel(), steps) if is_known else 1.0
+
+    return growth
 
 
 def _travel(cls: Any, options: dict[str, Any], device: torch.device | None, steps: int) -> list[float]:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import optim
 
-from finders.lr.pace import pace_of
+from finders.lr.step_growth import step_growth_of
 
 
 @pytest.mark.parametrize(
@@ -18,10 +18,10 @@ from finders.lr.pace import pace_of
         (optim.LBFGS, {}, 1, 1),
     ],
 )
-def test_pace(cls, options, least, most):
+def test_step_growth(cls, options, least, most):
     weight = torch.nn.Parameter(torch.ones(3))
     optimizer, state = cls([weight], lr=0.1, **options), torch.get_rng_state()
-    assert least <= pace_of(optimizer, 1e-3, 1000)(50) <= most
+    assert least <= step_growth_of(optimizer, 1e-3, 1000)(50) <= most
     assert weight.tolist() == [1, 1, 1]
     assert optimizer.param_groups[0]["lr"] == 0.1
     assert torch.equal(state, torch.get_rng_state())

@@ -7,9 +7,6 @@ import pytest
 import torch
 
 import snapshot
-from snapshot.objects.walk import Walk
-from snapshot.storage.folder import Folder
-from snapshot.storage.payload import write_to_file
 from tests import kit
 
 CHANGES = {
@@ -43,7 +40,7 @@ def test_one_that_has_changed_comes_back_with_its_neighbours(change):
         assert list(map(facts, tensors)) == expected
 
 
-def test_several_bundles_of_mixed_types_come_back_and_can_be_read():
+def test_many_of_mixed_types_come_back_and_can_be_read():
     model, dtypes = kit.Classifier(), (torch.bool, torch.float64, torch.uint8, torch.bfloat16, torch.complex64)
     for number in range(200):
         model.register_buffer(f"b{number}", (torch.rand(number * 101 + 1) * 9).to(dtypes[number % 5]))
@@ -92,17 +89,3 @@ def test_gradients_come_back(change):
         layer(torch.ones(2)).backward()
         change(layer)
     torch.testing.assert_close([each.grad for each in layer.parameters()], [torch.ones(1, 2), torch.ones(1)])
-
-
-def test_a_bundle_comes_back_from_the_files_of_two_ranks():
-    folder, stored = Folder.at("stored"), {}
-    folder.prepare()
-    for rank in range(2):
-        tensors = [torch.ones(2), torch.full((2,), rank + 2.0), torch.zeros(2)]
-        walk, file = Walk({"tensors": tensors}), folder.file(f"payload-{'0' * 32}-{rank}.bin")
-        blobs = [values.parts[0].blob for values in walk.log.bundles[0].values]
-        write_to_file(file, walk.sources, stored, lambda size: None)
-        stored = {blob.digest: blob for blob in blobs}
-        torch._foreach_add_(tensors, 5)
-        walk.log.put_back()
-        assert ([each[0] for each in tensors], file.size) == ([1, rank + 2, 0], 8 if rank else 24)
