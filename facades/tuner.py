@@ -6,8 +6,8 @@ from typing import Any
 
 from finders.asking import Search, advice_on, is_skipped, search_for, searches_for
 from finders.batch.options import SIZE_DEFAULTS, SizeOptions
+from finders.common.errors import logger_for
 from finders.common.finder import Aims
-from finders.common.messages import logger_for
 from finders.common.options import TimeLimit, in_seconds
 from finders.common.request import Request, request_for
 from finders.compare.options import Candidates, CompareOptions

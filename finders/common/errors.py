@@ -1,6 +1,9 @@
-"""The errors of the finders."""
+"""The errors of the finders, and where they say what they do."""
+
+import logging
 
 from snapshot import Error, UsageError
+from snapshot.interface import Trainer, namespace_of
 
 
 class SearchError(Error, RuntimeError):
@@ -13,3 +16,8 @@ class UnknownArgument(UsageError, TypeError):
 
 class MissingSetting(UsageError, AttributeError):
     """There is no attribute to put an answer in. Lightning raises AttributeError for this."""
+
+
+def logger_for(trainer: Trainer) -> logging.Logger:
+    """Below Lightning's own, so that whoever silences or redirects Lightning does the same to this."""
+    return logging.getLogger(f"{namespace_of(trainer)}.snaptune")

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from finders.common.errors import logger_for
 from finders.common.finder import Applied
-from finders.common.messages import logger_for
 from finders.common.report import Report, answer_of, figure_of, has_matplotlib, summary_of
 from finders.common.request import Request
 from snapshot.interface import generators_kept, hyperparameters_of, is_a, warn

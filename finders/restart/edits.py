@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from finders.common.attribute import Attribute
-from finders.common.messages import logger_for
+from finders.common.errors import logger_for
 from finders.live.loaders import (
     can_rebatch,
     drawing_nothing,

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import attrs
 
-from finders.common.messages import logger_for
+from finders.common.errors import logger_for
 from finders.live.health import Health, steps_done
 from finders.live.logs import read_logs, write_logs
 from finders.live.top_k import follow_moves

@@ -1,4 +1,4 @@
-"""Whether a trial has diverged: by its weights, or by an error that it raises."""
+"""Whether a trial has diverged: by its weights, by an error that it raises, or by a failed assert in a kernel."""
 
 import math
 import re
@@ -6,7 +6,7 @@ import re
 import torch
 from torch.nn.parameter import is_lazy
 
-from finders.trial.device_asserts import is_device_assert
+from finders.common.errors import SearchError
 from finders.trial.lockstep import Lockstep
 from finders.trial.out_of_memory import is_out_of_memory
 from snapshot import Error
@@ -38,3 +38,25 @@ def is_divergence(error: Exception, model: LightningModule) -> bool:
         return True
     is_numerical = isinstance(error, ValueError | RuntimeError | ArithmeticError | AssertionError)
     return is_numerical and not largest_weight(model) < _BLOWN_UP
+
+
+def is_device_assert(error: BaseException | None) -> bool:
+    """CUDA then refuses every call until the process ends. So the clean-up fails too, and is taken for one as well."""
+    while error is not None and "device-side assert" not in str(error):
+        error = error.__context__
+    return error is not None
+
+
+def device_assert_error(rate: float) -> SearchError:
+    """`rate` is the highest of the trial, or 0 if its weights did not move."""
+    cause = (
+        f"while training at a rate of {rate:.3g}. The usual cause is a NaN from a diverged model in "
+        f"`binary_cross_entropy`. Search with max_lr={rate / 10:.1g}, or use `binary_cross_entropy_with_logits`"
+        if rate
+        else "at no raised rate, so the cause is in the data or the model, such as a label out of range. Run a few "
+        "steps on the CPU to see the line"
+    )
+    return SearchError(
+        f"A trial hit a device-side assert {cause}. The device is of no more use to this process, and the run could "
+        "not be restored: start it again."
+    )

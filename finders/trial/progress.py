@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from finders.common.messages import logger_for
+from finders.common.errors import logger_for
 from finders.trial.deadline import Deadline
 from snapshot.adapter import do_nothing
 from snapshot.interface import Trainer, is_a

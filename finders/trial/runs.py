@@ -9,7 +9,7 @@ import time
 
 import attrs
 
-from finders.common.messages import logger_for
+from finders.common.errors import logger_for
 from finders.trial import loops
 from finders.trial.judge import Judge
 from finders.trial.length import RunLength

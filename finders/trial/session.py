@@ -12,13 +12,13 @@ from typing import Any
 import attrs
 from torch.utils.data import DataLoader
 
-from finders.common.messages import logger_for
+from finders.common.errors import logger_for
 from finders.common.options import Options
 from finders.common.request import Request
 from finders.trial import loops
 from finders.trial.conditions import as_in_training, compiler_left_alone, seed_generators
 from finders.trial.deadline import Deadline, OutOfTime
-from finders.trial.device_asserts import device_assert_error, is_device_assert
+from finders.trial.divergence import device_assert_error, is_device_assert
 from finders.trial.host import free_host_memory
 from finders.trial.in_trial import searching
 from finders.trial.length import RunLength, length_of_run
