@@ -74,11 +74,12 @@ class SizeApplier(Applier[SizeOptions, BatchSizeResult]):
         resized = resized_sources(request.sources, size)
         job = attrs.evolve(request.job, loaders=request.job.loaders | resized)
         following = attrs.evolve(request, job=job, sources=request.sources | resized)
-        if not request.has_ready_made_loaders or moment.method is not None:
+        is_as_passed = current_size(request, size_attributes(request, options)[0]) == size
+        if not request.has_ready_made_loaders or moment.method is not None or is_as_passed:
             return Applied(following, places)
         advice = (
             "The loaders that were passed are unchanged, and a rate from the same call assumes the new size: train on "
-            f"finders.with_batch_size(loader, {size})."
+            f"finders.with_batch_size(loader, {size}), which keeps their other settings."
         )
         warning = f"The accumulation is set for batches of {size}. {advice}" if result.accumulate_grad_batches else ""
         return Applied(following, places, advice, warning)

@@ -130,7 +130,8 @@ def _follows(before: LoaderFacts, after: LoaderFacts, size: int) -> bool:
 def _largest_size(before: LoaderFacts, after: LoaderFacts, found: LargestSamples, size: int) -> float:
     """The value of the setting at which one batch is all of the data."""
     if not before.says_size:
-        return before.batches * size
+        has_fixed_length = before.batches == after.batches > 1  # as a sampler that is told its number of steps has
+        return math.inf if has_fixed_length else before.batches * size
     samples = before.samples if before.samples != math.inf or found.total is None else found.total
     per_unit = max(0, after.batch - before.batch) / size or 1.0  # a hook may pass on a multiple of the setting
     return samples / per_unit / (before.shards if before.drops_last else 1)

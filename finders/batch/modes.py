@@ -111,7 +111,10 @@ def so_far(prober: Prober, goal: Goal) -> Answer:
 
 
 def _capped(found: Bracket, goal: Goal) -> Answer:
-    return Answer(found.fits, f"It fits, and no more was tried: {goal.cap.reason}.", goal.cap.limit)
+    reason = f"It fits, and no more was tried: {goal.cap.reason}."
+    if goal.divides is not None and goal.divides % goal.cap.size:
+        reason = f"It is the largest that divides {goal.divides}, up to {goal.cap.size}: {goal.cap.reason}."
+    return Answer(found.fits, reason, goal.cap.limit)
 
 
 MODES: dict[str, Callable[[Prober, Goal], Answer]] = {

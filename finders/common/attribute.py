@@ -116,11 +116,13 @@ def numbers_held(model: LightningModule, datamodule: LightningDataModule | None)
 
 def _numbers_in(holder: Any, depth: int) -> Iterator[tuple[str, float]]:
     for name in _names_in(holder)[:_WIDEST]:
+        if "." in name:  # no path leads there
+            continue
         with suppress(Exception):  # a config's value may not resolve
-            value = None if name.startswith("_") else _get(holder, name)
+            value = _get(holder, name)
             if isinstance(value, int | float) and not isinstance(value, bool):
                 yield name, value
-            elif depth and _is_config(value):
+            elif depth and _is_config(value) and not name.startswith("_"):
                 yield from ((f"{name}.{path}", number) for path, number in _numbers_in(value, depth - 1))
 
 

@@ -22,7 +22,8 @@ def with_batch_size(loader: Loaders, size: int) -> Any:
     (2, 5)
 
     Args:
-        loader: A DataLoader, or a list, dict or CombinedLoader of them. The copy shares its data set and sampler.
+        loader: A DataLoader, or a list, dict or CombinedLoader of them. The copy shares its data set and sampler,
+            and keeps `drop_last`, even where that was chosen for the old size.
         size: The new batch size.
 
     Raises:

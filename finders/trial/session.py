@@ -123,7 +123,10 @@ class Session:
         values += [f"a learning rate of up to {self.rate_on_trial:.3g}"] if self.rate_on_trial else []
         note = f"This happened in a trial of {self._finder}{' at ' if values else ''}{' and '.join(values)}."
         if self._finder == "scale_batch_size":
-            note += " If your code cannot take every batch size, bound the search with `init_val` and `max_val`."
+            note += (
+                " If that batch size is the cause, bound the search with `max_val`. For a bare `tune()`, that is "
+                '`scale_batch_size_kwargs={"mode": "efficient", "max_val": ...}, lr_find_kwargs={}`.'
+            )
         vars(error).setdefault("__notes__", []).append(note)  # `add_note` came with Python 3.11
 
     def _save_start(self) -> None:

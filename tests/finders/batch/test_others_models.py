@@ -68,6 +68,26 @@ def test_a_budget_that_means_nothing_while_it_is_small_is_searched_from_its_own_
     assert result.suggestion() == 1024
 
 
+def test_a_length_that_does_not_follow_the_budget_is_not_taken_for_the_datas():
+    class Told(ByBudget):
+        def __len__(self):
+            return 3
+
+    class Budgeted(Classifier):
+        max_tokens = 200
+
+        def train_dataloader(self):
+            return DataLoader(self.train_set, batch_sampler=Told(len(self.train_set), self.max_tokens))
+
+    result = finders.scale_batch_size(make_trainer(), Budgeted(rows=200, limit=25), batch_arg_name="max_tokens")
+    assert (result.suggestion(), result.limited_by) == (1024, "memory")
+
+
+def test_a_prime_effective_size_is_named_as_the_cause():
+    result = finders.scale_batch_size(make_trainer(), Classifier(rows=200), effective_batch_size=97, max_val=40)
+    assert result.suggestion() == 1 and "the largest that divides 97, up to 40" in result.reason
+
+
 def test_weighing_never_raises():
     @dataclasses.dataclass
     class Kind:
@@ -141,10 +161,11 @@ class Unusual(Classifier):
     def __init__(self):
         super().__init__()
         del self.hparams["lr"], self.hparams["batch_size"]
-        self.width, self.loading, self.first_rate, self.peak_rate = 8, {"per_batch": 8}, 1e-4, 3e-3
+        self.test_batch, self.loading = 8, {"a.b": 8, "rows": 8}
+        self.decay_rate, self.first_rate, self.peak_rate = 3e-3, 1e-4, 3e-3
 
     def train_dataloader(self):
-        return DataLoader(self.train_set, self.loading["per_batch"])
+        return DataLoader(self.train_set, self.loading["rows"])
 
     val_dataloader = train_dataloader
 
@@ -156,9 +177,9 @@ class Unusual(Classifier):
 @pytest.mark.parametrize(
     ("search", "call"),
     [
-        (finders.scale_batch_size, '`batch_arg_name="loading.per_batch"`'),
+        (finders.scale_batch_size, '`batch_arg_name="loading.rows"`'),
         (lambda trainer, model: facades.Tuner(trainer).lr_find(model), '`attr_name="peak_rate"`'),
-        (facades.tune, "'batch_arg_name': 'loading.per_batch'}, lr_find_kwargs={'attr_name': 'peak_rate'})`"),
+        (facades.tune, "'batch_arg_name': 'loading.rows'}, lr_find_kwargs={'attr_name': 'peak_rate'})`"),
     ],
 )
 def test_a_refusal_points_at_the_attributes_that_hold_the_values_in_use(search, call):
