@@ -100,9 +100,6 @@ class _Look(Driven[dict[str, list[str]]]):
         with session.only_looking():
             return {finder: self._holders(_SETTINGS[finder]) for finder in self._finders}
 
-    def best_so_far(self) -> None:
-        return None
-
     def _holders(self, setting: _Setting) -> list[str]:
         """A layer's width may equal the batch size. So those that the run follows are preferred, or a telling name."""
         with self._session.trial() as trial:

@@ -28,7 +28,7 @@ class Driven(Generic[Result]):
 
     def best_so_far(self) -> str | None:
         """For Ctrl-C. It runs nothing."""
-        raise NotImplementedError
+        return None
 
     def after_restore(self) -> None:
         pass

@@ -1,4 +1,11 @@
-"""A search, from its capture to its restore, and the trials inside it. Each trial starts from the same state."""
+"""A search, from its capture to its restore, and the trials inside it. Each trial starts from the same state.
+
+- Set-up hooks run once a search, or in each trial where `setup` builds the loaders. Start hooks run in each trial,
+  unless the live run has had them.
+- The global generators are seeded from `global_step` and the rank, so every facade gets the same answer.
+- A loader's workers serve all trials, so what a data set keeps inside a worker carries over.
+- Under DDP, trials bypass the wrapper, whose state they would change, and average the gradients themselves.
+"""
 
 import collections
 import logging

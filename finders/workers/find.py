@@ -28,6 +28,11 @@ def find_num_workers(
 ) -> NumWorkersResult:
     """Find the fewest loader workers that keep the training step fed. It applies nothing, and leaves no trace.
 
+    It keeps within each rank's CPUs (affinity, container quota), free memory and shared memory. A number at which the
+    loader cannot start, runs out of memory or stalls for five minutes is ruled out. Where it cannot tell whether
+    workers repeat a stream's samples, it says so, and goes no higher than 1 or the current number. It can miss repeats
+    in a stream that augments its samples and also shuffles before it splits.
+
     >>> import pytorch_lightning as pl, torch
     >>> from pytorch_lightning.demos.boring_classes import BoringModel
     >>> loader = torch.utils.data.DataLoader(torch.zeros(8, 32), batch_size=4)
@@ -42,7 +47,8 @@ def find_num_workers(
         attr_name: The attribute that the loader's `num_workers` is built from, perhaps a dotted path.
         max_workers: The most to try. By default, the CPUs that each rank may use. A loader that waits on a disk or a
             network can gain from more.
-        time_limit: End with the best number so far after this many seconds, or a time as `max_time` takes it.
+        time_limit: End with the best number so far after this many seconds, or a time as `max_time` takes it. A search
+            can take minutes where workers are spawned, as on macOS and Windows.
         ckpt_path: Search from this checkpoint.
         snapshot_url: Where the search keeps its snapshot. By default in memory, or on disk if it does not fit.
 

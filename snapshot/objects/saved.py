@@ -1,4 +1,7 @@
-"""State that lives outside `__dict__` and outside containers: that of tensors, arrays and random generators."""
+"""State that lives outside `__dict__` and outside containers: that of tensors, arrays and random generators.
+
+A new class here is also listed in `shapes.py`, `walk.py` and `nodes.py`.
+"""
 
 import array
 import random

@@ -17,6 +17,7 @@ from finders.common.options import Options
 from finders.common.report import Report
 from finders.common.request import request_for
 from finders.table import FINDERS
+from finders.trial.driver import Driven, drive
 from finders.tuning import run_searches
 from tests import kit
 from tests.facades import released_run
@@ -41,8 +42,18 @@ class Applies(Applier):
         return Attribute("patience", model, datamodule).write(result.epochs)
 
 
+class CountsBatches(Driven):
+    finder, title = "patience", "Finding the patience"
+
+    def run(self, session):
+        with session.trial() as trial:
+            trial.start_fit()
+            next(trial.steps())  # the loss of one optimizer step
+            return Patience(len(trial.loaders("train")[0]))
+
+
 def find(request, options, call):
-    return Patience(request.model.hparams.batch_size)
+    return drive(request, options, CountsBatches)
 
 
 THIRD = Finder("patience", "patience", Options, find, lambda fields: Patience(fields["epochs"]), Applies())
@@ -54,7 +65,7 @@ def test_a_new_row_runs_when_asked_for_and_sees_the_earlier_answers(monkeypatch)
     model.patience = 0
     assert [each.finder.name for each in searches_for(trainer, {}, "fit")] == ["scale_batch_size", "lr_find"]
     searches = searches_for(trainer, {"patience_kwargs": {}, "scale_batch_size_kwargs": {"max_val": 4}}, "fit")
-    assert run_searches(request_for(trainer, model), searches)["patience"] == Patience(model.patience) == Patience(4)
+    assert run_searches(request_for(trainer, model), searches)["patience"] == Patience(model.patience) == Patience(10)
 
 
 def patches_on(trainer):

@@ -1,4 +1,8 @@
-"""What every kind of state has in common."""
+"""What every kind of state has in common.
+
+A new kind is listed in `KINDS`, and is a field of `Snapshot` in `trainer/record.py`. Raise `VERSION` in
+`storage/manifest.py`, and have `trainer/archive.py` do without the record in older files. Searches then restore it too.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
