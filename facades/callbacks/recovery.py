@@ -16,8 +16,8 @@ class OutOfMemoryRecoveryBase:
     """When a training step runs out of memory, undo it and run the same batch in smaller pieces.
 
     The pieces' gradients are weighted by their share of the samples, so the loss must be a mean over the batch.
-    It takes back logged values, metrics, small buffers, torch's generators and the LightningModule's own attributes, but
-    no deeper state. With accumulation, a shared weight under reentrant checkpointing may miss part of a gradient.
+    It takes back logged values, metrics, small buffers, torch's generators and the LightningModule's own attributes,
+    but no deeper state. With accumulation, a shared weight under reentrant checkpointing may miss part of a gradient.
 
     Args:
         split: For batches that are not tensors in tuples, lists, dicts or dataclasses: a function from a batch and

@@ -18,7 +18,7 @@ def follow_moves(trainer: Trainer, moves: dict[str, str]) -> None:
 def follow_lower_top_k(trainer: Trainer) -> None:
     """A ModelCheckpoint that knows more files than its `save_top_k` would never delete one again. The surplus stay."""
     for saver in _savers(trainer):
-        if 0 < saver.save_top_k < len(saver.best_k_models):
+        if 0 < saver.save_top_k <= len(saver.best_k_models):
             scores = saver.best_k_models
             best = sorted(scores, key=scores.get, reverse=saver.mode == "max")[: saver.save_top_k]
             saver.best_k_models = {path: scores[path] for path in best}

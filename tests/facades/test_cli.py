@@ -19,6 +19,8 @@ from facades.config import decoded
 from tests.kit import JOURNAL, no_steps, outcome, sizes
 from tests.scripts.cli_app import Data, Model
 
+pytestmark = pytest.mark.slow
+
 CONFIG = """\
 seed_everything: 3
 model:

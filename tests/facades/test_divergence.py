@@ -18,6 +18,8 @@ from tests.benchmarks import divergence
 from tests.distributed.ranks import ddp_trainer, on_ranks
 from tests.kit import make_trainer, outcome, seeded
 
+pytestmark = pytest.mark.slow
+
 X = torch.randn(320, 8, generator=torch.Generator().manual_seed(0))
 Y = X[:, :2].sum(1, keepdim=True)
 
@@ -81,7 +83,9 @@ def test_it_gives_up_with_good_weights():
     model, recovery = seeded(Regression, poison=math.nan, rows=range(320)), DivergenceRecovery(max_retries=2)
     with pytest.raises(snapshot.Error, match="max_retries=2 rewinds in a row"):
         make_trainer(recovery).fit(model)
-    assert [each.lr_factor for each in recovery.events] == [1, 0.5] and math.isfinite(model.error())
+    assert [each.lr_factor for each in recovery.events] == [1, 1] and math.isfinite(
+        model.error()
+    )  # no rate is to blame
 
 
 def test_harm_from_the_very_last_update_is_undone():

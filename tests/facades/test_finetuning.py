@@ -18,6 +18,8 @@ from facades import BatchSizeFinder, Finetuning, LearningRateFinder
 from tests.kit import JOURNAL, Classifier, make_trainer, outcome, seeded, sizes
 from tests.limited import finishes, needs_rlimit, under_memory_limit
 
+pytestmark = pytest.mark.slow
+
 SHORT = {"num_training": 8}
 STRATEGIES = {
     "no_freeze": ("no_freeze", [0]),

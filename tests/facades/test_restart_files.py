@@ -97,7 +97,8 @@ def test_a_read_error_is_not_taken_for_damage(failures, monkeypatch, recwarn):
     assert start() == expected and not left[0] and not any("damaged" in str(each.message) for each in recwarn)
 
 
-def test_a_lower_save_top_k_is_kept_to():
-    run("run", 13, save_top_k=2)
+@pytest.mark.parametrize(("crash_at", "surplus"), [(13, 0), (17, 1)])
+def test_a_lower_save_top_k_is_kept_to(crash_at, surplus):
+    run("run", crash_at, save_top_k=2)
     saver = run("run", save_top_k=1)
-    assert len(saver.best_k_models) == 1 and len(files("run")[1]) == 3  # with `last.ckpt` and the surplus one
+    assert len(saver.best_k_models) == 1 and len(files("run")[1]) == 2 + surplus  # with `last.ckpt`

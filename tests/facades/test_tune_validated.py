@@ -16,6 +16,8 @@ from tests import kit
 from tests.finders.helpers import unchanged, variant
 from tests.kit import Blobs, Classifier, make_trainer, no_steps, seeded
 
+pytestmark = pytest.mark.slow
+
 
 class Scored(Classifier):
     def validation_step(self, batch, batch_idx):

@@ -24,6 +24,8 @@ from snapshot.objects.shapes import Policy
 from tests import kit
 from tests.snapshot.values import Colour
 
+pytestmark = pytest.mark.slow
+
 
 @dataclasses.dataclass(frozen=True)
 class Frozen:

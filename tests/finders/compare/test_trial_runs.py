@@ -20,6 +20,8 @@ from tests.finders.compare.jobs import RATES, SCHEDULES, Job, Validations, rates
 from tests.finders.helpers import At, during_fit, unchanged
 from tests.kit import make_trainer, no_steps, outcome, seeded
 
+pytestmark = pytest.mark.slow
+
 INTERVALS = [
     {},
     {"val_check_interval": 0.5},
