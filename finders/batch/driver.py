@@ -10,7 +10,7 @@ from finders.batch.efficient import FEW_STEPS
 from finders.batch.joint import JointSearch
 from finders.batch.miniatures import Miniatures
 from finders.batch.modes import MODES, Answer, Cap, Goal, so_far
-from finders.batch.notes import accumulation_notes, batch_norm_notes, memory_notes
+from finders.batch.notes import batch_norm_notes, memory_notes
 from finders.batch.options import SizeOptions, current_size, size_attributes
 from finders.batch.result import BatchSizeResult
 from finders.batch.runner import Load, SizeRunner
@@ -71,7 +71,8 @@ class SizeDriver(Driven[BatchSizeResult]):
         prober, _ = self._searches[0]
         accumulation = self._per_rank // answer.size or None
         notes = memory_notes(self._session, self._runner, prober, answer, self._options.mode)
-        notes += accumulation_notes(answer.size, accumulation)
+        if accumulation not in (None, 1):
+            notes.append(f"The loss still sees {answer.size} at a time, so a contrastive one gets no more negatives.")
         if self._runner.trains_batch_norm:
             notes += batch_norm_notes(self._size_before, answer.size, accumulation, found)
         trials = [
@@ -107,15 +108,14 @@ class SizeDriver(Driven[BatchSizeResult]):
 
     def _with_steps(self, result: BatchSizeResult, found: DataLimits) -> BatchSizeResult:
         """Only training can tell when EarlyStopping ends a run, so its cap is given only where that is near."""
-        size = result.suggestion()
-        session = self._session
+        session, size = self._session, result.suggestion()
         with (
             session.tolerating(lambda error: False),
             session.only_looking(),
             self._runner.trial_as_planned(size) as trial,
         ):
             trial.start_fit()
-            length = self._session.run_length(trial)
+            length = session.run_length(trial)
             if length.epoch == math.inf and found.samples < math.inf:
                 batches = math.ceil(found.samples / size)
                 length = attrs.evolve(length, epoch=math.ceil(batches / trial.trainer.accumulate_grad_batches))

@@ -1,4 +1,4 @@
-"""What a user should know beside the size: why it may yet fail, and what it does to BatchNorm and to the loss."""
+"""What a user should know beside the size: why it may yet fail, and what it does to BatchNorm."""
 
 import math
 from typing import Any
@@ -35,12 +35,6 @@ def memory_notes(session: Session, runner: SizeRunner, prober: Prober, answer: A
     if answer.limited_by == "memory" and runner.has_frozen_weights:
         notes.append("Some weights are frozen. If they are to thaw, search again then, as `Finetuning` can.")
     return notes
-
-
-def accumulation_notes(size: int, accumulation: int | None) -> list[str]:
-    if accumulation in (None, 1):
-        return []
-    return [f"The loss still sees {size} samples at a time, so a contrastive one gets no more negatives."]
 
 
 def batch_norm_notes(before: Any, size: int, accumulation: int | None, found: DataLimits) -> list[str]:

@@ -83,9 +83,7 @@ def test_it_gives_up_with_good_weights():
     model, recovery = seeded(Regression, poison=math.nan, rows=range(320)), DivergenceRecovery(max_retries=2)
     with pytest.raises(snapshot.Error, match="max_retries=2 rewinds in a row"):
         make_trainer(recovery).fit(model)
-    assert [each.lr_factor for each in recovery.events] == [1, 1] and math.isfinite(
-        model.error()
-    )  # no rate is to blame
+    assert [each.lr_factor for each in recovery.events] == [1, 1] and math.isfinite(model.error())
 
 
 def test_harm_from_the_very_last_update_is_undone():

@@ -19,9 +19,11 @@ from tests.finders.helpers import during_fit, unchanged
 from tests.finders.workers.jobs import SLOW, BuiltInSetup, Job, Slow
 from tests.kit import Classifier, make_trainer, no_steps, outcome, seeded, sizes
 
-pytestmark = pytest.mark.slow
-
-pytestmark = [pytest.mark.filterwarnings("error:This DataLoader will create"), pytest.mark.usefixtures("brief_timings")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("error:This DataLoader will create"),
+    pytest.mark.usefixtures("brief_timings"),
+]
 
 
 @pytest.fixture(autouse=True)
