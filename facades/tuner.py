@@ -184,7 +184,8 @@ def tune(
         Comparison under "compare", and the number under "num_workers".
     """
     check_trainer(trainer)
-    searches, seconds = searches_for(trainer, locals(), method), in_seconds(time_limit)
+    searches = searches_for(trainer, locals(), method)  # it reads each `<name>_kwargs`
+    seconds = in_seconds(time_limit)
     aims = Aims(budget, monitor, maximize)
     if is_skipped(trainer):
         return None

@@ -46,6 +46,7 @@ class DataLimits:
     kept_whole: list[float]  # the lengths of the first stage's data that end on a short batch. inf is unknown
     samples: float  # the size at which one batch is a whole epoch of the first stage
     start: int  # a size from which the loaders follow
+    counts_samples: bool  # the first stage's loaders have a batch size, and no budget of another kind
 
     def last_batches(self, size: int) -> list[int]:
         return [int(length % size) or size for length in self.kept_whole if length != math.inf]
@@ -62,7 +63,7 @@ def data_limits(
     is_one_shot = session.is_one_shot
 
     def each_loader(size: int, look: Callable[[Any, str], T]) -> dict[str, list[T]]:
-        with session.only_looking(), trial_at(size) as trial:
+        with session.only_loaders(), trial_at(size) as trial:
             return {stage: [look(loader, stage) for loader in trial.loaders(stage)] for stage in stages}
 
     def look_through(loader: Loader, stage: str) -> LargestSamples:
@@ -89,11 +90,12 @@ def data_limits(
         follows[stage] = bool(moving)
         lengths[stage] = max((largest for largest, _ in moving), default=math.inf)
         caps[stage] = list(_caps(stage, moving, flags)) if moving else []
+    counts_samples = all(facts.says_size for facts in small[stages[0]])
     kept_whole: list[float] = []
     for facts, found in zip(small[stages[0]], scans[stages[0]], strict=True):
         if facts.says_size and not facts.drops_last:
             kept_whole += found.shares or [facts.samples if facts.shards == 1 else math.inf]
-    return DataLimits(scans, caps, follows, kept_whole, lengths[stages[0]], size)
+    return DataLimits(scans, caps, follows, kept_whole, lengths[stages[0]], size, counts_samples)
 
 
 def whole_data(length: float) -> Cap:

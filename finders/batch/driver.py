@@ -109,11 +109,7 @@ class SizeDriver(Driven[BatchSizeResult]):
     def _with_steps(self, result: BatchSizeResult, found: DataLimits) -> BatchSizeResult:
         """Only training can tell when EarlyStopping ends a run, so its cap is given only where that is near."""
         session, size = self._session, result.suggestion()
-        with (
-            session.tolerating(lambda error: False),
-            session.only_looking(),
-            self._runner.trial_as_planned(size) as trial,
-        ):
+        with session.tolerating(lambda error: False), self._runner.trial_as_planned(size) as trial:
             trial.start_fit()
             length = session.run_length(trial)
             if length.epoch == math.inf and found.samples < math.inf:
@@ -129,11 +125,19 @@ class SizeDriver(Driven[BatchSizeResult]):
 
         def limits_of(stages: tuple[str, ...], load: Callable[[int], Load]) -> DataLimits | None:
             """A budget of nodes or tokens may mean nothing while it is small, so the user's own value comes next."""
-            own = max(start, self._size_before or 0)
+            own, errors = max(start, self._size_before or 0), list[Exception]()
+
+            def may_be_too_small(error: Exception) -> bool:
+                errors.append(error)
+                return size < own
+
             for size in sorted({start, own}):
-                with session.tolerating(lambda error: size < own) as attempt:  # noqa: B023 - it is called in this turn
+                with session.tolerating(may_be_too_small) as attempt:
                     found = data_limits(lambda each: runner.trial_at(load(each)), stages, size, runner.flags, session)
-                if not attempt.has_failed and any(session.ranks.gather(found.follows[stages[0]])):
+                if attempt.has_failed:
+                    continue
+                session.ranks.fail_together(errors[0] if errors and found.counts_samples else None)
+                if any(session.ranks.gather(found.follows[stages[0]])):
                     return found
             return None
 
@@ -157,7 +161,7 @@ class SizeDriver(Driven[BatchSizeResult]):
         goal = self._goal([cap for stage in stages for cap in found.caps[stage]], self._per_rank or None)
         goal = attrs.evolve(goal, start=found.start)
         prober = self._prober(lambda size: Load(size, stages, None, -(-self._per_rank // size) or None), self._method)
-        if self._method == "fit" and self._options.has_a_budget:
+        if self._method == "fit" and self._options.has_a_budget:  # the efficient mode
             return self._efficient_size(found, prober, goal)
         return self._without_a_last_batch_of_one(self._answer(prober, goal, self._size_before), found)
 

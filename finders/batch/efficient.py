@@ -151,7 +151,7 @@ class EfficientSearch:
         return min(1.0, (outcome.loss - best) / self.progress) if self.has_progress and best < math.inf else 0.0
 
     def _leap(self, factor: float, most: int) -> None:
-        """From a placeholder, or a rate that is far too high, in long strides to one that learns."""
+        """Before step 1: from a placeholder, or a rate that is far too high, in long strides to one that learns."""
         last, first = self.own, self._bench.first_loss
         for _ in range(most):
             learns = any(each.late < min(first, each.early) - _LEAST_PROGRESS * abs(first) for each in self.outcomes)
@@ -162,7 +162,7 @@ class EfficientSearch:
                 return
 
     def _climb(self, factor: float) -> None:
-        """Until both neighbours of the best rate are worse. Among equals it looks upwards."""
+        """Step 1, until both neighbours of the best rate are worse. Among equals it looks upwards."""
         while (best := min(reversed(self.by_rate), key=lambda each: each.loss)).loss < math.inf:
             lowest, wanted = self.by_rate[0], [best.rate * factor, best.rate / factor]
             if best.rate < self.own.rate and lowest.loss < best.loss + _LEAST_PROGRESS * self.progress:
@@ -174,6 +174,7 @@ class EfficientSearch:
             self._try(best.size, self._within(untried[0]))
 
     def _shrink(self) -> None:
+        """Step 2 in reverse, for a size that leaves the run too few steps."""
         bench = self._bench
         while bench.steps(self.chosen.size) < FEW_STEPS and (size := bench.next_size(self.chosen.size, 1 / _SIZE_STEP)):
             smaller = self._try_size(size)
@@ -182,7 +183,7 @@ class EfficientSearch:
             self.size_bound, self.resized, self.limit = self.chosen, smaller, "quality"
 
     def _grow(self) -> None:
-        """Where four times the size loses only a little too much, twice the size gets a trial."""
+        """Step 2. Where four times the size loses only a little too much, twice the size gets a trial."""
         factor, best = _SIZE_STEP, self.chosen.loss
         while self.chosen.size >= self._first_size and factor > 1:
             size = self._bench.next_size(self.chosen.size, factor)

@@ -36,7 +36,7 @@ class JointSearch:
             bench.rates.check_can_apply()
         self._bounds = rates.min_lr or 0.0, rates.max_lr or math.inf
         self._is_own = is_own and self._bounds[0] <= bench.rate <= self._bounds[1]
-        self._searches: list[EfficientSearch] = []  # those that have ended come first, the longest of them foremost
+        self._searches: list[EfficientSearch] = []  # the last that has ended, and then one that has not
         self.cut_short = False
 
     @property
@@ -49,9 +49,10 @@ class JointSearch:
         try:
             bench.size_up()
             for share in self._shares(samples_a_second):
-                self._searches.append(EfficientSearch(bench, bench.size, bench.rate, share, self._bounds))
-                self._searches[-1].run()
-                self._searches.insert(0, self._searches.pop())
+                search = EfficientSearch(bench, bench.size, bench.rate, share, self._bounds)
+                self._searches = [*self._searches, search]
+                search.run()
+                self._searches = [search]
         except OutOfTime:
             self.cut_short = True
         if not self.cut_short and self.search is not None and self.search.best_rate.loss == math.inf:

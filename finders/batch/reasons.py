@@ -18,7 +18,8 @@ def size_reason(search: EfficientSearch, judge: Judge, steps: Callable[[int], in
         how = "better than" if chosen.loss < before.loss else "about as well as"
         new, old = steps(chosen.size), steps(before.size)
         in_steps = f"in {new:,} steps instead of {old:,}" if new != old else "but makes each of the run's steps longer"
-        sentences = [f"It trains {how} {before.size}, {in_steps}: {judge.versus(chosen.loss, before.loss)}."]
+        scores = f"{judge.versus(chosen.loss, before.loss)}, from {judge.shown(search.start)} untrained"
+        sentences = [f"It trains {how} {before.size}, {in_steps}: {scores}."]
     if bound is not None and bound.size > before.size:
         how = "trains worse" if steps(bound.size) < steps(chosen.size) else "takes longer, and is not clearly better"
         sentences.append(f"{bound.size} {how}: {judge.versus(bound.loss, chosen.loss)}.")

@@ -37,7 +37,7 @@ class Attribute:
         return bool(self._holders())
 
     def read(self) -> Any:
-        """The value, passing over placeholders. The datamodule's comes first, as it is the one that loaders use."""
+        """The value if it is a number, and else None. The datamodule's comes first, as loaders use that one."""
         values = [_get(holder, self._key) for _, holder in reversed(self._holders())]
         return next((value for value in values if isinstance(value, int | float) and not isinstance(value, bool)), None)
 

@@ -66,7 +66,7 @@ class Applier(Generic[OwnOptions, OwnResult]):
     is_in_checkpoints = False  # loading one would overwrite the answer
 
     def targets(self, request: Request, options: OwnOptions) -> dict[str, str]:
-        """The attributes that the values of an answer go to, by the names in `Report._answer`."""
+        """For each name in `Report._answer`, the path of the attribute that its value goes to."""
         raise NotImplementedError
 
     def write(
@@ -76,7 +76,7 @@ class Applier(Generic[OwnOptions, OwnResult]):
         raise NotImplementedError
 
     def apply(self, request: Request, options: OwnOptions, result: OwnResult) -> Applied:
-        """Write, and have a run that is under way follow."""
+        """Write, and have a run that is under way follow. A setting of the Trainer is set here, and in `recall`."""
         return Applied(request, self.write(options, result, request.model, request.datamodule))
 
     def recall(self, request: Request, options: OwnOptions, result: OwnResult) -> object:

@@ -26,12 +26,12 @@ class MatplotlibMissing(UsageError, ImportError):
 
 
 class Report(Stored):
-    """A result gives `suggestion`, `_answer`, `_summary`, `_table` and `_draw`, and gets the rest."""
+    """A result gives `_answer` and `_summary`, and may give `_table` and `_draw`. It gets the rest."""
 
     __slots__ = ()
 
     def suggestion(self) -> Any:
-        raise NotImplementedError
+        return next(iter(self._answer().values()))
 
     def _answer(self) -> dict[str, Any]:
         """Each value that is applied, by the name under which it is logged. The suggestion comes first."""
@@ -45,10 +45,10 @@ class Report(Stored):
         raise NotImplementedError
 
     def _table(self) -> Table:
-        raise NotImplementedError
+        return [()]
 
     def _draw(self, ax: "Axes", suggest: bool) -> None:
-        raise NotImplementedError
+        ax.set_title(self._summary(), wrap=True)
 
     def to_dict(self) -> dict[str, Any]:
         """All of it as plain data."""

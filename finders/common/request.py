@@ -25,7 +25,7 @@ class Request:
     method: str
     sources: dict[str, Any]  # by stage: the module, the datamodule or ready-made loaders
     datamodule: LightningDataModule | None
-    live: Moment
+    live: Moment  # where the Trainer is now, whatever it is running
 
     @property
     def trainer(self) -> Trainer:

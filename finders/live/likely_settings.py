@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from finders.common.attribute import Attribute, numbers_held
 from finders.common.errors import MissingSetting
 from finders.common.options import Options
-from finders.common.request import Request, check_moment
+from finders.common.request import Request
 from finders.live.rates import factors_of, nominal_rates, schedulers_of
 from finders.trial.driver import Driven, drive
 from finders.trial.length import length_of_run
@@ -64,7 +64,6 @@ def pointing_at_settings(request: Request, given: Mapping[str, Mapping[str, obje
         yield
     except MissingSetting as error:
         with suppress(Exception):  # the refusal stands without a hint
-            check_moment(request, "a search")
             found = drive(request, Options(), functools.partial(_Look, [each for each in given if each in _SETTINGS]))
             error.args = (f"{error} {_hint(given, found)}".strip(),)
         raise
@@ -97,8 +96,7 @@ class _Look(Driven[dict[str, list[str]]]):
 
     def run(self, session: Session) -> dict[str, list[str]]:
         self._session, self._request = session, session.request
-        with session.only_looking():
-            return {finder: self._holders(_SETTINGS[finder]) for finder in self._finders}
+        return {finder: self._holders(_SETTINGS[finder]) for finder in self._finders}
 
     def _holders(self, setting: _Setting) -> list[str]:
         """A layer's width may equal the batch size. So those that the run follows are preferred, or a telling name."""

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager
 from typing import Literal
 
 import attrs
+from torch.optim import LBFGS
 
 from finders.common.attribute import Attribute
 from finders.live.rates import nominal_rates, reference_among
@@ -81,6 +82,9 @@ class RouteFinder:
             if is_at_start or not trainer.global_step:
                 self.step_growth = step_growth_of(trainer.optimizers[self._numbers[0]], probes[0], length.steps)
             self.schedules = schedule_shapes(trainer, length)
+            self.is_lbfgs = [isinstance(each, LBFGS) for each in trainer.optimizers]
+            self.validates = bool(options.monitor and trial.loaders("val"))
+            self.length = session.run_length(trial)
 
     def find(self) -> Route:
         built, powers = self._what_follows()

@@ -52,22 +52,18 @@ class RateRunner:
         self._is_settled = False
         self.most_steps: int | None = None  # where the user's own code has shown that it ends with the run
         self.steps = 0
-        with session.only_looking():
-            self._run = RouteFinder(session, self._started, self._built, attribute, options, probes)
-            self.route = self._run.find()
+        self._run = RouteFinder(session, self._started, self._built, attribute, options, probes)
+        self.route = self._run.find()
 
     def plan(self) -> Plan:
-        options, route = self._options, self.route
-        with self._session.only_looking(), self._started(self._neutral if route.reconfigures else None) as trial:
-            if self._monitor is not None and not trial.loaders("val"):
-                raise UsageError(f"monitor={self._monitor!r} needs validation, and this run has none. Give it some.")
-            tuned = [self._trainer.optimizers[number] for number in route.optimizers]
-            length = self._session.run_length(trial)
+        options, route, length = self._options, self.route, self._run.length
+        if self._monitor is not None and not self._run.validates:
+            raise UsageError(f"monitor={self._monitor!r} needs validation, and this run has none. Give it some.")
         # Under `max_time`, a power of two, so that the answer seldom moves with the machine's mood.
-        steps = length.steps if self._session.seconds_left == math.inf else 1 << round(math.log2(length.steps))
+        steps = length.steps if self._session.run_seconds_left == math.inf else 1 << round(math.log2(length.steps))
         self._cap = length.cap
         # LBFGS scales its own steps. Far below 1, it estimates the curvature from rounding errors.
-        first_rate = 1.0 if any(isinstance(each, torch.optim.LBFGS) for each in tuned) else USUAL_RATE
+        first_rate = 1.0 if any(self._run.is_lbfgs[number] for number in route.optimizers) else USUAL_RATE
         limits = options.min_lr, options.max_lr, options.num_training, options.mode, options.early_stop_threshold
         decays = any(self._run.schedules[number].decays for number in route.optimizers)
         return Plan(*limits, steps, decays, self._run.step_growth, options.maximize, first_rate)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from finders.common.options import Options
-from finders.common.request import Request
+from finders.common.request import Request, check_moment
 from finders.trial.deadline import Deadline
 from finders.trial.progress import progress_bar, telling_if_interrupted
 from finders.trial.session import Session
@@ -18,12 +18,13 @@ Result = TypeVar("Result")
 class Driven(Generic[Result]):
     """A finder's work on one rank. It is made before the capture, so its constructor sees the job as it is."""
 
-    finder: str  # the name of the public function
+    finder: str  # the name of the public function, for messages
     title: str  # of the progress bar
     most_in_memory: float = math.inf  # bytes, above which the snapshot goes to disk
     like_a_fit = False  # as `Session` takes it
 
     def run(self, session: Session) -> Result:
+        """To heed `time_limit`, call `session.check_time()` between steps, and catch its `OutOfTime`."""
         raise NotImplementedError
 
     def best_so_far(self) -> str | None:
@@ -35,7 +36,8 @@ class Driven(Generic[Result]):
 
 
 def drive(request: Request, options: Options, make: Callable[[], Driven[Result]]) -> Result:
-    """`make` is pickled where ranks are spawned."""
+    """`make` takes no arguments, and is pickled where ranks are spawned."""
+    check_moment(request, "A search")
     return on_every_rank(request.trainer, _on_this_rank, request, options, make, Deadline.after(options.time_limit))
 
 

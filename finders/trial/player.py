@@ -59,7 +59,7 @@ class Shortening:
     steps: int
     stride: float  # steps of the real run for each of these
     epoch: float  # the steps of a real one
-    checks: Collection[int]  # the steps after which to validate, 0 among them
+    checks: Collection[int]  # the steps after which to validate. 0 is before any
     most_validated: float  # samples
 
 
@@ -88,7 +88,7 @@ class Player:
         record, session = _Record(every_n_epochs=self.judge.every_n_epochs), self._session
 
         def batches(trial: Trial) -> Iterator[None]:
-            end = Deadline.after(session.seconds_left)  # the Timer is silenced
+            end = Deadline.after(session.run_seconds_left)  # the Timer is silenced
             for _ in epochs.whole_run(self._trainer, session.request.moment, functools.partial(self._note, record)):
                 self._trainer.should_stop |= end.has_passed(session.ranks)
                 yield

@@ -61,7 +61,8 @@ class Runs:
         """Find the run's length, what a step and a validation cost, and whether the monitor is logged."""
         self.own_length = self.length(self._own)
         self.steps = self.own_length.steps
-        first = self.player.shortened(self._own, Shortening(0, 1, 1, math.inf, [0], _FEWEST_VALIDATED))
+        one_step = Shortening(share=0, steps=1, stride=1, epoch=math.inf, checks=[0], most_validated=_FEWEST_VALIDATED)
+        first = self.player.shortened(self._own, one_step)
         if not first.steps:
             raise UsageError("The training loader gives no batches, so there is nothing to search on.")
         self.first_loss = losses_of(first)[0]
@@ -73,7 +74,7 @@ class Runs:
         self.budget = budget or _usual_budget(self.steps)
 
     def length(self, settings: Settings) -> RunLength:
-        with self._session.only_looking(), self._started(settings, as_it_is, None) as trial:
+        with self._started(settings, as_it_is, None) as trial:
             length = self._session.run_length(trial)
             if length.epoch == math.inf and (length.most_steps == math.inf or length.epochs < math.inf):
                 length = attrs.evolve(length, epoch=self._counted_epoch(trial))

@@ -74,14 +74,15 @@ class Session:
         self._finder, self._options, self._most_in_memory = finder, options, most_in_memory
         self.deadline, self.progress = deadline, Progress(do_nothing, deadline)
         self.into_epoch = loops.share_of_epoch_done(self.trainer, request.moment)
-        left = (timer := timer_of(self.trainer)) and timer.time_remaining()
-        self.seconds_left = math.inf if left is None else max(0.0, left)  # of the run
+        timer = timer_of(self.trainer)
+        left = timer and timer.time_remaining()
+        self.run_seconds_left = math.inf if left is None else max(0.0, left)  # under `max_time`
         self._workers = collections.defaultdict[tuple[str, int], Workers](Workers)
         self.has_ddp_buffers = wrapper_of(self.trainer) is not None
         self.rate_on_trial = 0.0
         self.on_trial: dict[str, object] = {}  # the other values, by their names
         self.like_a_fit = like_a_fit
-        self._is_looking = self._has_trained = False
+        self._has_had_a_trial = self._is_for_loaders = False
         self._sets_up_again = like_a_fit and request.moment.is_ahead("prepare_data")
         self.trained = self.validated = 0  # samples, by all trials
 
@@ -185,20 +186,7 @@ class Session:
         `write` sets the attributes that the loaders are built from. A `seed` gives other batches.
         """
         with self.ranks.guarded(), loader_classes_kept():
-            before_setup = write if self._sets_up_again else None
-            if before_setup is not None or self._start is None:
-                self._starts.close()  # or it would keep the layers that an earlier `setup` built
-                self._start = None
-                self.before.rewind()
-                (before_setup or do_nothing)()
-                self._set_aside()
-                self._set_up()
-                if before_setup is None:
-                    self._save_start()
-            elif self._is_looking and not self._has_trained:
-                self._start.rewind_but_device_values()
-            else:
-                self._start.rewind()
+            self._rewind_for(write)
             (write or do_nothing)()
             if seed is not None or not self.like_a_fit:
                 seed_generators(self.trainer, seed or 0)
@@ -208,14 +196,31 @@ class Session:
                 try:
                     yield trial
                 finally:
-                    self._has_trained = not self._is_looking or trial.batches > 0
                     self.trained += trial.trained
                     self.validated += trial.validated
         self.on_trial = {}
 
-    def only_looking(self) -> AbstractContextManager[None]:
-        """For trials that judge no step. Between two of them, the weights are not sent to the device again."""
-        return patched(self, "_is_looking", True)
+    def _rewind_for(self, write: Callable[[], object] | None) -> None:
+        """Go back to just after the set-up. Where `setup` must see what is written, it runs again."""
+        is_first, self._has_had_a_trial = not self._has_had_a_trial, True
+        before_setup = write if self._sets_up_again else None
+        if before_setup is not None or self._start is None:
+            self._starts.close()  # or it would keep the layers that an earlier `setup` built
+            self._start = None
+            self.before.rewind()
+            (before_setup or do_nothing)()
+            self._set_aside()
+            self._set_up()
+            if before_setup is None:
+                self._save_start()
+        elif is_first or self._is_for_loaders:
+            self._start.rewind_but_device_values()
+        else:
+            self._start.rewind()
+
+    def only_loaders(self) -> AbstractContextManager[None]:
+        """For trials that only build loaders, and so need no weights sent to the device."""
+        return patched(self, "_is_for_loaders", True)
 
     def _serve_loaders(self, adapt: Adapt | None) -> None:
         trainer = self.trainer
@@ -267,18 +272,18 @@ class Session:
     def run_length(self, trial: Trial) -> RunLength:
         """The same on every rank, for a trial that has started its fit. Under `max_time`, a few steps are timed."""
         length = length_of_run(self.trainer, self.into_epoch)
-        if self.seconds_left < math.inf:
+        if self.run_seconds_left < math.inf:
             steps, seconds = trial.steps(), []
             for _ in range(_STEPS_TO_TIME):
                 began = time.perf_counter()
                 next(steps, None)
                 seconds.append(time.perf_counter() - began)
-            in_time = self.seconds_left / max(min(seconds), 1e-9)
+            in_time = self.run_seconds_left / max(min(seconds), 1e-9)
             length = attrs.evolve(length, most_steps=min(length.most_steps, in_time))
         return min(self.ranks.gather(length), key=lambda each: (each.cap, each.epoch))  # their data may be uneven
 
     def ways_to_build_loaders(self) -> Iterator[None]:
-        """Leave the loop once the loaders follow a setting. If they do not, `setup` may be what builds them."""
+        """A loop of up to two turns, to leave once the loaders follow a setting. In the second, trials run `setup`."""
         yield
         if self.request.moment.is_ahead("prepare_data"):
             self._sets_up_again = True

@@ -48,7 +48,7 @@ def test_a_rate_search_that_runs_out_of_memory_in_mid_run_says_so_and_restores()
 
 
 @simulated
-def test_only_a_trial_that_has_trained_is_copied_back():
+def test_a_look_at_the_loaders_copies_no_weights():
     trials, moved = [], []
 
     class Counts(Wide):
@@ -63,7 +63,7 @@ def test_only_a_trial_that_has_trained_is_copied_back():
         moved.append(copies.to_device / WEIGHTS)
 
     on_device(At(2, search), max_steps=3).fit(Counts())
-    assert trials and moved[0] < 3 * len(trials) + 4.5  # weights and Adam's two for each; gradients too at the end
+    assert trials and moved[0] < 3 * (len(trials) + 1) + 4.5  # weights and Adam's two for each trial that starts a fit
 
 
 @simulated

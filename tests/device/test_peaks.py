@@ -67,7 +67,7 @@ SETUPS = {
 SEARCHES = {
     "size": lambda *job: finders.scale_batch_size(*job, mode="binsearch", max_val=8),
     "rate": lambda *job: finders.lr_find(*job, num_training=4),
-    "sweep": lambda *job: finders.lr_find(*job, num_training=20, rule="minimum"),
+    "sweep": lambda *job: finders.lr_find(*job, num_training=20, rule=lambda rates, losses: rates[0]),
     "tune": lambda *job: facades.tune(*job, scale_batch_size_kwargs={"mode": "efficient", "max_val": 8}, budget=6),
     "compare": lambda *job: finders.compare(*job, {"lr": [1e-3, 1e-2]}),
     "workers": lambda *job: finders.find_num_workers(*job, max_workers=1, time_limit=0.3),

@@ -65,7 +65,8 @@ def test_a_new_row_runs_when_asked_for_and_sees_the_earlier_answers(monkeypatch)
     model.patience = 0
     assert [each.finder.name for each in searches_for(trainer, {}, "fit")] == ["scale_batch_size", "lr_find"]
     searches = searches_for(trainer, {"patience_kwargs": {}, "scale_batch_size_kwargs": {"max_val": 4}}, "fit")
-    assert run_searches(request_for(trainer, model), searches)["patience"] == Patience(model.patience) == Patience(10)
+    result = run_searches(request_for(trainer, model), searches)["patience"]
+    assert (result.suggestion(), model.patience, str(result)) == (10, 10, "Patience 10.")
 
 
 def patches_on(trainer):
