@@ -281,7 +281,8 @@ class Guard(Transient):
     def _recover(self, loss: float, fault: str, has_lost_weights: bool, stored: Stored | None) -> None:
         owner, course, trainer = self._owner, self._course, self._trainer
         can_undo, is_by_itself = map(all, zip(*self._ranks.gather(self._blame(fault, has_lost_weights)), strict=True))
-        if is_by_itself:  # a bad batch in each epoch is not one divergence that keeps coming back
+        # A bad batch in each epoch is not one divergence that keeps coming back, unless most batches are bad.
+        if is_by_itself and course.healthy >= course.retries:
             course.retries = 0
         is_undone = can_undo and course.retries < max(1, owner.max_retries - 1)
         to_step = self._undo_batch() if is_undone else self._rewind(stored)

@@ -318,6 +318,15 @@ def test_a_loss_that_has_changed_for_good_leaves_the_rate_alone():
     assert len(events) <= 2 and all(each.lr_factor == 1 for each in events)
 
 
+def test_it_gives_up_where_most_batches_are_undone():
+    class Hopeless(Regression):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * (math.nan if self.global_step % 3 else 1)
+
+    with pytest.raises(snapshot.Error, match="rewinds in a row"):
+        fitted(seeded(Hopeless))
+
+
 def test_the_rate_never_falls_below_a_quarter():
     class Shaken(Regression):
         def optimizer_step(self, *args):
