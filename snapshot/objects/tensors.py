@@ -1,7 +1,6 @@
 """Tensors of every layout as dense parts, and back."""
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -69,7 +68,7 @@ class Values:
     def put_back(self, tensor: Tensor, reader: Reader) -> None:
         """Give the tensor its old memory again where that still exists, and then its old values."""
         if self.layout == "dense":
-            storage = self.storage()
+            storage = self.storage() if isinstance(self.storage, weakref.ref) else self.storage
             if storage is not None and self.parts[0].blob.size and not storage.nbytes():
                 storage = None  # it was freed in place, as offloading does
             now = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
@@ -140,11 +139,11 @@ class Values:
         return torch.empty(0, dtype=self.dtype, device=self.device).set_(storage, self.offset, self.shape, self.detail)
 
 
-def _memory_of(tensor: Tensor) -> Callable[[], Any]:
-    """A call gives it, unless it has gone. A little host memory is kept, so that views of it can be views again."""
+def _memory_of(tensor: Tensor) -> Any:
+    """A weak reference, but for a little host memory, which is kept so that views of it can be views again."""
     storage = tensor.untyped_storage()
     if tensor.is_cpu and storage.nbytes() <= _CHEAP_TO_KEEP:
-        return lambda: storage
+        return storage
     return weakref.ref(storage)
 
 

@@ -1,6 +1,5 @@
 """The undo log: what every reachable object held, to be put back in place."""
 
-import gc
 import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ import torch
 from snapshot.blobs import Reader, reading
 from snapshot.errors import StorageError, listing, warn
 from snapshot.objects import atoms
+from snapshot.objects.collector import collector_paused
 from snapshot.objects.large import LargeData
 from snapshot.objects.paths import REGISTRIES, attribute, shortened, step
 from snapshot.objects.saved import Saved, SavedGenerator, SavedTensor
@@ -171,17 +171,5 @@ def _is_source(obj: object) -> bool:
 @contextmanager
 def plain_torch() -> Iterator[None]:
     """Handle tensors as memory: no autograd, no inference mode, no subclass's hooks, no default device."""
-    with _collector_paused(), torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
+    with collector_paused(), torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
         yield
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A collection lets other threads run, and one of them may change a container while it is being copied."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -1,5 +1,6 @@
 """All state, in the process that captured it."""
 
+import gc
 import random
 import warnings
 import weakref
@@ -242,3 +243,20 @@ def test_a_snapshot_does_not_keep_a_large_gradient_alive():
         model.zero_grad()
         assert memory() is None
     assert model.wide.weight.grad.eq(1).all()
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_the_collector_is_left_as_it_was(enabled):
+    trainer, model = kit.make_trainer(), kit.Classifier()
+    model.many = nn.ParameterList(torch.ones(1) for _ in range(5000))
+    (gc.enable if enabled else gc.disable)()
+    try:
+        snapshot.capture(trainer, model)
+        assert gc.get_freeze_count(), "the suite's own freeze stays"
+        gc.unfreeze()
+        snapshot.capture(trainer, model)
+        assert (gc.isenabled(), gc.get_freeze_count()) == (enabled, 0)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
