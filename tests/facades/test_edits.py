@@ -13,6 +13,8 @@ from facades import AutoResume, LearningRateFinder, Tuner
 from tests.facades.test_auto_resume import At, Crash, crash
 from tests.kit import Classifier, make_trainer, outcome, seeded, sizes
 
+pytestmark = pytest.mark.slow
+
 RATES = []
 SCHEDULES = {
     "cosine": lr_scheduler.CosineAnnealingLR,

@@ -15,6 +15,8 @@ import snapshot
 from tests.finders.helpers import unchanged
 from tests.kit import Classifier, make_trainer, no_steps, outcome, seeded, sizes
 
+pytestmark = pytest.mark.slow
+
 ROWS = 2048
 
 

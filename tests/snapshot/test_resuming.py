@@ -18,6 +18,8 @@ from tests import kit
 from tests.snapshot.resuming_kit import MOMENTS, Run, rest_of
 from tests.snapshot.setups import SETUPS
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 PLACES = ("first", "last", "module")
 MID_EPOCH = ("on_train_batch_end", 6)

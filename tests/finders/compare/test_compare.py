@@ -24,6 +24,8 @@ from tests.finders.compare.jobs import Job, rates
 from tests.finders.helpers import At, unchanged
 from tests.kit import QUIET, make_trainer, no_steps, outcome, seeded
 
+pytestmark = pytest.mark.slow
+
 GRID = {"lr": [1e-4, 0.02, 1e30], "weight_decay": [0.0, 5.0]}
 
 

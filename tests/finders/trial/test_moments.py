@@ -12,6 +12,8 @@ import snapshot
 from tests import kit
 from tests.finders.helpers import At, find_nothing, find_rate, find_size
 
+pytestmark = pytest.mark.slow
+
 IN_A_STEP = {
     *("training_step", "backward", "optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping"),
     *("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad"),
