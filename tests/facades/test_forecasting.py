@@ -46,16 +46,16 @@ def test_darts():
     tuned = run("darts")
     model, loaded, series = tuned["model"], tuned["loaded"], tuned["series"]
     size, rate = tuned["size"].optimal_batch_size, tuned["rate"].optimal_lr.suggestion()
-    assert rate != 1e-3 and size != 32
-    by_hand = run("darts", {"size=32": f"size={size}", "1e-3": repr(rate), "[size, rate]": "[]"})["model"]
+    assert rate != 1e-3 and size != 2
+    by_hand = run("darts", {"size=2": f"size={size}", "1e-3": repr(rate), "[size, rate]": "[]"})["model"]
     assert weights(model.model) == weights(by_hand.model) == weights(loaded.model)
     assert tuned["forecast"] == model.predict(4) == by_hand.predict(4)
-    assert (tuned["size"].optimal_batch_size, model.batch_size) == (size, 32)
+    assert (tuned["size"].optimal_batch_size, model.batch_size) == (size, 2)
 
     window = {"start": 76, "forecast_horizon": 4}
     assert loaded.backtest(series, retrain=False, **window) == by_hand.backtest(series, retrain=False, **window)
-    # A backtest makes a model from the saved arguments. That searches as a new one does, on the past alone.
-    on_the_past = run("darts", {"fit(series)": "fit(series[:76])"})["model"].predict(4)
+    # A backtest makes a model from the saved arguments, the found rate among them. It searches on the past alone.
+    on_the_past = run("darts", {"fit(series)": "fit(series[:76])", "1e-3": repr(rate)})["model"].predict(4)
     (forecast,) = loaded.historical_forecasts(series, last_points_only=False, **window)
     assert forecast.values().tolist() == on_the_past.values().tolist()
 
