@@ -74,7 +74,7 @@ class SizeApplier(Applier[SizeOptions, BatchSizeResult]):
         resized = resized_sources(request.sources, size)
         job = attrs.evolve(request.job, loaders=request.job.loaders | resized)
         following = attrs.evolve(request, job=job, sources=request.sources | resized)
-        is_as_passed = current_size(request, size_attributes(request, options)[0]) == size
+        is_as_passed = batches_before[0] == size
         if not request.has_ready_made_loaders or moment.method is not None or is_as_passed:
             return Applied(following, places)
         advice = (

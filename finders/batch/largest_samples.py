@@ -16,15 +16,14 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 from finders.trial.batch_contents import weigh
-from finders.trial.batch_samplers import batches_plainly, first_batches
+from finders.trial.batch_samplers import MOST_SAMPLES, batches_plainly, first_batches
 from finders.trial.termination import ASKED
 from finders.trial.workers import Around, Collate, is_shuffling, is_stream, share_workers
 from snapshot.interface import length_of
 
 T = TypeVar("T")
 
-# The effort that one loader gets, whichever ends first.
-MOST_SAMPLES = 50_000
+# The effort that one loader gets, beside MOST_SAMPLES: whichever ends first.
 MOST_ELEMENTS = 500_000_000
 MOST_SECONDS = 30.0
 

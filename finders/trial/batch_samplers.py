@@ -7,7 +7,7 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from finders.trial.loops import batch_sampler_of
 
-_MOST_SAMPLES = 50_000
+MOST_SAMPLES = 50_000  # that are looked at in one loader
 
 
 def batches_plainly(loader: object) -> bool:
@@ -26,7 +26,7 @@ def first_batches(batches: Iterable[Any]) -> Iterator[list[Any]]:
     for batch in batches:
         yield list(batch)
         count += len(batch)
-        if count >= _MOST_SAMPLES:
+        if count >= MOST_SAMPLES:
             return
 
 

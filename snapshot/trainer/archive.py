@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 import torch
@@ -23,7 +23,6 @@ from snapshot.trainer.kinds import KINDS
 from snapshot.trainer.kinds.state import State
 from snapshot.trainer.record import Contents, Snapshot, contents_of, paths_in, states_of
 
-T = TypeVar("T")
 SLOW_WRITE = 2.0  # seconds before a write shows its progress
 
 
