@@ -42,8 +42,11 @@ def _names_read_by(cls: type) -> Iterator[str]:
     """By its methods and properties, the constructor apart."""
     for name, member in vars(cls).items():
         function = member.fget if isinstance(member, property) else member
-        if name != "__init__" and inspect.isfunction(function):
-            yield from inspect.unwrap(function).__code__.co_names
+        if name == "__init__" or not inspect.isfunction(function):
+            continue
+        code = getattr(inspect.unwrap(function), "__code__", None)  # it may wrap a builtin
+        if code is not None:
+            yield from (*code.co_names, *(each for each in code.co_consts if isinstance(each, str)))
 
 
 def _origins(cls: type, setting: str) -> dict[str, Origin]:

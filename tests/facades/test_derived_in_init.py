@@ -1,5 +1,6 @@
 """A run by hand passes the value to the constructor, so a number that is worked out there would differ."""
 
+import functools
 import warnings
 
 import pytest
@@ -87,3 +88,18 @@ def test_only_a_number_that_is_left_behind_is_named(make, arguments, paths):
 def test_a_callback_names_it_too():
     trainer = make_trainer(facades.LearningRateFinder(num_training_steps=6), max_epochs=1)
     assert named_by(lambda: trainer.fit(TwoRates())) == ["TwoRates.head_lr"]
+
+
+def test_a_number_that_is_read_by_its_name_is_named_beside_a_method_that_wraps_a_builtin():
+    class Odd(Classifier):
+        size = functools.wraps(len)(lambda self: 0)
+
+        def __init__(self, lr=1e-5):
+            super().__init__(lr)
+            self.floor = lr / 10
+
+        def on_train_start(self):
+            assert vars(self)["floor"]
+
+    with pytest.warns(UserWarning, match="`__init__` works out Odd.floor from `lr`"):
+        facades.Tuner(make_trainer()).lr_find(Odd(), num_training=8)
