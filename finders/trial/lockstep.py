@@ -44,8 +44,6 @@ class Lockstep(Ranks):
         self._has_failed = False  # all know that a rank has failed, and not yet why
         self._has_agreed = False  # all have raised for it
         self._is_ending = False
-        if self.is_shared:
-            self._all_reduce, self._gather_objects = distributed.all_reduce, distributed.all_gather_object
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -108,20 +106,14 @@ class Lockstep(Ranks):
 
     def mean(self, value: float) -> float:
         self.check("the end of a step")
-        if not self.is_shared:
-            return value
-        total = torch.tensor(value, dtype=torch.float64, device="cpu")
-        self._all_reduce(total, group=self._group)
-        return total.item() / distributed.get_world_size()
-
-    def _all_gather(self, values: list[Any], value: object) -> None:
-        self._gather_objects(values, value, group=self._group)
+        [total] = self.totals(value)
+        return total / self._trainer.world_size
 
     def _report(self, *, failed: bool, coming: str = "") -> bool:
         """Return whether all ranks have come to the same place."""
         place = zlib.crc32(coming.encode())
         news = torch.tensor([failed, ASKED.is_set(), place, -place], dtype=torch.int64, device="cpu")
-        self._all_reduce(news, distributed.ReduceOp.MAX, group=self._group)
+        distributed.all_reduce(news, distributed.ReduceOp.MAX, group=self._group)
         self._has_failed, self._is_ending = bool(news[0]), bool(news[1])
         if self._is_ending:
             ASKED.set()
@@ -130,7 +122,8 @@ class Lockstep(Ranks):
     def _guard(self, name: str, collective: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(collective)
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            self.check(name)
+            if not self.is_channel(kwargs.get("group")):  # AutoResume's writer uses one, in a thread of its own
+                self.check(name)
             return collective(*args, **kwargs)
 
         return guarded

@@ -45,7 +45,7 @@ class Ranks:
         if not self.is_shared:
             return [value]
         values: list[Any] = [None] * distributed.get_world_size()
-        self._all_gather(values, value)
+        distributed.all_gather_object(values, value, group=self._group)
         return values
 
     def raise_together(self, error: BaseException | None, kind: type[Error]) -> None:
@@ -84,8 +84,9 @@ class Ranks:
                 time.sleep(0.01)
         return False
 
-    def _all_gather(self, values: list[Any], value: object) -> None:
-        distributed.all_gather_object(values, value, group=self._group)
+    @staticmethod
+    def is_channel(group: object) -> bool:
+        return group in _groups.get(distributed.group.WORLD, {}).values()
 
 
 def _gloo_group(trainer: Any) -> Any:

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import pathlib
+import time
 import warnings
 from unittest import mock
 
@@ -17,6 +18,7 @@ from torch import nn
 import facades
 import finders
 import snapshot
+from snapshot.storage.folder import Folder
 from tests.distributed.ranks import ddp_trainer, on_ranks, rank
 from tests.finders.workers.jobs import SLOW, Job
 from tests.kit import JOURNAL, Classifier, make_trainer, outcome, seeded, sizes
@@ -317,3 +319,22 @@ def test_the_groups_beside_the_backend_have_the_strategys_timeout():
         return {call.kwargs["timeout"].seconds for call in new_group.call_args_list}
 
     assert on_ranks(2, run) == [{4321}] * 2
+
+
+def test_a_search_may_start_while_a_snapshot_is_being_written(monkeypatch):
+    commit = Folder.commit
+
+    def commit_in_the_search(folder, content):
+        deadline = time.monotonic() + 5
+        while not any(step[1] for step in JOURNAL) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        commit(folder, content)
+
+    def run(*callbacks):
+        model, trainer = model_of_this_rank(), ddp_trainer(*callbacks)
+        trainer.fit(model)
+        return outcome(trainer, model)
+
+    monkeypatch.setattr(Folder, "commit", commit_in_the_search)
+    finder = facades.LearningRateFinder(num_training_steps=8, update_attr=False, epochs=[1])
+    assert on_ranks(2, run, facades.AutoResume("runs", every_n_steps=11), finder) == on_ranks(2, run)
