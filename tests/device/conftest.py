@@ -2,6 +2,7 @@ import gc
 import logging
 
 import pytest
+import torch
 
 from tests.device import backend
 
@@ -24,3 +25,5 @@ def clean_slate(tmp_path, monkeypatch):
     gc.freeze()  # the readings of memory collect often
     yield
     gc.unfreeze()
+    torch.use_deterministic_algorithms(False)  # a Trainer's flags last for the process
+    torch.backends.cudnn.benchmark = False
