@@ -26,8 +26,8 @@ from snapshot.interface import (
     Loaders,
     Trainer,
     continue_last_fit,
+    has_pending_resume,
     is_a,
-    pending_resume,
     watching_for_stop,
 )
 
@@ -113,7 +113,7 @@ def complete(cls: Any) -> Any:
     def fit(self: Any, *args: Any, keep_optimizers: bool = False, **kwargs: Any) -> None:
         given = inspect.signature(base.fit).bind(self, *args, **kwargs).arguments
         check_namespace(self, given["model"])
-        if keep_optimizers and self.optimizers and pending_resume(self) is None:
+        if keep_optimizers and self.optimizers and not has_pending_resume(self):
             _keep_optimizers(self, given)
         with watching_for_stop(self):
             base.fit(self, *args, **kwargs)

@@ -21,7 +21,7 @@ from finders.trial.in_trial import is_trial_or_replay
 from finders.trial.loops import has_checkpoint_pending
 from finders.trial.progress import telling_if_interrupted
 from snapshot import UsageError
-from snapshot.interface import Trainer, listing, pending_resume, remember, warn
+from snapshot.interface import Trainer, has_pending_resume, listing, remember, warn
 
 
 class SearchMemory:
@@ -141,7 +141,7 @@ def _until(options: Options, deadline: Deadline) -> Options:
 
 
 def _check_will_last(trainer: Trainer, finder: Finder[Any, Any]) -> None:
-    if pending_resume(trainer) is not None or (finder.applier.is_in_checkpoints and has_checkpoint_pending(trainer)):
+    if has_pending_resume(trainer) or (finder.applier.is_in_checkpoints and has_checkpoint_pending(trainer)):
         raise UsageError(
             f"This Trainer is about to continue a run, whose state would overwrite a {finder.title} that is applied "
             "now. Tune inside the fit, with LearningRateFinder or BatchSizeFinder and their `epochs=`."

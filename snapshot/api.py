@@ -15,6 +15,7 @@ from snapshot.adapter.settings import override as override
 from snapshot.adapter.usage import UsageError
 from snapshot.errors import StorageError
 from snapshot.resume import replay
+from snapshot.resume.next_fit import has_pending_resume
 from snapshot.resume.restore import prepare_restore
 from snapshot.resume.stored_moment import moment_to_capture
 from snapshot.signals import uninterrupted
@@ -62,7 +63,7 @@ def _capture(job: Job, url: Url | None, storage_options: dict[str, Any] | None, 
     if replay.is_replaying(trainer):
         folder = None  # the run that is being continued has been through this hook, and has stored the real thing
     moment = moment_to_capture(trainer, folder.url if folder and to_keep else None)
-    if folder is not None and replay.pending_resume(trainer) is not None:
+    if folder is not None and has_pending_resume(trainer):
         raise UsageError(
             f"This Trainer is waiting to continue a run, and that cannot be stored at {folder.url}. Keep the snapshot "
             "that it was restored from, or capture inside the next fit."

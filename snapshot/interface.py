@@ -23,7 +23,8 @@ from snapshot.objects.shapes import Transient, Unwalked
 from snapshot.objects.undo import UndoLog
 from snapshot.resume.from_setup import Continuation, continue_from
 from snapshot.resume.last_fit import continue_last_fit, watching_for_stop
-from snapshot.resume.replay import is_replaying, pending_resume
+from snapshot.resume.next_fit import has_pending_resume
+from snapshot.resume.replay import is_replaying
 from snapshot.resume.stored_moment import moment_to_capture
 from snapshot.signals import HeldSignals, uninterrupted
 from snapshot.storage.folder import Url

@@ -9,6 +9,7 @@ import attrs
 
 from snapshot.adapter.annotations import Trainer
 from snapshot.adapter.moments import between_hooks
+from snapshot.adapter.patches import MethodPatch
 from snapshot.objects.shapes import Transient
 
 # When: the path to an object, its method that comes next, and the hook that has just been run.
@@ -27,38 +28,13 @@ _OWNERS = operator.attrgetter(
 )
 
 
-@attrs.define(eq=False)
-class RunPatch(Transient):
-    """Stands in front of a method of the Trainer, its strategy or a fit's loops, until the run ends.
-
-    No list of them is kept, as a restore may take any away or bring it back. They are found again by their class.
-    """
-
-    trainer: Trainer
-    owner: object
-    name: str
-    _hidden: Callable[..., object] | None = attrs.field(default=None, init=False)  # the owner's own, if it had one
+class RunPatch(MethodPatch, Transient):
+    """A patch on the Trainer, its strategy or a fit's loops, which is lifted as the run ends."""
 
     def install(self) -> None:
-        if not isinstance(vars(self.trainer).get("_teardown"), _EndOfRun):
+        if _EndOfRun.on(self.trainer, "_teardown") is None:
             _EndOfRun(self.trainer, self.trainer, "_teardown").put_in_place()
         self.put_in_place()
-
-    def lift(self) -> None:
-        attributes = vars(self.owner)
-        if attributes.get(self.name) is self:
-            del attributes[self.name]
-            if self._hidden is not None:
-                attributes[self.name] = self._hidden
-
-    def original(self, *args: object, **kwargs: object) -> Any:
-        method = self._hidden or functools.partial(getattr(type(self.owner), self.name), self.owner)
-        return method(*args, **kwargs)
-
-    def put_in_place(self) -> None:
-        if type(earlier := vars(self.owner).get(self.name)) is type(self):
-            earlier.lift()
-        self._hidden, vars(self.owner)[self.name] = vars(self.owner).get(self.name), self
 
 
 class _EndOfRun(RunPatch):
@@ -112,3 +88,18 @@ def before_training(trainer: Trainer, action: Callable[[Any], None]) -> None:
 def before_signal_handlers(trainer: Trainer, action: Callable[[], object]) -> None:
     """Call `action()` once, before Lightning looks at the handlers that there are, and adds its own."""
     before_next(trainer, trainer._signal_connector, "register_signal_handlers", action)
+
+
+class NextRun(MethodPatch):
+    """A patch that waits for the Trainer's next run, and stands in for it. A Trainer has at most one."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer, trainer, "_run")
+
+    @staticmethod
+    def of(trainer: Trainer) -> "NextRun | None":
+        return NextRun.on(trainer, "_run")
+
+    def put_in_place(self) -> None:
+        NextRun.lift_from(self.owner, self.name)
+        super().put_in_place()

@@ -1,11 +1,17 @@
-"""Replace an attribute for the length of a block. `hooks.py` has the patches that last for a run."""
+"""Replace an attribute or a method, and put it back. `hooks.py` lifts the patches that last for a run."""
 
+import functools
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
-from snapshot.objects.shapes import Transient
+import attrs
+
+from snapshot.adapter.annotations import Trainer
+from snapshot.objects.shapes import Transient, Unwalked
+
+OwnPatch = TypeVar("OwnPatch", bound="MethodPatch")
 
 
 def do_nothing(*args: object, **kwargs: object) -> None:
@@ -52,3 +58,46 @@ def patched(obj: object, name: str, value: object) -> Iterator[None]:
             vars(obj)[name] = before
         else:
             del vars(obj)[name]
+
+
+@attrs.define(eq=False, slots=False)
+class MethodPatch(Unwalked):
+    """Stands in front of a method of one object. A subclass gives `__call__`.
+
+    No list of these is kept, as a restore may take any away or bring it back. They are found again by their class.
+    """
+
+    trainer: Trainer
+    owner: object
+    name: str
+    _hidden: Callable[..., object] | None = attrs.field(default=None, init=False)  # the owner's own, if it had one
+
+    @classmethod
+    def on(cls: type[OwnPatch], owner: object, name: str) -> OwnPatch | None:
+        """The patch of this class that is in place there, if one is."""
+        found = vars(owner).get(name)
+        return found if isinstance(found, cls) else None
+
+    @classmethod
+    def lift_from(cls, owner: object, name: str) -> None:
+        found = cls.on(owner, name)
+        if found is not None:
+            found.lift()
+
+    def put_in_place(self) -> None:
+        """It replaces a patch of its own class, and hides any other."""
+        self.lift_from(self.owner, self.name)
+        self._hidden = vars(self.owner).get(self.name)
+        vars(self.owner)[self.name] = self
+
+    def lift(self) -> None:
+        attributes = vars(self.owner)
+        if attributes.get(self.name) is self:
+            del attributes[self.name]
+            if self._hidden is not None:
+                attributes[self.name] = self._hidden
+
+    def original(self, *args: object, **kwargs: object) -> Any:
+        """Call the method that this one stands in front of."""
+        method = self._hidden or functools.partial(getattr(type(self.owner), self.name), self.owner)
+        return method(*args, **kwargs)

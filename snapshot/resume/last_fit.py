@@ -10,6 +10,7 @@ from snapshot.adapter.annotations import Trainer
 from snapshot.adapter.job import Job
 from snapshot.adapter.loaders import Stage, batch_size_of, has_batches_left, is_ready_made, length_of
 from snapshot.adapter.moments import BETWEEN_BATCHES, Moment
+from snapshot.adapter.patches import MethodPatch
 from snapshot.objects.shapes import Unwalked
 from snapshot.objects.undo import UndoLog
 from snapshot.resume import replay
@@ -32,26 +33,20 @@ class _Stop(Unwalked):
         return _Stop, ()
 
 
-@attrs.frozen
-class _AtEpochEnd(Unwalked):
-    """Stands in for the fit loop's `on_advance_end`. A class, since a Trainer is pickled to spawn ranks."""
-
-    loop: Any
-
+class _AtEpochEnd(MethodPatch):
     def __call__(self) -> None:
-        _note_stop(self.loop.trainer)
-        type(self.loop).on_advance_end(self.loop)
+        _note_stop(self.trainer)
+        self.original()
 
 
 @contextmanager
 def watching_for_stop(trainer: Trainer) -> Iterator[None]:
-    attributes = vars(trainer.fit_loop)
-    attributes.setdefault("on_advance_end", _AtEpochEnd(trainer.fit_loop))
+    """Around a fit: note its place if it stops in mid-epoch, for a later fit to go on from."""
+    _AtEpochEnd(trainer, trainer.fit_loop, "on_advance_end").put_in_place()
     try:
         yield
     finally:
-        if isinstance(attributes.get("on_advance_end"), _AtEpochEnd):  # a restore may have brought back an earlier one
-            del attributes["on_advance_end"]
+        _AtEpochEnd.lift_from(trainer.fit_loop, "on_advance_end")  # a restore may have brought back an earlier one
 
 
 def _note_stop(trainer: Trainer) -> None:
@@ -76,7 +71,7 @@ def continue_last_fit(job: Job, source: Any) -> None:
     elif stop.step == trainer.global_step and stop.logged is not None:
         stop.logged.put_back()
         values |= stop.values
-    replay.set_pending_resume(trainer, InPlaceResume(attrs.evolve(job, datamodule=trainer.datamodule), values))
+    InPlaceResume(attrs.evolve(job, datamodule=trainer.datamodule), values).put_in_place()
 
 
 def _capture(job: Job, hook: str, names: tuple[str, ...]) -> ByKind:

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from snapshot.adapter import sharding, strategies
-from snapshot.adapter.annotations import LightningModule
+from snapshot.adapter.annotations import LightningModule, Trainer
 from snapshot.adapter.batches import on_device
 from snapshot.adapter.generators import generators_kept, global_generators, warn_of_rnn_dropout
+from snapshot.adapter.hooks import NextRun
 from snapshot.adapter.job import Job
 from snapshot.adapter.loaders import Stage, passed_loaders
 from snapshot.adapter.moments import Moment
@@ -17,7 +18,6 @@ from snapshot.adapter.rules import LIGHTNING_RULES
 from snapshot.adapter.usage import UsageError
 from snapshot.errors import StorageError
 from snapshot.objects.nodes import node_at
-from snapshot.objects.shapes import Unwalked
 from snapshot.objects.undo import UndoLog
 from snapshot.resume import replay
 from snapshot.resume.by_path import Plan, rebuild
@@ -29,28 +29,34 @@ from snapshot.trainer.record import Snapshot, contents_of, live_of, states_of
 from snapshot.trainer.undo import ByKind, remember, undone
 
 
-class Resume(Unwalked):
+def has_pending_resume(trainer: Trainer) -> bool:
+    """Whether the Trainer's next fit will continue from a snapshot."""
+    return NextRun.of(trainer) is not None
+
+
+class Resume(NextRun):
     """Stands in for the Trainer's next run. `validate`, `test` and `predict` pass through, and leave it waiting."""
 
     def __init__(self, job: Job, heirs: dict[str, Any] | None = None) -> None:
         """`heirs` are the callbacks that go by other names in the snapshot."""
+        super().__init__(job.trainer)
         self.job, self._heirs = job, heirs or {}
 
     def __call__(self, model: LightningModule, *args: Any, **kwargs: Any) -> Any:
         trainer = self.job.trainer
         if trainer.state.fn != "fit":
-            return replay.run_as_usual(trainer, model, *args, **kwargs)
+            return self.original(model, *args, **kwargs)
         if model is not self.job.model or kwargs.get("ckpt_path"):
             given = f"ckpt_path={kwargs['ckpt_path']!r}" if model is self.job.model else "another model"
             raise UsageError(
                 f"This Trainer is set to continue a run, but `fit` was given {given}. "
                 "Leave that out, or use a new Trainer."
             )
-        replay.set_pending_resume(trainer, None)
+        self.lift()
         self.job = Job(trainer, model, trainer.datamodule)
         self.get_ready()
         with replay.Replay(trainer, self.destination):
-            return replay.run_as_usual(trainer, model, *args, **kwargs)
+            return self.original(model, *args, **kwargs)
 
     def get_ready(self) -> None:
         raise NotImplementedError

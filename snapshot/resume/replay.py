@@ -39,21 +39,6 @@ def is_replaying(trainer: Trainer) -> bool:
     return id(trainer) in _replaying
 
 
-def pending_resume(trainer: Trainer) -> Any:
-    return vars(trainer).get("_run")
-
-
-def set_pending_resume(trainer: Trainer, run: Callable[..., Any] | None) -> None:
-    """Have `run(model, ckpt_path=...)` called in place of the Trainer's next run."""
-    vars(trainer).pop("_run", None)
-    if run is not None:
-        vars(trainer)["_run"] = run
-
-
-def run_as_usual(trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
-    return type(trainer)._run(trainer, *args, **kwargs)
-
-
 def attach(trainer: Trainer, model: LightningModule | None, datamodule: LightningDataModule | None) -> None:
     """Which counter is `global_step` depends on the model."""
     trainer.datamodule = datamodule

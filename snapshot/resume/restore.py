@@ -6,6 +6,7 @@ from contextlib import nullcontext
 
 from snapshot.adapter import position, progress
 from snapshot.adapter.generators import generators_kept
+from snapshot.adapter.hooks import NextRun
 from snapshot.adapter.job import Job
 from snapshot.adapter.moments import Moment, moment_of
 from snapshot.adapter.usage import UsageError
@@ -50,7 +51,7 @@ def _in_place(snapshot: Snapshot, now: Moment, *, resumes: bool, has_moved: bool
     with replay.leaving_the_run(job.trainer) if leaving else nullcontext():
         undo(live.job, live.log)
     if resumes:
-        replay.set_pending_resume(job.trainer, InPlaceResume(live.job, live_values(snapshot)))
+        InPlaceResume(live.job, live_values(snapshot)).put_in_place()
     elif has_moved:
         seek_data(live.job, live_values(snapshot))
     live.log.warn_of_changes()
@@ -124,7 +125,7 @@ def _prepare_by_path(snapshot: Snapshot, job: Job, now: Moment) -> Callable[[], 
 
 def _by_path(snapshot: Snapshot, job: Job, plan: Plan, *, resumes: bool) -> None:
     trainer = job.trainer
-    earlier = replay.pending_resume(trainer)
+    earlier = NextRun.of(trainer)
     if isinstance(earlier, ResumeByPath):
         earlier.get_ready()
     objects = generators_in_use(None), job.model, job.datamodule, *trainer.callbacks
@@ -136,4 +137,7 @@ def _by_path(snapshot: Snapshot, job: Job, plan: Plan, *, resumes: bool) -> None
             kind.restore(job, values[kind.name] if not resumes or kind.name == "loops" else {})
         replay.attach(trainer, job.model, job.datamodule)
     warned = plan.warn_of_missing()
-    replay.set_pending_resume(trainer, None if as_built is None else ResumeByPath(job, snapshot, as_built, warned))
+    if earlier is not None:
+        earlier.lift()
+    if as_built is not None:
+        ResumeByPath(job, snapshot, as_built, warned).put_in_place()
