@@ -18,9 +18,10 @@ from finders.asking import FLAGS, Search, advice_on, is_skipped, searches_for
 from finders.common.finder import Aims
 from finders.common.options import in_seconds
 from finders.common.report import answer_of
-from finders.common.request import Request, request_for
+from finders.common.request import Request
 from finders.lr.apply import ready_made_optimizers
 from finders.table import FINDERS
+from finders.trial.requests import request_for
 from snapshot import UsageError
 from snapshot.adapter import SETTINGS, module_for
 from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer

@@ -9,12 +9,13 @@ from finders.batch.options import SIZE_DEFAULTS, SizeOptions
 from finders.common.errors import logger_for
 from finders.common.finder import Aims
 from finders.common.options import TimeLimit, in_seconds
-from finders.common.request import Request, request_for
+from finders.common.request import Request
 from finders.compare.options import Candidates, CompareOptions
 from finders.compare.result import Comparison
 from finders.lr.options import RATE_DEFAULTS, RateOptions
 from finders.lr.result import LearningRateResult
 from finders.trial.in_trial import is_trial_or_replay
+from finders.trial.requests import request_for
 from finders.tuning import run_searches
 from finders.workers.options import WORKER_DEFAULTS, WorkerOptions
 from snapshot.adapter import check_trainer

@@ -18,8 +18,8 @@ from finders.live.announce import log_answer, say
 from finders.live.likely_settings import pointing_at_settings
 from finders.trial.deadline import Deadline
 from finders.trial.in_trial import is_trial_or_replay
-from finders.trial.loops import has_checkpoint_pending
 from finders.trial.progress import telling_if_interrupted
+from finders.trial.run_state import has_checkpoint_pending
 from snapshot import UsageError
 from snapshot.interface import Trainer, has_pending_resume, listing, remember, warn
 

@@ -11,9 +11,11 @@ from snapshot.adapter.annotations import (
     Trainer,
 )
 from snapshot.adapter.generators import generators_kept, global_generators, warn_of_rnn_dropout
-from snapshot.adapter.loaders import batch_size_of, has_batches_left, length_of, plain_loaders_in
+from snapshot.adapter.job import Job
+from snapshot.adapter.loaders import batch_size_of, has_batches_left, is_ready_made, length_of, plain_loaders_in
+from snapshot.adapter.moments import Moment
 from snapshot.adapter.names import hyperparameters_of, is_a, namespace_of
-from snapshot.adapter.ranks import spawns
+from snapshot.adapter.ranks import Ranks, spawns
 from snapshot.adapter.rules import LIGHTNING_RULES
 from snapshot.adapter.strategies import data_ranks
 from snapshot.adapter.usage import did_you_mean, is_whole
@@ -21,7 +23,7 @@ from snapshot.errors import listing, warn
 from snapshot.objects.generators import TorchGenerator, host_generators
 from snapshot.objects.shapes import Transient, Unwalked
 from snapshot.objects.undo import UndoLog
-from snapshot.resume.from_setup import Continuation, continue_from
+from snapshot.resume.from_setup import continue_from
 from snapshot.resume.last_fit import continue_last_fit, watching_for_stop
 from snapshot.resume.next_fit import has_pending_resume
 from snapshot.resume.replay import is_replaying
@@ -31,6 +33,6 @@ from snapshot.storage.folder import Url
 from snapshot.trainer.archive import folder_at
 from snapshot.trainer.kinds.callbacks import BOUND_TO_PROCESS, by_name
 from snapshot.trainer.savepoint import Savepoint
-from snapshot.trainer.series import Series, number_of
+from snapshot.trainer.series import Series
 from snapshot.trainer.undo import look_at, remember, undone
 from snapshot.trainer.writer import Writer

@@ -10,17 +10,18 @@ from facades.callbacks.searching import answers_of, arguments_checked, recall_fi
 from finders.common.finder import Finder
 from finders.common.options import TimeLimit, in_seconds, whole
 from finders.common.report import Report
+from finders.live.signals import warning_signals, workers_sheltered
 from finders.restart.declared import Declared, plain
 from finders.restart.keeper import Keeper, stored_state
-from finders.restart.signals import warning_signals, workers_sheltered
 from finders.trial.in_trial import in_trial, is_trial_or_replay
 from finders.tuning import SearchMemory
 from snapshot import Snapshot, StorageError, UsageError
-from snapshot.adapter import Ranks, check_namespace
+from snapshot.adapter import check_namespace
 from snapshot.interface import (
     AnyModule,
     AnyTrainer,
     HeldSignals,
+    Ranks,
     Series,
     Trainer,
     Transient,

@@ -10,10 +10,10 @@ import attrs
 
 from finders.asking import Search, is_skipped
 from finders.common.errors import UnknownArgument
-from finders.common.request import request_for
 from finders.table import FINDERS
 from finders.trial.in_trial import is_trial_or_replay
-from finders.trial.loops import has_checkpoint_pending
+from finders.trial.requests import request_for
+from finders.trial.run_state import has_checkpoint_pending
 from finders.tuning import run_searches
 from snapshot import UsageError
 from snapshot.adapter import before_every, before_training, between_hooks, check_namespace, moment_of, send_to_parent

@@ -11,11 +11,12 @@ from finders.batch.result import BatchSizeResult
 from finders.common.attribute import Attribute
 from finders.common.finder import Call
 from finders.common.options import TimeLimit
-from finders.common.request import Request, request_for
+from finders.common.request import Request
 from finders.live.likely_settings import pointing_at_settings
 from finders.lr.options import RateOptions
 from finders.trial.driver import drive
 from finders.trial.in_trial import WHY_UNTRIED, is_trial_or_replay
+from finders.trial.requests import request_for
 from snapshot import UsageError
 from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Url, data_ranks, warn
 

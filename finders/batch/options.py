@@ -8,10 +8,11 @@ import attrs
 from finders.batch.modes import MODES
 from finders.common.attribute import Attribute
 from finders.common.options import Options, checked, one_of, whole
-from finders.common.request import Request, check_moment
+from finders.common.request import Request
 from finders.live.resizing import resized_sources
 from finders.trial.memory import parse_limit
 from finders.trial.out_of_memory import check_can_run_out_of_memory
+from finders.trial.requests import check_moment
 from snapshot import UsageError
 from snapshot.interface import batch_size_of, data_ranks
 

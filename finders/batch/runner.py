@@ -19,10 +19,10 @@ from finders.common.errors import SearchError
 from finders.live.resizing import use_resized
 from finders.trial.batch_contents import bytes_in
 from finders.trial.batch_samplers import batches_plainly
-from finders.trial.loops import kept_predictions, lift_batch_limits, settings_of
 from finders.trial.memory import Meter, Reading
 from finders.trial.out_of_memory import is_out_of_memory, let_go_of, release_memory
 from finders.trial.prefetch import Queues
+from finders.trial.run_state import kept_predictions, lift_batch_limits, settings_of
 from finders.trial.session import Adapt, Session
 from finders.trial.steps import MOST_BATCHES_PER_STEP, Trial
 from snapshot.interface import Loader, Trainer, is_a, length_of

@@ -11,7 +11,7 @@ from finders.common.attribute import Attribute
 from finders.common.curves import label_of
 from finders.common.finder import Aims, Call
 from finders.common.options import Options, TimeLimit
-from finders.common.request import Request, check_moment, request_for
+from finders.common.request import Request
 from finders.compare.driver import CompareDriver
 from finders.compare.options import Candidates, CompareOptions, checked_settings
 from finders.compare.result import Comparison
@@ -21,6 +21,7 @@ from finders.trial.driver import drive, start_ranks
 from finders.trial.in_trial import WHY_UNTRIED, is_trial_or_replay
 from finders.trial.player import RunTrial
 from finders.trial.progress import progress_bar
+from finders.trial.requests import check_moment, request_for
 from finders.trial.session import Session
 from snapshot import UsageError
 from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Url, generators_kept, spawns

@@ -19,8 +19,7 @@ from finders.live.rates import scale_rates
 from finders.live.spikes import LASTING, NOT_FINITE, SUDDEN, SUSTAINED, History, Peaks
 from finders.trial.length import length_of_run
 from snapshot import Error, Snapshot
-from snapshot.adapter import Ranks
-from snapshot.interface import Trainer, Transient, warn
+from snapshot.interface import Ranks, Trainer, Transient, warn
 
 SHARE = 0.003  # of the run's time, for the copies
 FEWEST_COPIES = 20  # in a run, however short

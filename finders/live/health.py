@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from finders.trial.loops import is_accumulating
+from finders.trial.run_state import is_accumulating
 from snapshot.interface import LightningModule, Trainer
 
 _LOST = 1e10  # from here on, a product of a few weights overflows

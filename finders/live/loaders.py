@@ -2,17 +2,16 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import attrs
 
 from finders.trial.length import length_of_run
-from finders.trial.loops import is_inside_epoch
+from finders.trial.run_state import is_inside_epoch
 from snapshot.adapter import (
     START,
-    Moment,
     RunPatch,
     Stage,
     before_next,
@@ -22,7 +21,16 @@ from snapshot.adapter import (
     regroup,
     set_epoch_length,
 )
-from snapshot.interface import Trainer, UndoLog, batch_size_of, global_generators, has_batches_left, length_of, look_at
+from snapshot.interface import (
+    Moment,
+    Trainer,
+    UndoLog,
+    batch_size_of,
+    global_generators,
+    has_batches_left,
+    length_of,
+    look_at,
+)
 
 
 def repeats_an_epoch(trainer: Trainer) -> bool:
@@ -82,9 +90,13 @@ def renew_loaders(trainer: Trainer, moment: Moment, stage: str) -> None:
 def renew_between_epochs(trainer: Trainer, moment: Moment) -> None:
     """As `renew_loaders` does for training, but an epoch that is under way ends with the loaders that it has."""
     if is_inside_epoch(moment):
-        before_next(trainer, trainer.fit_loop, "on_advance_start", functools.partial(_renew_quietly, trainer))
+        before_next_epoch(trainer, functools.partial(_renew_quietly, trainer))
     else:
         renew_loaders(trainer, moment, "train")
+
+
+def before_next_epoch(trainer: Trainer, action: Callable[[], object]) -> None:
+    before_next(trainer, trainer.fit_loop, "on_advance_start", action)
 
 
 def _renew_quietly(trainer: Trainer) -> None:
@@ -178,7 +190,7 @@ def _finish_epoch_with_new_loaders(trainer: Trainer) -> None:
     if goes_on and new_size is not None:
         total = regroup(live_iterators(trainer)[0], old, new_size, begun, total)
     set_epoch_length(trainer, total)
-    before_next(trainer, loop, "on_advance_start", stage.recount)
+    before_next_epoch(trainer, stage.recount)
 
 
 def update_progress_bar(trainer: Trainer) -> None:

@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from finders.live.rates import GROUP_RATES, scale_rates
-from finders.trial.loops import make_optimizers, schedulers_in
+from finders.trial.loops import make_optimizers
+from finders.trial.run_state import schedulers_in
 from snapshot import UsageError
 from snapshot.interface import Trainer
 

@@ -1,7 +1,7 @@
 """Copies of ready-made loaders at another batch size."""
 
 import copy
-from collections.abc import Mapping
+import functools
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -10,8 +10,8 @@ from finders.common.options import whole
 from finders.trial.batch_samplers import batches_plainly, largest_batch
 from finders.trial.workers import altered
 from snapshot import UsageError, rewindable
-from snapshot.adapter import Stage, combined_like, holds_loaders, is_ready_made
-from snapshot.interface import Loaders, Trainer, batch_size_of, is_a, length_of
+from snapshot.adapter import Stage, map_loaders
+from snapshot.interface import Loaders, Trainer, batch_size_of, is_ready_made, length_of
 
 
 def with_batch_size(loader: Loaders, size: int) -> Any:
@@ -33,12 +33,10 @@ def with_batch_size(loader: Loaders, size: int) -> Any:
 
 
 def _resized(loader: Loaders, size: int, *, checks: bool) -> Any:
-    if is_a(loader, "CombinedLoader"):
-        return combined_like(loader, _resized(loader.iterables, size, checks=checks))
-    if isinstance(loader, Mapping):
-        return {key: _resized(each, size, checks=checks) for key, each in loader.items()}
-    if isinstance(loader, list | tuple) and loader and all(map(holds_loaders, loader)):
-        return type(loader)(_resized(each, size, checks=checks) for each in loader)
+    return map_loaders(functools.partial(_one_resized, size=size, checks=checks), loader)
+
+
+def _one_resized(loader: object, size: int, *, checks: bool) -> DataLoader:
     if not isinstance(loader, DataLoader) or batch_size_of(loader) is None:
         raise UsageError(
             f"This {type(loader).__name__} has no batch size that can be changed. Build it in a `*_dataloader` hook "
@@ -74,6 +72,11 @@ def use_resized(trainer: Trainer, sources: dict[str, Any], size: int) -> None:
     """From the next time that the Trainer builds its loaders."""
     for stage, source in resized_sources(sources, size).items():
         Stage(trainer, stage).set_source(source)
+
+
+def resize_stage(trainer: Trainer, stage: str, size: int) -> None:
+    """The same for one stage alone, and the loaders that it has now."""
+    use_resized(trainer, {stage: Stage(trainer, stage).source}, size)
 
 
 def _update_saved_argument(obj: Any, name: str, value: object) -> None:

@@ -9,9 +9,8 @@ from torch.optim import lr_scheduler
 
 from finders.live.loaders import steps_left
 from finders.live.rates import GROUP_RATES, SCHEDULER_RATES, factors_of, schedulers_of, set_rate
-from finders.trial.loops import is_inside_epoch
-from snapshot.adapter import Moment
-from snapshot.interface import Trainer, has_batches_left, warn
+from finders.trial.run_state import is_inside_epoch
+from snapshot.interface import Moment, Trainer, has_batches_left, warn
 
 USUAL_RATIO = 0.1  # Lightning's and Flash's, for an unfrozen group, where the head's rate is too small to tell by
 _SHARED_LISTS = ("lr_lambdas", "min_lrs", "base_momentums", "max_momentums")

@@ -9,13 +9,14 @@ import attrs
 from finders.common.attribute import Attribute
 from finders.common.finder import Call
 from finders.common.options import TimeLimit
-from finders.common.request import Request, check_moment, request_for
+from finders.common.request import Request
 from finders.live.rates import reference_rate
 from finders.lr.driver import RateDriver, with_rule_applied
 from finders.lr.options import RATE_DEFAULTS, RateOptions, rate_attribute
 from finders.lr.result import LearningRateResult, Rule
 from finders.trial.driver import drive
 from finders.trial.in_trial import WHY_UNTRIED, is_trial_or_replay
+from finders.trial.requests import check_moment, request_for
 from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Trainer, Url, spawns
 
 

@@ -7,11 +7,10 @@ newest snapshot is noted beside the snapshots first, so that a restart can remov
 import os
 from typing import Any
 
-import attrs
 from fsspec.core import url_to_fs
 
+from finders.live.files import delete_checkpoint, watch_checkpoints
 from finders.restart.declared import callbacks_by_key
-from snapshot.adapter import RunPatch
 from snapshot.interface import Series, Trainer, Transient, generators_kept, is_a
 
 Place = list[str]  # the key of a callback, and a path inside its folder. It outlasts a move of that folder
@@ -30,8 +29,7 @@ class Checkpoints(Transient):
         self._storing: set[str] | None = None  # by the one that is being written
         self._noted: dict[str, Place] | None = None
         if trainer.is_global_zero:
-            _Saving(trainer, trainer.strategy, "save_checkpoint", self).install()
-            _Removing(trainer, trainer.strategy, "remove_checkpoint", self).install()
+            watch_checkpoints(trainer, self.note_saving, self.remove)
 
     def go_back_to(self, stored: dict[str, Place]) -> dict[str, str]:
         """Remove what was written after a snapshot that knew of these. Return the new paths of those that moved."""
@@ -41,7 +39,7 @@ class Checkpoints(Transient):
         self._stored = set(self.current)
         for path in map(now.__getitem__, later):
             if path not in self.current and (self._place_of(path) or _is_for_requeue(path)):
-                self._delete(path)
+                delete_checkpoint(self._trainer, path)
         self._note()
         return {path: now[path] for path in stored if now[path] != path}
 
@@ -56,7 +54,7 @@ class Checkpoints(Transient):
 
     def sweep(self) -> None:
         for path in [each for each in self._spent if not self._is_needed(each)]:
-            self._delete(path)
+            delete_checkpoint(self._trainer, path)
             del self._spent[path]
         self._note()
 
@@ -73,15 +71,11 @@ class Checkpoints(Transient):
         if self._is_needed(path):
             self._spent[path] = place
         else:
-            self._delete(path)
+            delete_checkpoint(self._trainer, path)
         self._note()
 
     def _is_needed(self, path: str) -> bool:
         return path in self._stored or path in (self._storing or ())
-
-    def _delete(self, path: str) -> None:
-        strategy = self._trainer.strategy
-        type(strategy).remove_checkpoint(strategy, path)
 
     def _note(self) -> None:
         notes = {path: place for path, place in self.current.items() if path not in self._stored} | self._spent
@@ -122,20 +116,3 @@ def _ending(url: str) -> bytes | None:
     if not fs.exists(path):
         return None
     return fs.cat_file(path, start=-_DIRECTORY_BYTES) if fs.isfile(path) else url.encode()
-
-
-@attrs.define(eq=False)
-class _Saving(RunPatch):
-    checkpoints: Checkpoints
-
-    def __call__(self, checkpoint: object, filepath: Any, *args: object, **kwargs: object) -> None:
-        self.checkpoints.note_saving(os.fspath(filepath))
-        self.original(checkpoint, filepath, *args, **kwargs)
-
-
-@attrs.define(eq=False)
-class _Removing(RunPatch):
-    checkpoints: Checkpoints
-
-    def __call__(self, filepath: Any) -> None:
-        self.checkpoints.remove(os.fspath(filepath))

@@ -22,7 +22,7 @@ from finders.common.attribute import Attribute
 from finders.common.options import Options
 from finders.live.rates import SCHEDULER_RATES, nominal_rates, schedulers_of
 from finders.lr.options import USUAL_NAMES
-from snapshot.adapter import SETTINGS, Stage
+from finders.trial.run_state import loaders_of, settings_of
 from snapshot.interface import (
     BOUND_TO_PROCESS,
     LIGHTNING_RULES,
@@ -53,7 +53,7 @@ class Declared:
     @classmethod
     def of(cls, trainer: Trainer, untuned: Values) -> "Declared":
         """As the fit sets up. `untuned` has the values that a search has replaced since the script began."""
-        settings = {name: plain(each.read(trainer)) for name, each in SETTINGS.items() if not each.is_list}
+        settings = {name: plain(value) for name, value in settings_of(trainer).items()}
         names = {id(callback): name for name, callback in by_name(trainer).items()}
         callbacks = {key: _of_callback(each, names[id(each)]) for key, each in callbacks_by_key(trainer).items()}
         return cls(_attributes(trainer) | untuned, settings | {"precision": trainer.precision}, callbacks)
@@ -73,7 +73,7 @@ class Declared:
                 for key in arguments.keys() - {"optimizer", "schedulers", "last_epoch", *SCHEDULER_RATES}:
                     self.built[f"{type(scheduler).__name__}.{key}"] = arguments[key]
         for stage, word in (("train", "training"), ("val", "validation")):
-            if (loaders := Stage(trainer, stage).loaders) is not None:
+            if (loaders := loaders_of(trainer, stage)) is not None:
                 lengths = [length_of(getattr(each, "dataset", each)) for each in loaders]
                 workers = [getattr(each, "num_workers", 0) for each in loaders]
                 self.built[f"the length of the {word} data"] = plain(lengths if lengths[1:] else lengths[0])

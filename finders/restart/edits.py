@@ -10,7 +10,9 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from finders.common.attribute import Attribute
 from finders.common.errors import logger_for
+from finders.live.files import follow_lower_top_k
 from finders.live.loaders import (
+    before_next_epoch,
     can_rebatch,
     drawing_nothing,
     renew_loaders,
@@ -18,15 +20,13 @@ from finders.live.loaders import (
     update_progress_bar,
 )
 from finders.live.rates import nominal_rates, scale_rates, schedulers_of
-from finders.live.resizing import use_resized
+from finders.live.resizing import resize_stage
 from finders.live.schedules import LENGTHS, align_lambdas, follow_new_end, left_of_run
-from finders.live.top_k import follow_lower_top_k
 from finders.lr.options import USUAL_NAMES
 from finders.restart.declared import RATE_AND_SIZE, Declared, Values, callbacks_by_key
-from finders.trial.loops import is_inside_epoch
+from finders.trial.run_state import change_setting, is_inside_epoch, settings_of
 from snapshot import override
-from snapshot.adapter import SETTINGS, Moment, Stage, before_next
-from snapshot.interface import Trainer, has_batches_left, listing, warn
+from snapshot.interface import Moment, Trainer, has_batches_left, listing, warn
 
 _LIMITS = ("max_epochs", "max_steps", "limit_train_batches")
 _CLIPPING = ("gradient_clip_val", "gradient_clip_algorithm")
@@ -110,7 +110,7 @@ class Edits:
         if is_over:
             self._now.read_built(trainer)
         own = {key: dict(vars(self._callbacks[key])) for key in self._arguments}
-        settings = {name: SETTINGS[name].read(trainer) for name in (*_CLIPPING, _ACCUMULATION)}
+        settings = settings_of(trainer)
         built = _changes(self._earlier.built, self._now.built)
         rates, sizes = self._rates(), self._sizes()
         if any(name.startswith("the class of") for name in built):  # one optimizer's rate does not suit another
@@ -136,7 +136,7 @@ class Edits:
             "train" in sizes and is_inside_epoch(moment) and has_batches_left(trainer) and not can_rebatch(trainer)
         )
         if is_postponed:
-            before_next(trainer, trainer.fit_loop, "on_advance_start", functools.partial(resize, _BETWEEN_EPOCHS))
+            before_next_epoch(trainer, functools.partial(resize, _BETWEEN_EPOCHS))
         else:
             resize(moment)
         if is_longer and not is_postponed:
@@ -205,7 +205,7 @@ class Edits:
     def _use_settings(self, moment: Moment, values: Values) -> None:
         trainer = self._trainer
         for name in self._settings.keys() & _CLIPPING:
-            SETTINGS[name].write(trainer, values[name])
+            change_setting(trainer, name, values[name])
         if limits := {name: self._settings[name].old for name in _LIMITS if name in self._settings}:
             with override(trainer, **limits):
                 before = left_of_run(trainer, moment)
@@ -221,10 +221,10 @@ class Edits:
         before = left_of_run(trainer, moment)
         self._write([name for name, change in carriers.items() if _is_size(name, change, sizes)])
         if _ACCUMULATION in self._settings:
-            SETTINGS[_ACCUMULATION].write(trainer, accumulation)
+            change_setting(trainer, _ACCUMULATION, accumulation)
             self.in_use.trainer[_ACCUMULATION] = accumulation
         for name, change in sizes.items():
-            use_resized(trainer, {name: Stage(trainer, name).source}, change.new)
+            resize_stage(trainer, name, change.new)
             self.in_use.sizes[name] = change.new
         with drawing_nothing(trainer):
             if "train" in sizes:

@@ -9,18 +9,16 @@ from typing import Any, Protocol
 import attrs
 
 from finders.common.errors import logger_for
+from finders.live.files import follow_moves, read_logs, write_logs
 from finders.live.health import Health, steps_done
-from finders.live.logs import read_logs, write_logs
-from finders.live.top_k import follow_moves
+from finders.live.signals import ending_signals, hold_until_lightning_handles, workers_sheltered
 from finders.restart.checkpoints import Checkpoints
 from finders.restart.declared import Declared, Values
 from finders.restart.edits import Edits
-from finders.restart.signals import ending_signals, warning_signals, workers_sheltered
 from snapshot import Snapshot, StorageError, UsageError
-from snapshot.adapter import Ranks, before_signal_handlers, job_of
 from snapshot.interface import (
-    Continuation,
     HeldSignals,
+    Ranks,
     Series,
     Trainer,
     Transient,
@@ -30,7 +28,6 @@ from snapshot.interface import (
     is_a,
     is_replaying,
     moment_to_capture,
-    number_of,
     warn,
 )
 
@@ -71,12 +68,11 @@ class Keeper(Transient):
         self._sound: int | None = None
 
     def hold_early_warnings(self, received: set[int]) -> None:
-        """A search comes before Lightning has its handlers, and it adds none where it finds one."""
+        """Keep a cluster's warning that comes during the set-up, as in a search, until there is a step to store."""
         self.signals.received = received
         self._patches.enter_context(workers_sheltered(self._trainer))
         self._patches.callback(self.signals.release)
-        self.signals.hold(warning_signals(self._trainer))
-        before_signal_handlers(self._trainer, self.signals.release)
+        hold_until_lightning_handles(self._trainer, self.signals)
 
     def continue_from(self, snapshot: Snapshot, recall: Callable[[Values], None]) -> None:
         """`recall` applies what the searching callbacks had found, by their keys."""
@@ -105,9 +101,9 @@ class Keeper(Transient):
 
         heirs = {} if edits is None else edits.heirs()
         goes_on = edits is not None and edits.overrule_a_stop(states)
-        how = Continuation(after_setup, around_restore, heirs, goes_on)
-        self._patches.callback(continue_from(snapshot, job_of(self._trainer), how))
-        self._is_resumed, self._newest = True, number_of(snapshot)
+        if_it_fails = continue_from(snapshot, self._trainer, after_setup, around_restore, heirs, overrules_stop=goes_on)
+        self._patches.callback(if_it_fails)
+        self._is_resumed, self._newest = True, Series.number_of(snapshot)
         older = [each for each in self._series.numbers(committed=True) if each < self._newest]
         self._sound = notes.get("sound") or max(older, default=None)
         self._say(f"Continuing from step {snapshot.loops.global_step}, stored at {snapshot.url}.")
@@ -178,7 +174,7 @@ class Keeper(Transient):
         owner._before_storing(trainer)
         owner._notes = json.dumps(notes)
         try:
-            self._newest = self._writer.store(job_of(trainer), moment, self._sound)
+            self._newest = self._writer.store(trainer, moment, self._sound)
         finally:
             owner._notes = ""
         self._checkpoints.begin_snapshot()

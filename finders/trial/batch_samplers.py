@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from torch.utils.data import BatchSampler, DataLoader
 
-from finders.trial.loops import batch_sampler_of
+from finders.trial.run_state import batch_sampler_of
 
 MOST_SAMPLES = 50_000  # that are looked at in one loader
 

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from finders.common.options import Options
-from finders.common.request import Request, check_moment
+from finders.common.request import Request
 from finders.trial.deadline import Deadline
 from finders.trial.progress import progress_bar, telling_if_interrupted
+from finders.trial.requests import check_moment
 from finders.trial.session import Session
 from snapshot.adapter import do_nothing, on_every_rank
 from snapshot.interface import Trainer

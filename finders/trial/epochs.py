@@ -9,9 +9,9 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from finders.trial import loops
-from snapshot.adapter import Moment, do_nothing, patch
-from snapshot.interface import Trainer
+from finders.trial import loops, run_state
+from snapshot.adapter import do_nothing, patch
+from snapshot.interface import Moment, Trainer
 
 Note = Callable[[bool], None]  # is called where a monitor may have a new value, with whether an epoch has ended
 
@@ -21,7 +21,7 @@ def whole_run(trainer: Trainer, moment: Moment, note: Note) -> Iterator[None]:
     loop: Any = trainer.fit_loop
     if moment.hook == "on_train_epoch_end":
         _skip_to_next_epoch(trainer)
-    elif loops.is_inside_epoch(moment):
+    elif run_state.is_inside_epoch(moment):
         _stand_after_last_batch(trainer)
         if moment.hook != "on_train_batch_start":
             _after_batch(trainer, note)
@@ -56,7 +56,7 @@ def shortened_run(
         validate()
     for _ in loops.training_batches(clock.trainer):
         yield
-        if loops.is_accumulating(clock.trainer):
+        if run_state.is_accumulating(clock.trainer):
             continue
         taken += 1
         clock.count_step()
@@ -84,7 +84,7 @@ class Clock:
         by_lightning = [each.scheduler for each in self._configs()]
         self._stepped_by_user = [
             each
-            for each in loops.schedulers_in(trainer)
+            for each in run_state.schedulers_in(trainer)
             if each not in by_lightning and hasattr(each, "last_epoch") and not isinstance(each, ReduceLROnPlateau)
         ]
         self._positions = [each.last_epoch for each in self._stepped_by_user]
@@ -109,7 +109,7 @@ class Clock:
             if self._steps_into_epoch >= self._epoch:
                 self._next_epoch()
         if self.trainer.lightning_module.automatic_optimization:  # a manual step may take turns by this count
-            loops.set_global_step(self.trainer, self._first_step + steps)
+            run_state.set_global_step(self.trainer, self._first_step + steps)
         self._positions = [each.last_epoch for each in self._stepped_by_user]
 
     def end_epoch(self) -> None:

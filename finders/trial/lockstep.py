@@ -17,8 +17,8 @@ from torch import distributed
 
 from finders.common.errors import SearchError
 from finders.trial.termination import ASKED, stop_for_sigterm
-from snapshot.adapter import Ranks, patched, trainable_parameters
-from snapshot.interface import LightningModule, Trainer
+from snapshot.adapter import patched, trainable_parameters
+from snapshot.interface import LightningModule, Ranks, Trainer
 
 T = TypeVar("T")
 

@@ -4,10 +4,9 @@ from typing import Any
 
 from finders.trial import host
 from finders.trial.batch_contents import bytes_in
-from finders.trial.loops import running_stage
 from finders.trial.memory import USABLE_SHARE, in_units
+from finders.trial.run_state import loaders_of, running_stage
 from finders.trial.steps import Trial
-from snapshot.adapter import Stage
 from snapshot.interface import Loader, length_of
 
 
@@ -29,7 +28,7 @@ class Queues:
 
         def note(batch: Any) -> None:
             stage = running_stage(trainer)
-            if depth := max(map(_depth_of, Stage(trainer, stage).loaders or ()), default=0):
+            if depth := max(map(_depth_of, loaders_of(trainer, stage) or ()), default=0):
                 self._by_stage[stage] = max(self._by_stage.get(stage, 0), depth * bytes_in(batch))
 
         self._by_stage, trial.on_batch = {}, note

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 from finders.common.errors import logger_for
 from finders.common.options import Options
 from finders.common.request import Request
-from finders.trial import loops
+from finders.trial import loops, run_state
 from finders.trial.conditions import as_in_training, compiler_left_alone, seed_generators
 from finders.trial.deadline import Deadline, OutOfTime
 from finders.trial.divergence import device_assert_error, is_device_assert
@@ -73,7 +73,7 @@ class Session:
         self.request, self.trainer, self.model = request, request.trainer, request.model
         self._finder, self._options, self._most_in_memory = finder, options, most_in_memory
         self.deadline, self.progress = deadline, Progress(do_nothing, deadline)
-        self.into_epoch = loops.share_of_epoch_done(self.trainer, request.moment)
+        self.into_epoch = run_state.share_of_epoch_done(self.trainer, request.moment)
         timer = timer_of(self.trainer)
         left = timer and timer.time_remaining()
         self.run_seconds_left = math.inf if left is None else max(0.0, left)  # under `max_time`
@@ -93,7 +93,7 @@ class Session:
         with ExitStack() as stack:
             stack.enter_context(sigterm_held(self.trainer))
             stack.push(self._leave)
-            stack.enter_context(loops.clocks_stopped(self.trainer))
+            stack.enter_context(run_state.clocks_stopped(self.trainer))
             self._scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="snaptune-"))
             self.before = stack.enter_context(Savepoint(job, self._place_for))
             self._has_one_shots = self.before.warn_of_one_shots()
@@ -175,7 +175,7 @@ class Session:
         loops.set_up(trainer, moment, ckpt_path)
         if family_of(trainer) == "ddp" and self.ranks.is_shared and not self.has_ddp_buffers:
             share_weights(self.model)
-        self.is_resumed = loops.has_checkpoint_pending(trainer)
+        self.is_resumed = run_state.has_checkpoint_pending(trainer)
 
     @contextmanager
     def trial(
@@ -228,7 +228,7 @@ class Session:
         def process(loader: Loader) -> Any:
             if isinstance(loader, DataLoader):
                 loader = altered(loader)  # or the trial would reset the live run's persistent workers
-            stage = loops.running_stage(trainer)
+            stage = run_state.running_stage(trainer)
             number = seen[stage, trainer.current_epoch]  # a later epoch may build its loaders again
             seen[stage, trainer.current_epoch] += 1
             loader = loader if adapt is None else adapt(stage, number, loader)

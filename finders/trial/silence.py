@@ -15,9 +15,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from finders.trial.loops import experiment_of, place_average
-from snapshot.adapter import Job, Local, do_nothing, module_for, patch
-from snapshot.interface import LightningModule, Trainer, Unwalked, is_a
+from finders.trial.run_state import experiment_of, place_average
+from snapshot.adapter import Local, do_nothing, module_for, patch
+from snapshot.interface import Job, LightningModule, Trainer, Unwalked, is_a
 
 # They stay in `trainer.callbacks`, where user code may look them up, but get no hooks.
 REPORTERS = (

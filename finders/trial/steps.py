@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from finders.common.request import Request
-from finders.trial import loops, validation
+from finders.trial import loops, run_state, validation
 from finders.trial.lockstep import Lockstep, average_gradients
 from finders.trial.silence import silence_trackers
 from snapshot.adapter import Local, Stage, abandon_step, do_nothing, family_of, module_for, trainable_parameters
@@ -69,7 +69,7 @@ class Trial:
             loops.make_optimizers(self.trainer)
         loops.start_fit(self.trainer, self._moment, is_whole)
         if not plays_schedules:
-            loops.hold_schedules(self.trainer)
+            run_state.hold_schedules(self.trainer)
         silence_trackers(self.model)
         if self._needs_buffers:  # DDP keeps a second copy of the gradients, in its buckets
             self._held = [torch.zeros_like(parameter) for parameter in trainable_parameters(self.model)]
@@ -85,11 +85,11 @@ class Trial:
 
     def each_batch(self) -> Iterator[None]:
         """Train on one batch for each item, with no wait for the device."""
-        first, end = self.trainer.global_step, loops.last_step(self.trainer)
+        first, end = self.trainer.global_step, run_state.last_step(self.trainer)
         for _ in loops.training_batches(self.trainer):
             self._count_batch()
             if self.trainer.global_step >= end:  # the user's tables and schedules end with the run
-                loops.set_global_step(self.trainer, first)
+                run_state.set_global_step(self.trainer, first)
             yield
 
     def steps(self, training: Iterator[None] | None = None) -> Iterator[float]:
@@ -105,7 +105,7 @@ class Trial:
             if (loss := self._take_loss()) is not None:
                 pending.append(loss)
             if self.model.automatic_optimization:
-                is_done = not loops.is_accumulating(self.trainer)
+                is_done = not run_state.is_accumulating(self.trainer)
             else:
                 is_done = self._updates.total() > updates or self.batches - batches >= MOST_BATCHES_PER_STEP
             if is_done:
@@ -174,20 +174,20 @@ class Trial:
         self._stepped.append(optimizer)
 
     def _average(self, trainer: Trainer, model: LightningModule) -> None:
-        if self._averages and not loops.is_accumulating(trainer):
+        if self._averages and not run_state.is_accumulating(trainer):
             with torch.no_grad():
                 average_gradients(model)
 
     def _batch_end(self, trainer: Trainer, model: LightningModule, outputs: Any, batch: Any, *_: object) -> None:
         self._returned = outputs
-        self.trained += loops.samples_in(trainer, "train", batch)
+        self.trained += run_state.samples_in(trainer, "train", batch)
         self.on_batch(batch)
         self.on_batch_end()
 
     def _count_validated(
         self, trainer: Trainer, model: LightningModule, outputs: Any, batch: Any, *_: object, **__: object
     ) -> None:
-        self.validated += loops.samples_in(trainer, "val", batch)
+        self.validated += run_state.samples_in(trainer, "val", batch)
         self._ranks.check_alone()
 
     def _before_update(self, *_: object) -> None:

@@ -5,9 +5,10 @@ import functools
 from finders.batch.options import SizeOptions
 from finders.common.finder import Call
 from finders.common.options import TimeLimit
-from finders.common.request import Request, check_moment, request_for
+from finders.common.request import Request
 from finders.trial.driver import drive
 from finders.trial.in_trial import WHY_UNTRIED, is_trial_or_replay
+from finders.trial.requests import check_moment, request_for
 from finders.workers.driver import CountDriver
 from finders.workers.options import WORKER_DEFAULTS, WorkerOptions, current_count, workers_attribute
 from finders.workers.result import NumWorkersResult

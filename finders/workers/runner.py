@@ -12,9 +12,9 @@ import torch
 from finders.common.attribute import Attribute
 from finders.trial import host, loops
 from finders.trial.length import RunLength, length_of_run
-from finders.trial.loops import settings_of
 from finders.trial.memory import USABLE_SHARE, Meter, NoMeter, in_units
 from finders.trial.out_of_memory import is_out_of_memory, let_go_of
+from finders.trial.run_state import settings_of
 from finders.trial.session import Session
 from finders.trial.steps import Trial
 from finders.workers.loaders import Timed, further_on, with_timeout, with_workers

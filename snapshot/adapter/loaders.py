@@ -1,7 +1,7 @@
 """The loaders inside Lightning's loops, and the batch counts that follow from them."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -179,5 +179,12 @@ def holds_loaders(value: Any) -> bool:
     return isinstance(value, DataLoader | Mapping | list | tuple) or is_a(value, "CombinedLoader")
 
 
-def combined_like(combined: CombinedLoader, iterables: Loaders) -> CombinedLoader:
-    return type(combined)(iterables, combined._mode)
+def map_loaders(change: Callable[[Any], Any], loaders: Loaders) -> Any:
+    """The same lists, dicts and CombinedLoaders, with `change(loader)` in place of each loader."""
+    if is_a(loaders, "CombinedLoader"):
+        return type(loaders)(map_loaders(change, loaders.iterables), loaders._mode)
+    if isinstance(loaders, Mapping):
+        return {key: map_loaders(change, each) for key, each in loaders.items()}
+    if isinstance(loaders, list | tuple) and loaders and all(map(holds_loaders, loaders)):
+        return type(loaders)(map_loaders(change, each) for each in loaders)
+    return change(loaders)

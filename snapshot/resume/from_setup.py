@@ -6,7 +6,8 @@ from typing import Any
 
 import attrs
 
-from snapshot.adapter.job import Job
+from snapshot.adapter.annotations import Trainer
+from snapshot.adapter.job import job_of
 from snapshot.adapter.usage import UsageError
 from snapshot.objects.nodes import node_at
 from snapshot.objects.undo import UndoLog
@@ -16,18 +17,24 @@ from snapshot.resume.replay import Replay
 from snapshot.trainer.record import Snapshot, contents_of
 
 
-@attrs.frozen
-class Continuation:
-    """What a start of a script adds to the plain continuing of a snapshot."""
+def continue_from(
+    snapshot: Snapshot,
+    trainer: Trainer,
+    after_setup: Callable[[], None],
+    around_restore: Callable[[], AbstractContextManager[None]],
+    heirs: dict[str, Any],
+    *,
+    overrules_stop: bool,
+) -> Callable[[], None]:
+    """Return what to call if the fit fails.
 
-    after_setup: Callable[[], None]  # runs in place of the loading of a checkpoint
-    around_restore: Callable[[], AbstractContextManager[None]]
-    callbacks: dict[str, Any]  # by their names in the snapshot: who gets that state, or None
-    overrules_stop: bool
-
-
-def continue_from(snapshot: Snapshot, job: Job, how: Continuation) -> Callable[[], None]:
-    """Return what to call if the fit fails."""
+    Args:
+        after_setup: Runs in place of the loading of a checkpoint.
+        around_restore: A context around the putting back of the state.
+        heirs: By a callback's name in the snapshot, the callback that gets its state, or None.
+        overrules_stop: Whether to go on although the stored run had been told to stop.
+    """
+    job = job_of(trainer)
     nodes = contents_of(snapshot).nodes
     stored, own = node_at(nodes, snapshot.model.module, "object").class_name, type(job.model).__name__
     if stored.removeprefix("FSDP") != own.removeprefix("FSDP"):
@@ -36,14 +43,14 @@ def continue_from(snapshot: Snapshot, job: Job, how: Continuation) -> Callable[[
             "its own."
         )
     check_parameters(nodes, snapshot.model.module, job, "before", snapshot.url)
-    plain = ResumeByPath(job, snapshot, UndoLog(), frozenset(), how.callbacks).destination()
-    should_stop = plain.should_stop and not how.overrules_stop
+    plain = ResumeByPath(job, snapshot, UndoLog(), frozenset(), heirs).destination()
+    should_stop = plain.should_stop and not overrules_stop
 
     def wake() -> None:
-        with how.around_restore():
+        with around_restore():
             plain.wake()
-            job.trainer.should_stop = should_stop
+            trainer.should_stop = should_stop
 
-    replay = Replay(job.trainer, lambda: attrs.evolve(plain, should_stop=should_stop, wake=wake))
-    replay.begin_in_setup(how.after_setup)
+    replay = Replay(trainer, lambda: attrs.evolve(plain, should_stop=should_stop, wake=wake))
+    replay.begin_in_setup(after_setup)
     return replay.__exit__

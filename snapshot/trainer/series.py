@@ -36,6 +36,10 @@ class Series:
     def at(self, number: int) -> Folder:
         return self.folder.below(f"autoresume-{number:06d}")
 
+    @staticmethod
+    def number_of(snapshot: Snapshot) -> int:
+        return int(snapshot.url.rpartition("-")[2])
+
     def newest(self, ranks: Ranks, rank: int | None = None, world_size: int | None = None) -> Snapshot | None:
         """The newest of which every rank finds its part whole, digests included."""
         with ranks.together(StorageError):
@@ -105,8 +109,3 @@ class Series:
             if number not in but:
                 with self.at(number).errors("discard"):
                     self.at(number).clear()
-
-
-def number_of(snapshot: Snapshot) -> int:
-    """Of a snapshot in a series."""
-    return int(snapshot.url.rpartition("-")[2])

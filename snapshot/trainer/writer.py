@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from snapshot.adapter import strategies
 from snapshot.adapter.annotations import Trainer
-from snapshot.adapter.job import Job, job_of
+from snapshot.adapter.job import job_of
 from snapshot.adapter.moments import Moment
 from snapshot.adapter.ranks import Ranks
 from snapshot.blobs import Source
@@ -39,10 +39,11 @@ class Writer:
             sources = walk_job(job_of(trainer), Moment(), checks=False)[1].sources
             self._start(self._warm, sum(blob.size for blob, _ in sources))
 
-    def store(self, job: Job, moment: Moment, spared: int | None = None) -> int:
+    def store(self, trainer: Trainer, moment: Moment, spared: int | None = None) -> int:
         """Return its number, once the state has been copied to host memory. Pruning leaves out `spared`."""
         self.wait()
-        strategies.settle_buckets(job.trainer)
+        job = job_of(trainer)
+        strategies.settle_buckets(trainer)
         self._number += 1
         folder = self._series.at(self._number)
         with self._ranks.together(StorageError), taking(job, moment, folder, checks=False) as (taken, sources):

@@ -15,9 +15,9 @@ from finders.common.attribute import Attribute
 from finders.common.finder import Applier, Finder
 from finders.common.options import Options
 from finders.common.report import Report
-from finders.common.request import request_for
 from finders.table import FINDERS
 from finders.trial.driver import Driven, drive
+from finders.trial.requests import request_for
 from finders.tuning import run_searches
 from tests import kit
 from tests.facades import released_run

@@ -19,12 +19,12 @@ from tests.kit import QUIET, Classifier, make_trainer, no_steps
 NAMESPACES = ("pytorch_lightning", "lightning.pytorch")
 ROOT = pathlib.Path(snapshot.__file__).parents[1]
 OF_TORCH = ("cursors", "insides", "sharding")
-# The files that may use private names of Lightning. docs/architecture.md lists them.
+# The files that may use private names of Lightning.
 PRIVATE = [
     *(file for file in (ROOT / "snapshot/adapter").glob("*.py") if file.stem not in OF_TORCH),
     ROOT / "snapshot/resume/replay.py",
-    *(ROOT / f"finders/trial/{name}.py" for name in ("epochs", "loops", "validation")),
-    *(ROOT / f"finders/live/{name}.py" for name in ("announce", "closures", "loaders", "logs", "top_k")),
+    *(ROOT / f"finders/trial/{name}.py" for name in ("epochs", "loops", "run_state", "validation")),
+    *(ROOT / f"finders/live/{name}.py" for name in ("announce", "closures", "files", "loaders")),
 ]
 # Names of torch and Python, and those that only newer Lightnings have, which the code checks for.
 NOT_REQUIRED = (

@@ -10,8 +10,8 @@ from multiprocessing import forkserver, resource_tracker
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from snapshot.adapter import patched, requeue_signal
-from snapshot.interface import Trainer
+from snapshot.adapter import before_signal_handlers, patched, requeue_signal
+from snapshot.interface import HeldSignals, Trainer
 
 
 def warning_signals(trainer: Trainer) -> list[int]:
@@ -22,6 +22,12 @@ def warning_signals(trainer: Trainer) -> list[int]:
 
 def ending_signals(trainer: Trainer) -> list[int]:
     return [signal.SIGTERM, *warning_signals(trainer)]
+
+
+def hold_until_lightning_handles(trainer: Trainer, signals: HeldSignals) -> None:
+    """Hold the warning signals while a fit sets up. Lightning adds no handler where it finds one, so let go by then."""
+    signals.hold(warning_signals(trainer))
+    before_signal_handlers(trainer, signals.release)
 
 
 @contextmanager

@@ -1,0 +1,88 @@
+"""The files that a run writes: its checkpoints, what ModelCheckpoint remembers of them, and its `metrics.csv`."""
+
+import csv
+import os
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from snapshot.adapter import RunPatch
+from snapshot.interface import Trainer, is_a
+
+_PATHS = ("best_model_path", "kth_best_model_path", "last_model_path", "_last_checkpoint_saved")
+
+
+@attrs.define(eq=False)
+class _Saving(RunPatch):
+    before_saving: Callable[[str], None]
+
+    def __call__(self, checkpoint: object, filepath: Any, *args: object, **kwargs: object) -> None:
+        self.before_saving(os.fspath(filepath))
+        self.original(checkpoint, filepath, *args, **kwargs)
+
+
+@attrs.define(eq=False)
+class _Removing(RunPatch):
+    remove: Callable[[str], None]
+
+    def __call__(self, filepath: Any) -> None:
+        self.remove(os.fspath(filepath))
+
+
+def watch_checkpoints(trainer: Trainer, before_saving: Callable[[str], None], remove: Callable[[str], None]) -> None:
+    """Until the run ends, report each checkpoint before it is written, and leave its removal to `remove`."""
+    _Saving(trainer, trainer.strategy, "save_checkpoint", before_saving).install()
+    _Removing(trainer, trainer.strategy, "remove_checkpoint", remove).install()
+
+
+def delete_checkpoint(trainer: Trainer, path: str) -> None:
+    """Really delete one, whether or not the checkpoints are being watched."""
+    type(trainer.strategy).remove_checkpoint(trainer.strategy, path)
+
+
+def follow_moves(trainer: Trainer, moves: dict[str, str]) -> None:
+    for saver in _savers(trainer) if moves else ():
+        saver.best_k_models = {moves.get(path, path): score for path, score in saver.best_k_models.items()}
+        for name in _PATHS:
+            path = getattr(saver, name)
+            setattr(saver, name, moves.get(path, path))
+
+
+def follow_lower_top_k(trainer: Trainer) -> None:
+    """A ModelCheckpoint that knows more files than its `save_top_k` would never delete one again. The surplus stay."""
+    for saver in _savers(trainer):
+        if 0 < saver.save_top_k <= len(saver.best_k_models):
+            scores = saver.best_k_models
+            best = sorted(scores, key=scores.get, reverse=saver.mode == "max")[: saver.save_top_k]
+            saver.best_k_models = {path: scores[path] for path in best}
+            saver.kth_best_model_path, saver.kth_value = best[-1], scores[best[-1]]
+
+
+def _savers(trainer: Trainer) -> list[Any]:
+    return [each for each in trainer.callbacks if is_a(each, "ModelCheckpoint")]
+
+
+def read_logs(trainer: Trainer) -> list[str]:
+    """The text of each CSVLogger's file, for a snapshot: a new start deletes the file before any callback runs."""
+    texts = []
+    for writer in _writers(trainer):
+        writer.save()
+        path = writer.metrics_file_path
+        texts.append(writer._fs.cat_file(path).decode(errors="surrogateescape") if writer._fs.isfile(path) else "")
+    return texts
+
+
+def write_logs(trainer: Trainer, texts: list[str]) -> None:
+    """What this start has logged so far is among those rows already."""
+    for writer, text in zip(_writers(trainer), texts, strict=False):
+        writer.metrics = []
+        writer.metrics_keys = next(csv.reader([text.partition("\n")[0]]), [])
+        if text:
+            writer._fs.pipe_file(writer.metrics_file_path, text.encode(errors="surrogateescape"))
+        elif writer._fs.isfile(writer.metrics_file_path):
+            writer._fs.rm_file(writer.metrics_file_path)
+
+
+def _writers(trainer: Trainer) -> list[Any]:
+    return [each.experiment for each in trainer.loggers if is_a(each, "CSVLogger") and trainer.is_global_zero]
