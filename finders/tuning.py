@@ -16,10 +16,10 @@ from finders.common.report import Report, found_with, summary_of
 from finders.common.request import Request
 from finders.live.announce import log_answer, say
 from finders.live.likely_settings import pointing_at_settings
-from finders.trial.deadline import Deadline
 from finders.trial.in_trial import is_trial_or_replay
 from finders.trial.progress import telling_if_interrupted
 from finders.trial.run_state import has_checkpoint_pending
+from finders.trial.stopping import Deadline
 from snapshot import UsageError
 from snapshot.interface import Trainer, has_pending_resume, listing, remember, warn
 

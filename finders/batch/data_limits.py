@@ -10,8 +10,7 @@ import attrs
 
 from finders.batch.largest_samples import LargestSamples, bounded, largest_samples
 from finders.batch.modes import Cap
-from finders.trial.batch_contents import weigh
-from finders.trial.batch_samplers import batches_plainly, largest_batch
+from finders.trial.batches import batches_plainly, largest_batch, weigh
 from finders.trial.session import Session
 from finders.trial.steps import Trial
 from finders.trial.workers import is_stream

@@ -10,18 +10,18 @@ from finders.batch.efficient import FEW_STEPS
 from finders.batch.joint import JointSearch
 from finders.batch.miniatures import Miniatures
 from finders.batch.modes import MODES, Answer, Cap, Goal, so_far
-from finders.batch.notes import batch_norm_notes, memory_notes
 from finders.batch.options import SizeOptions, current_size, size_attributes
+from finders.batch.reasons import batch_norm_notes, memory_notes
 from finders.batch.result import BatchSizeResult
 from finders.batch.runner import Load, SizeRunner
 from finders.batch.search import Prober, SizeTrial, first_size
 from finders.common.errors import SearchError
 from finders.common.finder import Call
 from finders.common.request import STAGES_OF, Request
-from finders.trial.deadline import OutOfTime
 from finders.trial.driver import Driven
 from finders.trial.memory import in_units, meter_for
 from finders.trial.session import Session
+from finders.trial.stopping import OutOfTime
 from snapshot import UsageError
 from snapshot.interface import data_ranks
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from finders.batch.largest_samples import LargestSamples, weigh_sample
-from finders.trial.batch_samplers import batches_plainly, first_batches
+from finders.trial.batches import batches_plainly, first_batches
 from finders.trial.workers import Around, Collate, altered, is_stream
 
 

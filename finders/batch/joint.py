@@ -14,9 +14,9 @@ from finders.common.finder import Call
 from finders.lr.evidence import RateTrial, Sweep
 from finders.lr.options import RATE_DEFAULTS, RateOptions
 from finders.lr.result import LearningRateResult
-from finders.trial.deadline import OutOfTime
 from finders.trial.runs import FEWEST_STEPS
 from finders.trial.session import Session
+from finders.trial.stopping import OutOfTime
 from snapshot.interface import is_a, warn
 
 _USUAL_SHARE = 1 / 8  # of the run, for each trial

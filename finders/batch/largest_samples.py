@@ -15,9 +15,8 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader
 
-from finders.trial.batch_contents import weigh
-from finders.trial.batch_samplers import MOST_SAMPLES, batches_plainly, first_batches
-from finders.trial.termination import ASKED
+from finders.trial.batches import MOST_SAMPLES, batches_plainly, first_batches, weigh
+from finders.trial.stopping import ASKED
 from finders.trial.workers import Around, Collate, is_shuffling, is_stream, share_workers
 from snapshot.interface import length_of
 

@@ -17,8 +17,7 @@ from finders.batch.search import SizeTrial
 from finders.common.attribute import Attribute
 from finders.common.errors import SearchError
 from finders.live.resizing import use_resized
-from finders.trial.batch_contents import bytes_in
-from finders.trial.batch_samplers import batches_plainly
+from finders.trial.batches import batches_plainly, bytes_in
 from finders.trial.memory import Meter, Reading
 from finders.trial.out_of_memory import is_out_of_memory, let_go_of, release_memory
 from finders.trial.prefetch import Queues

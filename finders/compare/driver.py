@@ -14,12 +14,12 @@ from finders.compare.options import CompareOptions
 from finders.compare.result import Comparison
 from finders.compare.runner import SettingsRunner
 from finders.compare.search import SHORTEST, Race, Round, cost_of, least_budget, rounds_for
-from finders.trial.deadline import OutOfTime
 from finders.trial.driver import Driven
 from finders.trial.player import RunTrial
 from finders.trial.run_state import is_inside_epoch
 from finders.trial.runs import OverBudget
 from finders.trial.session import Session
+from finders.trial.stopping import OutOfTime
 from snapshot import UsageError
 from snapshot.interface import listing
 

@@ -16,13 +16,13 @@ from finders.compare.driver import CompareDriver
 from finders.compare.options import Candidates, CompareOptions, checked_settings
 from finders.compare.result import Comparison
 from finders.compare.runner import SettingsRunner, checked_share
-from finders.trial.deadline import Deadline
 from finders.trial.driver import drive, start_ranks
 from finders.trial.in_trial import WHY_UNTRIED, is_trial_or_replay
 from finders.trial.player import RunTrial
 from finders.trial.progress import progress_bar
 from finders.trial.requests import check_moment, request_for
 from finders.trial.session import Session
+from finders.trial.stopping import Deadline
 from snapshot import UsageError
 from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Url, generators_kept, spawns
 

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from finders.trial.divergence import LOST
 from finders.trial.run_state import is_accumulating
 from snapshot.interface import LightningModule, Trainer
-
-_LOST = 1e10  # from here on, a product of a few weights overflows
 
 
 def steps_done(trainer: Trainer) -> int:
@@ -45,7 +44,7 @@ class Health:
         self._weights: list[Tensor] = []
         self.look_again()
         start = zip(self._names, norms_of([_values(each) for each in self._weights]), strict=True)
-        self._unbounded = {name for name, norm in start if norm >= _LOST}
+        self._unbounded = {name for name, norm in start if norm >= LOST}
 
     def look_again(self) -> None:
         """At which tensors the model has."""
@@ -65,7 +64,7 @@ class Health:
         if not self._unbounded:
             return norms
         pairs = zip(self._names, norms, strict=True)
-        return [0.0 if name in self._unbounded and norm >= _LOST else norm for name, norm in pairs]
+        return [0.0 if name in self._unbounded and norm >= LOST else norm for name, norm in pairs]
 
     def gradient_norm(self) -> float:
         return math.hypot(*norms_of([_values(grad) for each in self._weights if (grad := each.grad) is not None]))
@@ -96,4 +95,4 @@ def _state_of_optimizers(trainer: Trainer) -> list[Tensor]:
 
 
 def are_lost(weight_norms: Sequence[float]) -> bool:
-    return not sum(weight_norms) < _LOST
+    return not sum(weight_norms) < LOST

@@ -15,10 +15,10 @@ from snapshot.adapter import (
     RunPatch,
     Stage,
     before_next,
-    live_iterators,
+    can_rebatch,
     moment_of,
     passed_loaders,
-    regroup,
+    rebatch,
     set_epoch_length,
 )
 from snapshot.interface import (
@@ -170,25 +170,15 @@ def is_stuck_in_epoch(trainer: Trainer, *, changes_accumulation: bool) -> bool:
     return is_inside_epoch(moment_of(trainer)) and (changes_accumulation or not can_rebatch(trainer))
 
 
-def can_rebatch(trainer: Trainer) -> bool:
-    iterators = live_iterators(trainer)
-    return (
-        len(iterators) == 1
-        and getattr(iterators[0], "_auto_collation", False)
-        and not hasattr(iterators[0], "state_dict")
-    )
-
-
 def _finish_epoch_with_new_loaders(trainer: Trainer) -> None:
     """Renew the loaders in mid-epoch. The live iterator goes on, and hands out what it has left in new batches."""
-    loop = trainer.fit_loop
-    total, begun = loop.max_batches, loop.epoch_loop.batch_progress.current.ready
+    total = trainer.fit_loop.max_batches
     stage = Stage(trainer, "train")
     goes_on, old = has_batches_left(trainer), (stage.loaders or [])[0]
     stage.renew()
     new_size = batch_size_of(stage.loaders)
     if goes_on and new_size is not None:
-        total = regroup(live_iterators(trainer)[0], old, new_size, begun, total)
+        total = rebatch(trainer, old, new_size, total)
     set_epoch_length(trainer, total)
     before_next_epoch(trainer, stage.recount)
 

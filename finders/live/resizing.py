@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from finders.common.options import whole
-from finders.trial.batch_samplers import batches_plainly, largest_batch
+from finders.trial.batches import batches_plainly, largest_batch
 from finders.trial.workers import altered
 from snapshot import UsageError, rewindable
 from snapshot.adapter import Stage, map_loaders

@@ -14,10 +14,10 @@ from finders.lr.rules import RULES
 from finders.lr.runner import RateRunner
 from finders.lr.search import RateSearch
 from finders.lr.sweep import Sweeper, sweep_length
-from finders.trial.deadline import OutOfTime
 from finders.trial.driver import Driven
 from finders.trial.progress import Progress
 from finders.trial.session import Session
+from finders.trial.stopping import OutOfTime
 
 
 def with_rule_applied(result: LearningRateResult, options: RateOptions) -> LearningRateResult:

@@ -13,7 +13,7 @@ from snapshot import Error
 from snapshot.interface import LightningModule
 
 _BLOWN_UP = 1e6  # a weight this large is the work of the rate: no model is initialised or trained to it
-_LOST = 1e10  # from here on, a product of a few weights overflows
+LOST = 1e10  # from this size on, a product of a few weights overflows
 # Distributions, factorisations and some losses raise on a bad value, where other code would return NaN.
 _BAD_VALUE = re.compile(r"to satisfy the constraint|non-finite|not positive.definite|\b(nan|NaN)\b|between 0 and 1")
 
@@ -27,7 +27,7 @@ def largest_weight(model: LightningModule) -> float:
 
 def has_lost_weights(model: LightningModule, ranks: Lockstep) -> bool:
     """Another step would then feed NaN to the loss, and some kernels answer that by killing the device."""
-    return ranks.mean(not largest_weight(model) < _LOST) > 0
+    return ranks.mean(not largest_weight(model) < LOST) > 0
 
 
 def is_divergence(error: Exception, model: LightningModule) -> bool:

@@ -6,10 +6,10 @@ from typing import Generic, TypeVar
 
 from finders.common.options import Options
 from finders.common.request import Request
-from finders.trial.deadline import Deadline
 from finders.trial.progress import progress_bar, telling_if_interrupted
 from finders.trial.requests import check_moment
 from finders.trial.session import Session
+from finders.trial.stopping import Deadline
 from snapshot.adapter import do_nothing, on_every_rank
 from snapshot.interface import Trainer
 

@@ -16,7 +16,7 @@ import torch
 from torch import distributed
 
 from finders.common.errors import SearchError
-from finders.trial.termination import ASKED, stop_for_sigterm
+from finders.trial.stopping import ASKED, stop_for_sigterm
 from snapshot.adapter import patched, trainable_parameters
 from snapshot.interface import LightningModule, Ranks, Trainer
 

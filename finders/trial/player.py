@@ -13,12 +13,12 @@ import attrs
 from finders.common.curves import Curve, label_of
 from finders.common.losses import early_and_late, finite
 from finders.trial import epochs
-from finders.trial.deadline import Deadline
 from finders.trial.divergence import has_lost_weights, is_divergence
 from finders.trial.judge import Judge
 from finders.trial.session import Adapt, Session
 from finders.trial.silence import silence_early_stopping, silence_epoch_ends
 from finders.trial.steps import Trial
+from finders.trial.stopping import Deadline
 from finders.trial.validation import Spread
 from snapshot import UsageError
 from snapshot.interface import Loader, did_you_mean

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from finders.common.errors import logger_for
-from finders.trial.deadline import Deadline
+from finders.trial.stopping import Deadline
 from snapshot.adapter import do_nothing
 from snapshot.interface import Trainer, is_a
 

@@ -24,7 +24,6 @@ from finders.common.options import Options
 from finders.common.request import Request
 from finders.trial import loops, run_state
 from finders.trial.conditions import as_in_training, compiler_left_alone, seed_generators
-from finders.trial.deadline import Deadline, OutOfTime
 from finders.trial.divergence import device_assert_error, is_device_assert
 from finders.trial.host import free_host_memory
 from finders.trial.in_trial import searching
@@ -35,7 +34,7 @@ from finders.trial.out_of_memory import first_line_of, is_out_of_memory, let_go_
 from finders.trial.progress import Progress
 from finders.trial.silence import quiet_lightning, silence_callbacks, silence_loggers
 from finders.trial.steps import Trial
-from finders.trial.termination import sigterm_held
+from finders.trial.stopping import Deadline, OutOfTime, sigterm_held
 from finders.trial.workers import Workers, altered
 from snapshot import Error, UsageError
 from snapshot.adapter import connect, do_nothing, family_of, loader_classes_kept, patch, patched, timer_of, wrapper_of

@@ -8,10 +8,10 @@ from torch.utils.data import DataLoader
 
 from finders.common.request import Request
 from finders.trial import host
-from finders.trial.deadline import OutOfTime
 from finders.trial.driver import Driven
 from finders.trial.memory import meter_for
 from finders.trial.session import Session
+from finders.trial.stopping import OutOfTime
 from finders.trial.workers import is_stream
 from finders.workers.limits import Cpus, cpu_limit, cpus_for_each, memory_limit, shared_memory_limit
 from finders.workers.options import WorkerOptions, current_count, workers_attribute

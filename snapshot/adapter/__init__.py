@@ -3,7 +3,7 @@
 The trial machinery, the code that changes a live run and the facades import from here, and not from the files below.
 """
 
-from snapshot.adapter.cursors import forget_workers, regroup
+from snapshot.adapter.cursors import forget_workers
 from snapshot.adapter.flags import environment_defaults, home_of, timer_of
 from snapshot.adapter.hooks import RunPatch, before_every, before_next, before_signal_handlers, before_training
 from snapshot.adapter.job import check_namespace, check_trainer, connect, job_of
@@ -18,7 +18,7 @@ from snapshot.adapter.loaders import (
 from snapshot.adapter.moments import START, between_hooks, call_order, hook_name_kept, last_hook_of, moment_of
 from snapshot.adapter.names import module_for
 from snapshot.adapter.patches import Local, do_nothing, patch, patched
-from snapshot.adapter.position import live_iterators
+from snapshot.adapter.position import can_rebatch, rebatch
 from snapshot.adapter.progress import progress_kept
 from snapshot.adapter.ranks import on_every_rank, requeue_signal, send_to_parent
 from snapshot.adapter.settings import AS_CALLBACKS, FIXED, SETTINGS, Setting, checked_settings

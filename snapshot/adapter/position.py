@@ -18,6 +18,20 @@ def live_iterators(trainer: Trainer) -> list[Any]:
     return [] if combined is None or combined._iterator is None else combined._iterator.iterators
 
 
+def can_rebatch(trainer: Trainer) -> bool:
+    """Whether the rest of this epoch could come in batches of another size."""
+    iterators = live_iterators(trainer)
+    if len(iterators) != 1:
+        return False
+    return getattr(iterators[0], "_auto_collation", False) and not hasattr(iterators[0], "state_dict")
+
+
+def rebatch(trainer: Trainer, old: Loader, size: int, total: float) -> float:
+    """Have the rest of an epoch of `total` batches from `old` come at this size. Return its new number of batches."""
+    begun = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+    return cursors.regroup(live_iterators(trainer)[0], old, size, begun, total)
+
+
 def holders_of_workers(trainer: Trainer) -> list[tuple[Any, Callable[[], Any]]]:
     """The objects of a fit whose `_iterator` keeps worker processes alive, each with a weak way to get it back."""
     found: list[tuple[Any, Callable[[], Any]]] = []

@@ -11,7 +11,7 @@ import facades
 import finders
 import snapshot
 from finders.trial import host
-from finders.trial.batch_contents import bytes_in, weigh
+from finders.trial.batches import bytes_in, weigh
 from tests.kit import FEATURES, Blobs, Classifier, make_trainer, no_steps, seeded, sizes
 
 

@@ -1,13 +1,43 @@
-"""How much a batch or a sample holds, whatever its type. It is only an aid, so it never raises."""
+"""How a loader groups its samples into batches, and how much a batch holds."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch.utils.data import BatchSampler, DataLoader
+
+from finders.trial.run_state import batch_sampler_of
 
 _DEEPEST, _DEEPEST_IN_OBJECT = 8, 3  # an object of unknown class may lead to the whole data set
+
+MOST_SAMPLES = 50_000  # that are looked at in one loader
+
+
+def batches_plainly(loader: object) -> bool:
+    """Whether any samples may share a batch, as they may not under a sampler that groups them."""
+    if not isinstance(loader, DataLoader):
+        return False
+    sampler = batch_sampler_of(loader)
+    if not isinstance(sampler, BatchSampler):
+        return False
+    return type(sampler).__iter__.__module__.partition(".")[0] in ("torch", "torchdata")
+
+
+def first_batches(batches: Iterable[Any]) -> Iterator[list[Any]]:
+    """Of a batch sampler, which may have no end."""
+    count = 0
+    for batch in batches:
+        yield list(batch)
+        count += len(batch)
+        if count >= MOST_SAMPLES:
+            return
+
+
+def largest_batch(loader: DataLoader) -> int:
+    """A batch sampler that has planned its batches gives the same ones whatever its `batch_size` says."""
+    return max(map(len, first_batches(cast(Iterable[Any], loader.batch_sampler))), default=0)
 
 
 def weigh(batch: Any) -> int:
@@ -21,6 +51,7 @@ def bytes_in(batch: Any) -> int:
 
 
 def _leaves(value: Any, depth: int) -> Iterator[tuple[Any, int]]:
+    """Each part of a batch of any type, with its number of elements. This is only an aid, so it never raises."""
     with suppress(Exception):
         elements = _elements_of(value)
         if elements is not None:
