@@ -1,6 +1,7 @@
 """One bar for a search, of the Trainer's own kind."""
 
 import contextlib
+import itertools
 import os
 import re
 import sys
@@ -55,6 +56,7 @@ def terminal(monkeypatch):
 @pytest.mark.parametrize("inside", [False, True])
 @pytest.mark.parametrize("bar", [TQDMProgressBar, pytest.param(RichProgressBar, marks=pytest.mark.integration)])
 def test_on_a_terminal(bar, inside, monkeypatch):
+    monkeypatch.setattr("tqdm.std.time", itertools.count(1).__next__)  # or a quick search may be drawn only once
     with terminal(monkeypatch) as shown:
         run(bar, inside)
     text = shown.decode()
