@@ -1,1 +1,1 @@
-"""Any Python objects: an undo log for this process, and portable nodes for any other. No Lightning, no storage."""
+"""Save any Python objects, as an undo log for this process or as nodes for any other. No Lightning, no storage."""

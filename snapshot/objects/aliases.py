@@ -1,4 +1,4 @@
-"""Tensors and arrays that are views of one piece of memory: noted as such, and made views again where built."""
+"""Record which tensors and arrays share memory, and make them share it again when a restore builds them."""
 
 import collections
 import math
@@ -19,7 +19,7 @@ def _dense(nodes: Sequence[Any], indices: Iterable[int]) -> dict[int, Values]:
 
 
 def mark_views(nodes: Sequence[Any], objects: Sequence[Any]) -> None:
-    """Give the tensors that shared memory at the capture the number of their group, and arrays that of their base."""
+    """Note in the nodes what shares memory: a tensor gets its group and offset, and a NumPy view gets its base."""
     arrays = {id(objects[index]): index for index, node in enumerate(nodes) if node.kind == "array"}
     for index in arrays.values():
         nodes[index].detail["base"] = _place_of(objects[index], arrays)
@@ -33,8 +33,13 @@ def mark_views(nodes: Sequence[Any], objects: Sequence[Any]) -> None:
 
 
 def untangle(nodes: Sequence[Any], found: dict[int, Any]) -> None:
-    """Unmatch the live ones that do not lie in memory as the stored ones did, so that they are built anew."""
-    dense, owners, places = _dense(nodes, found), {}, {}  # type: ignore[var-annotated]
+    """Drop from `found` the tensors and arrays that do not share memory as stored, so that they are built anew.
+
+    Parameters are never dropped.
+    """
+    dense = _dense(nodes, found)
+    owners: dict[int, object] = {}  # the group that each live storage belongs to
+    places: dict[object, tuple[int, int]] = {}  # the storage and the byte at which each group starts
     for index in sorted(
         dense, key=lambda index: (not nodes[index].detail["parameter"], -math.prod(dense[index].shape))
     ):
@@ -56,18 +61,17 @@ def untangle(nodes: Sequence[Any], found: dict[int, Any]) -> None:
 
 
 def array_view(node: Any, objects: dict[int, Any]) -> Any:
-    """A view of the array that has taken its base's place, or None."""
+    """Build a stored NumPy view on the restored array that is its base. Return None if there is no usable base."""
     number, offset, *strides = node.detail.get("base") or (-1, 0)
-    if (base := objects.get(number)) is None or not hasattr(base, "flags") or base.dtype.hasobject:
-        return None
-    if not base.flags.c_contiguous:
+    base = objects.get(number)
+    if base is None or not hasattr(base, "flags") or base.dtype.hasobject or not base.flags.c_contiguous:
         return None
     dtype = atoms.numpy_dtype(node.detail["dtype"])
     return sys.modules["numpy"].ndarray(node.detail["shape"], dtype, base, offset, strides)
 
 
 def _place_of(view: Any, arrays: dict[int, int]) -> list[int] | None:
-    """The number of its base, its offset there and its strides."""
+    """The node number of a NumPy view's base, its offset there and its strides. None if it has no usable base."""
     base = view.base
     if id(base) not in arrays or not base.flags.c_contiguous or not view.size:
         return None
@@ -79,8 +83,10 @@ def new_views(
 ) -> dict[int, torch.Tensor]:
     """Unfilled tensors for the new nodes that belong to a group, in the memory of its live members if it has any."""
     wanted = {index: values for index, values in _dense(nodes, new).items() if values.view}
+    if not wanted:
+        return {}
     bases: dict[int, tuple[Any, int]] = {}
-    for index, values in _dense(nodes, found).items() if wanted else ():
+    for index, values in _dense(nodes, found).items():
         live, storage = found[index], _storage(found[index])
         if values.view and storage is not None and (live.dtype, live.stride()) == (values.dtype, tuple(values.detail)):
             bases[values.view[0]] = storage, (live.storage_offset() - values.view[1]) * values.dtype.itemsize
@@ -92,10 +98,9 @@ def new_views(
         group, offset = values.view
         storage, shift = bases.get(group, (None, 0))
         if storage is None or not 0 <= shift <= storage.nbytes() - sizes[group] or shift % values.dtype.itemsize:
-            storage, shift = bases[group] = (
-                torch.UntypedStorage(sizes[group], device=devices.place(values.device, values)),
-                0,
-            )
+            storage = torch.UntypedStorage(sizes[group], device=devices.place(values.device, values))
+            shift = 0
+            bases[group] = storage, shift
         empty = torch.empty(0, dtype=values.dtype, device=storage.device)
         views[index] = empty.set_(storage, offset + shift // values.dtype.itemsize, values.shape, values.detail)
     return views

@@ -105,7 +105,7 @@ def build_shell(node: Node, match: Match, packages: Collection[str], reader: Rea
 
 
 def build_leaf(node: Node, reader: Reader, devices: Devices | None = None) -> Any:
-    """An atom, an array, a buffer or a generator: they need no class of the user's."""
+    """Build an atom, an array, a buffer or a random generator: the kinds that need none of the user's classes."""
     kind, detail = node.kind, node.detail
     if kind == "atom":
         atom = atoms.decode(detail["codec"], detail["text"])

@@ -34,7 +34,7 @@ _DETAILS: dict[str, dict[str, Any]] = {
 
 
 class Encoder:
-    """`blobs` collects the blobs that the nodes name, and `packed` the bytes of those that are new."""
+    """Turns nodes into JSON. `blobs` collects the blobs that they name, and `packed` the bytes of the new blobs."""
 
     def __init__(self) -> None:
         self.blobs: dict[Blob, int] = {}
@@ -77,7 +77,10 @@ class Encoder:
         }
 
     def _pack(self, values: list[Any]) -> dict[str, Any] | None:
-        if len(values) < _PACK_FROM or Ref in (kinds := set(map(type, values))):
+        if len(values) < _PACK_FROM:
+            return None
+        kinds = set(map(type, values))
+        if Ref in kinds:
             return None
         if kinds == {float} or (kinds == {int} and -(2**63) <= min(values) <= max(values) < 2**63):
             numbers = array.array("q" if kinds == {int} else "d", values)
@@ -91,7 +94,7 @@ class Encoder:
 
 
 class Decoder:
-    """Raises ValueError, TypeError or LookupError for anything malformed."""
+    """Turns JSON back into nodes. Raises ValueError, TypeError or LookupError for anything malformed."""
 
     def __init__(self, count: int, blobs: Sequence[Blob], reader: Reader) -> None:
         self._count, self._blobs, self._reader = count, blobs, reader
@@ -121,17 +124,14 @@ class Decoder:
         if not isinstance(encoded, dict):
             return [self.value(value) for value in expect(encoded, list)]
         if "json" in encoded:
-            return [
-                expect(value, str | int | float | None)
-                for value in expect(json.loads(self._read(encoded["json"])), list)
-            ]
-        numbers: list[Any] = array.array(
-            {"q": "q", "d": "d"}[encoded["typecode"]], self._read(encoded["blob"])
-        ).tolist()
+            literals = expect(json.loads(self._read(encoded["json"])), list)
+            return [expect(value, str | int | float | None) for value in literals]
+        typecode = {"q": "q", "d": "d"}[encoded["typecode"]]  # any other is a KeyError
+        numbers: list[Any] = array.array(typecode, self._read(encoded["blob"])).tolist()
         return numbers
 
     def _read(self, number: object) -> bytes:
-        """Once for each blob, or a manifest could ask for many times its payload's size."""
+        """Verify and read a blob. Each may be read once, or a manifest could ask for many times its payload's size."""
         if (blob := self._blob(number)) in self._taken:
             raise ValueError("a blob is used twice")
         self._taken.add(blob)
@@ -167,7 +167,8 @@ class Decoder:
         if layout not in LAYOUTS:
             raise ValueError(f"unknown layout {layout!r}")
         if layout == "dense":
-            (part,), detail = parts, _shape(detail)
+            detail = _shape(detail)
+            (part,) = parts
             if part.dtype != dtype or any(
                 own not in (1, full) for own, full, _ in zip(part.shape, shape, detail, strict=True)
             ):

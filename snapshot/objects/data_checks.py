@@ -11,24 +11,26 @@ from snapshot.objects.undo import Entry, UndoLog
 
 
 class DataChecks:
-    """For logs that were walked without checks. Data left with no checksum is named at a resume.
+    """Adds checksums of large data to logs that were walked with `checks=False`. A resume names data that has none.
 
-    A late reading could come just after the run has reset a buffer, so it counts only if it confirms a timely one.
+    A late reading could come just after the run has reset a buffer, so it counts only if it equals the checksum that
+    was taken at a capture.
     """
 
     def __init__(self) -> None:
         self._timely: dict[int, str] = {}  # by the `id` of the data
 
     def read_new(self, log: UndoLog) -> None:
-        """At the moment of the capture."""
+        """Take checksums of the large data that has none from an earlier capture. Call it at the capture."""
         earlier = self._timely
         _read(log, [entry for entry in log.data if id(entry.obj) not in earlier])
         now = {id(entry.obj): entry.large.checksum if entry.large else earlier.get(id(entry.obj)) for entry in log.data}
         self._timely = {key: checksum for key, checksum in now.items() if checksum}
 
     def confirm_rest(self, log: UndoLog) -> None:
-        """Later, on any thread."""
-        _read(log, rest := [entry for entry in log.data if entry.large is None])
+        """Take the other checksums, and keep those that equal the earlier ones. It may run later, on any thread."""
+        rest = [entry for entry in log.data if entry.large is None]
+        _read(log, rest)
         for entry in rest:
             if entry.large is None or entry.large.checksum != self._timely.get(id(entry.obj)):
                 entry.large = None

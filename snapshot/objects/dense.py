@@ -1,4 +1,4 @@
-"""The bytes of one dense tensor or NumPy array, lent and overwritten without a copy where the layout allows."""
+"""Read and overwrite the bytes of one dense tensor or NumPy array, without a copy where its layout allows."""
 
 import ctypes
 import hashlib
@@ -52,7 +52,7 @@ def overwrite(array: Any, blob: Blob, reader: Reader) -> None:
 
 
 def to_check(array: Any) -> Iterator[memoryview | bytes]:
-    """Its type, its shape and its bytes, a part at a time. Large data that is read-only gives only a sample."""
+    """Yield what a checksum covers: the dtype, the shape and the bytes. A large read-only array is only sampled."""
     yield f"{array.dtype}{tuple(array.shape)}".encode()
     if not isinstance(array, torch.Tensor) and not array.flags.writeable and array.nbytes > CHUNK:
         yield fingerprint(array).encode()
@@ -66,17 +66,18 @@ def to_check(array: Any) -> Iterator[memoryview | bytes]:
 
 
 def _bytes_of(tensor: torch.Tensor) -> bytes:
-    """Read within one call: another thread may move it to shared memory, as the start of a loader's workers does."""
+    """Copy a tensor's bytes in one call: another thread may move it to shared memory, as starting workers does."""
     return next(map(bytes_at, map(torch.Tensor.data_ptr, [tensor]), [tensor.nbytes]))
 
 
 def fingerprint(array: Any) -> str:
-    """A digest of its shape and of an even sample of its values. Format 1 has this for all large arrays."""
+    """A digest of an array's dtype, shape and an even sample of its values. Format 1 has this for all large arrays."""
     shape = tuple(array.shape)
     count = array.numel() if isinstance(array, torch.Tensor) else array.size
     digest = hashlib.sha256(repr((str(array.dtype), shape)).encode())
     if count and shape:
-        flat, index = torch.arange(0, count, max(1, count // _SAMPLES) | 1), []
+        flat = torch.arange(0, count, max(1, count // _SAMPLES) | 1)
+        index = []
         for length in reversed(shape):
             index.append(flat % length)
             flat = flat // length
@@ -89,7 +90,10 @@ def fingerprint(array: Any) -> str:
 
 
 def _staging_for(tensor: torch.Tensor) -> torch.Tensor:
-    """Large copies get pages of their own: glibc may not reuse a freed, aligned block, and they would pile up."""
+    """An empty CPU tensor of the same shape and dtype, to copy through.
+
+    A large one gets pages of its own: glibc may not reuse a freed, aligned block, and they would pile up.
+    """
     if tensor.nbytes >= _MAPPED_FROM:
         with suppress(OSError):  # under a memory limit, the heap may still have room
             pages = mmap.mmap(-1, tensor.nbytes, access=mmap.ACCESS_COPY)

@@ -10,7 +10,7 @@ CPU = torch.device("cpu")
 
 @attrs.frozen
 class Devices:
-    """By default, everything is built on the CPU, and no accelerator is started."""
+    """Maps stored devices to this run's. By default, everything is built on the CPU, and no accelerator is started."""
 
     stored: torch.device = CPU  # the one that the captured run trained on
     live: torch.device = CPU

@@ -38,21 +38,21 @@ def host_generators() -> dict[str, Any]:
 
 
 def generators_in_use(used: torch.device | None) -> dict[str, Any]:
-    """Those of the host, of `used` and of the accelerators that have been started. No other is started.
+    """The global generators by name: the host's, those of `used` and of started accelerators. No other is started.
 
     The stream of `used` is also under the name of its type, by which a run on another index finds it.
     """
     streams = {}
     for name in dict.fromkeys(("cuda", "xpu", torch._C._get_privateuse1_backend_name(), used.type if used else "")):
-        if not hasattr(backend := getattr(torch, name, None), "get_rng_state"):
+        backend = getattr(torch, name, None)
+        if not hasattr(backend, "get_rng_state"):
             continue
         is_used = used is not None and used.type == name
         if used is not None and is_used:
             streams[name] = _stream(name, used.index or 0)
         if is_used or getattr(backend, "is_initialized", bool)():
-            streams |= {
-                f"{name}:{index}": _stream(name, index) for index in range(getattr(backend, "device_count", int)())
-            }
+            count = getattr(backend, "device_count", int)()
+            streams |= {f"{name}:{index}": _stream(name, index) for index in range(count)}
     return host_generators() | streams
 
 

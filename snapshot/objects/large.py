@@ -1,4 +1,4 @@
-"""Data that is too large for an entry of the undo log for each part: how to tell it, and how to notice a change."""
+"""Recognise data that is too large for an undo entry for each of its parts, and notice when it changes."""
 
 import array
 import collections
@@ -46,12 +46,12 @@ ShapeOf = Callable[[type], Shape]
 
 
 def is_numbers(values: list[Any]) -> bool:
-    """Of one type."""
+    """Whether the values are all ints or all floats."""
     return type(values[0]) in (int, float) and len(set(map(type, values))) == 1
 
 
 def is_large(values: list[Any], most_objects: int, shape: ShapeOf) -> bool:
-    """`values` are the items of a container. The effort is bounded by the limits."""
+    """Whether a container with these items counts as large data. It stops at the limits, so the effort is bounded."""
     if len(values) > MOST_LITERALS:
         return True
     objects = size = 0
@@ -84,17 +84,19 @@ def _values_of(obj: Any, shape: Shape) -> Collection[object]:
 
 
 class LargeData:
-    """A checksum of every value in it, and copies of the containers inside it while those are small enough.
+    """A checksum of every value in a large object, and copies of the containers inside it, up to `MOST_COPIED`.
 
     Many containers of one type are read at a time, by functions that are written in C.
     """
 
     def __init__(self, root: object, shape: ShapeOf, *, keeps_copies: bool = True) -> None:
-        self._shape, self._room = shape, MOST_COPIED if keeps_copies else -1
+        self._shape = shape
+        self._room = MOST_COPIED if keeps_copies else -1
         self._copies: list[Callable[[], object]] = []  # each puts some back
         self._is_intact = False
         self.others: list[object] = []  # modules and the like, which are state wherever they are held
-        self._checksum, self._numbers = 0, {id(root): 0}
+        self._checksum = 0
+        self._numbers = {id(root): 0}
         self._waiting = collections.defaultdict[type, list[Any]](list, {type(root): [root]})
         self._passing: list[object] = []  # kept alive, so that their ids stay theirs
         while self._waiting:
@@ -112,7 +114,7 @@ class LargeData:
             self._is_intact = bool(self._copies)
 
     def has_changed(self, live: object) -> bool:
-        """Call it after `put_back`, whose answer it may use."""
+        """Whether the data differs from its checksum. Call it after `put_back`, whose comparison it may reuse."""
         return not self._is_intact and checksum_of(live, self._shape) != self.checksum
 
     def _read(self, cls: type, objects: list[Any]) -> None:
@@ -123,7 +125,8 @@ class LargeData:
             if kind != "tuple" and self._has_room(sum(map(len, objects)) + 8 * len(objects)):
                 self._copies.append(functools.partial(_refill, kind, objects, list(map(copy.copy, objects))))
             self._add_values(itertools.chain.from_iterable(objects))
-            self._add_values(itertools.chain.from_iterable(map(dict.values, objects)) if kind == "dict" else ())
+            if kind == "dict":
+                self._add_values(itertools.chain.from_iterable(map(dict.values, objects)))
         elif shape.policy not in (None, Policy.DATA):
             self.others += objects
         else:
@@ -155,7 +158,10 @@ class LargeData:
             arrays = [column.to_numpy() for column in (obj.index, *columns)]
             self._passing.append(arrays)
             self._add_values(arrays)
-        if kind == "object" and not is_handle(attributes := read_attributes(obj, shape)):
+        elif kind == "object":
+            attributes = read_attributes(obj, shape)
+            if is_handle(attributes):
+                return
             if self._has_room(len(attributes) + 32):
                 self._copies.append(functools.partial(write_attributes, obj, shape, attributes))
             self._add_values([*attributes, *attributes.values()])
@@ -167,7 +173,8 @@ class LargeData:
             if not kinds <= _MARSHALLED:
                 batch = [each if type(each) in _MARSHALLED else self._stand_in(each) for each in batch]
             is_heavy = kinds & _TEXT and sum(map(operator.length_hint, batch)) > CHUNK
-            for each in batch if is_heavy else [batch]:
+            pieces = batch if is_heavy else [batch]
+            for each in pieces:
                 self._add(marshal.dumps(each, 2))  # later versions note which objects are shared
 
     def _stand_in(self, obj: Any) -> tuple[object, ...]:

@@ -19,7 +19,7 @@ from snapshot.objects.undo import plain_torch
 
 
 class Match:
-    """`found` maps node numbers to live objects. A node that is not in it has to be built."""
+    """Pairs stored nodes with live objects. `found` has the objects by node number; any other node has to be built."""
 
     def __init__(self, nodes: Sequence[Node], rules: Rules, devices: Devices | None = None) -> None:
         self.nodes, self.devices = nodes, devices or Devices()
@@ -51,10 +51,8 @@ class Match:
             if id(obj) in self._taken or not self._agrees(node, obj, is_root):
                 continue
             self.classes[node.cls] = type(obj)
-            if node.kind in ("tuple", "frozenset") or _is_frozen(
-                type(obj)
-            ):  # rebuilt around its parts: it may be a constant
-                visited.add(value.index)
+            if node.kind in ("tuple", "frozenset") or _is_frozen(type(obj)):
+                visited.add(value.index)  # it may be a constant, so it is rebuilt around its parts
             else:
                 self.found[value.index] = obj
                 self._taken.add(id(obj))
@@ -63,7 +61,7 @@ class Match:
             queue.extend((child, held, False) for child, held in self._children(node, obj))
 
     def is_as_stored(self, index: int) -> bool:
-        """Whether a value that could not be stored is here all the same, as far as that can be told."""
+        """Whether a value that could not be stored has a live counterpart with the same name or checksum."""
         node, live = self.nodes[index], self.found.get(index)
         if live is None:
             return False
@@ -85,7 +83,8 @@ class Match:
         if kind != node.kind:
             return False
         if kind == "tensor":
-            stored, is_parameter = node.detail["values"].device, isinstance(obj, torch.nn.Parameter)
+            stored = node.detail["values"].device
+            is_parameter = isinstance(obj, torch.nn.Parameter)
             # The run itself has moved such a tensor, and nothing would move this one.
             is_astray = self.follows_devices and stored.type != "cpu" and obj.device != self.devices.place(stored)
             return is_parameter == node.detail["parameter"] and (is_parameter or not is_astray)
@@ -137,19 +136,21 @@ class Match:
             return atoms.decode(node.detail["codec"], node.detail["text"])
         if node.kind == "enum":
             return getattr(find_imported(node.cls), "__members__", {}).get(node.detail["name"], value)
-        return (
-            tuple(self._constant(each, depth - 1) for each in (node.items or ())[:8]) if node.kind == "tuple" else value
-        )
+        if node.kind == "tuple":
+            return tuple(self._constant(each, depth - 1) for each in (node.items or ())[:8])
+        return value
 
 
 def _is_frozen(cls: type) -> bool:
-    return bool(getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)) and not issubclass(
-        cls, torch.nn.Module
-    )
+    options = getattr(cls, "__dataclass_params__", None)
+    return bool(getattr(options, "frozen", False)) and not issubclass(cls, torch.nn.Module)
 
 
 def _may_be_same_module(node: Node, cls: Any) -> bool:
-    """Wrapping, sharding and laziness change a module's class, and so does moving or renaming it in the code."""
+    """Whether a live module of class `cls` may be the stored one, even if their classes differ.
+
+    Wrapping, sharding and laziness change a module's class, and so does moving or renaming it in the code.
+    """
     stored = find_imported(node.cls)
     if not isinstance(stored, type) or cls.__name__ == node.class_name:
         return True

@@ -73,7 +73,7 @@ class Numbering:
         return list(map(self.value, objects))
 
     def replace(self, replacements: Mapping[int, Any]) -> None:
-        """By the `id` of the objects that give up their numbers."""
+        """Hand node numbers over to new objects. `replacements` has each under the `id` of the one it replaces."""
         for key in replacements.keys() & self._refs.keys():
             self._refs[id(replacements[key])] = ref = self._refs.pop(key)
             self.objects[ref.index] = replacements[key]
@@ -135,7 +135,7 @@ def sample_of(items: Sequence[Any]) -> str:
 
 
 def is_hook_table(name: str, value: Any) -> bool:
-    """The tables in which modules and optimizers keep hooks, under numbers that differ from run to run."""
+    """Whether an attribute is a module's or optimizer's dict of hooks, whose keys differ from run to run."""
     return isinstance(value, dict) and name.startswith("_") and "_hooks" in name
 
 
@@ -157,9 +157,8 @@ def _describe_unwalked(obj: Any) -> Node:
         return Node("atom", cls, detail={"codec": encoded[0], "text": encoded[1]})
     name = name_of(obj)
     # A closure may hold state, but those that torch makes hold only their maker's arguments.
-    if name and (
-        "<" not in name or (type(obj) is types.FunctionType and str(obj.__module__).startswith("torch.optim"))
-    ):
+    is_from_torch = type(obj) is types.FunctionType and str(obj.__module__).startswith("torch.optim")
+    if name and ("<" not in name or is_from_torch):
         home = obj.__module__ if isinstance(obj, type | types.FunctionType) else ""
         return Node("code", cls, detail={"name": name, "module": str(home)})
     return Node("reference", cls, detail={"name": name})
@@ -173,7 +172,8 @@ class _Hooks:
 def _describe_entry(entry: Entry, log: UndoLog, empties: set[int], numbering: Numbering) -> Node:
     kind, cls = entry.shape.kind, qualified(entry.cls)
     if not entry.is_whole:
-        return Node("reference", cls, detail={"name": ""} | ({"checksum": entry.large.checksum} if entry.large else {}))
+        checksum = {"checksum": entry.large.checksum} if entry.large else {}
+        return Node("reference", cls, detail={"name": "", **checksum})
     if kind == "method" or issubclass(entry.cls, log.stop_at):
         return Node("code", cls, detail={"name": name_of(entry.obj), "module": ""})
     if kind == "one-shot":
@@ -195,7 +195,7 @@ def _describe_entry(entry: Entry, log: UndoLog, empties: set[int], numbering: Nu
 
 
 def _is_own_method(entry: Entry, name: str, value: Any) -> bool:
-    """Code that swaps a method and puts it back, as DDP's steps do with `forward`, leaves it in the instance."""
+    """Whether an attribute is just the object's own bound method, as DDP's steps leave after swapping `forward`."""
     if type(value) is not types.MethodType:
         return False
     return value.__self__ is entry.obj and value.__func__ is getattr(entry.cls, name, None)
@@ -249,9 +249,10 @@ def paths_of(nodes: Sequence[Node], roots: Iterable[tuple[str, Value]]) -> dict[
         queue = [(root, name, False)]
         for value, path, in_module in queue:
             if isinstance(value, Ref) and value.index not in paths:
-                node, paths[value.index] = nodes[value.index], (path := shortened(path))
-                if Ref not in set(map(type, node.items or ())):  # a long list of numbers has no paths worth making
-                    node = attrs.evolve(node, keys=None, items=None) if node.items else node
+                node = nodes[value.index]
+                paths[value.index] = path = shortened(path)
+                if node.items and Ref not in set(map(type, node.items)):  # a list of numbers has no paths worth making
+                    node = attrs.evolve(node, keys=None, items=None)
                 found = children(node, path, in_module, functools.partial(key_text, nodes, paths))
                 queue.extend(child[1:] for child in found if isinstance(child[1], Ref))
     return paths

@@ -18,5 +18,5 @@ def step(key: Any, *, dotted: bool = False) -> str:
 
 
 def shortened(path: str) -> str:
-    """The paths along a chain would take memory by the square of its length."""
+    """Cut the middle out of a long path, or the paths along a chain would take memory by the square of its length."""
     return path if len(path) <= _LONGEST else f"{path[: _LONGEST // 2]}...{path[3 - _LONGEST // 2 :]}"

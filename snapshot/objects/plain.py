@@ -18,13 +18,14 @@ _MUTABLE: dict[str, type] = {"ordered": collections.OrderedDict, "dict": dict, "
 
 
 def modules_in(nodes: Sequence[Node], root: Value) -> Iterator[tuple[str, Node]]:
-    """A module and those inside it, each with its prefix, in the order of a state dict."""
+    """Yield a module and its submodules, each with its prefix, in the order of a state dict."""
     stack: list[tuple[str, Value, frozenset[Value]]] = [("", root, frozenset())]
     for _ in range(16 * len(nodes)):  # shared modules come once for each name, which a manifest could make endless
         if not stack:
             return
         prefix, value, above = stack.pop()
-        yield prefix, (module := node_at(nodes, value, "object"))
+        module = node_at(nodes, value, "object")
+        yield prefix, module
         inner = registered(nodes, module, "_modules", "object").items()
         stack += reversed([(f"{prefix}{name}.", each, above | {value}) for name, each in inner if each not in above])
 
@@ -38,7 +39,7 @@ def registered(nodes: Sequence[Node], module: Node, registry: str, kind: str) ->
 
 
 class PlainValues:
-    """An object becomes a dict of its attributes, a module its state dict, and a member of an enum its name.
+    """Reads nodes as plain values: an object as a dict, a module as its state dict, and an enum member as its name.
 
     What was not stored, such as a function, is left out of attributes, and is None elsewhere.
     """
@@ -117,11 +118,10 @@ class PlainValues:
         return values.parts[0].read(self._reader)
 
     def _key(self, value: Value) -> object:
-        """A dict or a list could not be a key, so one that would become that is given as text."""
+        """A dict key or set member as a plain value. One that might not be hashable becomes its class and number."""
         items = self.nodes[value.index].items or () if isinstance(value, Ref) else ()
-        if all(
-            self._kind(each) in (None, "atom", "enum") for each in (items if self._kind(value) == "tuple" else [value])
-        ):
+        parts = items if self._kind(value) == "tuple" else [value]
+        if all(self._kind(each) in (None, "atom", "enum") for each in parts):
             return self._get(value)
         assert isinstance(value, Ref)
         return f"{self.nodes[value.index].class_name} {value.index}"

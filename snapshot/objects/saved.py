@@ -75,7 +75,7 @@ class SavedArray:
 
 @attrs.define(eq=False)
 class SavedSequence:
-    """A bytearray, an `array.array` or a NumPy array of objects: a copy of it can be assigned back."""
+    """A copy of a bytearray, an `array.array` or a NumPy array of objects, which is assigned back to restore it."""
 
     copy: Any
 
@@ -118,7 +118,9 @@ class SavedGenerator:
     def from_json(cls, family: str, state: Any) -> "SavedGenerator":
         if family == "torch":
             return cls(family, torch.tensor(list(bytes.fromhex(state)), dtype=torch.uint8, device="cpu"))
-        return cls(family, (state[0], tuple(state[1]), state[2]) if family == "python" else state)
+        if family == "python":
+            return cls(family, (state[0], tuple(state[1]), state[2]))
+        return cls(family, state)
 
     def build(self, device: torch.device) -> Any:
         if self.family == "python":
@@ -146,7 +148,9 @@ def generator_family(cls: type) -> str | None:
     if issubclass(cls, TorchGenerator):
         return "torch"
     makers = sys.modules.get("numpy.random")
-    for name in ("RandomState", "Generator", "BitGenerator") if makers else ():
+    if not makers:
+        return None
+    for name in ("RandomState", "Generator", "BitGenerator"):
         if issubclass(cls, getattr(makers, name)):
             return f"numpy.{name}"
     return None

@@ -41,14 +41,8 @@ _OUTSIDE_PACKAGES = tuple(
 # These hold no state of a run, so the one that another process has made serves as well.
 CONSTANTS = (
     *(types.ModuleType, inspect.Signature, re.Pattern, logging.Logger, torch.layout, torch.memory_format),
-    *(
-        torch.qscheme,
-        types.EllipsisType,
-        types.GenericAlias,
-        types.UnionType,
-        weakref.ReferenceType,
-        *weakref.ProxyTypes,
-    ),
+    *(torch.qscheme, types.EllipsisType, types.GenericAlias, types.UnionType, weakref.ReferenceType),
+    *weakref.ProxyTypes,
 )
 _OPAQUE = (
     *CONSTANTS,
@@ -79,7 +73,7 @@ class Unwalked:
 
 
 class Transient(Unwalked):
-    """One that is also left out where its holder is pickled, as a Trainer is for a loader's spawned workers."""
+    """An `Unwalked` object that unpickles as None, as when its Trainer is pickled for a loader's spawned workers."""
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return dict.get, ({}, None)
@@ -99,7 +93,7 @@ class Policy(enum.Enum):
 
 @attrs.frozen
 class Shape:
-    """`kind` is a key of CONTAINERS, or one of these:
+    """How the walk treats the instances of one class. `kind` is a key of CONTAINERS, or one of these:
 
     atom, opaque, one-shot, tensor, array, table, buffer, generator, method, object.
     """
@@ -166,7 +160,8 @@ def _kind(cls: type, rules: Rules) -> str:
         return "tensor"
     if numpy and issubclass(cls, numpy.ndarray):
         return "array"
-    if (pandas := sys.modules.get("pandas")) and issubclass(cls, (pandas.DataFrame, pandas.Series)):
+    pandas = sys.modules.get("pandas")
+    if pandas and issubclass(cls, (pandas.DataFrame, pandas.Series)):
         return "table"
     if issubclass(cls, bytearray | array.array):
         return "buffer"
@@ -184,7 +179,7 @@ def _kind(cls: type, rules: Rules) -> str:
 
 
 def _own_bases(cls: type) -> list[type]:
-    """Generic and Protocol say nothing about where a class comes from."""
+    """A class and its bases, without Generic and Protocol, which say nothing about where a class comes from."""
     return [cls, *(base for base in cls.__mro__ if base.__module__ != "typing")]
 
 
@@ -214,7 +209,7 @@ def write_attributes(obj: object, shape: Shape, attributes: dict[str, Any]) -> N
 
 
 def read_items(container: Any, kind: str) -> tuple[list[Any] | None, list[Any]]:
-    """The keys, if it has any, and the items. Each line reads within one call, so no other thread comes between."""
+    """A container's keys, or None, and its items. They are read within one call, so no other thread comes between."""
     base = CONTAINERS[kind]
     if kind in MAPPINGS:
         keys, items = map(list, (base.keys(container), base.values(container)))
@@ -235,8 +230,10 @@ def write_items(container: Any, kind: str, keys: Any, items: Any) -> None:
     if kind in MAPPINGS:
         for key, item in zip(keys, items, strict=True):
             base.__setitem__(container, key, item)
+    elif kind == "set":
+        base.update(container, items)
     else:
-        (base.update if kind == "set" else base.extend)(container, items)
+        base.extend(container, items)
 
 
 def parts_of_callable(function: Any) -> list[Any]:
@@ -246,12 +243,12 @@ def parts_of_callable(function: Any) -> list[Any]:
 
 
 def is_handle(attributes: dict[str, Any]) -> bool:
-    """An object that runs a thread or holds a connection is a handle on something outside, as a client is."""
+    """Whether an object with these attributes holds a thread or a socket, as a client does, and so is left alone."""
     return any(issubclass(type(value), threading.Thread | socket.socket) for value in attributes.values())
 
 
 def in_fixed_order(items: list[Any], kind: str) -> list[Any]:
-    """The order of a set differs between processes."""
+    """Sort the items of a set, whose order differs between processes. Other containers keep their order."""
     if kind not in ("set", "frozenset"):
         return items
     return sorted(items, key=lambda item: repr(item) if type(item) in atoms.TYPES or type(item) is tuple else "")

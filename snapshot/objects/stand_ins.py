@@ -24,10 +24,12 @@ class StandIn:
 
 
 def hold_weakly(log: UndoLog) -> dict[int, StandIn]:
-    """Return the stand-ins, by the `id` of their tensors."""
+    """Swap the log's accelerator tensors for stand-ins where it can. Return those by the `id` of their tensors."""
     entries = _droppable(log)
+    if not entries:
+        return {}
     stand_ins = {id(entry.obj): StandIn(entry.obj) for entry in entries}
-    for holder in log.entries.values() if entries else ():
+    for holder in log.entries.values():
         for held, pairs in (
             (holder.attributes, (holder.attributes or {}).items()),
             (holder.items, enumerate(holder.items or ())),
@@ -45,7 +47,7 @@ def hold_weakly(log: UndoLog) -> dict[int, StandIn]:
 
 
 def _droppable(log: UndoLog) -> list[Entry]:
-    """Not those that share their memory or are keys, as a new tensor could not take their place."""
+    """The entries of the accelerator tensors that a new tensor could replace: not keys, nor any that share memory."""
     with plain_torch():
         memory = {each: (each.obj.device, each.obj.untyped_storage().data_ptr()) for each in log.on_devices()}
     if not memory:

@@ -1,4 +1,4 @@
-"""Tensors of every layout as dense parts, and back."""
+"""Split tensors of every layout into dense parts, and put them together again."""
 
 import weakref
 from typing import Any
@@ -105,7 +105,7 @@ class Values:
         return same_parts and (layout == "nested" or tensor.shape == self.shape)
 
     def build(self, reader: Reader, device: torch.device) -> Tensor:
-        """A new tensor with these values. A wrapped tensor needs a model to be made like, so it is not built here."""
+        """A new tensor with these values. Not for a wrapped tensor, which needs a live one as its template."""
         if self.layout == "dense":
             tensor = self._allocate(device)
             self.fill(tensor, reader)
@@ -140,7 +140,7 @@ class Values:
 
 
 def _memory_of(tensor: Tensor) -> Any:
-    """A weak reference, but for a little host memory, which is kept so that views of it can be views again."""
+    """A weak reference to a tensor's storage. A small CPU storage is held itself, so its views can be views again."""
     storage = tensor.untyped_storage()
     if tensor.is_cpu and storage.nbytes() <= _CHEAP_TO_KEEP:
         return storage
@@ -179,7 +179,7 @@ def _split(tensor: Tensor) -> tuple[str, Any, list[Tensor]]:
 
 
 def wrapper_signature(tensor: Tensor) -> str:
-    """What a wrapper subclass, such as a DTensor, must share with another to stand as the model for it."""
+    """The class, shape and placements of a wrapper such as a DTensor. One with the same can be its template."""
     return f"{type(tensor).__name__}{list(tensor.shape)}{getattr(tensor, 'placements', '')}"
 
 

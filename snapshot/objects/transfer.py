@@ -18,7 +18,7 @@ _IMMUTABLE = ("tuple", "frozenset")
 
 
 class Transfer:
-    """Creating one plans it, and `prepare` builds the new objects. Only `write` changes live ones."""
+    """Restores matched nodes: creating it plans, `prepare` builds new objects, and only `write` changes live ones."""
 
     def __init__(self, match: Match, roots: Iterable[Value], packages: Collection[str]) -> None:
         self._match, self._nodes, self._packages = match, match.nodes, packages
@@ -31,7 +31,7 @@ class Transfer:
             for index in self.reached
             if index not in match.found and not can_build(self._nodes[index], match, packages)
         }
-        self.spare: set[int] = set()
+        self.spare: set[int] = set()  # the nodes that only shadow a method, and may go missing
         self.lost = self._spread(self.unbuildable)
 
     def is_lost(self, value: Value) -> bool:
@@ -89,7 +89,7 @@ class Transfer:
         return order
 
     def _spread(self, unbuildable: set[int]) -> set[int]:
-        """A new object that would lack a part is not put in place: half an object is worse than the old one."""
+        """The unbuildable nodes, and the new objects that hold them: half an object is worse than the old one."""
         holders = collections.defaultdict(list)
         for index in self.reached:
             if index not in self._match.found:
@@ -151,7 +151,8 @@ class Transfer:
             write_items(container, node.kind, None, [self.get(item) for item in items])
             return
         old_keys, old_items = read_items(container, node.kind)
-        old, new = dict(zip(old_keys or (), old_items, strict=True)), {}
+        old = dict(zip(old_keys or (), old_items, strict=True))
+        new = {}
         for key, item in zip(keys, items, strict=True):
             if self.is_lost(key):
                 continue

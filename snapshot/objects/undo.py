@@ -82,7 +82,7 @@ class UndoLog:
     scripted_modes: list[tuple[Any, bool]] = attrs.Factory(list)
 
     def put_back(self) -> None:
-        """Undo every change. Ctrl-C waits until that is done, and an object that resists stops no other."""
+        """Undo every change. Ctrl-C waits until that is done, and an object that fails does not stop the others."""
         failures = []
         with uninterrupted(), plain_torch(), reading() as reader:
             for container in filter(None, self.empties):
@@ -99,7 +99,7 @@ class UndoLog:
                 held[key] = placeholder
             for module, training in self.scripted_modes:
                 module.training = training
-            self.put_back_generators()  # again, in case the store's client has drawn
+            self.put_back_generators()  # again, in case the store's client has drawn random numbers
         if failures:
             first = failures[0][1]
             raise StorageError(
@@ -108,8 +108,9 @@ class UndoLog:
             ) from first
 
     def let_go(self, holder: Any, name: str, recall: Callable[[], Any]) -> None:
-        """Do not hold the value of an attribute. A restore asks `recall` for one."""
-        if (entry := self.entries.get(id(holder))) is not None and entry.attributes:
+        """Drop the log's reference to the value of an attribute. A restore calls `recall` for a value instead."""
+        entry = self.entries.get(id(holder))
+        if entry is not None and entry.attributes:
             entry.attributes[name] = None
             self.loose.append((entry.attributes, name, recall))
 
@@ -128,7 +129,7 @@ class UndoLog:
 
     @contextmanager
     def device_values_left(self) -> Iterator[None]:
-        """A `put_back` in the block sends no values to those tensors."""
+        """Within the block, `put_back` restores the memory and layout of `on_devices` tensors, but not their values."""
         left = [entry.saved.values for entry in self.on_devices() if isinstance(entry.saved, SavedTensor)]
         for values in left:
             values.is_left_out = True
@@ -139,7 +140,7 @@ class UndoLog:
                 values.is_left_out = False
 
     def warn_of_changes(self) -> None:
-        """Name the large data that was not copied, and is no longer what it was."""
+        """Warn of large data that has changed since the capture, and was not copied."""
         with plain_torch():
             paths = [entry.path for entry in self.data if entry.large and entry.large.has_changed(entry.obj)]
         if paths:
@@ -149,7 +150,7 @@ class UndoLog:
             )
 
     def warn_of_one_shots(self, but: tuple[str, ...] = ()) -> bool:
-        """Return whether there were any, apart from those whose paths begin with one of `but`."""
+        """Warn of iterators and files that cannot be rewound, except at paths under `but`. Return whether it warned."""
         if paths := [path for path in self.out_of_reach() if not path.startswith(but)]:
             warn(
                 f"{listing(paths)} cannot be rewound: whatever is taken from it between capture and restore stays "

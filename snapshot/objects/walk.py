@@ -39,7 +39,7 @@ _BUILTIN_CONTAINERS = frozenset({dict, collections.OrderedDict, list, set})
 
 
 class Walk(Unwalked):
-    """`log` is the undo log. `sources` holds the arrays whose bytes the caller must store before anything changes."""
+    """Records in `log` what the roots hold. The caller must store the bytes in `sources` before anything changes."""
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class Walk(Unwalked):
             self._save_arrays()
 
     def in_memory(self) -> UndoLog:
-        """The log, with the sources stored in this process's memory for as long as it lives."""
+        """Copy the sources to host memory, which lasts as long as the log, and return the log."""
         with plain_torch():
             copy_to_memory(self.sources)
         return self.log
@@ -166,7 +166,8 @@ class Walk(Unwalked):
         shape: Shape = entry.shape
         # Each attribute is weighed by itself, except in the records of a collection, which are weighed together.
         in_collection = shape.policy is None and isinstance(entry.holder, Entry) and entry.holder.items is not None
-        policy, empties = shape.policy or policy, self.log.empties
+        policy = shape.policy or policy
+        empties = self.log.empties
         for name, value in entry.attributes.items():
             cls = type(value)
             if cls in _BUILTIN_CONTAINERS and not value:
@@ -183,8 +184,9 @@ class Walk(Unwalked):
             self._follow_items(entry, Policy.STATE, None)
 
     def _save_arrays(self) -> None:
-        for entry in self._tensors if self._weights else ():
-            self._save(entry)
+        if self._weights:
+            for entry in self._tensors:
+                self._save(entry)
         everything = itertools.chain(self._tensors, *self._arrays.values())
         # An array shaped like a parameter is taken for a shadow of it, such as a moving average, whatever its size.
         weights = {
@@ -194,8 +196,9 @@ class Walk(Unwalked):
         }
         for (policy, _), entries in self._arrays.items():
             loose = []
+            shapes_of_state = weights if policy is Policy.PLAIN else set()
             for entry in entries:
-                if policy is not _STATE and not self._is_state(entry, weights if policy is Policy.PLAIN else set()):
+                if policy is not _STATE and not self._is_state(entry, shapes_of_state):
                     loose.append(entry)
                 elif self._weights:
                     self._save(entry)
@@ -246,5 +249,5 @@ class Walk(Unwalked):
 
 
 def _is_mapped(array: Any) -> bool:
-    """Writing to a mapped array would write to the user's file."""
+    """Whether an array is memory-mapped, so that writing to it would write to the user's file."""
     return getattr(array, "_mmap", None) is not None
