@@ -40,7 +40,10 @@ class Folder:
 
     @classmethod
     def at(cls, url: Url, storage_options: dict[str, Any] | None = None) -> "Folder":
-        """Not on fsspec's shared instance, where Lightning's transactions would close a file that is being written."""
+        """The folder at a URL, with a file system object of its own.
+
+        On fsspec's shared one, Lightning's transactions would close a file that is being written.
+        """
         text = os.fspath(url)
         if "://" not in text:  # fsspec would read `::` in a plain path as a chain of stores
             fs = LocalFileSystem(skip_instance_cache=True)
@@ -62,7 +65,7 @@ class Folder:
 
     @contextmanager
     def errors(self, doing: str) -> Iterator[None]:
-        """Each store has errors of its own, and not all are OSErrors."""
+        """Raise the block's errors as StorageError. Each store has errors of its own, and not all are OSErrors."""
         try:
             yield
         except Error:
@@ -186,7 +189,7 @@ def _sync_folder(path: str) -> None:
 
 @contextmanager
 def scratch_file(parent: Folder, sources: Sequence[Source], advance: Callable[[int], object]) -> Iterator[None]:
-    """Keep the sources in a folder of their own for the length of a block. A parent that is made for it goes too."""
+    """Store the sources in a new folder until the block ends. `parent` is then removed too, if it was made for it."""
     name = fresh_id()
     folder = parent.below(f"search-{name}")
     with parent.errors("write"):

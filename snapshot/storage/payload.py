@@ -88,7 +88,7 @@ def write_to_file(
     elsewhere: Mapping[str, Blob],
     advance: Callable[[int], object],
 ) -> None:
-    """Stream the sources into the file, but for those whose digest is already stored `elsewhere`."""
+    """Stream the sources into the file, except those whose digest is already stored `elsewhere`."""
     syncs = isinstance(file.fs, LocalFileSystem)
     with _opened_for(file, sources) as stream, ThreadPoolExecutor(2) as pool:
         flushed: Future[None] | None = None
@@ -118,7 +118,7 @@ def write_to_file(
 
 
 def write_scratch(file: File, sources: Sequence[Source], advance: Callable[[int], object]) -> None:
-    """For this process alone, so with no digests. A thread's stack would also count against a limit on memory."""
+    """Write the sources for this process only: no digests, and no threads, whose stacks count toward memory limits."""
     with _opened_for(file, sources) as stream:
         for blob, view in _lent(sources):
             _append(file, stream, blob, view)
@@ -138,7 +138,7 @@ def _append(file: File, stream: io.BufferedIOBase, blob: Blob, view: memoryview)
 
 
 def _lent(sources: Sequence[Source]) -> Iterator[tuple[Blob, memoryview]]:
-    """Each view is good until the next is asked for."""
+    """Yield each blob with a view of its bytes. A view is valid only until the next one is asked for."""
     for blob, lend in sources:
         view, _owner = lend()
         yield blob, view
@@ -150,10 +150,11 @@ def _digest(view: memoryview) -> str:
 
 
 class _Nearby(Place):
-    """A copy of remote blobs in a temporary file, which has no name and goes when they do."""
+    """A local copy of remote blobs, in a nameless temporary file that is deleted once no blob refers to it."""
 
     def __init__(self, file: File) -> None:
-        self.stream, self._file = tempfile.TemporaryFile(), file  # noqa: SIM115
+        self.stream = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file = file
         weakref.finalize(self, self.stream.close)
 
     def open(self, stack: ExitStack) -> io.BufferedIOBase:
