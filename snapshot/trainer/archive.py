@@ -27,7 +27,7 @@ SLOW_WRITE = 2.0  # seconds before a write shows its progress
 
 
 def folder_at(url: Url, storage_options: dict[str, Any] | None = None) -> Folder:
-    """For a URL that the user gave."""
+    """The Folder for a URL that the user gave. Raises UsageError if it is no URL that fsspec can open."""
     if not isinstance(url, str | os.PathLike) or not os.fspath(url):
         raise UsageError(f"A snapshot's URL cannot be {url!r}. Give a path, or an fsspec URL such as 's3://b/key'.")
     try:
@@ -37,12 +37,13 @@ def folder_at(url: Url, storage_options: dict[str, Any] | None = None) -> Folder
 
 
 def write_archive(snapshot: Snapshot, sources: list[Source], ranks: Ranks, shown_by: Trainer | None = None) -> None:
-    """With several ranks, all must call this. The snapshot counts once rank 0 has heard from each, and commits."""
+    """Write a snapshot to its folder. All ranks must call this; rank 0 commits once it has heard from each."""
     contents = contents_of(snapshot)
-    folder, is_first = contents.folder, contents.rank == 0
+    folder = contents.folder
+    is_first = contents.rank == 0
 
     def on_ranks(takes_part: bool, action: Callable[[], Any]) -> list[Any]:
-        """Each rank's result, or None for one that takes no part. An error is raised on all."""
+        """Run `action` where `takes_part`, and gather the results, with None for other ranks. Errors reach all."""
         with ranks.together(StorageError), folder.errors("write"):
             result = action() if takes_part else None
         return ranks.gather(result)
@@ -75,8 +76,9 @@ def write_archive(snapshot: Snapshot, sources: list[Source], ranks: Ranks, shown
 
 
 def _write_rank(snapshot: Snapshot, sources: list[Source], first: Any, trainer: Trainer | None) -> dict[str, Any]:
-    contents, encoder = contents_of(snapshot), Encoder()
+    contents = contents_of(snapshot)
     folder = contents.folder
+    encoder = Encoder()
     nodes = [encoder.node(node) for node in contents.nodes]
     records = {
         state.name: {field.name: encoder.value(value) for field, value in state.fields()}
@@ -156,11 +158,8 @@ def _decode(folder: Folder, header: dict[str, Any], rank: int | None, world_size
         if not folder.fs.exists(folder.file(name).path):
             raise manifest.damaged(folder.file(name).path, "is missing")
     if rank is None:
-        rank = (
-            torch.distributed.get_rank()
-            if torch.distributed.is_available() and torch.distributed.is_initialized()
-            else 0
-        )
+        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        rank = torch.distributed.get_rank() if is_distributed else 0
     own = folder.read(others[rank - 1]) if 0 < rank <= len(others) else header
     if (own["id"], own.get("rank", rank)) != (snapshot_id, rank):
         raise ValueError(f"the part of rank {rank} is from another snapshot")
@@ -172,19 +171,17 @@ def _decode(folder: Folder, header: dict[str, Any], rank: int | None, world_size
     with reading() as reader:
         decoder = Decoder(len(own["nodes"]), blobs, reader)
         nodes = [decoder.node(node) for node in own["nodes"]]
-    records: dict[str, Any] = {
-        kind.name: kind(
-            **{name: decoder.value(value) for name, value in _fields(own["records"][kind.name], kind).items()}
-        )
-        for kind in KINDS
-    }
+    records: dict[str, Any] = {}
+    for kind in KINDS:
+        fields = _fields(own["records"][kind.name], kind)
+        records[kind.name] = kind(**{name: decoder.value(value) for name, value in fields.items()})
     contents = Contents(snapshot_id, folder, blobs, header["world_size"], rank, header["own_folder"] is True)
     contents.described = nodes
     return Snapshot(**records, contents=contents)
 
 
 def _fields(record: dict[str, Any], kind: type[State]) -> dict[str, Any]:
-    """Older snapshots have no exported fields."""
+    """A stored record's values, by field. The `exported` fields, which older snapshots lack, default to None."""
     return {
         each.name: record.get(each.name) if "exported" in each.metadata else record[each.name]
         for each in attrs.fields(kind)

@@ -35,7 +35,7 @@ in_process: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictio
 
 
 def take(job: Job, moment: Moment, folder: Folder | None) -> Snapshot:
-    """A complete snapshot: in the stored format if a folder is given, and otherwise in memory."""
+    """Take a snapshot and store it: in the stored format if a folder is given, and otherwise in memory."""
     trainer = job.trainer
     # The list is there before the walk, or a restore would take it off the Trainer again.
     recent = vars(trainer).setdefault("_snapshots", _Recent()) if folder else None
@@ -56,13 +56,13 @@ def take(job: Job, moment: Moment, folder: Folder | None) -> Snapshot:
 def taking(
     job: Job, moment: Moment, folder: Folder | None, *, checks: bool = True
 ) -> Iterator[tuple[Snapshot, list[Source]]]:
-    """A snapshot, and its arrays. The block must store their bytes."""
+    """Capture the job, and yield the snapshot and the sources of its bytes, which the block must store."""
     trainer = job.trainer
-    numbering, snapshot_id = Numbering(), fresh_id()
+    numbering = Numbering()
+    snapshot_id = fresh_id()
     device = trainer.strategy.root_device
-    moment = attrs.evolve(
-        moment, arguments=tuple(on_host(moment.arguments, device)) if "_batch_" in moment.hook else ()
-    )
+    arguments = tuple(on_host(moment.arguments, device)) if "_batch_" in moment.hook else ()
+    moment = attrs.evolve(moment, arguments=arguments)
     with ExitStack() as stack:
         holders = logged_results(trainer) if device.type != "cpu" else []
         for holder in holders:
@@ -91,7 +91,7 @@ def taking(
 
 
 class _Recent(Unwalked):
-    """Hangs on the Trainer rather than in a global, so that it does not keep the Trainer alive."""
+    """A Trainer's last few stored snapshots. It is kept on the Trainer, as a global would keep the Trainer alive."""
 
     def __init__(self) -> None:
         self._snapshots: collections.deque[Snapshot] = collections.deque(maxlen=KEPT_BY_TRAINER)

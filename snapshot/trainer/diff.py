@@ -21,7 +21,7 @@ _SHOWN_VALUES = 4
 
 @attrs.frozen
 class Difference:
-    """`a` and `b` describe what each snapshot has at `path`."""
+    """One place where two snapshots differ. `a` and `b` describe what each has at `path`."""
 
     path: str
     a: str
@@ -77,8 +77,10 @@ class _Comparison:
         self._seen.add((a.index, b.index))
         first, second = self._nodes[0][a.index], self._nodes[1][b.index]
         if (first.kind, first.class_name) != (second.kind, second.class_name) or not self._same_core(first, second):
-            shown = self._show(0, a), self._show(1, b)
-            yield Difference(path, shown[0], shown[1] + (" with other contents" if shown[0] == shown[1] else ""))
+            shown_a, shown_b = self._show(0, a), self._show(1, b)
+            if shown_a == shown_b:
+                shown_b += " with other contents"
+            yield Difference(path, shown_a, shown_b)
         if first.kind != second.kind:
             return
         if first.kind == "tensor":
@@ -144,7 +146,9 @@ class _Comparison:
             head = values.parts[0].read(self._reader).flatten()[: _SHOWN_VALUES + 1].tolist()
         except RuntimeError:  # a dtype of raw bits
             return text
-        shown = [f"{number:.6g}" for number in head[:_SHOWN_VALUES]] + ["..."] * (len(head) > _SHOWN_VALUES)
+        shown = [f"{number:.6g}" for number in head[:_SHOWN_VALUES]]
+        if len(head) > _SHOWN_VALUES:
+            shown.append("...")
         return f"{text} ({', '.join(shown)})"
 
 

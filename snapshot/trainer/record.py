@@ -29,7 +29,7 @@ from snapshot.trainer.kinds.trainer import TrainerState
 
 @attrs.frozen(eq=False)
 class Live:
-    """The half that stays in the process that captured."""
+    """The live objects of a snapshot and their undo log, which exist only in the process that captured it."""
 
     job: Job
     moment: Moment
@@ -41,7 +41,7 @@ class Live:
 
 @attrs.define(eq=False)
 class Contents:
-    """What is behind a snapshot's records."""
+    """The data behind a snapshot's records: its folder, its blobs, its nodes and its live objects."""
 
     id: str
     folder: Folder
@@ -55,7 +55,7 @@ class Contents:
 
     @property
     def nodes(self) -> list[Node]:
-        """Worked out when first asked for: a restore in the same process does not need them."""
+        """The object graph as nodes, made when first asked for: a restore in the same process does not need them."""
         self.check_present()
         if self.described is None:
             assert self.live is not None
@@ -131,7 +131,7 @@ def contents_of(snapshot: Snapshot) -> Contents:
 
 
 def live_of(snapshot: Snapshot) -> Live:
-    """For a snapshot that this process has taken, and not discarded."""
+    """The live objects of a snapshot, which this process must have taken, and not discarded."""
     live = snapshot._contents.live
     assert live is not None
     return live

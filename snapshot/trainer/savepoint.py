@@ -43,7 +43,7 @@ class Savepoint(Rewindable):
         undo(self._job, self._log)
 
     def rewind_but_device_values(self) -> None:
-        """For code that will not read the weights. They may hold anything until the next `rewind`."""
+        """Rewind, but not the values of tensors on accelerators, which may hold anything until the next `rewind`."""
         with self._log.device_values_left():
             self.rewind()
 
@@ -52,11 +52,11 @@ class Savepoint(Rewindable):
         return id(obj) in self._log.entries
 
     def warn_of_one_shots(self) -> bool:
-        """Name the iterators and files that cannot be rewound. Return whether there are any."""
+        """Warn of the iterators and files that cannot be rewound. Return whether there are any."""
         return warn_of_one_shots(self._log)
 
     def warn_of_changes(self) -> None:
-        """Name the large data that was not copied, and has changed."""
+        """Warn of large data that has changed since the capture, and was not copied."""
         self._log.warn_of_changes()
 
     def __enter__(self) -> "Savepoint":

@@ -28,7 +28,7 @@ class Series:
     damaged: list[int] = attrs.Factory(list)  # those that `newest` has passed over
 
     def numbers(self, *, committed: bool) -> list[int]:
-        """From the newest down. A write that was killed has a number, and is not committed."""
+        """The snapshots' numbers, newest first. `committed=False` includes those of writes that never finished."""
         with self.folder.errors("list"):
             found = sorted((int(each[1]) for each in map(_NAME.fullmatch, self.folder.names()) if each), reverse=True)
             return [number for number in found if not committed or self.at(number).has_manifest()]
@@ -41,7 +41,7 @@ class Series:
         return int(snapshot.url.rpartition("-")[2])
 
     def newest(self, ranks: Ranks, rank: int | None = None, world_size: int | None = None) -> Snapshot | None:
-        """The newest of which every rank finds its part whole, digests included."""
+        """The newest snapshot that is whole on every rank, digests included. It warns of damaged ones that it skips."""
         with ranks.together(StorageError):
             numbers = self.numbers(committed=True)
         for number in ranks.gather(numbers)[0]:
@@ -59,7 +59,7 @@ class Series:
         return None
 
     def read(self, number: int, rank: int | None, world_size: int | None) -> Snapshot:
-        """An error of the store may pass, and says nothing about the files."""
+        """Read and verify a snapshot. It retries after an error of the store, which says nothing about the files."""
         for pause in _PAUSES:
             try:
                 return self._verified(number, rank, world_size)
@@ -81,7 +81,7 @@ class Series:
             pass
 
     def read_notes(self) -> dict[str, Any]:
-        """What the run has noted since its last snapshot. A kill may have cut the file short."""
+        """What the run has noted since its last snapshot. Empty if the file is missing, or a kill cut it short."""
         with self.folder.errors("read"), suppress(FileNotFoundError, NotADirectoryError, ValueError):
             self.folder.fs.invalidate_cache(self.folder.path)
             return dict(json.loads(self.folder.fs.cat_file(self.folder.below(_NOTES).path)))
@@ -97,7 +97,7 @@ class Series:
                 fs.rm_file(path)
 
     def prune(self, keep: int, spared: int | None = None) -> None:
-        """Only while nothing is being written."""
+        """Remove all snapshots but `spared` and the newest `keep` whole ones. Never call it during a write."""
         kept = [number for number in self.numbers(committed=True) if number not in self.damaged][:keep]
         self._clear(but=[*kept, spared])
 

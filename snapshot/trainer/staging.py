@@ -16,20 +16,21 @@ _MADV_WIPEONFORK = 18
 
 
 class Staging:
-    """For one copy at a time. It is used again, as the page faults of fresh memory cost several times the copy."""
+    """A buffer for one copy at a time. It is reused, as page faults of fresh memory cost several times the copy."""
 
     def __init__(self) -> None:
         self._memory = memoryview(bytearray())
 
     def warm(self, size: int) -> None:
-        """Take the faults ahead of a copy. Other threads run meanwhile."""
+        """Grow the buffer to `size` and touch its pages, so a copy has no page faults. Other threads run meanwhile."""
         if size > len(self._memory):
             torch.frombuffer(self._room_for(size), dtype=torch.uint8)[: size : mmap.PAGESIZE].zero_()
 
     def copy(self, sources: Sequence[Source]) -> list[Source]:
-        """The same blobs, lent from the copy. The last copy is overwritten."""
+        """Copy the sources into the buffer, over the last copy. Return sources for the same blobs that lend from it."""
         bounds = list(itertools.accumulate((blob.size for blob, _ in sources), initial=0))
-        memory, staged = self._room_for(bounds[-1]), list[Source]()
+        memory = self._room_for(bounds[-1])
+        staged: list[Source] = []
         for (blob, lend), (start, end) in zip(sources, itertools.pairwise(bounds), strict=True):
             view, _owner = lend()
             copy_bytes(memory[start:end], view)

@@ -63,12 +63,12 @@ def warn_of_one_shots(log: UndoLog) -> bool:
 
 
 def look_at(trainer: Trainer, *objects: object) -> UndoLog:
-    """What the objects hold. No array is copied, so only the generators among it can be put back."""
+    """A log of what the objects hold, to inspect. No array is copied, so only its random generators can be put back."""
     return _walk(trainer, objects, (), weights=False, checks=False).log
 
 
 def remember(trainer: Trainer, *objects: object, weights: bool = False, stop_at: tuple[type, ...] = ()) -> UndoLog:
-    """The objects as they are, but for the insides of large data. The Trainer is entered only if it is among them."""
+    """An undo log of the objects, without the insides of large data. It covers the Trainer only if it is among them."""
     return _walk(trainer, objects, stop_at, weights=weights, checks=False).in_memory()
 
 

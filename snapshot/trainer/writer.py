@@ -1,4 +1,4 @@
-"""Fill a series of snapshots beside training."""
+"""Write a series of snapshots on a background thread, while training goes on."""
 
 import threading
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from snapshot.trainer.undo import walk_job
 
 
 class Writer:
-    """One snapshot is under way at a time. With several ranks, all must make each call."""
+    """Writes snapshots in the background, one at a time. With several ranks, all must make each call."""
 
     def __init__(self, series: Series, keep: int, ranks: Ranks) -> None:
         """`ranks` must be a channel that nothing else uses."""
@@ -34,13 +34,13 @@ class Writer:
         self._error: BaseException | None = None
 
     def get_ready(self, trainer: Trainer) -> None:
-        """Have the memory for the first snapshot made ready beside training. A later call does nothing."""
+        """Allocate the memory for the first snapshot in the background. A later call does nothing."""
         if self._thread is None:
             sources = walk_job(job_of(trainer), Moment(), checks=False)[1].sources
             self._start(self._warm, sum(blob.size for blob, _ in sources))
 
     def store(self, trainer: Trainer, moment: Moment, spared: int | None = None) -> int:
-        """Return its number, once the state has been copied to host memory. Pruning leaves out `spared`."""
+        """Copy the state to host memory, start writing it, and return its number. Pruning keeps snapshot `spared`."""
         self.wait()
         job = job_of(trainer)
         strategies.settle_buckets(trainer)
@@ -61,7 +61,7 @@ class Writer:
         return self._error is not None
 
     def wait(self) -> None:
-        """Raise what the last write has failed with, once."""
+        """Wait for the write that is under way. If the last write failed, raise its error, once."""
         if self._thread is not None:
             self._thread.join()
         error, self._error = self._error, None

@@ -21,7 +21,7 @@ class LoopState(State):
     counters: Value = part("loops")
     metrics: Value = part("metrics")
     hook: Value = part("loops.hook", in_fit=True)
-    had: Value = part("loops.had", in_fit=True, compared=False)  # who has already run the hook
+    had: Value = part("loops.had", in_fit=True, compared=False)  # the callbacks and model that have run the hook
     arguments: Value = part("loops.arguments", in_fit=True, whole=True)
     running: Value = part("loops.running", in_fit=True)
     buckets: Value = part("loops.buckets", in_fit=True, compared=False)
@@ -41,7 +41,7 @@ class LoopState(State):
         called = set(map(id, moment.called))
         return values | {
             "hook": moment.place,
-            "had": [name for name, owner in owners.items() if id(owner) in called],  # they have run this hook
+            "had": [name for name, owner in owners.items() if id(owner) in called],
             "arguments": list(moment.arguments) if "_batch_" in moment.hook else [],
             "running": progress.read_running_state(trainer),
             "buckets": strategies.read_buckets(trainer),

@@ -38,7 +38,7 @@ class ModelState(State):
 
 
 def _has_own_state_dict(modules: list[torch.nn.Module]) -> bool:
-    """Otherwise it is the parameters and the persistent buffers, which the snapshot has anyway."""
+    """Whether any module customises its state dict. If none does, the stored parameters and buffers are enough."""
     return any(map(_overrides, set(map(type, modules)))) or any(
         module._state_dict_hooks or module._state_dict_pre_hooks or "state_dict" in vars(module) for module in modules
     )
@@ -54,13 +54,12 @@ def _overrides(cls: type[torch.nn.Module]) -> bool:
 
 
 def _without_aliases(model: torch.nn.Module) -> dict[str, Any]:
-    """A state dict holds detached aliases, each of which would be stored a second time."""
+    """The state dict with the model's own tensors in place of their detached aliases, so none is stored twice."""
     state = model.state_dict()
     with plain_torch():
         own = {_memory_of(each): each for each in (*model.parameters(), *model.buffers())}
-        state.update(
-            {name: own.get(_memory_of(each), each) for name, each in state.items() if isinstance(each, torch.Tensor)}
-        )
+        tensors = {name: each for name, each in state.items() if isinstance(each, torch.Tensor)}
+        state.update({name: own.get(_memory_of(each), each) for name, each in tensors.items()})
     return state
 
 

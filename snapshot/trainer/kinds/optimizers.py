@@ -27,11 +27,9 @@ class OptimizerState(State):
         """What each optimizer's `state_dict()` gave at the capture, with new tensors on the CPU."""
         with self._values() as values:
             optimizers = node_at(values.nodes, self.optimizers, "list").items or []
-            own = (
-                node_at(values.nodes, self.own_states, "list").items or []
-                if self.own_states
-                else [None] * len(optimizers)
-            )
+            own: list[Value] = [None] * len(optimizers)
+            if self.own_states:
+                own = node_at(values.nodes, self.own_states, "list").items or []
             return [
                 _state_dict(values, optimizer) if given is None else self._read(given, f"optimizer {number}")
                 for number, (optimizer, given) in enumerate(zip(optimizers, own, strict=True))
@@ -63,8 +61,11 @@ def _has_own_state_dict(optimizer: Optimizer) -> bool:
 
 
 def _state_dict(values: PlainValues, optimizer: Value) -> dict[str, Any]:
-    """As torch packs it: each parameter is replaced by its number."""
-    nodes, numbers, groups, count = values.nodes, dict[Value, int](), [], itertools.count()
+    """Build a stored optimizer's state dict as torch packs it, with each parameter replaced by its number."""
+    nodes = values.nodes
+    numbers: dict[Value, int] = {}
+    count = itertools.count()
+    groups = []
     attributes = node_at(nodes, optimizer, "object").attributes
     for group in node_at(nodes, attributes["param_groups"], "list").items or ():
         settings = _pairs(nodes, group)

@@ -35,12 +35,12 @@ def part(
 
 
 def exported(label: str) -> Any:
-    """A field that only a reader uses. It holds what a `state_dict` of the user's own gave, or why that failed."""
+    """A field that is only read, never restored. It holds what the user's own `state_dict` gave, or why that failed."""
     return attrs.field(default=None, repr=False, metadata={"label": label, "whole": True, "exported": True})
 
 
 def own_state_dict(state_dict: Callable[[], object]) -> object:
-    """A capture does not fail for the sake of a reader."""
+    """Call the user's `state_dict`. An error is returned as text: only readers need it, so the capture goes on."""
     try:
         return state_dict()
     except Exception as error:
@@ -69,7 +69,7 @@ class State(_Readable):
 
     @staticmethod
     def export(job: Job) -> dict[str, object]:
-        """The values of its `exported` fields. Only `snapshot.capture` asks."""
+        """The values of its `exported` fields. Only a Snapshot asks for them, and a Savepoint does not."""
         return {}
 
     def _read(self, value: Value, what: str) -> Any:

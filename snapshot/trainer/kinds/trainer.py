@@ -28,6 +28,7 @@ class TrainerState(State):
 
     @staticmethod
     def restore(job: Job, values: dict[str, Any]) -> None:
-        for name in _PART_OF_THE_RUN if "settings" in values else ():
-            SETTINGS[name].write(job.trainer, getattr(values["settings"], name))
+        if "settings" in values:
+            for name in _PART_OF_THE_RUN:
+                SETTINGS[name].write(job.trainer, getattr(values["settings"], name))
         job.trainer.should_stop = values.get("should_stop", False)
