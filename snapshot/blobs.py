@@ -1,4 +1,4 @@
-"""Runs of bytes, wherever they are kept. `objects` fills and reads them, and `storage` gives them a place."""
+"""Blobs are runs of bytes, in memory or in a file. `objects` fills and reads them, and `storage` gives them a place."""
 
 import ctypes
 import hashlib
@@ -24,7 +24,7 @@ bytes_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t
 
 
 class Place:
-    """Holds blobs, end to end."""
+    """A buffer or a file that holds blobs, end to end."""
 
     @property
     def opens_many_times(self) -> bool:
@@ -75,7 +75,7 @@ def _new_block(size: int) -> bytes:
 
 
 def prefer_huge_pages(address: int, size: int) -> None:
-    """For memory that is about to be filled: faults of small pages cost several times the copy. Linux may decline."""
+    """Ask Linux for huge pages before memory is filled: faults of small pages cost several times the copy."""
     if size >= _HUGE_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
         lead = -address % mmap.PAGESIZE
         ctypes.CDLL(None).madvise(ctypes.c_void_p(address + lead), ctypes.c_size_t(size - lead), mmap.MADV_HUGEPAGE)
@@ -120,7 +120,8 @@ class Reader:
             view[:] = source[blob.offset : blob.offset + blob.size]
             return
         assert blob.place is not None
-        if isinstance(source := self._open(blob.place), memoryview):
+        source = self._open(blob.place)
+        if isinstance(source, memoryview):
             copy_bytes(view, source[blob.offset : blob.offset + blob.size])
             return
         source.seek(blob.offset)
@@ -150,10 +151,13 @@ class Reader:
         return self.equals(other, next(self.chunks(unhashed), memoryview(b"")))
 
     def verify(self, blobs: Iterable[Blob]) -> None:
-        """Raise unless every blob is there and matches its digest. Large ones in local files are read side by side."""
+        """Raise unless every blob is there and matches its digest. Large ones in local files are read in parallel."""
         large, rest = list[Blob](), list[Blob]()
         for blob in blobs:
-            (large if blob.size >= PARALLEL_COPY and blob.place and blob.place.opens_many_times else rest).append(blob)
+            if blob.size >= PARALLEL_COPY and blob.place and blob.place.opens_many_times:
+                large.append(blob)
+            else:
+                rest.append(blob)
         if large:
             with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
                 list(pool.map(_verify_alone, large))

@@ -1,4 +1,4 @@
-"""Put off signals until the moment is right for them."""
+"""Hold signals back, so that they are handled at a safe moment."""
 
 import os
 import signal
@@ -9,11 +9,12 @@ from typing import Any
 
 
 class HeldSignals:
-    """Stands in front of the handlers of some signals, and notes those that come. Only the main thread can hold any."""
+    """Replaces the handlers of some signals, and notes the signals that arrive. Works only on the main thread."""
 
     def __init__(self, on_arrival: Callable[[], None] = lambda: None) -> None:
         self.received: set[int] = set()
-        self._on_arrival, self._process = on_arrival, os.getpid()
+        self._on_arrival = on_arrival
+        self._process = os.getpid()
         self._handlers: dict[int, Any] = {}
 
     def hold(self, numbers: Iterable[int]) -> None:
@@ -24,7 +25,7 @@ class HeldSignals:
                 self._handlers[number] = signal.signal(number, self._receive)
 
     def release(self) -> None:
-        """A handler that has been put in place since is left there."""
+        """Put the original handlers back, except where other code has installed its own since."""
         for number, handler in self._handlers.items():
             if signal.getsignal(number) == self._receive:
                 signal.signal(number, handler)
@@ -49,7 +50,7 @@ class HeldSignals:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Ctrl-C and SIGTERM arrive as the block ends. Half a restore is worse than none."""
+    """Delay Ctrl-C and SIGTERM until the block ends. Half a restore is worse than none."""
     signals = HeldSignals()
     signals.hold([signal.SIGINT, signal.SIGTERM])
     try:
