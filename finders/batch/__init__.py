@@ -1,1 +1,1 @@
-"""The batch-size finder. `search`, `modes`, `quality` and `speed` are pure: they are handed a function that trains."""
+"""The batch-size finder. `search`, `modes`, `efficient` and `speed` are pure: they are handed what runs a trial."""

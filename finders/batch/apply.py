@@ -110,5 +110,5 @@ class SizeApplier(Applier[SizeOptions, BatchSizeResult]):
 
 
 def _step_of(request: Request, options: SizeOptions) -> tuple[object, int]:
-    """The size and the number of the batches in an optimizer step."""
+    """Return the batch size and the accumulation, which together make one optimizer step."""
     return current_size(request, size_attributes(request, options)[0]), request.trainer.accumulate_grad_batches

@@ -26,7 +26,7 @@ MOST_COUNTED = 4096  # batches of a loader that has no length: at the usual firs
 
 @attrs.frozen
 class LoaderFacts:
-    """One loader at one size. Where it does not say its batch size, the weight of its first batch stands in."""
+    """What one loader is like at one size. If it has no batch size, the weight of its first batch stands in."""
 
     batch: int
     batches: float
@@ -58,7 +58,7 @@ def data_limits(
     flags: dict[str, Any],
     session: Session,
 ) -> DataLimits:
-    """Build the loaders at two sizes. `flags` are the Trainer's own settings, which the trials have lifted."""
+    """Learn the limits from loaders built at two sizes. `flags` are the Trainer's settings, which trials lift."""
     is_one_shot = session.is_one_shot
 
     def each_loader(size: int, look: Callable[[Any, str], T]) -> dict[str, list[T]]:
@@ -66,13 +66,12 @@ def data_limits(
             return {stage: [look(loader, stage) for loader in trial.loaders(stage)] for stage in stages}
 
     def look_through(loader: Loader, stage: str) -> LargestSamples:
-        epochs = flags["max_epochs"] if (flags["max_epochs"] or 0) > 0 else MANY_EPOCHS
-        epochs = epochs if stage in ("train", "val") else 1
-        return (
-            LargestSamples()
-            if is_one_shot(loader)
-            else largest_samples(loader, epochs, SCAN_SHARE * session.deadline.seconds_left)
-        )
+        if is_one_shot(loader):
+            return LargestSamples()
+        epochs = 1
+        if stage in ("train", "val"):
+            epochs = flags["max_epochs"] if (flags["max_epochs"] or 0) > 0 else MANY_EPOCHS
+        return largest_samples(loader, epochs, SCAN_SHARE * session.deadline.seconds_left)
 
     small = each_loader(size, lambda loader, _: _look(loader, is_one_shot(loader), counting=True))
     large = each_loader(2 * size, lambda loader, _: _look(loader, is_one_shot(loader), counting=False))
@@ -129,7 +128,7 @@ def _follows(before: LoaderFacts, after: LoaderFacts, size: int) -> bool:
 
 
 def _largest_size(before: LoaderFacts, after: LoaderFacts, found: LargestSamples, size: int) -> float:
-    """The value of the setting at which one batch is all of the data."""
+    """Return the value of the batch-size attribute at which one batch is all of the data."""
     if not before.says_size:
         has_fixed_length = before.batches == after.batches > 1  # as a sampler that is told its number of steps has
         return math.inf if has_fixed_length else before.batches * size
@@ -139,7 +138,7 @@ def _largest_size(before: LoaderFacts, after: LoaderFacts, found: LargestSamples
 
 
 def _caps(stage: str, moving: list[tuple[float, LoaderFacts]], flags: dict[str, Any]) -> Iterator[Cap]:
-    """A size at which Lightning would refuse to start does not fit the job either."""
+    """Yield the caps on a stage's size: the length of its data, and any size past which Lightning would not start."""
     longest = max(largest for largest, _ in moving)
     if longest != math.inf and stage != "val":
         yield whole_data(longest)
@@ -156,7 +155,7 @@ def _caps(stage: str, moving: list[tuple[float, LoaderFacts]], flags: dict[str, 
 
 
 def _batches_needed(stage: str, flags: dict[str, Any]) -> Iterator[tuple[int, str]]:
-    """The fewest that each of the Trainer's settings allows in an epoch, and why."""
+    """Yield the fewest batches that each of the Trainer's settings needs in an epoch, with the reason."""
     name = "limit_val_batches" if stage == "validate" else f"limit_{stage}_batches"
     share = flags[name] if isinstance(flags[name], float) else 1.0
     if 0 < share < 1:

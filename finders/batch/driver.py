@@ -107,7 +107,10 @@ class SizeDriver(Driven[BatchSizeResult]):
         self._meter.release()
 
     def _with_steps(self, result: BatchSizeResult, found: DataLimits) -> BatchSizeResult:
-        """Only training can tell when EarlyStopping ends a run, so its cap is given only where that is near."""
+        """Add the number of steps that the run has at this size to the result, and whether that is too few.
+
+        Only training can tell when EarlyStopping ends a run, so there the cap is given only if it is near.
+        """
         session, size = self._session, result.suggestion()
         with session.tolerating(lambda error: False), self._runner.trial_as_planned(size) as trial:
             trial.start_fit()
@@ -124,8 +127,12 @@ class SizeDriver(Driven[BatchSizeResult]):
         start, stages = first_size(options.init_val), self._stages
 
         def limits_of(stages: tuple[str, ...], load: Callable[[int], Load]) -> DataLimits | None:
-            """A budget of nodes or tokens may mean nothing while it is small, so the user's own value comes next."""
-            own, errors = max(start, self._size_before or 0), list[Exception]()
+            """Return the data's limits, or None if the loaders do not follow the size.
+
+            A budget of nodes or tokens may mean nothing while it is small, so the user's own value is tried next.
+            """
+            own = max(start, self._size_before or 0)
+            errors: list[Exception] = []
 
             def may_be_too_small(error: Exception) -> bool:
                 errors.append(error)
@@ -182,7 +189,8 @@ class SizeDriver(Driven[BatchSizeResult]):
             first = prober.largest(goal.up_to(self._size_before or USUAL_SIZE), goal.start).fits
         if not first:
             raise self._runner.doubtful_error or _nothing_fits(prober.trials[-1], self._session.trainer.world_size)
-        speed, is_own = prober.run(first).samples_per_second or math.inf, first == self._size_before
+        speed = prober.run(first).samples_per_second or math.inf
+        is_own = first == self._size_before
         first = first if is_own else usable(first)
         bench = Miniatures(self._session, self._attributes[0], first, self._call, next_size, fits)
         self._joint = joint = JointSearch(self._session, bench, is_own, self._call)
@@ -197,17 +205,18 @@ class SizeDriver(Driven[BatchSizeResult]):
         return Answer(size, joint.size_reason(), limit if limit == "quality" else None)
 
     def _without_a_last_batch_of_one(self, answer: Answer, found: DataLimits) -> Answer:
-        """BatchNorm refuses one sample, unless that has more dimensions to average over. A trial tells which."""
+        """Lower the size if an epoch would end on one sample and BatchNorm refuses that, which only a trial tells."""
         is_at_risk = self._runner.trains_batch_norm and answer.size > 1 and 1 in found.last_batches(answer.size)
         if not any(self._session.ranks.gather(is_at_risk)) or self._run(Load(1, self._stages[:1]), "fit") is not None:
             return answer
         sizes = (size for size in range(answer.size - 1, 1, -1) if self._per_rank % size == 0)
-        size = min(self._session.ranks.gather(next((size for size in sizes if 1 not in found.last_batches(size)), 0)))
+        safe_here = next((size for size in sizes if 1 not in found.last_batches(size)), 0)
+        size = min(self._session.ranks.gather(safe_here))
         why = f"It is the next below {answer.size}, which would end an epoch on one sample, and BatchNorm refuses that."
         return attrs.evolve(answer, size=size, reason=why) if size else answer
 
     def _run(self, load: Load, label: str) -> SizeTrial | None:
-        """None if the size is 1, and the model cannot train on that."""
+        """Run one trial. Return None if the size is 1, and BatchNorm cannot train on that."""
         try:
             return self._runner.run(load, label)
         except (ValueError, SearchError) as error:
@@ -216,7 +225,7 @@ class SizeDriver(Driven[BatchSizeResult]):
             raise
 
     def _with_val_size(self, result: BatchSizeResult, found: DataLimits) -> BatchSizeResult:
-        """Validation runs beside the optimizer's state, but after the activations of training are gone."""
+        """Find and add validation's own size. It runs beside the optimizer's state, but no training activations."""
         lengths = [whole_data(scan.total) for scan in found.scans["val"] if scan.total]
         goal = self._goal(found.caps["val"] + sorted(lengths)[-1:], None)
         small = min(result.suggestion(), goal.start)

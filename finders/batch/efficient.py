@@ -41,7 +41,7 @@ class Outcome:
 
 
 class EfficientSearch:
-    """`size` and `rate` are the answer so far, so a search that was stopped has one too."""
+    """The steps above. `size` and `rate` are the answer so far, so a search that was stopped has one too."""
 
     def __init__(self, bench: "Miniatures", size: int, rate: float, share: float, bounds: tuple[float, float]) -> None:
         self._bench, self.share, self._bounds = bench, share, bounds
@@ -75,7 +75,7 @@ class EfficientSearch:
 
     @property
     def by_rate(self) -> list[Outcome]:
-        """The trials of step 1."""
+        """The trials of step 1, which all have the first size, from the lowest rate to the highest."""
         own = (each for each in self.outcomes if each.size == self._first_size and each.share == self.share)
         return sorted(own, key=lambda each: each.rate)
 
@@ -87,7 +87,7 @@ class EfficientSearch:
 
     @property
     def progress(self) -> float:
-        """Of the best trial. Margins are shares of this, as a loss's own zero is arbitrary."""
+        """How far the best trial lowered the loss. Margins are shares of this, as a loss's zero is arbitrary."""
         return self.start - min((each.loss for each in self.by_rate), default=math.inf)
 
     @property
@@ -96,19 +96,19 @@ class EfficientSearch:
 
     @property
     def can_compare_sizes(self) -> bool:
-        """On a plateau all sizes do alike, and the whole run needs its steps to get off it."""
+        """Whether the loss fell enough. On a plateau all sizes do alike, and the run needs its steps to leave it."""
         return self.progress > _LEAST_PROGRESS * abs(self.start)
 
     @property
     def best_rate(self) -> Outcome:
-        """The user's, unless another is clearly better."""
+        """The trial with the best rate: the user's own, unless another is clearly better."""
         best = min(self.by_rate, key=lambda each: each.loss)
         is_better = self.has_progress and self.own.loss - best.loss > _CLEARLY * self.progress
         return best if is_better or self.own.loss == math.inf else self.own
 
     @property
     def rate_bound(self) -> Outcome | None:
-        """The next higher rate that did worse."""
+        """The trial of the next rate above the best that did worse, if there is one."""
         best = self.best_rate
         return next((each for each in self.by_rate if each.rate > best.rate and each.loss > best.loss), None)
 
@@ -140,18 +140,18 @@ class EfficientSearch:
 
     @property
     def _floor(self) -> float:
-        """A higher rate than the user's is lowered no further than to that, as scaled to the chosen size."""
+        """The least that the rate is lowered to: the user's, scaled to the chosen size, unless a lower one won."""
         if self.best_rate.rate < self.own.rate:
             return self._bounds[0]
         return self._within(self.own.rate * (self.chosen.rate / self.best_rate.rate), rounded=self.resized is not None)
 
     def shortfall(self, outcome: Outcome) -> float:
-        """The part of the progress that it gives up, beside the best trial of its length."""
+        """Return the share of the progress that a trial gives up, beside the best trial of its length."""
         best = min(each.loss for each in self.outcomes if each.share == outcome.share)
         return min(1.0, (outcome.loss - best) / self.progress) if self.has_progress and best < math.inf else 0.0
 
     def _leap(self, factor: float, most: int) -> None:
-        """Before step 1: from a placeholder, or a rate that is far too high, in long strides to one that learns."""
+        """Before step 1, move in long strides from a placeholder, or a rate far too high, to a rate that learns."""
         last, first = self.own, self._bench.first_loss
         for _ in range(most):
             learns = any(each.late < min(first, each.early) - _LEAST_PROGRESS * abs(first) for each in self.outcomes)
@@ -162,7 +162,7 @@ class EfficientSearch:
                 return
 
     def _climb(self, factor: float) -> None:
-        """Step 1, until both neighbours of the best rate are worse. Among equals it looks upwards."""
+        """Step 1: try rates until both neighbours of the best one are worse. Among equals it looks upwards."""
         while (best := min(reversed(self.by_rate), key=lambda each: each.loss)).loss < math.inf:
             lowest, wanted = self.by_rate[0], [best.rate * factor, best.rate / factor]
             if best.rate < self.own.rate and lowest.loss < best.loss + _LEAST_PROGRESS * self.progress:
@@ -174,16 +174,19 @@ class EfficientSearch:
             self._try(best.size, self._within(untried[0]))
 
     def _shrink(self) -> None:
-        """Step 2 in reverse, for a size that leaves the run too few steps."""
+        """Step 2 in reverse: try smaller sizes, while the size leaves the run too few steps."""
         bench = self._bench
-        while bench.steps(self.chosen.size) < FEW_STEPS and (size := bench.next_size(self.chosen.size, 1 / _SIZE_STEP)):
+        while bench.steps(self.chosen.size) < FEW_STEPS:
+            size = bench.next_size(self.chosen.size, 1 / _SIZE_STEP)
+            if not size:
+                return
             smaller = self._try_size(size)
             if smaller.loss > self.chosen.loss - 3 * self._tolerance:
                 return
             self.size_bound, self.resized, self.limit = self.chosen, smaller, "quality"
 
     def _grow(self) -> None:
-        """Step 2. Where four times the size loses only a little too much, twice the size gets a trial."""
+        """Step 2: try larger sizes. Where four times the size loses only a little too much, twice gets a trial."""
         factor, best = _SIZE_STEP, self.chosen.loss
         while self.chosen.size >= self._first_size and factor > 1:
             size = self._bench.next_size(self.chosen.size, factor)
@@ -191,7 +194,8 @@ class EfficientSearch:
                 self.limit = "cap" if size is None else "quality"
                 return
             if obstacle := self._obstacle_to(size):
-                self.limit, factor = obstacle if self.size_bound is None else "quality", factor // 2
+                self.limit = obstacle if self.size_bound is None else "quality"
+                factor //= 2
                 continue
             larger = self._try_size(size)
             is_faster = self._bench.steps(size) < self._bench.steps(self.chosen.size)
@@ -221,13 +225,13 @@ class EfficientSearch:
 
     @property
     def _tolerance(self) -> float:
-        """What a larger size may give up. A short trial's training loss misses the steps more than a whole run's."""
+        """How much worse a larger size may score. More by training loss, where a short trial misses the steps more."""
         if self._bench.has_monitor:
             return _CLEARLY * self.progress
         return min(_MOST_TOLERANCE, _CLEARLY / math.sqrt(self.share)) * self.progress
 
     def _try_size(self, size: int) -> Outcome:
-        """The best rate grows about as the root of the size, unless what bounds it is divergence rather than noise."""
+        """Try a size, with the rate scaled by the root of the change. A rate that is near divergence is not raised."""
         is_at_a_cliff = self.rate_bound is not None and self.rate_bound.loss > self.start
         factor = min(math.sqrt(size / self.chosen.size), 1.0 if is_at_a_cliff else math.inf)
         return self._try(size, self._within(self.chosen.rate * factor))

@@ -1,4 +1,4 @@
-"""`scale_batch_size`."""
+"""`scale_batch_size`, the entry point of the batch-size finder."""
 
 import functools
 
@@ -115,7 +115,7 @@ def find_size(request: Request, options: SizeOptions, call: Call) -> BatchSizeRe
 
 
 def _portable(call: Call) -> Call:
-    """With only the options that the efficient mode heeds. A rule of the user's may not reach a spawned process."""
+    """Return the call with only the efficient mode's options. A user's rule may not reach a spawned process."""
     rates = call.options_of(RateOptions)
     if rates is None:
         return attrs.evolve(call, asked=[], to_apply=[])

@@ -15,7 +15,7 @@ from finders.trial.workers import Around, Collate, altered, is_stream
 
 
 def at_its_heaviest(loader: DataLoader, found: LargestSamples) -> Any:
-    """Every batch, since the most memory is taken only once optimizer state and gradients are there too."""
+    """Return a loader whose every batch is its heaviest, as memory peaks only once optimizer state is there too."""
     if not found.seen:
         return loader
     if is_stream(loader):
@@ -29,7 +29,7 @@ def at_its_heaviest(loader: DataLoader, found: LargestSamples) -> Any:
 
 
 class _Heaviest:
-    """Stands in for a batch sampler, and is as long."""
+    """A batch sampler that yields the heaviest batches, as many times as the one that it wraps yields a batch."""
 
     def __init__(self, batches: Any, found: LargestSamples, is_plain: bool) -> None:
         self._batches, self._found, self._is_plain = batches, found, is_plain
@@ -53,7 +53,7 @@ class _Heaviest:
             yield list(full) if self._found.heaviest or len(batch) < len(full) else batch
 
     def _of_any_samples(self, size: int) -> list[Any]:
-        """The most in all, for a collator that packs, with the longest among them, for one that pads."""
+        """Return the batch that weighs most, for a collator that packs, with the longest sample, for one that pads."""
         found = self._found
         start = _heaviest_window(found.sums, size)[0]
         batch = list(itertools.islice(itertools.cycle(found.order[start : start + size]), size))
@@ -62,7 +62,7 @@ class _Heaviest:
         return batch
 
     def _of_its_own(self, batches: list[list[Any]]) -> list[list[Any]]:
-        """A sampler that groups by length never puts the longest sample in its largest batch."""
+        """Pick the sampler's own heaviest batches: one that groups by length keeps long samples out of large ones."""
         weights = self._found.weights
         usual = sum(weights.values()) / len(weights)
         weighed = [(batch, [weights.get(index, usual) for index in batch]) for batch in batches if batch]
@@ -71,7 +71,10 @@ class _Heaviest:
 
 
 def _heaviest_window(sums: Sequence[int], size: int) -> tuple[int, float]:
-    """Where it starts, and its weight. Any start will do, so that a size that fits vouches for smaller ones."""
+    """Return the start and weight of the heaviest `size` samples in a row.
+
+    It may start anywhere, not only where a batch would, so that a size that fits vouches for smaller ones.
+    """
     if size >= len(sums):
         return 0, sums[-1] * size / (len(sums) - 1)
     weight, start = max(zip(map(operator.sub, sums[size:], sums), itertools.count()))
@@ -79,7 +82,7 @@ def _heaviest_window(sums: Sequence[int], size: int) -> tuple[int, float]:
 
 
 def _fill(size: int, heaviest: tuple[Any, ...], target: float, collate: Collate, samples: list[Any]) -> Any:
-    """A stream cannot be indexed, so its heaviest sample stands in for others until the batch weighs enough."""
+    """Collate a full, heavy batch of a stream. That has no indices, so its heaviest sample replaces others."""
     samples = list(itertools.islice(itertools.cycle(samples), size))
     if heaviest:
         most, weights = weigh_sample(collate, heaviest[0]), [weigh_sample(collate, sample) for sample in samples]

@@ -24,24 +24,25 @@ _USUAL_TRIALS, _USUAL_LONGER_TRIALS = 7, 2
 
 
 class JointSearch:
-    """`is_own` is False if the user's size could not be the first, as it does not fit or is not allowed."""
+    """Runs `EfficientSearch`. `is_own` is False if it cannot start at the user's size: too large, or not allowed."""
 
     def __init__(self, session: Session, bench: Miniatures, is_own: bool, call: Call) -> None:
-        self._session, self._bench, self._runs, self._call = session, bench, bench.runs, call
-        rates = bench.rate_options
+        self._session, self._bench, self._call = session, bench, call
+        self._runs = bench.shortened_runs
+        options = bench.rate_options
         # Whoever asks for a rule or for trials of some length gets them, after this search.
-        is_usual = rates.rule == "trials" and rates.num_training == RATE_DEFAULTS.num_training
+        is_usual = options.rule == "trials" and options.num_training == RATE_DEFAULTS.num_training
         self._gives_the_rate = call.options_of(RateOptions) is not None and is_usual
         if self._gives_the_rate and call.will_apply(RateOptions):
-            bench.rates.check_can_apply()
-        self._bounds = rates.min_lr or 0.0, rates.max_lr or math.inf
-        self._is_own = is_own and self._bounds[0] <= bench.rate <= self._bounds[1]
+            bench.rate_runner.check_can_apply()
+        self._bounds = options.min_lr or 0.0, options.max_lr or math.inf
+        self._is_own = is_own and self._bounds[0] <= bench.own_rate <= self._bounds[1]
         self._searches: list[EfficientSearch] = []  # the last that has ended, and then one that has not
         self.cut_short = False
 
     @property
     def search(self) -> EfficientSearch | None:
-        """None until there is a trial to go by."""
+        """The search to answer from, or None until one has finished a trial."""
         return next((each for each in self._searches if each.outcomes), None)
 
     def run(self, samples_a_second: float) -> None:
@@ -49,7 +50,7 @@ class JointSearch:
         try:
             bench.size_up()
             for share in self._shares(samples_a_second):
-                search = EfficientSearch(bench, bench.size, bench.rate, share, self._bounds)
+                search = EfficientSearch(bench, bench.size, bench.own_rate, share, self._bounds)
                 self._searches = [*self._searches, search]
                 search.run()
                 self._searches = [search]
@@ -62,7 +63,7 @@ class JointSearch:
             )
 
     def _shares(self, samples_a_second: float) -> list[float]:
-        """One for each search. Where the time is too short for the plan, quicker searches go first."""
+        """Return each search's trial length, as a share of the run. If time is short, quicker searches go first."""
         runs, session = self._runs, self._session
         share = runs.budget / (_USUAL_TRIALS + _USUAL_LONGER_TRIALS * LONGER)
         share = min(share, 1.0 if self._call.aims.budget else _USUAL_SHARE)
@@ -70,7 +71,8 @@ class JointSearch:
         longer = _USUAL_LONGER_TRIALS * runs.cost(min(1.0, LONGER * share)) if self._bench.has_monitor else 0
         plan = f"Tuning by {runs.judge.name}, {in_trials_of(share)}"
         seconds = runs.announce(plan, _USUAL_TRIALS * runs.cost(share) + longer, samples_a_second)
-        left, shares = min(session.ranks.gather(session.deadline.seconds_left)), [share]
+        left = min(session.ranks.gather(session.deadline.seconds_left))
+        shares = [share]
         while seconds > left and shares[0] / 3 * runs.steps >= 4 * FEWEST_STEPS:
             shares.insert(0, shares[0] / 3)
             seconds /= 3
@@ -126,7 +128,8 @@ class JointSearch:
     def _rate_result(self) -> LearningRateResult:
         bench, search, judge = self._bench, self.search, self._runs.judge
         if search is None:
-            untried = bench.rates.answer(bench.rate, f"It is the current rate: {self._why_untried}", to_apply=False)
+            reason = f"It is the current rate: {self._why_untried}"
+            untried = bench.rate_runner.answer(bench.own_rate, reason, to_apply=False)
             return attrs.evolve(untried, tried=False, confident=False, cut_short=self.cut_short)
         trials = self._trials(search)
         scores = tuple(judge.as_loss(each.loss) for each in search.by_rate)
@@ -136,7 +139,7 @@ class JointSearch:
         is_bracketed = search.can_compare_sizes and search.rate_bound is not None
         reason = rate_reason(search, judge, bench.reached, self._is_own) + judge.excuse
         return attrs.evolve(
-            bench.rates.answer(search.rate, reason, to_apply=self._call.will_apply(RateOptions)),
+            bench.rate_runner.answer(search.rate, reason, to_apply=self._call.will_apply(RateOptions)),
             confident=is_bracketed and not self.cut_short,
             usable=(min(usable), max(usable)),
             trials=tuple(RateTrial(each.rate, each.steps, each.loss, math.isinf(each.loss)) for each in trials),

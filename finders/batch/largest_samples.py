@@ -47,7 +47,7 @@ class LargestSamples:
 
 
 def weigh_sample(collate: Collate, sample: Any) -> int:
-    """As a pair, since a collator may need more than one."""
+    """Return the weight of two copies of a sample, collated. It is two, as a collator may need more than one."""
     if collate is not data.default_collate:
         with suppress(Exception):  # if the fault is real, a trial will meet it
             return weigh(collate([sample, sample]))
@@ -55,7 +55,7 @@ def weigh_sample(collate: Collate, sample: Any) -> int:
 
 
 def largest_samples(loader: DataLoader, epochs: int, seconds: float = math.inf) -> LargestSamples:
-    """A loader that batches by itself is not looked into."""
+    """Scan a loader's data for its largest samples. A loader with no batch sampler is not looked into."""
     if not isinstance(loader, data.DataLoader) or loader.batch_sampler is None:
         return LargestSamples()
     with suppress(Exception):  # if the fault is real, a trial will meet it
@@ -64,7 +64,7 @@ def largest_samples(loader: DataLoader, epochs: int, seconds: float = math.inf) 
 
 
 def bounded(weighed: Iterable[tuple[list[int], T]], seconds: float = math.inf) -> Iterator[tuple[list[int], T]]:
-    """Stop when the effort is spent."""
+    """Yield from `weighed` until the limit on samples, elements or seconds is reached, or the search is stopped."""
     samples, elements, began = 0, 0, time.monotonic()
     for weights, rest in weighed:
         yield weights, rest
@@ -151,13 +151,13 @@ def _spread(count: int, most: int) -> list[int]:
 
 
 def _plain(loader: DataLoader, **arguments: Any) -> Any:
-    """The data is loaded where the real run loads it, as some data sets work only inside a worker."""
+    """Return a new loader of the same data, with the same workers, as some data sets work only inside a worker."""
     workers = {name: getattr(loader, name) for name in ("num_workers", "worker_init_fn", "multiprocessing_context")}
     return share_workers(loader, data.DataLoader(loader.dataset, **workers, **arguments))
 
 
 def _weigh_chunk(collate: Collate, samples: Any) -> list[int]:
-    """Collating is dear, so samples are collated one by one only where they may differ."""
+    """Return each sample's weight. Collating is slow, so they are collated one by one only if they may differ."""
     if not isinstance(samples, list):  # `__getitems__` has batched them already, so they cannot be told apart
         return [0]
     if collate is not data.default_collate and len(set(map(weigh, samples))) == 1:

@@ -26,9 +26,16 @@ from snapshot.interface import Loader
 
 
 class Miniatures:
-    """`size` is the one to start from. Validation keeps that size in every trial, so that its values compare.
+    """Trains shortened runs of the user's job, each at a batch size and a learning rate.
 
-    `next_size(size, factor)` is the allowed size that goes furthest towards `size * factor`, if there is another.
+    Attributes:
+        size: The batch size to start from. Validation keeps it in every trial, so that its values compare.
+        own_rate: The learning rate to start from: the one that the run would have without a search.
+        rate_options: The call's arguments for `lr_find`, or their defaults.
+        rate_runner: Knows how a rate reaches the optimizers, and makes the result for one. It trains nothing here.
+        shortened_runs: Plans and trains the trials, and holds their judge and their budget.
+        next_size: `next_size(size, factor)` is the allowed size that goes furthest towards `size * factor`, or None.
+        fits: `fits(size)` is whether that size fits in memory.
     """
 
     def __init__(
@@ -40,23 +47,25 @@ class Miniatures:
         next_size: Callable[[int, float], int | None],
         fits: Callable[[int], bool],
     ) -> None:
-        self._session, self._attribute, self.size, self._budget = session, attribute, size, call.aims.budget
+        self._session, self._attribute, self.size = session, attribute, size
+        self._budget = call.aims.budget
         self.next_size, self.fits = next_size, fits
         self._replays: dict[int, Replays] = {}
         self._lengths: dict[int, RunLength] = {}
         self._trials: dict[Outcome, RunTrial] = {}
-        self.rate_options = rates = call.options_of(RateOptions) or RATE_DEFAULTS
-        self.rates = RateRunner(session, rates, functools.partial(self._trial_at, size))
-        self.rate = self.rates.route.current
-        aims = call.aims if call.aims.monitor or not rates.monitor else rates
+        self.rate_options = options = call.options_of(RateOptions) or RATE_DEFAULTS
+        self.rate_runner = RateRunner(session, options, functools.partial(self._trial_at, size))
+        self.own_rate = self.rate_runner.route.current
+        aims = call.aims if call.aims.monitor or not options.monitor else options
         judge = judge_of(session.trainer, aims.monitor, aims.maximize)
-        self.runs = Runs(session, self._started, judge, {"size": size, "rate": self.rate})
+        self.shortened_runs = Runs(session, self._started, judge, {"size": size, "rate": self.own_rate})
 
     def size_up(self) -> None:
-        runs = self.runs
+        runs = self.shortened_runs
         runs.size_up(self._budget)
         self._lengths[self.size] = runs.own_length
-        self.start, self.has_monitor = runs.judge.as_loss(runs.start), runs.judge.monitor is not None
+        self.start = runs.judge.as_loss(runs.start)
+        self.has_monitor = runs.judge.monitor is not None
         self.first_loss = runs.first_loss
         self.reached = math.inf if runs.followed is None else runs.judge.as_loss(runs.followed.score)
 
@@ -64,9 +73,9 @@ class Miniatures:
         if not self.can_afford(size, share, 1):
             raise OverBudget
         self._session.rate_on_trial = rate
-        trial = self.runs.shortened({"size": size, "rate": rate}, share, self._length(size))
+        trial = self.shortened_runs.shortened({"size": size, "rate": rate}, share, self._length(size))
         self._session.rate_on_trial = 0.0
-        loss = self.runs.judge.as_loss(trial.score)
+        loss = self.shortened_runs.judge.as_loss(trial.score)
         if self._is_a_sum(trial, size / self.size):
             loss *= self.size / size
         outcome = Outcome(size, rate, share, loss, *early_and_late(() if trial.diverged else losses_of(trial)))
@@ -74,35 +83,37 @@ class Miniatures:
         return outcome
 
     def as_trial(self, outcome: Outcome, shortfall: float, role: str) -> QualityTrial:
-        trial, score = self._trials[outcome], self.runs.judge.as_loss(outcome.loss)
+        trial, score = self._trials[outcome], self.shortened_runs.judge.as_loss(outcome.loss)
         scale = score / trial.score if trial.score and not trial.diverged else 1.0  # of a loss that is a sum
         curve = tuple((step, value * scale) for step, value in trial.curve)
         size = outcome.size
         return QualityTrial(size, outcome.rate, trial.steps, score, shortfall, size, outcome.share, curve, role)
 
     def can_afford(self, size: int, share: float, trials: int) -> bool:
-        samples_ratio = self.steps(size) * size / (self.runs.steps * self.size)
-        return self.runs.can_afford(trials * self.runs.cost(share, samples_ratio))
+        samples_ratio = self.steps(size) * size / (self.shortened_runs.steps * self.size)
+        return self.shortened_runs.can_afford(trials * self.shortened_runs.cost(share, samples_ratio))
 
     def steps(self, size: int) -> int:
-        """Of the whole run."""
-        return self.runs.steps_of(self._length(size))
+        """Return the optimizer steps that the whole run has at this size."""
+        return self.shortened_runs.steps_of(self._length(size))
 
     def _length(self, size: int) -> RunLength:
         if size not in self._lengths:
-            self._lengths[size] = self.runs.length({"size": size, "rate": self.rate})
+            self._lengths[size] = self.shortened_runs.length({"size": size, "rate": self.own_rate})
         return self._lengths[size]
 
     def _is_a_sum(self, trial: RunTrial, ratio: float) -> bool:
-        """Whether the training loss judges, and grows with the batch. The first one, before any update, tells."""
+        """Whether trials are judged by a training loss that grows with the batch, as its first value shows."""
         if self.has_monitor or ratio == 1 or not trial.steps:
             return False
         return abs(losses_of(trial)[0] - ratio * self.start) < abs(losses_of(trial)[0] - self.start) / 2
 
     @contextmanager
     def _started(self, settings: Settings, adapt: Adapt, seed: int | None) -> Iterator[Trial]:
-        size, rate, route = settings["size"], settings["rate"], self.rates.route
-        answer = None if route.reconfigures or rate == self.rate else self.rates.answer(rate, "", to_apply=True)
+        size, rate, route = settings["size"], settings["rate"], self.rate_runner.route
+        answer = None
+        if not route.reconfigures and rate != self.own_rate:
+            answer = self.rate_runner.answer(rate, "", to_apply=True)
         with self._trial_at(size, adapt, seed) as trial:
             trial.around_validation = functools.partial(self._at_own_size, size)
             with self._at_own_size(size):
@@ -113,7 +124,7 @@ class Miniatures:
             if answer is not None:
                 move_live_rate(self._session.request, answer)
             if size in self._lengths and not route.reconfigures:  # as applying the size would
-                follow_new_end(trial.trainer, {"step": self.runs.steps}, {"step": self.steps(size)})
+                follow_new_end(trial.trainer, {"step": self.shortened_runs.steps}, {"step": self.steps(size)})
             yield trial
 
     @contextmanager

@@ -14,7 +14,7 @@ CONTENDERS = 5  # the largest sizes so far: the speed levelled off among them
 
 
 class Cap(NamedTuple):
-    """A size that no answer is above."""
+    """An upper limit on the answer, and the reason for it."""
 
     size: int
     limit: str  # for `limited_by`
@@ -30,7 +30,7 @@ class Goal:
     start: int = attrs.Factory(lambda self: first_size(self.init_val), takes_self=True)
 
     def sizes(self) -> list[int]:
-        """The divisors; or `init_val` halved and doubled, and the cap."""
+        """Return the sizes to choose from: the divisors of `divides`, or `init_val` halved and doubled and the cap."""
         if self.divides is not None:
             small = [size for size in range(1, math.isqrt(self.divides) + 1) if self.divides % size == 0]
             return sorted(size for size in {*small, *(self.divides // size for size in small)} if size <= self.cap.size)
@@ -39,7 +39,7 @@ class Goal:
         return sorted({size for size in (*halved, *doubled) if size < self.cap.size} | {self.cap.size})
 
     def up_to(self, most: float) -> list[int]:
-        """With `most` itself, if that is allowed."""
+        """Return the sizes up to `most`, with `most` itself if that is allowed. If there are none, the smallest."""
         sizes = self.sizes()
         own = [int(most)] if most <= self.cap.size and self.divides is None else []
         return sorted({*(size for size in sizes if size <= most), *own}) or sizes[:1]

@@ -40,7 +40,7 @@ class SizeOptions(Options):
 
     @property
     def has_a_budget(self) -> bool:
-        """With an effective batch size, the steps are the same at any size, so there is nothing to compare."""
+        """Whether shortened runs compare sizes. With an effective batch size, all sizes take the same steps."""
         return self.mode == "efficient" and self.effective_batch_size is None
 
 

@@ -12,7 +12,7 @@ _GAP = 0.06  # between panels, as a share of one's height
 
 
 def draw_sizes(ax: "Axes", trials: Sequence[SizeTrial], answer: int | None) -> None:
-    """The caller gives one Axes, so the panels are set into it."""
+    """Draw speed and memory against the size. The caller gives one Axes, so the two panels are set into it."""
     trials = sorted(trials, key=lambda trial: trial.size)
     panels = [ax.inset_axes((0, bottom, 1, (1 - _GAP) / 2), sharex=ax) for bottom in (0.5, 0)]
     _draw_speed(panels[0], trials)

@@ -51,7 +51,8 @@ class SizeRunner:
         self.trains_batch_norm = self.has_frozen_weights = False
         self.retries: dict[tuple[str, int], int] = {}  # the allocator's, by stage and size
         self.kept_outputs: dict[tuple[str, int], float] = {}  # the bytes that an epoch would leave, likewise
-        self._kept_bytes, self._queues = 0.0, Queues(self._trainer.num_devices)
+        self._kept_bytes = 0.0
+        self._queues = Queues(self._trainer.num_devices)
         self._smallest_that_ran = math.inf
 
     @contextmanager
@@ -61,14 +62,16 @@ class SizeRunner:
             if self._val_size is not None:
                 self._val_size.write(val_size or size, in_trial=True)
 
-        self._session.on_trial = {self._size.name: size} | ({"the size for validation": val_size} if val_size else {})
+        self._session.on_trial = {self._size.name: size}
+        if val_size:
+            self._session.on_trial["the size for validation"] = val_size
         with self._session.trial(adapt, set_sizes) as trial:
             use_resized(self._trainer, self._session.request.sources, size)
             yield trial
 
     @contextmanager
     def trial_at(self, load: Load) -> Iterator[Trial]:
-        """Every batch is the heaviest that the run may meet."""
+        """Open a trial with the batch limits lifted, in which every batch is the heaviest that the run may meet."""
 
         def heaviest(stage: str, number: int, loader: Loader) -> Any:
             scans = self.scans.get(stage, [])
@@ -79,7 +82,7 @@ class SizeRunner:
             yield trial
 
     def run(self, load: Load, label: str) -> SizeTrial:
-        """The outcome on the rank with the least memory to spare."""
+        """Run one size on all ranks, and return the outcome of the rank with the least memory to spare."""
         own = SizeTrial(load.val_size or load.size, False, stage=label, rank=self._trainer.global_rank)
         with self._session.tolerating(lambda error: self._takes_for_memory(error, own.size)) as attempt:
             if torch.backends.cudnn.benchmark and self._trainer.strategy.root_device.type == "cuda":
@@ -95,7 +98,7 @@ class SizeRunner:
         return worst
 
     def _takes_for_memory(self, error: Exception, size: int) -> bool:
-        """Until a smaller size has run, a doubtful message is taken on trust, and kept to be raised if none does."""
+        """Whether an error counts as out of memory. A doubtful one does too, and is raised later if nothing fits."""
         if not is_out_of_memory(error, smaller_has_run=True):
             return False
         let_go_of(error)
@@ -134,7 +137,7 @@ class SizeRunner:
         return attrs.evolve(outcome, fits=fits, samples_per_second=speed, **memory)
 
     def _train(self, trial: Trial, load: Load) -> list[float]:
-        """Return the seconds that a batch took in each optimizer step."""
+        """Train a few optimizer steps, and return the seconds that a batch took in each."""
         trainer = self._trainer
         trial.start_fit()
         accumulation = load.accumulation or _most_accumulation(trainer)
@@ -160,7 +163,7 @@ class SizeRunner:
         return self._trainer.scaler is not None and steps < MOST_SKIPPED_UPDATES
 
     def _evaluate(self, trial: Trial, stage: str) -> list[float]:
-        """Return the seconds that each batch took."""
+        """Run a few batches of an evaluation stage, and return the seconds that each took."""
         marks, held = [self._now()], list[int]()
 
         def mark() -> None:
@@ -175,7 +178,10 @@ class SizeRunner:
         return [end - start for start, end in itertools.pairwise(marks)]
 
     def _count_kept_outputs(self, trial: Trial, stage: str, held: list[int], batches: int) -> None:
-        """`held` was read at even steps through these batches. Only what grew each time is taken to go on growing."""
+        """Add to `_kept_bytes` the memory that the rest of the epoch would keep, if every step so far kept more.
+
+        `held` is the memory in use, read at even intervals over the `batches` that have run.
+        """
         gains = [after - before for before, after in itertools.pairwise(held)]
         if len(gains) > 1 and min(gains) > 0:
             in_all = sum(self._batches_of(stage, loader) for loader in trial.loaders(stage))
@@ -187,7 +193,7 @@ class SizeRunner:
         return min(length_of(loader), limit) if isinstance(limit, int) else length_of(loader) * limit
 
     def _with_all_predictions(self, trial: Trial, reading: Reading) -> Reading:
-        """`predict` keeps every result on the host, so its last batch has less room than those of a trial."""
+        """Add to the peak the results that a whole `predict` would keep on the host, where a trial keeps few."""
         if self._trainer.strategy.root_device.type != "cpu":
             return reading
         more = 0.0
@@ -195,19 +201,16 @@ class SizeRunner:
             batches = self._batches_of("predict", loader)
             if kept and batches != math.inf:
                 more += bytes_in(kept) * max(0.0, batches / len(kept) - 1)
-        # If they fit at no size, the run must be one with `return_predictions=False`.
-        return (
-            attrs.evolve(reading, peak=int(reading.peak + more))
-            if reading.resident + more < reading.budget
-            else reading
-        )
+        if reading.resident + more < reading.budget:
+            return attrs.evolve(reading, peak=int(reading.peak + more))
+        return reading  # they fit at no size, so the run must be one with `return_predictions=False`
 
     def _now(self) -> float:
         self._meter.wait()
         return time.perf_counter()
 
     def _recover(self, failed_here: bool) -> None:
-        """A full collection visits every imported module, so it is kept for when the memory has not come back."""
+        """Rewind and free memory after a failure. Garbage collection is slow, so it runs only after a leak."""
         self._session.rewind()
         release_memory(self._trainer.strategy.root_device, collect=False)
         if failed_here and self._meter.has_leaked():

@@ -40,7 +40,7 @@ TrySize = Callable[[int], SizeTrial]
 
 
 def first_size(init_val: int) -> int:
-    """Not 1 if that can be helped: BatchNorm cannot train on one sample."""
+    """Return the small size to try first. It is never 1, as BatchNorm cannot train on one sample."""
     size = max(init_val, 2)
     while size > FIRST_SIZE:
         size //= 2
@@ -67,16 +67,16 @@ class Prober:
         return next(trial for trial in self.trials if trial.size == size)
 
     def at_the_limit(self) -> SizeTrial:
-        """The smallest size that has failed, or else the largest."""
+        """Return the trial of the smallest size that has failed, or else that of the largest size."""
         failed = [trial for trial in self.trials if not trial.fits]
         return min(failed, key=_size) if failed else max(self.trials, key=_size)
 
     def run_again(self, size: int) -> SizeTrial:
-        """For another timing."""
+        """Run a size for another timing, and do not record the trial."""
         return self._try_size(size)
 
     def largest(self, sizes: Sequence[int], start: int, margin: float = 0.0) -> Bracket:
-        """Search sizes in ascending order. Those within `margin` of a measured limit, the dearest, are spared."""
+        """Find the largest of the ascending `sizes` that fits. Costly ones within `margin` of the limit are spared."""
         while True:
             failed = min((trial.size for trial in self.trials if not trial.fits), default=math.inf)
             fitted = sorted((each for each in self.trials if each.fits and each.size < failed), key=_size)
@@ -104,7 +104,7 @@ class Prober:
             self.run(sizes[min(end - 1, max(first, bisect.bisect_right(sizes, aim) - 1))])
 
     def _step_back(self, low: int, failed: float, limit: float, margin: float) -> float:
-        """After a size failed that should have fitted. If it was near the predicted limit, so is the true one."""
+        """Return the size to try after an unexpected failure. If that was near the predicted limit, stay near it."""
         middle = math.sqrt(max(low, 1) * failed) if failed > 4 * low else (low + failed) / 2
         if failed < 0.8 * limit or not margin:
             return middle
@@ -141,7 +141,7 @@ def _outlook(fitted: list[SizeTrial]) -> _Outlook:
 
 
 def _trend(readings: list[tuple[int, int]], passing: int) -> list[tuple[int, int]]:
-    """Sizes and peaks from the largest down, far enough apart to give slopes. None if memory is not seen to grow."""
+    """Return sizes and peaks from the largest down, far enough apart for slopes. Empty if memory does not grow."""
     points = readings[-1:]
     for size, peak in reversed(readings):
         if size <= (0.9 if points[-1][1] - peak > 16 * NOISE else 0.7) * points[-1][0]:
@@ -152,7 +152,7 @@ def _trend(readings: list[tuple[int, int]], passing: int) -> list[tuple[int, int
 
 
 def _crossing(below: SizeTrial, above: SizeTrial | None) -> float:
-    """Where the budget ends, if a larger size has been measured beyond it."""
+    """Return the size at which the budget ends, between two trials. Infinite unless `above` was measured over it."""
     if above is None or above.peak is None or below.peak is None or below.budget is None or above.peak <= below.budget:
         return math.inf
     return below.size + (above.size - below.size) * (below.budget - below.peak) / (above.peak - below.peak)

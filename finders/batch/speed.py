@@ -21,7 +21,7 @@ class Race:
 
 
 def race(sizes: Sequence[int], speed: Callable[[int], float]) -> Race:
-    """Each round times all the sizes that are left, so that a slow spell of the machine hits them alike."""
+    """Find the smallest size that is about as fast as the best. Timing in rounds lets a slow spell hit all alike."""
     timings: dict[int, list[float]] = {size: [] for size in sizes}
     left = sorted(sizes)
     for turn in range(1, _MOST_ROUNDS + 1):
