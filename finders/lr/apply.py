@@ -40,7 +40,7 @@ class RateApplier(Applier[RateOptions, LearningRateResult]):
         return Attribute(result.attr_name, model, datamodule).write(result.suggestion()) if result.attr_name else []
 
     def prepare(self, request: Request, options: RateOptions) -> None:
-        """Refuse now what would be refused after the others' steps. They build optimizers, which None would break."""
+        """Refuse a rate with nowhere to go before other finders train, and replace a None, which would break them."""
         attribute = rate_attribute(request, options.attr_name)
         if attribute is None:
             if request.moment.is_ahead("configure_optimizers") and not ready_made_optimizers(request).optimizers:
@@ -68,10 +68,13 @@ class RateApplier(Applier[RateOptions, LearningRateResult]):
         elif has_optimizers or (result.reconfigures and trainer.optimizers):  # the latter, for `keep_optimizers`
             _scale(trainer, trainer, result, before, factors)
             log_rates_again(request)
-        elif not result.reconfigures and (ready_made := ready_made_optimizers(request)).optimizers:
-            _scale(trainer, ready_made, result, before, {})
-        else:
+        elif result.reconfigures:
             return Applied(request, places)
+        else:
+            ready_made = ready_made_optimizers(request)
+            if not ready_made.optimizers:
+                return Applied(request, places)
+            _scale(trainer, ready_made, result, before, {})
         return Applied(request, [*places, "the optimizer"], warning=warning)
 
     def recall(self, request: Request, options: RateOptions, result: LearningRateResult) -> tuple[list[str], list[str]]:
@@ -82,10 +85,11 @@ class RateApplier(Applier[RateOptions, LearningRateResult]):
 
 
 def move_live_rate(request: Request, result: LearningRateResult) -> None:
-    """In a trial, what `RateApplier.apply` does to optimizers that exist."""
+    """Give the optimizers of a trial the result's rate, as `RateApplier.apply` does to those of the run."""
     trainer = request.trainer
     attribute = Attribute(result.attr_name, request.model, request.datamodule) if result.attr_name else None
-    before, factors = attribute.read() if attribute else None, _lambda_factors(trainer)
+    before = attribute.read() if attribute else None
+    factors = _lambda_factors(trainer)
     if attribute is not None:
         attribute.write(result.suggestion(), in_trial=True)
     _scale(trainer, trainer, result, before, factors)
@@ -94,17 +98,19 @@ def move_live_rate(request: Request, result: LearningRateResult) -> None:
 def _scale(
     trainer: Trainer, owner: HasOptimizers, result: LearningRateResult, before: float | None, factors: dict[Any, float]
 ) -> None:
-    """`factors` are what the functions of LambdaLRs gave before the attribute was set."""
+    """Move optimizers and schedulers to the new rate. `factors` are the LambdaLRs' before the attribute was set."""
     tuned = {number: optimizer for number, optimizer in enumerate(owner.optimizers) if number in result.optimizers}
     old, new = reference_rate(owner, list(tuned.values()), before), result.suggestion()
-    change, bases = change_of(result), {scheduler: list(scheduler.base_lrs) for scheduler in factors}
+    change = change_of(result)
+    bases = {scheduler: list(scheduler.base_lrs) for scheduler in factors}
     if change is not None:
         move_settings(owner, *change)
     for number, optimizer in tuned.items():
         live = nominal_rates(owner, optimizer)
         moves = [(old, new)] * len(live) if change is None else moves_between(*change, number, live)
         scale_rates(owner, optimizer, moves)
-        old, new = (old, new) if change is None else moves[-1]
+        if change is not None:
+            old, new = moves[-1]
     for scheduler, factor in _lambda_factors(trainer).items():
         if factors.get(scheduler, factor) != factor:  # its function reads the attribute, and so has moved already
             scheduler.base_lrs = bases[scheduler]
@@ -139,7 +145,7 @@ class Optimizers:
 
 
 def ready_made_optimizers(request: Request) -> Optimizers:
-    """Those that `configure_optimizers` hands out rather than makes, as it does with a CLI's `--optimizer`."""
+    """Return the optimizers if `configure_optimizers` hands out existing ones, as with a CLI's `--optimizer`."""
     trainer, model = request.trainer, request.model
     held = look_at(trainer, model).objects(torch.optim.Optimizer)
     if not held:

@@ -30,19 +30,17 @@ class Built:
 
 
 def read_built(trainer: Trainer, value: float, *, by_schedule: bool) -> Built:
-    """For a trial's new optimizers. `by_schedule` runs their schedules to the end."""
+    """Record the rates and settings of a trial's new optimizers. `by_schedule` runs their schedules to the end."""
     nominal = [nominal_rates(trainer, optimizer) for optimizer in trainer.optimizers]
     settings = {path: _first(holder[name]) for path, holder, name in settings_of(trainer)}
-    tops = (
-        [[max(course, default=0.0) for course in groups] for groups in run_schedules(trainer)]
-        if by_schedule
-        else nominal
-    )
+    tops = nominal
+    if by_schedule:
+        tops = [[max(course, default=0.0) for course in groups] for groups in run_schedules(trainer)]
     return Built(value, nominal, tops, settings)
 
 
 def moves_between(old: Built, new: Built, number: int, live: list[float]) -> list[tuple[float, float]]:
-    """For each live group of an optimizer, a rate before and after. Later groups go with the first that follows."""
+    """Return an old and a new rate for each live group. Groups added later go with the first whose rate changes."""
     pairs = list(zip(old.tops[number], new.tops[number], strict=True))
     first = next((index for index, (before, after) in enumerate(pairs) if before != after), None)
     drift = old.drift(number, first or 0, live[first or 0])
@@ -51,7 +49,7 @@ def moves_between(old: Built, new: Built, number: int, live: list[float]) -> lis
 
 
 def move_settings(owner: HasOptimizers, old: Built, new: Built) -> None:
-    """Those that the user's code derives from the rate, such as the floor of a cosine."""
+    """Update the other settings that the user's code derives from the rate, such as the floor of a cosine."""
     for path, holder, name in settings_of(owner):
         if path in old.settings and old.settings[path] != new.settings.get(path, old.settings[path]):
             value, move = holder[name], (old.settings[path], new.settings[path])

@@ -47,7 +47,7 @@ def _within(rate: float, options: RateOptions) -> float:
 
 
 class RateDriver(Driven[LearningRateResult]):
-    """The trials, and then the sweep."""
+    """Runs the trials and then the sweep, and makes the result from them."""
 
     finder, title = "lr_find", "Finding the learning rate"
 

@@ -54,7 +54,7 @@ RATE_DEFAULTS = RateOptions()
 
 
 def rate_attribute(request: Request, name: str | None) -> Attribute | None:
-    """A name that was given must exist. Otherwise, the first of the usual names that does."""
+    """Return the attribute that holds the rate: `name`, which must exist, or else the first usual one that does."""
     candidates = [Attribute(each, request.model, request.datamodule) for each in ([name] if name else USUAL_NAMES)]
     found = next((attribute for attribute in candidates if attribute.exists), None)
     if name and found is None:

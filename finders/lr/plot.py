@@ -13,7 +13,7 @@ _MARGIN = 4.0  # times the rate, on each side of the trials
 
 
 def draw_trials(ax: "Axes", trials: Sequence[RateTrial], monitor: str | None, untrained: float | None) -> None:
-    """The trials that decided fill the plot. Those that diverged or were given up are marked along its top."""
+    """Plot the longest trials' scores by rate. Trials that diverged or were given up are marked along the top."""
     longest = max(trial.steps for trial in trials)
     deciding = sorted((each.rate, each.score) for each in trials if each.steps == longest and not each.diverged)
     rates = [rate for rate, _ in deciding] or [trial.rate for trial in trials]
@@ -36,7 +36,9 @@ def draw_trials(ax: "Axes", trials: Sequence[RateTrial], monitor: str | None, un
 def draw_sweep(ax: "Axes", sweep: Sweep, mode: str) -> None:
     ax.plot(sweep.rates, sweep.losses, color="tab:blue", label="sweep")
     losses = [loss for loss in sweep.losses if math.isfinite(loss)]
-    if losses and (span := max(losses[: max(1, len(losses) // 4)]) - min(losses)) > 0:
+    first_quarter = losses[: max(1, len(losses) // 4)]
+    span = max(first_quarter) - min(losses) if losses else 0.0
+    if span > 0:
         # A diverging loss would flatten the part that matters.
         ax.set_ylim(min(losses) - 0.08 * span, min(losses) + 1.6 * span)
     ax.set(xscale="log" if mode == "exponential" else "linear", ylabel="Training loss")

@@ -149,6 +149,7 @@ def rate_result_from(fields: dict[str, Any]) -> LearningRateResult:
     rest["rate"] = rest.pop("suggestion")
     rest["trials"] = tuple(RateTrial(**trial | {"score": number_from(trial["score"])}) for trial in rest["trials"])
     rest["sweep"] = Sweep(**{name: tuple(map(number_from, values)) for name, values in rest["sweep"].items()})
-    rest["usable"], rest["optimizers"] = rest["usable"] and tuple(rest["usable"]), tuple(rest["optimizers"])
+    rest["usable"] = rest["usable"] and tuple(rest["usable"])
+    rest["optimizers"] = tuple(rest["optimizers"])
     rest["quality_trials"] = quality_trials_from(rest.get("quality_trials", ()))
     return LearningRateResult(**rest)

@@ -20,7 +20,7 @@ _RISE, _DECAY = 0.15, 0.4  # shares of a trial
 
 @frozen
 class Outcome:
-    """A trial set against the untrained loss."""
+    """How one trial did, compared with the untrained loss on the same batches."""
 
     trial: RateTrial
     gain: float = -math.inf  # how much lower the loss is
@@ -35,7 +35,7 @@ class Outcome:
 
 @define
 class Round:
-    """Rates lie on a grid, and are named by their index in it. Its ends are the bounds themselves."""
+    """Trials of one length. A rate is named by its index in a grid, whose ends are the bounds themselves."""
 
     plan: Plan
     untrained: Run  # beyond its end, its mean stands in
@@ -60,7 +60,7 @@ class Round:
         return any(outcome.is_clear for outcome in self.outcomes.values())
 
     def harmless(self, slack: float = 0.0) -> int:
-        """The highest index that left the loss no worse, or else the lowest tried."""
+        """Return the index of the highest rate that left the loss no worse, or else of the lowest that was tried."""
         indices = [index for index, outcome in self.outcomes.items() if outcome.gain >= -max(slack, outcome.error)]
         return max(indices, default=min(self.runs))
 
@@ -102,7 +102,7 @@ class Round:
         return [self.rate(index) * factor for factor in shape]
 
     def fall(self, losses: Sequence[float]) -> float:
-        """The mean gain over the scored part of some losses."""
+        """Return how far these losses lie below the untrained ones, on average over the scored part of a trial."""
         pairs = self._scored(losses)
         return fmean(before - after for before, after in pairs) if pairs else -math.inf
 
@@ -134,7 +134,7 @@ class Round:
         return Outcome(trial, fmean(gains), max(error, rounding), effect if effect > rounding else 0.0)
 
     def _pairs(self, losses: Sequence[float]) -> list[tuple[float, float]]:
-        """A batch that is bad at rate zero too says nothing about the rate."""
+        """Pair each untrained loss with the trial's. A batch that is bad at rate zero too is left out."""
         known = self.untrained.losses
         usual = fmean(finite(known)) if finite(known) and not broke_down(known) else math.nan
         pairs = zip((*known, *[usual] * (len(losses) - len(known))), losses, strict=False)

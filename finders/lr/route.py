@@ -60,7 +60,7 @@ class RouteFinder:
         options: RateOptions,
         probes: tuple[float, float],
     ) -> None:
-        """`probes` are two rates to build the optimizers at."""
+        """Start one trial, and read its optimizers and schedules. `probes` are two rates to build them at."""
         trainer = session.trainer
         self._trainer, self._started, self._build = trainer, started, build
         self._attribute, self._probes, self._chosen = attribute, probes, options.optimizer
@@ -138,7 +138,7 @@ class RouteFinder:
         return reference_among([rate for number in numbers for rate in self._rates[number]], self._value)
 
     def _what_follows(self) -> tuple[Built | None, ByGroup]:
-        """What the user's code builds at the attribute's value, if that is needed, and the power of each group."""
+        """Return what the user's code builds, if needed, and the power by which each group follows the attribute."""
         attribute, (low, high) = self._attribute, self._probes
         powers: ByGroup = []
         if self._may_rebuild:
@@ -178,7 +178,7 @@ class RouteFinder:
         return self._for_live_groups(whole, powers, members)
 
     def _for_live_groups(self, built: Built, powers: ByGroup, members: Members) -> tuple[Built | None, ByGroup]:
-        """Groups that were added since, as by finetuning, go with the first that follows."""
+        """Fit `powers` to the live groups. One added since, as by finetuning, goes with the first that follows."""
         if len(members) != len(self._members):
             return None, []
         are_alike = all(map(_are_alike, members, self._members))

@@ -40,7 +40,7 @@ class RateRunner:
         options: RateOptions,
         trial: Callable[[Adapt], AbstractContextManager[Trial]] | None = None,
     ) -> None:
-        """`trial` stands in for the session's, to look at the optimizers at another batch size."""
+        """Find how a rate reaches the optimizers. `trial` replaces `session.trial`, to use another batch size."""
         self._session, self._trainer, self._options = session, session.trainer, options
         attribute = rate_attribute(session.request, options.attr_name)
         low = options.min_lr or min(USUAL_RATE, (options.max_lr or 1.0) / 10)
@@ -69,7 +69,7 @@ class RateRunner:
         return Plan(*limits, steps, decays, self._run.step_growth, options.maximize, first_rate)
 
     def check_can_apply(self) -> None:
-        """Before any step."""
+        """Raise, before any step, if the answer could not be applied. Warn if it would move fixed groups too."""
         session, request, route = self._session, self._session.request, self.route
         has_optimizers = self._run.is_ready_made or not request.moment.is_ahead("configure_optimizers")
         if not (route.reconfigures or has_optimizers or (session.is_resumed and route.attribute)):
@@ -84,7 +84,7 @@ class RateRunner:
             )
 
     def answer(self, rate: float, reason: str, *, to_apply: bool) -> LearningRateResult:
-        """A result that knows where its rate goes. For one `to_apply`, optimizers may be built at that rate."""
+        """Return a result for `rate` that records where it goes. With `to_apply`, optimizers may be built at it."""
         route, change = self.route, None
         if to_apply and route.built is not None:
             with self._built(rate):
@@ -131,7 +131,7 @@ class RateRunner:
         return Run(tuple(losses), validation)
 
     def _next_loss(self, steps: Iterator[float], taken: int) -> float | None:
-        """None where a table or a schedule of the user's own has ended with the run."""
+        """Take a step and return its loss, or None if the user's own table or schedule has ended with the run."""
         try:
             loss = next(steps, None)
         except (LookupError, ValueError) as error:
@@ -144,8 +144,9 @@ class RateRunner:
         return loss
 
     def _settle_scale(self) -> None:
-        """A new scaler skips steps until its scale has come down, and would do so again in every trial."""
-        self._is_settled, scaler = True, self._trainer.scaler
+        """Find the gradient scaler's steady scale once. A new scaler would skip steps to find it in every trial."""
+        self._is_settled = True
+        scaler = self._trainer.scaler
         if scaler is None or not scaler.is_enabled():
             return
         scales: list[float] = []
@@ -159,7 +160,7 @@ class RateRunner:
         self.train([0.0] * _MOST_TO_SETTLE, has_settled)
 
     def check_sweep(self, curve: Sweep) -> None:
-        """A rule that reads a sweep would find a rate in noise, so make sure that there was learning to read."""
+        """Raise if the sweep had no finite loss or no gradient, as a rule would still find a rate in its noise."""
         if not curve.raw:
             raise SearchError(NO_LOSS.format(steps=self.steps))
         if all(map(math.isinf, curve.raw)):
@@ -169,7 +170,7 @@ class RateRunner:
 
     @contextmanager
     def _started(self, built_at: float | None, losses: list[float] | None = None) -> Iterator[Trial]:
-        """With `losses`, an error that is the rate's doing ends the trial as a divergence."""
+        """Open a trial and start its fit. With `losses`, an error that the rate caused ends it as a divergence."""
         session = self._session
         with (
             session.tolerating(lambda error: bool(losses) and is_divergence(error, session.model)) as attempt,
@@ -178,7 +179,8 @@ class RateRunner:
             if built_at is not None and self._attribute is not None:
                 self._attribute.write(built_at, in_trial=True)
             _start(trial, new_optimizers=built_at is not None)
-            if self._scale is not None and (scaler := self._trainer.scaler) is not None:
+            if self._scale is not None and self._trainer.scaler is not None:
+                scaler = self._trainer.scaler
                 scaler.load_state_dict(scaler.state_dict() | {"scale": self._scale})
             yield trial
         if attempt.has_failed and losses is not None:

@@ -19,7 +19,7 @@ class Shape(NamedTuple):
 
 
 def run_schedules(trainer: Trainer) -> list[list[list[float]]]:
-    """By optimizer and group, the rates that the schedulers give together over the run."""
+    """Step the schedulers through the run, and return the rate at each step, by optimizer and group."""
     configs = [each for each in trainer.lr_scheduler_configs if not each.reduce_on_plateau]
     by_step = any(each.interval == "step" for each in configs)
     length = _end(trainer, "step" if by_step else "epoch", length_of_run(trainer))
@@ -37,7 +37,7 @@ def run_schedules(trainer: Trainer) -> list[list[list[float]]]:
 
 
 def schedule_shapes(trainer: Trainer, length: RunLength) -> list[Shape]:
-    """One for each optimizer."""
+    """Return the shape of each optimizer's schedule: its peak, and whether it decays."""
     nominal = [nominal_rates(trainer, optimizer) for optimizer in trainer.optimizers]
     unknown = [number for number, each in enumerate(trainer.optimizers) if not _is_known(trainer, each)]
     courses = run_schedules(trainer) if unknown else []
@@ -54,7 +54,7 @@ def schedule_shapes(trainer: Trainer, length: RunLength) -> list[Shape]:
 
 
 def _is_known(trainer: Trainer, optimizer: Optimizer) -> bool:
-    """One of torch's, alone. Several that drive one optimizer may multiply each other's rates."""
+    """Whether an optimizer has at most one scheduler, and that is torch's. Several may multiply their rates."""
     own = [
         each.scheduler
         for each in trainer.lr_scheduler_configs
@@ -71,7 +71,7 @@ def _end(trainer: Trainer, interval: str, length: RunLength) -> int:
 
 
 def _known_shape(trainer: Trainer, optimizer: Optimizer, length: RunLength) -> Shape:
-    """Of torch's own, only a `LambdaLR` can peak elsewhere than at the nominal rate, as the Transformer's does."""
+    """Read the shape off torch's schedulers. Only a `LambdaLR` can peak elsewhere than at the nominal rate."""
     peak, decays = 1.0, False
     intervals = {id(config.scheduler): config.interval for config in trainer.lr_scheduler_configs}
     usual = "epoch" if set(intervals.values()) == {"epoch"} else "step"

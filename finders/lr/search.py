@@ -25,7 +25,7 @@ _PLAIN = 3.0  # times the noise between batches: learning just the mean of the t
 
 
 class RateSearch:
-    """`run` gathers the evidence. `verdict` reads what there is, so it also serves a search that was stopped."""
+    """The search by trials. `run` gathers evidence, and `verdict` reads what there is, even if it was stopped."""
 
     def __init__(self, train: Train, plan: Plan, on_phase: Callable[[str, int], None] = lambda *_: None) -> None:
         """`on_phase` is told each phase's name, and about how many steps are left."""
@@ -35,7 +35,7 @@ class RateSearch:
         self._trials = Round(plan, Run(()), self._usual)
 
     def run(self) -> None:
-        """Raises `SearchError` when no rate can be chosen."""
+        """Run the coarse trials, and then the longer ones. Raise `SearchError` if no rate can be chosen."""
         coarse, trials = self._coarse, self._trials
         self._on_phase("coarse trials", _USUAL_COARSE * coarse.steps + _USUAL_TRIALS * trials.steps)
         self._meet_the_loss()
@@ -47,7 +47,7 @@ class RateSearch:
         check_monitor(trials)
 
     def verdict(self) -> Verdict | None:
-        """None until a rate has been tried."""
+        """Return the rate that the trials so far point to, or None until a rate has been tried."""
         return verdict_from(self._coarse, self._trials) if self._coarse.runs or self._trials.runs else None
 
     def _meet_the_loss(self) -> None:
@@ -63,7 +63,7 @@ class RateSearch:
         coarse.untrained, coarse.steps = untrained, max(coarse.steps, len(untrained.losses))
 
     def _search_coarsely(self) -> None:
-        """They go by the training loss where it responds: a score such as accuracy hardly moves in a few steps."""
+        """Run the coarse trials. The training loss judges if it responds, as a score hardly moves in a few steps."""
         coarse = self._coarse
         self._walk_by_decades()
         has_effect = any(outcome.effect and outcome.finite for outcome in coarse.outcomes.values())
@@ -73,7 +73,7 @@ class RateSearch:
         check_response(coarse)
 
     def _walk_by_decades(self) -> None:
-        """Up until a rate is too high, then down until one is too low to matter."""
+        """Try rates a decade apart: up until one is too high, then down until one is too low to matter."""
         coarse = self._coarse
         first = index = coarse.clip(index_of(self._plan.first_rate))
         while True:
@@ -90,7 +90,7 @@ class RateSearch:
             self._try(coarse, index)
 
     def _most_promising(self) -> int:
-        """Some models learn little in so few steps. Their best rate is near the highest that they tolerate."""
+        """Return the index to climb from: the best coarse rate or, if little was learned, the highest harmless one."""
         coarse = self._coarse
         if coarse[coarse.best].gain > _PLAIN * coarse.noise:
             return coarse.best
@@ -131,7 +131,7 @@ class RateSearch:
             among.runs[index] = self._train(among.rates(index), among.is_lost)
 
     def _try_first(self, index: int) -> None:
-        """Where the evidence is plain, spend few steps. Where it is weak, go on, and pair every batch."""
+        """Run the trial that sets the others' length: short on plain evidence, longer on weak, every batch paired."""
         trials = self._trials
         ends = [round(self._usual * factor) for factor in _EXTENSIONS]
 

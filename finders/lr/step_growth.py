@@ -23,7 +23,7 @@ def steady(steps: int) -> float:
 
 
 def step_growth_of(optimizer: torch.optim.Optimizer, rate: float, planned_steps: int) -> Callable[[int], float]:
-    """How much further it moves for each step of the run than for each of the first so many."""
+    """Return a function of `steps`: the optimizer's mean move over the run, divided by that of its first `steps`."""
     cls, group = type(optimizer), optimizer.param_groups[0]
     device = group["params"][0].device if group["params"] else None
     options = {name: value for name, value in group.items() if name not in _OWN}

@@ -49,7 +49,7 @@ class Sweeper:
 
 
 def _curve(rates: Sequence[float], losses: Sequence[float]) -> Sweep:
-    """Steps with no loss are left out."""
+    """Return the sweep of these rates and losses, smoothed. Steps with no loss are left out."""
     points = [(rate, loss) for rate, loss in zip(rates, losses, strict=False) if not math.isnan(loss)]
     raw = tuple(loss for _, loss in points)
     return Sweep(tuple(rate for rate, _ in points), _smoothed(raw, len(rates)), raw)
@@ -86,7 +86,7 @@ def _spaced(low: float, high: float, count: int, mode: str) -> list[float]:
 
 
 def _diverged(threshold: float | None, safe: int) -> Stop:
-    """Lightning stops at `threshold` times the best loss, which fails at or below zero. This uses differences only."""
+    """Return a test for divergence, by differences. Lightning's multiple of the best loss fails at or below zero."""
 
     def stop(losses: Sequence[float]) -> bool:
         if threshold is None or len(losses) <= safe:

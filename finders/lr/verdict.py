@@ -18,7 +18,7 @@ _TRAINED = 4.0  # a model counts as partly trained where its gain is this many t
 
 
 def verdict_from(coarse: Round, trials: Round) -> Verdict:
-    """A search that was stopped before its first trial goes by its coarse ones."""
+    """Choose the rate for the run. A search that was stopped before its longer trials goes by its coarse ones."""
     record = tuple(
         each.judge(index, each.has_monitor).trial for each in (coarse, trials) for index in sorted(each.runs)
     )
@@ -36,13 +36,13 @@ def verdict_from(coarse: Round, trials: Round) -> Verdict:
 
 
 def for_the_run(plan: Plan, steps: int, steepness: float = 0.0) -> float:
-    """The share of the rate that is best for `steps` steps which is best for the planned run."""
+    """Return the factor, at most 1, that turns the best rate for `steps` steps into the best for the planned run."""
     horizon = (steps / plan.planned_steps) ** (_HORIZON_POWER + _STEEP_POWER * steepness)
     return min(1.0, horizon * (_DECAY_BONUS if plan.decays else 1.0) / plan.step_growth(steps))
 
 
 def check_monitor(trials: Round) -> None:
-    """A monitor that gets worse wherever training works would pick the rate that trains least."""
+    """Raise if the monitor gets worse wherever training works, as it would pick the rate that trains least."""
     if not trials.by_monitor:
         return
     gains = []
@@ -97,12 +97,10 @@ def _from_the_best(coarse: Round, trials: Round) -> tuple[float, tuple[float, fl
         why = "`max_lr` allows no more"
     elif factor > 1:
         why = "the model is partly trained, so a good rate first sets it back, and the run has time to recover"
+    elif plan.step_growth(trials.steps) < 1.5:
+        why = "the run is longer"
     else:
-        why = (
-            "the run is longer"
-            if plan.step_growth(trials.steps) < 1.5
-            else "the run is longer and the optimizer speeds up"
-        )
+        why = "the run is longer and the optimizer speeds up"
     share = within(plan, rate) / centre
     if abs(share - 1) < 0.05:
         reason = f"Rates near it did best in trials of {trials.steps} steps."
@@ -112,9 +110,10 @@ def _from_the_best(coarse: Round, trials: Round) -> tuple[float, tuple[float, fl
 
 
 def _room_to_recover(coarse: Round, trials: Round, centre: float, gain: float) -> float:
-    """A rate costs a trained model some loss at once, which grows as its square, and pays only over many steps.
+    """Return the factor by which to raise the rate of a partly trained model.
 
-    So a trial's best rate is too low. The rate whose cost is all that a trial gained is too high. Go half way.
+    A rate costs such a model some loss at once, which grows as its square, and pays only over many steps. So a trial's
+    best rate is too low. The rate whose cost is all that a trial gained is too high. Go half way.
     """
     harms = ((coarse.rate(index), -coarse.fall(coarse.runs[index].losses)) for index in sorted(coarse.runs))
     costly = next((rate * math.sqrt(gain / harm) for rate, harm in harms if rate >= centre and harm > 0), centre)
