@@ -49,6 +49,6 @@ class SettingsApplier(Applier[CompareOptions, Comparison]):
 
 
 def _as_given(options: CompareOptions, name: str, value: Any) -> Any:
-    """A result that was stored has a list for a tuple, and text for a class."""
+    """Return the value as the user gave it. A stored result has a list for a tuple, and text for a class."""
     given = (each[name] for each in options.candidates if name in each)
     return next((each for each in given if portable(each) == portable(value)), value)

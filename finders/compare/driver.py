@@ -55,8 +55,9 @@ class CompareDriver(Driven[Comparison]):
         return summary_of(self._result(cut_short=True)) if self._trials else None
 
     def _distinct(self) -> list[dict[str, Any]]:
-        """The current values come first, as no settings."""
-        runner, distinct = self._runner, {repr({}): dict[str, Any]()}
+        """Return what each candidate changes, without duplicates. The current values come first, as an empty dict."""
+        runner = self._runner
+        distinct: dict[str, dict[str, Any]] = {repr({}): {}}
         for candidate in self._options.candidates:
             changes = {name: candidate[name] for name in sorted(runner.differences({}, candidate))}
             distinct.setdefault(repr(portable(changes)), changes)
@@ -85,7 +86,7 @@ class CompareDriver(Driven[Comparison]):
                 )
 
     def _try_each_setting_alone(self) -> None:
-        """For a few steps, where no two candidates differ in it alone, as they do in a grid."""
+        """Run a few steps with and without each setting, unless two candidates already differ in it alone."""
         runner, candidates = self._runner, self._candidates
         for name in runner.current:
             without = {repr(portable(_without(name, each))) for each in candidates}
@@ -95,9 +96,11 @@ class CompareDriver(Driven[Comparison]):
                 runner.run(_without(name, setting_it), SHORTEST)
 
     def _check_effects(self) -> None:
-        """A setting may only matter late, so it gets the longest trials before it is refused."""
+        """Refuse a setting that changes nothing. It may only matter late, so it first gets the longest trials."""
         effects, tried = self._runner.effects, []
-        while (pair := effects.doubtful()) is not None and pair not in tried:
+        while (pair := effects.doubtful()) is not None:
+            if pair in tried:
+                break
             tried.append(pair)
             for settings in pair:
                 self._runner.run(settings, self._rounds[-1].share)
@@ -163,7 +166,8 @@ class CompareDriver(Driven[Comparison]):
     def _on_the_noise(self) -> Iterator[str]:
         race = self._race
         if race.noise is None:
-            yield from ["The noise was not measured."] if race.losses[0] < math.inf else []
+            if race.losses[0] < math.inf:
+                yield "The noise was not measured."
         elif race.noise == math.inf:
             yield "On other batches, one of the two diverged."
         else:

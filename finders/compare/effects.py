@@ -1,4 +1,4 @@
-"""Trials are deterministic, so a setting that changes nothing shows as two trials that went alike."""
+"""Notice a setting that changes nothing. Trials are deterministic, so it shows as two trials that went alike."""
 
 import itertools
 from collections.abc import Callable
@@ -18,20 +18,20 @@ class _Seen:
 
 
 class Effects:
-    """`differences` gives the names in which two settings differ."""
+    """Records how each trial went. `differences` gives the names in which two trials' settings differ."""
 
     def __init__(self, differences: Callable[[Settings, Settings], list[str]]) -> None:
         self._differences = differences
         self._seen: list[_Seen] = []
 
     def note(self, trial: RunTrial, groups: object) -> None:
-        """`groups` are the optimizers' options. A value that reaches them is in use, even if it rounds away."""
+        """Record a trial. A value that reaches `groups`, the optimizers' options, is in use even if it rounds away."""
         if not trial.diverged:
             course = hash(repr((trial.share, trial.curve, losses_of(trial), groups)))
             self._seen.append(_Seen(trial.settings, trial.share, course))
 
     def doubtful(self) -> tuple[Settings, Settings] | None:
-        """Two that went alike, where no other trials show that what they differ in matters."""
+        """Return the settings of two trials that went alike, unless others show that their difference matters."""
         if len({each.course for each in self._seen}) == len(self._seen):
             return None
         matters, alike = set[frozenset[str]](), []

@@ -1,4 +1,4 @@
-"""`compare` and `trial_runs`."""
+"""`compare` and `trial_runs`, the entry points for trying any settings."""
 
 import functools
 import math
@@ -89,8 +89,9 @@ def find_settings(request: Request, options: CompareOptions, call: Call) -> Comp
         current = {each.name: each.value() for each in attributes if each.exists}
         return Comparison(current, {}, f"They are the current values: {WHY_UNTRIED}", tried=False)
     check_moment(request, "compare")
-    for attribute in attributes if call.applies else ():
-        attribute.check_writable()
+    if call.applies:
+        for attribute in attributes:
+            attribute.check_writable()
     return drive(request, options, functools.partial(CompareDriver, options, options.aims(call.aims), call.applies))
 
 
@@ -148,14 +149,11 @@ class _Run:
     def __call__(self, settings: Mapping[str, Any], share: float = 1.0) -> RunTrial:
         if self.thread is not threading.current_thread():
             raise UsageError("`run` works only inside its `with` block, and in that thread. For more, start processes.")
-        session, settings, share = self._session, checked_settings(settings, "settings"), checked_share(share)
+        session = self._session
+        settings, share = checked_settings(settings, "settings"), checked_share(share)
+        title = f"Trying {label_of(settings) or 'your values'}"
         # A block that draws its settings at random must not get the same draws again after each trial.
-        with (
-            generators_kept(),
-            progress_bar(
-                session.trainer, f"Trying {label_of(settings) or 'your values'}", Deadline()
-            ) as session.progress,
-        ):
+        with generators_kept(), progress_bar(session.trainer, title, Deadline()) as session.progress:
             try:
                 self._runner.check([settings])
                 session.progress.begin("trial", share * self._runner.samples)

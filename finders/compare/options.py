@@ -39,7 +39,9 @@ def _candidates(given: Any) -> tuple[dict[str, Any], ...]:
 
 def _values(name: str, given: Any) -> list[Any]:
     values = given.tolist() if hasattr(given, "tolist") else given
-    if not isinstance(values, Iterable) or isinstance(values, str | Mapping) or not (values := list(values)):
+    is_a_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+    values = list(values) if is_a_list else []
+    if not values:
         raise UsageError(f"candidates[{name!r}]={given!r} is not a list of values to try. {_FORMS}")
     return values
 
@@ -71,6 +73,6 @@ class CompareOptions(Options):
         return list(dict.fromkeys(name for each in self.candidates for name in each))
 
     def aims(self, of_the_call: Aims) -> Aims:
-        """Its own go first."""
+        """Return the budget and the monitor to use: those of these options, or else those of the `tune` call."""
         judge = of_the_call if self.monitor is None and self.maximize is None else self
         return Aims(of_the_call.budget if self.budget is None else self.budget, judge.monitor, judge.maximize)

@@ -51,7 +51,9 @@ class Comparison(Report):
         return self.suggestion()
 
     def _summary(self) -> str:
-        mark = " (cut short)" if self.cut_short else "" if self.tried else " (untried)"
+        mark = "" if self.tried else " (untried)"
+        if self.cut_short:
+            mark = " (cut short)"
         return f"Settings: {label_of(self.suggestion())}{mark}. {self.reason}"
 
     def _table(self) -> Table:
@@ -64,7 +66,7 @@ class Comparison(Report):
         return [(*self.current, "share", "steps", self.monitor or "training loss", ""), *rows]
 
     def _draw(self, ax: "Axes", suggest: bool) -> None:
-        """The last round's trials are in colour."""
+        """Draw the curve of every trial, with the last round's leaders in colour."""
         share = max((each.share for each in self.trials), default=0)
         finalists = [each for each in self.trials if each.share == share and not self._role(each)]
         sign = -1 if self.maximize else 1

@@ -29,7 +29,8 @@ class SettingsRunner:
         self.made_by_setup: list[str] = []  # those among them that do not exist before it
         self.drift: Drift | None = None  # where optimizers that have a state are built again
         self.samples = 0  # that the run trains on, roughly
-        self.effects, self._groups = Effects(self.differences), list[dict[str, Any]]()
+        self.effects = Effects(self.differences)
+        self._groups: list[dict[str, Any]] = []  # the optimizers' options in the last trial
         self._is_whole = False  # only such a trial pays for the sanity check
         self._has_trained = session.is_resumed or not self._request.moment.is_ahead("on_fit_start")
         self._look_at_the_run()
@@ -97,7 +98,7 @@ class SettingsRunner:
         unwritten = dict(settings)
 
         def write() -> None:
-            """It is called before `setup` and after it, which may have changed a value as it would in a fit."""
+            """Write the settings that exist so far. It runs before and after `setup`, which may change a value."""
             for attribute in [each for each in map(self._attribute, unwritten) if each.exists]:
                 attribute.write(copy.deepcopy(unwritten.pop(attribute.name)), in_trial=True)
 

@@ -25,7 +25,7 @@ class Round:
 
 
 def rounds_for(count: int, budget: float, cost: Cost) -> list[Round] | None:
-    """The longest trials that the budget allows. None if it does not reach for even the shortest."""
+    """Plan the rounds with the longest trials that the budget allows. None if even the shortest cost too much."""
     counts = [count]
     while counts[-1] > _FINALISTS:
         counts.append(max(_FINALISTS, math.ceil(counts[-1] / _THIRD)))
@@ -55,7 +55,7 @@ def _rounds(counts: Sequence[int], share: float) -> list[Round]:
 
 
 class Race:
-    """Its properties go by the evidence so far, so a race that was stopped has an answer too."""
+    """Runs the rounds and ranks the candidates by the evidence so far, so a stopped race has an answer too."""
 
     def __init__(self, run: Run, after_round: Callable[[], None]) -> None:
         self._run, self._after_round = run, after_round
@@ -104,7 +104,7 @@ class Race:
 
     @property
     def lead(self) -> float:
-        """The rival's, over the user's values."""
+        """How much lower the rival's loss is than that of the user's values. NaN if there is no rival."""
         return math.nan if self.rival is None else self.losses[0] - self.losses[self.rival]
 
     def _ranked(self) -> list[int]:
