@@ -38,7 +38,8 @@ class CountDriver(Driven[NumWorkersResult]):
     def run(self, session: Session) -> NumWorkersResult:
         warnings.filterwarnings("ignore", "This DataLoader will create")  # the session restores the filters
         meter = meter_for(torch.device("cpu"), self._host_limit, session.trainer.num_devices)
-        self._session, self._runner, ranks = session, WorkerRunner(session, self._attribute, meter), session.ranks
+        self._session, ranks = session, session.ranks
+        self._runner = WorkerRunner(session, self._attribute, meter)
         self._streams = Streams(self._runner, session, self._current)
         if any(ranks.gather(self._look_at_loaders())):
             reason = (
@@ -64,7 +65,7 @@ class CountDriver(Driven[NumWorkersResult]):
         return f"num_workers={answer.workers}." if (answer := self._search.answer) else None
 
     def _look_at_loaders(self) -> bool:
-        """Return whether one of them can be read only once."""
+        """Find the loaders that follow the attribute, and return whether one of them can be read only once."""
         session = self._session
         for _ in session.ways_to_build_loaders():
             following = [(stage, *each) for stage in ("train", "val") for each in self._following(stage)]
@@ -108,7 +109,7 @@ class CountDriver(Driven[NumWorkersResult]):
         return self._streams.limit_below(count, max(1, self._search.trials[-1].workers))
 
     def _hard_limits(self) -> list[Limit]:
-        """The same on every rank."""
+        """Return each rank's tightest limit from memory, the data and `max_workers`. All ranks get the same list."""
         runner, most, batches = self._runner, self._options.max_workers, self._runner.epoch_batches
         measured = [each.memory / each.workers for each in self._search.trials if each.workers]
         free = host.free_shared_memory() / self._session.trainer.num_devices
@@ -116,8 +117,10 @@ class CountDriver(Driven[NumWorkersResult]):
             memory_limit(runner.room, max(measured, default=0) + self._ahead * runner.batch_bytes),
             shared_memory_limit(free, runner.batch_bytes, self._ahead),
         ]
-        own += [] if most is None else [Limit(most, "max_workers", "that is `max_workers`")]
-        own += [] if batches == math.inf else [Limit(int(batches), "data", "an epoch has only so many batches")]
+        if most is not None:
+            own.append(Limit(most, "max_workers", "that is `max_workers`"))
+        if batches != math.inf:
+            own.append(Limit(int(batches), "data", "an epoch has only so many batches"))
         return self._session.ranks.gather(min(own))
 
 

@@ -1,4 +1,4 @@
-"""`find_num_workers`."""
+"""`find_num_workers`, the entry point of the search for the number of workers."""
 
 import functools
 

@@ -24,7 +24,7 @@ class Cpus:
 
 
 def cpus_for_each(ranks: list[Cpus]) -> float:
-    """The smallest share. Ranks that may use the same CPU, or are in the same control group, divide it."""
+    """Return the fewest CPUs that any rank has. Ranks that share a CPU, or a control group, divide it."""
     users = collections.Counter((rank.machine, each) for rank in ranks for each in (*rank.numbers, *rank.quotas))
     by_affinity = [sum(1 / users[rank.machine, number] for number in rank.numbers) for rank in ranks]
     by_quota = [quota / users[rank.machine, group] for rank in ranks for group, quota in rank.quotas.items()]
@@ -47,7 +47,7 @@ def memory_limit(room: float, for_each: float) -> Limit:
 
 
 def shared_memory_limit(free: float, batch: int, ahead: int) -> Limit:
-    """`ahead` is the number of batches that each worker loads in advance."""
+    """Return the most workers whose batches fit in shared memory, if each loads `ahead` batches in advance."""
     batches = min(_SHARED_SHARE * free / max(1, batch), _ANY)
     why = (
         f"each worker keeps {ahead} batches of {in_units(batch)} in shared memory, of which {in_units(free)} is free. "

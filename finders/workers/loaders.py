@@ -30,7 +30,7 @@ def with_workers(loader: Loader, count: int) -> Loader:
 
 
 def with_timeout(loader: Loader, seconds: float) -> Loader:
-    """A worker may never answer, as after a fork beside a thread that holds a lock."""
+    """Return the loader with a timeout, as a worker may never answer after a fork beside a thread with a lock."""
     has_workers = isinstance(loader, DataLoader) and loader.num_workers
     return altered(loader, timeout=min(loader.timeout or seconds, seconds)) if has_workers else loader
 
@@ -50,7 +50,7 @@ def further_on(loader: Loader, loaded: int, epoch_batches: float) -> Loader:
 
 
 def _look_for_dead_workers(iterator: Any) -> None:
-    """torch does so only when a wait ends. With a timeout, a death whose signal was missed would take all of that."""
+    """Make the iterator check its workers every second. torch checks only when a wait, up to the timeout, ends."""
     if not hasattr(type(iterator), "_try_get_data"):
         return
     own: Any = weakref.proxy(iterator)

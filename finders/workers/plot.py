@@ -13,10 +13,10 @@ _PARTS = {"training": "tab:green", "waiting for data": "tab:orange", "starting t
 
 def draw_counts(ax: "Axes", trials: Sequence[WorkerTrial], answer: int | None) -> None:
     places, parts = range(len(trials)), [_parts_of(trial) for trial in trials]
-    for row, (label, color) in enumerate(_PARTS.items() if trials else ()):
-        ax.bar(
-            places, [each[row] for each in parts], 0.7, [sum(each[:row]) for each in parts], label=label, color=color
-        )
+    if trials:
+        for row, (label, color) in enumerate(_PARTS.items()):
+            bottoms = [sum(each[:row]) for each in parts]
+            ax.bar(places, [each[row] for each in parts], 0.7, bottoms, label=label, color=color)
     ax.set_xticks(places, [f"{trial.workers}\nfailed" if trial.failure else str(trial.workers) for trial in trials])
     ax.set(xlabel="Workers", ylabel="Seconds an epoch", ylim=(0, 1.25 * max(map(sum, parts), default=0) or 1))
     if trials:

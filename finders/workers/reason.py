@@ -1,4 +1,4 @@
-"""The result that a search's evidence makes."""
+"""Turn the timings of a search into its result, and the sentences that explain it."""
 
 from finders.workers.result import NumWorkersResult, in_time
 from finders.workers.search import NO_WAIT, CountSearch, Limit, WorkerTrial, epoch_of
@@ -9,7 +9,7 @@ _WORTH_SAYING = 0.1  # of an epoch or a step
 def result_of(
     search: CountSearch, current: int, cut_short: bool, has_end: bool, repeats: Limit | None
 ) -> NumWorkersResult:
-    """`repeats` is told even where it has not decided: the user may be about to raise the number."""
+    """Make the result. It tells of `repeats` even if that did not decide, as the user may raise the number."""
     trials, answer = search.trials, search.answer
     if answer is None or (not search.has_climbed and current > trials[-1].workers):
         reason = "It is the current number: the time was up before the search had come to it."

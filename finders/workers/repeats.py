@@ -48,13 +48,13 @@ class Seen:
         return set[bytes]().union(*self.by_worker)
 
     def share_among(self, alone: "Seen") -> float:
-        """How many of the last worker's first samples are among the first that one worker alone gives."""
+        """Return the share of the last worker's first samples that are among the first of one worker alone."""
         first = set(self.by_worker[-1][: alone.total // len(self.by_worker)])
         return len(first & alone.distinct) / max(1, len(first))
 
     @property
     def overlaps(self) -> bool:
-        """Data may hold equal samples. Those would meet inside a worker as often as between two."""
+        """Whether workers gave the same samples, beyond the data's own duplicates, which show inside a worker too."""
         own = sum(len(set(each)) for each in self.by_worker)
         within, between = self.total - own, own - len(self.distinct)
         first, *others = self.by_worker
@@ -63,7 +63,7 @@ class Seen:
 
 
 def verdict_on(alone: Seen, several: Callable[[bool], Seen]) -> Verdict:
-    """`several(True)` gives all workers one seed, so that shuffling and augmentation cannot hide a repeat."""
+    """Judge whether workers repeat samples. `several(True)` seeds all alike, so randomness cannot hide a repeat."""
     real = several(False)
     if alone.has_ended and real.total > _MORE * alone.total + len(real.by_worker):
         return Verdict.REPEATS
@@ -81,7 +81,7 @@ def verdict_on(alone: Seen, several: Callable[[bool], Seen]) -> Verdict:
 
 
 def repeat_limit(verdict: Verdict, name: str, safe: int, current: int) -> Limit:
-    """`safe` is the highest count that is known not to repeat samples."""
+    """Return the limit for a data set that does or may repeat. `safe` is the highest count known not to."""
     remedy = "Have it split them by `torch.utils.data.get_worker_info()`, before any shuffle"
     if verdict is Verdict.REPEATS:
         return Limit(safe, "repeats", f"more workers would repeat the samples of {name}. {remedy}")
@@ -93,7 +93,7 @@ def repeat_limit(verdict: Verdict, name: str, safe: int, current: int) -> Limit:
 
 
 def look_into(loader: DataLoader, seconds: float, patience: float, seeded_alike: bool) -> Seen:
-    """`seconds` counts from the first samples, as workers may be slow to start."""
+    """Digest each worker's first samples. `seconds` counts from the first, as workers may be slow to start."""
     workers = max(1, loader.num_workers)
     probe = DataLoader(
         loader.dataset,
@@ -108,7 +108,8 @@ def look_into(loader: DataLoader, seconds: float, patience: float, seeded_alike:
     try:
         for count, (worker, has_asked, digests) in enumerate(chunks := iter(probe), 1):
             seen.by_worker[worker].extend(digests)
-            seen, end = attrs.evolve(seen, has_asked=has_asked), min(end, time.monotonic() + seconds)
+            seen = attrs.evolve(seen, has_asked=has_asked)
+            end = min(end, time.monotonic() + seconds)
             if count >= _FEWEST_CHUNKS * workers and (time.monotonic() > end or seen.total > _MOST_SAMPLES * workers):
                 return seen
     except Exception:  # it shows no more than it has. If the fault is real, a trial will meet it
@@ -138,7 +139,7 @@ def _start(own: Callable[[int], None] | None, seeded_alike: bool, worker: int) -
 
 
 class _ByValue(pickle.Pickler):
-    """A tensor's own pickle holds its address."""
+    """Pickles a tensor as a selection of its values, since a tensor's own pickle holds its address."""
 
     def reducer_override(self, obj: Any) -> Any:
         if not isinstance(obj, torch.Tensor):

@@ -45,7 +45,9 @@ class NumWorkersResult(Report):
         return {"num_workers": self._count}
 
     def _summary(self) -> str:
-        state = " (cut short)" if self.cut_short else "" if self.tried else " (untried)"
+        state = "" if self.tried else " (untried)"
+        if self.cut_short:
+            state = " (cut short)"
         return f"num_workers={self._count}{state}. {self.reason}"
 
     def _table(self) -> Table:

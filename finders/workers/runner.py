@@ -28,7 +28,7 @@ _STALLED = 300.0  # seconds without a batch, beyond the time that one takes to l
 
 
 class WorkerRunner:
-    """`meter` is the host's."""
+    """Times the start of an epoch with a given number of workers. `meter` measures the host's memory."""
 
     def __init__(self, session: Session, attribute: Attribute, meter: Meter) -> None:
         self._session, self._trainer, self._meter = session, session.trainer, meter
@@ -49,12 +49,12 @@ class WorkerRunner:
 
     @contextmanager
     def loaders_at(self, count: int, stage: str) -> Iterator[list[Loader]]:
-        """As the user's hook gives them."""
+        """Yield a stage's loaders at this number of workers, as the user's hook gives them, without starting them."""
         with self._trial_at(count, []) as trial:
             yield [self._at(count, stage, each) for each in trial.new_loaders(stage)]
 
     def run(self, count: int) -> WorkerTrial:
-        """The outcome on the rank that waits most. The others wait for that one, inside their steps."""
+        """Time a count, and return the outcome of the rank that waits most. The others wait for it in their steps."""
         own = WorkerTrial(count)
         with self._session.tolerating(functools.partial(self._is_due_to, count)) as attempt:
             if not self._loaded:
@@ -69,7 +69,10 @@ class WorkerRunner:
         return worst
 
     def _is_due_to(self, count: int, error: Exception) -> bool:
-        """Some loaders work only with workers, and some only without. A later error is in the data or the step."""
+        """Whether the number of workers caused an error: any before the first batch, or a stall or shortage later.
+
+        Some loaders work only with workers, and some only without. Other errors are in the data or the step.
+        """
         is_full = is_out_of_memory(error, smaller_has_run=True) and not isinstance(error, torch.OutOfMemoryError)
         is_stuck = any(
             each in str(error) for each in ("Too many open files", "DataLoader timed out", "exited unexpectedly")
@@ -107,7 +110,7 @@ class WorkerRunner:
         raise UsageError("The train loader is empty, so there is nothing to time. Give it batches.")
 
     def _warm_up(self, count: int) -> None:
-        """A process's first steps are slow, as they compile and choose kernels."""
+        """Run a few untimed batches, as first steps compile and choose kernels. Note the epoch's and a batch's size."""
         timed: list[Timed] = []
         with self._trial_at(count, timed) as trial:
             trial.start_fit()
@@ -166,10 +169,10 @@ class WorkerRunner:
                 self.epoch_batches = trial.batches
             if trial.batches >= self.epoch_batches:
                 break
-            if ends_a_round(trial.batches, count) and ranks.mean(
-                is_enough(trial.batches, now().seconds - marks[-1].seconds)
-            ):
-                break
+            if ends_a_round(trial.batches, count):
+                seconds_timed = now().seconds - marks[-1].seconds
+                if ranks.mean(is_enough(trial.batches, seconds_timed)):
+                    break
         device.wait()
         return [*marks, now()]
 
@@ -181,7 +184,7 @@ class WorkerRunner:
 
 
 def _stop(timed: list[Timed]) -> float:
-    """Return the seconds that the workers took to end, here or with their data."""
+    """Stop the loaders' workers. Return the seconds that they took to end, here or when their data ended."""
     began = time.perf_counter() - sum(each.ending or 0.0 for each in timed)
     for each in timed:
         each.stop()

@@ -49,7 +49,7 @@ class Limit:
 
 
 class CountSearch:
-    """It keeps its evidence as it goes, so that it has an answer whenever it is stopped."""
+    """Finds the count of workers. It keeps its evidence as it goes, so it has an answer whenever it is stopped."""
 
     def __init__(self, time: Callable[[int], WorkerTrial], limit_below: Callable[[int], Limit | None]) -> None:
         self._time, self._limit_below = time, limit_below
@@ -78,14 +78,15 @@ class CountSearch:
                 self._try(count)
             self._bisect()
         # One stall, such as a garbage collection, can be most of a short epoch.
-        while (answer := self.answer) and self._timings[answer.workers - 1] == 1:
-            if self._trials[answer.workers - 1].failure:
+        while answer := self.answer:
+            one_fewer = answer.workers - 1
+            if self._timings[one_fewer] != 1 or self._trials[one_fewer].failure:
                 return
-            self._try(answer.workers - 1)
+            self._try(one_fewer)
             self._bisect()
 
     def _climb(self) -> None:
-        """It goes by the time for a batch, which the cost of starting does not hide."""
+        """Double the count while that pays, going by the time for a batch, which the cost of starting cannot hide."""
         count, quickest = 0, math.inf
         while True:
             trial = self._try(count)
@@ -93,11 +94,8 @@ class CountSearch:
             if count > 1 and not trial.failure and _AS_GOOD * _batch_of(trial) > quickest:
                 trial = self._try(count)  # a slow spell of the machine must not end the climb
             if trial.failure and count:
-                self.limit = Limit(
-                    max(each for each in self._trials if each < count),
-                    "failure",
-                    f"with {count}, the loader fails ({trial.failure})",
-                )
+                most = max(each for each in self._trials if each < count)
+                self.limit = Limit(most, "failure", f"with {count}, the loader fails ({trial.failure})")
                 return
             is_fed = trial.waiting is not None and trial.waiting <= NO_WAIT
             is_hopeless = (trial.start_seconds or 0) - (trial.restart_seconds or 0) > min(map(epoch_of, self.trials))
@@ -112,12 +110,14 @@ class CountSearch:
             count = following
 
     def _bisect(self) -> None:
-        while (answer := self.answer) and answer.workers and answer.workers - 1 not in self._trials:
+        while answer := self.answer:
+            if not answer.workers or answer.workers - 1 in self._trials:
+                return
             below = max(count for count in self._trials if count < answer.workers)
             self._try((below + answer.workers) // 2)
 
     def _try(self, count: int) -> WorkerTrial:
-        """Noise only ever adds time, so the quickest timing of a count stands."""
+        """Time a count and record the trial. Noise only ever adds time, so the quickest timing of a count stands."""
         trial = self._time(count)
         self._timings[count] += 1
         if not trial.failure:  # it may have been the first to come to the end of a stream
@@ -136,7 +136,7 @@ def _for_epoch(trial: WorkerTrial, batches: int) -> WorkerTrial:
 
 
 def _with_step_of_at_least(trial: WorkerTrial, seconds: float) -> WorkerTrial:
-    """Workers cannot speed up the step itself, so one that is quicker than with fewer met a fast spell."""
+    """Lengthen a trial's step to `seconds`. Workers cannot speed up the step itself, so a quicker one was luck."""
     if (luck := seconds - _step_of(trial)) <= 0:
         return trial
     batch = _batch_of(trial) + luck

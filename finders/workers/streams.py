@@ -12,7 +12,7 @@ _SECONDS_TO_LOOK = 2.0  # into a data set, each time
 
 
 class Streams:
-    """All ranks must make each call."""
+    """Checks whether workers would repeat the samples of iterable data sets. All ranks must make each call."""
 
     def __init__(self, runner: WorkerRunner, session: Session, current: int) -> None:
         self._runner, self._session, self._current = runner, session, current
@@ -21,19 +21,18 @@ class Streams:
         self._limits: dict[int, Limit | None] = {}
 
     def limit_below(self, count: int, safe: int) -> Limit | None:
-        """`safe` is the highest count below that is known not to repeat."""
+        """Return a limit if `count` workers may repeat samples. `safe` is the highest lower count known not to."""
         for place in (place for place in self.places if place not in self._alone):
             self._alone[place] = self._with_one_worker(*place)
         if count > 1 and self.places and count not in self._limits:
             own = [self._limit_of(*place, count, safe) for place in self.places]
-            found = (
-                each for limits in self._session.ranks.gather(own) for each in limits if each and each.most < count
-            )
+            by_rank = self._session.ranks.gather(own)
+            found = (each for limits in by_rank for each in limits if each and each.most < count)
             self._limits[count] = min(found, default=None)
         return self._limits.get(count)
 
     def _with_one_worker(self, stage: str, number: int) -> Seen:
-        """Where that comes to an end, it tells the length of an epoch too."""
+        """Read a stream's first samples with one worker. If the stream ends, note the length of an epoch too."""
         runner, seconds = self._runner, self._seconds_to_look()
         with runner.loaders_at(1, stage) as loaders:
             seen = look_into(loaders[number], seconds, runner.patience, True)

@@ -1,4 +1,4 @@
-"""From the timed start of an epoch to the whole of it."""
+"""Estimate the time of a whole epoch from its timed start."""
 
 import math
 from typing import NamedTuple
@@ -15,7 +15,7 @@ _USUAL_BATCHES = 1000  # in an epoch that shows no end
 
 
 class Mark(NamedTuple):
-    """Since the epoch began."""
+    """The batches done, the seconds passed and the seconds waited for data, since the epoch began."""
 
     batches: int
     seconds: float
@@ -40,7 +40,7 @@ def is_enough(batches: int, seconds: float) -> bool:
 
 
 def whole_epoch(timing: Timing, epoch_batches: float, epochs: float, load_seconds: float) -> WorkerTrial:
-    """`epochs` are those that one loader serves, and `load_seconds` what a batch takes without workers, if known."""
+    """Extend a timing to a whole epoch. A loader serves `epochs`; a batch takes `load_seconds` without workers."""
     count, first, last = timing.count, timing.marks[0], timing.marks[-1]
     start = max((each for each in timing.marks if 2 * each.batches <= last.batches), default=Mark(0, 0.0, 0.0))
     per_batch = (last.seconds - start.seconds) / (last.batches - start.batches)
