@@ -149,7 +149,7 @@ def _places(config: dict[str, Any], request: Request, searches: Sequence[Search]
 
 
 def _for_a_run(config: dict[str, Any]) -> dict[str, Any]:
-    """Without what only `tune` knows, so that a plain LightningCLI takes it too."""
+    """The config without what only `tune` knows, so that a plain LightningCLI takes it too."""
     trainer = {name: value for name, value in config["trainer"].items() if name not in FLAGS}
     rest = {name: value for name, value in config.items() if name not in (*_TUNE_ONLY, *_FROM_FIT)}
     return rest | {"trainer": trainer}
@@ -169,7 +169,7 @@ def _with_decoding(parser_class: type) -> type:
 
 
 def _reduce_parser(parser: Any) -> tuple[Any, ...]:
-    """SaveConfigCallback holds the parser, and is pickled to spawn ranks. They read no files."""
+    """Pickle the parser as a plain one. SaveConfigCallback holds it, and spawned ranks read no files."""
     return object.__new__, (type(parser).__mro__[2],), vars(parser)
 
 

@@ -197,9 +197,11 @@ def tune(
 
 
 def run_tuning(request: Request, searches: Sequence[Search], time_limit: float | None, aims: Aims) -> dict[str, Any]:
-    trainer, results = request.trainer, run_searches(request, searches, time_limit, aims)
+    trainer = request.trainer
+    results = run_searches(request, searches, time_limit, aims)
     if not is_trial_or_replay(trainer):
         _found.setdefault(trainer, {}).update(results)
-        if trainer.is_global_zero and (advice := advice_on(searches, request.method)):
+        advice = advice_on(searches, request.method)
+        if advice and trainer.is_global_zero:
             logger_for(trainer).info("%s", advice)
     return results

@@ -33,7 +33,7 @@ class Search:
 
 
 def search_for(name: str, arguments: object, where: str, method: str | None = "fit") -> Search:
-    """From a dict of the user's, which is called `where`."""
+    """One search, from a dict of the user's arguments, which errors call `where`."""
     finder, applies = FINDERS[name], True
     if finder.needs_training and method != "fit":
         raise UsageError(f"method={method!r} trains nothing. method='fit' is the only valid one for a {finder.title}.")
@@ -44,7 +44,7 @@ def search_for(name: str, arguments: object, where: str, method: str | None = "f
 
 
 def searches_for(trainer: Trainer, given: Mapping[str, Any], method: str) -> list[Search]:
-    """Those that the Trainer's flags and the `<name>_kwargs` in `given` ask for, or else those of a bare `tune`."""
+    """The searches that the Trainer's flags and the `<name>_kwargs` in `given` ask for, or else a bare `tune`'s."""
     flagged = _from_flags(trainer)
     asked: dict[str, Any] = {}
     for name in FINDERS:
@@ -57,7 +57,7 @@ def searches_for(trainer: Trainer, given: Mapping[str, Any], method: str) -> lis
 
 
 def _from_flags(trainer: Trainer) -> dict[str, dict[str, str]]:
-    """A flag that is text names a mode or an attribute."""
+    """The finders' arguments by the Trainer's `auto_*` flags. A flag that is text names a mode or an attribute."""
     found: dict[str, dict[str, str]] = {}
     for flag, name in FLAGS.items():
         value = getattr(trainer, flag, False)
@@ -77,7 +77,7 @@ def _bare(method: str) -> dict[str, dict[str, str]]:
 
 
 def advice_on(searches: Sequence[Search], method: str) -> str:
-    """For a call that runs only some of the finders of a bare `tune`."""
+    """A hint at what is left to tune, for a call that runs only some of the finders of a bare `tune`."""
     names = [search.finder.name for search in searches]
     left = [f"`{name}_kwargs={json.dumps(each)}`" for name, each in _bare(method).items() if name not in names]
     if not left:

@@ -28,17 +28,18 @@ class SearchMemory:
     """A callback that knows the answers which an earlier start of the same script got before its fit."""
 
     def note_untuned(self, values: dict[str, Any]) -> None:
-        """The attributes that a search is about to replace."""
+        """Remember the attributes that a search is about to replace."""
         raise NotImplementedError
 
     def once(self, trainer: Trainer, finder: Finder[Any, Any], find: Callable[[], Report]) -> Report:
+        """The stored result of this search, or else that of `find()`, which is then stored."""
         raise NotImplementedError
 
 
 def run_searches(
     request: Request, searches: Sequence[Search], time_limit: float | None = None, aims: Aims | None = None
 ) -> dict[str, Any]:
-    """Each result, by the finder's name. If any search fails, nothing is applied."""
+    """Run and apply the searches, and return the results by name. If any search fails, nothing is applied."""
     aims = _shared_out(aims or Aims(), searches, request.method)
     if is_trial_or_replay(request.trainer):
         return {each.finder.name: each.finder.find(request, each.options, Call()) for each in searches}
@@ -65,7 +66,7 @@ def run_searches(
 def _search_and_apply(
     request: Request, searches: Sequence[Search], deadline: Deadline, aims: Aims
 ) -> tuple[dict[str, Report], list[Applied]]:
-    """Each answer is applied before the next search, and all are taken back if one fails."""
+    """Apply each answer before the next search, and take all back if one fails."""
     trainer = request.trainer
     asked = [each.options for each in searches]
     to_apply = [each.options for each in searches if each.applies]
@@ -92,7 +93,7 @@ def _search_and_apply(
 
 
 def _find(request: Request, search: Search, call: Call, earlier: Mapping[str, Report]) -> Report:
-    """An earlier search of this call may have the answer already, or an earlier start of the script."""
+    """One result: from an earlier search of this call, from an earlier start of the script, or by searching."""
     finder = search.finder
 
     def find() -> Report:
@@ -111,20 +112,20 @@ def _find(request: Request, search: Search, call: Call, earlier: Mapping[str, Re
 
 
 def _settings_of(request: Request, searches: Sequence[Search]) -> list[Attribute]:
-    """Those that the answers will replace."""
+    """The attributes that the answers will replace."""
     targets = [each.finder.applier.targets(request, each.options) for each in searches if each.applies]
     return [Attribute(name, request.model, request.datamodule) for each in targets for name in each.values()]
 
 
 def _memory_of(request: Request) -> SearchMemory | None:
-    """Only for a search before the run."""
+    """The callback that remembers answers across starts. Only a search before the run uses it."""
     if request.live.method is not None:
         return None
     return next((each for each in request.trainer.callbacks if isinstance(each, SearchMemory)), None)
 
 
 def _shared_out(aims: Aims, searches: Sequence[Search], method: str) -> Aims:
-    """Searches that take a budget get equal parts. What no search would heed is refused."""
+    """Divide the budget equally among the searches that take one. What no search would heed is refused."""
     count = sum(each.options.has_a_budget for each in searches) if method == "fit" else 0
     remedy = 'Leave it out, or add `scale_batch_size_kwargs={"mode": "efficient"}` as a bare `tune()` has it.'
     if aims.budget is not None and not count:

@@ -91,7 +91,7 @@ class AutoResumeBase(SearchMemory):
         return result
 
     def _search(self, trainer: Trainer, find: Callable[[], Report]) -> Report:
-        """A cluster's warning waits for the fit, which can store the answer."""
+        """Search with a cluster's warning held back for the fit, which can store the answer."""
         if trainer.is_global_zero:
             with generators_kept():
                 self._series().check_writable()
@@ -155,12 +155,14 @@ class AutoResumeBase(SearchMemory):
             self._fit.finish()
 
     def teardown(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:
-        if not in_trial() and (fit := self._fit) is not None:
+        fit = self._fit
+        if fit is not None and not in_trial():
             self._fit = None
             fit.close()
 
     def on_exception(self, trainer: AnyTrainer, pl_module: AnyModule, exception: BaseException) -> None:
-        if not in_trial() and (fit := self._fit) is not None:
+        fit = self._fit
+        if fit is not None and not in_trial():
             self._fit = None
             fit.close_after(exception)
 
@@ -172,7 +174,7 @@ class AutoResumeBase(SearchMemory):
         return self._script
 
     def _declared(self, trainer: Trainer) -> Declared:
-        """By a second fit, the first has changed the attributes."""
+        """The script's settings. A second fit keeps the attributes as they were before the first changed them."""
         script = self._this_script()
         declared = Declared.of(trainer, script.untuned)
         script.declared = script.declared or declared

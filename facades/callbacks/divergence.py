@@ -72,7 +72,9 @@ class DivergenceRecoveryBase:
             self._fit.after_batch(outputs.get("loss") if isinstance(outputs, dict) else outputs, keeper)
 
     def teardown(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:
-        self._fit = self._fit if in_trial() else None
+        if not in_trial():
+            self._fit = None
 
     def on_exception(self, trainer: AnyTrainer, pl_module: AnyModule, exception: BaseException) -> None:
-        self._fit = self._fit if in_trial() else None
+        if not in_trial():
+            self._fit = None

@@ -85,7 +85,7 @@ class _Finder(Searching):
         return {self._finder: self._record}
 
     def _arguments(self, *names: str) -> dict[str, Any]:
-        """They are kept under Lightning's names, which subclasses change between searches."""
+        """The search's arguments. They are kept under Lightning's names, which subclasses change between searches."""
         return {name.removesuffix("_steps"): getattr(self, f"_{name}") for name in names}
 
     def _key(self, **identity: Any) -> str:
@@ -95,7 +95,7 @@ class _Finder(Searching):
         return f"{type(self).__qualname__}{identity | {'epochs': epochs}}"
 
     def _is_due_at_start(self, trainer: Trainer) -> bool:
-        """A search for the first epoch is made before the optimizers are final, so that it is as if set by hand."""
+        """Whether to search as the fit starts, before the optimizers are final, so that it is as if set by hand."""
         due = self.epochs is None or (not is_resuming(trainer) and is_due(self.epochs, trainer.current_epoch))
         self._searched_at_start = trainer.current_epoch if due and not is_resuming(trainer) else None
         return due

@@ -153,7 +153,7 @@ class FinetuningBase(Searching):
             self._is_size_due = self._is_rate_due = True
 
     def _search_if_due(self, finder: str, trainer: Trainer) -> None:
-        """It stays due if SIGTERM stops the search, and a size does in an epoch in which it cannot be applied."""
+        """Run a search that is due. It stays due after SIGTERM, and a size does while it cannot be applied."""
         model = trainer.lightning_module
         if finder == "lr_find":
             if self._is_rate_due and self._rate_options is not None:
@@ -208,11 +208,15 @@ for _hook in vars(pytorch_lightning.Callback):
 
 
 def _look_for_changes(trainer: Trainer) -> None:
-    """A wrapped callback, or any other code, may unfreeze in mid-epoch."""
-    for callback in () if is_trial_or_replay(trainer) else trainer.callbacks:
+    """Search again if what trains has changed: a wrapped callback, or any other code, may unfreeze in mid-epoch."""
+    if is_trial_or_replay(trainer):
+        return
+    for callback in trainer.callbacks:
         if isinstance(callback, FinetuningBase) and any(each.requires_grad != was for each, was in callback._watched):
             search_where_due(trainer, [callback])
 
 
 def _options(cls: type[OwnOptions], given: object, name: str) -> OwnOptions | None:
-    return None if given is False or given is None else cls.of({} if given is True else given, name)
+    if given is False or given is None:
+        return None
+    return cls.of({} if given is True else given, name)

@@ -24,7 +24,7 @@ Epochs = int | list[int] | Callable[[int], bool] | None
 
 
 def arguments_checked(constructor: Constructor) -> Constructor:
-    """Lightning's callbacks and its Tuner name some arguments differently, and Python's error gives no hint."""
+    """Refuse an unknown argument with a hint, as Lightning's callbacks and its Tuner name some differently."""
     known = list(inspect.signature(constructor).parameters)[1:]
 
     @functools.wraps(constructor)
@@ -78,7 +78,7 @@ class Record:
         self.results[epoch] = result
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain types only, as checkpoints are loaded with `weights_only=True`."""
+        """The results in plain types only, as checkpoints are loaded with `weights_only=True`."""
         results = {epoch: result.to_dict() for epoch, result in self.results.items()}
         return {"results": results, "first": self.first and self.first.to_dict()} if results else {}
 
@@ -111,7 +111,7 @@ class Searching:
         """The patches lift themselves. This is here for subclasses that call it with no `stage`."""
 
     def _records(self) -> dict[str, Record]:
-        """By the name of the finder."""
+        """This callback's records, by the name of the finder."""
         raise NotImplementedError
 
     def _search_of(self, finder: str) -> Search:
@@ -194,7 +194,7 @@ def _recall_latest(trainer: Trainer) -> None:
 
 
 def _receive(trainer: Trainer, datamodule: LightningDataModule | None, key: str, states: dict[str, Any]) -> None:
-    """In the process that spawned the ranks."""
+    """Take over the ranks' answers, in the process that spawned them."""
     for callback in (each for each in _searching(trainer) if each.state_key == key):
         for name, record in callback._records().items():
             record.load_state_dict(states[name], name)

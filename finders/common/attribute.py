@@ -22,7 +22,7 @@ _WIDEST = 1000  # items of a config among which a number is looked for
 
 @attrs.frozen(eq=False)
 class Attribute:
-    """Holders are looked up at each use: `setup` may make them, and a restore may take them away."""
+    """A setting by its name. Its holders are looked up at each use, as `setup` or a restore may change them."""
 
     name: str
     model: LightningModule
@@ -42,7 +42,7 @@ class Attribute:
         return next((value for value in values if isinstance(value, int | float) and not isinstance(value, bool)), None)
 
     def value(self) -> Any:
-        """Of any type. It must exist."""
+        """The value, whatever its type. Unlike `read`, it is only for an attribute that exists."""
         values = [_get(holder, self._key) for _, holder in reversed(self._holders())]
         return next((value for value in values if value is not None), None)
 
@@ -73,7 +73,7 @@ class Attribute:
         return MissingSetting(f"{names or f'`{self.name}`'} is on neither {owners}. Add it, or pass `{argument}=`.")
 
     def unknown(self) -> MissingSetting:
-        """With the nearest name, at the last part of the path that leads somewhere."""
+        """The error for a name that leads nowhere, with the nearest one that does."""
         parts, known = self.name.split("."), dict[str, None]()
         for depth in reversed(range(len(parts))):
             for _, holder in self._at(parts[:depth]):

@@ -15,7 +15,7 @@ _LIBRARIES = ("builtins", "lightning", "lightning_fabric", "pytorch_lightning", 
 
 
 def left_behind(setting: Attribute, before: object, but: Collection[str]) -> list[str]:
-    """The paths of those that the run reads, now that the setting is no longer `before`."""
+    """The paths of the numbers that `__init__` made from the setting's value `before`, and that the run reads."""
     if setting.read() == before:
         return []
     owners = [each for each in (setting.model, setting.datamodule) if each is not None]
@@ -39,7 +39,7 @@ def _own_classes(owner: object) -> list[type]:
 
 
 def _names_read_by(cls: type) -> Iterator[str]:
-    """By its methods and properties, the constructor apart."""
+    """The names in a class's methods and properties, the constructor apart."""
     for name, member in vars(cls).items():
         function = member.fget if isinstance(member, property) else member
         if name == "__init__" or not inspect.isfunction(function):

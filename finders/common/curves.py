@@ -48,13 +48,13 @@ class Line:
 
 
 def quality_trials_from(trials: Sequence[dict[str, Any]]) -> tuple[QualityTrial, ...]:
-    """The inverse of `to_dict`."""
+    """The trials of a result, from what `to_dict` made of them."""
     records = (QualityTrial(**fields) for fields in trials)
     return tuple(attrs.evolve(each, loss=number_from(each.loss), curve=curve_from(each.curve)) for each in records)
 
 
 def number_from(value: float | None) -> float:
-    """JSON has no infinity."""
+    """A stored number. None stands for infinity, which JSON lacks."""
     return math.inf if value is None else value
 
 
@@ -101,7 +101,7 @@ def draw_quality(ax: "Axes", trials: Sequence[QualityTrial], monitor: str | None
 
 
 def draw_curves(ax: "Axes", lines: Sequence[Line], monitor: str | None, title: str) -> None:
-    """Those with a role are in colour, and set the scale, so that one that has blown up does not flatten them."""
+    """Draw the trials. Those with a role are in colour and set the scale, so that a blow-up does not flatten them."""
     lost = sum(not _finite_values(line) for line in lines)
     others = iter([f"other trials ({lost} diverged at once)" if lost else "other trials"])
     styles = {role: itertools.cycle([".-", "s--", "^:"]) for role in _COLOURS}
@@ -114,7 +114,8 @@ def draw_curves(ax: "Axes", lines: Sequence[Line], monitor: str | None, title: s
         else:
             ax.plot(shares, values, ".-", color="silver", linewidth=0.8, label=next(others, None))
     in_view = _in_view(lines)
-    if in_view and (span := max(in_view) - min(in_view)) > 0:
+    span = max(in_view, default=0) - min(in_view, default=0)
+    if span > 0:
         ax.set_ylim(min(in_view) - 0.15 * span, max(in_view) + 0.15 * span)
     ax.set(xlabel="Share of the run (%)", ylabel=_as_text(monitor or "training loss"))
     ax.set_title(_as_text(title), fontsize="medium")
@@ -135,5 +136,5 @@ def _finite_values(line: Line) -> list[float]:
 
 
 def _as_text(label: str) -> str:
-    """matplotlib would take what stands between two dollar signs for a formula."""
+    """Escape a label: matplotlib would take what stands between two dollar signs for a formula."""
     return label.replace("$", r"\$")

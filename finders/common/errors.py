@@ -11,7 +11,7 @@ class SearchError(Error, RuntimeError):
 
 
 class UnknownArgument(UsageError, TypeError):
-    """Python raises TypeError for this."""
+    """A callback was given an argument that it lacks. It is also the TypeError that Python would raise."""
 
 
 class MissingSetting(UsageError, AttributeError):
@@ -19,5 +19,5 @@ class MissingSetting(UsageError, AttributeError):
 
 
 def logger_for(trainer: Trainer) -> logging.Logger:
-    """Below Lightning's own, so that whoever silences or redirects Lightning does the same to this."""
+    """snaptune's logger. It is below Lightning's, so that silencing or redirecting that does the same to this."""
     return logging.getLogger(f"{namespace_of(trainer)}.snaptune")

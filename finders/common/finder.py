@@ -45,7 +45,7 @@ class Call:
     aims: Aims = Aims()
 
     def options_of(self, kind: type[OwnOptions]) -> OwnOptions | None:
-        """None if that finder is no part of the call."""
+        """The options of another finder of this call, or None if that one is no part of it."""
         return next((each for each in self.asked if isinstance(each, kind)), None)
 
     def will_apply(self, kind: type[Options]) -> bool:

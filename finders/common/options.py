@@ -34,7 +34,7 @@ def whole(name: str, value: object, least: int) -> int:
 
 
 def positive(name: str, value: object) -> float | None:
-    """A number above zero, or None."""
+    """Check that a value is a number above zero, or None."""
     if value is None:
         return None
     if not isinstance(value, numbers.Real) or isinstance(value, bool) or not 0 < float(value) < math.inf:
@@ -82,7 +82,7 @@ class Options(Stored):
         return False
 
     def given(self) -> dict[str, Any]:
-        """Those that are not the defaults."""
+        """The options that are not at their defaults."""
         values = ((field, getattr(self, field.name)) for field in attrs.fields(type(self)))
         return {field.name: value for field, value in values if value != field.default}
 
@@ -93,7 +93,7 @@ class Options(Stored):
 
     @classmethod
     def of(cls: type[OwnOptions], arguments: object, where: str) -> OwnOptions:
-        """From a dict of the user's, which is called `where`."""
+        """Make the options from a dict of the user's, which errors call `where`."""
         if not isinstance(arguments, Mapping):
             raise UsageError(f"{where}={arguments!r} cannot be used. Give a dict of the finder's arguments.")
         known = attrs.fields_dict(cls)

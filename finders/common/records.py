@@ -6,7 +6,7 @@ import attrs
 
 
 class Stored:
-    """One that was stored before a field existed has that field's default."""
+    """A record that, if it was stored before a field existed, has that field's default."""
 
     __slots__ = ()
 

@@ -19,12 +19,15 @@ def say(request: Request, result: Report, applied: Applied) -> None:
 
 
 def log_answer(request: Request, result: Report) -> None:
-    """A logger that fails must not cost the user the answer, or the run."""
-    trainer, values = request.trainer, answer_of(result)
+    """Send an answer and its plot to the loggers. One that fails must not cost the user the answer, or the run."""
+    trainer = request.trainer
+    if not trainer.is_global_zero:
+        return
+    values = answer_of(result)
     name = next(iter(values))
     metrics = {f"tuned/{key}": float(value) for key, value in values.items() if isinstance(value, int | float)}
     with generators_kept():
-        for logger in trainer.loggers if trainer.is_global_zero else ():
+        for logger in trainer.loggers:
             try:
                 logger.log_metrics(metrics, step=trainer.global_step)
                 if has_matplotlib():
@@ -38,7 +41,7 @@ def log_answer(request: Request, result: Report) -> None:
 
 
 def log_rates_again(request: Request) -> None:
-    """A LearningRateMonitor that has run in this hook has logged the rate from before the search."""
+    """Have a LearningRateMonitor log the new rate, if in this hook it has already logged the old one."""
     moment = request.moment
     if moment.hook in ("on_train_epoch_start", "on_train_batch_start"):
         for monitor in (each for each in moment.called if is_a(each, "LearningRateMonitor")):
@@ -61,7 +64,7 @@ def _log_figure(logger: Any, tag: str, result: Report, step: int) -> None:
 
 
 def _log_hyperparameters(request: Request, logger: Any) -> None:
-    """Lightning has logged them already, as the fit began."""
+    """Log the hyperparameters again: those that Lightning logged as the fit began are out of date."""
     if is_a(logger, "MLFlowLogger") or not getattr(request.trainer, "enable_autolog_hparams", True):
         return  # MLflow refuses a second value for a parameter
     merged: dict[str, Any] = {}

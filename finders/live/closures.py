@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 @attrs.define
 class Step:
+    """The forward and backward pass of one batch, which can be run whole or on pieces of the batch."""
+
     trainer: Trainer
     _closure: Any
     _kwargs: collections.OrderedDict[str, Any]

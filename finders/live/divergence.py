@@ -67,7 +67,7 @@ class Course:
     cuts: int = 0  # of the rates
 
     def forget(self) -> None:
-        """What has been usual so far."""
+        """Drop what has been learnt of the usual losses, gradients and updates."""
         self.history, self.gradients, self.updates = History(), Peaks(), Peaks()
 
 
@@ -81,7 +81,7 @@ class _Steep:
 
 
 class _Batch(NamedTuple):
-    """Means over the ranks. A flag holds if it does on any."""
+    """How a batch went, as means over the ranks. A flag holds if it does on any."""
 
     loss: float
     has_loss: bool
@@ -92,7 +92,7 @@ class _Batch(NamedTuple):
 
 
 class Owner(Protocol):
-    """The callback."""
+    """What the guard needs of the DivergenceRecovery callback."""
 
     every_n_steps: int | None
     max_retries: int
@@ -102,7 +102,7 @@ class Owner(Protocol):
 
 
 class Stored(Protocol):
-    """AutoResume's snapshots."""
+    """What the guard needs of AutoResume, whose snapshots are the last resort."""
 
     def note_sound_step(self) -> None: ...
     def earlier_snapshot(self) -> Snapshot | None: ...
@@ -127,7 +127,7 @@ class Guard(Transient):
         return self._owner._course
 
     def before_batch(self, owner: Owner, searches: int) -> None:
-        """The owner may be another callback than at the set-up, if `configure_callbacks` has made that one."""
+        """Copy the state if that is due. `configure_callbacks` may have replaced the owner since the set-up."""
         self._owner, trainer = owner, self._trainer
         self._step, self._loss, self._gradient = steps_done(trainer), None, 0.0
         # A state from before these changed would undo an unfreeze or a tuned value.
@@ -167,12 +167,13 @@ class Guard(Transient):
         self._norms, self._statistics = norms, torch._foreach_add(statistics, 0) if statistics else ()
 
     def note_loss(self, loss: torch.Tensor) -> None:
-        """For a step that returns none."""
+        """Keep the loss of a backward pass, for a manual step that returns none."""
         scaler = self._trainer.scaler
         own = loss.detach().float().sum() / (1.0 if scaler is None else scaler.get_scale())
         self._loss = own if self._loss is None else self._loss + own
 
     def before_update(self) -> None:
+        """Copy the state if the gradient is steep enough to do harm, so that this update alone can be undone."""
         if self._trusted is None:
             return
         gradient = self._health.gradient_norm()
@@ -195,6 +196,7 @@ class Guard(Transient):
         return updates.is_passed_by(max(updates.latest, default=0), JOLT)
 
     def after_batch(self, returned: object, stored: Stored | None) -> None:
+        """Judge the batch, and take the run back if it has diverged."""
         if self._trusted is None:  # a resumed run may wake between the two hooks
             return
         has_stepped = steps_done(self._trainer) != self._step
@@ -232,7 +234,7 @@ class Guard(Transient):
         return _Batch(mean, bool(losses), bool(ruined), bool(due), update / ranks, gradient / ranks)
 
     def _fault(self, loss: float, update: float, gradient: float) -> str | None:
-        """For weights that are finite."""
+        """How the run has diverged although its weights are finite, or None if it has not."""
         course = self._course
         largest = max(update, *course.updates.latest, 0)
         is_poison = course.gradients.is_passed_by(gradient, POISON) and not self._trainer.gradient_clip_val
@@ -269,7 +271,7 @@ class Guard(Transient):
             self._pending = None
 
     def _is_worse(self) -> bool:
-        """After a rewind, a state on the way to the next blow-up must not take the place of the good one."""
+        """Whether the loss is above the trusted state's since a rewind. Such a state must not replace that one."""
         course = self._course
         assert self._trusted is not None
         if not course.retries or not course.history.recent:
@@ -300,9 +302,10 @@ class Guard(Transient):
         is_cut = course.retries and may_be_the_rate and not is_undone and course.cuts < owner.max_retries - 1
         factor = owner.lr_factor if is_cut else 1.0
         course.retries += 1
-        course.cuts += factor != 1
-        for optimizer in trainer.optimizers if factor != 1 else ():
-            scale_rates(trainer, optimizer, [(1.0, factor)] * len(optimizer.param_groups))
+        if factor != 1:
+            course.cuts += 1
+            for optimizer in trainer.optimizers:
+                scale_rates(trainer, optimizer, [(1.0, factor)] * len(optimizer.param_groups))
         owner.events.append(Rewind(step, to_step, loss, fault, factor))
         if trainer.is_global_zero:
             warn(str(owner.events[-1]))
@@ -323,7 +326,7 @@ class Guard(Transient):
         self._course.gradients, self._course.updates = point.peaks
 
     def _undo_batch(self) -> int:
-        """Return the step that the state is from."""
+        """Go back to just before the harmful batch. Return the step that the state is from."""
         statistics: Sequence[torch.Tensor]
         step, statistics = self._step, self._statistics
         if (steep := self._steep) is not None:
@@ -337,7 +340,7 @@ class Guard(Transient):
         return step
 
     def _rewind(self, stored: Stored | None) -> int:
-        """Return the step that the state is from."""
+        """Go back to the trusted state, or to a stored one if that has failed too. Return its step."""
         course, trainer = self._course, self._trainer
         assert self._trusted is not None
         self._go_back_to(self._trusted)

@@ -21,6 +21,8 @@ _LIGHTNING = ("pytorch_lightning.", "lightning.")
 
 @attrs.frozen
 class Point:
+    """A copy of the model and its optimizers, with what was usual for the run at that step."""
+
     log: UndoLog
     step: int
     history: History
@@ -73,7 +75,7 @@ def _derived_in(callback: Any, model: nn.Module) -> list[Any]:
 
 
 def _parts(value: Any) -> list[Any]:
-    """With those of a helper object, such as the EMA classes of timm and torch-ema."""
+    """The values inside an attribute, also inside a helper such as the EMA classes of timm and torch-ema."""
     is_helper = hasattr(value, "state_dict") and not isinstance(value, nn.Module | torch.optim.Optimizer)
     return tree_leaves(getattr(value, "__dict__", None) if is_helper else value)
 
@@ -84,7 +86,7 @@ def _is_array(value: Any) -> bool:
 
 @contextmanager
 def _schedule_kept(trainer: Trainer) -> Iterator[None]:
-    """The step count goes on, and so does all that follows it: the rates, and what is frozen."""
+    """Around a rewind, keep what follows the step count, as that goes on: the rates, and what is frozen."""
     model = trainer.lightning_module
     settings = [
         copy.deepcopy({key: value for key, value in each.items() if key != "params"}) for each in _groups(trainer)

@@ -42,7 +42,10 @@ def delete_checkpoint(trainer: Trainer, path: str) -> None:
 
 
 def follow_moves(trainer: Trainer, moves: dict[str, str]) -> None:
-    for saver in _savers(trainer) if moves else ():
+    """Give the ModelCheckpoints the new paths of files whose folder has moved."""
+    if not moves:
+        return
+    for saver in _savers(trainer):
         saver.best_k_models = {moves.get(path, path): score for path, score in saver.best_k_models.items()}
         for name in _PATHS:
             path = getattr(saver, name)
@@ -50,7 +53,7 @@ def follow_moves(trainer: Trainer, moves: dict[str, str]) -> None:
 
 
 def follow_lower_top_k(trainer: Trainer) -> None:
-    """A ModelCheckpoint that knows more files than its `save_top_k` would never delete one again. The surplus stay."""
+    """Have each ModelCheckpoint forget its files beyond `save_top_k`, or it would never delete one again."""
     for saver in _savers(trainer):
         if 0 < saver.save_top_k <= len(saver.best_k_models):
             scores = saver.best_k_models
@@ -74,7 +77,7 @@ def read_logs(trainer: Trainer) -> list[str]:
 
 
 def write_logs(trainer: Trainer, texts: list[str]) -> None:
-    """What this start has logged so far is among those rows already."""
+    """Put those texts back. What this start has logged so far is among their rows already."""
     for writer, text in zip(_writers(trainer), texts, strict=False):
         writer.metrics = []
         writer.metrics_keys = next(csv.reader([text.partition("\n")[0]]), [])

@@ -34,7 +34,7 @@ class Freezing:
 
 
 def parse_strategy(strategy: Any) -> Freezing:
-    """Lists will do for tuples, as a YAML file has no others."""
+    """Check a strategy and turn it into a record. Lists will do for tuples, as a YAML file has no others."""
     match strategy:
         case "no_freeze" | "freeze":
             return Freezing(strategy == "freeze")
@@ -67,7 +67,7 @@ def modules_to_freeze(model: LightningModule, given: Any) -> list[torch.nn.Modul
 
 
 def _asked_for(model: LightningModule, given: Any) -> list[Any]:
-    """Modules or their names."""
+    """What the user or the model asks to freeze: modules, or their names."""
     if given is None:
         hook = getattr(model, "modules_to_freeze", None)
         given = hook() if callable(hook) else getattr(model, "backbone", None)
@@ -82,7 +82,7 @@ def freeze(trainer: Trainer, modules: list[torch.nn.Module], train_bn: bool) -> 
 
 
 def unfreeze(trainer: Trainer, modules: list[torch.nn.Module], thaw: Thaw) -> None:
-    """Parameters that no optimizer holds yet become a new group of the one that they belong to."""
+    """Thaw some layers. Parameters that no optimizer holds yet become a new group of the one that they belong to."""
     base = module_for(trainer, "callbacks").BaseFinetuning
     layers = base.flatten_modules(modules)[thaw.start : thaw.end]
     with finetuning_mended(trainer):
@@ -119,8 +119,10 @@ def _held_by(optimizer: Optimizer) -> set[int]:
 
 @contextmanager
 def finetuning_mended(trainer: Trainer, *, train_bn: bool = True) -> Iterator[None]:
-    """BaseFinetuning leaves out of a new group any parameter that equals one in the optimizer, as fresh LayerNorms do,
-    and fails on an integer parameter. BackboneFinetuning freezes with `train_bn=True`, whatever it was given.
+    """Mend three faults of Lightning's finetuning callbacks for a block.
+
+    BaseFinetuning leaves out of a new group any parameter that equals one in the optimizer, as fresh LayerNorms do, and
+    fails on an integer parameter. BackboneFinetuning freezes with `train_bn=True`, whatever it was given.
     """
     base = module_for(trainer, "callbacks").BaseFinetuning
     own_freeze = base.freeze
@@ -160,7 +162,7 @@ def layout_of(trainer: Trainer) -> dict[str, Any]:
 
 
 def thaw_as_in(trainer: Trainer, layout: dict[str, Any]) -> None:
-    """`setup` has frozen the model again. Thaw it as it was, so that the checkpoint's optimizer state fits."""
+    """Thaw the model as a checkpoint had it, so that its optimizer state fits. `setup` has frozen it again."""
     model = trainer.lightning_module
     parameters, trainable = dict(model.named_parameters()), set(layout["trainable"])
     for name, parameter in parameters.items():

@@ -13,14 +13,14 @@ from snapshot.interface import LightningModule, Trainer
 
 
 def steps_done(trainer: Trainer) -> int:
-    """An optimizer that is stepped by methods of its own leaves `global_step` at 0. Then each batch is a step."""
+    """The steps so far. If an optimizer's own methods leave `global_step` at 0, each batch counts as one."""
     if trainer.global_step or trainer.lightning_module.automatic_optimization:
         return trainer.global_step
     return trainer.fit_loop.epoch_loop.batch_progress.total.processed  # type: ignore[attr-defined]
 
 
 def norms_of(tensors: Sequence[Tensor]) -> list[float]:
-    """With one wait for the device."""
+    """The norm of each tensor, with one wait for the device."""
     if not tensors:
         return []
     with torch.no_grad():
@@ -30,13 +30,15 @@ def norms_of(tensors: Sequence[Tensor]) -> list[float]:
 
 
 def _values(tensor: Tensor) -> Tensor:
-    """This rank's, and of a sparse tensor those that it has."""
+    """A tensor's values on this rank, and of a sparse one only those that it stores."""
     local = getattr(tensor, "_local_tensor", tensor)
-    return local if local.layout is torch.strided else local._values() if local.is_sparse else local.values()
+    if local.layout is torch.strided:
+        return local
+    return local._values() if local.is_sparse else local.values()
 
 
 class Health:
-    """Made while the model is sound, as a model may hold infinities of its own, such as a CRF's."""
+    """Reads the norms of a model. Make it while the model is sound, to learn its own infinities, such as a CRF's."""
 
     def __init__(self, model: LightningModule) -> None:
         self._model = model
@@ -47,7 +49,7 @@ class Health:
         self._unbounded = {name for name, norm in start if norm >= LOST}
 
     def look_again(self) -> None:
-        """At which tensors the model has."""
+        """Find the model's weights and normalising layers anew, as it may have got others."""
         named = self._model.named_parameters()
         weights = {name: each for name, each in named if each.requires_grad and not nn.parameter.is_lazy(each)}
         self._names, self._weights = list(weights), list(weights.values())
@@ -56,7 +58,7 @@ class Health:
 
     @property
     def statistics(self) -> list[Tensor]:
-        """Those of BatchNorm and its like, which a forward pass changes."""
+        """The running statistics of BatchNorm and its like, which a forward pass changes."""
         return [each for module in self._normalisers for each in (module.running_mean, module.running_var)]
 
     def weight_norms(self) -> list[float]:
@@ -80,15 +82,13 @@ class Health:
         self.look_again()
         if are_lost(self.weight_norms()):
             return "the weights are not finite"
-        return (
-            "the gradients, the optimizer's state or the running statistics are not finite"
-            if self.has_ruined_batch(trainer)
-            else None
-        )
+        if self.has_ruined_batch(trainer):
+            return "the gradients, the optimizer's state or the running statistics are not finite"
+        return None
 
 
 def _state_of_optimizers(trainer: Trainer) -> list[Tensor]:
-    """An infinite second moment leaves the weights finite, and stops them for good."""
+    """The optimizers' tensors. An infinite second moment leaves the weights finite, and stops them for good."""
     states = [state for each in trainer.optimizers for state in getattr(each, "state", {}).values()]
     values = [value for state in states if isinstance(state, dict) for value in state.values()]
     return [_values(each) for each in values if isinstance(each, Tensor) and each.is_floating_point()]

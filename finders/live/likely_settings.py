@@ -39,7 +39,7 @@ def _sizes(trial: Trial, stage: str) -> list[float]:
 
 
 def _rates(trial: Trial, stage: str) -> list[float]:
-    """The highest first. A LambdaLR may take the rate above the optimizer's own."""
+    """The rates in use, the highest first. A LambdaLR may take the rate above the optimizer's own."""
     trainer, rates = trial.trainer, list[float]()
     trial.start_fit(plays_schedules=True)
     steps = range(int(min(length_of_run(trainer).steps, _MOST_STEPS)) + 1)
@@ -59,7 +59,7 @@ _SETTINGS = {
 
 @contextmanager
 def pointing_at_settings(request: Request, given: Mapping[str, Mapping[str, object]]) -> Iterator[None]:
-    """`given` has the arguments of each finder in the call, where they are not the defaults."""
+    """Add the likely attributes to a refusal for a missing one. `given` has each finder's own arguments."""
     try:
         yield
     except MissingSetting as error:
@@ -99,7 +99,7 @@ class _Look(Driven[dict[str, list[str]]]):
         return {finder: self._holders(_SETTINGS[finder]) for finder in self._finders}
 
     def _holders(self, setting: _Setting) -> list[str]:
-        """A layer's width may equal the batch size. So those that the run follows are preferred, or a telling name."""
+        """The attributes that equal a value in use. Those that the run follows come first, or a telling name."""
         with self._session.trial() as trial:
             held = numbers_held(self._request.model, self._request.datamodule)
             values = setting.read(trial, self._request.stage)

@@ -47,7 +47,7 @@ def _skips_epoch_start(trainer: Trainer) -> bool:
 
 
 def last_epoch(trainer: Trainer) -> float:
-    """By `max_epochs` and `max_steps`, as a fit starts to train."""
+    """The number of the run's last epoch by `max_epochs` and `max_steps`, as a fit starts to train."""
     length = length_of_run(trainer)
     by_steps = length.most_steps / length.epoch if length.epoch < math.inf else math.inf
     epochs = min(length.epochs, by_steps)
@@ -60,10 +60,8 @@ def steps_left(trainer: Trainer, moment: Moment) -> float:
     has_loaders = moment.method == "fit" and loop._combined_loader is not None  # a finished fit leaves spent ones
     if not has_loaders or loop.max_batches == math.inf or trainer.max_epochs in (None, -1):
         return math.inf
-    per_epoch, epochs = (
-        math.ceil(length_of(loop._combined_loader) / accumulation),
-        trainer.max_epochs - trainer.current_epoch,
-    )
+    per_epoch = math.ceil(length_of(loop._combined_loader) / accumulation)
+    epochs = trainer.max_epochs - trainer.current_epoch
     if not is_inside_epoch(moment):
         return float(per_epoch * epochs)
     done = loop.epoch_loop.batch_progress.current.processed // accumulation  # type: ignore[attr-defined]
@@ -79,7 +77,8 @@ def renew_loaders(trainer: Trainer, moment: Moment, stage: str) -> None:
     elif is_inside_epoch(moment):
         _finish_epoch_with_new_loaders(trainer)
     elif uses_its_first_iterator(trainer, moment):
-        if isinstance(first := vars(trainer.fit_loop).get("setup_data"), _FirstLoaders) and first.log is not None:
+        first = _FirstLoaders.on(trainer.fit_loop, "setup_data")
+        if first is not None and first.log is not None:
             first.log.put_back_generators()  # so that it gets the seeds that the one it replaces got
         Stage(trainer, "train").renew()
         _restart_iterator(trainer)
@@ -114,13 +113,13 @@ class _FirstLoaders(RunPatch):
 
 
 def watch_first_loaders(trainer: Trainer) -> None:
-    """`estimated_stepping_batches` builds the loaders before a search can, and their workers are seeded then."""
+    """Note the generators as the first loaders are built. `estimated_stepping_batches` does that before a search."""
     _FirstLoaders(trainer, trainer.fit_loop, "setup_data").install()
 
 
 @contextmanager
 def drawing_nothing(trainer: Trainer) -> Iterator[None]:
-    """A run that was given the value by hand builds its loaders and optimizers once, and so draws once."""
+    """Take back a block's random draws. A run by hand builds its loaders and optimizers once, and so draws once."""
     log = _generators(trainer)
     try:
         yield
@@ -142,7 +141,7 @@ def renew_validation_loaders(trainer: Trainer) -> None:
 
 
 def uses_its_first_iterator(trainer: Trainer, moment: Moment) -> bool:
-    """Lightning makes an iterator as it builds the loaders, and uses that one for the first epoch of a run."""
+    """Whether the next epoch will use the iterator that Lightning made as it built the loaders."""
     loop = trainer.fit_loop
     if loop._combined_loader is None or not moment.is_ahead("on_train_epoch_start"):
         return False
@@ -158,7 +157,7 @@ def _restart_iterator(trainer: Trainer) -> None:
 
 
 def _restart_evaluation(trainer: Trainer, stage: str) -> None:
-    """For the start hooks of `validate`, `test` and `predict`: the loop reads its fetcher only after them."""
+    """Rebuild the loaders of `validate`, `test` or `predict` in a start hook, before the loop reads them."""
     loop = Stage(trainer, stage).loop
     if loop._combined_loader is not None:
         loop.setup_data()
@@ -184,7 +183,7 @@ def _finish_epoch_with_new_loaders(trainer: Trainer) -> None:
 
 
 def update_progress_bar(trainer: Trainer) -> None:
-    """A bar reads its total as the epoch starts."""
+    """Give the bar the epoch's new length, which it reads only as the epoch starts."""
     bar: Any = trainer.progress_bar_callback
     if trainer.state.fn != "fit" or trainer.num_training_batches == float("inf"):
         return

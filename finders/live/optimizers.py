@@ -28,7 +28,7 @@ class Drift:
 
 
 def drift_of(trainer: Trainer) -> Drift:
-    """It replaces the optimizers, so it is for a trial."""
+    """Measure the live groups against new ones. That replaces the optimizers, so call it only in a trial."""
     live = [[dict(group) for group in optimizer.param_groups] for optimizer in trainer.optimizers]
     total_steps = trainer.estimated_stepping_batches
     _rebuild(trainer, total_steps)

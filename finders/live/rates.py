@@ -20,7 +20,7 @@ class HasOptimizers(Protocol):
 
 
 def schedulers_of(trainer: HasOptimizers, optimizer: Optimizer) -> Iterator[Any]:
-    """Chained and sequential schedulers come with those inside them."""
+    """The schedulers of one optimizer, with those inside chained and sequential ones."""
     found = [config.scheduler for config in trainer.lr_scheduler_configs]
     seen = set()
     for scheduler in found:
@@ -60,8 +60,10 @@ def reference_among(nominal: Sequence[float], attribute_value: float | None) -> 
 
 
 def moved(rate: Any, old: float, new: float) -> Any:
-    """In proportion. A rate that was `old` becomes exactly `new`."""
-    return rate if old == new else _like(rate, new * (float(rate) / old) if old else new)
+    """A rate scaled by `new / old`. One that was `old` becomes exactly `new`."""
+    if old == new:
+        return rate
+    return _like(rate, new * (float(rate) / old) if old else new)
 
 
 def scale_rates(trainer: HasOptimizers, optimizer: Optimizer, moves: Sequence[tuple[float, float]]) -> None:
@@ -91,7 +93,7 @@ def _like(old: Any, rate: float) -> Any:
 
 
 def factors_of(scheduler: lr_scheduler.LambdaLR, steps: Iterable[int]) -> list[float]:
-    """As many as its function gives: a table may end early, where the scheduler is one of several or the run stops."""
+    """A LambdaLR's factors at these steps, as far as its function gives them: a table may end early."""
     factors: list[float] = []
     with suppress(LookupError):
         factors.extend(float(scheduler.lr_lambdas[0](step)) for step in steps)

@@ -22,12 +22,15 @@ class Outcome(Protocol):
 
 
 class Recovery(Unwalked):
+    """Runs each training step whole, or in pieces if it runs out of memory."""
+
     def __init__(self, trainer: Trainer, splitter: Splitter, outcome: Outcome) -> None:
         self._trainer, self._splitter, self._outcome = trainer, splitter, outcome
         self._watch = Watch.of(trainer)
 
     def __call__(self, step: Step) -> Any:
-        outcome, has_share = self._outcome, list[torch.Tensor]()
+        outcome = self._outcome
+        has_share: list[torch.Tensor] = []
         length = self._splitter.count(step.batch) if outcome.piece_size is not None else None
         if length is None or length <= (outcome.piece_size or 0):
             undo = StepUndo(self._watch, keeps_gradients=not step.clears_gradients)
@@ -59,7 +62,7 @@ class Recovery(Unwalked):
     def _in_pieces(
         self, step: Step, batch: Any, length: int, total: int, has_share: list[torch.Tensor]
     ) -> Iterator[tuple[Any, int]]:
-        """`has_share`: parameters that a failed backward pass had reached, and so has given this batch's gradient."""
+        """Yield each piece's result and size. `has_share` already have their gradient, from a failed pass."""
         outcome = self._outcome
         for piece, count in self._splitter.pieces(batch, length, outcome.piece_size or 1):
             reached: list[torch.Tensor] = []

@@ -69,18 +69,18 @@ def resized_sources(sources: dict[str, Any], size: int) -> dict[str, Any]:
 
 
 def use_resized(trainer: Trainer, sources: dict[str, Any], size: int) -> None:
-    """From the next time that the Trainer builds its loaders."""
+    """Have the Trainer use resized copies of ready-made loaders, from the next time that it builds its loaders."""
     for stage, source in resized_sources(sources, size).items():
         Stage(trainer, stage).set_source(source)
 
 
 def resize_stage(trainer: Trainer, stage: str, size: int) -> None:
-    """The same for one stage alone, and the loaders that it has now."""
+    """Do what `use_resized` does for one stage alone, and the loaders that it has now."""
     use_resized(trainer, {stage: Stage(trainer, stage).source}, size)
 
 
 def _update_saved_argument(obj: Any, name: str, value: object) -> None:
-    """Lightning notes the arguments of a loader that a hook builds, and builds it again from them for DDP."""
+    """Change an argument in Lightning's note of how a loader was built, from which it builds one for DDP."""
     saved = vars(obj)
     if name in saved.get("__pl_saved_kwargs", ()):
         saved["__pl_saved_kwargs"] = saved["__pl_saved_kwargs"] | {name: value}

@@ -19,7 +19,7 @@ LENGTHS = ("total_steps", "T_max", "total_iters")
 
 
 def follow_new_groups(trainer: Trainer) -> None:
-    """A scheduler has an entry for each group that it was made with. Give later ones the head's, in proportion."""
+    """Give the schedulers entries for groups that were added later: the first group's, in proportion."""
     for optimizer in trainer.optimizers:
         head, *others = optimizer.param_groups or [{}]
         ratios = [1.0]
@@ -53,7 +53,7 @@ def left_of_run(trainer: Trainer, moment: Moment) -> dict[str, float]:
 
 
 def follow_new_end(trainer: Trainer, before: dict[str, float], after: dict[str, float]) -> None:
-    """A schedule that was to end with the run still does, from the point that it has reached."""
+    """Stretch each schedule that was to end with the run to the new end, from the point that it has reached."""
     for config in trainer.lr_scheduler_configs:
         old, new = before.get(config.interval, 0), after.get(config.interval, 0)
         if old != new and 0 < new < math.inf and old < math.inf:
@@ -61,8 +61,10 @@ def follow_new_end(trainer: Trainer, before: dict[str, float], after: dict[str, 
 
 
 def warn_of_fixed_schedules(trainer: Trainer, before: float, after: float) -> None:
-    """For a new batch size in mid-run."""
-    for config in trainer.lr_scheduler_configs if before != after and 0 < before < math.inf else ():
+    """Warn of a LambdaLR, which cannot be stretched, when a new batch size changes the steps that are left."""
+    if before == after or not 0 < before < math.inf:
+        return
+    for config in trainer.lr_scheduler_configs:
         if config.interval == "step" and isinstance(_last_part(config.scheduler), lr_scheduler.LambdaLR):
             warn(
                 f"The new batch size leaves {after:.0f} optimizer steps instead of {before:.0f}, and this LambdaLR "
@@ -72,7 +74,7 @@ def warn_of_fixed_schedules(trainer: Trainer, before: float, after: float) -> No
 
 
 def align_lambdas(trainer: Trainer, moment: Moment) -> None:
-    """After a restart, a LambdaLR has the function that the user's code gives for the run's new length."""
+    """After a restart with another length, move each LambdaLR to its place in the function that it has now."""
     left = left_of_run(trainer, moment)
     for config in trainer.lr_scheduler_configs:
         scheduler, steps = config.scheduler, left[config.interval]

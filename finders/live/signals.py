@@ -15,7 +15,7 @@ from snapshot.interface import HeldSignals, Trainer
 
 
 def warning_signals(trainer: Trainer) -> list[int]:
-    """Those that come some time before SIGTERM."""
+    """The signals that a cluster sends some time before SIGTERM."""
     wanted = getattr(signal, "SIGUSR1", None), requeue_signal(trainer)
     return [number for number in dict.fromkeys(wanted) if number not in (None, signal.SIGTERM) and number]
 
@@ -32,7 +32,7 @@ def hold_until_lightning_handles(trainer: Trainer, signals: HeldSignals) -> None
 
 @contextmanager
 def workers_sheltered(trainer: Trainer) -> Iterator[None]:
-    """Workers that start in the block outlive those signals, so that the run can get to its next snapshot.
+    """Have workers that start in the block outlive those signals, so that the run can get to its next snapshot.
 
     Each loader library starts its workers by code of its own, and all of them as daemons of `multiprocessing`.
     """
@@ -52,7 +52,7 @@ def workers_sheltered(trainer: Trainer) -> Iterator[None]:
 
 
 def _connect_to_own_server(numbers: list[int], descriptors: list[int]) -> tuple[int, int]:
-    """Python 3.14 forks workers from a server, and they end with it. Its children inherit the blocked signals."""
+    """Fork a worker from a server that blocks the signals. From Python 3.14, workers end with their server."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:
         resource_tracker.ensure_running()
@@ -64,7 +64,7 @@ def _connect_to_own_server(numbers: list[int], descriptors: list[int]) -> tuple[
 
 @functools.cache
 def _own_server(process: int) -> forkserver.ForkServer:
-    """The user's other processes must go on obeying signals."""
+    """A fork server for loader workers alone, as the user's other processes must go on obeying signals."""
     server = forkserver.ForkServer()
     server.set_forkserver_preload(forkserver._forkserver._preload_modules)  # type: ignore[attr-defined]
     return server
@@ -79,7 +79,7 @@ def _sheltered(numbers: list[int], parent: int, work: Callable[..., object], /, 
 
 
 def _obey_only(parent: int, numbers: list[int]) -> None:
-    """SIGTERM is also how the parent ends a worker."""
+    """Swallow the signals, apart from a SIGTERM from the parent, which is how that ends a worker."""
     while True:
         received = signal.sigwaitinfo(numbers)
         if received.si_signo == signal.SIGTERM and received.si_pid == parent:

@@ -38,6 +38,8 @@ class Peaks(NamedTuple):
 
 
 class History(NamedTuple):
+    """The first and the recent losses of a run, against which a new one is judged."""
+
     first: tuple[float, ...] = ()
     recent: tuple[float, ...] = ()
 

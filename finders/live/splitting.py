@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -51,7 +52,7 @@ def _each_sequence(batch: object, function: Callable[[Any], object]) -> Any:
 
 
 def joined(values: list[Any], lengths: list[int]) -> Any:
-    """Scalars become their weighted mean, and what is per sample is concatenated. Otherwise, the last piece's."""
+    """Join the pieces' outputs: scalars by a weighted mean, samples end to end, and else the last piece's."""
     first = values[0]
     if isinstance(first, Mapping) and all(isinstance(each, Mapping) and each.keys() == first.keys() for each in values):
         return {key: joined([each[key] for each in values], lengths) for key in first}
@@ -69,7 +70,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _is_column(value: Any) -> bool:
-    """Strings and numbers, one for each sample, as the default collator leaves them."""
+    """Whether this is a list of strings or numbers, one for each sample, as the default collator leaves them."""
     return (
         isinstance(value, list | tuple)
         and bool(value)
@@ -79,7 +80,7 @@ def _is_column(value: Any) -> bool:
 
 @attrs.frozen
 class Splitter:
-    """The user's own functions for cutting and counting, where there are any."""
+    """Counts and cuts batches, by the user's own functions where there are any."""
 
     _split: Callable[[Any, int], Iterable[Any]] | None
     _length: Callable[[Any], int] | None
@@ -91,12 +92,12 @@ class Splitter:
         return len(batch) if length is None and self._split is not None and hasattr(batch, "__len__") else length
 
     def pieces(self, batch: Any, length: int, size: int) -> list[tuple[Any, int]]:
-        """As even as they can be: a remainder of one sample would break BatchNorm."""
-        number = -(-length // size)
+        """The pieces with their sizes, as even as they can be: a remainder of one sample would break BatchNorm."""
+        number = math.ceil(length / size)
         if self._split is None:
             bounds = itertools.pairwise(length * index // number for index in range(number + 1))
             return [(piece_of(batch, length, start, stop), stop - start) for start, stop in bounds]
-        pieces = [(piece, self.count(piece) or 0) for piece in self._split(batch, -(-length // number))]
+        pieces = [(piece, self.count(piece) or 0) for piece in self._split(batch, math.ceil(length / number))]
         counts = [count for _, count in pieces]
         if sum(counts) != length or max(counts) >= length:
             raise UsageError(

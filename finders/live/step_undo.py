@@ -15,7 +15,7 @@ _GROWING = (list, collections.deque)
 
 @attrs.frozen(eq=False)
 class Watch:
-    """Where a step leaves its marks. Finding them walks the model, so it is done once an epoch."""
+    """What a step may change. Finding that walks the model, so it is done once an epoch."""
 
     trainer: Trainer
     owners: list[Any]  # the LightningModule and its metrics
@@ -39,6 +39,8 @@ class Watch:
 
 
 class StepUndo:
+    """Copies that just before a step."""
+
     def __init__(self, watch: Watch, *, keeps_gradients: bool) -> None:
         self._watch = watch
         self._logged = dict(logged_values(watch.trainer))
@@ -57,7 +59,7 @@ class StepUndo:
         self._versions = [_version(each) for each in watch.parameters] if keeps_gradients else None
 
     def undo(self) -> list[torch.Tensor]:
-        """Return the parameters whose gradient already has the failed pass's share, which cannot be taken out."""
+        """Put it back. Return the parameters whose gradient has the failed pass's share, which must stay."""
         logged = logged_values(self._watch.trainer)
         for key in logged.keys() - self._logged.keys():
             del logged[key]

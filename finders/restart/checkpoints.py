@@ -19,7 +19,7 @@ _DIRECTORY_BYTES = 1 << 16  # at the end of a checkpoint, where the zip format k
 
 
 class Checkpoints(Transient):
-    """Only the first rank's does anything."""
+    """Tracks which checkpoint files the callbacks and the snapshots need. It acts only on the first rank."""
 
     def __init__(self, trainer: Trainer, series: Series) -> None:
         self._trainer, self._series = trainer, series
@@ -47,7 +47,7 @@ class Checkpoints(Transient):
         self._storing = set(self.current)
 
     def end_snapshot(self) -> None:
-        """Once it is whole. A second call does nothing."""
+        """Once a snapshot is whole, delete the files that only the last one needed. A second call does nothing."""
         if self._storing is not None:
             self._stored, self._storing = self._storing, None
             self.sweep()
@@ -91,7 +91,7 @@ class Checkpoints(Transient):
         return None
 
     def _where(self, path: str, place: Place) -> str:
-        """A file of the same name in another folder may be another run's, unless it is a copy or the first has gone."""
+        """A checkpoint's path now. A namesake in a new folder counts only if it is a copy, or the first has gone."""
         folder = self._folders().get(place[0]) if place else None
         if folder is None or folder + place[1] == path:
             return path
@@ -111,7 +111,7 @@ def _is_for_requeue(path: str) -> bool:
 
 
 def _ending(url: str) -> bytes | None:
-    """None if there is no such checkpoint. A sharded one is a folder."""
+    """The last bytes of a checkpoint, to compare it by, or None if there is none. A sharded one is a folder."""
     fs, path = url_to_fs(url)
     if not fs.exists(path):
         return None

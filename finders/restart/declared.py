@@ -52,7 +52,7 @@ class Declared:
 
     @classmethod
     def of(cls, trainer: Trainer, untuned: Values) -> "Declared":
-        """As the fit sets up. `untuned` has the values that a search has replaced since the script began."""
+        """Read the settings as the fit sets up. `untuned` has the values that a search has replaced since."""
         settings = {name: plain(value) for name, value in settings_of(trainer).items()}
         names = {id(callback): name for name, callback in by_name(trainer).items()}
         callbacks = {key: _of_callback(each, names[id(each)]) for key, each in callbacks_by_key(trainer).items()}
@@ -82,7 +82,7 @@ class Declared:
 
 
 def callbacks_by_key(trainer: Trainer) -> dict[str, Any]:
-    """By `state_key`, with a number for callbacks that share one. Those that only display are left out."""
+    """The callbacks by `state_key`, numbered where they share one. Those that only display are left out."""
     counts, found = collections.Counter[str](), {}
     for callback in trainer.callbacks:
         if not is_a(callback, *BOUND_TO_PROCESS, "ModelSummary"):
@@ -94,7 +94,7 @@ def callbacks_by_key(trainer: Trainer) -> dict[str, Any]:
 
 
 def plain(value: Any, depth: int = _DEEPEST) -> Any:
-    """What JSON takes, and the same in every process. An object that is no container or record goes by its class."""
+    """A value as JSON takes it, the same in every process. An object that is no container goes by its class."""
     if isinstance(value, enum.Enum | os.PathLike | datetime.timedelta):
         return str(value)
     if isinstance(value, float):
@@ -106,7 +106,8 @@ def plain(value: Any, depth: int = _DEEPEST) -> Any:
     if hasattr(value, "tolist") and math.prod(getattr(value, "shape", [math.inf])) <= _LONGEST:
         with suppress(RuntimeError):  # it has no values yet
             return plain(value.tolist(), depth)
-    if depth and (fields := _fields(value)) is not None and len(fields) <= _LONGEST:
+    fields = _fields(value) if depth else None
+    if fields is not None and len(fields) <= _LONGEST:
         return {key: plain(each, depth - 1) for key, each in fields.items()}
     if isinstance(value, Sequence | set | frozenset):
         if not depth or len(value) > _LONGEST:
@@ -169,7 +170,7 @@ def _plain_attributes(obj: object) -> Values:
 
 
 def _arguments(obj: object, attributes: Values) -> Values:
-    """Those of its constructor that it keeps under their names, by themselves or in a dict."""
+    """The arguments of an object's constructor that it keeps under their names, by themselves or in a dict."""
     parameters, found = _parameters(type(obj)), {}
     for name, value in attributes.items():
         if name.lstrip("_") in parameters:

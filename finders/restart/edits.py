@@ -48,7 +48,7 @@ _ABSENT = _Absent()
 
 
 def _changes(old: Values, new: Values) -> dict[str, Change]:
-    """In what both have."""
+    """The values that differ, among the names that both have."""
     return {name: Change(old[name], new[name]) for name in new if name in old and old[name] != new[name]}
 
 
@@ -57,7 +57,7 @@ def _said(changes: dict[str, Change]) -> list[str]:
 
 
 class Edits:
-    """`in_use` is what the run goes by: the earlier start's settings, and each edit once it has been used."""
+    """Applies and announces the edits of one restart. `in_use` is the earlier settings, with each edit once used."""
 
     def __init__(self, trainer: Trainer, earlier: Declared, now: Declared, searched: set[str]) -> None:
         """`searched` has the finders that the run's callbacks have called. Their answers are no edits."""
@@ -98,7 +98,7 @@ class Edits:
         return bool(changes)
 
     def before_building(self) -> None:
-        """The stored answers of searches have just been applied again, and an edit counts for more."""
+        """Write edited rates and sizes over the stored answers of searches, which have just been applied again."""
         new = {name: each.new for name, each in self._attributes.items() if name in RATE_AND_SIZE}
         for name, value in (self._earlier.edited | new).items():
             if value is not _ABSENT:
@@ -106,6 +106,7 @@ class Edits:
 
     @contextmanager
     def around_restore(self, hook: str, url: str, is_over: bool) -> Iterator[None]:
+        """Note the edited values, let the block write the snapshot over them, and then apply them."""
         trainer = self._trainer
         if is_over:
             self._now.read_built(trainer)
@@ -154,7 +155,7 @@ class Edits:
         return {stage: each for stage, each in _changes(self._earlier.sizes, self._now.sizes).items() if all(each)}
 
     def _carriers(self, rates: dict[str, Change], sizes: dict[str, Change]) -> dict[str, Change]:
-        """The edited attributes that those come from."""
+        """The edited attributes that these changes of rate and size come from."""
         usual = set(USUAL_NAMES) if rates else set()
         if sizes:
             usual.add("batch_size")
@@ -167,7 +168,7 @@ class Edits:
         return found
 
     def _named(self, rates: dict[str, Change], sizes: dict[str, Change]) -> dict[str, Change]:
-        """Those that no edited attribute stands for."""
+        """The changes of rate and size that no edited attribute stands for, under names for a message."""
         named = {f"the batch size of `{stage}`": each for stage, each in sizes.items()}
         named |= {
             "the rate" if len(self._now.rates) == 1 else f"the rate of group {key.split()[1]}": each
@@ -176,7 +177,7 @@ class Edits:
         return {name: each for name, each in named.items() if each not in self._attributes.values()}
 
     def _use_callbacks(self, own: dict[str, Values]) -> None:
-        """What a constructor has worked out from an edited argument stays too."""
+        """Give callbacks their edited arguments, and what their constructors have worked out from those."""
         for key, attributes in own.items():
             edited = _changes(self._earlier.callbacks[key]["attributes"], self._now.callbacks[key]["attributes"])
             vars(self._callbacks[key]).update({name: attributes[name] for name in edited})
@@ -283,7 +284,7 @@ def _is_size(name: str, change: Change, sizes: dict[str, Change]) -> bool:
 
 
 def _has_stopped_early(state: Values) -> bool:
-    """For an EarlyStopping, whose `stopped_epoch` is also 0 if it has not."""
+    """Whether this is the state of an EarlyStopping that has stopped the run, in epoch 0 too."""
     if not {"stopped_epoch", "wait_count", "patience"} <= state.keys():
         return False
     return bool(state["stopped_epoch"] or state["wait_count"] >= max(1, state["patience"]))

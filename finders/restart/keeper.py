@@ -33,7 +33,7 @@ from snapshot.interface import (
 
 
 class Owner(Protocol):
-    """The callback. A snapshot holds its attributes, and so what is put there just before."""
+    """What the keeper needs of the AutoResume callback. A snapshot holds its attributes, and so its notes."""
 
     url: Any
     every_n_steps: int | None
@@ -51,7 +51,7 @@ def stored_state(snapshot: Snapshot | None) -> tuple[Values, dict[str, Values]]:
 
 
 class Keeper(Transient):
-    """With several ranks, all must make each call."""
+    """Decides when to store, and continues a stored run. With several ranks, all must make each call."""
 
     def __init__(self, owner: Owner, trainer: Trainer, series: Series, declared: Declared) -> None:
         self._owner, self._trainer, self._series = owner, trainer, series
@@ -75,7 +75,7 @@ class Keeper(Transient):
         hold_until_lightning_handles(self._trainer, self.signals)
 
     def continue_from(self, snapshot: Snapshot, recall: Callable[[Values], None]) -> None:
-        """`recall` applies what the searching callbacks had found, by their keys."""
+        """Have this fit go on from a snapshot. `recall` applies what the searching callbacks had found."""
         own, states = stored_state(snapshot)
         answers, notes = own.get("_answers", {}), json.loads(own.get("_notes") or "{}")
         edits = None
@@ -117,7 +117,7 @@ class Keeper(Transient):
         follow_moves(self._trainer, self.ranks.gather(moves)[0])
 
     def start_training(self, owner: Owner) -> None:
-        """A second call only notes the step and the owner, which a fit with `keep_optimizers` may have exchanged."""
+        """Get ready to store. A second call only notes the step and the owner, which `keep_optimizers` may swap."""
         self._owner, trainer = owner, self._trainer
         self._step = steps_done(trainer)
         if self._has_started:
@@ -159,7 +159,7 @@ class Keeper(Transient):
                 self.signals.pass_on(number)
 
     def store(self) -> bool:
-        """Return whether the state was fit to be stored."""
+        """Start writing a snapshot, unless the state is not finite. Return whether one was started."""
         trainer, owner = self._trainer, self._owner
         moment = moment_to_capture(trainer, str(owner.url))
         self._stored_at = time.monotonic()
@@ -194,7 +194,7 @@ class Keeper(Transient):
         self._sound = self._newest
 
     def earlier_snapshot(self) -> Snapshot | None:
-        """For a run that diverges from the state that it was resumed with."""
+        """The last snapshot that a sound step followed, for a run that diverges from the one that it resumed."""
         trainer, found = self._trainer, None
         self.wait()
         if self._sound is not None:

@@ -15,7 +15,7 @@ _COUNTS = (
 
 
 def statistics_of(device: torch.device) -> Any:
-    """None for a device that reports none."""
+    """An object with the memory functions of `torch.cuda`, for this device. None if it reports no memory."""
     if device.type == "cpu":
         return None
     if device.type == "mps":
@@ -32,7 +32,7 @@ def statistics_of(device: torch.device) -> Any:
 
 
 def _metal() -> Any:
-    """MPS keeps no peak. But it keeps freed memory until its cache is emptied, so what it holds stands for one."""
+    """The statistics of MPS. It keeps no peak, but holds on to freed memory, so what it holds stands for one."""
     mps = torch.mps
 
     def held(device: torch.device) -> int:

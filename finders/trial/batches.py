@@ -26,7 +26,7 @@ def batches_plainly(loader: object) -> bool:
 
 
 def first_batches(batches: Iterable[Any]) -> Iterator[list[Any]]:
-    """Of a batch sampler, which may have no end."""
+    """A batch sampler's batches, up to `MOST_SAMPLES` samples, as it may have no end."""
     count = 0
     for batch in batches:
         yield list(batch)
@@ -36,7 +36,7 @@ def first_batches(batches: Iterable[Any]) -> Iterator[list[Any]]:
 
 
 def largest_batch(loader: DataLoader) -> int:
-    """A batch sampler that has planned its batches gives the same ones whatever its `batch_size` says."""
+    """The size of the largest batch that a loader really makes, whatever its `batch_size` says."""
     return max(map(len, first_batches(cast(Iterable[Any], loader.batch_sampler))), default=0)
 
 
@@ -66,7 +66,7 @@ def _leaves(value: Any, depth: int) -> Iterator[tuple[Any, int]]:
 
 
 def _elements_of(value: Any) -> int | None:
-    """None for what has parts."""
+    """The number of elements in an array, a text or a number. None for a container."""
     if isinstance(value, torch.Tensor):
         return value.numel() if value.layout in (torch.strided, torch.jagged) else value._nnz()
     if isinstance(value, int | float | type):

@@ -23,7 +23,7 @@ def as_in_training(trainer: Trainer) -> Iterator[None]:
 
 @contextmanager
 def _outside_autocast_blocks() -> Iterator[None]:
-    """Autocast keeps its casts of the weights until the outermost block ends, so trials would see no update."""
+    """Step out of any autocast block. It keeps its casts of the weights, so trials would see no update."""
     depth = torch.autocast_increment_nesting() - 1
     for _ in range(depth + 1):
         torch.autocast_decrement_nesting()
@@ -37,7 +37,7 @@ def _outside_autocast_blocks() -> Iterator[None]:
 
 @contextmanager
 def compiler_left_alone() -> Iterator[Callable[[], None]]:
-    """`torch.compile` remembers the shapes that it has seen, and would compile other kernels for the real run.
+    """Keep trials from changing what `torch.compile` makes for the real run, by the shapes that it has seen.
 
     If nothing has been compiled yet, trials compile as the run will, and that is forgotten afterwards. Otherwise they
     use what is there, and run the rest eagerly. So they do once the sizes on trial have used up Dynamo's limit on
@@ -64,7 +64,7 @@ def compiler_left_alone() -> Iterator[Callable[[], None]]:
 
 
 def seed_generators(trainer: Trainer, offset: int) -> None:
-    """`tune`, a Tuner and a callback reach a search after different numbers of draws, and must get the same answer."""
+    """Seed every generator from the step, so that an answer does not depend on what was drawn before the search."""
     seed = ((trainer.global_step + offset) * trainer.world_size + trainer.global_rank) % 2**32
     if is_a(trainer.strategy, "ModelParallelStrategy"):  # ranks that split a tensor must draw alike
         seed = (trainer.global_step + offset) % 2**32
@@ -72,7 +72,7 @@ def seed_generators(trainer: Trainer, offset: int) -> None:
 
 
 def seed_host(seed: int) -> None:
-    """For a loader's worker, which must not touch the device."""
+    """Seed the generators of Python, NumPy and the CPU. A loader's worker must not touch the device."""
     _seed(host_generators(), seed % 2**32)
 
 

@@ -19,19 +19,19 @@ _BAD_VALUE = re.compile(r"to satisfy the constraint|non-finite|not positive.defi
 
 
 def largest_weight(model: LightningModule) -> float:
-    """Among those that train. NaN if one is."""
+    """The largest absolute value among the trainable weights, or NaN if one is NaN."""
     weights = [getattr(each, "_local_tensor", each) for each in model.parameters() if each.requires_grad]
     dense = [each.detach() for each in weights if not is_lazy(each) and each.numel() and each.layout is torch.strided]
     return float(torch.nn.utils.get_total_norm(dense, math.inf))
 
 
 def has_lost_weights(model: LightningModule, ranks: Lockstep) -> bool:
-    """Another step would then feed NaN to the loss, and some kernels answer that by killing the device."""
+    """Whether any rank's weights are huge or NaN. In another step, some kernels would then kill the device."""
     return ranks.mean(not largest_weight(model) < LOST) > 0
 
 
 def is_divergence(error: Exception, model: LightningModule) -> bool:
-    """Only for an error after a trial's first step: one before it is in the data or the code."""
+    """Whether an error after a trial's first step comes from the rate, and not from the data or the code."""
     if isinstance(error, Error) or is_device_assert(error) or is_out_of_memory(error, smaller_has_run=False):
         return False
     if _BAD_VALUE.search(str(error)):  # of any class: a step that checks its own loss raises what it likes
@@ -41,14 +41,14 @@ def is_divergence(error: Exception, model: LightningModule) -> bool:
 
 
 def is_device_assert(error: BaseException | None) -> bool:
-    """CUDA then refuses every call until the process ends. So the clean-up fails too, and is taken for one as well."""
+    """Whether an assert in a kernel is behind this error. CUDA then refuses every call, the clean-up's too."""
     while error is not None and "device-side assert" not in str(error):
         error = error.__context__
     return error is not None
 
 
 def device_assert_error(rate: float) -> SearchError:
-    """`rate` is the highest of the trial, or 0 if its weights did not move."""
+    """The error to raise for such an assert. `rate` is the trial's highest, or 0 if its weights did not move."""
     cause = (
         f"while training at a rate of {rate:.3g}. The usual cause is a NaN from a diverged model in "
         f"`binary_cross_entropy`. Search with max_lr={rate / 10:.1g}, or use `binary_cross_entropy_with_logits`"

@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 class Driven(Generic[Result]):
     """A finder's work on one rank. It is made before the capture, so its constructor sees the job as it is."""
 
-    finder: str  # the name of the public function, for messages
+    finder: str  # the name of the public function, for messages. It need not be the `Finder.name` of its row
     title: str  # of the progress bar
     most_in_memory: float = math.inf  # bytes, above which the snapshot goes to disk
     like_a_fit = False  # as `Session` takes it
@@ -29,7 +29,7 @@ class Driven(Generic[Result]):
         raise NotImplementedError
 
     def best_so_far(self) -> str | None:
-        """For Ctrl-C. It runs nothing."""
+        """The answer so far in a sentence, to print after Ctrl-C. It must run no trial."""
         return None
 
     def after_restore(self) -> None:
@@ -37,13 +37,13 @@ class Driven(Generic[Result]):
 
 
 def drive(request: Request, options: Options, make: Callable[[], Driven[Result]]) -> Result:
-    """`make` takes no arguments, and is pickled where ranks are spawned."""
+    """Run the search that `make()` gives on every rank, and return its result. `make` is pickled to spawn ranks."""
     check_moment(request, "A search")
     return on_every_rank(request.trainer, _on_this_rank, request, options, make, Deadline.after(options.time_limit))
 
 
 def start_ranks(trainer: Trainer) -> None:
-    """Only where the others run the same script, and so come to this line by themselves."""
+    """Start the other ranks. Only where they run the same script, and so come to this line by themselves."""
     on_every_rank(trainer, do_nothing)
 
 

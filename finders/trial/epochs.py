@@ -92,7 +92,7 @@ class Clock:
         patch(self._loop.epoch_loop, "update_lr_schedulers", do_nothing)
 
     def stand_in_for_epoch_end(self) -> None:
-        """Where that hook is silenced: a scheduler that nothing else is seen to step is taken to be stepped there."""
+        """Step the user's own schedulers at each epoch's end, unless other code is seen to step them."""
         self._stepped_at_epoch_end = list(self._stepped_by_user)
 
     def count_step(self) -> None:
@@ -144,7 +144,7 @@ class Clock:
         self._loop.epoch_loop._update_learning_rates(interval, update_plateau_schedulers=False)
 
     def _configs(self) -> list[Any]:
-        """Those that Lightning steps."""
+        """The configs of the schedulers that Lightning steps."""
         return self.trainer.lr_scheduler_configs if self.trainer.lightning_module.automatic_optimization else []
 
 

@@ -35,18 +35,18 @@ def in_use() -> int:
 
 
 def allocated() -> int:
-    """Whether it has been touched or not. Only on Linux."""
+    """The bytes that this process has asked for, whether it has touched them or not. Only on Linux."""
     return psutil.Process().memory_info().data
 
 
 def peak() -> int:
-    """Only on Linux, where psutil does not give it. Some sandboxes keep none."""
+    """The most memory that this process has had in use. Only on Linux, and some sandboxes keep no peak."""
     found = re.search(r"VmHWM:\s*(\d+) kB", (_PROC / "self/status").read_text())
     return int(found[1]) * 1024 if found else in_use()
 
 
 def _control_groups(controller: str) -> Iterator[tuple[Path, bool]]:
-    """The folder of each one that this process is in, and whether it is of version 1."""
+    """The folder of each control group that this process is in, and whether it is of version 1."""
     with suppress(OSError):
         for line in (_PROC / "self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
@@ -58,11 +58,10 @@ def _control_groups(controller: str) -> Iterator[tuple[Path, bool]]:
 def _container_limits() -> Iterator[tuple[int, int]]:
     """The limit and the use of each control group. Cached files are given back on demand."""
     for group, is_old in _control_groups("memory"):
-        limit, use, prefix = (
-            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
-            if is_old
-            else ("memory.max", "memory.current", "")
-        )
+        if is_old:
+            limit, use, prefix = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
+        else:
+            limit, use, prefix = "memory.max", "memory.current", ""
         with suppress(OSError, ValueError):  # not mounted here, or without a limit
             stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
             cached = sum(int(stat.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
@@ -76,7 +75,8 @@ def cpu_quotas() -> dict[str, float]:
         names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_old else ("cpu.max",)
         with suppress(OSError, ValueError):
             quota, period = (int(word) for name in names for word in (group / name).read_text().split())
-            quotas |= {str(group): quota / period} if quota > 0 else {}
+            if quota > 0:
+                quotas[str(group)] = quota / period
     return quotas
 
 
@@ -85,7 +85,7 @@ def usable_cpus() -> set[int]:
 
 
 def free_shared_memory() -> float:
-    """Batches come from workers through it. Only Linux limits it apart from other memory."""
+    """The free bytes of /dev/shm, through which workers send batches. Only Linux limits it by itself."""
     return shutil.disk_usage(_SHARED).free if _SHARED.is_dir() else math.inf
 
 
@@ -99,7 +99,7 @@ def below_rlimits() -> float:
 
 
 def reset_peak() -> bool:
-    """Return whether it could be done."""
+    """Have Linux count the peak afresh. Return whether that could be done."""
     try:
         (_PROC / "self/clear_refs").write_text("5")
     except OSError:
@@ -108,7 +108,7 @@ def reset_peak() -> bool:
 
 
 def memory_of_workers() -> int:
-    """Loader workers. The ranks that Lightning starts are not `multiprocessing`'s children."""
+    """The bytes that loader workers alone use. The ranks that Lightning starts are not counted."""
     total = 0
     for child in multiprocessing.active_children():
         with suppress(psutil.Error):
@@ -117,13 +117,13 @@ def memory_of_workers() -> int:
 
 
 def trim_heap() -> None:
-    """Memory that malloc is holding on to would pass for memory in use."""
+    """Have malloc give back its free memory, which would pass for memory in use."""
     with suppress(OSError, AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def free_workspaces() -> None:
-    """MKL keeps some megabytes for each size of matrix that it has seen, which a run at one size would not."""
+    """Free what MKL keeps for each size of matrix that it has seen. A run at one size would not hold that."""
     if (free := _mkl_free_buffers()) is not None:
         free()
 

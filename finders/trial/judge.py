@@ -15,6 +15,8 @@ _LIKE_A_SCORE = re.compile("acc|f1|auc|auroc|iou|dice|bleu|rouge|psnr|ssim|preci
 
 @attrs.frozen
 class Judge:
+    """The value that trials are scored by, and how the run would use it."""
+
     monitor: str | None = None  # None for the training loss
     maximize: bool = False
     keeps_best: bool = False  # or else the last value counts
@@ -31,7 +33,7 @@ class Judge:
         return -math.inf if self.maximize else math.inf
 
     def as_loss(self, score: float) -> float:
-        """Of which less is better."""
+        """The score with its sign set so that less is better."""
         return -score if self.maximize else score
 
     def shown(self, loss: float) -> str:
@@ -42,7 +44,7 @@ class Judge:
 
     @property
     def excuse(self) -> str:
-        """To end a reason with."""
+        """A sentence to end a reason with, if the run's own monitor could not be used."""
         return f" `{self.stands_in_for}` could not judge, as no trial logs it." if self.stands_in_for else ""
 
     def score(self, values: Sequence[float]) -> float:
@@ -51,7 +53,7 @@ class Judge:
 
 
 def judge_of(trainer: Trainer, monitor: str | None, maximize: bool | None) -> Judge:
-    """For a Trainer that has the callbacks of `configure_callbacks` too."""
+    """The judge of a run. The Trainer must have the callbacks of `configure_callbacks` already."""
     checkpoints = [each for each in trainer.callbacks if is_a(each, "ModelCheckpoint") and each.save_top_k != 0]
     stoppers = [each for each in trainer.callbacks if is_a(each, "EarlyStopping")]
     modes: dict[str, str] = {}

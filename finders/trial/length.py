@@ -49,7 +49,7 @@ class RunLength:
 
 
 def length_of_run(trainer: Trainer, into_epoch: float = 0.0) -> RunLength:
-    """For a fit that has its loaders and optimizers. `into_epoch` is the share of the current epoch that is over."""
+    """What is left of a fit that has its loaders and optimizers. `into_epoch` is the share of its epoch done."""
     accumulation, model = trainer.accumulate_grad_batches, trainer.lightning_module
     epoch = trainer.num_training_batches / accumulation
     epoch = epoch if epoch == math.inf else max(1, math.ceil(epoch))
@@ -69,7 +69,7 @@ def length_of_run(trainer: Trainer, into_epoch: float = 0.0) -> RunLength:
 
 
 def _left(limit: int | None, done: float) -> float:
-    """A run that is over is taken to be followed by one as long."""
+    """What is left of a limit. A run that is over is taken to be followed by one as long."""
     if limit is None or limit < 1:
         return math.inf
     return limit - done if done < limit else limit

@@ -82,7 +82,7 @@ class Lockstep(Ranks):
             )
 
     def check_alone(self) -> None:
-        """For a place that the ranks need not reach equally often."""
+        """With one process, stop here after SIGTERM. Ranks do not, as they need not come here equally often."""
         if not self.is_shared and ASKED.is_set():
             raise stop_for_sigterm(self._trainer)
 
@@ -96,7 +96,7 @@ class Lockstep(Ranks):
             self._has_agreed = False
 
     def leave(self, error: BaseException | None) -> None:
-        """The last word of a search."""
+        """End the search on all ranks together, unless they have already raised together."""
         if not self._has_agreed:
             self.fail_together(error)
 
@@ -110,7 +110,7 @@ class Lockstep(Ranks):
         return total / self._trainer.world_size
 
     def _report(self, *, failed: bool, coming: str = "") -> bool:
-        """Return whether all ranks have come to the same place."""
+        """Tell the other ranks where this one is and whether it has failed. Return whether all are at one place."""
         place = zlib.crc32(coming.encode())
         news = torch.tensor([failed, ASKED.is_set(), place, -place], dtype=torch.int64, device="cpu")
         distributed.all_reduce(news, distributed.ReduceOp.MAX, group=self._group)
@@ -130,7 +130,7 @@ class Lockstep(Ranks):
 
 
 def share_weights(model: LightningModule) -> None:
-    """What DDP does as it wraps a model."""
+    """Give every rank the weights of rank 0, as DDP does when it wraps a model."""
     for parameter in model.parameters():
         if not torch.nn.parameter.is_lazy(parameter):
             staged = parameter.data.contiguous()
@@ -139,7 +139,7 @@ def share_weights(model: LightningModule) -> None:
 
 
 def average_gradients(model: LightningModule) -> None:
-    """What DDP does in backward, but from Python, where the collectives can be guarded."""
+    """Average the gradients over the ranks, as DDP does, but from Python, where collectives can be guarded."""
     parameters = trainable_parameters(model)
     device = parameters[0].device
     used = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32, device=device)

@@ -57,6 +57,7 @@ def _make_loops(trainer: Trainer) -> None:
 def attach(
     trainer: Trainer, model: LightningModule, datamodule: LightningDataModule | None, sources: dict[str, Any]
 ) -> None:
+    """Give the fresh loops the model and the data."""
     trainer.datamodule = None
     trainer._data_connector.attach_data(model, datamodule=datamodule)
     for stage, source in sources.items():
@@ -111,7 +112,7 @@ def make_optimizers(trainer: Trainer) -> None:
 
 
 def start_fit(trainer: Trainer, moment: Moment, is_whole: bool) -> None:
-    """A trial that `is_whole` starts just as a fit does."""
+    """Load a pending checkpoint, build the loaders and run the start hooks. `is_whole` adds the sanity check."""
     _call(trainer, moment, "on_fit_start")
     checkpoints = trainer._checkpoint_connector
     if loaded := checkpoints._loaded_checkpoint:
@@ -197,7 +198,7 @@ def let_go(trainer: Trainer) -> None:
 
 
 def _call(trainer: Trainer, moment: Moment, hook: str, **kwargs: Any) -> None:
-    """Call a hook on those owners that have not had it in the live run."""
+    """Call a hook on the callbacks and modules that have not run it in the live run."""
     call = module_for(trainer, "trainer.call")
     for owner in call_order(trainer, hook):
         if not moment.is_ahead(hook, owner):

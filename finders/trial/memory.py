@@ -24,7 +24,7 @@ _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 @attrs.frozen
 class Reading:
-    """Bytes. `resident` is what stays in use between steps."""
+    """What a trial took, in bytes. `resident` is what stays in use between steps."""
 
     peak: int
     resident: int
@@ -33,6 +33,8 @@ class Reading:
 
 
 class Meter(Protocol):
+    """Measures the memory of one trial, between `begin` and `end`."""
+
     def room(self) -> float: ...
     def begin(self) -> None: ...
     def end(self, queued: int = 0) -> Reading | None: ...
@@ -84,7 +86,7 @@ def in_units(size: float) -> str:
 
 
 def meter_for(device: torch.device, limit: int | float | None, sharing: int) -> Meter:
-    """`sharing` is the number of ranks on this machine."""
+    """The meter that suits a device. `sharing` is the number of ranks on this machine."""
     if (statistics := statistics_of(device)) is not None:
         return DeviceMeter(device, statistics, limit)
     if device.type == "cpu" and psutil.LINUX:
@@ -98,7 +100,7 @@ def meter_for(device: torch.device, limit: int | float | None, sharing: int) -> 
 
 
 class NoMeter:
-    """The search falls back on bisection."""
+    """For a device whose memory cannot be read. The search then goes by failures alone."""
 
     def __init__(self, device: torch.device) -> None:
         self._backend = getattr(torch, device.type, None)
@@ -126,7 +128,7 @@ class NoMeter:
 
 
 class DeviceMeter:
-    """The caching allocator's statistics."""
+    """An accelerator's memory, as its caching allocator counts it."""
 
     def __init__(self, device: torch.device, statistics: Any, limit: int | float | None) -> None:
         self._device, self._backend, self._limit = device, statistics, limit
@@ -193,7 +195,7 @@ class HostMeter:
         self._at_start = host.in_use(), host.allocated()
 
     def end(self, queued: int = 0) -> Reading | None:
-        """`queued` is the shared memory that no process has mapped."""
+        """The trial's reading, if it can be told. `queued` is the shared memory that no process has mapped."""
         most, used, room = host.peak(), host.in_use(), host.below_rlimits()
         if most == self._earlier_peak:
             return None  # this trial's is hidden below it

@@ -56,13 +56,13 @@ def check_can_run_out_of_memory(trainer: Trainer) -> None:
 
 
 def first_line_of(error: BaseException) -> str:
-    """For a result. Of an error in a loader's worker, it is the line that names the cause."""
+    """The error in one line, for a result. Of an error in a loader's worker, the line that names the cause."""
     name, line = f"{type(error).__name__}: ", _message(error).lstrip(":\n ").partition("\n")[0]
     return name + line.removeprefix(name)[:200]
 
 
 def let_go_of(error: BaseException) -> None:
-    """The frames in a traceback keep the failed step's tensors alive."""
+    """Clear the frames of an error's traceback, which keep the failed step's tensors alive."""
     for cause in _causes(error):
         traceback.clear_frames(cause.__traceback__)
 
@@ -86,7 +86,7 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
 
 
 def _message(error: BaseException) -> str:
-    """A loader's worker sends its whole traceback, whose lines of source must not be read as the message."""
+    """An error's text, without the lines of source that a loader's worker sends with it."""
     text = str(error)
     if "Traceback (most recent call last)" not in text:
         return text

@@ -55,6 +55,8 @@ def losses_of(trial: RunTrial) -> tuple[float, ...]:
 
 @attrs.frozen
 class Shortening:
+    """The plan of one shortened run."""
+
     share: float
     steps: int
     stride: float  # steps of the real run for each of these
@@ -76,7 +78,7 @@ class _Record:
 
 
 class Player:
-    """Where the judge's monitor turns out not to be logged, the training loss takes its place."""
+    """Runs one trial at a time. If the monitor turns out not to be logged, the training loss takes its place."""
 
     def __init__(self, session: Session, started: Started, judge: Judge) -> None:
         self._session, self._trainer, self._started = session, session.trainer, started
@@ -103,7 +105,7 @@ class Player:
         seed: int | None = None,
         is_enough: Callable[[list[float]], bool] = lambda values: False,
     ) -> RunTrial:
-        """`is_enough` is shown the monitor's values so far."""
+        """Play a shortened run. It ends early once `is_enough` holds for the monitor's values so far."""
         record, session = _Record(), self._session
 
         def sampled(stage: str, number: int, loader: Loader) -> Loader:
@@ -195,7 +197,7 @@ def as_it_is(stage: str, number: int, loader: Loader) -> Loader:
 
 
 def _loss_curve(losses: Sequence[float]) -> Curve:
-    """The means of equal stretches."""
+    """The training loss as a curve, by the means of equal stretches."""
     ends = sorted({math.ceil(len(losses) * number / _LOSS_POINTS) for number in range(_LOSS_POINTS + 1)})
     stretches = {end: finite(losses[start:end]) for start, end in itertools.pairwise(ends)}
     return tuple((end, fmean(each)) for end, each in stretches.items() if each)

@@ -11,7 +11,7 @@ from snapshot.interface import Loader, length_of
 
 
 class Queues:
-    """They wait in the host's shared memory, whatever the device. The `ranks` of this machine divide that."""
+    """The shared memory that prefetched batches take, whatever the device. This machine's `ranks` divide it."""
 
     def __init__(self, ranks: int) -> None:
         self._shared_room = USABLE_SHARE * host.free_shared_memory() / ranks
@@ -34,7 +34,7 @@ class Queues:
         self._by_stage, trial.on_batch = {}, note
 
     def shortage(self) -> str:
-        """Empty if there is room."""
+        """Why the full queues would not fit, or "" if there is room."""
         room = min(self._shared_room, self._host_room)
         if self.total <= room:
             return ""

@@ -18,14 +18,14 @@ _SECONDS_A_LINE = 30.0  # where no bar can be drawn
 
 
 class Progress:
-    """Work is counted in any one unit, and the time left follows from the time that it has taken."""
+    """How far a search has come. Work is counted in any one unit, and the time left follows from the time taken."""
 
     def __init__(self, draw: Draw, deadline: Deadline) -> None:
         self._draw, self._deadline, self._began = draw, deadline, time.monotonic()
         self._phase, self._done, self._total = "", 0.0, 0.0
 
     def begin(self, phase: str, work_left: float) -> None:
-        """`work_left` is an estimate for the whole search, this phase included."""
+        """Start a phase. `work_left` is an estimate for the whole search, this phase included."""
         self._phase, self._total = phase, self._done + work_left
 
     @contextmanager
@@ -63,7 +63,8 @@ def telling_if_interrupted(trainer: Trainer, best_so_far: Callable[[], str | Non
     try:
         yield
     except KeyboardInterrupt:
-        if trainer.is_global_zero and (summary := best_so_far()):
+        summary = best_so_far() if trainer.is_global_zero else None
+        if summary:
             print(f"Interrupted, and not applied. The best so far: {summary}", flush=True)
         raise
 

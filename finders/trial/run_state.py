@@ -21,7 +21,7 @@ def has_checkpoint_pending(trainer: Trainer) -> bool:
 
 
 def samples_in(trainer: Trainer, stage: str, batch: Any) -> int:
-    """The loader's batch size, or else the length of the first tensor."""
+    """The samples in a batch: the loader's batch size, or else the length of the first tensor."""
     if (size := batch_size_of(Stage(trainer, stage).loaders)) is not None:
         return size
     lengths = (each.size(0) for each in tree_leaves(batch) if isinstance(each, Tensor) and each.dim())
@@ -33,7 +33,7 @@ def is_inside_epoch(moment: Moment) -> bool:
 
 
 def share_of_epoch_done(trainer: Trainer, moment: Moment) -> float:
-    """Of the live run's current epoch."""
+    """How much of the live run's current epoch is over, from 0 to 1."""
     if not is_inside_epoch(moment):
         return 0.0
     done = trainer.fit_loop.epoch_loop.batch_progress.current.processed  # type: ignore[attr-defined]
@@ -57,7 +57,7 @@ def set_global_step(trainer: Trainer, step: int) -> None:
 
 
 def schedulers_in(trainer: Trainer) -> list[Any]:
-    """Lightning's, and those that the model keeps to itself."""
+    """All schedulers of a run: those that Lightning steps, and those that the model keeps to itself."""
     found: list[Any] = [config.scheduler for config in trainer.lr_scheduler_configs]
     for value in vars(trainer.lightning_module).values():
         group = value if isinstance(value, list | tuple) else [value]
@@ -87,7 +87,7 @@ def loaders_of(trainer: Trainer, stage: str) -> list[Any] | None:
 
 
 def lift_batch_limits(trainer: Trainer) -> None:
-    """A limit would only cut a trial short, or be refused at a size that leaves few batches."""
+    """Lift the `limit_*_batches`. They would cut a trial short, or be refused at a size that leaves few batches."""
     for name in ("limit_train_batches", "limit_val_batches", "limit_test_batches", "limit_predict_batches"):
         if SETTINGS[name].read(trainer):
             change_setting(trainer, name, 1.0)
@@ -95,7 +95,7 @@ def lift_batch_limits(trainer: Trainer) -> None:
 
 
 def running_stage(trainer: Trainer) -> str:
-    """By the name that `Stage` takes."""
+    """The stage that is running, by the name that `Stage` takes."""
     stage = getattr(trainer.state.stage, "value", "train")
     return "val" if stage == "validate" and trainer.state.fn == "fit" else stage
 
@@ -105,18 +105,18 @@ def is_accumulating(trainer: Trainer) -> bool:
 
 
 def kept_predictions(trainer: Trainer) -> list[list[Any]]:
-    """By loader and batch."""
+    """The results that `predict` has collected so far, by loader and batch."""
     return list(trainer.predict_loop._predictions)
 
 
 def batch_sampler_of(loader: DataLoader) -> Any:
-    """The user's own, which Lightning wraps for `predict`."""
+    """A loader's batch sampler, without the wrapper that Lightning adds for `predict`."""
     sampler = loader.batch_sampler
     return sampler._batch_sampler if is_a(sampler, "_IndexBatchSamplerWrapper") else sampler
 
 
 def experiment_of(logger: Any) -> Any:
-    """Asking for `experiment` would make one."""
+    """A logger's experiment, or None if it has none yet. Reading `logger.experiment` would make one."""
     return getattr(logger, "__dict__", {}).get("_experiment")
 
 

@@ -34,7 +34,10 @@ class OverBudget(Exception):
 
 
 class Runs:
-    """Costs are in runs with the user's settings, `own`. All ranks must make each call, and `size_up` comes first."""
+    """Tries settings within a budget, counted in runs with the user's settings, `own`.
+
+    All ranks must make each call, and `size_up` comes first.
+    """
 
     def __init__(self, session: Session, started: Started, judge: Judge, own: Settings) -> None:
         self._session, self._started, self._own = session, started, own
@@ -50,7 +53,7 @@ class Runs:
 
     @property
     def samples(self) -> float:
-        """That the run trains on."""
+        """The samples that the whole run trains on."""
         return self.steps * self._samples_a_step
 
     @property
@@ -81,14 +84,14 @@ class Runs:
         return length
 
     def steps_of(self, length: RunLength) -> int:
-        """Where no limit ends the run, other settings are taken to need as many epochs as the user's."""
+        """The steps of a run of this length. With no limit, it is taken to need as many epochs as the user's."""
         if self.steps >= self.own_length.cap and length.cap < math.inf:
             return int(length.cap)
         ratio = length.epoch / self.own_length.epoch if max(length.epoch, self.own_length.epoch) < math.inf else 1.0
         return round(min(length.cap, max(1, self.steps * ratio)))
 
     def shortened(self, settings: Settings, share: float, length: RunLength, seed: int | None = None) -> RunTrial:
-        """`length` is that of the run with these settings."""
+        """Try the settings on a share of the run. `length` is that of the whole run with these settings."""
         total, count = self.steps_of(length), self._checks(share)
         steps = min(total, max(FEWEST_STEPS, round(share * total)))
         checks = {math.ceil(steps * number / count) for number in range(1, count + 1)}
@@ -115,12 +118,12 @@ class Runs:
         return self.spent() + cost <= self.budget * (1 + 1e-9)
 
     def spent(self) -> float:
-        """By all trials of the session."""
+        """What all trials of the session have cost so far, in runs."""
         session = self._session
         return max(session.ranks.gather(session.trained + _VALIDATED * session.validated)) / self._cost_of_the_run()
 
     def cost(self, share: float, samples_ratio: float = 1.0) -> float:
-        """Of one trial. `samples_ratio` is for settings with which the run trains on more samples."""
+        """What one trial costs, in runs. `samples_ratio` is for settings with which the run trains on more."""
         trained = min(self.steps, max(FEWEST_STEPS, share * self.steps)) * self._samples_a_step * samples_ratio
         validated = self._checks(share) * min(self._samples_a_validation, self._most_validated(share))
         return (trained + _VALIDATED * validated) / self._cost_of_the_run()
@@ -134,14 +137,14 @@ class Runs:
         return self.samples + _VALIDATED * validations * self._samples_a_validation
 
     def _affordable_validation(self, share: float) -> float:
-        """In samples, for a whole trial."""
+        """The samples that all validations of one trial may take together."""
         return _VALIDATING / _VALIDATED * share * self.samples
 
     def _most_validated(self, share: float) -> float:
         return max(_FEWEST_VALIDATED, self._affordable_validation(share) / 2)
 
     def _checks(self, share: float) -> int:
-        """As many validations as are cheap. Two, if the run itself has so many in that time."""
+        """How often a trial validates: as often as is cheap, or twice if the run itself does so in that time."""
         samples = min(self._samples_a_validation, self._most_validated(share))
         cheap = self._affordable_validation(share) / max(1.0, samples)
         usual = min(2.0, share * self.steps / self.own_length.between_validations)
@@ -176,7 +179,7 @@ class Runs:
         return _has_turned(losses) or late_fall < _LEVEL * (start - min(losses))
 
     def _counted_epoch(self, trial: Trial) -> float:
-        """A longer one counts as this long."""
+        """The steps of an epoch, by going through a loader that has no length. Counting stops at a limit."""
         session = self._session
         if any(map(session.is_one_shot, trial.loaders("train"))):
             return math.inf

@@ -125,9 +125,10 @@ class Session:
                 raise device_assert_error(self.rate_on_trial) from error[1]
 
     def _note_values(self, error: Exception) -> None:
-        """The user's own values may work, and then the bare error would be a riddle."""
+        """Add the values on trial to an error of the user's code, which may work well with their own."""
         values = [f"{name}={value!r}" for name, value in self.on_trial.items()]
-        values += [f"a learning rate of up to {self.rate_on_trial:.3g}"] if self.rate_on_trial else []
+        if self.rate_on_trial:
+            values.append(f"a learning rate of up to {self.rate_on_trial:.3g}")
         note = f"This happened in a trial of {self._finder}{' at ' if values else ''}{' and '.join(values)}."
         if self._finder == "scale_batch_size":
             note += (
@@ -201,7 +202,8 @@ class Session:
 
     def _rewind_for(self, write: Callable[[], object] | None) -> None:
         """Go back to just after the set-up. Where `setup` must see what is written, it runs again."""
-        is_first, self._has_had_a_trial = not self._has_had_a_trial, True
+        is_first = not self._has_had_a_trial
+        self._has_had_a_trial = True
         before_setup = write if self._sets_up_again else None
         if before_setup is not None or self._start is None:
             self._starts.close()  # or it would keep the layers that an earlier `setup` built
@@ -218,7 +220,7 @@ class Session:
             self._start.rewind()
 
     def only_loaders(self) -> AbstractContextManager[None]:
-        """For trials that only build loaders, and so need no weights sent to the device."""
+        """A context for trials that only build loaders, and so need no weights sent to the device."""
         return patched(self, "_is_for_loaders", True)
 
     def _serve_loaders(self, adapt: Adapt | None) -> None:
@@ -240,7 +242,7 @@ class Session:
 
     @contextmanager
     def tolerating(self, is_expected: Callable[[Exception], bool]) -> Iterator[Attempt]:
-        """Around a trial. An expected error on any rank ends the block on all, and any other is raised on all."""
+        """A context around a trial. An expected error on any rank ends it on all, and any other is raised on all."""
         attempt, unexpected = Attempt(), None
         try:
             yield attempt
@@ -257,19 +259,19 @@ class Session:
         self.ranks.fail_together(unexpected)
 
     def check_time(self) -> None:
-        """All ranks must ask."""
+        """Raise OutOfTime once the time limit has passed. All ranks must call."""
         if self.deadline.has_passed(self.ranks):
             raise OutOfTime
 
     @contextmanager
     def beyond_the_deadline(self) -> Iterator[None]:
-        """For the few steps without which there would be no answer."""
+        """Lift the time limit, for the few steps without which there would be no answer."""
         deadline, self.deadline = self.deadline, Deadline()
         yield
         self.deadline = deadline
 
     def run_length(self, trial: Trial) -> RunLength:
-        """The same on every rank, for a trial that has started its fit. Under `max_time`, a few steps are timed."""
+        """The run's length, the same on every rank, once a trial has started its fit. `max_time` is timed."""
         length = length_of_run(self.trainer, self.into_epoch)
         if self.run_seconds_left < math.inf:
             steps, seconds = trial.steps(), []

@@ -57,7 +57,7 @@ class Nowhere(Unwalked):
 
 
 class _Text(str):
-    """The name may also be that of a method, such as `get_logdir` or `log_asset_folder`."""
+    """A string that can also be called, as a name such as `get_logdir` may be that of a method."""
 
     def __call__(self, *args: object, **kwargs: object) -> "_Text":
         return self
@@ -133,7 +133,7 @@ def silence_trackers(model: LightningModule) -> None:
 
 
 def silence_callbacks(trainer: Trainer, folder: str, like_a_fit: bool) -> None:
-    """A trial that is `like_a_fit` keeps those that change how a run goes."""
+    """Mute the callbacks that report. A trial that is `like_a_fit` keeps those that change how a run goes."""
     for callback in trainer.callbacks:
         if like_a_fit and is_a(callback, "EarlyStopping"):
             callback.verbose = False
@@ -153,7 +153,7 @@ def silence_early_stopping(trainer: Trainer) -> None:
 
 
 def silence_epoch_ends(trainer: Trainer) -> bool:
-    """Return whether the model has such a hook of its own."""
+    """Mute every `on_train_epoch_end`. Return whether the model has one of its own."""
     has_one = module_for(trainer, "utilities.model_helpers").is_overridden(
         "on_train_epoch_end", trainer.lightning_module
     )
@@ -171,7 +171,7 @@ def _silence(trainer: Trainer, callback: object) -> None:
 
 @contextmanager
 def quiet_lightning(trainer: Trainer) -> Iterator[None]:
-    """The real run will give Lightning's advice once; trials would repeat it."""
+    """Hide Lightning's messages and warnings, which the real run gives once and each trial would repeat."""
     logger = module_for(trainer, "utilities.rank_zero").rank_zero_module.log  # that of the Lightning imported last
     level = logger.level
     logger.setLevel(max(logging.WARNING, logger.getEffectiveLevel()))

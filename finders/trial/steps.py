@@ -21,7 +21,7 @@ MOST_BATCHES_PER_STEP = 64  # under manual optimization: when to stop waiting fo
 
 
 class Trial:
-    """Set the `on_*` attributes to watch or steer it."""
+    """Takes steps on the fresh loops of one trial. Set the `on_*` attributes to watch or steer it."""
 
     def __init__(self, request: Request, ranks: Lockstep, has_ddp_buffers: bool) -> None:
         self.trainer, self.model = request.trainer, request.model
@@ -58,7 +58,7 @@ class Trial:
         return Stage(self.trainer, stage).loaders or []
 
     def new_loaders(self, stage: str) -> list[Any]:
-        """As the user's hook gives them. No iterator starts."""
+        """A stage's loaders, as the user's hook gives them now. No iterator starts."""
         if stage == "val" and not self.trainer.enable_validation:
             return []
         return Stage(self.trainer, stage).ask()
@@ -120,7 +120,7 @@ class Trial:
             loops.evaluate(self.trainer, stage, self._moment, batches, keep_gradients)
 
     def validate(self, most_samples: float) -> float:
-        """As in mid-fit, on about so many samples. Return the samples that a whole validation has."""
+        """Validate as in mid-fit, on about so many samples. Return the samples that a whole validation has."""
         before, usual_size = self.validated, batch_size_of(Stage(self.trainer, "train").loaders) or 1
         with self.around_validation():
             whole_over_sample = validation.validate(self.trainer, most_samples, usual_size)
@@ -199,5 +199,5 @@ class Trial:
 
 
 def _identity(optimizer: Optimizer) -> int:
-    """The same for an optimizer and for one that wraps it, as Lookahead does."""
+    """A key that is the same for an optimizer and for one that wraps it, as Lookahead does."""
     return next((id(parameter) for group in optimizer.param_groups for parameter in group["params"]), 0)

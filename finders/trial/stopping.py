@@ -36,7 +36,7 @@ class Deadline:
         return max(0.0, self.at - time.monotonic())
 
     def has_passed(self, ranks: "Lockstep") -> bool:
-        """On any rank. All must ask."""
+        """Whether the time is up on any rank. All must ask."""
         return self.at != math.inf and ranks.mean(float(not self.seconds_left)) > 0
 
 

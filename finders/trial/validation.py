@@ -28,9 +28,10 @@ class Spread:
 
 
 def validate(trainer: Trainer, most_samples: float, usual_size: float) -> float:
-    """As in mid-fit, on the first batches of each loader. Return how many times more a whole validation has."""
+    """Validate as in mid-fit, on the first batches of each loader. Return how many times longer a whole one is."""
     stage, connector = Stage(trainer, "val"), trainer._logger_connector
-    trainer.validating, first_loop_iter = True, connector._first_loop_iter
+    first_loop_iter = connector._first_loop_iter
+    trainer.validating = True
     module_for(trainer, "trainer.call")._call_lightning_module_hook(trainer, "on_validation_model_zero_grad")
     stage.loop.setup_data()
     whole = list(stage.loop._max_batches)
@@ -38,5 +39,6 @@ def validate(trainer: Trainer, most_samples: float, usual_size: float) -> float:
     stage.loop._max_batches = sampled = list(map(min, whole, wanted))
     stage.loop.run()
     stage.loop._max_batches = whole
-    trainer.training, connector._first_loop_iter = True, first_loop_iter
+    trainer.training = True
+    connector._first_loop_iter = first_loop_iter
     return sum(whole) / sum(sampled) if 0 < sum(whole) < math.inf else 1.0

@@ -45,7 +45,7 @@ class Workers(Unwalked):
         self.is_busy = False
 
     def serve(self, loader: Loader) -> None:
-        """`loader` is a trial's own copy. One that has an iterator of its own keeps its own workers."""
+        """Have these workers load for a trial's own copy of a loader, unless it has an iterator of its own."""
         self.is_busy = False
         if isinstance(loader, DataLoader) and loader.num_workers and type(loader)._get_iterator is _GET_ITERATOR:
             own = weakref.ref(loader)
@@ -119,7 +119,7 @@ def altered(loader: Loader, **attributes: Any) -> Any:
 
 
 def stop_workers(iterator: object) -> None:
-    """At once: an error's traceback may keep the iterator alive."""
+    """End an iterator's workers now: an error's traceback may keep the iterator alive."""
     getattr(iterator, "_shutdown_workers", do_nothing)()
 
 
@@ -143,7 +143,7 @@ class _Served(Transient):
 
 @attrs.frozen(eq=False)
 class _Batches(Transient):
-    """A generator in a Trainer's loop would keep the Trainer from being pickled."""
+    """Hides a generator, which in a Trainer's loop would keep the Trainer from being pickled."""
 
     _batches: Iterator[Any]
 
@@ -172,7 +172,7 @@ class _Task:
     step: Step | None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker runs no code of ours before it loads, except for this, as it takes the task from its queue."""
+        """Seed the worker as it unpickles the task. It runs no other code of ours before it loads."""
         return _arrive, (self.index, self.seed, self.step)
 
 
@@ -191,7 +191,7 @@ def _collate(collate: Collate, samples: Any) -> Any:
 
 
 def _sizes_in(loader: DataLoader) -> object:
-    """A worker has its own copy of the data set and the collator, which will not do if either holds the batch size."""
+    """The whole numbers in the data set and the collator. If one changes, the workers' copies will not do."""
     collate = loader.collate_fn.collate if isinstance(loader.collate_fn, Around) else loader.collate_fn
     held = [loader.dataset, collate, getattr(collate, "__self__", None)]
     held += [*getattr(collate, "args", ()), *getattr(collate, "keywords", {}).values()]

@@ -14,7 +14,8 @@ _STAYS = "_stays_on_host"  # the user's transfer hook left it there, as it must 
 def on_host(arguments: Sequence[Any], device: torch.device) -> list[Any]:
     def move(tensor: torch.Tensor) -> torch.Tensor:
         moved = tensor.detach().cpu()
-        vars(moved).update({_STAYS: True} if tensor.is_cpu else {})
+        if tensor.is_cpu:
+            vars(moved)[_STAYS] = True
         return moved
 
     return _with_tensors(arguments, device, move)
@@ -25,7 +26,7 @@ def on_device(arguments: Sequence[Any], device: torch.device) -> list[Any]:
 
 
 def _with_tensors(arguments: Sequence[Any], device: torch.device, move: Callable[[Any], Any]) -> list[Any]:
-    """A batch may be of any class, so its tensors are found by a walk, and swapped in by a copy."""
+    """A copy with `move` applied to each tensor. A batch may be of any class, so they are found by a walk."""
     if device.type == "cpu":
         return list(arguments)
     tensors = Walk({"": arguments}, weights=False, checks=False, whole=[""]).log.objects(torch.Tensor)

@@ -77,7 +77,7 @@ def _from_own_state(loader: Any, state: Any, load: bool) -> tuple[Any, bool]:
 
 
 def _loading_late(loader: Any, state: Any) -> Iterator[Any]:
-    """For a loader that reads its state only at the first batch, by when the restore has taken that away again."""
+    """The batches of a loader that reads its state only at the first, when the restore has taken that away."""
     flags = {name: value for name, value in vars(loader).items() if isinstance(value, bool)}
     loader.load_state_dict(state)
     flags = {name: value for name, value in flags.items() if getattr(loader, name) is not value}
@@ -94,7 +94,11 @@ def _loading_late(loader: Any, state: Any) -> Iterator[Any]:
 
 def _seek_by_index(loader: DataLoader, cursor: dict[str, Any]) -> Any:
     taken, recipe = cursor["taken"], cursor.get("regrouped")
-    order = _regrouped_order(recipe) if recipe else epoch_order(loader, cursor["locals"]) if taken else None
+    order = None
+    if recipe:
+        order = _regrouped_order(recipe)
+    elif taken:
+        order = epoch_order(loader, cursor["locals"])
     if order is not None and loader.num_workers:
         noted, copy = itertools.tee(order)
         live = _start(loader, cursor["seed"], noted)
@@ -112,7 +116,7 @@ def _seek_by_index(loader: DataLoader, cursor: dict[str, Any]) -> Any:
 
 
 def _replay(iterator: Iterator[Any], count: int, last: Any) -> bool | None:
-    """Whether it has come to the batch `last`, or None if that cannot be told."""
+    """Skip `count` batches. Return whether the last of them was `last`, or None if that cannot be told."""
     replayed = collections.deque(itertools.islice(iterator, count), maxlen=1)
     if last is None or not replayed or not any(isinstance(each, torch.Tensor) for each in tree_leaves(last)):
         return None
@@ -120,7 +124,7 @@ def _replay(iterator: Iterator[Any], count: int, last: Any) -> bool | None:
 
 
 def _is_same(new: Any, old: Any) -> bool:
-    """By their tensors, numbers and text."""
+    """Whether two batches or states have equal tensors, numbers and text."""
     first, second = tree_leaves(new), tree_leaves(old)
     return len(first) == len(second) and all(map(_is_same_leaf, first, second))
 
@@ -162,7 +166,7 @@ def regroup(iterator: Any, old: DataLoader, size: int, begun: int, total: float)
 
 
 def _regrouped_order(recipe: dict[str, Any]) -> Iterator[Any]:
-    """From the epoch's start. The batches of a stream are only sizes, and those that are over need only a place."""
+    """A regrouped epoch's indices from its start. A stream's are only sizes, and past batches only a place."""
     samples, size = recipe["samples"], recipe["size"]
     for count, old_size in recipe["past"]:
         yield from itertools.repeat([None] * old_size if recipe["is_stream"] else samples[:1] or [0], count)

@@ -61,7 +61,7 @@ def read_time_limit(trainer: Trainer) -> datetime.timedelta | None:
 
 
 def write_time_limit(trainer: Trainer, limit: datetime.timedelta | None) -> None:
-    """`max_time` is a Timer. One that is there keeps the time that has passed."""
+    """Set `max_time`, which is a Timer. One that is there keeps the time that has passed."""
     timer = timer_of(trainer)
     if timer is not None:
         timer._duration = None if limit is None else limit.total_seconds()

@@ -18,12 +18,12 @@ def global_generators(trainer: Trainer) -> dict[str, Any]:
 
 
 def own_device(trainer: Trainer) -> torch.device:
-    """The one that this process trains on. A parent that forks its ranks must not start theirs."""
+    """The device that this process trains on. A parent that forks its ranks must not start theirs."""
     return torch.device("cpu") if spawns(trainer) else trainer.strategy.root_device
 
 
 def warn_of_rnn_dropout(trainer: Trainer, what: str) -> None:
-    """cuDNN keeps the state of this dropout where nothing can read it, and seeds it anew when a generator is set."""
+    """Warn that an RNN's dropout is not exact: cuDNN hides its state, and seeds it anew when a generator is set."""
     if trainer.strategy.root_device.type != "cuda" or not torch.backends.cudnn.enabled or not trainer.global_step:
         return
     modules = trainer.lightning_module.named_modules()
@@ -41,7 +41,7 @@ def warn_of_rnn_dropout(trainer: Trainer, what: str) -> None:
 
 @contextmanager
 def generators_kept() -> Iterator[None]:
-    """For code that is not the user's, and may draw: a store's client does, to space its retries."""
+    """Take back a block's draws on the host. A store's client draws, to space its retries."""
     states = [(generator, SavedGenerator.of(generator)) for generator in host_generators().values()]
     try:
         yield

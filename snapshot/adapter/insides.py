@@ -83,7 +83,7 @@ def read_insides(iterator: Iterator[Any], loader: Loader) -> dict[str, Any]:
 
 
 def _scalars(generator: Any) -> dict[str, Any] | None:
-    """None for a generator that has ended."""
+    """The numbers and texts among a generator's variables, or None if it has ended."""
     variables = variables_of(generator)
     return variables and {name: value for name, value in variables.items() if type(value) in _SCALARS}
 
@@ -114,7 +114,7 @@ def make_like(cursor: dict[str, Any], iterator: Iterator[Any], loader: Loader) -
 
 
 def _can_be_stored(value: Any, depth: int) -> bool:
-    """Where a container holds threads, generators or an extension's objects, the stored one has None."""
+    """Whether a snapshot holds all of this. It has None for threads, generators and an extension's objects."""
     kind = shape_of(type(value)).kind
     if kind in CONTAINERS and depth:
         return all(_can_be_stored(item, depth - 1) for item in read_items(value, kind)[1][:_MOST_LOCALS])
@@ -124,7 +124,7 @@ def _can_be_stored(value: Any, depth: int) -> bool:
 def _is_in_step(
     stored: list[Any], live: list[Any], counted: list[Any], generator: Any, scalars: dict[str, Any] | None
 ) -> bool:
-    """From Python 3.15, a loop over a list has no iterator to move. Its variable shows how far it has come."""
+    """Whether a generator is at the old one's place. From Python 3.15, only a loop's variable shows that."""
     if sys.version_info < (3, 15):
         return True
     moved = {id(part) for each in counted for part in gc.get_referents(each)}
@@ -142,7 +142,7 @@ def _is_in_step(
 
 
 def _only_scalars(items: list[Any]) -> list[Any]:
-    """Tensors cannot be compared with `==`."""
+    """The list with a placeholder for all but its scalars, as tensors cannot be compared with `==`."""
     return [each if type(each) in _SCALARS else ... for each in items]
 
 

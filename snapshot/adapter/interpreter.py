@@ -27,7 +27,7 @@ def callers(*names: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
 
 
 def in_signal_handler() -> bool:
-    """Such a caller may have come between any two lines of the run."""
+    """Whether the caller is in a signal handler, and so may have come between any two lines of the run."""
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
     functions = [getattr(each, "func", each) for each in handlers if callable(each)]
     codes = {getattr(each, "__code__", None) or getattr(type(each).__call__, "__code__", None) for each in functions}
@@ -49,13 +49,13 @@ def held_by(generator: types.GeneratorType) -> list[object]:
 
 
 def variables_of(generator: types.GeneratorType) -> dict[str, Any] | None:
-    """None for a generator that has ended."""
+    """A generator's local variables, or None if it has ended."""
     frame = generator.gi_frame
     return None if frame is None else dict(frame.f_locals)
 
 
 def set_variables(generator: types.GeneratorType, values: Mapping[str, object]) -> None:
-    """A generator cannot be copied or stored, so a new one is given the counters of the old."""
+    """Overwrite a generator's local variables. It cannot be copied, so a new one gets the counters of the old."""
     if (frame := generator.gi_frame) is not None:
         frame.f_locals.update(values)
         if sys.version_info < (3, 13):  # until then, `f_locals` is a copy

@@ -29,7 +29,7 @@ class Job:
 def job_of(
     trainer: Trainer, model: LightningModule | None = None, datamodule: LightningDataModule | None = None
 ) -> Job:
-    """A model or datamodule that is not given is the Trainer's own."""
+    """Check the objects, and gather them. A model or datamodule that is not given is the Trainer's own."""
     check_trainer(trainer)
     require_strategy(
         trainer,

@@ -36,7 +36,7 @@ class Stage:
 
     @property
     def loaders(self) -> list[Any] | None:
-        """None until they are built."""
+        """The loaders in use, or None until they are built."""
         combined = self.loop._combined_loader
         return None if combined is None else list(combined.flattened)
 
@@ -110,7 +110,7 @@ class Stage:
 
 @contextmanager
 def loader_classes_kept() -> Iterator[None]:
-    """Lightning patches them while it calls a `*_dataloader` hook, and leaves them so if that raises."""
+    """Undo Lightning's patches of the loader classes, which it leaves if a `*_dataloader` hook raises."""
     try:
         yield
     except BaseException:
@@ -165,7 +165,7 @@ def length_of(sized: Any) -> Any:
 
 
 def batch_size_of(loader: object) -> int | None:
-    """For a collection of loaders, that of the first."""
+    """A loader's batch size, if it has one. For a collection of loaders, that of the first."""
     if is_a(loader, "CombinedLoader"):
         return batch_size_of(loader.flattened)
     if isinstance(loader, Mapping | list | tuple):

@@ -38,6 +38,8 @@ _ALIASES = {"load_state_dict": "on_load_checkpoint"}
 
 @attrs.frozen
 class Moment:
+    """A place in a run: the hook, and who has run it so far."""
+
     method: str | None = None  # None: outside a run
     hook: str = ""  # the one that Lightning's loop called; "" if the caller is in none
     inner_hook: str = ""  # the one that the caller is in, which may have been called by `hook`
@@ -49,12 +51,12 @@ class Moment:
 
     @property
     def is_winding_up(self) -> bool:
-        """The strategy has been torn down, so what follows is a new run."""
+        """Whether the strategy has been torn down, so that what follows is a new run."""
         return self.hook in ("on_fit_end", "teardown")
 
     @property
     def has_started(self) -> bool:
-        """The run is past the last of its start hooks."""
+        """Whether the run is past the last of its start hooks."""
         return self.method is not None and not self.is_ahead(START[self.method][-1])
 
     @property
@@ -137,12 +139,12 @@ def between_hooks(trainer: Trainer, hook_name: str, action: Callable[[], object]
 
 
 def last_hook_of(trainer: Trainer) -> str | None:
-    """Lightning notes the hook even where it calls one by a way of its own."""
+    """The hook that the module is in. Lightning notes it even where it calls one by a way of its own."""
     return getattr(trainer.lightning_module, "_current_fx_name", None)
 
 
 def interruption_of(trainer: Trainer) -> BaseException | None:
-    """The exception, for a caller in a fit's `on_exception`."""
+    """The exception that has ended a fit, for a caller in its `on_exception`."""
     if trainer.state.status != "interrupted" or trainer.state.fn != "fit":
         return None
     return next((found["exception"] for _, found in callers("_interrupt") if found.get("trainer") is trainer), None)
@@ -159,7 +161,7 @@ def moment_of_stop(trainer: Trainer, exception: BaseException) -> Moment | None:
 
 @contextmanager
 def hook_name_kept(model: LightningModule) -> Iterator[None]:
-    """Around a rewind to another hook: `self.log` goes by this name."""
+    """Keep the name of the current hook across a rewind to another, as `self.log` goes by it."""
     name = model._current_fx_name
     yield
     model._current_fx_name = name

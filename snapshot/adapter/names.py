@@ -35,6 +35,6 @@ def uncompiled(model: LightningModule) -> Any:
 
 
 def hyperparameters_of(owner: object) -> tuple[Any, Any]:
-    """The current and the initial ones, or None. The public properties would create the first and copy the second."""
+    """The current and the initial hparams, or None. The public properties would create one and copy the other."""
     attributes = getattr(owner, "__dict__", {})
     return attributes.get("_hparams"), attributes.get("_hparams_initial")

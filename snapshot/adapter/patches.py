@@ -32,7 +32,7 @@ class Local(Transient):
 
 
 def patch(obj: object, name: str, value: object) -> None:
-    """Only inside a block that rewinds the object as it ends, as a search does. Elsewhere, use `patched`."""
+    """Replace an attribute, only inside a block that rewinds the object, as a search does. Else use `patched`."""
     if isinstance(obj, type):
         setattr(obj, name, value)
         return
@@ -43,7 +43,7 @@ def patch(obj: object, name: str, value: object) -> None:
 
 @contextmanager
 def patched(obj: object, name: str, value: object) -> Iterator[None]:
-    """Of an instance, a module, or a class that has the attribute. One that has been replaced since is left."""
+    """Replace an attribute of an instance, module or class for a block. One that is replaced meanwhile is left."""
     was_there, before = name in vars(obj), vars(obj).get(name)
     patch(obj, name, value)
     in_place = vars(obj)[name]

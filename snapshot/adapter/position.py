@@ -105,7 +105,7 @@ def loaded_ahead(place: dict[str, Any]) -> list[Any]:
 
 
 def last_batch(place: dict[str, Any]) -> Any:
-    """The last that a single loader has given, if Lightning has loaded it ahead, as it does with no length to go by."""
+    """The batch that Lightning has loaded ahead from a single loader, as it does with no length to go by."""
     if len(place["cursors"]) > 1 or not place["prefetched"] or place["fetcher"]["done"]:
         return None
     return place["prefetched"][-1][0]

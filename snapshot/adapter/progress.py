@@ -50,7 +50,7 @@ def batches_begun(counters: dict[str, Any]) -> list[int]:
 
 
 def read_metrics(trainer: Trainer) -> dict[str, Any]:
-    """Read the fields: the Trainer's properties would compute, and so synchronise, the pending metrics."""
+    """The logged metrics, from the fields: the Trainer's properties would compute and synchronise pending ones."""
     return {name.lstrip("_"): getattr(trainer._logger_connector, name) for name in _CONNECTOR}
 
 
@@ -62,7 +62,7 @@ def write_metrics(trainer: Trainer, metrics: dict[str, Any]) -> None:
 
 @contextmanager
 def progress_kept(trainer: Trainer) -> Iterator[None]:
-    """Around a swap of the loops: the new ones stand at the old ones' epoch and step, outside any hook."""
+    """Around a swap of the loops, put the new ones at the old ones' epoch and step, outside any hook."""
     counters, metrics = read_counters(trainer), read_metrics(trainer)
     yield
     write_counters(trainer, counters)
@@ -95,7 +95,7 @@ def write_running_state(trainer: Trainer, state: dict[str, Any]) -> None:
 
 
 def logged_results(trainer: Trainer) -> list[Any]:
-    """Each has the last `batch` of its loop, to tell `self.log` the size."""
+    """The loops' collections of logged values. Each holds its loop's last `batch`, to tell `self.log` the size."""
     epoch_loop = trainer.fit_loop.epoch_loop
     return [loop._results for loop in (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)]
 

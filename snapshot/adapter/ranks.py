@@ -1,5 +1,6 @@
 """The processes of a job: starting them, and having them agree."""
 
+import math
 import pickle
 import time
 import weakref
@@ -21,7 +22,7 @@ _groups: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDiction
 
 
 class Ranks:
-    """All ranks must make each call. With one process, nothing is sent."""
+    """Exchanges values between the ranks. All must make each call. With one process, nothing is sent."""
 
     def __init__(self, trainer: Trainer | None, channel: str | None = None) -> None:
         """A `channel` is a group on the CPU: it needs no device memory, and may be used beside training."""
@@ -59,7 +60,7 @@ class Ranks:
 
     @contextmanager
     def together(self, kind: type[Error]) -> Iterator[None]:
-        """Around work with no collective in it: if it fails on one rank, it fails on all."""
+        """A context for work with no collective in it: if that fails on one rank, it fails on all."""
         try:
             yield
         except Exception as error:
@@ -70,14 +71,13 @@ class Ranks:
         """Wait for the others without a collective, which would never end for a rank that does not come."""
         if not self.is_shared:
             return True
-        store, key, end = (
-            distributed.distributed_c10d._get_default_store(),
-            f"snaptune/{place}",
-            time.monotonic() + seconds,
-        )
+        store = distributed.distributed_c10d._get_default_store()
+        key = f"snaptune/{place}"
+        end = time.monotonic() + seconds
         with suppress(RuntimeError):  # the rank that holds the store has gone
             arrived = store.add(key, 1)
-            all_here = -(-arrived // distributed.get_world_size()) * distributed.get_world_size()
+            ranks = distributed.get_world_size()
+            all_here = math.ceil(arrived / ranks) * ranks  # they may have met here before
             while time.monotonic() < end:
                 if store.add(key, 0) >= all_here:
                     return True
@@ -104,7 +104,7 @@ def is_connected(trainer: Trainer) -> bool:
 
 
 def requeue_signal(trainer: Trainer) -> int | None:
-    """The one that a cluster sends ahead of a job's end."""
+    """The signal that the cluster sends ahead of a job's end, if it has one."""
     return getattr(trainer._accelerator_connector.cluster_environment, "requeue_signal", None)
 
 
@@ -135,7 +135,7 @@ def send_to_parent(trainer: Trainer, key: str, function: Callable[..., None], *a
 
 
 class _Delivery:
-    """The parent runs no hooks. All that it does with the ranks' results is to unpickle them, so that is the call."""
+    """Calls a function in the parent as it is unpickled, which is all that the parent does with a result."""
 
     def __init__(self, function: Callable[..., None], args: tuple[Any, ...]) -> None:
         self._call = function, args

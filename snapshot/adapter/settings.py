@@ -52,7 +52,9 @@ def _time_limit(trainer: Trainer, name: str, value: Any) -> Any:
 
 
 def _sanity_steps(trainer: Trainer, name: str, value: Any) -> Any:
-    return float("inf") if value in (-1, float("inf")) else _whole(0)(trainer, name, 2 if value is None else value)
+    if value in (-1, float("inf")):
+        return float("inf")
+    return _whole(0)(trainer, name, 2 if value is None else value)
 
 
 def _log_steps(trainer: Trainer, name: str, value: Any) -> Any:
@@ -186,10 +188,11 @@ def override(trainer: AnyTrainer, **settings: Any) -> Iterator[None]:
     check_trainer(trainer)
     values = checked_settings(trainer, settings)
     # `fit` settles the epoch limits from all four limits, and the result must not outlive the block.
-    also: tuple[str, ...] = (
-        ("max_epochs", "min_epochs") if any(name.startswith(("max_", "min_")) for name in values) else ()
-    )
-    also += ("callbacks",) if "max_time" in values else ()  # it may add a Timer
+    also = []
+    if any(name.startswith(("max_", "min_")) for name in values):
+        also += ["max_epochs", "min_epochs"]
+    if "max_time" in values:
+        also.append("callbacks")  # it may add a Timer
     with ExitStack() as stack:
         for name in dict.fromkeys((*also, *values)):
             setting = SETTINGS[name]

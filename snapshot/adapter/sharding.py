@@ -17,7 +17,7 @@ def sharded_modules(model: LightningModule | None) -> list[Any]:
 
 
 def reshard(model: LightningModule | None) -> None:
-    """After a forward pass alone, FSDP2 leaves gathered copies registered in place of the shards."""
+    """Put the shards back. After a forward pass alone, FSDP2 leaves gathered copies registered in their place."""
     for module in sharded_modules(model):
         module.reshard()
 
@@ -27,7 +27,7 @@ def can_recover_shards() -> bool:
 
 
 def abandon_step(model: LightningModule) -> None:
-    """After an error in the middle of a forward or a backward pass, FSDP2 would take the next step for its rest."""
+    """Reset FSDP2 after an error in the middle of a pass, or it would take the next step for the rest of that."""
     for module in sharded_modules(model):
         if module._get_fsdp_state()._is_root and hasattr(module, "reset_iter_state"):
             module.reset_iter_state()
@@ -36,7 +36,8 @@ def abandon_step(model: LightningModule) -> None:
 
 
 def warn_of_whole_gradients(model: LightningModule | None) -> None:
-    if model is not None and (held := list(filter(_with_whole_gradients, sharded_modules(model)))):
+    held = list(filter(_with_whole_gradients, sharded_modules(model)))
+    if held and model is not None:
         names = [f"model.{name}".rstrip(".") for name, module in model.named_modules() if module in held]
         warn(
             f"FSDP2 keeps gradients of {listing(names, 4)} to itself until they are reduced, so a restore or a search "

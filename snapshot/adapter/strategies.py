@@ -31,14 +31,15 @@ def require_strategy(trainer: Trainer, feature: str, families: tuple[str, ...], 
 
 
 def move_to(model: LightningModule, optimizers: list[Optimizer], device: torch.device) -> None:
-    """For state from the CPU, where a run was or where it has left things at its end."""
+    """Move the model and its optimizers from the CPU, where a run was or where it has left them at its end."""
     if device.type != "cpu":
         model.to(device)
         module_for(model, "strategies.strategy")._optimizers_to_device(optimizers, device)
     for optimizer in optimizers:  # Lightning leaves the step counts, which only fused kernels want on the device
         for group in (each for each in optimizer.param_groups if each.get("fused") or each.get("capturable")):
             for state in (optimizer.state.get(parameter, {}) for parameter in group["params"]):
-                state.update({"step": state["step"].to(device)} if "step" in state else {})
+                if "step" in state:
+                    state["step"] = state["step"].to(device)
 
 
 def trainable_parameters(model: LightningModule) -> list[torch.Tensor]:
@@ -50,7 +51,7 @@ def wrapper_of(trainer: Trainer) -> Any:
 
 
 def rewrap(trainer: Trainer) -> None:
-    """DDP averages only the parameters that were trainable when it wrapped the model, so wrap it again."""
+    """Wrap the model in DDP again, which averages only the parameters that were trainable when it was wrapped."""
     if (wrapper := wrapper_of(trainer)) is None:
         return
     wrapper._remove_autograd_hooks()
@@ -65,12 +66,13 @@ def rewrap(trainer: Trainer) -> None:
 
 def settle_buckets(trainer: Trainer) -> None:
     """Have DDP regroup now, if it would before its next step, so that `read_buckets` sees it. All ranks must call."""
-    if (wrapper := wrapper_of(trainer)) is not None and wrapper.reducer._rebuild_buckets():
+    wrapper = wrapper_of(trainer)
+    if wrapper is not None and wrapper.reducer._rebuild_buckets():
         wrapper._has_rebuilt_buckets = True
 
 
 def read_buckets(trainer: Trainer) -> dict[str, Any] | None:
-    """DDP regroups the gradients after its first step. With three ranks or more, that decides the order of sums."""
+    """The order into which DDP has regrouped the gradients. With three ranks or more, it decides that of sums."""
     if (wrapper := wrapper_of(trainer)) is None:
         return None
     return {"order": _gradient_order(wrapper), "sync": wrapper.require_forward_param_sync}
@@ -93,7 +95,8 @@ def _reduced_parameters(wrapper: DistributedDataParallel) -> list[Any]:
 
 def write_buckets(trainer: Trainer, buckets: dict[str, Any] | None) -> None:
     """Have a new wrapper regroup as the old one did, by a backward pass that reaches the parameters in that order."""
-    if buckets is None or (wrapper := wrapper_of(trainer)) is None:
+    wrapper = wrapper_of(trainer)
+    if buckets is None or wrapper is None:
         return
     wrapper.require_forward_param_sync = buckets["sync"]
     parameters = _reduced_parameters(wrapper)

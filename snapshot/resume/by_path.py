@@ -105,7 +105,7 @@ class Plan:
         return list(names.values())
 
     def _streams_with_own_state(self) -> set[int]:
-        """Loaders that have a `state_dict`, and their streams. That is all that they need."""
+        """The nodes of the loaders that have a `state_dict`, and of their streams. They need nothing else stored."""
         found = self._match.found
         loaders = [each for each in found.values() if isinstance(each, DataLoader) and is_stateful(each)]
         own = {id(part) for each in loaders for part in (each, each.dataset) if is_stateful(each.dataset)}
@@ -118,14 +118,14 @@ class Plan:
         return is_same and "checksum" not in self._nodes[index].detail
 
     def _is_empty_cache(self, index: int) -> bool:
-        """A list with a None for each sample, which a data set fills as they are asked for."""
+        """Whether this is a list with a None for each sample, which a data set fills as they are asked for."""
         node, live = self._nodes[index], self._match.found.get(index)
         if node.kind != "list" or not live or len(live) != len(node.items or ()):
             return False
         return all(each is None for each in live)
 
     def _is_sealed(self, index: int) -> bool:
-        """An extension's object, whose insides are out of reach in the process that captured it too."""
+        """Whether this is an extension's object, whose insides were out of reach for the capture too."""
         live = self._match.found[index]
         return self._match.shape(type(live)).kind == "opaque" and not callable(live)
 

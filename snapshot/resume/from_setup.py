@@ -26,7 +26,7 @@ def continue_from(
     *,
     overrules_stop: bool,
 ) -> Callable[[], None]:
-    """Return what to call if the fit fails.
+    """Have this fit continue from the snapshot. Return what to call if the fit fails.
 
     Args:
         after_setup: Runs in place of the loading of a checkpoint.

@@ -50,7 +50,7 @@ def seek_data(job: Job, values: ByKind) -> None:
 
 
 def _batch_of_the_hook(loops: dict[str, Any], train: list[Any]) -> Any:
-    """Hooks may have changed it, so it can only confirm a place."""
+    """The batch that the snapshot's hook was given. Hooks may have changed it, so it can only confirm a place."""
     is_single = len(train) == 1 and not getattr(train[0], "num_workers", 0)
     if loops["hook"] != "on_train_batch_end" or not is_single or not loops.get("arguments"):
         return None

@@ -23,7 +23,10 @@ _STOP = "_stop_in_mid_epoch"
 
 @attrs.define
 class _Stop(Unwalked):
-    """Lightning closes the epoch in which `max_steps` is reached. A longer run would have gone on with it."""
+    """The place in mid-epoch at which `max_steps` was reached.
+
+    Lightning closes that epoch, and a longer run would not.
+    """
 
     step: int = -1
     values: ByKind = attrs.Factory(dict)
@@ -60,7 +63,7 @@ def _note_stop(trainer: Trainer) -> None:
 
 
 def continue_last_fit(job: Job, source: Any) -> None:
-    """`source` is where the new fit will get its training data from."""
+    """Have the next fit go on from the last. `source` is where it will get its training data from."""
     trainer = job.trainer
     stop = vars(trainer).get(_STOP, _Stop())
     values = _capture(job, "teardown", tuple(kind.name for kind in KINDS))
@@ -79,7 +82,7 @@ def _capture(job: Job, hook: str, names: tuple[str, ...]) -> ByKind:
 
 
 def _has_same_data(job: Job, source: Any, built: list[Any] | None) -> bool:
-    """The old loaders go on, with their generators, unless the new fit is meant to have others."""
+    """Whether the old loaders may go on, with their generators, as the new fit is not meant to have others."""
     if built is None or source is not Stage(job.trainer, "train").source:
         return False
     if is_ready_made(source):

@@ -37,7 +37,7 @@ def check_parameters(nodes: Sequence[Node], root: Value, job: Job, stage: str, u
 
 
 def warn_of_added_layers(nodes: Sequence[Node], root: Value, job: Job, url: str) -> None:
-    """Nothing tells a layer that the run has built from one that the script no longer has."""
+    """Name the parameters that only the snapshot has. The run may have built them, or the script dropped them."""
     model = job.model
     if model is None or root is None or _sets_up(model):
         return

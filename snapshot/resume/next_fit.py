@@ -85,9 +85,10 @@ class Resume(NextRun):
         with undone(trainer, *data):  # building a loader draws
             for kind in KINDS:
                 kind.restore(job, values[kind.name])
-            for stage in ("train", "val") if values["loops"]["hook"] in replay.FINISHED else ():
-                if values["data"].get(f"{stage}_loaders") is None:  # this fit's are from before the state came back
-                    Stage(trainer, stage).renew()
+            has_finished = values["loops"]["hook"] in replay.FINISHED
+            for stage in ("train", "val"):
+                if has_finished and values["data"].get(f"{stage}_loaders") is None:
+                    Stage(trainer, stage).renew()  # this fit's loaders are from before the state came back
             if trainable != list(map(id, strategies.trainable_parameters(trainer.lightning_module))):
                 strategies.rewrap(trainer)
             strategies.write_buckets(trainer, values["loops"].get("buckets"))
@@ -133,7 +134,7 @@ class InPlaceResume(Resume):
         return self._heading_for(self._values["loops"], should_stop, [*callbacks, self.job.model], put_back)
 
     def _put_back_state(self) -> None:
-        """What this fit's set-up has given the callbacks for its own use stays theirs."""
+        """Put the objects' state back. What this fit's set-up has given the callbacks for its own use stays."""
         callbacks = self.job.trainer.callbacks
         own = [
             {name: value for name, value in vars(each).items() if name in LIGHTNING_RULES.process_local(type(each))}
@@ -165,7 +166,7 @@ class ResumeByPath(Resume):
         self._as_built, self._warned = as_built, warned
 
     def __getstate__(self) -> dict[str, Any]:
-        """A spawned rank reads its own part of the snapshot."""
+        """Leave the snapshot out, as a spawned rank reads its own part of it."""
         return vars(self) | {"_snapshot": None, "_as_built": None}
 
     def get_ready(self) -> None:

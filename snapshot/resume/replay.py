@@ -40,7 +40,7 @@ def is_replaying(trainer: Trainer) -> bool:
 
 
 def attach(trainer: Trainer, model: LightningModule | None, datamodule: LightningDataModule | None) -> None:
-    """Which counter is `global_step` depends on the model."""
+    """Connect the model and the datamodule to the Trainer. Which counter is `global_step` depends on the model."""
     trainer.datamodule = datamodule
     if model is not None:
         trainer.strategy.connect(model)
@@ -67,6 +67,8 @@ def leaving_the_run(trainer: Trainer) -> Iterator[None]:
 
 @attrs.frozen
 class Destination:
+    """The hook and the batch that a replay heads for, and `wake`, which puts the state back there."""
+
     hook: str
     was_called: Callable[[Any], bool]
     arguments: list[Any]
@@ -92,7 +94,7 @@ class Replay:
         self._around(self._trainer._data_connector, "prepare_data", before=self._begin)
 
     def begin_in_setup(self, instead_of_checkpoint: Callable[[], None]) -> None:
-        """For a run that has got to its `setup` hooks. The caller calls `__exit__` if that run fails."""
+        """Start the replay in a run that is at its `setup` hooks. The caller calls `__exit__` if that run fails."""
         _replaying.add(id(self._trainer))
         self._patches.callback(_replaying.discard, id(self._trainer))
         self._patch(
@@ -136,7 +138,7 @@ class Replay:
                 trainer.fit_loop.on_run_end()
 
     def _unfinish(self) -> None:
-        """The snapshot may be from the last step or epoch. The loop must not take the run for finished before it."""
+        """Set the counters back by one, or the loop would take a snapshot of the last step for a finished run."""
         trainer = self._trainer
         epochs, epoch_loop = trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_loop
         epochs.processed = epochs.completed  # type: ignore[attr-defined]
@@ -238,7 +240,7 @@ class Replay:
         self._patches.enter_context(patched(obj, name, value))
 
     def _around(self, obj: object, name: str, before: Action = do_nothing, after: Action = do_nothing) -> None:
-        """Around the next call of a method."""
+        """Run `before` and `after` around the next call of a method."""
         original, block = getattr(obj, name), self._patches.enter_context(ExitStack())
 
         def once(*args: object, **kwargs: object) -> Any:

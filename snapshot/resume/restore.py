@@ -134,7 +134,8 @@ def _by_path(snapshot: Snapshot, job: Job, plan: Plan, *, resumes: bool) -> None
     with uninterrupted(), contents_of(snapshot).folder.errors("restore"):
         values = plan.carry_out()
         for kind in KINDS:
-            kind.restore(job, values[kind.name] if not resumes or kind.name == "loops" else {})
+            waits_for_the_fit = resumes and kind.name != "loops"
+            kind.restore(job, {} if waits_for_the_fit else values[kind.name])
         replay.attach(trainer, job.model, job.datamodule)
     warned = plan.warn_of_missing()
     if earlier is not None:

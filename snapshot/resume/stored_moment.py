@@ -17,7 +17,7 @@ _CAPTURE_INSTEAD = "Capture in a hook of the loop, such as on_train_batch_end or
 
 
 def moment_to_capture(trainer: Trainer, stored_at: str | None) -> Moment:
-    """Object now to a snapshot that is stored and cannot be resumed: at the restore, the job is long gone."""
+    """The moment now. Refuse one that cannot be resumed for a stored snapshot: at the restore it is too late."""
     moment, place = moment_of(trainer), None
     if (exception := interruption_of(trainer)) is not None:
         moment = moment_of_stop(trainer, exception) or Moment(None, "on_exception")
