@@ -3,6 +3,8 @@
 import sys
 import warnings
 
+MOST_LISTED = 12  # names in one message
+
 
 class Error(Exception):
     """The base of every error that snaptune raises."""
@@ -25,6 +27,6 @@ def warn(message: str) -> None:
     warnings.warn(message, UserWarning, stacklevel=level)
 
 
-def listing(names: list[str], most: int = 12) -> str:
+def listing(names: list[str], most: int = MOST_LISTED) -> str:
     """Join names for a message, and count those that do not fit in one."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

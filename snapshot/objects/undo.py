@@ -9,7 +9,7 @@ import attrs
 import torch
 
 from snapshot.blobs import Reader, reading
-from snapshot.errors import StorageError, listing, warn
+from snapshot.errors import MOST_LISTED, StorageError, listing, warn
 from snapshot.objects import atoms
 from snapshot.objects.collector import collector_paused
 from snapshot.objects.large import LargeData
@@ -102,9 +102,10 @@ class UndoLog:
             self.put_back_generators()  # again, in case the store's client has drawn random numbers
         if failures:
             first = failures[0][1]
+            # A path takes a search to work out, so those that are only counted get none.
+            paths = [entry.path if number < MOST_LISTED else "" for number, (entry, _) in enumerate(failures)]
             raise StorageError(
-                f"{listing([entry.path for entry, _ in failures[:13]])} could not be put back ({type(first).__name__}: "
-                f"{first}). All else has been restored."
+                f"{listing(paths)} could not be put back ({type(first).__name__}: {first}). All else has been restored."
             ) from first
 
     def let_go(self, holder: Any, name: str, recall: Callable[[], Any]) -> None:

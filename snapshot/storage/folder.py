@@ -72,7 +72,7 @@ class Folder:
             raise
         except Exception as error:
             raise StorageError(
-                f"Could not {doing} the snapshot at {self.url}: {error or type(error).__name__}. "
+                f"Could not {doing} the snapshot at {self.url}: {str(error) or type(error).__name__}. "
                 "Check the place, its free space and your access to it."
             ) from error
 

@@ -123,15 +123,17 @@ def test_a_restore_is_whole_beside_a_thread_that_keeps_changing_containers():
         assert weight == 0 and all(key == value for key, value in held["times"].items())
 
 
-def test_an_object_that_resists_is_named_and_stops_no_other():
+@pytest.mark.parametrize(("count", "named"), [(1, r"objects\[0\]"), (50, r"objects\[11\] and 38 more")])
+def test_an_object_that_resists_is_named_and_stops_no_other(count, named):
     class Key:
         pass
 
-    table, weight = {Key(): 1}, torch.zeros(1)
-    start = snapshot.rewindable(table, weight)
-    table.clear()
+    tables, weight = [{Key(): 1} for _ in range(count)], torch.zeros(1)
+    start = snapshot.rewindable(*tables, weight)
+    for table in tables:
+        table.clear()
     weight += 1
     Key.__hash__ = None
-    with pytest.raises(snapshot.StorageError, match=r"objects\[0\] could not be put back"):
+    with pytest.raises(snapshot.StorageError, match=f"{named} could not be put back"):
         start.rewind()
     assert weight == 0

@@ -329,3 +329,12 @@ def test_a_long_write_shows_progress_if_the_trainer_does(bar, monkeypatch, capsy
     monkeypatch.setattr("snapshot.trainer.archive.SLOW_WRITE", 0)
     snapshot.capture(kit.make_trainer(enable_progress_bar=bar), kit.Classifier(), url="snapshot")
     assert ("Writing a snapshot" in capsys.readouterr().err) == bar
+
+
+def test_an_error_without_a_text_is_named_by_its_class(monkeypatch):
+    def time_out(*args, **kwargs):
+        raise TimeoutError
+
+    monkeypatch.setattr(LocalFileOpener, "_open", time_out)
+    with pytest.raises(snapshot.StorageError, match=r"the snapshot at .*: TimeoutError\. Check"):
+        snapshot.capture(kit.make_trainer(), kit.Classifier(), url="stored")
