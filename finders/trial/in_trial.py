@@ -4,10 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import torch
+
 from snapshot.interface import Trainer, is_replaying
 
 WHY_UNTRIED = "no search starts inside a trial, or in a hook that a resumed run repeats."
 _finder: ContextVar[str | None] = ContextVar("snaptune_finder", default=None)
+_under_way: list[str] = []  # the finders of all threads
 
 
 def in_trial() -> bool:
@@ -19,19 +22,25 @@ def in_trial() -> bool:
     >>> in_trial()
     False
     """
-    return _finder.get() is not None
+    return running_finder() is not None
 
 
 def running_finder() -> str | None:
-    return _finder.get()
+    """The finder that runs this code. On an accelerator, backward hooks run in a thread of torch's own."""
+    finder = _finder.get()
+    if finder is None and _under_way and torch._C._current_graph_task_id() != -1:
+        return _under_way[-1]
+    return finder
 
 
 @contextmanager
 def searching(finder: str) -> Iterator[None]:
     token = _finder.set(finder)
+    _under_way.append(finder)
     try:
         yield
     finally:
+        _under_way.remove(finder)
         _finder.reset(token)
 
 

@@ -60,6 +60,18 @@ def test_trials_start_alike_when_a_hook_writes_through_data():
     assert len(starts) == 1
 
 
+def test_a_backward_hook_knows_whether_it_is_in_a_trial():
+    seen = []
+
+    class Hooks(Wide):
+        def on_before_backward(self, loss):
+            expected = finders.in_trial()
+            loss.register_hook(lambda _: seen.append((expected, finders.in_trial())))
+
+    on_device(At(2, SEARCHES["rate"]), max_steps=3).fit(Hooks())
+    assert set(seen) == {(True, True), (False, False)}
+
+
 def test_a_capture_sets_no_generator(monkeypatch):
     monkeypatch.setattr(getattr(torch, DEVICE.type), "set_rng_state", None)
     trainer = on_device(At(2, lambda trainer, model: snapshot.capture(trainer, url="stored")), max_steps=3)
