@@ -14,6 +14,7 @@ from finders.compare.options import Candidates, CompareOptions
 from finders.compare.result import Comparison
 from finders.lr.options import RATE_DEFAULTS, RateOptions
 from finders.lr.result import LearningRateResult
+from finders.table import FINDERS
 from finders.trial.in_trial import is_trial_or_replay
 from finders.trial.requests import request_for
 from finders.tuning import run_searches
@@ -192,8 +193,7 @@ def tune(
         return None
     request = request_for(trainer, model, train_dataloaders, val_dataloaders, dataloaders, datamodule, method)
     results = run_tuning(request, searches, seconds, aims)
-    # As in Lightning 1.x, a rate comes with its evidence, and a whole number alone.
-    return {name: each if name in ("lr_find", "compare") else each.suggestion() for name, each in results.items()}
+    return {name: each.suggestion() if FINDERS[name].returns_number else each for name, each in results.items()}
 
 
 def run_tuning(request: Request, searches: Sequence[Search], time_limit: float | None, aims: Aims) -> dict[str, Any]:

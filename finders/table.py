@@ -25,10 +25,25 @@ from finders.workers.result import workers_result_from
 
 _ROWS: tuple[Finder[Any, Any], ...] = (
     Finder(
-        "scale_batch_size", "batch size", SizeOptions, find_size, size_result_from, SizeApplier(), needs_training=False
+        "scale_batch_size",
+        "batch size",
+        SizeOptions,
+        find_size,
+        size_result_from,
+        SizeApplier(),
+        needs_training=False,
+        returns_number=True,
     ),
     Finder("lr_find", "learning rate", RateOptions, find_rate, rate_result_from, RateApplier()),
     Finder("compare", "comparison of settings", CompareOptions, find_settings, comparison_from, SettingsApplier()),
-    Finder("num_workers", "number of workers", WorkerOptions, find_workers, workers_result_from, WorkersApplier()),
+    Finder(
+        "num_workers",
+        "number of workers",
+        WorkerOptions,
+        find_workers,
+        workers_result_from,
+        WorkersApplier(),
+        returns_number=True,
+    ),
 )
 FINDERS = {finder.name: finder for finder in _ROWS}

@@ -33,6 +33,7 @@ USUAL_SIZE = 32  # to start from, where the attribute holds no size
 
 class SizeDriver(Driven[BatchSizeResult]):
     finder, title = "scale_batch_size", "Finding the batch size"
+    like_a_fit = False
 
     def __init__(self, request: Request, options: SizeOptions, call: Call) -> None:
         trainer = request.trainer
@@ -192,8 +193,8 @@ class SizeDriver(Driven[BatchSizeResult]):
         speed = prober.run(first).samples_per_second or math.inf
         is_own = first == self._size_before
         first = first if is_own else usable(first)
-        bench = Miniatures(self._session, self._attributes[0], first, self._call, next_size, fits)
-        self._joint = joint = JointSearch(self._session, bench, is_own, self._call)
+        miniatures = Miniatures(self._session, self._attributes[0], first, self._call, next_size, fits)
+        self._joint = joint = JointSearch(self._session, miniatures, is_own, self._call)
         joint.run(speed)
         size, limit = (first, None) if joint.search is None else (joint.search.size, joint.search.limit)
         if joint.cut_short:

@@ -6,7 +6,7 @@
 4. Short trials hide overfitting. So where validation judges, lower it further while longer trials do as well.
 5. Under EarlyStopping, a higher rate also has to beat what the user's own run was seen to reach.
 
-It knows nothing of Lightning: all that it asks is answered by the `bench` that it is handed.
+It knows nothing of Lightning: all that it asks is answered by the `miniatures` that it is handed.
 """
 
 import math
@@ -43,8 +43,10 @@ class Outcome:
 class EfficientSearch:
     """The steps above. `size` and `rate` are the answer so far, so a search that was stopped has one too."""
 
-    def __init__(self, bench: "Miniatures", size: int, rate: float, share: float, bounds: tuple[float, float]) -> None:
-        self._bench, self.share, self._bounds = bench, share, bounds
+    def __init__(
+        self, miniatures: "Miniatures", size: int, rate: float, share: float, bounds: tuple[float, float]
+    ) -> None:
+        self._miniatures, self.share, self._bounds = miniatures, share, bounds
         self._first_size, self._first_rate = size, self._within(rate, rounded=False)
         self.outcomes: list[Outcome] = []
         self.resized: Outcome | None = None  # the trial of another size that has been accepted
@@ -82,8 +84,8 @@ class EfficientSearch:
     @property
     def start(self) -> float:
         """The loss before training. That of the first batch alone may be low by luck."""
-        early = min((each.early for each in self.by_rate if not self._bench.has_monitor), default=math.inf)
-        return max(self._bench.start, early) if early < math.inf else self._bench.start
+        early = min((each.early for each in self.by_rate if not self._miniatures.has_monitor), default=math.inf)
+        return max(self._miniatures.start, early) if early < math.inf else self._miniatures.start
 
     @property
     def progress(self) -> float:
@@ -119,7 +121,9 @@ class EfficientSearch:
     @property
     def is_outdone(self) -> bool:
         """Whether a higher rate only learns sooner, and the user's run, as far as it was followed, gets further."""
-        return self.best_rate.rate > self.own.rate and min(each.loss for each in self.outcomes) > self._bench.reached
+        return (
+            self.best_rate.rate > self.own.rate and min(each.loss for each in self.outcomes) > self._miniatures.reached
+        )
 
     @property
     def size(self) -> int:
@@ -152,7 +156,7 @@ class EfficientSearch:
 
     def _leap(self, factor: float, most: int) -> None:
         """Before step 1, move in long strides from a placeholder, or a rate far too high, to a rate that learns."""
-        last, first = self.own, self._bench.first_loss
+        last, first = self.own, self._miniatures.first_loss
         for _ in range(most):
             learns = any(each.late < min(first, each.early) - _LEAST_PROGRESS * abs(first) for each in self.outcomes)
             if learns or (factor > 1 and last.late == math.inf) or self._has_tried(last.rate * factor):
@@ -175,9 +179,9 @@ class EfficientSearch:
 
     def _shrink(self) -> None:
         """Step 2 in reverse: try smaller sizes, while the size leaves the run too few steps."""
-        bench = self._bench
-        while bench.steps(self.chosen.size) < FEW_STEPS:
-            size = bench.next_size(self.chosen.size, 1 / _SIZE_STEP)
+        miniatures = self._miniatures
+        while miniatures.steps(self.chosen.size) < FEW_STEPS:
+            size = miniatures.next_size(self.chosen.size, 1 / _SIZE_STEP)
             if not size:
                 return
             smaller = self._try_size(size)
@@ -189,7 +193,7 @@ class EfficientSearch:
         """Step 2: try larger sizes. Where four times the size loses only a little too much, twice gets a trial."""
         factor, best = _SIZE_STEP, self.chosen.loss
         while self.chosen.size >= self._first_size and factor > 1:
-            size = self._bench.next_size(self.chosen.size, factor)
+            size = self._miniatures.next_size(self.chosen.size, factor)
             if size is None or (self.size_bound is not None and size >= self.size_bound.size):
                 self.limit = "cap" if size is None else "quality"
                 return
@@ -198,7 +202,7 @@ class EfficientSearch:
                 factor //= 2
                 continue
             larger = self._try_size(size)
-            is_faster = self._bench.steps(size) < self._bench.steps(self.chosen.size)
+            is_faster = self._miniatures.steps(size) < self._miniatures.steps(self.chosen.size)
             if larger.loss <= best + (self._tolerance if is_faster else -self._tolerance):
                 self.resized, best = larger, min(best, larger.loss)
             else:
@@ -206,15 +210,15 @@ class EfficientSearch:
                 factor = factor // 2 if is_faster and larger.loss < best + 3 * self._tolerance else 1
 
     def _obstacle_to(self, size: int) -> str | None:
-        has_steps = self._bench.steps(size) * self.share >= _FEWEST_STEPS
-        if not has_steps or not self._bench.can_afford(size, self.share, trials=1):
+        has_steps = self._miniatures.steps(size) * self.share >= _FEWEST_STEPS
+        if not has_steps or not self._miniatures.can_afford(size, self.share, trials=1):
             return "budget"
-        return None if self._bench.fits(size) else "memory"
+        return None if self._miniatures.fits(size) else "memory"
 
     def _lower_in_longer_trials(self) -> None:
         share, floor = min(1.0, LONGER * self.share), self._floor
-        is_worth_it = self._bench.has_monitor and share > self.share and self._lowered_rate > floor
-        if not is_worth_it or not self._bench.can_afford(self.chosen.size, share, trials=2):
+        is_worth_it = self._miniatures.has_monitor and share > self.share and self._lowered_rate > floor
+        if not is_worth_it or not self._miniatures.can_afford(self.chosen.size, share, trials=2):
             return
         self.longer = best = self._try(self.chosen.size, self._lowered_rate, share)
         while self.longer.rate > floor:
@@ -226,7 +230,7 @@ class EfficientSearch:
     @property
     def _tolerance(self) -> float:
         """How much worse a larger size may score. More by training loss, where a short trial misses the steps more."""
-        if self._bench.has_monitor:
+        if self._miniatures.has_monitor:
             return _CLEARLY * self.progress
         return min(_MOST_TOLERANCE, _CLEARLY / math.sqrt(self.share)) * self.progress
 
@@ -237,7 +241,7 @@ class EfficientSearch:
         return self._try(size, self._within(self.chosen.rate * factor))
 
     def _try(self, size: int, rate: float, share: float | None = None) -> Outcome:
-        self.outcomes.append(self._bench.run(size, rate, share or self.share))
+        self.outcomes.append(self._miniatures.run(size, rate, share or self.share))
         return self.outcomes[-1]
 
     def _has_tried(self, rate: float) -> bool:

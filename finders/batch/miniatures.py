@@ -1,4 +1,4 @@
-"""Shortened runs at a size and a rate: the bench that the efficient search is handed."""
+"""Shortened runs at a size and a rate, which the efficient search is handed."""
 
 import functools
 import math
@@ -60,9 +60,9 @@ class Miniatures:
         judge = judge_of(session.trainer, aims.monitor, aims.maximize)
         self.shortened_runs = Runs(session, self._started, judge, {"size": size, "rate": self.own_rate})
 
-    def size_up(self) -> None:
+    def measure_run(self) -> None:
         runs = self.shortened_runs
-        runs.size_up(self._budget)
+        runs.measure_run(self._budget)
         self._lengths[self.size] = runs.own_length
         self.start = runs.judge.as_loss(runs.start)
         self.has_monitor = runs.judge.monitor is not None

@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar
 
 import attrs
 
+from finders.common.attribute import Attribute
 from finders.common.options import Options, OwnOptions, checked, positive
 from finders.common.report import Report
 from finders.common.request import Request
@@ -39,7 +40,7 @@ class Aims:
 class Call:
     """What a finder may know of the call that it is a part of."""
 
-    applies: bool = False  # so an answer that would have nowhere to go is refused before any step
+    applies: bool = False  # whether the answer will be applied. One with nowhere to go is refused before any step
     asked: Sequence[Options] = ()  # the options of all its finders
     to_apply: Sequence[Options] = ()  # of those whose answers are to be applied
     aims: Aims = Aims()
@@ -77,6 +78,10 @@ class Applier(Generic[OwnOptions, OwnResult]):
 
     def apply(self, request: Request, options: OwnOptions, result: OwnResult) -> Applied:
         """Write, and have a run that is under way follow. A setting of the Trainer is set here, and in `recall`."""
+        for name in self.targets(request, options).values():
+            attribute = Attribute(name, request.model, request.datamodule)
+            if not attribute.exists:
+                raise attribute.unknown()
         return Applied(request, self.write(options, result, request.model, request.datamodule))
 
     def recall(self, request: Request, options: OwnOptions, result: OwnResult) -> object:
@@ -96,3 +101,4 @@ class Finder(Generic[OwnOptions, OwnResult]):
     from_dict: Callable[[dict[str, Any]], OwnResult]  # the inverse of the result's `to_dict`
     applier: Applier[OwnOptions, OwnResult]
     needs_training: bool = True  # it has no answer for validate, test and predict
+    returns_number: bool = False  # `tune` gives its bare suggestion, as Lightning 1.x does for a batch size

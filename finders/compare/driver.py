@@ -25,7 +25,7 @@ from snapshot.interface import listing
 
 
 class CompareDriver(Driven[Comparison]):
-    finder, title, like_a_fit = "compare", "Comparing settings", True
+    finder, title = "compare", "Comparing settings"
 
     def __init__(self, options: CompareOptions, aims: Aims, to_apply: bool) -> None:
         self._options, self._aims, self._to_apply = options, aims, to_apply
@@ -39,7 +39,7 @@ class CompareDriver(Driven[Comparison]):
         if self._to_apply:
             self._check_can_apply()
         try:
-            self._runner.size_up()
+            self._runner.measure_run()
             self._try_each_setting_alone()
             self._rounds = self._plan()
             self._race.run(self._rounds)

@@ -50,16 +50,16 @@ class SettingsRunner:
         if self._is_whole:
             trial = self.runs.player.whole(settings, seed)
         else:
-            self.size_up()
+            self.measure_run()
             trial = self.runs.shortened(settings, share, self.runs.length(settings), seed)
         if seed is None:
             self.effects.note(trial, self._groups)
         return trial
 
-    def size_up(self) -> None:
+    def measure_run(self) -> None:
         self._is_whole = False
         if not self.runs.steps:
-            self.runs.size_up(self._budget)
+            self.runs.measure_run(self._budget)
 
     def differences(self, first: Settings, second: Settings) -> list[str]:
         return [

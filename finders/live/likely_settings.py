@@ -90,6 +90,7 @@ class _Look(Driven[dict[str, list[str]]]):
     """Sets the run up, and trains nothing."""
 
     finder, title = "a search", "Looking for the setting"
+    like_a_fit = False
 
     def __init__(self, finders: list[str]) -> None:
         self._finders = finders

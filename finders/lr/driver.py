@@ -50,6 +50,7 @@ class RateDriver(Driven[LearningRateResult]):
     """Runs the trials and then the sweep, and makes the result from them."""
 
     finder, title = "lr_find", "Finding the learning rate"
+    like_a_fit = False
 
     def __init__(self, options: RateOptions, to_apply: bool) -> None:
         self._options, self._to_apply = options, to_apply

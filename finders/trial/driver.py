@@ -6,10 +6,12 @@ from typing import Generic, TypeVar
 
 from finders.common.options import Options
 from finders.common.request import Request
+from finders.trial.in_trial import WHY_UNTRIED, is_trial_or_replay
 from finders.trial.progress import progress_bar, telling_if_interrupted
 from finders.trial.requests import check_moment
 from finders.trial.session import Session
 from finders.trial.stopping import Deadline
+from snapshot import UsageError
 from snapshot.adapter import do_nothing, on_every_rank
 from snapshot.interface import Trainer
 
@@ -22,7 +24,7 @@ class Driven(Generic[Result]):
     finder: str  # the name of the public function, for messages. It need not be the `Finder.name` of its row
     title: str  # of the progress bar
     most_in_memory: float = math.inf  # bytes, above which the snapshot goes to disk
-    like_a_fit = False  # as `Session` takes it
+    like_a_fit = True  # each trial runs `setup` and all hooks. Turn it off only where speed matters more: see `Session`
 
     def run(self, session: Session) -> Result:
         """To heed `time_limit`, call `session.check_time()` between steps, and catch its `OutOfTime`."""
@@ -38,6 +40,8 @@ class Driven(Generic[Result]):
 
 def drive(request: Request, options: Options, make: Callable[[], Driven[Result]]) -> Result:
     """Run the search that `make()` gives on every rank, and return its result. `make` is pickled to spawn ranks."""
+    if is_trial_or_replay(request.trainer):
+        raise UsageError(f"A finder must answer without trials here, as {WHY_UNTRIED}")
     check_moment(request, "A search")
     return on_every_rank(request.trainer, _on_this_rank, request, options, make, Deadline.after(options.time_limit))
 

@@ -36,7 +36,7 @@ class OverBudget(Exception):
 class Runs:
     """Tries settings within a budget, counted in runs with the user's settings, `own`.
 
-    All ranks must make each call, and `size_up` comes first.
+    All ranks must make each call, and `measure_run` comes first.
     """
 
     def __init__(self, session: Session, started: Started, judge: Judge, own: Settings) -> None:
@@ -60,7 +60,7 @@ class Runs:
     def has_an_end(self) -> bool:
         return self.own_length.cap < math.inf or self.own_length.patience is not None
 
-    def size_up(self, budget: float | None) -> None:
+    def measure_run(self, budget: float | None) -> None:
         """Find the run's length, what a step and a validation cost, and whether the monitor is logged."""
         self.own_length = self.length(self._own)
         self.steps = self.own_length.steps

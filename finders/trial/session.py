@@ -284,7 +284,10 @@ class Session:
         return min(self.ranks.gather(length), key=lambda each: (each.cap, each.epoch))  # their data may be uneven
 
     def ways_to_build_loaders(self) -> Iterator[None]:
-        """A loop of up to two turns, to leave once the loaders follow a setting. In the second, trials run `setup`."""
+        """Yield once, and if the caller's `for` loop goes on, again with trials that run `setup`, which is slower.
+
+        Leave the loop as soon as the loaders are seen to follow the setting on trial.
+        """
         yield
         if self.request.moment.is_ahead("prepare_data"):
             self._sets_up_again = True

@@ -93,7 +93,7 @@ class Trial:
             yield
 
     def steps(self, training: Iterator[None] | None = None) -> Iterator[float]:
-        """Take one optimizer step for each item: its loss, averaged over batches and ranks.
+        """Take optimizer steps for as long as asked, and yield the loss of each, averaged over batches and ranks.
 
         It is inf for a loss that is not finite, and nan for a step without one. `training` stands in for `each_batch`.
         """

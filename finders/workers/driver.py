@@ -27,6 +27,7 @@ _TRIALS_TO_COME = 3  # for the estimate of the time left
 
 class CountDriver(Driven[NumWorkersResult]):
     finder, title = "find_num_workers", "Finding the number of workers"
+    like_a_fit = False
 
     def __init__(self, request: Request, options: WorkerOptions, host_limit: int | float | None) -> None:
         self._options, self._host_limit = options, host_limit

@@ -1,6 +1,8 @@
 """A finder is one folder and one row, and whatever a callback patches is lifted as its run ends."""
 
 import contextlib
+import functools
+import itertools
 import pickle
 import pkgutil
 
@@ -10,6 +12,7 @@ import pytorch_lightning as pl
 
 import facades
 import finders
+import snapshot
 from finders.asking import searches_for
 from finders.common.attribute import Attribute
 from finders.common.finder import Applier, Finder
@@ -17,56 +20,119 @@ from finders.common.options import Options
 from finders.common.report import Report
 from finders.table import FINDERS
 from finders.trial.driver import Driven, drive
+from finders.trial.in_trial import is_trial_or_replay
 from finders.trial.requests import request_for
+from finders.trial.stopping import OutOfTime
 from finders.tuning import run_searches
 from tests import kit
 from tests.facades import released_run
 
 
+@attrs.frozen(kw_only=True)
+class DropoutOptions(Options):
+    candidates: tuple[float, ...] = (0.9, 0.0, 0.6)
+
+
 @attrs.frozen
-class Patience(Report):
-    epochs: int
+class DropoutResult(Report):
+    dropout: float
+    batches: int = 0
 
     def _answer(self):
-        return {"patience": self.epochs}
+        return {"dropout": self.dropout}
 
     def _summary(self):
-        return f"Patience {self.epochs}."
+        return f"Dropout {self.dropout}."
 
 
-class Applies(Applier):
+class DropoutApplier(Applier):
     def targets(self, request, options):
-        return {"patience": "patience"}
+        return {"dropout": "dropout"}
 
     def write(self, options, result, model, datamodule):
-        return Attribute("patience", model, datamodule).write(result.epochs)
+        return Attribute("dropout", model, datamodule).write(result.dropout)
 
 
-class CountsBatches(Driven):
-    finder, title = "patience", "Finding the patience"
+class DropoutDriver(Driven):
+    finder, title = "dropout", "Finding the dropout"
+
+    def __init__(self, options):
+        self._options = options
 
     def run(self, session):
-        with session.trial() as trial:
-            trial.start_fit()
-            next(trial.steps())  # the loss of one optimizer step
-            return Patience(len(trial.loaders("train")[0]))
+        attribute, losses = Attribute("dropout", session.model, session.request.datamodule), {}
+        with contextlib.suppress(OutOfTime):
+            for value in self._options.candidates:
+                with session.trial(write=functools.partial(attribute.write, value, in_trial=True)) as trial:
+                    trial.start_fit()
+                    losses[value] = sum(itertools.islice(trial.steps(), 30))
+                    batches = len(trial.loaders("train")[0])
+                session.check_time()
+        return DropoutResult(min(losses, key=losses.get), batches)
 
 
-def find(request, options, call):
-    return drive(request, options, CountsBatches)
+def find_dropout(request, options, call):
+    if is_trial_or_replay(request.trainer):
+        return DropoutResult(request.model.dropout)
+    return drive(request, options, functools.partial(DropoutDriver, options))
 
 
-THIRD = Finder("patience", "patience", Options, find, lambda fields: Patience(fields["epochs"]), Applies())
+def dropout_result_from(fields):
+    return DropoutResult(fields["dropout"], fields["batches"])
 
 
-def test_a_new_row_runs_when_asked_for_and_sees_the_earlier_answers(monkeypatch):
-    monkeypatch.setitem(FINDERS, "patience", THIRD)
-    trainer, model = kit.make_trainer(), kit.Classifier()
-    model.patience = 0
-    assert [each.finder.name for each in searches_for(trainer, {}, "fit")] == ["scale_batch_size", "lr_find"]
-    searches = searches_for(trainer, {"patience_kwargs": {}, "scale_batch_size_kwargs": {"max_val": 4}}, "fit")
-    result = run_searches(request_for(trainer, model), searches)["patience"]
-    assert (result.suggestion(), model.patience, str(result)) == (10, 10, "Patience 10.")
+DROPOUT = Finder("dropout", "dropout", DropoutOptions, find_dropout, dropout_result_from, DropoutApplier())
+
+
+class Drops(kit.Classifier):
+    dropout = 0.5
+
+    def setup(self, stage):
+        self.head[0].p = self.dropout
+
+
+@pytest.fixture
+def tune(monkeypatch):
+    def tune(trainer, model, **arguments):
+        return run_searches(request_for(trainer, model), searches_for(trainer, arguments, "fit"))
+
+    monkeypatch.setitem(FINDERS, "dropout", DROPOUT)
+    return tune
+
+
+def test_a_new_row_runs_only_when_asked_for(tune):
+    assert [each.finder.name for each in searches_for(kit.make_trainer(), {}, "fit")] == ["scale_batch_size", "lr_find"]
+
+
+def test_a_new_finder_sees_the_earlier_answers_and_gives_the_run_by_hand(tune):
+    trainer, model = kit.make_trainer(), kit.seeded(Drops)
+    result = tune(trainer, model, dropout_kwargs={}, scale_batch_size_kwargs={"max_val": 4})["dropout"]
+    assert (result.suggestion(), result.batches, model.dropout, str(result)) == (0.0, 10, 0.0, "Dropout 0.0.")
+    trainer.fit(model)
+    tuned = kit.outcome(trainer, model)
+
+    trainer, model = kit.make_trainer(), kit.seeded(Drops, batch_size=4)
+    model.dropout = 0.0
+    trainer.fit(model)
+    assert kit.outcome(trainer, model) == tuned
+
+
+def test_a_new_finder_heeds_the_time_limit(tune):
+    assert tune(kit.make_trainer(), Drops(), dropout_kwargs={"time_limit": 1e-9})["dropout"].suggestion() == 0.9
+
+
+def test_an_answer_with_nowhere_to_go_is_refused(tune):
+    with pytest.raises(snapshot.UsageError, match="`dropout` is no attribute of Classifier"):
+        tune(kit.make_trainer(), kit.Classifier(), dropout_kwargs={})
+
+
+def test_no_finder_can_start_trials_inside_a_trial():
+    class Nests(Drops):
+        def on_train_start(self):
+            drive(request_for(self.trainer, self), Options(), functools.partial(DropoutDriver, DropoutOptions()))
+
+    with pytest.raises(snapshot.UsageError, match="no search starts inside a trial"):
+        finders.lr_find(kit.make_trainer(), Nests())
 
 
 def patches_on(trainer):
