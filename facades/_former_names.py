@@ -3,12 +3,13 @@
 import sys
 import types
 
-from facades.callbacks.searching import Record
 from facades.pytorch_lightning import BatchSizeFinder, Finetuning, LearningRateFinder, OutOfMemoryRecovery, Trainer
+from finders.during_fit.searching import Record
 from finders.live.freezing import Freezing, Thaw
 
 _MOVED = {
     "agenda": (Record,),
+    "callbacks.searching": (Record,),
     "classes": (BatchSizeFinder, Finetuning, LearningRateFinder, OutOfMemoryRecovery, Trainer),
     "freezing": (Freezing, Thaw),
 }
@@ -16,4 +17,5 @@ _MOVED = {
 for _name, _classes in _MOVED.items():
     _module = sys.modules[f"facades.{_name}"] = types.ModuleType(f"facades.{_name}")
     vars(_module).update({cls.__name__: cls for cls in _classes})
-    setattr(sys.modules["facades"], _name, _module)
+    _package, _, _last = _module.__name__.rpartition(".")
+    setattr(sys.modules[_package], _last, _module)

@@ -1,8 +1,14 @@
-"""LightningCLI and the `PL_TRAINER_*` variables go by signatures, which a wrapper's `**kwargs` would hide."""
+"""Wrappers that keep a signature, which LightningCLI and the `PL_TRAINER_*` variables go by."""
 
 import functools
 import inspect
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from finders.common.errors import UnknownArgument
+from snapshot.interface import did_you_mean
+
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
 
 def shown_as(original: Any, function: Any, annotations: dict[str, Any]) -> Any:
@@ -19,3 +25,16 @@ def shown_as(original: Any, function: Any, annotations: dict[str, Any]) -> Any:
     function.__annotations__ = original.__annotations__ | annotations
     function.__signature__ = signature.replace(parameters=list(parameters.values()))
     return function
+
+
+def arguments_checked(constructor: Constructor) -> Constructor:
+    """Refuse an unknown argument with a hint, as Lightning's callbacks and its Tuner name some differently."""
+    known = list(inspect.signature(constructor).parameters)[1:]
+
+    @functools.wraps(constructor)
+    def checked(self: object, *args: object, **kwargs: object) -> None:
+        for name in kwargs.keys() - known:
+            raise UnknownArgument(f"{type(self).__name__} has no argument `{name}`. {did_you_mean(name, known)}")
+        constructor(self, *args, **kwargs)
+
+    return cast(Constructor, checked)

@@ -19,8 +19,7 @@ from finders.trial.in_trial import is_trial_or_replay
 from finders.trial.requests import request_for
 from finders.tuning import run_searches
 from finders.workers.options import WORKER_DEFAULTS, WorkerOptions
-from snapshot.adapter import check_trainer
-from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders
+from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, check_trainer
 
 # By Trainer. On the Trainer itself, results would travel with it to spawned ranks, which a user's own rule may not.
 _found = weakref.WeakKeyDictionary[object, dict[str, Any]]()

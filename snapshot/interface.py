@@ -11,13 +11,14 @@ from snapshot.adapter.annotations import (
     Trainer,
 )
 from snapshot.adapter.generators import generators_kept, global_generators, warn_of_rnn_dropout
-from snapshot.adapter.job import Job
+from snapshot.adapter.hooks import before_every, before_training
+from snapshot.adapter.job import Job, check_namespace, check_trainer
 from snapshot.adapter.loaders import batch_size_of, has_batches_left, is_ready_made, length_of, plain_loaders_in
-from snapshot.adapter.moments import Moment
+from snapshot.adapter.moments import Moment, between_hooks
 from snapshot.adapter.names import hyperparameters_of, is_a, namespace_of
-from snapshot.adapter.ranks import Ranks, spawns
+from snapshot.adapter.ranks import Ranks, send_to_parent, spawns
 from snapshot.adapter.rules import LIGHTNING_RULES
-from snapshot.adapter.strategies import data_ranks
+from snapshot.adapter.strategies import data_ranks, require_strategy
 from snapshot.adapter.usage import did_you_mean, is_whole
 from snapshot.errors import listing, warn
 from snapshot.objects.generators import TorchGenerator, host_generators

@@ -6,17 +6,17 @@ from typing import Any
 
 import attrs
 
-from facades.callbacks.searching import answers_of, arguments_checked, recall_first
+from facades.signatures import arguments_checked
 from finders.common.finder import Finder
 from finders.common.options import TimeLimit, in_seconds, whole
 from finders.common.report import Report
+from finders.during_fit.searching import answers_of, recall_first
 from finders.live.signals import warning_signals, workers_sheltered
 from finders.restart.declared import Declared, plain
 from finders.restart.keeper import Keeper, stored_state
 from finders.trial.in_trial import in_trial, is_trial_or_replay
 from finders.tuning import SearchMemory
 from snapshot import Snapshot, StorageError, UsageError
-from snapshot.adapter import check_namespace
 from snapshot.interface import (
     AnyModule,
     AnyTrainer,
@@ -26,6 +26,7 @@ from snapshot.interface import (
     Trainer,
     Transient,
     Url,
+    check_namespace,
     folder_at,
     generators_kept,
     is_replaying,

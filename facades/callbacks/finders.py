@@ -3,38 +3,28 @@
 from collections.abc import Callable
 from typing import Any
 
-from facades.callbacks.searching import (
-    Epochs,
-    Record,
-    Searching,
-    arguments_checked,
-    checked_epochs,
-    is_due,
-    is_resuming,
-)
+from facades.signatures import arguments_checked
 from finders.asking import Search, search_for
 from finders.batch.modes import MODES
 from finders.batch.options import SIZE_DEFAULTS
 from finders.batch.result import BatchSizeResult
 from finders.common.options import TimeLimit
 from finders.common.report import Report
-from finders.live.loaders import last_epoch, repeats_an_epoch, watch_first_loaders
+from finders.during_fit.by_epoch import ByEpoch, Epochs
+from finders.during_fit.searching import Record
+from finders.live.loaders import watch_first_loaders
 from finders.lr.options import RATE_DEFAULTS
 from finders.lr.result import LearningRateResult
 from finders.table import FINDERS
-from finders.trial.in_trial import is_trial_or_replay
-from snapshot.interface import AnyModule, AnyTrainer, Trainer, warn
+from finders.trial.run_state import is_resuming
+from snapshot.interface import AnyModule, AnyTrainer, Trainer
 
 
-class _Finder(Searching):
-    _finder: str
+class _Finder(ByEpoch):
+    """What the two callbacks share: their results in checkpoints and pickles, and their arguments."""
+
     _shown_as: str  # the public attribute that holds the latest result
     _more: dict[str, Any]
-
-    def __init__(self, epochs: Epochs) -> None:
-        self.epochs = checked_epochs(epochs)
-        self._record = Record()
-        self._searched_at_start: int | None = None
 
     @property
     def results(self) -> dict[int, Any]:
@@ -72,18 +62,6 @@ class _Finder(Searching):
             if "shown" in plain:
                 vars(self)[self._shown_as] = FINDERS[self._finder].from_dict(plain["shown"])
 
-    def on_train_start(self, trainer: AnyTrainer, pl_module: AnyModule) -> None:
-        if isinstance(self.epochs, list) and not is_trial_or_replay(trainer) and not trainer.fast_dev_run:
-            end = last_epoch(trainer)
-            if late := [epoch for epoch in self.epochs if epoch > end]:
-                warn(
-                    f"{type(self).__name__} has epochs={self.epochs}, and this run's last epoch is {end}, so it "
-                    f"will not search in {late}. Epochs count from 0."
-                )
-
-    def _records(self) -> dict[str, Record]:
-        return {self._finder: self._record}
-
     def _arguments(self, *names: str) -> dict[str, Any]:
         """The search's arguments. They are kept under Lightning's names, which subclasses change between searches."""
         return {name.removesuffix("_steps"): getattr(self, f"_{name}") for name in names}
@@ -93,17 +71,6 @@ class _Finder(Searching):
             getattr(self.epochs, "__qualname__", type(self.epochs).__name__) if callable(self.epochs) else self.epochs
         )
         return f"{type(self).__qualname__}{identity | {'epochs': epochs}}"
-
-    def _is_due_at_start(self, trainer: Trainer) -> bool:
-        """Whether to search as the fit starts, before the optimizers are final, so that it is as if set by hand."""
-        due = self.epochs is None or (not is_resuming(trainer) and is_due(self.epochs, trainer.current_epoch))
-        self._searched_at_start = trainer.current_epoch if due and not is_resuming(trainer) else None
-        return due
-
-    def _is_due_now(self, trainer: Trainer) -> bool:
-        epoch = trainer.current_epoch
-        is_done = epoch == self._searched_at_start or (self._record.is_from_checkpoint and epoch in self.results)
-        return not is_done and not repeats_an_epoch(trainer) and is_due(self.epochs, epoch)
 
 
 class LearningRateFinderBase(_Finder):

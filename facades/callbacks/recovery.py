@@ -4,12 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from finders.live.closures import run_steps_through, steps_are_wrapped
-from finders.live.recovery import Recovery
+from finders.live.recovery import Recovery, check_can_recover
 from finders.live.splitting import Splitter
 from finders.trial.in_trial import running_finder
 from snapshot import UsageError
-from snapshot.adapter import check_namespace, module_for, require_strategy
-from snapshot.interface import AnyModule, AnyTrainer
+from snapshot.interface import AnyModule, AnyTrainer, check_namespace
 
 
 class OutOfMemoryRecoveryBase:
@@ -41,21 +40,8 @@ class OutOfMemoryRecoveryBase:
 
     def setup(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:
         check_namespace(trainer, self)
-        if stage != "fit":
-            return
-        require_strategy(
-            trainer,
-            "OutOfMemoryRecovery",
-            ("single",),
-            "The other ranks would wait for the one that retries. Use BatchSizeFinder, with a `margin`.",
-        )
-        has_argument = module_for(trainer, "utilities.signature_utils").is_param_in_hook_signature
-        if not pl_module.automatic_optimization or has_argument(pl_module.training_step, "dataloader_iter", True):
-            raise UsageError(
-                f"OutOfMemoryRecovery cannot run a step of {type(pl_module).__name__} again: under manual "
-                "optimization, or with `dataloader_iter`, the step may already have updated weights or taken data. "
-                "Use BatchSizeFinder, with a `margin`."
-            )
+        if stage == "fit":
+            check_can_recover(trainer, pl_module)
 
     def on_train_batch_start(self, trainer: AnyTrainer, pl_module: AnyModule, batch: Any, batch_idx: int) -> None:
         # A search for the batch size must see the failures.

@@ -161,6 +161,14 @@ def layout_of(trainer: Trainer) -> dict[str, Any]:
     return {"trainable": trainable, "tracking": tracking, "groups": groups}
 
 
+def follow_layout(trainer: Trainer, before: dict[str, Any], now: dict[str, Any]) -> None:
+    """Tell the schedulers of new groups, and DDP of other trainable parameters."""
+    if now["groups"] != before.get("groups"):
+        follow_new_groups(trainer)
+    if now["trainable"] != before.get("trainable"):
+        rewrap(trainer)
+
+
 def thaw_as_in(trainer: Trainer, layout: dict[str, Any]) -> None:
     """Thaw the model as a checkpoint had it, so that its optimizer state fits. `setup` has frozen it again."""
     model = trainer.lightning_module

@@ -11,7 +11,9 @@ from finders.live.splitting import Splitter, joined
 from finders.live.step_undo import StepUndo, Watch
 from finders.trial.in_trial import in_trial
 from finders.trial.out_of_memory import is_out_of_memory, let_go_of, release_memory
-from snapshot.interface import Trainer, Unwalked, warn
+from snapshot import UsageError
+from snapshot.adapter import module_for
+from snapshot.interface import LightningModule, Trainer, Unwalked, require_strategy, warn
 
 
 class Outcome(Protocol):
@@ -19,6 +21,23 @@ class Outcome(Protocol):
 
     piece_size: int | None
     _has_warned: bool
+
+
+def check_can_recover(trainer: Trainer, model: LightningModule) -> None:
+    """Refuse a fit whose steps cannot be run again."""
+    require_strategy(
+        trainer,
+        "OutOfMemoryRecovery",
+        ("single",),
+        "The other ranks would wait for the one that retries. Use BatchSizeFinder, with a `margin`.",
+    )
+    has_argument = module_for(trainer, "utilities.signature_utils").is_param_in_hook_signature
+    if not model.automatic_optimization or has_argument(model.training_step, "dataloader_iter", True):
+        raise UsageError(
+            f"OutOfMemoryRecovery cannot run a step of {type(model).__name__} again: under manual "
+            "optimization, or with `dataloader_iter`, the step may already have updated weights or taken data. "
+            "Use BatchSizeFinder, with a `margin`."
+        )
 
 
 class Recovery(Unwalked):

@@ -11,13 +11,23 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
-from snapshot.adapter import SETTINGS, Stage, do_nothing, patch
+from snapshot.adapter import SETTINGS, Stage, do_nothing, moment_of, patch
 from snapshot.interface import LightningModule, Moment, Trainer, batch_size_of, is_a
 
 
 def has_checkpoint_pending(trainer: Trainer) -> bool:
     """Whether optimizers and loops are about to be overwritten from a checkpoint."""
     return bool(trainer._checkpoint_connector._loaded_checkpoint)
+
+
+def is_resuming(trainer: Trainer) -> bool:
+    """Whether this fit has yet to load the optimizers and the epoch of a checkpoint."""
+    moment = moment_of(trainer)
+    return (
+        moment.method == "fit"
+        and moment.is_ahead("on_fit_start")
+        and bool(moment.ckpt_path or has_checkpoint_pending(trainer))
+    )
 
 
 def samples_in(trainer: Trainer, stage: str, batch: Any) -> int:

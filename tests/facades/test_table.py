@@ -163,7 +163,9 @@ def test_no_patch_outlives_its_fit(error):
     assert patches_on(trainer) == []
 
 
-@pytest.mark.parametrize("name", ["agenda:Record", "classes:Finetuning", "classes:Trainer", "freezing:Thaw"])
+@pytest.mark.parametrize(
+    "name", ["agenda:Record", "callbacks.searching:Record", "classes:Finetuning", "classes:Trainer", "freezing:Thaw"]
+)
 def test_former_module_names_still_lead_to_their_classes(name):
     module, cls = f"facades.{name}".split(":")
     assert pickle.loads(f"c{module}\n{cls}\n.".encode()) is pkgutil.resolve_name(f"{module}.{cls}")

@@ -1,62 +1,30 @@
 """What the searching callbacks share: when they search, in which order, and what they remember."""
 
 import functools
-import inspect
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Sequence
+from typing import Any
 
 import attrs
 
 from finders.asking import Search, is_skipped
-from finders.common.errors import UnknownArgument
+from finders.common.request import Request
 from finders.table import FINDERS
 from finders.trial.in_trial import is_trial_or_replay
 from finders.trial.requests import request_for
-from finders.trial.run_state import has_checkpoint_pending
+from finders.trial.run_state import is_resuming
 from finders.tuning import run_searches
-from snapshot import UsageError
-from snapshot.adapter import before_every, before_training, between_hooks, check_namespace, moment_of, send_to_parent
-from snapshot.interface import AnyModule, AnyTrainer, LightningDataModule, Trainer, did_you_mean, is_whole
-
-Constructor = TypeVar("Constructor", bound=Callable[..., None])
-Epochs = int | list[int] | Callable[[int], bool] | None
-
-
-def arguments_checked(constructor: Constructor) -> Constructor:
-    """Refuse an unknown argument with a hint, as Lightning's callbacks and its Tuner name some differently."""
-    known = list(inspect.signature(constructor).parameters)[1:]
-
-    @functools.wraps(constructor)
-    def checked(self: object, *args: object, **kwargs: object) -> None:
-        for name in kwargs.keys() - known:
-            raise UnknownArgument(f"{type(self).__name__} has no argument `{name}`. {did_you_mean(name, known)}")
-        constructor(self, *args, **kwargs)
-
-    return cast(Constructor, checked)
-
-
-def checked_epochs(epochs: Any) -> Any:
-    if epochs is None or callable(epochs):
-        return epochs
-    values = list(epochs) if isinstance(epochs, Iterable) and not isinstance(epochs, str) else [epochs]
-    if not all(map(is_whole, values)):
-        raise UsageError(f"epochs={epochs!r} cannot be used. Give epochs counted from 0, or a function of the epoch.")
-    return sorted(map(int, values))
-
-
-def is_due(epochs: Any, epoch: int) -> bool:
-    return epochs is not None and bool(epochs(epoch) if callable(epochs) else epoch in epochs)
-
-
-def is_resuming(trainer: Trainer) -> bool:
-    """Whether this fit has yet to load the optimizers and the epoch of a checkpoint."""
-    moment = moment_of(trainer)
-    return (
-        moment.method == "fit"
-        and moment.is_ahead("on_fit_start")
-        and bool(moment.ckpt_path or has_checkpoint_pending(trainer))
-    )
+from snapshot.interface import (
+    AnyModule,
+    AnyTrainer,
+    LightningDataModule,
+    Trainer,
+    before_every,
+    before_training,
+    between_hooks,
+    check_namespace,
+    send_to_parent,
+)
 
 
 @attrs.define
@@ -71,11 +39,10 @@ class Record:
     def latest(self) -> Any:
         return self.results[max(self.results)] if self.results else None
 
-    def add(self, trainer: AnyTrainer, result: Any) -> None:
-        epoch = trainer.current_epoch
-        if moment_of(trainer).is_ahead("on_fit_start"):
+    def add(self, request: Request, result: Any) -> None:
+        if request.live.is_ahead("on_fit_start"):
             self.first = result
-        self.results[epoch] = result
+        self.results[request.trainer.current_epoch] = result
 
     def state_dict(self) -> dict[str, Any]:
         """The results in plain types only, as checkpoints are loaded with `weights_only=True`."""
@@ -101,10 +68,7 @@ class Searching:
         check_namespace(trainer, self)
         if stage != "fit":
             return
-        turns = iter(sorted(_searching(trainer), key=lambda each: each._turn))
-        ordered = [next(turns) if isinstance(each, Searching) else each for each in trainer.callbacks]
-        if ordered != trainer.callbacks:
-            vars(trainer)["callbacks"] = ordered  # a new list, as Lightning is going through the old one
+        _put_in_turn(trainer)
         before_every(trainer, "epoch", _search_before_epoch)
 
     def teardown(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:
@@ -134,7 +98,7 @@ class Searching:
         request = request_for(trainer, model, method="fit" if FINDERS[finder].needs_training else None)
         result = run_searches(request, [self._search_of(finder)])[finder]
         if request.method == "fit":
-            record.add(trainer, result)
+            record.add(request, result)
             send_to_parent(trainer, f"snaptune {self.state_key}", _receive, self.state_key, self._states())
         return result
 
@@ -156,11 +120,7 @@ class Searching:
         """Bring public attributes in line with records that have been loaded."""
 
     def on_load_checkpoint(self, trainer: AnyTrainer, pl_module: AnyModule, checkpoint: dict[str, Any]) -> None:
-        states = checkpoint.get("callbacks") or {}
-        # A resumed run may list other epochs, which are part of the key.
-        stem, taken = "".join(self.state_key.partition("'epochs'")[:2]), {each.state_key for each in trainer.callbacks}
-        orphans = (state for key, state in states.items() if key not in taken and str(key).startswith(f"{stem}:"))
-        state = states.get(self.state_key) or next(orphans, None)
+        state = self._own_state(trainer, checkpoint.get("callbacks") or {})
         if not state or trainer.state.fn != "fit":
             return
         self.load_state_dict(state)
@@ -168,6 +128,17 @@ class Searching:
         between_hooks(trainer, "on_load_checkpoint", lambda: self._recall("first", trainer))
         if not is_trial_or_replay(trainer):
             before_training(trainer, _recall_latest)
+
+    def _own_state(self, trainer: Trainer, states: dict[str, Any]) -> dict[str, Any] | None:
+        """This callback's state in a checkpoint. A resumed run may list other epochs, which are part of the key."""
+        if states.get(self.state_key):
+            return states[self.state_key]
+        before, epochs, _ = self.state_key.partition("'epochs'")
+        taken = {each.state_key for each in trainer.callbacks}
+        for key, state in states.items():
+            if key not in taken and str(key).startswith(f"{before}{epochs}:"):
+                return state
+        return None
 
 
 def answers_of(trainer: Trainer) -> dict[str, Any]:
@@ -185,6 +156,14 @@ def recall_first(trainer: Trainer, answers: dict[str, Any]) -> None:
         for name, record in callback._records().items():
             record.load_state_dict(answers[callback.state_key].get(name, {}), name)
         between_hooks(trainer, "on_load_checkpoint", functools.partial(callback._recall, "first", trainer))
+
+
+def _put_in_turn(trainer: Trainer) -> None:
+    """Sort the searching callbacks among themselves. The others keep their places."""
+    turns = iter(sorted(_searching(trainer), key=lambda each: each._turn))
+    ordered = [next(turns) if isinstance(each, Searching) else each for each in trainer.callbacks]
+    if ordered != trainer.callbacks:
+        vars(trainer)["callbacks"] = ordered  # a new list, as Lightning is going through the old one
 
 
 def _recall_latest(trainer: Trainer) -> None:
