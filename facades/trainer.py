@@ -1,24 +1,14 @@
 """A Trainer with `tune()`, as in Lightning 1.x, and with settings that can be assigned."""
 
-import functools
 import inspect
-from typing import Any, cast
+from typing import Any
 
 from facades.signatures import shown_as
 from facades.tuner import TrainersOwnTuner, Tuner, tune
 from finders.asking import FLAGS
 from finders.common.options import TimeLimit
 from snapshot import UsageError
-from snapshot.adapter import (
-    AS_CALLBACKS,
-    FIXED,
-    SETTINGS,
-    Setting,
-    checked_settings,
-    environment_defaults,
-    home_of,
-    job_of,
-)
+from snapshot.adapter import Assignable, environment_defaults, job_of
 from snapshot.interface import (
     AnyDataModule,
     AnyModule,
@@ -32,7 +22,7 @@ from snapshot.interface import (
 )
 
 
-class TrainerBase:
+class TrainerBase(Assignable):
     """What `facades.Trainer` adds to Lightning's. It takes all of that one's arguments, and two more.
 
     Args:
@@ -42,7 +32,6 @@ class TrainerBase:
 
     auto_scale_batch_size: bool | str
     auto_lr_find: bool | str
-    _is_built = False
 
     def tune(
         self,
@@ -88,14 +77,9 @@ class TrainerBase:
         """Its `lr_find` applies nothing unless `update_attr` is True. Its `results` include those of `tune`."""
         return TrainersOwnTuner(self)
 
-    def __setattr__(self, name: str, value: object) -> None:
-        if name in (*FIXED, *AS_CALLBACKS) and self._is_built:
-            checked_settings(cast(Trainer, self), {name: value})
-        super().__setattr__(name, value)
-
 
 def complete(cls: Any) -> Any:
-    """Give a subclass of TrainerBase and a Lightning Trainer its properties, and the full signatures."""
+    """Give a subclass of TrainerBase and a Lightning Trainer its constructor and `fit`, with their full signatures."""
     base = next(each for each in cls.__mro__[1:] if hasattr(each, "fit"))
 
     def __init__(self: Any, **kwargs: Any) -> None:
@@ -120,8 +104,6 @@ def complete(cls: Any) -> Any:
 
     cls.__init__ = shown_as(base.__init__, __init__, dict.fromkeys(FLAGS, bool | str))
     cls.fit = shown_as(base.fit, fit, {"keep_optimizers": bool})
-    for setting in SETTINGS.values():
-        setattr(cls, setting.name, property(setting.read, functools.partial(_assign, setting)))
     return cls
 
 
@@ -133,11 +115,3 @@ def _keep_optimizers(trainer: Trainer, given: dict[str, Any]) -> None:
         what = f"ckpt_path={given['ckpt_path']!r}" if given.get("ckpt_path") else "another model than last time"
         raise UsageError(f"`fit` was given keep_optimizers=True and {what}. Leave out one of the two.")
     continue_last_fit(job, next(each for each in (datamodule, source, job.model) if each is not None))
-
-
-def _assign(setting: Setting, trainer: Any, value: object) -> None:
-    if trainer._is_built:
-        setting.write(trainer, checked_settings(trainer, {setting.name: value})[setting.name])
-    else:
-        home, key = home_of(trainer, setting.name)
-        home[key] = value

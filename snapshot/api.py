@@ -9,7 +9,7 @@ from typing import Any
 from snapshot.adapter import strategies
 from snapshot.adapter.annotations import AnyDataModule, AnyModule, AnyTrainer
 from snapshot.adapter.generators import generators_kept
-from snapshot.adapter.job import Job, connect, job_of
+from snapshot.adapter.job import Job, job_of
 from snapshot.adapter.ranks import Ranks
 from snapshot.adapter.settings import override as override
 from snapshot.adapter.usage import UsageError
@@ -69,7 +69,7 @@ def _capture(job: Job, url: Url | None, storage_options: dict[str, Any] | None, 
             "that it was restored from, or capture inside the next fit."
         )
     if folder is not None:
-        connect(job)
+        job.connect()
     if folder is not None and not moment.in_training_step:
         strategies.settle_buckets(trainer)
     return take(job, moment, folder)
@@ -96,7 +96,7 @@ def latest(url: Url, *, storage_options: dict[str, Any] | None = None) -> Snapsh
     >>> latest("memory://nothing-here") is None
     True
     """
-    return Series(folder_at(url, storage_options)).newest(Ranks(None))
+    return Series.at_url(url, storage_options).newest(Ranks(None))
 
 
 def _open(folder: Folder, rank: int | None = None, world_size: int | None = None) -> Snapshot:
@@ -158,7 +158,7 @@ def _all_ranks_or_none(job: Job) -> Iterator[None]:
     if failure is None or (
         isinstance(failure, StorageError) and environment and environment.creates_processes_externally
     ):
-        connect(job)
+        job.connect()
     Ranks(trainer).raise_together(failure, StorageError)
 
 

@@ -31,8 +31,7 @@ from snapshot.resume.replay import is_replaying
 from snapshot.resume.stored_moment import moment_to_capture
 from snapshot.signals import HeldSignals, uninterrupted
 from snapshot.storage.folder import Url
-from snapshot.trainer.archive import folder_at
-from snapshot.trainer.kinds.callbacks import BOUND_TO_PROCESS, by_name
+from snapshot.trainer.kinds.callbacks import stored_callbacks
 from snapshot.trainer.savepoint import Savepoint
 from snapshot.trainer.series import Series
 from snapshot.trainer.undo import look_at, remember, undone

@@ -27,7 +27,6 @@ from snapshot.interface import (
     Transient,
     Url,
     check_namespace,
-    folder_at,
     generators_kept,
     is_replaying,
 )
@@ -67,8 +66,8 @@ class AutoResumeBase(SearchMemory):
         keep: int = 2,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
-        folder_at(url, storage_options)
         self.url, self.storage_options = url, storage_options
+        self._series()  # it refuses a URL that cannot be used
         self.every_n_steps = None if every_n_steps is None else whole("every_n_steps", every_n_steps, 1)
         self.every, self.keep = in_seconds(every, "every"), whole("keep", keep, 1)
         self._fit: Keeper | None = None
@@ -197,4 +196,4 @@ class AutoResumeBase(SearchMemory):
         return newest
 
     def _series(self) -> Series:
-        return Series(folder_at(self.url, self.storage_options))
+        return Series.at_url(self.url, self.storage_options)

@@ -10,27 +10,8 @@ import attrs
 
 from finders.trial.length import length_of_run
 from finders.trial.run_state import is_inside_epoch
-from snapshot.adapter import (
-    START,
-    RunPatch,
-    Stage,
-    before_next,
-    can_rebatch,
-    moment_of,
-    passed_loaders,
-    rebatch,
-    set_epoch_length,
-)
-from snapshot.interface import (
-    Moment,
-    Trainer,
-    UndoLog,
-    batch_size_of,
-    global_generators,
-    has_batches_left,
-    length_of,
-    look_at,
-)
+from snapshot.adapter import RunPatch, Stage, before_next, can_rebatch, moment_of, passed_loaders, rebatch
+from snapshot.interface import Moment, Trainer, UndoLog, global_generators, length_of, look_at
 
 
 def repeats_an_epoch(trainer: Trainer) -> bool:
@@ -72,10 +53,11 @@ def steps_left(trainer: Trainer, moment: Moment) -> float:
 def renew_loaders(trainer: Trainer, moment: Moment, stage: str) -> None:
     """Ask for the loaders of the stage that is running again, and use them from here on."""
     if stage != "train":
-        if moment.is_ahead(START[stage][-1]):
+        if not moment.has_started:
             _restart_evaluation(trainer, stage)
     elif is_inside_epoch(moment):
-        _finish_epoch_with_new_loaders(trainer)
+        rebatch(trainer)
+        before_next_epoch(trainer, Stage(trainer, "train").recount)
     elif uses_its_first_iterator(trainer, moment):
         first = _FirstLoaders.on(trainer.fit_loop, "setup_data")
         if first is not None and first.log is not None:
@@ -167,19 +149,6 @@ def _restart_evaluation(trainer: Trainer, stage: str) -> None:
 def is_stuck_in_epoch(trainer: Trainer, *, changes_accumulation: bool) -> bool:
     """Whether an epoch is under way that a new batch size would have to wait for."""
     return is_inside_epoch(moment_of(trainer)) and (changes_accumulation or not can_rebatch(trainer))
-
-
-def _finish_epoch_with_new_loaders(trainer: Trainer) -> None:
-    """Renew the loaders in mid-epoch. The live iterator goes on, and hands out what it has left in new batches."""
-    total = trainer.fit_loop.max_batches
-    stage = Stage(trainer, "train")
-    goes_on, old = has_batches_left(trainer), (stage.loaders or [])[0]
-    stage.renew()
-    new_size = batch_size_of(stage.loaders)
-    if goes_on and new_size is not None:
-        total = rebatch(trainer, old, new_size, total)
-    set_epoch_length(trainer, total)
-    before_next_epoch(trainer, stage.recount)
 
 
 def update_progress_bar(trainer: Trainer) -> None:

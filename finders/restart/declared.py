@@ -24,14 +24,13 @@ from finders.live.rates import SCHEDULER_RATES, nominal_rates, schedulers_of
 from finders.lr.options import USUAL_NAMES
 from finders.trial.run_state import loaders_of, settings_of
 from snapshot.interface import (
-    BOUND_TO_PROCESS,
     LIGHTNING_RULES,
     Trainer,
     batch_size_of,
-    by_name,
     hyperparameters_of,
     is_a,
     length_of,
+    stored_callbacks,
 )
 
 Values = dict[str, Any]
@@ -54,7 +53,7 @@ class Declared:
     def of(cls, trainer: Trainer, untuned: Values) -> "Declared":
         """Read the settings as the fit sets up. `untuned` has the values that a search has replaced since."""
         settings = {name: plain(value) for name, value in settings_of(trainer).items()}
-        names = {id(callback): name for name, callback in by_name(trainer).items()}
+        names = {id(callback): name for name, callback in stored_callbacks(trainer).items()}
         callbacks = {key: _of_callback(each, names[id(each)]) for key, each in callbacks_by_key(trainer).items()}
         return cls(_attributes(trainer) | untuned, settings | {"precision": trainer.precision}, callbacks)
 
@@ -84,8 +83,8 @@ class Declared:
 def callbacks_by_key(trainer: Trainer) -> dict[str, Any]:
     """The callbacks by `state_key`, numbered where they share one. Those that only display are left out."""
     counts, found = collections.Counter[str](), {}
-    for callback in trainer.callbacks:
-        if not is_a(callback, *BOUND_TO_PROCESS, "ModelSummary"):
+    for callback in stored_callbacks(trainer).values():
+        if not is_a(callback, "ModelSummary"):
             key = str(callback.state_key).partition(", 'epochs': ")[0]  # a finder's are an argument like any other
             key += "}" * (key.count("{") - key.count("}"))
             counts[key] += 1

@@ -4,17 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from snapshot.adapter import (
-    STAGES,
-    START,
-    Stage,
-    call_order,
-    do_nothing,
-    module_for,
-    patch,
-    patched,
-    progress_kept,
-)
+from snapshot.adapter import START, Stage, call_order, do_nothing, module_for, patch, patched, progress_kept
 from snapshot.interface import LightningDataModule, LightningModule, Moment, Trainer, is_a
 
 
@@ -190,8 +180,8 @@ def evaluate(trainer: Trainer, stage: str, moment: Moment, batches: int | None, 
 def let_go(trainer: Trainer) -> None:
     """Stop the workers and drop the results. A loop and its fetcher form a cycle, which would keep both."""
     trainer.predict_loop._predictions = []
-    for stage in STAGES:
-        fetcher = Stage(trainer, stage).loop._data_fetcher
+    for stage in Stage.all_of(trainer):
+        fetcher = stage.loop._data_fetcher
         # One whose loader failed to start has no iterator, and its teardown would raise over the real error.
         if fetcher is not None and fetcher.combined_loader._iterator is not None:
             fetcher.teardown()

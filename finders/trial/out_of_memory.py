@@ -10,7 +10,7 @@ from contextlib import suppress
 import torch
 
 from snapshot import UsageError
-from snapshot.adapter import can_recover_shards, family_of
+from snapshot.adapter import family_of
 from snapshot.interface import Trainer
 
 _CERTAIN = re.compile(
@@ -48,7 +48,11 @@ def is_out_of_memory(error: BaseException, *, smaller_has_run: bool) -> bool:
 
 
 def check_can_run_out_of_memory(trainer: Trainer) -> None:
-    if family_of(trainer) == "sharded" and not can_recover_shards():
+    if family_of(trainer) != "sharded":
+        return
+    from torch.distributed.fsdp import FSDPModule  # slow to import, and missing from some builds
+
+    if not hasattr(FSDPModule, "reset_iter_state"):
         raise UsageError(
             f"scale_batch_size does not work with {type(trainer.strategy).__name__} on torch {torch.__version__}, "
             "which cannot go on after a step has run out of memory. Upgrade torch, or set the batch size by hand."

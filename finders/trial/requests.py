@@ -6,8 +6,9 @@ import attrs
 
 from finders.common.options import one_of
 from finders.common.request import STAGES_OF, Request
+from finders.trial.run_state import last_hook_of
 from snapshot import UsageError
-from snapshot.adapter import Stage, job_of, last_hook_of, module_for, moment_of
+from snapshot.adapter import Stage, job_of, module_for, moment_of
 from snapshot.interface import (
     AnyDataModule,
     LightningDataModule,

@@ -30,6 +30,11 @@ def is_resuming(trainer: Trainer) -> bool:
     )
 
 
+def last_hook_of(trainer: Trainer) -> str | None:
+    """The hook that the module is in. Lightning notes it even where it calls one by a way of its own."""
+    return getattr(trainer.lightning_module, "_current_fx_name", None)
+
+
 def samples_in(trainer: Trainer, stage: str, batch: Any) -> int:
     """The samples in a batch: the loader's batch size, or else the length of the first tensor."""
     if (size := batch_size_of(Stage(trainer, stage).loaders)) is not None:

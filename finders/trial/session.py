@@ -17,6 +17,7 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from typing import Any
 
 import attrs
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from finders.common.errors import logger_for
@@ -37,7 +38,7 @@ from finders.trial.steps import Trial
 from finders.trial.stopping import Deadline, OutOfTime, sigterm_held
 from finders.trial.workers import Workers, altered
 from snapshot import Error, UsageError
-from snapshot.adapter import connect, do_nothing, family_of, loader_classes_kept, patch, patched, timer_of, wrapper_of
+from snapshot.adapter import do_nothing, family_of, loader_classes_kept, patch, patched, timer_of
 from snapshot.interface import Loader, Savepoint, Url, look_at, warn_of_rnn_dropout
 
 Adapt = Callable[[str, int, Any], Any]  # (stage, number in the stage, loader) -> the loader that the trial uses
@@ -77,7 +78,7 @@ class Session:
         left = timer and timer.time_remaining()
         self.run_seconds_left = math.inf if left is None else max(0.0, left)  # under `max_time`
         self._workers = collections.defaultdict[tuple[str, int], Workers](Workers)
-        self.has_ddp_buffers = wrapper_of(self.trainer) is not None
+        self.has_ddp_buffers = isinstance(self.trainer.strategy.model, DistributedDataParallel)
         self.rate_on_trial = 0.0
         self.on_trial: dict[str, object] = {}  # the other values, by their names
         self.like_a_fit = like_a_fit
@@ -148,7 +149,7 @@ class Session:
         if isinstance(error, KeyboardInterrupt):  # the others may be anywhere
             return
         if "ranks" not in vars(self):  # the capture has failed, and the others are on their way to join this rank
-            connect(self.request.job)
+            self.request.job.connect()
             self.ranks = Lockstep(self.trainer)
         self.ranks.leave(error)
 

@@ -3,24 +3,18 @@
 The trial machinery, the code that changes a live run and the Trainer's settings import from here, not from the files.
 """
 
+from snapshot.adapter.assignable import Assignable
 from snapshot.adapter.cursors import forget_workers
-from snapshot.adapter.flags import environment_defaults, home_of, timer_of
+from snapshot.adapter.flags import environment_defaults, timer_of
 from snapshot.adapter.hooks import RunPatch, before_next, before_signal_handlers
-from snapshot.adapter.job import connect, job_of
-from snapshot.adapter.loaders import (
-    STAGES,
-    Stage,
-    loader_classes_kept,
-    map_loaders,
-    passed_loaders,
-    set_epoch_length,
-)
-from snapshot.adapter.moments import START, call_order, hook_name_kept, last_hook_of, moment_of
+from snapshot.adapter.job import job_of
+from snapshot.adapter.loaders import Stage, loader_classes_kept, map_loaders, passed_loaders
+from snapshot.adapter.moments import START, call_order, hook_name_kept, moment_of
 from snapshot.adapter.names import module_for
 from snapshot.adapter.patches import Local, do_nothing, patch, patched
 from snapshot.adapter.position import can_rebatch, rebatch
 from snapshot.adapter.progress import progress_kept
 from snapshot.adapter.ranks import on_every_rank, requeue_signal
-from snapshot.adapter.settings import AS_CALLBACKS, FIXED, SETTINGS, Setting, checked_settings
-from snapshot.adapter.sharding import abandon_step, can_recover_shards
-from snapshot.adapter.strategies import family_of, rewrap, trainable_parameters, wrapper_of
+from snapshot.adapter.settings import SETTINGS
+from snapshot.adapter.sharding import abandon_step
+from snapshot.adapter.strategies import family_of, rewrap, trainable_parameters

@@ -25,6 +25,13 @@ class Job:
     def trainer_class(self) -> type:
         return module_for(self.trainer).Trainer
 
+    def connect(self) -> None:
+        """Start and join the other ranks as `fit` would, unless they are to be spawned: then there are none yet."""
+        trainer = self.trainer
+        if trainer.world_size > 1 and not is_connected(trainer) and not spawns(trainer):
+            with generators_kept(), patched(trainer.strategy, "_lightning_module", self.model):
+                on_every_rank(trainer, trainer.strategy.setup_environment)
+
 
 def job_of(
     trainer: Trainer, model: LightningModule | None = None, datamodule: LightningDataModule | None = None
@@ -65,11 +72,3 @@ def check_namespace(trainer: Trainer, obj: object) -> None:
             f"The Trainer is from `{ours}` but {type(obj).__name__} is from `{theirs}`. Import everything from one "
             "of them: `facades` goes with `pytorch_lightning`, and `facades.lightning` with `lightning.pytorch`."
         )
-
-
-def connect(job: Job) -> None:
-    """Start and join the other ranks as `fit` would, unless they are to be spawned: then there are none yet."""
-    trainer = job.trainer
-    if trainer.world_size > 1 and not is_connected(trainer) and not spawns(trainer):
-        with generators_kept(), patched(trainer.strategy, "_lightning_module", job.model):
-            on_every_rank(trainer, trainer.strategy.setup_environment)

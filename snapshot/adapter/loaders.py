@@ -13,8 +13,6 @@ from torch.utils.data import BatchSampler, DataLoader
 from snapshot.adapter.annotations import Loaders, Trainer
 from snapshot.adapter.names import is_a, module_for
 
-STAGES = ("train", "val", "validate", "test", "predict")
-
 
 @attrs.frozen
 class Stage:
@@ -22,6 +20,10 @@ class Stage:
 
     trainer: Trainer
     name: str
+
+    @classmethod
+    def all_of(cls, trainer: Trainer) -> list["Stage"]:
+        return [cls(trainer, name) for name in ("train", "val", "validate", "test", "predict")]
 
     @property
     def loop(self) -> Any:
@@ -135,7 +137,7 @@ def is_ready_made(source: object) -> bool:
 
 
 def passed_loaders(trainer: Trainer) -> dict[str, Any]:
-    return {stage: source for stage in STAGES if is_ready_made(source := Stage(trainer, stage).source)}
+    return {stage.name: stage.source for stage in Stage.all_of(trainer) if is_ready_made(stage.source)}
 
 
 def has_batches_left(trainer: Trainer) -> bool:

@@ -138,11 +138,6 @@ def between_hooks(trainer: Trainer, hook_name: str, action: Callable[[], object]
         raise
 
 
-def last_hook_of(trainer: Trainer) -> str | None:
-    """The hook that the module is in. Lightning notes it even where it calls one by a way of its own."""
-    return getattr(trainer.lightning_module, "_current_fx_name", None)
-
-
 def interruption_of(trainer: Trainer) -> BaseException | None:
     """The exception that has ended a fit, for a caller in its `on_exception`."""
     if trainer.state.status != "interrupted" or trainer.state.fn != "fit":

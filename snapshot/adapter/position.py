@@ -7,7 +7,7 @@ from typing import Any
 
 from snapshot.adapter import cursors
 from snapshot.adapter.annotations import Loader, Trainer
-from snapshot.adapter.loaders import Stage, length_of
+from snapshot.adapter.loaders import Stage, batch_size_of, has_batches_left, length_of, set_epoch_length
 
 _MODE_COUNTERS = ("_idx", "_consumed", "_iterator_idx")
 
@@ -26,10 +26,16 @@ def can_rebatch(trainer: Trainer) -> bool:
     return getattr(iterators[0], "_auto_collation", False) and not hasattr(iterators[0], "state_dict")
 
 
-def rebatch(trainer: Trainer, old: Loader, size: int, total: float) -> float:
-    """Have the rest of an epoch of `total` batches from `old` come at this size. Return its new number of batches."""
-    begun = trainer.fit_loop.epoch_loop.batch_progress.current.ready
-    return cursors.regroup(live_iterators(trainer)[0], old, size, begun, total)
+def rebatch(trainer: Trainer) -> None:
+    """Renew the loaders in mid-epoch. The live iterator goes on, and hands out what it has left in new batches."""
+    stage, total = Stage(trainer, "train"), trainer.fit_loop.max_batches
+    goes_on, old = has_batches_left(trainer), (stage.loaders or [])[0]
+    stage.renew()
+    size = batch_size_of(stage.loaders)
+    if goes_on and size is not None:
+        begun = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        total = cursors.regroup(live_iterators(trainer)[0], old, size, begun, total)
+    set_epoch_length(trainer, total)
 
 
 def holders_of_workers(trainer: Trainer) -> list[tuple[Any, Callable[[], Any]]]:

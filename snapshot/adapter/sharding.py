@@ -1,6 +1,5 @@
 """What FSDP2 keeps out of the undo log's reach."""
 
-import importlib
 import sys
 from typing import Any
 
@@ -20,10 +19,6 @@ def reshard(model: LightningModule | None) -> None:
     """Put the shards back. After a forward pass alone, FSDP2 leaves gathered copies registered in their place."""
     for module in sharded_modules(model):
         module.reshard()
-
-
-def can_recover_shards() -> bool:
-    return hasattr(importlib.import_module("torch.distributed.fsdp").FSDPModule, "reset_iter_state")
 
 
 def abandon_step(model: LightningModule) -> None:

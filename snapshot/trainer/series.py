@@ -12,9 +12,9 @@ import attrs
 from snapshot.adapter.ranks import Ranks
 from snapshot.blobs import reading
 from snapshot.errors import Damaged, StorageError, warn
-from snapshot.storage.folder import Folder, scratch_file
+from snapshot.storage.folder import Folder, Url, scratch_file
 from snapshot.storage.payload import keep_nearby
-from snapshot.trainer.archive import read_archive
+from snapshot.trainer.archive import folder_at, read_archive
 from snapshot.trainer.record import Snapshot, contents_of
 
 _NAME = re.compile(r"autoresume-([0-9]{6,18})")
@@ -26,6 +26,10 @@ _PAUSES = (0.2, 2.0)  # seconds between attempts to read
 class Series:
     folder: Folder
     damaged: list[int] = attrs.Factory(list)  # those that `newest` has passed over
+
+    @classmethod
+    def at_url(cls, url: Url, storage_options: dict[str, Any] | None) -> "Series":
+        return cls(folder_at(url, storage_options))
 
     def numbers(self, *, committed: bool) -> list[int]:
         """The snapshots' numbers, newest first. `committed=False` includes those of writes that never finished."""

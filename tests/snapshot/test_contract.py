@@ -35,7 +35,7 @@ NOT_REQUIRED = (
     # Those that an object has only once it is in use, and that are read with a default.
     "_class_path _experiment _fs _hparams _hparams_initial _should _sync "
     # Parts of names, and our own.
-    "_batch_ _batches _loop _workers _plain _stays_on_host _Wrapped"
+    "_batch_ _batches _loop _workers _is_built _plain _stays_on_host _Wrapped"
 )
 SOURCES = [file for package in ("snapshot", "finders", "facades") for file in (ROOT / package).rglob("*.py")]
 

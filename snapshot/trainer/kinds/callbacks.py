@@ -31,7 +31,7 @@ class CallbackState(State):
     def capture(job: Job, moment: Moment) -> dict[str, Any]:
         named = by_name(job.trainer)
         return {
-            "callbacks": {name: callback for name, callback in named.items() if not is_a(callback, *BOUND_TO_PROCESS)},
+            "callbacks": stored_callbacks(job.trainer),
             "order": list(named),
             "timers": {name: callback.state_dict() for name, callback in named.items() if is_a(callback, "Timer")},
         }
@@ -52,3 +52,8 @@ def by_name(trainer: Trainer) -> dict[str, Any]:
         counts[name] += 1
         named[name if counts[name] == 1 else f"{name} {counts[name]}"] = callback
     return named
+
+
+def stored_callbacks(trainer: Trainer) -> dict[str, Any]:
+    """The callbacks whose attributes a stored snapshot holds, by their names there."""
+    return {name: callback for name, callback in by_name(trainer).items() if not is_a(callback, *BOUND_TO_PROCESS)}
