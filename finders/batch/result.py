@@ -7,7 +7,7 @@ import attrs
 from finders.batch.plot import draw_sizes
 from finders.batch.search import SizeTrial
 from finders.common.curves import QualityTrial, draw_quality, quality_table, quality_trials_from
-from finders.common.report import Report, Table, aligned
+from finders.common.report import Report, Table, aligned, mark_for
 from finders.trial.memory import in_units
 
 if TYPE_CHECKING:
@@ -79,11 +79,8 @@ class BatchSizeResult(Report):
         }
 
     def _summary(self) -> str:
-        head = f"Batch size {self._size}"
-        if self.cut_short:
-            head += " (cut short)"
-        elif not self.tried:
-            head += " (untried)"
+        mark = mark_for(cut_short=self.cut_short, tried=self.tried)
+        head = f"Batch size {self._size}{mark}"
         if self.accumulate_grad_batches is not None:
             head += f", accumulated over {self.accumulate_grad_batches}"
         rank = [] if self.limiting_rank is None else [f"The limit is that of rank {self.limiting_rank}."]

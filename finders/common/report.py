@@ -89,6 +89,13 @@ class Report(Stored):
         return f"{text}<table>{''.join(lines)}</table>{_image(self)}"
 
 
+def mark_for(*, cut_short: bool, tried: bool) -> str:
+    """What follows the answer in a summary, if the search did not run to its end."""
+    if cut_short:
+        return " (cut short)"
+    return "" if tried else " (untried)"
+
+
 def aligned(table: Table) -> str:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return "\n".join("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in table)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from finders.common.curves import Line, curve_from, draw_curves, label_of, percent, shown
-from finders.common.report import Report, Table, portable
+from finders.common.report import Report, Table, mark_for, portable
 from finders.live.optimizers import Drift
 from finders.trial.player import RunTrial
 
@@ -51,9 +51,7 @@ class Comparison(Report):
         return self.suggestion()
 
     def _summary(self) -> str:
-        mark = "" if self.tried else " (untried)"
-        if self.cut_short:
-            mark = " (cut short)"
+        mark = mark_for(cut_short=self.cut_short, tried=self.tried)
         return f"Settings: {label_of(self.suggestion())}{mark}. {self.reason}"
 
     def _table(self) -> Table:

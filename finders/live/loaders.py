@@ -146,9 +146,9 @@ def _restart_evaluation(trainer: Trainer, stage: str) -> None:
         loop.reset()
 
 
-def is_stuck_in_epoch(trainer: Trainer, *, changes_accumulation: bool) -> bool:
-    """Whether an epoch is under way that a new batch size would have to wait for."""
-    return is_inside_epoch(moment_of(trainer)) and (changes_accumulation or not can_rebatch(trainer))
+def is_stuck_in_epoch(trainer: Trainer, moment: Moment | None = None, *, changes_accumulation: bool = False) -> bool:
+    """Whether an epoch is under way that a new batch size would have to wait for. The `moment` is now by default."""
+    return is_inside_epoch(moment or moment_of(trainer)) and (changes_accumulation or not can_rebatch(trainer))
 
 
 def update_progress_bar(trainer: Trainer) -> None:

@@ -39,7 +39,7 @@ class Watch:
 
 
 class StepUndo:
-    """Copies that just before a step."""
+    """A copy of what a `Watch` lists, made just before a step and put back if the step fails."""
 
     def __init__(self, watch: Watch, *, keeps_gradients: bool) -> None:
         self._watch = watch

@@ -13,8 +13,8 @@ from finders.common.errors import logger_for
 from finders.live.files import follow_lower_top_k
 from finders.live.loaders import (
     before_next_epoch,
-    can_rebatch,
     drawing_nothing,
+    is_stuck_in_epoch,
     renew_loaders,
     renew_validation_loaders,
     update_progress_bar,
@@ -24,7 +24,7 @@ from finders.live.resizing import resize_stage
 from finders.live.schedules import LENGTHS, align_lambdas, follow_new_end, left_of_run
 from finders.lr.options import USUAL_NAMES
 from finders.restart.declared import RATE_AND_SIZE, Declared, Values, callbacks_by_key
-from finders.trial.run_state import change_setting, is_inside_epoch, settings_of
+from finders.trial.run_state import change_setting, settings_of
 from snapshot import override
 from snapshot.interface import Moment, Trainer, has_batches_left, listing, warn
 
@@ -133,9 +133,7 @@ class Edits:
         self._use_rates(rates, [name for name in carriers if not _is_size(name, carriers[name], sizes)])
         self._use_settings(moment, settings)
         resize = functools.partial(self._use_sizes, sizes, carriers, settings[_ACCUMULATION])
-        is_postponed = (
-            "train" in sizes and is_inside_epoch(moment) and has_batches_left(trainer) and not can_rebatch(trainer)
-        )
+        is_postponed = "train" in sizes and is_stuck_in_epoch(trainer, moment) and has_batches_left(trainer)
         if is_postponed:
             before_next_epoch(trainer, functools.partial(resize, _BETWEEN_EPOCHS))
         else:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from finders.common.report import Report, Table
+from finders.common.report import Report, Table, mark_for
 from finders.trial.memory import in_units
 from finders.workers.plot import draw_counts
 from finders.workers.search import WorkerTrial
@@ -45,10 +45,8 @@ class NumWorkersResult(Report):
         return {"num_workers": self._count}
 
     def _summary(self) -> str:
-        state = "" if self.tried else " (untried)"
-        if self.cut_short:
-            state = " (cut short)"
-        return f"num_workers={self._count}{state}. {self.reason}"
+        mark = mark_for(cut_short=self.cut_short, tried=self.tried)
+        return f"num_workers={self._count}{mark}. {self.reason}"
 
     def _table(self) -> Table:
         rows = map(_row_of, self.trials)
