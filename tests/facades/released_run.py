@@ -1,4 +1,4 @@
-"""The runs that releases 0211ac3 and cfcdf14 stored. The fixtures name these classes: keep them."""
+"""The runs that releases 0211ac3, cfcdf14 and 8227f10 stored. The fixtures name these classes: keep them."""
 
 import pytorch_lightning as pl
 import torch
@@ -58,3 +58,40 @@ def make_tuned_trainer(url):
 def tuned_results(trainer):
     finder = next(each for each in trainer.callbacks if isinstance(each, facades.BatchSizeFinder))
     return trainer.tuner.results | {"in the fit": finder.results[1]}
+
+
+class Validated(Model):
+    num_workers, weight_decay = 0, 0.0
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.training_step(batch))
+
+    def configure_optimizers(self):
+        trainable = [each for each in self.parameters() if each.requires_grad]
+        return torch.optim.Adam(trainable, lr=self.lr, weight_decay=self.weight_decay)
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(range(64), self.batch_size, shuffle=True, num_workers=self.num_workers)
+
+    def val_dataloader(self):
+        return torch.utils.data.DataLoader(range(64), 64)
+
+
+EVERY_SEARCH = {
+    "scale_batch_size_kwargs": {"mode": "efficient"},
+    "lr_find_kwargs": {},
+    "compare_kwargs": {"candidates": {"weight_decay": [0.1]}},
+    "num_workers_kwargs": {"max_workers": 0},
+    "monitor": "val_loss",
+}
+
+
+def make_long_trainer(url):
+    """For a `tune()` with `EVERY_SEARCH`, and a fit with the callbacks for long runs."""
+    callbacks = (
+        facades.AutoResume(url, every_n_steps=8),
+        facades.DivergenceRecovery(),
+        facades.Finetuning(("freeze_unfreeze", 1), lr_find=False),
+        facades.LearningRateFinder(num_training_steps=12, epochs=[2], **RATES),
+    )
+    return kit.make_trainer(*callbacks, cls=facades.Trainer, max_epochs=6)

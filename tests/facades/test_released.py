@@ -5,6 +5,8 @@ import json
 import pickle
 import pkgutil
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -92,3 +94,37 @@ def test_results_of_the_efficient_mode_open_and_can_be_drawn():
     finder = facades.BatchSizeFinder("efficient", epochs=[1])
     finder.load_state_dict(torch.load(TUNED / "run.ckpt")["callbacks"][finder.state_key])
     assert finder.result == results["in the fit"]
+
+
+LONG = FIXTURES.with_name("8227f10")
+LONG_OUTCOME = json.loads((LONG / "outcome.json").read_text())
+
+
+@pytest.mark.filterwarnings("error:The snapshot")
+def test_a_long_run_with_every_search_and_callback_starts_again():
+    shutil.copytree(LONG / "auto_resume", "run")
+    trainer, model = released_run.make_long_trainer("run"), kit.seeded(released_run.Validated)
+    trainer.tune(model, **released_run.EVERY_SEARCH)
+    trainer.fit(model)
+    weights = torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
+    assert weights == pytest.approx(LONG_OUTCOME["weights"], abs=1e-4)
+    finder = next(each for each in trainer.callbacks if isinstance(each, facades.LearningRateFinder))
+    for name, result in (trainer.tuner.results | {"in the fit": finder.results[2]}).items():
+        stored = LONG_OUTCOME["results"][name]  # of the run that was not stopped, whose timings were others
+        assert (result.suggestion(), len(result.trials)) == (stored["suggestion"], len(stored["trials"])), name
+
+
+def test_pickled_callbacks_and_results_of_every_kind_open():
+    stored = pickle.loads((LONG / "objects.pickle").read_bytes())
+    assert_are_the_released_results(stored["results"], LONG_OUTCOME)
+    assert all("<img" in result._repr_html_() for result in stored["results"].values())
+    recovery, finetuning, finder = stored["callbacks"]
+    assert (recovery.events, finetuning.strategy) == ([], ("freeze_unfreeze", 1))
+    assert finder.optimal_lr.suggestion() == stored["results"]["in the fit"].suggestion()
+
+
+@pytest.mark.parametrize("module", ["finders.compare.result", "facades.freezing"])
+def test_a_pickle_may_be_the_first_to_import_snaptune(module):
+    name = {"finders.compare.result": "Comparison", "facades.freezing": "Thaw"}[module]
+    code = f"import pickle; pickle.loads(b'c{module}\\n{name}\\n.'); import finders; assert callable(finders.compare)"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(facades.__file__).parents[1], check=True)
