@@ -3,7 +3,6 @@
 import importlib
 from typing import Any
 
-from facades import _former_names  # noqa: F401
 from facades.pytorch_lightning import (
     AutoResume,
     BatchSizeFinder,
@@ -14,6 +13,7 @@ from facades.pytorch_lightning import (
     Trainer,
 )
 from facades.tuner import Tuner, tune
+from snapshot.former_names import let_pickle_find_them
 
 __all__ = [
     "AutoResume",
@@ -27,6 +27,8 @@ __all__ = [
     "TunerCLI",
     "tune",
 ]
+
+let_pickle_find_them(__name__)
 
 
 def __getattr__(name: str) -> Any:

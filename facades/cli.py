@@ -11,20 +11,19 @@ from typing import Any
 import fsspec
 import yaml
 
+from facades.asking import FLAGS, Search, advice_on, is_skipped, searches_for
 from facades.config import MOST_BYTES, check_depth, decoded, places_of
 from facades.trainer import TrainerBase, complete
 from facades.tuner import run_tuning
-from finders.asking import FLAGS, Search, advice_on, is_skipped, searches_for
 from finders.common.finder import Aims
 from finders.common.options import in_seconds
 from finders.common.report import answer_of
-from finders.common.request import Request
-from finders.lr.apply import ready_made_optimizers
+from finders.learning_rate.apply import ready_made_optimizers
 from finders.table import FINDERS
-from finders.trial.requests import request_for
 from snapshot import UsageError
 from snapshot.adapter import SETTINGS, module_for
 from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer
+from snapshot.live.request import Request, request_for
 
 _TUNE_ONLY = (
     *(f"{name}_kwargs" for name in FINDERS),

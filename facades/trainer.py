@@ -3,9 +3,9 @@
 import inspect
 from typing import Any
 
+from facades.asking import FLAGS
 from facades.signatures import shown_as
 from facades.tuner import TrainersOwnTuner, Tuner, tune
-from finders.asking import FLAGS
 from finders.common.options import TimeLimit
 from snapshot import UsageError
 from snapshot.adapter import Assignable, environment_defaults, job_of

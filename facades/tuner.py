@@ -4,22 +4,21 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from finders.asking import Search, advice_on, is_skipped, search_for, searches_for
-from finders.batch.options import SIZE_DEFAULTS, SizeOptions
-from finders.common.errors import logger_for
+from facades.asking import Search, advice_on, is_skipped, search_for, searches_for
+from facades.tuning import run_searches
+from finders.batch_size.options import SIZE_DEFAULTS, SizeOptions
 from finders.common.finder import Aims
 from finders.common.options import TimeLimit, in_seconds
-from finders.common.request import Request
-from finders.compare.options import Candidates, CompareOptions
-from finders.compare.result import Comparison
-from finders.lr.options import RATE_DEFAULTS, RateOptions
-from finders.lr.result import LearningRateResult
+from finders.comparison.options import Candidates, CompareOptions
+from finders.comparison.result import Comparison
+from finders.learning_rate.options import RATE_DEFAULTS, RateOptions
+from finders.learning_rate.result import LearningRateResult
+from finders.num_workers.options import WORKER_DEFAULTS, WorkerOptions
 from finders.table import FINDERS
-from finders.trial.in_trial import is_trial_or_replay
-from finders.trial.requests import request_for
-from finders.tuning import run_searches
-from finders.workers.options import WORKER_DEFAULTS, WorkerOptions
 from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, check_trainer
+from snapshot.live.in_trial import is_trial_or_replay
+from snapshot.live.request import Request, request_for
+from snapshot.live.run_state import logger_for
 
 # By Trainer. On the Trainer itself, results would travel with it to spawned ranks, which a user's own rule may not.
 _found = weakref.WeakKeyDictionary[object, dict[str, Any]]()

@@ -1,16 +1,17 @@
 """Find a batch size, a learning rate, the workers or any setting. The finders apply nothing, and leave no trace."""
 
-from finders.batch.find import scale_batch_size
-from finders.batch.result import BatchSizeResult
+from finders.batch_size.find import scale_batch_size
+from finders.batch_size.result import BatchSizeResult
 from finders.common.errors import SearchError
-from finders.compare.find import compare, trial_runs
-from finders.compare.result import Comparison
-from finders.live.resizing import with_batch_size
-from finders.lr.find import lr_find
-from finders.lr.result import LearningRateResult
-from finders.trial.in_trial import in_trial
-from finders.workers.find import find_num_workers
-from finders.workers.result import NumWorkersResult
+from finders.comparison.find import compare, trial_runs
+from finders.comparison.result import Comparison
+from finders.learning_rate.find import lr_find
+from finders.learning_rate.result import LearningRateResult
+from finders.num_workers.find import find_num_workers
+from finders.num_workers.result import NumWorkersResult
+from snapshot.former_names import let_pickle_find_them
+from snapshot.live.in_trial import in_trial
+from snapshot.live.resizing import with_batch_size
 
 __all__ = [
     "BatchSizeResult",
@@ -26,3 +27,5 @@ __all__ = [
     "trial_runs",
     "with_batch_size",
 ]
+
+let_pickle_find_them(__name__, "finders.trial")

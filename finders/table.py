@@ -5,23 +5,23 @@ The workers come last. Their number follows from timings, and changes the augmen
 
 from typing import Any
 
-from finders.batch.apply import SizeApplier
-from finders.batch.find import find_size
-from finders.batch.options import SizeOptions
-from finders.batch.result import size_result_from
+from finders.batch_size.apply import SizeApplier
+from finders.batch_size.find import find_size
+from finders.batch_size.options import SizeOptions
+from finders.batch_size.result import size_result_from
 from finders.common.finder import Finder
-from finders.compare.apply import SettingsApplier
-from finders.compare.find import find_settings
-from finders.compare.options import CompareOptions
-from finders.compare.result import comparison_from
-from finders.lr.apply import RateApplier
-from finders.lr.find import find_rate
-from finders.lr.options import RateOptions
-from finders.lr.result import rate_result_from
-from finders.workers.apply import WorkersApplier
-from finders.workers.find import find_workers
-from finders.workers.options import WorkerOptions
-from finders.workers.result import workers_result_from
+from finders.comparison.apply import SettingsApplier
+from finders.comparison.find import find_settings
+from finders.comparison.options import CompareOptions
+from finders.comparison.result import comparison_from
+from finders.learning_rate.apply import RateApplier
+from finders.learning_rate.find import find_rate
+from finders.learning_rate.options import RateOptions
+from finders.learning_rate.result import rate_result_from
+from finders.num_workers.apply import WorkersApplier
+from finders.num_workers.find import find_workers
+from finders.num_workers.options import WorkerOptions
+from finders.num_workers.result import workers_result_from
 
 _ROWS: tuple[Finder[Any, Any], ...] = (
     Finder(

@@ -19,7 +19,7 @@ from snapshot.adapter.names import hyperparameters_of, is_a, namespace_of
 from snapshot.adapter.ranks import Ranks, send_to_parent, spawns
 from snapshot.adapter.rules import LIGHTNING_RULES
 from snapshot.adapter.strategies import data_ranks, require_strategy
-from snapshot.adapter.usage import did_you_mean, is_whole
+from snapshot.adapter.usage import did_you_mean, is_whole, one_of, whole
 from snapshot.errors import listing, warn
 from snapshot.objects.generators import TorchGenerator, host_generators
 from snapshot.objects.shapes import Transient, Unwalked

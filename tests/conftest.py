@@ -33,9 +33,9 @@ def imports_frozen():
 @pytest.fixture
 def brief_timings(monkeypatch):
     """For searches for the number of workers whose answer is plain after a few batches."""
-    monkeypatch.setattr("finders.workers.timing._FEWEST_BATCHES", 6)
-    monkeypatch.setattr("finders.workers.timing._FEWEST_SECONDS", 0)
-    monkeypatch.setattr("finders.workers.search._TIMINGS", 2)
+    monkeypatch.setattr("finders.num_workers.timing._FEWEST_BATCHES", 6)
+    monkeypatch.setattr("finders.num_workers.timing._FEWEST_SECONDS", 0)
+    monkeypatch.setattr("finders.num_workers.search._TIMINGS", 2)
 
 
 @pytest.fixture(autouse=True)

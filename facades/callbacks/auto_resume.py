@@ -6,16 +6,12 @@ from typing import Any
 
 import attrs
 
+from facades.callbacks.searching import answers_of, recall_first
 from facades.signatures import arguments_checked
+from facades.tuning import SearchMemory
 from finders.common.finder import Finder
-from finders.common.options import TimeLimit, in_seconds, whole
+from finders.common.options import TimeLimit, in_seconds
 from finders.common.report import Report
-from finders.during_fit.searching import answers_of, recall_first
-from finders.live.signals import warning_signals, workers_sheltered
-from finders.restart.declared import Declared, plain
-from finders.restart.keeper import Keeper, stored_state
-from finders.trial.in_trial import in_trial, is_trial_or_replay
-from finders.tuning import SearchMemory
 from snapshot import Snapshot, StorageError, UsageError
 from snapshot.interface import (
     AnyModule,
@@ -29,7 +25,12 @@ from snapshot.interface import (
     check_namespace,
     generators_kept,
     is_replaying,
+    whole,
 )
+from snapshot.live.in_trial import in_trial, is_trial_or_replay
+from snapshot.restart.declared import Declared, plain
+from snapshot.restart.keeper import Keeper, stored_state
+from snapshot.restart.signals import warning_signals, workers_sheltered
 
 
 @attrs.define

@@ -6,13 +6,12 @@ from typing import Any
 import torch
 
 from facades.callbacks.auto_resume import AutoResumeBase
+from facades.callbacks.searching import searches_made
 from facades.signatures import arguments_checked
-from finders.common.options import whole
-from finders.during_fit.searching import searches_made
-from finders.live.divergence import Course, Diverged, Guard, Rewind
-from finders.trial.in_trial import in_trial, is_trial_or_replay
 from snapshot import UsageError
-from snapshot.interface import AnyModule, AnyTrainer, check_namespace, require_strategy
+from snapshot.interface import AnyModule, AnyTrainer, check_namespace, require_strategy, whole
+from snapshot.live.in_trial import in_trial, is_trial_or_replay
+from snapshot.recovery.divergence import Course, Diverged, Guard, Rewind
 
 __all__ = ["Diverged", "DivergenceRecoveryBase", "Rewind"]  # snapshots and pickles name the last two by this module
 

@@ -3,21 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
+from facades.asking import Search, search_for
+from facades.callbacks.by_epoch import ByEpoch, Epochs
+from facades.callbacks.searching import Record
 from facades.signatures import arguments_checked
-from finders.asking import Search, search_for
-from finders.batch.modes import MODES
-from finders.batch.options import SIZE_DEFAULTS
-from finders.batch.result import BatchSizeResult
+from finders.batch_size.modes import MODES
+from finders.batch_size.options import SIZE_DEFAULTS
+from finders.batch_size.result import BatchSizeResult
 from finders.common.options import TimeLimit
 from finders.common.report import Report
-from finders.during_fit.by_epoch import ByEpoch, Epochs
-from finders.during_fit.searching import Record
-from finders.live.loaders import watch_first_loaders
-from finders.lr.options import RATE_DEFAULTS
-from finders.lr.result import LearningRateResult
+from finders.learning_rate.options import RATE_DEFAULTS
+from finders.learning_rate.result import LearningRateResult
 from finders.table import FINDERS
-from finders.trial.run_state import is_resuming
 from snapshot.interface import AnyModule, AnyTrainer, Trainer
+from snapshot.live.loaders import watch_first_loaders
+from snapshot.live.run_state import is_resuming
 
 
 class _Finder(ByEpoch):

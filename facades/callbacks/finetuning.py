@@ -5,12 +5,12 @@ from typing import Any, TypeVar
 
 import pytorch_lightning
 
+from facades.asking import Search
+from facades.callbacks.unfreezing import Unfreezing
 from facades.signatures import arguments_checked, shown_as
-from finders.asking import Search
-from finders.batch.options import SIZE_DEFAULTS, SizeOptions
+from finders.batch_size.options import SIZE_DEFAULTS, SizeOptions
 from finders.common.options import OwnOptions
-from finders.during_fit.finetuning import Unfreezing
-from finders.lr.options import RATE_DEFAULTS, RateOptions
+from finders.learning_rate.options import RATE_DEFAULTS, RateOptions
 from finders.table import FINDERS
 from snapshot.interface import AnyTrainer
 

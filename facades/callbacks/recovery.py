@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from finders.live.closures import run_steps_through, steps_are_wrapped
-from finders.live.recovery import Recovery, check_can_recover
-from finders.live.splitting import Splitter
-from finders.trial.in_trial import running_finder
 from snapshot import UsageError
 from snapshot.interface import AnyModule, AnyTrainer, check_namespace
+from snapshot.live.in_trial import running_finder
+from snapshot.recovery.closures import run_steps_through, steps_are_wrapped
+from snapshot.recovery.recovery import Recovery, check_can_recover
+from snapshot.recovery.splitting import Splitter
 
 
 class OutOfMemoryRecoveryBase:

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Collection, Iterator
 from typing import Literal
 
-from finders.common.attribute import Attribute
+from snapshot.live.attribute import Attribute
 
 Origin = Literal["copy", "arithmetic"] | None
 _READS = (ast.Name, ast.Attribute, ast.Subscript)

@@ -5,12 +5,12 @@ from typing import Any, Generic, TypeVar
 
 import attrs
 
-from finders.common.attribute import Attribute
 from finders.common.options import Options, OwnOptions, checked, positive
 from finders.common.report import Report
-from finders.common.request import Request
 from snapshot import UsageError
 from snapshot.interface import LightningDataModule, LightningModule
+from snapshot.live.attribute import Attribute
+from snapshot.live.request import Request
 
 OwnResult = TypeVar("OwnResult", bound=Report)
 

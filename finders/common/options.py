@@ -4,7 +4,7 @@ import datetime
 import math
 import numbers
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ import attrs
 
 from finders.common.records import Stored
 from snapshot import UsageError
-from snapshot.interface import Url, did_you_mean, is_whole
+from snapshot.interface import Url, did_you_mean
 
 TimeLimit = float | str | datetime.timedelta | dict[str, int] | None
 OwnOptions = TypeVar("OwnOptions", bound="Options")
@@ -27,12 +27,6 @@ def checked(check: Callable[..., Any], name: str, default: Any, *rules: Any) -> 
     return attrs.field(default=default, converter=convert)
 
 
-def whole(name: str, value: object, least: int) -> int:
-    if not is_whole(value, least):
-        raise UsageError(f"{name}={value!r} cannot be used. Give a whole number of {least} or more.")
-    return int(value)
-
-
 def positive(name: str, value: object) -> float | None:
     """Check that a value is a number above zero, or None."""
     if value is None:
@@ -40,12 +34,6 @@ def positive(name: str, value: object) -> float | None:
     if not isinstance(value, numbers.Real) or isinstance(value, bool) or not 0 < float(value) < math.inf:
         raise UsageError(f"{name}={value!r} cannot be used. Give a number above 0, or None.")
     return float(value)
-
-
-def one_of(name: str, value: object, choices: Collection[str]) -> str:
-    if not isinstance(value, str) or value.lower() not in choices:
-        raise UsageError(f"{name}={value!r} is unknown. `{name}` should be one of {', '.join(map(repr, choices))}.")
-    return value.lower()
 
 
 def in_seconds(value: object, name: str = "time_limit") -> float | None:

@@ -8,12 +8,12 @@ from torch.nn.parameter import is_lazy
 
 from finders.common.errors import SearchError
 from finders.trial.lockstep import Lockstep
-from finders.trial.out_of_memory import is_out_of_memory
 from snapshot import Error
 from snapshot.interface import LightningModule
+from snapshot.live.run_state import LOST
+from snapshot.recovery.out_of_memory import is_out_of_memory
 
 _BLOWN_UP = 1e6  # a weight this large is the work of the rate: no model is initialised or trained to it
-LOST = 1e10  # from this size on, a product of a few weights overflows
 # Distributions, factorisations and some losses raise on a bad value, where other code would return NaN.
 _BAD_VALUE = re.compile(r"to satisfy the constraint|non-finite|not positive.definite|\b(nan|NaN)\b|between 0 and 1")
 

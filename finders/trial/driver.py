@@ -5,15 +5,14 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from finders.common.options import Options
-from finders.common.request import Request
-from finders.trial.in_trial import WHY_UNTRIED, is_trial_or_replay
 from finders.trial.progress import progress_bar, telling_if_interrupted
-from finders.trial.requests import check_moment
 from finders.trial.session import Session
 from finders.trial.stopping import Deadline
 from snapshot import UsageError
 from snapshot.adapter import do_nothing, on_every_rank
 from snapshot.interface import Trainer
+from snapshot.live.in_trial import WHY_UNTRIED, is_trial_or_replay
+from snapshot.live.request import Request, check_moment
 
 Result = TypeVar("Result")
 

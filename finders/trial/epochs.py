@@ -9,9 +9,10 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from finders.trial import loops, run_state
+from finders.trial import loops
 from snapshot.adapter import do_nothing, patch
 from snapshot.interface import Moment, Trainer
+from snapshot.live import run_state
 
 Note = Callable[[bool], None]  # is called where a monitor may have a new value, with whether an epoch has ended
 

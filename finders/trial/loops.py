@@ -4,8 +4,8 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from snapshot.adapter import START, Stage, call_order, do_nothing, module_for, patch, patched, progress_kept
-from snapshot.interface import LightningDataModule, LightningModule, Moment, Trainer, is_a
+from snapshot.adapter import START, Stage, call_order, do_nothing, module_for, patch, patched
+from snapshot.interface import LightningModule, Moment, Trainer, is_a
 
 
 def leave_evaluation(trainer: Trainer, moment: Moment) -> None:
@@ -13,45 +13,6 @@ def leave_evaluation(trainer: Trainer, moment: Moment) -> None:
     if any(word in moment.hook for word in ("validation", "test", "predict")) and "zero_grad" not in moment.hook:
         loop = trainer.predict_loop if trainer.predicting else trainer._evaluation_loop
         loop._module_mode.restore(trainer.lightning_module)
-
-
-def set_aside(trainer: Trainer, model: LightningModule, method: str) -> None:
-    """Swap in fresh loops, which stand at the live epoch and step."""
-    states = module_for(trainer, "trainer.states")
-    with progress_kept(trainer):
-        _make_loops(trainer)
-    trainer.profiler = module_for(trainer, "profilers").PassThroughProfiler()
-    trainer.strategy.connect(model)  # without DDP's wrapper, whose state a trial would change
-    trainer.should_stop = False
-    trainer.state.fn, trainer.state.status = states.TrainerFn(method), states.TrainerStatus.RUNNING
-    trainer.state.stage = states.RunningStage("train" if method == "fit" else method)
-    patch(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", do_nothing)  # ranks may differ in a step's batches
-
-
-def _make_loops(trainer: Trainer) -> None:
-    loops, live = module_for(trainer, "loops"), trainer.fit_loop
-    limits = (live.min_steps, live.max_steps, live.min_epochs, live.max_epochs)
-    trainer.fit_loop = loops._FitLoop(
-        trainer, *module_for(trainer, "loops.utilities")._parse_loop_limits(*limits, trainer)
-    )
-    trainer.fit_loop.epoch_loop.min_steps, trainer.fit_loop.epoch_loop.max_steps = limits[:2]
-    for name in ("validate_loop", "test_loop"):
-        old = getattr(trainer, name)
-        setattr(trainer, name, loops._EvaluationLoop(trainer, old._trainer_fn, old._stage, False, old.inference_mode))
-    returning = trainer.predict_loop._return_predictions or trainer.state.fn != "predict"
-    trainer.predict_loop = loops._PredictionLoop(trainer, trainer.predict_loop.inference_mode)
-    trainer.predict_loop._return_predictions = returning
-    trainer._logger_connector = module_for(trainer, "trainer.connectors.logger_connector")._LoggerConnector(trainer)
-
-
-def attach(
-    trainer: Trainer, model: LightningModule, datamodule: LightningDataModule | None, sources: dict[str, Any]
-) -> None:
-    """Give the fresh loops the model and the data."""
-    trainer.datamodule = None
-    trainer._data_connector.attach_data(model, datamodule=datamodule)
-    for stage, source in sources.items():
-        Stage(trainer, stage).set_source(source)
 
 
 def attach_callbacks(trainer: Trainer, given_model: LightningModule, moment: Moment) -> None:
@@ -92,13 +53,6 @@ def checkpoint_to_load(trainer: Trainer, method: str, moment: Moment, ckpt_path:
         return None
     fn = module_for(trainer, "trainer.states").TrainerFn(method)
     return trainer._checkpoint_connector._select_ckpt_path(fn, ckpt_path, model_provided=True, model_connected=True)
-
-
-def make_optimizers(trainer: Trainer) -> None:
-    strategy = trainer.strategy
-    strategy.setup_optimizers(trainer)
-    strategy.setup_precision_plugin()
-    module_for(trainer, "strategies.strategy")._optimizers_to_device(strategy.optimizers, strategy.root_device)
 
 
 def start_fit(trainer: Trainer, moment: Moment, is_whole: bool) -> None:
@@ -175,16 +129,6 @@ def evaluate(trainer: Trainer, stage: str, moment: Moment, batches: int | None, 
     patch(loop, "on_run_start", start)
     patch(loop, "on_run_end", do_nothing)
     loop.run()
-
-
-def let_go(trainer: Trainer) -> None:
-    """Stop the workers and drop the results. A loop and its fetcher form a cycle, which would keep both."""
-    trainer.predict_loop._predictions = []
-    for stage in Stage.all_of(trainer):
-        fetcher = stage.loop._data_fetcher
-        # One whose loader failed to start has no iterator, and its teardown would raise over the real error.
-        if fetcher is not None and fetcher.combined_loader._iterator is not None:
-            fetcher.teardown()
 
 
 def _call(trainer: Trainer, moment: Moment, hook: str, **kwargs: Any) -> None:

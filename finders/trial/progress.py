@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from finders.common.errors import logger_for
 from finders.trial.stopping import Deadline
 from snapshot.adapter import do_nothing
 from snapshot.interface import Trainer, is_a
+from snapshot.live.run_state import logger_for
 
 Draw = Callable[[float, str], None]  # the share that is done, and the status
 _MARGIN = 0.05  # a search that outlasts its estimate is taken to need this share more

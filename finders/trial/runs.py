@@ -9,15 +9,15 @@ import time
 
 import attrs
 
-from finders.common.errors import logger_for
 from finders.trial import loops
 from finders.trial.judge import Judge
-from finders.trial.length import RunLength
 from finders.trial.player import Player, RunTrial, Settings, Shortening, Started, as_it_is, losses_of
 from finders.trial.progress import as_a_clock
 from finders.trial.session import Session
 from finders.trial.steps import Trial
 from snapshot import UsageError
+from snapshot.live.length import RunLength
+from snapshot.live.run_state import logger_for
 
 FEWEST_STEPS = 4  # of a shortened run
 _MOST_RUNS, _MOST_STEPS = 2.0, 10_000  # that a search may spend, unless it is given a budget

@@ -20,26 +20,29 @@ import attrs
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from finders.common.errors import logger_for
 from finders.common.options import Options
-from finders.common.request import Request
-from finders.trial import loops, run_state
+from finders.trial import loops
 from finders.trial.conditions import as_in_training, compiler_left_alone, seed_generators
 from finders.trial.divergence import device_assert_error, is_device_assert
 from finders.trial.host import free_host_memory
-from finders.trial.in_trial import searching
-from finders.trial.length import RunLength, length_of_run
 from finders.trial.lockstep import Lockstep, PeerFailed, share_weights
 from finders.trial.memory import in_units
-from finders.trial.out_of_memory import first_line_of, is_out_of_memory, let_go_of, release_memory
 from finders.trial.progress import Progress
-from finders.trial.silence import quiet_lightning, silence_callbacks, silence_loggers
+from finders.trial.silence import quiet_lightning, silence_callbacks
 from finders.trial.steps import Trial
 from finders.trial.stopping import Deadline, OutOfTime, sigterm_held
-from finders.trial.workers import Workers, altered
+from finders.trial.workers import Workers
 from snapshot import Error, UsageError
 from snapshot.adapter import do_nothing, family_of, loader_classes_kept, patch, patched, timer_of
 from snapshot.interface import Loader, Savepoint, Url, look_at, warn_of_rnn_dropout
+from snapshot.live import aside, run_state
+from snapshot.live.in_trial import searching
+from snapshot.live.length import RunLength, length_of_run
+from snapshot.live.loggers import silence_loggers
+from snapshot.live.request import Request
+from snapshot.live.resizing import altered
+from snapshot.live.run_state import logger_for
+from snapshot.recovery.out_of_memory import first_line_of, is_out_of_memory, let_go_of, release_memory
 
 Adapt = Callable[[str, int, Any], Any]  # (stage, number in the stage, loader) -> the loader that the trial uses
 ROOM_TO_TRAIN = 4  # a snapshot stays in memory if this many fit: gradients and optimizer state are yet to come
@@ -156,8 +159,8 @@ class Session:
     def _set_aside(self) -> None:
         trainer, request = self.trainer, self.request
         loops.leave_evaluation(trainer, request.live)
-        loops.set_aside(trainer, self.model, request.method)
-        loops.attach(trainer, self.model, request.datamodule, request.sources)
+        aside.set_aside(trainer, self.model, request.method)
+        aside.attach(trainer, self.model, request.datamodule, request.sources)
         silence_loggers(request.job, self._scratch)
         if request.live.method is None:
             trainer.strategy.setup_environment()

@@ -10,12 +10,13 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from finders.common.request import Request
-from finders.trial import loops, run_state, validation
+from finders.trial import loops, validation
 from finders.trial.lockstep import Lockstep, average_gradients
-from finders.trial.silence import silence_trackers
 from snapshot.adapter import Local, Stage, abandon_step, do_nothing, family_of, module_for, trainable_parameters
 from snapshot.interface import LightningModule, Trainer, batch_size_of
+from snapshot.live import aside, run_state
+from snapshot.live.loggers import silence_trackers
+from snapshot.live.request import Request
 
 MOST_BATCHES_PER_STEP = 64  # under manual optimization: when to stop waiting for an optimizer to be stepped
 
@@ -66,7 +67,7 @@ class Trial:
     def start_fit(self, *, new_optimizers: bool = False, plays_schedules: bool = False, is_whole: bool = False) -> None:
         """Make the optimizers, unless the live run has them, and run the start hooks that it has not had."""
         if new_optimizers or self._moment.is_ahead("configure_optimizers"):
-            loops.make_optimizers(self.trainer)
+            aside.make_optimizers(self.trainer)
         loops.start_fit(self.trainer, self._moment, is_whole)
         if not plays_schedules:
             run_state.hold_schedules(self.trainer)
@@ -129,7 +130,7 @@ class Trial:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        loops.let_go(self.trainer)
+        aside.let_go(self.trainer)
         abandon_step(self.model)
         self._held, self._returned = [], None
 

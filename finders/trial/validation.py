@@ -6,9 +6,10 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader
 
-from finders.trial.workers import altered, is_stream
+from finders.trial.workers import is_stream
 from snapshot.adapter import Stage, module_for
 from snapshot.interface import Loader, Trainer, batch_size_of, length_of
+from snapshot.live.resizing import altered
 
 
 class Spread:

@@ -4,7 +4,6 @@ Each trial builds its own loaders. The order and the size of the batches are dec
 an earlier loader can load them. Each task carries its seed, so that trials see the same augmentations.
 """
 
-import copy
 import functools
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from finders.trial.conditions import seed_host
-from snapshot.adapter import do_nothing, forget_workers
+from snapshot.adapter import do_nothing
 from snapshot.interface import Loader, Transient, Unwalked, hyperparameters_of, length_of
 
 Collate = Callable[[Any], Any]
@@ -107,15 +106,6 @@ def is_stream(loader: object) -> bool:
 def is_shuffling(sampler: object) -> bool:
     kinds = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
     return isinstance(sampler, kinds) or bool(getattr(sampler, "shuffle", False))
-
-
-def altered(loader: Loader, **attributes: Any) -> Any:
-    """A copy with no workers running. A shallow one keeps a subclass's own state, which its constructor could not."""
-    changed = copy.copy(loader)
-    vars(changed).update(attributes)  # a DataLoader refuses `setattr` for these
-    vars(changed).pop("_get_iterator", None)  # or a copy of a trial's loader would give the batches of the original
-    forget_workers(changed)
-    return changed
 
 
 def stop_workers(iterator: object) -> None:

@@ -36,3 +36,15 @@ def is_whole(value: object, least: int = 0) -> TypeGuard[int]:
 def did_you_mean(name: str, known: Collection[str]) -> str:
     close = difflib.get_close_matches(name, known, n=1)
     return f"Did you mean `{close[0]}`?" if close else f"These are known: {', '.join(known)}."
+
+
+def whole(name: str, value: object, least: int) -> int:
+    if not is_whole(value, least):
+        raise UsageError(f"{name}={value!r} cannot be used. Give a whole number of {least} or more.")
+    return int(value)
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value.lower() not in choices:
+        raise UsageError(f"{name}={value!r} is unknown. `{name}` should be one of {', '.join(map(repr, choices))}.")
+    return value.lower()

@@ -13,6 +13,7 @@ from typing import Any
 import attrs
 import torch
 
+from snapshot.former_names import home_of
 from snapshot.objects import atoms
 from snapshot.objects.aliases import mark_views
 from snapshot.objects.large import MOST_BYTES, checksum_of
@@ -110,7 +111,7 @@ def qualified(cls: Any) -> str:
 def find_imported(name: str) -> Any:
     """What a qualified name stands for, if its module is already imported. Nothing is imported or called."""
     module, _, path = name.partition(":")
-    found: Any = sys.modules.get(module)
+    found: Any = sys.modules.get(home_of(module, path))
     for part in path.split("."):
         found = getattr(found, "__dict__", {}).get(part)
     return found.__func__ if type(found) is staticmethod else found

@@ -27,7 +27,7 @@ from snapshot.storage.payload import keep_nearby
 from snapshot.trainer.kinds.state import State
 from snapshot.trainer.record import Snapshot, contents_of, paths_in, states_of
 
-_LIBRARIES = {"facades", "finders", "lightning", "pytorch_lightning", "torch", "torchmetrics"}
+_LIBRARIES = {"facades", "finders", "lightning", "pytorch_lightning", "snapshot", "torch", "torchmetrics"}
 _POSITION = re.compile(r"\[\d+\]")
 
 

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import facades
 import snapshot
 from facades import AutoResume, DivergenceRecovery, LearningRateFinder
-from finders.live.spikes import History
+from snapshot.recovery.spikes import History
 from tests.benchmarks import divergence
 from tests.distributed.ranks import ddp_trainer, on_ranks
 from tests.kit import make_trainer, outcome, seeded

@@ -13,17 +13,17 @@ import pytorch_lightning as pl
 import facades
 import finders
 import snapshot
-from finders.asking import searches_for
-from finders.common.attribute import Attribute
+from facades.asking import searches_for
+from facades.tuning import run_searches
 from finders.common.finder import Applier, Finder
 from finders.common.options import Options
 from finders.common.report import Report
 from finders.table import FINDERS
 from finders.trial.driver import Driven, drive
-from finders.trial.in_trial import is_trial_or_replay
-from finders.trial.requests import request_for
 from finders.trial.stopping import OutOfTime
-from finders.tuning import run_searches
+from snapshot.live.attribute import Attribute
+from snapshot.live.in_trial import is_trial_or_replay
+from snapshot.live.request import request_for
 from tests import kit
 from tests.facades import released_run
 

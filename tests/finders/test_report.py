@@ -11,8 +11,8 @@ from matplotlib import pyplot
 
 import facades
 import finders
-from finders.batch.result import size_result_from
-from finders.lr.result import rate_result_from
+from finders.batch_size.result import size_result_from
+from finders.learning_rate.result import rate_result_from
 from tests import kit
 
 matplotlib.use("agg")

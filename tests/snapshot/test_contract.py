@@ -23,8 +23,11 @@ OF_TORCH = ("cursors", "insides", "sharding")
 PRIVATE = [
     *(file for file in (ROOT / "snapshot/adapter").glob("*.py") if file.stem not in OF_TORCH),
     ROOT / "snapshot/resume/replay.py",
-    *(ROOT / f"finders/trial/{name}.py" for name in ("epochs", "loops", "run_state", "validation")),
-    *(ROOT / f"finders/live/{name}.py" for name in ("announce", "closures", "files", "loaders")),
+    *(ROOT / f"finders/trial/{name}.py" for name in ("epochs", "loops", "validation")),
+    *(ROOT / f"snapshot/live/{name}.py" for name in ("aside", "loaders", "run_state")),
+    ROOT / "snapshot/recovery/closures.py",
+    ROOT / "snapshot/restart/files.py",
+    ROOT / "facades/announce.py",
 ]
 # Names of torch and Python, and those that only newer Lightnings have, which the code checks for.
 NOT_REQUIRED = (

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from finders.batch.efficient import EfficientSearch, Outcome
+from finders.batch_size.efficient import EfficientSearch, Outcome
 from finders.trial.runs import OverBudget
 
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, WeightedRandom
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import finders
-from finders.batch import largest_samples
+from finders.batch_size import largest_samples
 from tests import kit
 
 TOKENS = 2000

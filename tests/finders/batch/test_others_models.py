@@ -43,7 +43,7 @@ def test_a_stream_does_not_end_on_one_sample_under_batch_norm(count, workers):
 
 
 def test_a_stream_of_unknown_length_gets_a_note_on_its_last_batch(monkeypatch):
-    monkeypatch.setattr("finders.batch.largest_samples.MOST_SAMPLES", 16)
+    monkeypatch.setattr("finders.batch_size.largest_samples.MOST_SAMPLES", 16)
     assert "stream may end on a batch of one" in str(finders.scale_batch_size(make_trainer(), Normalised(200, 0)))
 
 

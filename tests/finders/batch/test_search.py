@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from finders.batch.modes import MODES, Cap, Goal
-from finders.batch.search import Prober, SizeTrial
+from finders.batch_size.modes import MODES, Cap, Goal
+from finders.batch_size.search import Prober, SizeTrial
 
 MB = 1 << 20
 BASE, BUDGET = 400 * MB, 1400 * MB

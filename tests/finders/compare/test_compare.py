@@ -17,8 +17,8 @@ from pytorch_lightning.callbacks import EarlyStopping
 import facades
 import finders
 import snapshot
-from finders.compare.result import comparison_from
-from finders.compare.search import Race, cost_of, rounds_for
+from finders.comparison.result import comparison_from
+from finders.comparison.search import Race, cost_of, rounds_for
 from tests import kit
 from tests.finders.compare.jobs import Job, rates
 from tests.finders.helpers import At, unchanged

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from finders.lr.rules import RULES
+from finders.learning_rate.rules import RULES
 
 RATES = [10 ** (i / 10 - 6) for i in range(61)]
 # Falls fastest at 1e-3, and turns up near 1e-1.

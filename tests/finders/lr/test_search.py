@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from finders import SearchError
-from finders.lr.evidence import Plan, Run
-from finders.lr.search import RateSearch
+from finders.learning_rate.evidence import Plan, Run
+from finders.learning_rate.search import RateSearch
 
 PLAN = Plan(None, None, 100, "exponential", 4.0, 1500)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import optim
 
-from finders.lr.step_growth import step_growth_of
+from finders.learning_rate.step_growth import step_growth_of
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from attrs import evolve
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from finders.lr.evidence import Plan, Run, Verdict
-from finders.lr.sweep import Sweeper, sweep_length
+from finders.learning_rate.evidence import Plan, Run, Verdict
+from finders.learning_rate.sweep import Sweeper, sweep_length
 
 PLAN = Plan(None, None, 100, "exponential", 4.0, 1000)
 VERDICT = Verdict(3e-3, (), (1e-3, 1e-2), True, "")

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch._utils import ExceptionWrapper
 
-from finders.trial.out_of_memory import is_out_of_memory
+from snapshot.recovery.out_of_memory import is_out_of_memory
 
 CERTAIN = [
     torch.OutOfMemoryError("anything"),

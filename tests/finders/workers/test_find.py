@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_wor
 
 import finders
 import snapshot
+from finders.num_workers.loaders import further_on
 from finders.trial import host
-from finders.workers.loaders import further_on
 from tests.finders.helpers import during_fit, unchanged
 from tests.finders.workers.jobs import SLOW, BuiltInSetup, Job, Slow
 from tests.kit import Classifier, make_trainer, no_steps, outcome, seeded, sizes
@@ -167,7 +167,7 @@ class Stream(IterableDataset):
 
 
 def test_a_stream_that_splits_itself_gets_workers(monkeypatch):
-    monkeypatch.setattr("finders.workers.streams._SECONDS_TO_LOOK", 0.1)
+    monkeypatch.setattr("finders.num_workers.streams._SECONDS_TO_LOOK", 0.1)
     loader = DataLoader(Stream(True, SLOW / 8, 4000), 8)
     result = find(seeded(), loader, max_workers=2)
     assert (result.suggestion(), loader.num_workers) == (2, 0) and "counts as 1,000 batches" in result.reason
@@ -269,7 +269,7 @@ def stall(worker):
 @pytest.mark.parametrize("time_limit", [None, 2])
 def test_a_worker_that_never_answers_does_not_hold_up_the_search(time_limit, monkeypatch):
     monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.5)  # until a worker is terminated
-    monkeypatch.setattr("finders.workers.runner._STALLED", 1000 if time_limit else 0.2)
+    monkeypatch.setattr("finders.num_workers.runner._STALLED", 1000 if time_limit else 0.2)
     result = find(seeded(Job, SLOW, loader={"worker_init_fn": stall}), time_limit=time_limit)
     assert (result.suggestion(), result.limited_by) == (0, "time" if time_limit else "failure")
 

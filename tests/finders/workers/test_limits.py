@@ -4,8 +4,8 @@ import os
 
 import pytest
 
+from finders.num_workers.limits import Cpus, cpu_limit, cpus_for_each
 from finders.trial import host
-from finders.workers.limits import Cpus, cpu_limit, cpus_for_each
 
 EIGHT = set(range(8))
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from finders.workers import repeats
-from finders.workers.repeats import Verdict, look_into, verdict_on
+from finders.num_workers import repeats
+from finders.num_workers.repeats import Verdict, look_into, verdict_on
 
 LONG = 2000
 

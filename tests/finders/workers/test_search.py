@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from finders.workers.reason import result_of
-from finders.workers.result import workers_result_from
-from finders.workers.search import CountSearch, Limit, WorkerTrial
+from finders.num_workers.reason import result_of
+from finders.num_workers.result import workers_result_from
+from finders.num_workers.search import CountSearch, Limit, WorkerTrial
 
 
 def loader(load, step=1.0, start=0.0, batches=100):

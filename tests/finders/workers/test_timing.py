@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from finders.workers.timing import Mark, Timing, ends_a_round, is_enough, whole_epoch
+from finders.num_workers.timing import Mark, Timing, ends_a_round, is_enough, whole_epoch
 
 
 def pipeline(count, load, step, start):

@@ -1,0 +1,200 @@
+"""What the searching callbacks share: when they search, in which order, and what they remember."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from facades.asking import Search, is_skipped
+from facades.tuning import run_searches
+from finders.table import FINDERS
+from snapshot.interface import (
+    AnyModule,
+    AnyTrainer,
+    LightningDataModule,
+    Trainer,
+    before_every,
+    before_training,
+    between_hooks,
+    check_namespace,
+    send_to_parent,
+)
+from snapshot.live.in_trial import is_trial_or_replay
+from snapshot.live.request import Request, request_for
+from snapshot.live.run_state import is_resuming
+
+
+@attrs.define
+class Record:
+    """One finder's results in a fit, by epoch. `first` is the one that the optimizers were configured with."""
+
+    results: dict[int, Any] = attrs.Factory(dict)
+    first: Any = None
+    is_from_checkpoint: bool = False
+
+    @property
+    def latest(self) -> Any:
+        return self.results[max(self.results)] if self.results else None
+
+    def add(self, request: Request, result: Any) -> None:
+        if request.live.is_ahead("on_fit_start"):
+            self.first = result
+        self.results[request.trainer.current_epoch] = result
+
+    def state_dict(self) -> dict[str, Any]:
+        """The results in plain types only, as checkpoints are loaded with `weights_only=True`."""
+        results = {epoch: result.to_dict() for epoch, result in self.results.items()}
+        return {"results": results, "first": self.first and self.first.to_dict()} if results else {}
+
+    def load_state_dict(self, state: dict[str, Any], finder: str) -> None:
+        rebuilt = FINDERS[finder].from_dict
+        self.results.clear()
+        self.results.update({int(epoch): rebuilt(fields) for epoch, fields in state.get("results", {}).items()})
+        self.first = rebuilt(state["first"]) if state.get("first") else None
+        self.is_from_checkpoint = bool(self.results)
+
+
+class Searching:
+    """The base of the callbacks that search. A subclass gives `_records`, `_search_of` and `_search_if_due`."""
+
+    state_key: Any
+    load_state_dict: Any
+    _turn: int  # among the callbacks at the start of a fit: sizes, then finetuning, then rates
+
+    def setup(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:
+        check_namespace(trainer, self)
+        if stage != "fit":
+            return
+        _put_in_turn(trainer)
+        before_every(trainer, "epoch", _search_before_epoch)
+
+    def teardown(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:
+        """The patches lift themselves. This is here for subclasses that call it with no `stage`."""
+
+    def _records(self) -> dict[str, Record]:
+        """This callback's records, by the name of the finder."""
+        raise NotImplementedError
+
+    def _search_of(self, finder: str) -> Search:
+        raise NotImplementedError
+
+    def _search_if_due(self, finder: str, trainer: Trainer) -> None:
+        """Called before each epoch, for each of its finders."""
+        raise NotImplementedError
+
+    def _prepare_epoch(self, trainer: Trainer) -> None:
+        """Called before any callback's searches for the epoch."""
+
+    def _search(self, finder: str, trainer: Trainer, model: AnyModule) -> Any:
+        """The result, or None if no search is to run here."""
+        record = self._records()[finder]
+        if is_trial_or_replay(trainer) or is_skipped(trainer, finder):
+            return None
+        if is_resuming(trainer) and record.is_from_checkpoint:
+            return None
+        request = request_for(trainer, model, method="fit" if FINDERS[finder].needs_training else None)
+        result = run_searches(request, [self._search_of(finder)])[finder]
+        if request.method == "fit":
+            record.add(request, result)
+            send_to_parent(trainer, f"snaptune {self.state_key}", _receive, self.state_key, self._states())
+        return result
+
+    def _states(self) -> dict[str, Any]:
+        return {name: each.state_dict() for name, each in self._records().items()}
+
+    def _applied(self) -> dict[str, Record]:
+        """The records of the finders whose answers are applied, and so go into checkpoints."""
+        return {name: record for name, record in self._records().items() if self._search_of(name).applies}
+
+    def _recall(self, which: str, trainer: Trainer) -> None:
+        """Apply recorded answers to the attributes and loaders. The optimizers have theirs from the checkpoint."""
+        for name, record in self._applied().items():
+            if (result := getattr(record, which)) is not None:
+                request = request_for(trainer, trainer.lightning_module)
+                FINDERS[name].applier.recall(request, self._search_of(name).options, result)
+
+    def _adopt(self) -> None:
+        """Bring public attributes in line with records that have been loaded."""
+
+    def on_load_checkpoint(self, trainer: AnyTrainer, pl_module: AnyModule, checkpoint: dict[str, Any]) -> None:
+        state = self._own_state(trainer, checkpoint.get("callbacks") or {})
+        if not state or trainer.state.fn != "fit":
+            return
+        self.load_state_dict(state)
+        # Schedules are sized as they were in the first run, and only then do later answers apply.
+        between_hooks(trainer, "on_load_checkpoint", lambda: self._recall("first", trainer))
+        if not is_trial_or_replay(trainer):
+            before_training(trainer, _recall_latest)
+
+    def _own_state(self, trainer: Trainer, states: dict[str, Any]) -> dict[str, Any] | None:
+        """This callback's state in a checkpoint. A resumed run may list other epochs, which are part of the key."""
+        if states.get(self.state_key):
+            return states[self.state_key]
+        before, epochs, _ = self.state_key.partition("'epochs'")
+        taken = {each.state_key for each in trainer.callbacks}
+        for key, state in states.items():
+            if key not in taken and str(key).startswith(f"{before}{epochs}:"):
+                return state
+        return None
+
+
+def answers_of(trainer: Trainer) -> dict[str, Any]:
+    """What the searching callbacks have found, as plain values."""
+    return {callback.state_key: callback._states() for callback in _searching(trainer)}
+
+
+def searches_made(trainer: Trainer) -> int:
+    return sum(len(record.results) for callback in _searching(trainer) for record in callback._records().values())
+
+
+def recall_first(trainer: Trainer, answers: dict[str, Any]) -> None:
+    """Have a fit that continues a run make its schedules for the values that the run made them for."""
+    for callback in (each for each in _searching(trainer) if each.state_key in answers):
+        for name, record in callback._records().items():
+            record.load_state_dict(answers[callback.state_key].get(name, {}), name)
+        between_hooks(trainer, "on_load_checkpoint", functools.partial(callback._recall, "first", trainer))
+
+
+def _put_in_turn(trainer: Trainer) -> None:
+    """Sort the searching callbacks among themselves. The others keep their places."""
+    turns = iter(sorted(_searching(trainer), key=lambda each: each._turn))
+    ordered = [next(turns) if isinstance(each, Searching) else each for each in trainer.callbacks]
+    if ordered != trainer.callbacks:
+        vars(trainer)["callbacks"] = ordered  # a new list, as Lightning is going through the old one
+
+
+def _recall_latest(trainer: Trainer) -> None:
+    for callback in _searching(trainer):
+        if any(record.is_from_checkpoint for record in callback._records().values()):
+            callback._recall("latest", trainer)
+
+
+def _receive(trainer: Trainer, datamodule: LightningDataModule | None, key: str, states: dict[str, Any]) -> None:
+    """Take over the ranks' answers, in the process that spawned them."""
+    for callback in (each for each in _searching(trainer) if each.state_key == key):
+        for name, record in callback._records().items():
+            record.load_state_dict(states[name], name)
+        callback._adopt()
+        for name, record in callback._applied().items():
+            if record.latest is not None:
+                options = callback._search_of(name).options
+                FINDERS[name].applier.write(options, record.latest, trainer.lightning_module, datamodule)
+
+
+def search_where_due(trainer: Trainer, callbacks: Sequence[Searching]) -> None:
+    for callback in callbacks:
+        callback._prepare_epoch(trainer)
+    for finder, callback in itertools.product(FINDERS, callbacks):
+        if finder in callback._records():
+            callback._search_if_due(finder, trainer)
+
+
+def _search_before_epoch(trainer: Trainer) -> None:
+    if not is_trial_or_replay(trainer):
+        search_where_due(trainer, _searching(trainer))
+
+
+def _searching(trainer: Trainer) -> list[Searching]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, Searching)]

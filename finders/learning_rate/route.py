@@ -1,0 +1,236 @@
+"""Find out, without a step, how a rate reaches the optimizers. There are three routes:
+
+- rebuild: the run has not begun, and `configure_optimizers` reads the attribute. So it is set, and that is called.
+- follow: the optimizers have a state. Their groups are moved as `configure_optimizers` would move new ones.
+- scale: no attribute leads to the rates. All groups are multiplied by one factor.
+"""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Literal
+
+import attrs
+from torch.optim import LBFGS
+
+from finders.learning_rate.built import Built, ByGroup, read_built
+from finders.learning_rate.options import RateOptions
+from finders.learning_rate.schedule import schedule_shapes
+from finders.learning_rate.step_growth import steady, step_growth_of
+from finders.trial.session import Session
+from finders.trial.steps import Trial
+from snapshot import UsageError
+from snapshot.interface import Trainer
+from snapshot.live.attribute import Attribute
+from snapshot.live.length import length_of_run
+from snapshot.live.rates import nominal_rates, reference_among
+
+Build = Callable[[float], AbstractContextManager[object]]  # with only the optimizers built, at this value
+Started = Callable[[float | None], AbstractContextManager[Trial]]  # with optimizers built at this rate, if one is given
+Members = list[list[set[int]]]  # the ids of the parameters, by optimizer and group
+_NAME_OF_A_RATE = re.compile("lr|rate|step_?size", re.IGNORECASE)
+
+
+@attrs.frozen(kw_only=True)
+class Route:
+    name: Literal["rebuild", "follow", "scale"]
+    attribute: Attribute | None  # the one that the answer is a value for
+    optimizers: tuple[int, ...]
+    powers: ByGroup  # 1 if the rate follows the one being tuned, 0 if it is fixed
+    current: float  # the rate that the run would have without a search
+    built: Built | None = None  # at the attribute's present value, where optimizers that exist are to be changed
+    reference: float | None = None  # the value of the attribute that their rates stand for
+    fixed: Sequence[str] = ()  # groups that are scaled with the others, though the user's code would not move them
+
+    @property
+    def reconfigures(self) -> bool:
+        return self.name == "rebuild"
+
+
+class RouteFinder:
+    """Looks at the run's optimizers and schedules. `find` then builds more, at other values of the attribute."""
+
+    def __init__(
+        self,
+        session: Session,
+        started: Started,
+        build: Build,
+        attribute: Attribute | None,
+        options: RateOptions,
+        probes: tuple[float, float],
+    ) -> None:
+        """Start one trial, and read its optimizers and schedules. `probes` are two rates to build them at."""
+        trainer = session.trainer
+        self._trainer, self._started, self._build = trainer, started, build
+        self._attribute, self._probes, self._chosen = attribute, probes, options.optimizer
+        self._is_named = bool(options.attr_name)
+        self._value = attribute.read() if attribute else None
+        self._had_optimizers = bool(trainer.optimizers)
+        is_at_start = session.request.moment.is_ahead("on_fit_start") and not session.is_resumed
+        self._may_rebuild = attribute is not None and is_at_start
+        with started(probes[0] if self._may_rebuild else None) as trial:
+            if not trial.loaders("train") or trainer.num_training_batches == 0:
+                raise UsageError("The training loader is empty, so there is nothing to search on. Give it batches.")
+            self._rates = _rates(trainer)
+            self._members = _members(trainer)
+            self._numbers = _check_optimizers(self._rates, self._chosen)
+            length = length_of_run(trainer, session.into_epoch)
+            # The optimizers were there before the search, and so will be after it.
+            self.is_ready_made = all(map(session.before.holds, trainer.optimizers))
+            self.step_growth: Callable[[int], float] = steady
+            if is_at_start or not trainer.global_step:
+                self.step_growth = step_growth_of(trainer.optimizers[self._numbers[0]], probes[0], length.steps)
+            self.schedules = schedule_shapes(trainer, length)
+            self.is_lbfgs = [isinstance(each, LBFGS) for each in trainer.optimizers]
+            self.validates = bool(options.monitor and trial.loaders("val"))
+            self.length = session.run_length(trial)
+
+    def find(self) -> Route:
+        built, powers = self._what_follows()
+        moved = tuple(number for number, row in enumerate(powers) if any(row))
+        if not moved or not set(moved) <= set(self._numbers):
+            return self._scale(moved, fixed=[])
+        if self._may_rebuild:
+            return self._through_attribute("rebuild", moved, powers, built)
+        # In mid-run, all groups keep their ratios unless the user has named the attribute.
+        fixed = _fixed_groups(powers, self._numbers)
+        if fixed and not self._is_named:
+            return self._scale(moved, fixed)
+        return self._through_attribute("follow", moved, powers, built)
+
+    def _through_attribute(
+        self, name: Literal["rebuild", "follow"], moved: tuple[int, ...], powers: ByGroup, built: Built | None
+    ) -> Route:
+        reference = None
+        if built is not None and (built.is_by_schedule or name == "follow"):
+            number = moved[0]
+            group = next(index for index, power in enumerate(powers[number]) if power)
+            drift = built.drift(number, group, self._rates[number][group])
+            reference = built.value * drift ** (1 / powers[number][group])
+        return Route(
+            name=name,
+            attribute=self._attribute,
+            optimizers=moved,
+            powers=powers,
+            current=reference or self._value or self._live_rate(moved),
+            built=built,
+            reference=reference,
+        )
+
+    def _scale(self, moved: tuple[int, ...], fixed: list[str]) -> Route:
+        numbers, attribute = self._numbers, self._attribute
+        if self._chosen is None and self._is_named and self._value:  # `lr_d` says which optimizer is meant
+            numbers = tuple(number for number in numbers if self._value in self._rates[number]) or numbers
+        is_one_of_several = self._chosen is not None and len(self._rates) > 1
+        if is_one_of_several and not fixed and (moved or not self._is_named):
+            attribute = None  # it is not this optimizer's alone
+        return Route(
+            name="scale",
+            attribute=attribute,
+            optimizers=numbers,
+            powers=[[float(number in numbers)] * len(row) for number, row in enumerate(self._rates)],
+            current=self._live_rate(numbers),
+            fixed=fixed,
+        )
+
+    def _live_rate(self, numbers: Sequence[int]) -> float:
+        return reference_among([rate for number in numbers for rate in self._rates[number]], self._value)
+
+    def _what_follows(self) -> tuple[Built | None, ByGroup]:
+        """Return what the user's code builds, if needed, and the power by which each group follows the attribute."""
+        attribute, (low, high) = self._attribute, self._probes
+        powers: ByGroup = []
+        if self._may_rebuild:
+            with self._started(high):
+                powers = _powers(self._rates, _rates(self._trainer), high / low)
+        if attribute is None or not (self._value or self._may_rebuild):
+            return None, powers
+        if _any(powers) and not self._had_optimizers:
+            return None, powers
+        built, asked = self._ask(attribute, self._value or low)
+        if not _any(powers):
+            powers = asked
+        is_in_use = any(self._value in row for row in self._rates)
+        if self._is_named and not (_any(powers) or is_in_use or _NAME_OF_A_RATE.search(attribute.name)):
+            raise _not_a_rate(attribute, "no rate follows it")
+        return built, powers
+
+    def _ask(self, attribute: Attribute, value: float) -> tuple[Built | None, ByGroup]:
+        """Call `configure_optimizers` at a value and at its half. If no rate follows, the schedule may supply it."""
+        trainer = self._trainer
+        for by_schedule in (False, True):
+            try:
+                with self._build(value):
+                    whole = read_built(trainer, value, by_schedule=by_schedule)
+                with self._build(value / 2):
+                    members = _members(trainer)
+                    has_schedule = bool(trainer.lr_scheduler_configs)
+                    half = read_built(trainer, value / 2, by_schedule=by_schedule)
+                powers = _powers(whole.tops, half.tops, 0.5)
+            except Exception:  # it cannot be called again in mid-run, so only the live groups are known
+                return None, []
+            if _any(powers) or not has_schedule:
+                break
+        others = [path for path, each in whole.settings.items() if half.settings.get(path, each) != each]
+        if self._is_named and others and not _any(powers):
+            raise _not_a_rate(attribute, f"it sets {others[0]}, and no rate")
+        return self._for_live_groups(whole, powers, members)
+
+    def _for_live_groups(self, built: Built, powers: ByGroup, members: Members) -> tuple[Built | None, ByGroup]:
+        """Fit `powers` to the live groups. One added since, as by finetuning, goes with the first that follows."""
+        if len(members) != len(self._members):
+            return None, []
+        are_alike = all(map(_are_alike, members, self._members))
+        rows = []
+        for row, groups in zip(powers, self._members, strict=True):
+            usual = next(filter(None, row), 0.0)
+            if are_alike:
+                rows.append(row + [usual] * (len(groups) - len(row)))
+            else:
+                rows.append([float(bool(usual))] * len(groups))
+        return built if are_alike else None, rows
+
+
+def _are_alike(new: list[set[int]], live: list[set[int]]) -> bool:
+    """Whether an optimizer's first live groups are those that the user's code builds now."""
+    return len(new) <= len(live) and all(own & old or not old for own, old in zip(new, live, strict=False))
+
+
+def _any(powers: ByGroup) -> bool:
+    return any(map(any, powers))
+
+
+def _fixed_groups(powers: ByGroup, numbers: Sequence[int]) -> list[str]:
+    return [f"group {n} of optimizer {each}" for each in numbers for n, power in enumerate(powers[each]) if not power]
+
+
+def _not_a_rate(attribute: Attribute, why: str) -> UsageError:
+    return UsageError(
+        f"attr_name={attribute.name!r} is not a learning rate: in `configure_optimizers`, {why}. Name the attribute "
+        "that the optimizer gets as `lr=`."
+    )
+
+
+def _members(trainer: Trainer) -> Members:
+    return [[set(map(id, group["params"])) for group in optimizer.param_groups] for optimizer in trainer.optimizers]
+
+
+def _rates(trainer: Trainer) -> ByGroup:
+    return [nominal_rates(trainer, optimizer) for optimizer in trainer.optimizers]
+
+
+def _check_optimizers(rates: ByGroup, chosen: int | None) -> tuple[int, ...]:
+    if chosen is not None and chosen >= len(rates):
+        raise UsageError(f"optimizer={chosen} does not exist: `configure_optimizers` gave {len(rates)}. Count from 0.")
+    numbers = tuple(range(len(rates))) if chosen is None else (chosen,)
+    if all(math.isnan(rate) for number in numbers for rate in rates[number]):
+        raise UsageError("`configure_optimizers` gave no optimizer with a learning rate. Return one that has an `lr`.")
+    return numbers
+
+
+def _powers(first: ByGroup, second: ByGroup, ratio: float) -> ByGroup:
+    def power(before: float, after: float) -> float:
+        return round(math.log(after / before) / math.log(ratio), 6) if before > 0 and after > 0 else 0.0
+
+    return [[power(*pair) for pair in zip(*rows, strict=True)] for rows in zip(first, second, strict=True)]

@@ -1,0 +1,117 @@
+"""The range test (Smith, 2015): one run at a rising rate, for the plot and the classic rules."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from itertools import pairwise
+
+from finders.learning_rate.evidence import Plan, Stop, Sweep, Train, Verdict
+from finders.learning_rate.rounds import PATIENCE, ROUNDING, broke_down
+
+# fastai's range. It holds the useful rates of the common optimizers on a loss that is a mean.
+_RANGE = (1e-7, 10.0)
+# Beside a verdict, the plot needs the flat start, the fall and the rise: two decades either side of the usable range.
+_MARGIN = 100.0
+# Beside a verdict the sweep decides nothing. It gets a fifth of `num_training`, and fewer steps in a short run.
+_BRIEF_SHARE, _RUN_SHARE = 0.2, 1 / 16
+_BRIEF_FEWEST = 6
+# The smoothing spans a tenth of the sweep, under a decade of rates, so that the curve lags by little at any length.
+_SMOOTHING_SHARE = 0.1
+# Fewer losses than this say too little about the noise between batches to tell a rise from it.
+_CALM_STEPS = 8
+
+
+class Sweeper:
+    """Raises the rate at every step, until the range ends or the loss diverges. `curve` is what it has seen so far."""
+
+    def __init__(self, train: Train, plan: Plan) -> None:
+        self._train, self._plan = train, plan
+        self._rates: Sequence[float] = ()
+        self._losses: Sequence[float] = ()
+
+    @property
+    def curve(self) -> Sweep:
+        return _curve(self._rates, self._losses)
+
+    def run(self, *, brief: bool, around: Verdict | None = None) -> Sweep:
+        plan = self._plan
+        self._rates = _spaced(*_range(plan, around), sweep_length(plan, brief), plan.mode)
+        # Up to the verdict's rate the trials have shown that training is stable, so a rise there is noise.
+        safe = sum(rate <= around.rate for rate in self._rates) if around else 0
+        has_diverged = _diverged(plan.early_stop_threshold, safe)
+
+        def stop(losses: Sequence[float]) -> bool:
+            self._losses = losses
+            return has_diverged(losses)
+
+        self._losses = self._train(self._rates, stop).losses
+        return self.curve
+
+
+def _curve(rates: Sequence[float], losses: Sequence[float]) -> Sweep:
+    """Return the sweep of these rates and losses, smoothed. Steps with no loss are left out."""
+    points = [(rate, loss) for rate, loss in zip(rates, losses, strict=False) if not math.isnan(loss)]
+    raw = tuple(loss for _, loss in points)
+    return Sweep(tuple(rate for rate, _ in points), _smoothed(raw, len(rates)), raw)
+
+
+def sweep_length(plan: Plan, brief: bool) -> int:
+    if not brief:
+        return plan.num_training
+    steps = min(_BRIEF_SHARE * plan.num_training, _RUN_SHARE * plan.planned_steps)
+    return min(plan.num_training, max(_BRIEF_FEWEST, round(steps)))
+
+
+def _range(plan: Plan, around: Verdict | None) -> tuple[float, float]:
+    low, high = (around.usable[0] / _MARGIN, around.usable[1] * _MARGIN) if around else _RANGE
+    if plan.mode == "linear":
+        high /= 10  # even spacing spends nine steps in ten on the top decade, where the loss has long diverged
+    # A single given bound may lie beyond the other's default.
+    if plan.min_lr is not None:
+        low, high = plan.min_lr, max(high, plan.min_lr * _MARGIN)
+    if plan.max_lr is not None:
+        high = plan.max_lr
+        if plan.min_lr is None:
+            low = min(low, high / _MARGIN)
+    return low, high
+
+
+def _spaced(low: float, high: float, count: int, mode: str) -> list[float]:
+    if count == 1:
+        return [low]
+    shares = (i / (count - 1) for i in range(1, count - 1))
+    inner = (low + (high - low) * s if mode == "linear" else low * (high / low) ** s for s in shares)
+    # The ends are the bounds themselves, since rounding could take a computed end past one.
+    return [low, *(min(rate, high) for rate in inner), high]
+
+
+def _diverged(threshold: float | None, safe: int) -> Stop:
+    """Return a test for divergence, by differences. Lightning's multiple of the best loss fails at or below zero."""
+
+    def stop(losses: Sequence[float]) -> bool:
+        if threshold is None or len(losses) <= safe:
+            return False
+        if broke_down(losses):
+            return True
+        finite = [loss for loss in losses if math.isfinite(loss)]
+        before, recent = finite[:-PATIENCE], finite[-PATIENCE:]
+        if len(before) < _CALM_STEPS:
+            return False
+        start = statistics.median(before[:_CALM_STEPS])
+        noise = statistics.fmean(abs(b - a) for a, b in pairwise(before))
+        unit = max(start - min(before), noise, ROUNDING * abs(start))
+        return min(recent) > min(before) + threshold * unit and min(recent) > max(before[:_CALM_STEPS])
+
+    return stop
+
+
+def _smoothed(raw: Sequence[float], steps: int) -> tuple[float, ...]:
+    """A moving average that starts as a plain mean, so it has no pull towards zero and moves with a shifted loss."""
+    keep = 1 - 1 / max(1.0, _SMOOTHING_SHARE * steps)
+    mean, weight, smoothed = 0.0, 0.0, []
+    for loss in raw:
+        if math.isfinite(loss):
+            weight = keep * weight + 1
+            mean += (loss - mean) / weight
+        smoothed.append(mean if math.isfinite(loss) else math.inf)
+    return tuple(smoothed)

@@ -1,0 +1,149 @@
+"""From what the trials showed to a rate for the run that follows, and the sentence that explains it."""
+
+import math
+
+from finders.common.errors import SearchError
+from finders.learning_rate.evidence import Plan, Verdict
+from finders.learning_rate.rounds import PER_DECADE, Round, bounds, broke_down, within
+
+_USABLE = 0.1  # rates within this share of the best gain are too close for a short trial to rank
+# Short runs favour high rates (Wu et al., 2018): the best rate falls as a small power of the length. It falls faster if
+# the trials were still dropping steeply, since a high rate then won only by getting further in the time.
+_HORIZON_POWER = 0.2
+_STEEP_POWER = 0.125  # more, where half or more of the gain came in the trial's second half
+_DECAY_BONUS = 2.0  # a linear or cosine schedule averages half its peak
+_CLEARANCE = math.sqrt(10)  # half a decade below a rate in doubt: harm too slow for a trial adds up over a run
+_HALF_THE_SPACING = 10 ** (-0.5 / PER_DECADE)  # a trial also speaks for the rates a little below it
+_TRAINED = 4.0  # a model counts as partly trained where its gain is this many times less than the batches differ
+
+
+def verdict_from(coarse: Round, trials: Round) -> Verdict:
+    """Choose the rate for the run. A search that was stopped before its longer trials goes by its coarse ones."""
+    record = tuple(
+        each.judge(index, each.has_monitor).trial for each in (coarse, trials) for index in sorted(each.runs)
+    )
+    trials = trials if trials.runs else coarse
+    if not any(outcome.finite for outcome in trials.outcomes.values()):
+        remedy = "Lower `min_lr`, or check" if trials.plan.min_lr else "Check"
+        raise SearchError(
+            f"The loss is not finite at any rate {_span(trials)}. {remedy} the data and the loss function."
+        )
+    rate, usable, reason = _from_the_best(coarse, trials) if trials.learned else _cautious(trials)
+    doubt = _doubt(trials)
+    rate, bottom, top = (within(trials.plan, value) for value in (rate, *usable))
+    usable = min(bottom, rate), max(top, rate)
+    return Verdict(rate, record, usable, trials.learned and not doubt, f"{reason} {doubt}".strip(), trials.start)
+
+
+def for_the_run(plan: Plan, steps: int, steepness: float = 0.0) -> float:
+    """Return the factor, at most 1, that turns the best rate for `steps` steps into the best for the planned run."""
+    horizon = (steps / plan.planned_steps) ** (_HORIZON_POWER + _STEEP_POWER * steepness)
+    return min(1.0, horizon * (_DECAY_BONUS if plan.decays else 1.0) / plan.step_growth(steps))
+
+
+def check_monitor(trials: Round) -> None:
+    """Raise if the monitor gets worse wherever training works, as it would pick the rate that trains least."""
+    if not trials.by_monitor:
+        return
+    gains = []
+    for index in trials.runs:
+        loss = trials.judge(index, by_monitor=False)
+        if loss.is_clear and loss.gain > trials.noise:
+            gains.append(trials[index].gain)
+    if gains and max(gains) < 0:
+        is_score = trials.plan.maximize
+        moved, better = ("fell", "lower") if is_score else ("rose", "higher")
+        raise SearchError(
+            f"The monitor {moved} in every trial in which the training loss clearly fell, so it would pick the rate "
+            f"that trains least. If {better} is better, pass `maximize={not is_score}`. Otherwise the model is "
+            "overfitting: leave `monitor` out."
+        )
+
+
+def check_response(tried: Round) -> None:
+    if any(outcome.effect for outcome in tried.outcomes.values()):
+        return
+    if broke_down(tried.untrained.losses):
+        raise SearchError(
+            "The loss is not finite after the first updates, even at rate zero. Check the data and the gradients."
+        )
+    raise SearchError(
+        f"The loss responds to no rate {_span(tried)}. Check that the optimizer's parameters are not frozen or "
+        "detached from the loss" + (", or raise `max_lr`." if tried.plan.max_lr else ".")
+    )
+
+
+def _from_the_best(coarse: Round, trials: Round) -> tuple[float, tuple[float, float], str]:
+    plan, outcomes, best = trials.plan, trials.outcomes, trials.best
+    # The centre of the near-best rates moves less with the batches than the winner does.
+    floor = (1 - _USABLE) * outcomes[best].gain
+    weights = {each.trial.rate: each.gain - floor for each in outcomes.values() if each.gain > floor}
+    centre = math.exp(sum(math.log(rate) * weight for rate, weight in weights.items()) / sum(weights.values()))
+    if list(weights) == [plan.max_lr]:  # the peak is beyond the user's ceiling, and going lower would starve the run
+        return max(weights), (centre, centre), f"It did best in trials of {trials.steps} steps."
+    losses = trials.runs[best].losses
+    gain, trained, steepness = trials.fall(losses), 0.0, 0.0
+    if gain > 0 and not trials.cools_down:
+        steepness = min(1.0, max(0.0, 2 - 2 * trials.fall(losses[: len(losses) // 2]) / gain))
+        trained = min(1.0, math.log(max(1.0, trials.noise / gain), _TRAINED))
+    factor = for_the_run(plan, trials.steps, steepness) ** (1 - trained)
+    if trained and not trials.by_monitor:
+        factor *= _room_to_recover(coarse, trials, centre, gain) ** trained
+    rate = centre * factor
+    usable = min(rate, min(weights) * min(1.0, factor)) * _HALF_THE_SPACING, max(weights)
+    if plan.min_lr is not None and rate <= plan.min_lr:
+        why = "`min_lr` allows no less"
+    elif plan.max_lr is not None and rate >= plan.max_lr:
+        why = "`max_lr` allows no more"
+    elif factor > 1:
+        why = "the model is partly trained, so a good rate first sets it back, and the run has time to recover"
+    elif plan.step_growth(trials.steps) < 1.5:
+        why = "the run is longer"
+    else:
+        why = "the run is longer and the optimizer speeds up"
+    share = within(plan, rate) / centre
+    if abs(share - 1) < 0.05:
+        reason = f"Rates near it did best in trials of {trials.steps} steps."
+    else:
+        reason = f"That is {share:.2g} times the {centre:.3g} that did best in trials of {trials.steps} steps: {why}."
+    return rate, usable, reason
+
+
+def _room_to_recover(coarse: Round, trials: Round, centre: float, gain: float) -> float:
+    """Return the factor by which to raise the rate of a partly trained model.
+
+    A rate costs such a model some loss at once, which grows as its square, and pays only over many steps. So a trial's
+    best rate is too low. The rate whose cost is all that a trial gained is too high. Go half way.
+    """
+    harms = ((coarse.rate(index), -coarse.fall(coarse.runs[index].losses)) for index in sorted(coarse.runs))
+    costly = next((rate * math.sqrt(gain / harm) for rate, harm in harms if rate >= centre and harm > 0), centre)
+    longer = trials.plan.planned_steps / trials.steps
+    return max(1.0, min(math.sqrt(min(costly / centre, longer)), _CLEARANCE))
+
+
+def _cautious(trials: Round) -> tuple[float, tuple[float, float], str]:
+    top = trials.rate(trials.harmless())
+    rate = top * for_the_run(trials.plan, trials.steps) / _CLEARANCE
+    reason = (
+        f"No rate clearly lowered the loss in {trials.steps} steps, so this one is only cautious: the model may be "
+        "trained already, or need a larger num_training or other bounds."
+    )
+    return rate, (rate, top), reason
+
+
+def _doubt(trials: Round) -> str:
+    (low, high), best = bounds(trials.plan), trials.rate(trials.best)
+    if broke_down(trials.untrained.losses):
+        return f"The loss stops being finite within {len(trials.untrained.losses)} steps even at rate zero."
+    if not trials.learned:
+        return ""
+    if best == low < high or best == high > low:
+        side, name = ("lowest", "min_lr") if best == low else ("highest", "max_lr")
+        return f"No rate beat the {side} that is allowed, so a better one may lie past {name}."
+    if any(trials.clip(trials.best + step) not in trials.runs for step in (-1, 1)):
+        return "The trials ended before both sides of the best rate were seen."
+    return ""
+
+
+def _span(tried: Round) -> str:
+    return f"from {tried.rate(min(tried.runs)):.3g} to {tried.rate(max(tried.runs)):.3g}"

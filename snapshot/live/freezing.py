@@ -1,0 +1,184 @@
+"""Lightning Flash's finetuning strategies: what is frozen, and when each part thaws."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim import Optimizer
+
+from snapshot import UsageError
+from snapshot.adapter import module_for, patched, rewrap
+from snapshot.interface import LightningModule, Trainer, global_generators, is_whole, listing, remember, warn
+from snapshot.live.schedules import follow_new_groups
+
+_FORMS = "'no_freeze', 'freeze', ('freeze_unfreeze', epoch), ('unfreeze_milestones', ((first, second), layers))"
+
+
+@attrs.frozen
+class Thaw:
+    """From `epoch` on, the frozen layers from `start` to `end` train. Both count from the last layer."""
+
+    epoch: int
+    start: int | None = None
+    end: int | None = None
+
+
+@attrs.frozen
+class Freezing:
+    freezes: bool
+    thaws: tuple[Thaw, ...] = ()
+
+
+def parse_strategy(strategy: Any) -> Freezing:
+    """Check a strategy and turn it into a record. Lists will do for tuples, as a YAML file has no others."""
+    match strategy:
+        case "no_freeze" | "freeze":
+            return Freezing(strategy == "freeze")
+        case ["freeze_unfreeze", epoch] if is_whole(epoch):
+            return Freezing(True, (Thaw(int(epoch)),))
+        case ["unfreeze_milestones", [[first, second], layers]] if all(map(is_whole, (first, second, layers))):
+            if first <= second and layers:
+                return Freezing(True, (Thaw(int(first), start=-int(layers)), Thaw(int(second), end=-int(layers))))
+    raise UsageError(
+        f"strategy={strategy!r} cannot be used. Give one of {_FORMS}, with epochs in order and at least one layer, "
+        "or a BaseFinetuning callback."
+    )
+
+
+def modules_to_freeze(model: LightningModule, given: Any) -> list[torch.nn.Module]:
+    named = dict(model.named_modules(remove_duplicate=False))
+    inside = set(map(id, named.values()))
+    modules = []
+    for each in _asked_for(model, given) or [None]:
+        module = named.get(each) if isinstance(each, str) else each
+        if not isinstance(module, torch.nn.Module) or inside.isdisjoint(map(id, module.modules())):
+            what = repr(each) if isinstance(each, str) else f"a {type(each).__name__}"
+            raise UsageError(
+                f"Finetuning needs modules of {type(model).__name__} to freeze, and got "
+                f"{'nothing' if each is None else what}. Pass `modules=` (the modules or their names), define "
+                "`modules_to_freeze()`, or give the model a `backbone`."
+            )
+        modules.append(module)
+    return modules
+
+
+def _asked_for(model: LightningModule, given: Any) -> list[Any]:
+    """What the user or the model asks to freeze: modules, or their names."""
+    if given is None:
+        hook = getattr(model, "modules_to_freeze", None)
+        given = hook() if callable(hook) else getattr(model, "backbone", None)
+    elif callable(given) and not isinstance(given, torch.nn.Module):
+        given = given(model)
+    is_one = isinstance(given, str | torch.nn.Module) or not isinstance(given, Iterable)
+    return [given] if is_one else list(given)
+
+
+def freeze(trainer: Trainer, modules: list[torch.nn.Module], train_bn: bool) -> None:
+    module_for(trainer, "callbacks").BaseFinetuning.freeze(modules, train_bn=train_bn)
+
+
+def unfreeze(trainer: Trainer, modules: list[torch.nn.Module], thaw: Thaw) -> None:
+    """Thaw some layers. Parameters that no optimizer holds yet become a new group of the one that they belong to."""
+    base = module_for(trainer, "callbacks").BaseFinetuning
+    layers = base.flatten_modules(modules)[thaw.start : thaw.end]
+    with finetuning_mended(trainer):
+        base.make_trainable(layers)
+        held = set[int]().union(*map(_held_by, trainer.optimizers))
+        loose = {id(each): each for each in base.filter_params(layers) if id(each) not in held}
+    for optimizer, own in zip(trainer.optimizers, _owners(trainer, set(loose)), strict=False):
+        if parameters := [each for key, each in loose.items() if key in own]:
+            optimizer.add_param_group({"params": parameters, "lr": optimizer.param_groups[0]["lr"] / 10})
+
+
+def _owners(trainer: Trainer, loose: set[int]) -> list[set[int]]:
+    """By optimizer, the parameters that `configure_optimizers` gives it now that they are trainable."""
+    if len(trainer.optimizers) == 1 or not loose:
+        return [loose]
+    log = remember(trainer, global_generators(trainer), trainer.lightning_module, trainer, weights=True)
+    try:
+        trainer.strategy.setup_optimizers(trainer)
+        owners = [_held_by(optimizer) & loose for optimizer in trainer.optimizers]
+    finally:
+        log.put_back()
+    if unowned := loose.difference(*owners):
+        names = [name for name, each in trainer.lightning_module.named_parameters() if id(each) in unowned]
+        warn(
+            f"`configure_optimizers` gives {listing(names, 4)} to none of its optimizers, so the first one trains them "
+            "now that they are unfrozen. To choose another, give them to it there."
+        )
+    return [owners[0] | unowned, *owners[1:]]
+
+
+def _held_by(optimizer: Optimizer) -> set[int]:
+    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+
+
+@contextmanager
+def finetuning_mended(trainer: Trainer, *, train_bn: bool = True) -> Iterator[None]:
+    """Mend three faults of Lightning's finetuning callbacks for a block.
+
+    BaseFinetuning leaves out of a new group any parameter that equals one in the optimizer, as fresh LayerNorms do, and
+    fails on an integer parameter. BackboneFinetuning freezes with `train_bn=True`, whatever it was given.
+    """
+    base = module_for(trainer, "callbacks").BaseFinetuning
+    own_freeze = base.freeze
+
+    def filter_on_optimizer(optimizer: Optimizer, params: Iterable[Tensor]) -> list[Tensor]:
+        held = _held_by(optimizer)
+        return list({id(parameter): parameter for parameter in params if id(parameter) not in held}.values())
+
+    def make_trainable(modules: object) -> None:
+        for module in base.flatten_modules(modules):
+            if isinstance(module, _BatchNorm):
+                module.track_running_stats = True
+            for parameter in module.parameters(recurse=False):
+                parameter.requires_grad = parameter.is_floating_point() or parameter.is_complex()
+
+    mended: dict[str, Any] = {"filter_on_optimizer": filter_on_optimizer, "make_trainable": make_trainable}
+    if not train_bn:
+        mended["freeze"] = lambda modules, train_bn=False: own_freeze(modules, False)
+    with ExitStack() as stack:
+        for name, function in mended.items():
+            stack.enter_context(patched(base, name, staticmethod(function)))
+        yield
+
+
+def layout_of(trainer: Trainer) -> dict[str, Any]:
+    """The trainable parameters and the optimizers' groups, by name, as plain data."""
+    model = trainer.lightning_module
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    trainable = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    tracking = {name: each.track_running_stats for name, each in model.named_modules() if isinstance(each, _BatchNorm)}
+
+    def names_in(group: dict[str, Any]) -> list[str | None]:
+        return [names.get(id(parameter)) for parameter in group["params"]]
+
+    groups = [list(map(names_in, optimizer.param_groups)) for optimizer in trainer.optimizers]
+    return {"trainable": trainable, "tracking": tracking, "groups": groups}
+
+
+def follow_layout(trainer: Trainer, before: dict[str, Any], now: dict[str, Any]) -> None:
+    """Tell the schedulers of new groups, and DDP of other trainable parameters."""
+    if now["groups"] != before.get("groups"):
+        follow_new_groups(trainer)
+    if now["trainable"] != before.get("trainable"):
+        rewrap(trainer)
+
+
+def thaw_as_in(trainer: Trainer, layout: dict[str, Any]) -> None:
+    """Thaw the model as a checkpoint had it, so that its optimizer state fits. `setup` has frozen it again."""
+    model = trainer.lightning_module
+    parameters, trainable = dict(model.named_parameters()), set(layout["trainable"])
+    for name, parameter in parameters.items():
+        parameter.requires_grad = name in trainable
+    for name, is_tracking in layout["tracking"].items():
+        model.get_submodule(name).track_running_stats = is_tracking
+    for optimizer, groups in zip(trainer.optimizers, layout["groups"], strict=False):
+        for names in groups[len(optimizer.param_groups) :]:
+            optimizer.add_param_group({"params": [parameters[name] for name in names]})
+    follow_new_groups(trainer)
+    rewrap(trainer)

@@ -1,0 +1,162 @@
+"""Give a run that is under way loaders of another batch size or number of workers."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import attrs
+
+from snapshot.adapter import RunPatch, Stage, before_next, can_rebatch, moment_of, passed_loaders, rebatch
+from snapshot.interface import Moment, Trainer, UndoLog, global_generators, length_of, look_at
+from snapshot.live.length import length_of_run
+from snapshot.live.run_state import is_inside_epoch
+
+
+def repeats_an_epoch(trainer: Trainer) -> bool:
+    """Whether the loop is entering an epoch that had begun before the checkpoint that it resumes from."""
+    loop = trainer.fit_loop
+    restarted = getattr(loop, "restarted_mid_epoch", False) or getattr(loop, "restarted_on_epoch_end", False)
+    return bool(restarted) and not _skips_epoch_start(trainer)
+
+
+def _skips_epoch_start(trainer: Trainer) -> bool:
+    """From a checkpoint of an epoch's last batch, Lightning enters the next epoch without its start hooks."""
+    loop = trainer.fit_loop
+    return bool(getattr(loop, "restarted_mid_epoch", False) and loop.epoch_loop.batch_progress.is_last_batch)
+
+
+def last_epoch(trainer: Trainer) -> float:
+    """The number of the run's last epoch by `max_epochs` and `max_steps`, as a fit starts to train."""
+    length = length_of_run(trainer)
+    by_steps = length.most_steps / length.epoch if length.epoch < math.inf else math.inf
+    epochs = min(length.epochs, by_steps)
+    return epochs if epochs == math.inf else trainer.current_epoch + math.ceil(epochs) - 1
+
+
+def steps_left(trainer: Trainer, moment: Moment) -> float:
+    """The optimizer steps that the fit still has before it, by its epochs alone."""
+    loop, accumulation = trainer.fit_loop, trainer.accumulate_grad_batches
+    has_loaders = moment.method == "fit" and loop._combined_loader is not None  # a finished fit leaves spent ones
+    if not has_loaders or loop.max_batches == math.inf or trainer.max_epochs in (None, -1):
+        return math.inf
+    per_epoch = math.ceil(length_of(loop._combined_loader) / accumulation)
+    epochs = trainer.max_epochs - trainer.current_epoch
+    if not is_inside_epoch(moment):
+        return float(per_epoch * epochs)
+    done = loop.epoch_loop.batch_progress.current.processed // accumulation  # type: ignore[attr-defined]
+    this_epoch = math.ceil(loop.max_batches / accumulation) - done if moment.hook != "on_train_epoch_end" else 0
+    return float(this_epoch + per_epoch * (epochs - 1))
+
+
+def renew_loaders(trainer: Trainer, moment: Moment, stage: str) -> None:
+    """Ask for the loaders of the stage that is running again, and use them from here on."""
+    if stage != "train":
+        if not moment.has_started:
+            _restart_evaluation(trainer, stage)
+    elif is_inside_epoch(moment):
+        rebatch(trainer)
+        before_next_epoch(trainer, Stage(trainer, "train").recount)
+    elif uses_its_first_iterator(trainer, moment):
+        first = _FirstLoaders.on(trainer.fit_loop, "setup_data")
+        if first is not None and first.log is not None:
+            first.log.put_back_generators()  # so that it gets the seeds that the one it replaces got
+        Stage(trainer, "train").renew()
+        _restart_iterator(trainer)
+    else:
+        Stage(trainer, "train").renew()
+
+
+def renew_between_epochs(trainer: Trainer, moment: Moment) -> None:
+    """As `renew_loaders` does for training, but an epoch that is under way ends with the loaders that it has."""
+    if is_inside_epoch(moment):
+        before_next_epoch(trainer, functools.partial(_renew_quietly, trainer))
+    else:
+        renew_loaders(trainer, moment, "train")
+
+
+def before_next_epoch(trainer: Trainer, action: Callable[[], object]) -> None:
+    before_next(trainer, trainer.fit_loop, "on_advance_start", action)
+
+
+def _renew_quietly(trainer: Trainer) -> None:
+    with drawing_nothing(trainer):
+        Stage(trainer, "train").renew()
+
+
+@attrs.define(eq=False)
+class _FirstLoaders(RunPatch):
+    log: UndoLog | None = None
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        self.log = self.log or _generators(self.trainer)
+        return self.original(*args, **kwargs)
+
+
+def watch_first_loaders(trainer: Trainer) -> None:
+    """Note the generators as the first loaders are built. `estimated_stepping_batches` does that before a search."""
+    _FirstLoaders(trainer, trainer.fit_loop, "setup_data").install()
+
+
+@contextmanager
+def drawing_nothing(trainer: Trainer) -> Iterator[None]:
+    """Take back a block's random draws. A run by hand builds its loaders and optimizers once, and so draws once."""
+    log = _generators(trainer)
+    try:
+        yield
+    finally:
+        log.put_back_generators()
+
+
+def _generators(trainer: Trainer) -> UndoLog:
+    held = global_generators(trainer), trainer.lightning_module, trainer.datamodule, passed_loaders(trainer)
+    return UndoLog(generators=look_at(trainer, *held).generators)
+
+
+def renew_validation_loaders(trainer: Trainer) -> None:
+    if not (trainer.validating or trainer.sanity_checking):
+        Stage(trainer, "val").renew()
+        return
+    loop = Stage(trainer, "val").loop  # this pass is under way, and the next has the new size
+    before_next(trainer, loop, "setup_data", functools.partial(setattr, loop, "_combined_loader", None))
+
+
+def uses_its_first_iterator(trainer: Trainer, moment: Moment) -> bool:
+    """Whether the next epoch will use the iterator that Lightning made as it built the loaders."""
+    loop = trainer.fit_loop
+    if loop._combined_loader is None or not moment.is_ahead("on_train_epoch_start"):
+        return False
+    resumed = loop.restarting or getattr(loop, "is_resuming", False)
+    return bool(moment.hook != "on_train_epoch_start" or trainer.current_epoch == 0 or resumed)
+
+
+def _restart_iterator(trainer: Trainer) -> None:
+    loop = Stage(trainer, "train").loop
+    iter(loop._data_fetcher)
+    if _skips_epoch_start(trainer):  # Lightning tells by this count that the checkpoint's epoch was complete
+        loop.epoch_loop.batch_progress.current.completed = loop.max_batches
+
+
+def _restart_evaluation(trainer: Trainer, stage: str) -> None:
+    """Rebuild the loaders of `validate`, `test` or `predict` in a start hook, before the loop reads them."""
+    loop = Stage(trainer, stage).loop
+    if loop._combined_loader is not None:
+        loop.setup_data()
+        loop.reset()
+
+
+def is_stuck_in_epoch(trainer: Trainer, moment: Moment | None = None, *, changes_accumulation: bool = False) -> bool:
+    """Whether an epoch is under way that a new batch size would have to wait for. The `moment` is now by default."""
+    return is_inside_epoch(moment or moment_of(trainer)) and (changes_accumulation or not can_rebatch(trainer))
+
+
+def update_progress_bar(trainer: Trainer) -> None:
+    """Give the bar the epoch's new length, which it reads only as the epoch starts."""
+    bar: Any = trainer.progress_bar_callback
+    if trainer.state.fn != "fit" or trainer.num_training_batches == float("inf"):
+        return
+    if (tqdm := getattr(bar, "_train_progress_bar", None)) is not None:
+        tqdm.total = bar.total_train_batches
+    elif getattr(bar, "train_progress_bar_id", None) is not None and bar.progress is not None:
+        bar.progress.update(bar.train_progress_bar_id, total=bar.total_train_batches)

@@ -1,0 +1,107 @@
+"""Recent states of the model to go back to. The loops, the data and the schedules go on."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import attrs
+import torch
+from torch import nn
+from torch.utils import data
+from torch.utils._pytree import tree_leaves
+
+from snapshot import Snapshot
+from snapshot.adapter import hook_name_kept, module_for
+from snapshot.interface import Trainer, UndoLog, remember
+from snapshot.recovery.spikes import History, Peaks
+
+_LIGHTNING = ("pytorch_lightning.", "lightning.")
+
+
+@attrs.frozen
+class Point:
+    """A copy of the model and its optimizers, with what was usual for the run at that step."""
+
+    log: UndoLog
+    step: int
+    history: History
+    peaks: tuple[Peaks, ...]  # of the gradients and of the updates
+
+    @classmethod
+    def now(cls, trainer: Trainer, step: int, history: History, *peaks: Peaks) -> "Point":
+        model, lightning = trainer.lightning_module, module_for(trainer)
+        derived = [part for callback in trainer.callbacks for part in _derived_in(callback, model)]
+        going_on = (torch.optim.lr_scheduler.LRScheduler, data.DataLoader, data.Dataset, data.Sampler)
+        going_on += (lightning.LightningDataModule, lightning.Callback)  # type: ignore[assignment]
+        gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
+        try:
+            for parameter, _ in gradients:  # a rewind drops them anyway
+                parameter.grad = None
+            held = model, list(trainer.optimizers), trainer.scaler, derived
+            return cls(remember(trainer, *held, weights=True, stop_at=going_on), step, history, peaks)
+        finally:
+            for parameter, gradient in gradients:
+                parameter.grad = gradient
+
+    def put_back(self, trainer: Trainer) -> None:
+        with _schedule_kept(trainer):
+            self.log.put_back()
+        trainer.lightning_module.zero_grad()
+
+
+def load_weights(trainer: Trainer, snapshot: Snapshot) -> bool:
+    """Give the model and its optimizers the state of a stored snapshot, if they still have its layout."""
+    model, weights, states = trainer.lightning_module, snapshot.model.state_dict(), snapshot.optimizers.state_dicts()
+    stored = [[len(group["params"]) for group in each["param_groups"]] for each in states]
+    live = [[len(group["params"]) for group in each.param_groups] for each in trainer.optimizers]
+    if stored != live or weights.keys() != model.state_dict().keys():
+        return False
+    with _schedule_kept(trainer):
+        model.load_state_dict(weights)
+        for optimizer, state in zip(trainer.optimizers, states, strict=True):
+            optimizer.load_state_dict(state)
+    model.zero_grad()
+    return True
+
+
+def _derived_in(callback: Any, model: nn.Module) -> list[Any]:
+    """What a callback keeps of the weights, such as a moving average. The user's own goes back with its counters."""
+    held = [each for value in vars(callback).values() for each in _parts(value) if each is not model]
+    modules = [each for each in held if isinstance(each, nn.Module)]
+    if type(callback).__module__.startswith(_LIGHTNING) or not (modules or any(map(_is_array, held))):
+        return modules
+    return [vars(callback)]
+
+
+def _parts(value: Any) -> list[Any]:
+    """The values inside an attribute, also inside a helper such as the EMA classes of timm and torch-ema."""
+    is_helper = hasattr(value, "state_dict") and not isinstance(value, nn.Module | torch.optim.Optimizer)
+    return tree_leaves(getattr(value, "__dict__", None) if is_helper else value)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel() > 1
+
+
+@contextmanager
+def _schedule_kept(trainer: Trainer) -> Iterator[None]:
+    """Around a rewind, keep what follows the step count, as that goes on: the rates, and what is frozen."""
+    model = trainer.lightning_module
+    settings = [
+        copy.deepcopy({key: value for key, value in each.items() if key != "params"}) for each in _groups(trainer)
+    ]
+    trainable = [(each, each.requires_grad) for each in model.parameters()]
+    modes = [(each, each.training) for each in model.modules()]
+    with hook_name_kept(model):
+        yield
+    for group, kept in zip(_groups(trainer), settings, strict=True):
+        group.update(kept)
+    for parameter, requires_grad in trainable:
+        parameter.requires_grad = requires_grad
+    for module, training in modes:
+        module.training = training
+
+
+def _groups(trainer: Trainer) -> list[dict[str, Any]]:
+    return [group for optimizer in trainer.optimizers for group in optimizer.param_groups]

@@ -1,0 +1,97 @@
+"""Whether a model's state is ruined, and how far its updates move it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snapshot.interface import LightningModule, Trainer
+from snapshot.live.run_state import LOST, is_accumulating
+
+
+def steps_done(trainer: Trainer) -> int:
+    """The steps so far. If an optimizer's own methods leave `global_step` at 0, each batch counts as one."""
+    if trainer.global_step or trainer.lightning_module.automatic_optimization:
+        return trainer.global_step
+    return trainer.fit_loop.epoch_loop.batch_progress.total.processed  # type: ignore[attr-defined]
+
+
+def norms_of(tensors: Sequence[Tensor]) -> list[float]:
+    """The norm of each tensor, with one wait for the device."""
+    if not tensors:
+        return []
+    with torch.no_grad():
+        norms = torch._foreach_norm(list(tensors))
+        device = norms[0].device
+        return torch.stack([each if each.device == device else each.to(device) for each in norms]).tolist()
+
+
+def _values(tensor: Tensor) -> Tensor:
+    """A tensor's values on this rank, and of a sparse one only those that it stores."""
+    local = getattr(tensor, "_local_tensor", tensor)
+    if local.layout is torch.strided:
+        return local
+    return local._values() if local.is_sparse else local.values()
+
+
+class Health:
+    """Reads the norms of a model. Make it while the model is sound, to learn its own infinities, such as a CRF's."""
+
+    def __init__(self, model: LightningModule) -> None:
+        self._model = model
+        self._names: list[str] = []
+        self._weights: list[Tensor] = []
+        self.look_again()
+        start = zip(self._names, norms_of([_values(each) for each in self._weights]), strict=True)
+        self._unbounded = {name for name, norm in start if norm >= LOST}
+
+    def look_again(self) -> None:
+        """Find the model's weights and normalising layers anew, as it may have got others."""
+        named = self._model.named_parameters()
+        weights = {name: each for name, each in named if each.requires_grad and not nn.parameter.is_lazy(each)}
+        self._names, self._weights = list(weights), list(weights.values())
+        norms = [each for each in self._model.modules() if getattr(each, "track_running_stats", False)]
+        self._normalisers: list[Any] = [each for each in norms if not any(map(nn.parameter.is_lazy, each.buffers()))]
+
+    @property
+    def statistics(self) -> list[Tensor]:
+        """The running statistics of BatchNorm and its like, which a forward pass changes."""
+        return [each for module in self._normalisers for each in (module.running_mean, module.running_var)]
+
+    def weight_norms(self) -> list[float]:
+        norms = norms_of([_values(each) for each in self._weights])
+        if not self._unbounded:
+            return norms
+        pairs = zip(self._names, norms, strict=True)
+        return [0.0 if name in self._unbounded and norm >= LOST else norm for name, norm in pairs]
+
+    def gradient_norm(self) -> float:
+        return math.hypot(*norms_of([_values(grad) for each in self._weights if (grad := each.grad) is not None]))
+
+    def has_ruined_batch(self, trainer: Trainer) -> bool:
+        """Whether a batch has ruined the statistics, an optimizer's state, or gradients that wait for an update."""
+        total = sum(norms_of(self.statistics + _state_of_optimizers(trainer)))
+        if is_accumulating(trainer) and trainer.scaler is None:  # a scaler passes over such gradients
+            total += self.gradient_norm()
+        return not math.isfinite(total)
+
+    def fault(self, trainer: Trainer) -> str | None:
+        self.look_again()
+        if are_lost(self.weight_norms()):
+            return "the weights are not finite"
+        if self.has_ruined_batch(trainer):
+            return "the gradients, the optimizer's state or the running statistics are not finite"
+        return None
+
+
+def _state_of_optimizers(trainer: Trainer) -> list[Tensor]:
+    """The optimizers' tensors. An infinite second moment leaves the weights finite, and stops them for good."""
+    states = [state for each in trainer.optimizers for state in getattr(each, "state", {}).values()]
+    values = [value for state in states if isinstance(state, dict) for value in state.values()]
+    return [_values(each) for each in values if isinstance(each, Tensor) and each.is_floating_point()]
+
+
+def are_lost(weight_norms: Sequence[float]) -> bool:
+    return not sum(weight_norms) < LOST

@@ -1,0 +1,231 @@
+"""One fit under AutoResume: go on from the newest snapshot, and store new ones as they fall due."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, Protocol
+
+import attrs
+
+from snapshot import Snapshot, StorageError, UsageError
+from snapshot.interface import (
+    HeldSignals,
+    Ranks,
+    Series,
+    Trainer,
+    Transient,
+    Writer,
+    continue_from,
+    generators_kept,
+    is_a,
+    is_replaying,
+    moment_to_capture,
+    warn,
+)
+from snapshot.live.run_state import logger_for
+from snapshot.recovery.health import Health, steps_done
+from snapshot.restart.checkpoints import Checkpoints
+from snapshot.restart.declared import Declared, Values
+from snapshot.restart.edits import Edits
+from snapshot.restart.files import follow_moves, read_logs, write_logs
+from snapshot.restart.signals import ending_signals, hold_until_lightning_handles, workers_sheltered
+
+
+class Owner(Protocol):
+    """What the keeper needs of the AutoResume callback. A snapshot holds its attributes, and so its notes."""
+
+    url: Any
+    every_n_steps: int | None
+    every: float | None
+    keep: int
+    _notes: str
+
+    def _before_storing(self, trainer: Trainer) -> None: ...
+
+
+def stored_state(snapshot: Snapshot | None) -> tuple[Values, dict[str, Values]]:
+    """The attributes of the snapshot's AutoResume, and those of all its callbacks."""
+    states = snapshot.callbacks.states() if snapshot else {}
+    return next((state for state in states.values() if "_tuned" in state), {}), states
+
+
+class Keeper(Transient):
+    """Decides when to store, and continues a stored run. With several ranks, all must make each call."""
+
+    def __init__(self, owner: Owner, trainer: Trainer, series: Series, declared: Declared) -> None:
+        self._owner, self._trainer, self._series = owner, trainer, series
+        self.ranks = Ranks(trainer, "callbacks")
+        self._writer = Writer(series, owner.keep, Ranks(trainer, "writer"))
+        self._checkpoints = Checkpoints(trainer, series)
+        self.declared = self._in_use = declared
+        self.signals, self._patches = HeldSignals(), ExitStack()
+        self._health: Health | None = None
+        self._stored_at, self._step = time.monotonic(), 0
+        self._is_resumed = self._has_started = self._has_passed_on = self._has_warned = False
+        # The newest snapshot, and the newest that a sound step has followed. DivergenceRecovery keeps that up.
+        self._newest: int | None = None
+        self._sound: int | None = None
+
+    def hold_early_warnings(self, received: set[int]) -> None:
+        """Keep a cluster's warning that comes during the set-up, as in a search, until there is a step to store."""
+        self.signals.received = received
+        self._patches.enter_context(workers_sheltered(self._trainer))
+        self._patches.callback(self.signals.release)
+        hold_until_lightning_handles(self._trainer, self.signals)
+
+    def continue_from(self, snapshot: Snapshot, recall: Callable[[Values], None]) -> None:
+        """Have this fit go on from a snapshot. `recall` applies what the searching callbacks had found."""
+        own, states = stored_state(snapshot)
+        answers, notes = own.get("_answers", {}), json.loads(own.get("_notes") or "{}")
+        edits = None
+        if notes:  # an older snaptune took none
+            searched = {name for each in answers.values() for name, record in each.items() if record}
+            edits = Edits(self._trainer, Declared(**notes["declared"]), self.declared, searched)
+            answers = {edits.renamed_keys().get(key, key): each for key, each in answers.items()}
+            self._in_use = edits.in_use
+
+        def after_setup() -> None:
+            recall(answers)
+            if edits is not None:
+                edits.before_building()
+
+        @contextmanager
+        def around_restore() -> Iterator[None]:
+            if edits is None:
+                yield
+                return
+            with edits.around_restore(str(snapshot.loops.hook), str(self._owner.url), is_over=not self._has_started):
+                yield
+            self._restore_files(notes)
+
+        heirs = {} if edits is None else edits.heirs()
+        goes_on = edits is not None and edits.overrule_a_stop(states)
+        if_it_fails = continue_from(snapshot, self._trainer, after_setup, around_restore, heirs, overrules_stop=goes_on)
+        self._patches.callback(if_it_fails)
+        self._is_resumed, self._newest = True, Series.number_of(snapshot)
+        older = [each for each in self._series.numbers(committed=True) if each < self._newest]
+        self._sound = notes.get("sound") or max(older, default=None)
+        self._say(f"Continuing from step {snapshot.loops.global_step}, stored at {snapshot.url}.")
+
+    def _restore_files(self, notes: Values) -> None:
+        self._owner._notes, moves = "", {}
+        with generators_kept(), self.ranks.together(StorageError):
+            if self._trainer.is_global_zero:
+                write_logs(self._trainer, notes["logs"])
+                moves = self._checkpoints.go_back_to(notes["checkpoints"])
+        follow_moves(self._trainer, self.ranks.gather(moves)[0])
+
+    def start_training(self, owner: Owner) -> None:
+        """Get ready to store. A second call only notes the step and the owner, which `keep_optimizers` may swap."""
+        self._owner, trainer = owner, self._trainer
+        self._step = steps_done(trainer)
+        if self._has_started:
+            return
+        self._has_started, self._health = True, Health(trainer.lightning_module)
+        self.signals.hold(ending_signals(trainer))
+        self.declared.read_built(trainer)
+        stores_as_it_goes = self._owner.every is not None or self._owner.every_n_steps is not None
+        starts_afresh = not self._is_resumed and not trainer.global_step
+        with generators_kept(), self.ranks.together(StorageError):
+            if trainer.is_global_zero and self._is_resumed:  # a finished run may be in a folder that is read-only
+                self._series.check_writable()
+            if trainer.is_global_zero and starts_afresh and stores_as_it_goes:
+                self._checkpoints.go_back_to({})  # of a start that ended before its first snapshot
+
+    def after_batch(self) -> None:
+        every, step = self._owner.every_n_steps, steps_done(self._trainer)
+        self.store_if_due(every is not None and step // every > self._step // every)
+        if step > self._step:  # the optimizer has its state by now
+            self._writer.get_ready(self._trainer)
+
+    def store_if_due(self, is_due: bool = False) -> None:
+        owner, numbers = self._owner, ending_signals(self._trainer)
+        is_late = owner.every_n_steps is None and time.monotonic() - self._stored_at >= (owner.every or float("inf"))
+        received = [number in self.signals.received for number in numbers]
+        is_busy = self._writer.is_busy
+        late, busy, failed, *counts = self.ranks.totals(is_late, is_busy, self._writer.has_failed, *received)
+        signals = [number for number, count in zip(numbers, counts, strict=True) if count]
+        if failed or not busy:
+            self.wait()
+        has_stored = bool(is_due or (late and not busy) or signals) and self.store()
+        if signals:
+            self.wait()
+            if has_stored:
+                self._say(f"Stored step {self._trainer.global_step} in {owner.url}, as the job has been told to end.")
+            self._has_passed_on |= bool(counts[0])
+            self.signals.received.difference_update(signals)
+            for number in signals:
+                self.signals.pass_on(number)
+
+    def store(self) -> bool:
+        """Start writing a snapshot, unless the state is not finite. Return whether one was started."""
+        trainer, owner = self._trainer, self._owner
+        moment = moment_to_capture(trainer, str(owner.url))
+        self._stored_at = time.monotonic()
+        fault = self._health and self._health.fault(trainer)
+        if fault := next(filter(None, self.ranks.gather(fault)), None):
+            self._warn_of_ruin(fault)
+            return False
+        self.wait()
+        notes: Values = {"declared": attrs.asdict(self._in_use), "sound": self._sound}
+        with generators_kept(), self.ranks.together(StorageError):
+            notes |= {"checkpoints": self._checkpoints.current, "logs": read_logs(trainer)}
+        owner._before_storing(trainer)
+        owner._notes = json.dumps(notes)
+        try:
+            self._newest = self._writer.store(trainer, moment, self._sound)
+        finally:
+            owner._notes = ""
+        self._checkpoints.begin_snapshot()
+        self._stored_at = time.monotonic()
+        return True
+
+    def wait(self) -> None:
+        self._writer.wait()
+        self._checkpoints.end_snapshot()
+
+    def finish(self) -> None:
+        self._sound = None
+        self.store()
+        self.wait()
+
+    def note_sound_step(self) -> None:
+        self._sound = self._newest
+
+    def earlier_snapshot(self) -> Snapshot | None:
+        """The last snapshot that a sound step followed, for a run that diverges from the one that it resumed."""
+        trainer, found = self._trainer, None
+        self.wait()
+        if self._sound is not None:
+            with generators_kept(), suppress(StorageError):
+                found = self._series.read(self._sound, trainer.global_rank, trainer.world_size)
+        return found if all(self.ranks.gather(found is not None)) else None
+
+    def close(self) -> None:
+        self._patches.close()
+        self.wait()
+
+    def close_after(self, exception: BaseException) -> None:
+        was_replaying = is_replaying(self._trainer)
+        try:
+            if is_a(exception, "SIGTERMException") and not (self._has_passed_on or was_replaying):
+                with suppress(UsageError):  # no fit could continue from here, and the last snapshot stands
+                    self.store()
+            self.wait()
+        except StorageError as error:  # raising would hide what has ended the run
+            warn(str(error))
+        finally:
+            self._patches.close()
+
+    def _warn_of_ruin(self, fault: str) -> None:
+        if not self._has_warned and self._trainer.is_global_zero:
+            warn(
+                f"At step {self._trainer.global_step} {fault}, so AutoResume stores nothing while that lasts. Earlier "
+                "snapshots stay. Add DivergenceRecovery, or start again with a lower rate."
+            )
+        self._has_warned = True
+
+    def _say(self, text: str) -> None:
+        if self._trainer.is_global_zero:
+            logger_for(self._trainer).info("%s", text)
