@@ -91,7 +91,7 @@ class SizeApplier(Applier[SizeOptions, BatchSizeResult]):
         is_new = current_size(request, attribute) != size
         is_new_for_validation = is_new if val_attribute is None else val_attribute.read() != result.val_batch_size
         write = functools.partial(self.write, options, result, request.model, request.datamodule)
-        derived = follow_setup(request, "scale_batch_size", options.batch_arg_name, write) if is_new else []
+        derived = follow_setup(request, [options.batch_arg_name], write) if is_new else []
         places = write() + derived
         if result.accumulate_grad_batches is not None:
             trainer.accumulate_grad_batches = result.accumulate_grad_batches

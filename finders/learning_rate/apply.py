@@ -9,16 +9,18 @@ import torch
 from torch.optim import Optimizer
 
 from finders.common.finder import Applied, Applier
-from finders.learning_rate.built import move_settings, moves_between
 from finders.learning_rate.options import RateOptions, rate_attribute
 from finders.learning_rate.result import LearningRateResult, change_of
 from snapshot import UsageError
-from snapshot.interface import LightningDataModule, LightningModule, Trainer, is_a, listing, look_at, undone
+from snapshot.interface import LightningDataModule, LightningModule, Trainer, listing, look_at, undone
 from snapshot.live import aside
 from snapshot.live.attribute import Attribute
+from snapshot.live.built import move_settings, moves_between
 from snapshot.live.derived import follow_setup
 from snapshot.live.loaders import drawing_nothing
-from snapshot.live.rates import HasOptimizers, factors_of, nominal_rates, reference_rate, scale_rates, schedulers_of
+from snapshot.live.rate_change import _lambda_factors
+from snapshot.live.rate_change import _log_rates_again as log_rates_again
+from snapshot.live.rates import HasOptimizers, nominal_rates, reference_rate, scale_rates, schedulers_of
 from snapshot.live.request import Request
 
 
@@ -79,7 +81,7 @@ class RateApplier(Applier[RateOptions, LearningRateResult]):
     def recall(self, request: Request, options: RateOptions, result: LearningRateResult) -> tuple[list[str], list[str]]:
         """Set the attribute. Return the places, and those among them that `setup` derives from it."""
         write = functools.partial(self.write, options, result, request.model, request.datamodule)
-        derived = follow_setup(request, "lr_find", result.attr_name, write) if result.attr_name else []
+        derived = follow_setup(request, [result.attr_name], write) if result.attr_name else []
         return write() + derived, derived
 
 
@@ -121,12 +123,6 @@ def _scale(
             callback.previous_backbone_lr = new * (callback.previous_backbone_lr / old)  # type: ignore[union-attr]
 
 
-def _lambda_factors(trainer: Trainer) -> dict[Any, float]:
-    schedulers = (each for optimizer in trainer.optimizers for each in schedulers_of(trainer, optimizer))
-    lambdas = (each for each in schedulers if isinstance(each, torch.optim.lr_scheduler.LambdaLR))
-    return {each: sum(factors_of(each, [each.last_epoch, each.last_epoch + 1])) for each in lambdas}
-
-
 def check_schedule_can_follow(request: Request, numbers: Sequence[int]) -> None:
     for number in numbers:
         for scheduler in schedulers_of(request.trainer, request.trainer.optimizers[number]):
@@ -165,15 +161,3 @@ def nowhere_to_go(request: Request, attribute: Attribute | None) -> UsageError:
         "not apply the answer. Read it there, not in `__init__` or `setup`; name the attribute that is read with "
         "`attr_name=`; or use the LearningRateFinder callback, which changes the live optimizer."
     )
-
-
-def log_rates_again(request: Request) -> None:
-    """Have a LearningRateMonitor log the new rate, if in this hook it has already logged the old one."""
-    moment = request.moment
-    if moment.hook in ("on_train_epoch_start", "on_train_batch_start"):
-        for monitor in (each for each in moment.called if is_a(each, "LearningRateMonitor")):
-            counts = {name: len(rates) for name, rates in monitor.lrs.items()}
-            getattr(monitor, moment.hook)(request.trainer, request.model, *moment.arguments)
-            for name, rates in monitor.lrs.items():
-                if len(rates) > counts.get(name, 0) > 0:
-                    del rates[-2]

@@ -9,11 +9,11 @@ import attrs
 from finders.common.curves import QualityTrial, draw_quality, number_from, quality_table, quality_trials_from
 from finders.common.errors import SearchError
 from finders.common.report import Report, Table
-from finders.learning_rate.built import Built
 from finders.learning_rate.evidence import RateTrial, Sweep
 from finders.learning_rate.plot import draw_sweep, draw_trials
 from finders.learning_rate.rules import RULES
 from snapshot.interface import warn, whole
+from snapshot.live.built import Built
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -14,7 +14,6 @@ from typing import Literal
 import attrs
 from torch.optim import LBFGS
 
-from finders.learning_rate.built import Built, ByGroup, read_built
 from finders.learning_rate.options import RateOptions
 from finders.learning_rate.schedule import schedule_shapes
 from finders.learning_rate.step_growth import steady, step_growth_of
@@ -23,6 +22,7 @@ from finders.trial.steps import Trial
 from snapshot import UsageError
 from snapshot.interface import Trainer
 from snapshot.live.attribute import Attribute
+from snapshot.live.built import Built, ByGroup, read_built
 from snapshot.live.length import length_of_run
 from snapshot.live.rates import nominal_rates, reference_among
 

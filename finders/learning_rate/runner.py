@@ -9,7 +9,6 @@ import torch
 
 from finders.common.errors import SearchError
 from finders.learning_rate.apply import check_schedule_can_follow, nowhere_to_go
-from finders.learning_rate.built import read_built
 from finders.learning_rate.evidence import NEVER_FINITE, NO_LOSS, USUAL_RATE, Plan, Run, Stop, Sweep
 from finders.learning_rate.options import RateOptions, rate_attribute
 from finders.learning_rate.result import LearningRateResult
@@ -24,6 +23,7 @@ from finders.trial.steps import Trial
 from snapshot import UsageError
 from snapshot.interface import listing, warn
 from snapshot.live.aside import make_optimizers
+from snapshot.live.built import read_built
 from snapshot.live.rates import nominal_rates, reference_rate, set_rate
 
 _STEADY, _MOST_TO_SETTLE = 3, 64  # steps without an overflow, and in all

@@ -32,8 +32,7 @@ class RunPatch(MethodPatch, Transient):
     """A patch on the Trainer, its strategy or a fit's loops, which is lifted as the run ends."""
 
     def install(self) -> None:
-        if _EndOfRun.on(self.trainer, "_teardown") is None:
-            _EndOfRun(self.trainer, self.trainer, "_teardown").put_in_place()
+        _end_with_the_run(self.trainer)
         self.put_in_place()
 
 
@@ -44,6 +43,8 @@ class _EndOfRun(RunPatch):
         for owner in (self.trainer, *_OWNERS(self.trainer)):
             while patch := _a_patch_on(owner):  # lifting one may uncover another
                 patch.lift()
+        if self.trainer.state.fn == "fit":
+            NextFitsOptimizers.lift_from(self.trainer.strategy, "setup_optimizers")
         self.original()
 
 
@@ -103,3 +104,22 @@ class NextRun(MethodPatch):
     def put_in_place(self) -> None:
         NextRun.lift_from(self.owner, self.name)
         super().put_in_place()
+
+
+class NextFitsOptimizers(MethodPatch):
+    """Calls `action(trainer)` on the optimizers that the Trainer's next fit of this model builds, until that ends."""
+
+    def __init__(self, trainer: Trainer, model: object, action: Callable[[Trainer], object]) -> None:
+        super().__init__(trainer, trainer.strategy, "setup_optimizers")
+        self._model, self._action = model, action
+
+    def __call__(self, trainer: Trainer) -> None:
+        self.original(trainer)
+        if trainer.lightning_module is self._model:
+            self._action(trainer)
+            _end_with_the_run(trainer)
+
+
+def _end_with_the_run(trainer: Trainer) -> None:
+    if _EndOfRun.on(trainer, "_teardown") is None:
+        _EndOfRun(trainer, trainer, "_teardown").put_in_place()

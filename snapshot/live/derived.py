@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from snapshot.adapter import do_nothing, module_for
-from snapshot.interface import Savepoint, warn
+from snapshot.interface import Savepoint, listing, warn
 from snapshot.live import aside
 from snapshot.live.in_trial import searching
 from snapshot.live.loggers import silence_loggers
@@ -14,7 +14,7 @@ from snapshot.live.request import Request
 Numbers = dict[tuple[int, str], float]  # by the number of the owner and the name of the attribute
 
 
-def follow_setup(request: Request, finder: str, name: str, write: Callable[[], object]) -> list[str]:
+def follow_setup(request: Request, names: list[str], write: Callable[[], object]) -> list[str]:
     """As a fit starts, give those numbers the values that `setup` gives after `write`. Return their paths."""
     moment = request.moment
     if moment.method != "fit" or moment.is_ahead("setup") or not moment.is_ahead("on_fit_start"):
@@ -24,12 +24,13 @@ def follow_setup(request: Request, finder: str, name: str, write: Callable[[], o
     if not owners:
         return []
     try:
-        with searching(finder):
-            changed = _changed_by(request, owners, write, name.rpartition(".")[2])
+        with searching("setup"):
+            changed = _changed_by(request, owners, write, [name.rpartition(".")[2] for name in names])
     except Exception as error:
         warn(
-            f"`setup` failed when it was run again with the tuned `{name}` ({type(error).__name__}: {error}). If it "
-            "works out anything from that, the run keeps the old result. Tune before the fit, with `tune()`."
+            f"`setup` failed when it was run again with the tuned `{listing(names)}` ({type(error).__name__}: "
+            f"{error}). If it works out anything from that, the run keeps the old result. Tune before the fit, with "
+            "`tune()`."
         )
         return []
     for (number, attribute), value in changed.items():
@@ -37,11 +38,12 @@ def follow_setup(request: Request, finder: str, name: str, write: Callable[[], o
     return [f"{type(owners[number]).__name__}.{attribute}" for number, attribute in changed]
 
 
-def _changed_by(request: Request, owners: list[Any], write: Callable[[], object], setting: str) -> Numbers:
+def _changed_by(request: Request, owners: list[Any], write: Callable[[], object], settings: list[str]) -> Numbers:
     live = _numbers(owners)
     with Savepoint(request.job, lambda size: None) as before:
         new = _after_setup(request, owners, before, write)
-        changed = {key: value for key, value in new.items() if live.get(key, value) != value and key[1] != setting}
+        others = {key: value for key, value in new.items() if key[1] not in settings}
+        changed = {key: value for key, value in others.items() if live.get(key, value) != value}
         # A count of calls or a random number differs without the setting too.
         old = _after_setup(request, owners, before, do_nothing) if changed else {}
     return {key: value for key, value in changed.items() if old.get(key) == live[key]}

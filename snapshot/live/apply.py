@@ -1,0 +1,179 @@
+"""`apply`: the one way to give a run another rate, size or setting, before it starts or while it goes on."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from snapshot.interface import LightningDataModule, LightningModule, batch_size_of, listing, undone
+from snapshot.live import loaders
+from snapshot.live.aside import make_optimizers
+from snapshot.live.attribute import Attribute
+from snapshot.live.derived import follow_setup
+from snapshot.live.in_trial import in_trial
+from snapshot.live.optimizers import drift_of, rebuild_optimizers
+from snapshot.live.rate_change import Rate, RateChange
+from snapshot.live.request import Request
+from snapshot.live.resizing import resized_sources, use_resized
+from snapshot.live.run_state import is_inside_epoch
+from snapshot.live.schedules import follow_new_end, left_of_run, warn_of_fixed_schedules
+
+
+@attrs.frozen
+class Size:
+    """A batch size, as a key for `apply`. Loaders that were passed in need no attribute of this name."""
+
+    name: str
+    is_for_validation: bool = False  # where that has a size of its own
+
+
+@attrs.frozen
+class Accumulation:
+    """The Trainer's `accumulate_grad_batches`, as a key for `apply`."""
+
+    name: None = None
+
+
+@attrs.frozen
+class WorkerCount:
+    """The number of the loaders' workers, as a key for `apply`."""
+
+    name: str
+
+
+Key = str | Rate | Size | Accumulation | WorkerCount  # text is the path of any attribute
+Values = Mapping[Any, Any]  # by `Key`
+
+
+@attrs.frozen
+class Applied:
+    request: Request  # with loaders that were passed in at their new size
+    places: list[str]  # that now have the values
+    advice: str = ""
+    warning: str = ""
+
+
+def name_of(key: Key) -> str | None:
+    return key if isinstance(key, str) else key.name
+
+
+def write(values: Values, model: LightningModule, datamodule: LightningDataModule | None) -> list[str]:
+    """Set the attributes, and nothing else. Return the places."""
+    places = []
+    for key, value in values.items():
+        if name := name_of(key):
+            places += Attribute(name, model, datamodule).write(value, in_trial=in_trial())
+    return places
+
+
+def size_in_use(request: Request, size: Size) -> Any:
+    if request.has_ready_made_loaders and not size.is_for_validation:
+        return batch_size_of(request.sources[request.stage])
+    return Attribute(size.name, request.model, request.datamodule).read()
+
+
+def apply(request: Request, values: Values, *, moves_optimizers: bool = True) -> Applied:
+    """Set the values, and have the run follow: before its first step it is built again, and after that it is scaled.
+
+    Without `moves_optimizers`, the optimizers and their schedules are left alone, as when a checkpoint has set them.
+    """
+    trainer, moment = request.trainer, request.moment
+    new = {key: value for key, value in values.items() if _is_new(request, key, value)}
+    has_optimizers = request.method == "fit" and not moment.is_ahead("configure_optimizers")
+    has_trained = request.method == "fit" and not moment.is_ahead("on_fit_start")
+    left, drift, rate_changes = left_of_run(trainer, moment), None, []
+    if moves_optimizers and has_trained and _has(new, str):
+        with undone(trainer, request.model, trainer):
+            drift = drift_of(trainer)
+    for key, value in new.items():
+        is_built_again = isinstance(key, Rate) and key.follows and not has_trained
+        # Those of a finished fit are moved too, for `keep_optimizers`.
+        is_kept = bool(trainer.optimizers) and not has_optimizers
+        if moves_optimizers and isinstance(key, Rate) and (is_kept or not is_built_again):
+            rate_changes.append(RateChange(request, key, value))
+
+    names = [name for key in new if (name := name_of(key))]
+    write_all = functools.partial(write, values, request.model, request.datamodule)
+    derived = follow_setup(request, names, write_all) if names else []
+    applied = _follow_in_loaders(request, new, write_all() + derived)
+    if not moves_optimizers:
+        return applied
+
+    places, warning = list(applied.places), applied.warning
+    changes_steps = _has(new, Size | Accumulation)
+    is_configured = _has(new, str) or any(isinstance(key, Rate) and key.follows for key in new)
+    with loaders.drawing_nothing(trainer):
+        if drift is not None:
+            rebuild_optimizers(trainer, drift)
+        elif has_optimizers and not has_trained and (is_configured or changes_steps):
+            make_optimizers(trainer)
+        elif has_trained and changes_steps:
+            now_left = left_of_run(trainer, moment)
+            follow_new_end(trainer, left, now_left)
+            if not in_trial():
+                warn_of_fixed_schedules(trainer, left["step"], now_left["step"])
+    moved = [change.make(request) for change in rate_changes]
+    if moved or (has_optimizers and is_configured):
+        places += moved or ["the optimizer"]
+    if moved and derived:
+        warning = (
+            f"`setup` works out {listing(derived)} from `{listing(names)}`, but the optimizer has been given the "
+            "answer itself. To have it follow your own code, do that arithmetic in `configure_optimizers`."
+        )
+    return attrs.evolve(applied, places=places, warning=warning)
+
+
+def _has(values: Values, kind: Any) -> bool:
+    return any(isinstance(key, kind) for key in values)
+
+
+def _is_new(request: Request, key: Key, value: object) -> bool:
+    if isinstance(key, Size):
+        return bool(size_in_use(request, key) != value)
+    return not isinstance(key, Accumulation) or request.trainer.accumulate_grad_batches != value
+
+
+def _follow_in_loaders(request: Request, new: Values, places: list[str]) -> Applied:
+    trainer, moment = request.trainer, request.moment
+    if Accumulation() in new:
+        trainer.accumulate_grad_batches = new[Accumulation()]
+        places.append("trainer.accumulate_grad_batches")
+    size = next((value for key, value in new.items() if isinstance(key, Size) and not key.is_for_validation), None)
+    count = next((value for key, value in new.items() if isinstance(key, WorkerCount)), None)
+    resized = {} if size is None else resized_sources(request.sources, size)
+    job = attrs.evolve(request.job, loaders=request.job.loaders | resized)
+    following = attrs.evolve(request, job=job, sources=request.sources | resized)
+    advice = warning = ""
+    if count is not None and request.has_ready_made_loaders:
+        advice = f"The loaders that were passed are unchanged: build them with num_workers={count}."
+        return Applied(following, places, advice)
+    if size is not None and (moment.method is not None or in_trial()):
+        use_resized(trainer, request.sources, size)
+    elif resized:
+        advice = (
+            "The loaders that were passed are unchanged, and a rate from the same call assumes the new size: train on "
+            f"finders.with_batch_size(loader, {size}), which keeps their other settings."
+        )
+        warning = f"The accumulation is set for batches of {size}. {advice}" if Accumulation() in new else ""
+    if moment.method is None or not _has(new, Size | WorkerCount | str):
+        return Applied(following, places, advice, warning)
+
+    if count is not None and is_inside_epoch(moment):
+        advice = "It holds from the next epoch."
+    if count is not None and loaders.uses_its_first_iterator(trainer, moment):
+        warning = (
+            "The train loader had drawn its seeds already, so this run shuffles differently from one that is given "
+            f"num_workers={count} by hand. For that very run, tune before `fit`."
+        )
+    with loaders.drawing_nothing(trainer):
+        if size is not None:
+            loaders.renew_loaders(trainer, moment, request.stage)
+        elif _has(new, WorkerCount | str):
+            loaders.renew_between_epochs(trainer, moment)
+        if moment.method == "fit":
+            loaders.renew_validation_loaders(trainer)
+    if not in_trial():
+        loaders.update_progress_bar(trainer)
+    is_too_late = moment.method != "fit" and moment.has_started
+    return Applied(following, places if is_too_late else [*places, "the loaders"], advice, warning)
