@@ -1,21 +1,62 @@
-"""Say what was chosen, why and where it went: in one line, and in the Trainer's loggers."""
+"""Say what was chosen, why and where it went: in a small table, and in the Trainer's loggers."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from finders.common.finder import Applied
-from finders.common.report import Report, answer_of, figure_of, has_matplotlib, summary_of
-from snapshot.interface import generators_kept, hyperparameters_of, is_a, warn
+from finders.records import shown
+from finders.results import (
+    Report,
+    aligned,
+    answer_of,
+    before_of,
+    deciding_runs_of,
+    figure_of,
+    has_matplotlib,
+    portable,
+    summary_of,
+)
+from snapshot.interface import Trainer, generators_kept, hyperparameters_of, is_a, warn
+from snapshot.live.apply import Applied
 from snapshot.live.request import Request
 from snapshot.live.run_state import logger_for
 
+_TITLES = {
+    "lr": "learning rate",
+    "batch_size": "batch size",
+    "val_batch_size": "validation batch size",
+    "accumulate_grad_batches": "accumulation",
+}
 
-def say(request: Request, result: Report, applied: Applied) -> None:
-    trainer = request.trainer
+
+class Outcome(NamedTuple):
+    result: Report
+    applied: Applied
+    is_applied: bool
+
+
+def say(trainer: Trainer, outcomes: Sequence[Outcome]) -> None:
+    """Give the settings as a table, then the scores of the runs that decided, and then the reasons."""
+    settings = [("setting", "yours", "new", "written to"), *(row for each in outcomes for row in _rows_of(each))]
+    tables = [settings, *filter(None, (deciding_runs_of(each.result) for each in outcomes))]
+    reasons = [" ".join(filter(None, (summary_of(each.result), each.applied.advice))) for each in outcomes]
     if trainer.is_global_zero:
-        where = f"Written to {', '.join(applied.places)}." if applied.places else ""
-        logger_for(trainer).info("%s", " ".join(filter(None, (summary_of(result), where, applied.advice))))
-    if applied.warning:
-        warn(applied.warning)
+        logger_for(trainer).info("%s", "\n\n".join([*map(aligned, tables), "\n".join(reasons)]))
+    for warning in filter(None, (each.applied.warning for each in outcomes)):
+        warn(warning)
+
+
+def _rows_of(outcome: Outcome) -> list[tuple[str, ...]]:
+    before, rows = before_of(outcome.result), list[tuple[str, ...]]()
+    for name, value in answer_of(outcome.result).items():
+        own = before.get(name)
+        if value is None and own is None:
+            continue
+        is_unchanged = portable(value) == portable(own) or (name == "batch_size" and not value)
+        new = "unchanged" if is_unchanged else shown(value)
+        is_first = not any(row[-1] for row in rows)
+        places = ", ".join(outcome.applied.places) or "nowhere" if is_first and not is_unchanged else ""
+        rows.append((_TITLES.get(name, name), "-" if own is None else shown(own), new, places))
+    return rows
 
 
 def log_answer(request: Request, result: Report) -> None:

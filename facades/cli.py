@@ -4,29 +4,28 @@ import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import fsspec
 import yaml
 
-from facades.asking import FLAGS, Search, advice_on, is_skipped, searches_for
+from facades.asking import FLAGS, KINDS, REFINEMENTS, advice_on, is_skipped, searches_for
 from facades.config import MOST_BYTES, check_depth, decoded, places_of
 from facades.trainer import TrainerBase, complete
-from facades.tuner import run_tuning
-from finders.common.finder import Aims
-from finders.common.options import in_seconds
-from finders.common.report import answer_of
-from finders.learning_rate.apply import ready_made_optimizers
-from finders.table import FINDERS
+from facades.tuning import run_searches
+from finders.options import Aims, in_seconds
+from finders.results import answer_of, before_of
 from snapshot import UsageError
 from snapshot.adapter import SETTINGS, module_for
 from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer
+from snapshot.live.attribute import Attribute, numbers_held
+from snapshot.live.rate_change import ready_made_optimizers
 from snapshot.live.request import Request, request_for
 
 _TUNE_ONLY = (
-    *(f"{name}_kwargs" for name in FINDERS),
+    *(f"{name}_kwargs" for name in KINDS),
+    *REFINEMENTS,
     "method",
     "time_limit",
     "budget",
@@ -108,42 +107,47 @@ class TunerCLIBase:
         parser = self._parser("tune")  # type: ignore[attr-defined]
         config = yaml.safe_load(parser.dump(given, format="yaml", skip_none=False))
         request = request_for(trainer, model, datamodule=datamodule, method=method)
-        places = _places(config, request, searches)
+        in_config = frozenset(name for name in numbers_held(model, datamodule) if _places_for(config, name))
+        names = {value: name for each in searches for value, name in each.options.attributes(request).items()}
+        for value, name in names.items():
+            # A bare `tune` looks for another attribute that is in the config, and leaves a size that has none.
+            if not searches[0].is_bare or (value == "lr" and Attribute(name, model, datamodule).exists):
+                _places(config, request, value, name)
         output = given["output"] or os.path.join(trainer.default_root_dir, "tuned.yaml")
         if os.path.isdir(output):
             raise UsageError(f"--output={output} is a folder. Name the file to write.")
-        results = run_tuning(request, searches, seconds, aims)
+        results = run_searches(request, searches, seconds, aims, in_config)
         if not trainer.is_global_zero:
             return
-        values = {name: value for result in results.values() for name, value in answer_of(result).items()}
         if advice := advice_on(searches, method):
             print(advice)
-        for name, found in places.items():
-            for holder, key, path in found:
-                holder[key] = values[name]
-                print(f"  {path}: {values[name]}")
+        for result in results.values():
+            answer, before = answer_of(result), before_of(result)
+            for value in (each for each in answer if each in names):
+                name = getattr(result, "attr_name", None) or names[value]
+                is_left = searches[0].is_bare and answer[value] == (before.get(value) or 0)
+                for holder, key, path in [] if is_left else _places(config, request, value, name, answer[value]):
+                    holder[key] = answer[value]
+                    print(f"  {path}: {answer[value]}")
         _write(_for_a_run(config), output)
         print(f"Wrote {output}. Run it with: {method} --config {output}")
 
 
-def _places(config: dict[str, Any], request: Request, searches: Sequence[Search]) -> dict[str, Places]:
-    """Where each answer will go in the config. Raises, before any step, if one has no place."""
-    wanted = {
-        value: name for each in searches for value, name in each.finder.applier.targets(request, each.options).items()
-    }
-    places = {
-        value: places_of(config, name, ("trainer",) if name in SETTINGS else ("model", "data"))
-        for value, name in wanted.items()
-    }
-    if "lr" in places and config.get("optimizer") and ready_made_optimizers(request).optimizers:
+def _places_for(config: dict[str, Any], name: str) -> Places:
+    return places_of(config, name.replace(".keywords.", "."), ("trainer",) if name in SETTINGS else ("model", "data"))
+
+
+def _places(config: dict[str, Any], request: Request, value: str, name: str, answer: object = None) -> Places:
+    """Where an answer goes in the config. It must have a place."""
+    places = _places_for(config, name)
+    if value == "lr" and config.get("optimizer") and ready_made_optimizers(request).optimizers:
         # A one-cycle schedule takes no notice of the optimizer's own rate.
-        places["lr"] += places_of(config, "max_lr", ("lr_scheduler",)) or places_of(config, "lr", ("optimizer",))
-    for answer, found in places.items():
-        if not found:
-            raise UsageError(
-                f"The config has no `{wanted[answer]}` under `model` or `data`, so the tuned value could not be "
-                "written to it. Make it an argument of that name in the constructor."
-            )
+        places += places_of(config, "max_lr", ("lr_scheduler",)) or places_of(config, "lr", ("optimizer",))
+    if not places:
+        raise UsageError(
+            f"The config has no `{name}` under `model` or `data`, so the tuned value{f', {answer},' * bool(answer)} "
+            "could not be written to it. Make it an argument of that name in the constructor."
+        )
     return places
 
 

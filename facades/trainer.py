@@ -6,7 +6,7 @@ from typing import Any
 from facades.asking import FLAGS
 from facades.signatures import shown_as
 from facades.tuner import TrainersOwnTuner, Tuner, tune
-from finders.common.options import TimeLimit
+from finders.options import TimeLimit
 from snapshot import UsageError
 from snapshot.adapter import Assignable, environment_defaults, job_of
 from snapshot.interface import (
@@ -50,6 +50,9 @@ class TrainerBase(Assignable):
         monitor: str | None = None,
         maximize: bool | None = None,
         compare_kwargs: dict[str, Any] | None = None,
+        attr_name: str | None = None,
+        batch_arg_name: str | None = None,
+        max_batch_size: int | None = None,
     ) -> dict[str, Any] | None:
         """Find the batch size and the learning rate, and apply them. Yours stay unless others do better.
 
@@ -64,10 +67,13 @@ class TrainerBase(Assignable):
             method: The stage to find a batch size for: fit, validate, test or predict.
             time_limit: For the whole call: seconds, or a time as `max_time` takes it.
             num_workers_kwargs: Arguments for the search for the loader's workers, which runs only if they are given.
-            budget: The most that tuning may cost, in runs. By default up to 2, and 10,000 steps for a long run.
-            monitor: The logged value that judges trials. By default that of a ModelCheckpoint or an EarlyStopping.
-            maximize: Whether more of the monitor is better. By default, as that callback has it.
+            budget: The most that tuning may cost, in runs. By default up to 4, and 10,000 steps for a long run.
+            monitor: The logged value that judges trials. By default that of a callback, or the validation loss.
+            maximize: Whether more of the monitor is better. By default, as that callback or its name has it.
             compare_kwargs: The `candidates` and other arguments of a comparison, which runs only if they are given.
+            attr_name: The attribute that holds the rate, perhaps a dotted path. By default it is found by its effect.
+            batch_arg_name: Likewise for the batch size.
+            max_batch_size: The largest batch size to try.
         """
         arguments = {name: value for name, value in locals().items() if name != "self"}
         return tune(self, **arguments)

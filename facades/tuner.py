@@ -1,23 +1,21 @@
 """`Tuner`, as in Lightning 2.x, and `tune`, as in 1.x."""
 
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
-from facades.asking import Search, advice_on, is_skipped, search_for, searches_for
+from facades.asking import advice_on, is_skipped, search_for, searches_for
 from facades.tuning import run_searches
-from finders.batch_size.options import SIZE_DEFAULTS, SizeOptions
-from finders.common.finder import Aims
-from finders.common.options import TimeLimit, in_seconds
-from finders.comparison.options import Candidates, CompareOptions
+from finders.batch_size.find import SIZE_DEFAULTS, SizeOptions
+from finders.comparison.candidates import Candidates
+from finders.comparison.find import CompareOptions
 from finders.comparison.result import Comparison
-from finders.learning_rate.options import RATE_DEFAULTS, RateOptions
+from finders.learning_rate.find import RATE_DEFAULTS, RateOptions
 from finders.learning_rate.result import LearningRateResult
-from finders.num_workers.options import WORKER_DEFAULTS, WorkerOptions
-from finders.table import FINDERS
+from finders.num_workers.find import WORKER_DEFAULTS, WorkerOptions
+from finders.options import Aims, TimeLimit, in_seconds
 from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, check_trainer
 from snapshot.live.in_trial import is_trial_or_replay
-from snapshot.live.request import Request, request_for
+from snapshot.live.request import request_for
 from snapshot.live.run_state import logger_for
 
 # By Trainer. On the Trainer itself, results would travel with it to spawned ranks, which a user's own rule may not.
@@ -165,12 +163,15 @@ def tune(
     monitor: str | None = None,
     maximize: bool | None = None,
     compare_kwargs: dict[str, Any] | None = None,
+    attr_name: str | None = None,
+    batch_arg_name: str | None = None,
+    max_batch_size: int | None = None,
 ) -> dict[str, Any] | None:
     """Find the batch size and the learning rate, and apply both. If any search fails, nothing is applied.
 
-    With no flag on the Trainer and no kwargs, one search by shortened runs finds both. The current values stay unless
-    others are clearly better, or faster and no worse. Otherwise, a finder runs if its flag is set or its kwargs are
-    given. `Trainer.tune` describes each argument.
+    With no flag on the Trainer and no kwargs, short trials propose both, and whole runs decide between them and the
+    current values. What cannot be changed safely is left as it is. Otherwise, a finder runs if its flag is set or its
+    kwargs are given. `Trainer.tune` describes each argument.
 
     >>> import pytorch_lightning as pl, torch
     >>> from pytorch_lightning.demos.boring_classes import BoringModel
@@ -184,22 +185,16 @@ def tune(
         Comparison under "compare", and the number under "num_workers".
     """
     check_trainer(trainer)
-    searches = searches_for(trainer, locals(), method)  # it reads each `<name>_kwargs`
+    searches = searches_for(trainer, locals(), method)  # it reads the arguments by their names
     seconds = in_seconds(time_limit)
     aims = Aims(budget, monitor, maximize)
     if is_skipped(trainer):
         return None
     request = request_for(trainer, model, train_dataloaders, val_dataloaders, dataloaders, datamodule, method)
-    results = run_tuning(request, searches, seconds, aims)
-    return {name: each.suggestion() if FINDERS[name].returns_number else each for name, each in results.items()}
-
-
-def run_tuning(request: Request, searches: Sequence[Search], time_limit: float | None, aims: Aims) -> dict[str, Any]:
-    trainer = request.trainer
-    results = run_searches(request, searches, time_limit, aims)
+    results = run_searches(request, searches, seconds, aims)
     if not is_trial_or_replay(trainer):
         _found.setdefault(trainer, {}).update(results)
-        advice = advice_on(searches, request.method)
-        if advice and trainer.is_global_zero:
+        if (advice := advice_on(searches, method)) and trainer.is_global_zero:
             logger_for(trainer).info("%s", advice)
-    return results
+    numbers = SizeOptions.name, WorkerOptions.name
+    return {name: each.suggestion() if name in numbers else each for name, each in results.items()}

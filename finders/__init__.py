@@ -2,9 +2,10 @@
 
 from finders.batch_size.find import scale_batch_size
 from finders.batch_size.result import BatchSizeResult
-from finders.common.errors import SearchError
-from finders.comparison.find import compare, trial_runs
+from finders.comparison.find import compare
 from finders.comparison.result import Comparison
+from finders.comparison.trial_runs import trial_runs
+from finders.errors import SearchError
 from finders.learning_rate.find import lr_find
 from finders.learning_rate.result import LearningRateResult
 from finders.num_workers.find import find_num_workers

@@ -55,7 +55,7 @@ def main():
     torch.set_num_threads(1)  # a model this small gains nothing from more
     model = DigitsCNN()
     trainer = facades.Trainer(max_epochs=10, logger=False, enable_checkpointing=False, enable_model_summary=False)
-    found = trainer.tune(model, monitor="val_loss")
+    found = trainer.tune(model)
     found["lr_find"].plot().savefig("tuning.png", dpi=110)
     trainer.fit(model)
 

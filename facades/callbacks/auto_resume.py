@@ -9,9 +9,8 @@ import attrs
 from facades.callbacks.searching import answers_of, recall_first
 from facades.signatures import arguments_checked
 from facades.tuning import SearchMemory
-from finders.common.finder import Finder
-from finders.common.options import TimeLimit, in_seconds
-from finders.common.report import Report
+from finders.options import Options, TimeLimit, in_seconds
+from finders.results import Report
 from snapshot import Snapshot, StorageError, UsageError
 from snapshot.interface import (
     AnyModule,
@@ -80,15 +79,15 @@ class AutoResumeBase(SearchMemory):
         script = self._this_script()
         script.untuned = {name: plain(value) for name, value in values.items()} | script.untuned
 
-    def once(self, trainer: Trainer, finder: Finder[Any, Any], find: Callable[[], Report]) -> Report:
+    def once(self, trainer: Trainer, options: Options, find: Callable[[], Report]) -> Report:
         with generators_kept():
             newest = None if self._has_run else self._series().newest(Ranks(None))
         earlier = stored_state(newest)[0].get("_tuned", [])[len(self._tuned) :]
-        if earlier and earlier[0][0] == finder.name:
-            result = finder.from_dict(earlier[0][1])
+        if earlier and earlier[0][0] == options.name:
+            result = options.result_class.from_dict(earlier[0][1])
         else:
             result = self._search(trainer, find)
-        self._tuned.append([finder.name, result.to_dict()])
+        self._tuned.append([options.name, result.to_dict()])
         return result
 
     def _search(self, trainer: Trainer, find: Callable[[], Report]) -> Report:

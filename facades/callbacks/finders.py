@@ -3,18 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-from facades.asking import Search, search_for
+from facades.asking import KINDS, Search, search_for
 from facades.callbacks.by_epoch import ByEpoch, Epochs
 from facades.callbacks.searching import Record
 from facades.signatures import arguments_checked
+from finders.batch_size.find import SIZE_DEFAULTS
 from finders.batch_size.modes import MODES
-from finders.batch_size.options import SIZE_DEFAULTS
 from finders.batch_size.result import BatchSizeResult
-from finders.common.options import TimeLimit
-from finders.common.report import Report
-from finders.learning_rate.options import RATE_DEFAULTS
+from finders.learning_rate.find import RATE_DEFAULTS
 from finders.learning_rate.result import LearningRateResult
-from finders.table import FINDERS
+from finders.options import TimeLimit
+from finders.results import Report
 from snapshot.interface import AnyModule, AnyTrainer, Trainer
 from snapshot.live.loaders import watch_first_loaders
 from snapshot.live.run_state import is_resuming
@@ -60,7 +59,7 @@ class _Finder(ByEpoch):
             self._record.load_state_dict(plain, self._finder)
             self._record.is_from_checkpoint = plain["is_from_checkpoint"]
             if "shown" in plain:
-                vars(self)[self._shown_as] = FINDERS[self._finder].from_dict(plain["shown"])
+                vars(self)[self._shown_as] = KINDS[self._finder].result_class.from_dict(plain["shown"])
 
     def _arguments(self, *names: str) -> dict[str, Any]:
         """The search's arguments. They are kept under Lightning's names, which subclasses change between searches."""
@@ -79,7 +78,8 @@ class LearningRateFinderBase(_Finder):
     Args:
         min_lr: A bound that is never crossed. None leaves it to the search.
         max_lr: Likewise.
-        num_training_steps: The scale of the search, which takes about three times this many steps.
+        num_training_steps: The scale of the search. Short trials take about three times this many steps, and whole
+            runs up to 25 times.
         mode: The spacing of the sweep, "exponential" or "linear".
         early_stop_threshold: Scales the test for divergence. None turns it off.
         update_attr: False searches, and applies and records nothing.
@@ -87,7 +87,7 @@ class LearningRateFinderBase(_Finder):
         epochs: Search as these epochs start: a list, or a function of the epoch. None searches as the fit starts.
         rule: "trials", or a rule that reads the sweep.
         optimizer: With several optimizers, the number of the one to tune.
-        monitor: Judge trials by this value from `validation_step`.
+        monitor: Judge trials by this value from validation.
         maximize: Whether more of the monitor is better.
         time_limit: For each search: seconds, or a time as `max_time` takes it.
         snapshot_url: Where the search keeps its snapshot.
@@ -110,7 +110,7 @@ class LearningRateFinderBase(_Finder):
         rule: str | Callable[..., Any] = RATE_DEFAULTS.rule,
         optimizer: int | None = None,
         monitor: str | None = None,
-        maximize: bool = RATE_DEFAULTS.maximize,
+        maximize: bool | None = None,
         time_limit: TimeLimit = None,
         snapshot_url: str | None = None,
     ) -> None:

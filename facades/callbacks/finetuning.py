@@ -8,10 +8,9 @@ import pytorch_lightning
 from facades.asking import Search
 from facades.callbacks.unfreezing import Unfreezing
 from facades.signatures import arguments_checked, shown_as
-from finders.batch_size.options import SIZE_DEFAULTS, SizeOptions
-from finders.common.options import OwnOptions
-from finders.learning_rate.options import RATE_DEFAULTS, RateOptions
-from finders.table import FINDERS
+from finders.batch_size.find import SIZE_DEFAULTS, SizeOptions
+from finders.learning_rate.find import RATE_DEFAULTS, RateOptions
+from finders.options import OwnOptions
 from snapshot.interface import AnyTrainer
 
 Class = TypeVar("Class", bound=type)
@@ -58,8 +57,8 @@ class FinetuningBase(Unfreezing):
 
     def _search_of(self, finder: str) -> Search:
         if finder == "lr_find":
-            return Search(FINDERS[finder], self._rate_options or RATE_DEFAULTS, self._updates_rate)
-        return Search(FINDERS[finder], self._sizing or SIZE_DEFAULTS)
+            return Search(self._rate_options or RATE_DEFAULTS, self._updates_rate)
+        return Search(self._sizing or SIZE_DEFAULTS)
 
 
 def wrapping(base_finetuning: type) -> Callable[[Class], Class]:

@@ -7,9 +7,8 @@ from typing import Any
 
 import attrs
 
-from facades.asking import Search, is_skipped
+from facades.asking import KINDS, Search, is_skipped
 from facades.tuning import run_searches
-from finders.table import FINDERS
 from snapshot.interface import (
     AnyModule,
     AnyTrainer,
@@ -21,6 +20,7 @@ from snapshot.interface import (
     check_namespace,
     send_to_parent,
 )
+from snapshot.live.apply import Values, apply, write
 from snapshot.live.in_trial import is_trial_or_replay
 from snapshot.live.request import Request, request_for
 from snapshot.live.run_state import is_resuming
@@ -49,7 +49,7 @@ class Record:
         return {"results": results, "first": self.first and self.first.to_dict()} if results else {}
 
     def load_state_dict(self, state: dict[str, Any], finder: str) -> None:
-        rebuilt = FINDERS[finder].from_dict
+        rebuilt = KINDS[finder].result_class.from_dict
         self.results.clear()
         self.results.update({int(epoch): rebuilt(fields) for epoch, fields in state.get("results", {}).items()})
         self.first = rebuilt(state["first"]) if state.get("first") else None
@@ -94,7 +94,7 @@ class Searching:
             return None
         if is_resuming(trainer) and record.is_from_checkpoint:
             return None
-        request = request_for(trainer, model, method="fit" if FINDERS[finder].needs_training else None)
+        request = request_for(trainer, model, method=None if finder == "scale_batch_size" else "fit")
         result = run_searches(request, [self._search_of(finder)])[finder]
         if request.method == "fit":
             record.add(request, result)
@@ -110,10 +110,17 @@ class Searching:
 
     def _recall(self, which: str, trainer: Trainer) -> None:
         """Apply recorded answers to the attributes and loaders. The optimizers have theirs from the checkpoint."""
+        if values := self._values(which):
+            apply(request_for(trainer, trainer.lightning_module), values, moves_optimizers=False)
+
+    def _values(self, which: str) -> Values:
+        """What the "first" answers have set, or all up to the "latest", of which the last may have changed nothing."""
+        values: dict[Any, Any] = {}
         for name, record in self._applied().items():
-            if (result := getattr(record, which)) is not None:
-                request = request_for(trainer, trainer.lightning_module)
-                FINDERS[name].applier.recall(request, self._search_of(name).options, result)
+            results = [record.first] if which == "first" else [record.results[each] for each in sorted(record.results)]
+            for result in filter(None, results):
+                values |= self._search_of(name).options.values(result)
+        return values
 
     def _adopt(self) -> None:
         """Bring public attributes in line with records that have been loaded."""
@@ -177,16 +184,13 @@ def _receive(trainer: Trainer, datamodule: LightningDataModule | None, key: str,
         for name, record in callback._records().items():
             record.load_state_dict(states[name], name)
         callback._adopt()
-        for name, record in callback._applied().items():
-            if record.latest is not None:
-                options = callback._search_of(name).options
-                FINDERS[name].applier.write(options, record.latest, trainer.lightning_module, datamodule)
+        write(callback._values("latest"), trainer.lightning_module, datamodule)
 
 
 def search_where_due(trainer: Trainer, callbacks: Sequence[Searching]) -> None:
     for callback in callbacks:
         callback._prepare_epoch(trainer)
-    for finder, callback in itertools.product(FINDERS, callbacks):
+    for finder, callback in itertools.product(KINDS, callbacks):
         if finder in callback._records():
             callback._search_if_due(finder, trainer)
 

@@ -3,9 +3,8 @@
 from typing import Any
 
 from facades.callbacks.searching import Record, Searching, search_where_due
-from finders.batch_size.apply import must_wait
-from finders.batch_size.options import SizeOptions
-from finders.learning_rate.options import RateOptions
+from finders.batch_size.find import SizeOptions
+from finders.learning_rate.find import RateOptions
 from snapshot import UsageError
 from snapshot.interface import AnyModule, AnyTrainer, Trainer, before_every, check_namespace, is_a, require_strategy
 from snapshot.live.freezing import (
@@ -118,7 +117,7 @@ class Unfreezing(Searching):
             if self._is_rate_due and self._rate_options is not None:
                 self._search(finder, trainer, model)
             self._is_rate_due = False
-        elif self._is_size_due and self._sizing is not None and not must_wait(trainer, self._sizing):
+        elif self._is_size_due and self._sizing is not None and not self._sizing.must_wait(trainer):
             self._search(finder, trainer, model)
             self._is_size_due = False
 

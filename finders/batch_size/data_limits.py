@@ -12,13 +12,13 @@ from finders.batch_size.largest_samples import LargestSamples, bounded, largest_
 from finders.batch_size.modes import Cap
 from finders.trial.batches import weigh
 from finders.trial.session import Session
-from finders.trial.steps import Trial
+from finders.trial.trial import Trial
 from finders.trial.workers import is_stream
 from snapshot import UsageError
 from snapshot.interface import Loader, batch_size_of, length_of
 from snapshot.live.resizing import batches_plainly, largest_batch
 
-TrialAt = Callable[[int], AbstractContextManager[Trial]]
+TrialAt = Callable[[int], AbstractContextManager[Trial]]  # with its loaders at this size
 T = TypeVar("T")
 MANY_EPOCHS = 1000  # assumed of a run with no limit on them
 SCAN_SHARE = 0.25  # of the time left, for looking through one loader
@@ -58,12 +58,16 @@ def data_limits(
     size: int,
     flags: dict[str, Any],
     session: Session,
+    most_samples: float,
 ) -> DataLimits:
-    """Learn the limits from loaders built at two sizes. `flags` are the Trainer's settings, which trials lift."""
+    """Learn the limits from loaders built at two sizes, and from up to `most_samples` of each.
+
+    `flags` are the Trainer's settings, which trials lift.
+    """
     is_one_shot = session.is_one_shot
 
     def each_loader(size: int, look: Callable[[Any, str], T]) -> dict[str, list[T]]:
-        with session.only_loaders(), trial_at(size) as trial:
+        with trial_at(size) as trial:
             return {stage: [look(loader, stage) for loader in trial.loaders(stage)] for stage in stages}
 
     def look_through(loader: Loader, stage: str) -> LargestSamples:
@@ -72,7 +76,7 @@ def data_limits(
         epochs = 1
         if stage in ("train", "val"):
             epochs = flags["max_epochs"] if (flags["max_epochs"] or 0) > 0 else MANY_EPOCHS
-        return largest_samples(loader, epochs, SCAN_SHARE * session.deadline.seconds_left)
+        return largest_samples(loader, epochs, SCAN_SHARE * session.deadline.seconds_left, most_samples)
 
     small = each_loader(size, lambda loader, _: _look(loader, is_one_shot(loader), counting=True))
     large = each_loader(2 * size, lambda loader, _: _look(loader, is_one_shot(loader), counting=False))
@@ -147,7 +151,7 @@ def _caps(stage: str, moving: list[tuple[float, LoaderFacts]], flags: dict[str, 
     if any(facts.drops_last for _, facts in moving):
         needs.insert(0, (1, "a larger one would leave a loader with `drop_last` empty"))
     for (batches, why), (largest, facts) in itertools.product(needs, moving):
-        if largest == math.inf:
+        if largest == math.inf or (batches > 1 and facts.batches == math.inf):  # Lightning checks only a length
             continue
         if facts.drops_last:
             yield Cap(max(1, int(largest // batches)), "data", why)

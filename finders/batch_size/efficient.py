@@ -1,252 +1,272 @@
-"""The search of a bare `tune()`: the size and the rate together, from shortened runs that start with the user's values.
+"""The efficient size: the largest that trains about as well as the user's, in shortened runs (Merrill et al., 2025).
 
-1. Climb from the user's rate, by factors of 3, to the best one. The user's stays unless that is clearly better.
-2. Make the batch four times as large, at twice the rate, while that trains about as well (Merrill et al., 2025).
-3. Lower a new rate, as a whole run needs less than a short one (Wu et al., 2018).
-4. Short trials hide overfitting. So where validation judges, lower it further while longer trials do as well.
-5. Under EarlyStopping, a higher rate also has to beat what the user's own run was seen to reach.
-
-It knows nothing of Lightning: all that it asks is answered by the `miniatures` that it is handed.
+A size changes only if the whole run follows it. Otherwise it stays, and the result says why.
 """
 
 import math
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 import attrs
 
-from finders.trial.runs import OverBudget
+from finders.batch_size.modes import Answer
+from finders.batch_size.result import BatchSizeResult
+from finders.batch_size.sizing import FEW_STEPS, Sizing
+from finders.budget import Budget, OverBudget
+from finders.decide import Choice
+from finders.records import RunTrial, details_of, early_and_late, finite, quality_trial
+from finders.trial.probes import loss_curve
+from finders.trial.session import Session
+from finders.trial.stopping import OutOfTime
+from snapshot.interface import batch_size_of, is_a
+from snapshot.live.apply import Size, Values, size_in_use
+from snapshot.live.run_state import saves_by_step
+from snapshot.recovery.out_of_memory import first_line_of, let_go_of
 
 if TYPE_CHECKING:
-    from finders.batch_size.miniatures import Miniatures
+    from finders.batch_size.find import SizeOptions
 
-LONGER = 2.5  # times the share, for the trials of step 4
-_RATE_STEP, _SIZE_STEP = 3.0, 4
-_CLEARLY = 0.01  # of the progress from the untrained score: a seed's luck is about this much
-_MOST_TOLERANCE = 0.04  # of that progress, which a larger size may give up in the shortest trials
-_LEAST_PROGRESS = 0.1  # of the untrained score
-_LENGTH_POWER = 0.3  # the best rate falls as this power of the run's length
-_FEWEST_STEPS = 8  # of a trial at a larger size
-FEW_STEPS = 50  # of a whole run. The jobs that need the fewest, such as a linear model, lose a few percent below this
+_USUAL_SIZE = 32  # to start from, where the attribute holds no size
+_SHARE, _USUAL_TRIALS = 1 / 8, 3  # of the run, for each trial
+_FEWEST_STEPS = 6  # of a trial at a larger size
+_TOLERANCE = 0.04  # of the drop in the training loss, which a larger size may give up. A whole run gives up less
+_LEAST_DROP = 0.1  # of the first loss. On a plateau all sizes do alike, and the run needs its steps to leave it
+_SAME_SCHEDULE = 0.1  # of the peak rate: the mean gap between the schedules of two sizes, over the run
 
 
-@attrs.frozen
-class Outcome:
-    size: int
-    rate: float
-    share: float
-    loss: float  # the judge's score, turned so that less is better. Infinite if it diverged
-    early: float  # the training loss of its first eighth
-    late: float  # and of its last quarter
+class EfficientSize:
+    """Chooses the size that `tune` proposes. All ranks must make each call.
 
+    Attributes:
+        own: The size that the run has, if it can be told.
+        first: That size, or the next below it that fits and is allowed.
+        why_it_stays: What rules out any other size, to follow "as".
+        error: What the user's code has raised at another size.
+    """
 
-class EfficientSearch:
-    """The steps above. `size` and `rate` are the answer so far, so a search that was stopped has one too."""
+    def __init__(self, session: Session, options: "SizeOptions", name: str | None, why_it_stays: str) -> None:
+        """`name` is that of the attribute, or None if the loaders cannot be resized."""
+        self._session, self._options, self._key = session, options, Size(name or options.batch_arg_name)
+        self.why_it_stays, self.error = why_it_stays, ""
+        self._sizing: Sizing | None = None
+        self._trials: dict[Choice, RunTrial] = {}
+        self._reason, self._limit = "", ""
+        self._steps: dict[int | None, int] = {}  # of the run, by size
+        session.rewind()
+        self.own = self.first = size_in_use(session.request, self._key) if name else self._size_of_the_loader()
+        self._can_resize = name is not None
 
-    def __init__(
-        self, miniatures: "Miniatures", size: int, rate: float, share: float, bounds: tuple[float, float]
-    ) -> None:
-        self._miniatures, self.share, self._bounds = miniatures, share, bounds
-        self._first_size, self._first_rate = size, self._within(rate, rounded=False)
-        self.outcomes: list[Outcome] = []
-        self.resized: Outcome | None = None  # the trial of another size that has been accepted
-        self.size_bound: Outcome | None = None  # the trial of the next larger size, which has not
-        self.longer: Outcome | None = None  # the trial of step 4 that decided
-        self.limit: str | None = None  # on the size: "quality", "memory", "budget", or "cap" if none larger is allowed
-
-    def run(self) -> None:
-        with suppress(OverBudget):
-            self._try(self._first_size, self._first_rate)
-            self._leap(_RATE_STEP**2, most=6)
-            self._leap(_RATE_STEP**-2, most=3)
-            self._climb(_RATE_STEP)
-        if not self.has_progress:
+    def find_one_that_fits(self) -> None:
+        """Look at about as much of the data as the run takes, and lower `first` until it fits."""
+        if not self._can_resize:
             return
-        with suppress(OverBudget):
-            self._shrink()
-            if self.can_compare_sizes:
-                self._grow()
-        with suppress(OverBudget):
-            self._lower_in_longer_trials()
-            if self.share == 1 and self.resized is None:  # whole runs can tell closer rates apart
-                self._climb(math.sqrt(_RATE_STEP))
+        session, sizing = self._session, None
+        options = attrs.evolve(self._options, batch_arg_name=self._key.name)
+        with session.beyond_the_deadline():
+            most_samples = math.inf
+            if self.own and session.lengths.seconds_left == math.inf:
+                with session.prepared({}) as trial:
+                    trial.start_fit()
+                    samples_a_step = self.own * session.trainer.accumulate_grad_batches
+                    most_samples = session.lengths.of_trial(trial).cap * samples_a_step
+            with self.at_another_size():
+                sizing = Sizing(session, options, most_samples)
+                size = sizing.prober.largest(sizing.goal.up_to(self.own or _USUAL_SIZE), sizing.goal.start).fits
+        if sizing is None or self.error:
+            return
+        if not size:
+            raise sizing.nothing_fits(sizing.prober)
+        self._sizing = sizing
+        is_all_the_data = size >= sizing.data.samples and (self.own or math.inf) <= options.max_val
+        if size != self.own and not is_all_the_data:
+            self.first = sizing.without_a_last_batch_of_one(Answer(size, "")).size
+
+    def settings(self, size: int | None) -> Values:
+        return {} if size == self.own else {self._key: size}
+
+    def propose(
+        self,
+        budget: Budget,
+        spare: float,
+        start: Choice,
+        settings_of: Callable[[Choice], Values],
+        within: Callable[[float], float],
+    ) -> Choice:
+        """Try other sizes from `start`, with the rate scaled by the root of the change. `spare` runs are left over."""
+        self._budget, self._spare, self._settings_of, self._within = budget, spare, settings_of, within
+        self._share = min(_SHARE, max(0.0, budget.left() - spare) / _USUAL_TRIALS)
+        self.chosen, self._start = start, start
+        self._steps[start.size] = budget.steps
+        self.why_it_stays = self.why_it_stays or _cannot_follow(self._session)
+        if self._sizing is None or self.why_it_stays:
+            return start
+        prober, goal = self._sizing.prober, self._sizing.goal
+        factors = [1 / 4] if budget.steps < FEW_STEPS else [4, 2]
+        with suppress(OverBudget), self.at_another_size():
+            while factors:
+                choice = self._next(factors[0])
+                if choice is not None and choice.size and choice.size > (self.chosen.size or 0):
+                    fits = prober.largest(goal.up_to(choice.size), goal.start).fits == choice.size
+                    choice, self._limit = (choice, self._limit) if fits else (None, "memory")
+                if choice is None:
+                    factors.pop(0)
+                    continue
+                gap = self._shortfall(self._run(self.chosen), self._run(choice), choice)
+                if gap <= (_TOLERANCE if factors[0] > 1 else -2 * _TOLERANCE):
+                    self.chosen = choice
+                else:
+                    self._limit = "quality"
+                if self.chosen != choice or factors[0] == 2:
+                    factors = factors[1:] if self.chosen != choice and gap < 2.5 * _TOLERANCE else []
+        return self.chosen
 
     @property
-    def own(self) -> Outcome:
-        return self.outcomes[0]
+    def times_fewer_steps(self) -> float:
+        """How many times fewer steps the run takes at the proposed size than at the first."""
+        return self._steps[self.first] / self._steps[self.chosen.size]
 
-    @property
-    def by_rate(self) -> list[Outcome]:
-        """The trials of step 1, which all have the first size, from the lowest rate to the highest."""
-        own = (each for each in self.outcomes if each.size == self._first_size and each.share == self.share)
-        return sorted(own, key=lambda each: each.rate)
+    @contextmanager
+    def at_another_size(self) -> Iterator[None]:
+        """End a block, and keep the error, if the user's code fails in it. At their own size, it raises."""
+        try:
+            yield
+        except (OutOfTime, OverBudget):
+            raise
+        except Exception as error:
+            if not self.own:
+                raise
+            let_go_of(error)
+            notes = " ".join(getattr(error, "__notes__", ()))
+            self.error = min(
+                self._session.ranks.gather(f"{type(error).__name__}: {first_line_of(error)} {notes}".strip())
+            )
 
-    @property
-    def start(self) -> float:
-        """The loss before training. That of the first batch alone may be low by luck."""
-        early = min((each.early for each in self.by_rate if not self._miniatures.has_monitor), default=math.inf)
-        return max(self._miniatures.start, early) if early < math.inf else self._miniatures.start
-
-    @property
-    def progress(self) -> float:
-        """How far the best trial lowered the loss. Margins are shares of this, as a loss's zero is arbitrary."""
-        return self.start - min((each.loss for each in self.by_rate), default=math.inf)
-
-    @property
-    def has_progress(self) -> bool:
-        return self.progress > 0
-
-    @property
-    def can_compare_sizes(self) -> bool:
-        """Whether the loss fell enough. On a plateau all sizes do alike, and the run needs its steps to leave it."""
-        return self.progress > _LEAST_PROGRESS * abs(self.start)
-
-    @property
-    def best_rate(self) -> Outcome:
-        """The trial with the best rate: the user's own, unless another is clearly better."""
-        best = min(self.by_rate, key=lambda each: each.loss)
-        is_better = self.has_progress and self.own.loss - best.loss > _CLEARLY * self.progress
-        return best if is_better or self.own.loss == math.inf else self.own
-
-    @property
-    def rate_bound(self) -> Outcome | None:
-        """The trial of the next rate above the best that did worse, if there is one."""
-        best = self.best_rate
-        return next((each for each in self.by_rate if each.rate > best.rate and each.loss > best.loss), None)
-
-    @property
-    def chosen(self) -> Outcome:
-        return self.resized or self.best_rate
-
-    @property
-    def is_outdone(self) -> bool:
-        """Whether a higher rate only learns sooner, and the user's run, as far as it was followed, gets further."""
-        return (
-            self.best_rate.rate > self.own.rate and min(each.loss for each in self.outcomes) > self._miniatures.reached
+    def result(self, size: int | None, rate: float, verdict: str = "") -> BatchSizeResult:
+        """The result for the size that has won. `verdict` is what whole runs have to say of it."""
+        sizing, answer = self._sizing, Answer(size or 0, self._reason_for(size, verdict), self._limited_by(size))
+        if sizing is None:
+            result = BatchSizeResult(answer.size, answer.reason, self._options.mode, tried=False, previous=self.own)
+        else:
+            result = sizing.result(answer)
+        has_an_end = bool(self._steps) and self._budget.has_an_end
+        if self._steps and not has_an_end:
+            note = f"The run has no set end, and was taken to be {self._budget.steps:,} steps long."
+            result = attrs.evolve(result, notes=(*result.notes, note))
+        roles = {size: "best", self.own: "yours"}
+        scored = (
+            (choice, attrs.evolve(trial, score=_late(trial), curve=loss_curve(details_of(trial).losses)))
+            for choice, trial in self._trials.items()
+        )
+        return attrs.evolve(
+            result,
+            quality_trials=tuple(quality_trial(*choice, trial, roles.get(choice.size, "")) for choice, trial in scored),
+            learning_rate=rate,
+            planned_steps=self._steps.get(size) if has_an_end else None,
+            attr_name=self._key.name if sizing else None,
+            error=self.error or None,
         )
 
-    @property
-    def size(self) -> int:
-        return self.own.size if self.is_outdone else self.chosen.size
+    def _size_of_the_loader(self) -> int | None:
+        with self._session.prepared({}, needs_weights=False) as trial:
+            return batch_size_of(trial.new_loaders("train"))
 
-    @property
-    def rate(self) -> float:
-        if self.is_outdone:
-            return self.own.rate
-        return self._lowered_rate if self.longer is None else self.longer.rate
+    def _next(self, factor: float) -> Choice | None:
+        """The size by this factor from the chosen one, unless it changes no steps, or cannot be judged."""
+        sizing, lengths, (size, rate) = self._sizing, self._session.lengths, self.chosen
+        assert sizing is not None and size is not None
+        sizes = [each for each in sizing.goal.sizes() if 1 < each <= max(2, size * factor)]
+        other = sizing.without_a_last_batch_of_one(Answer(sizes[-1], "")).size if sizes else size
+        is_tried = any(each.size == other for each in self._trials)
+        if other == size or (other > size) != (factor > 1) or is_tried:
+            return None
+        before, after = self._steps[size], lengths.steps(lengths.of(self.settings(other)))
+        self._steps[other] = after
+        if after == before or (factor < 1 and before >= FEW_STEPS):
+            self._reason = self._reason or "Another size would not change the number of steps." * (after == before)
+            return None
+        if factor > 1 and after * self._share < _FEWEST_STEPS:
+            self._reason = self._reason or "A larger one leaves too few steps to judge it by."
+            return None
+        return Choice(other, self._within(rate * math.sqrt(other / size)))
 
-    @property
-    def _lowered_rate(self) -> float:
-        if self.best_rate is self.own or self.share == 1:
-            return self.chosen.rate
-        lowered = self._within(self.chosen.rate * self.share**_LENGTH_POWER)
-        return max(lowered, self._floor)
+    def _run(self, choice: Choice) -> RunTrial:
+        if choice not in self._trials:
+            self._trials[choice] = self._budget.shortened(self._settings_of(choice), self._share, spare=self._spare)
+        return self._trials[choice]
 
-    @property
-    def _floor(self) -> float:
-        """The least that the rate is lowered to: the user's, scaled to the chosen size, unless a lower one won."""
-        if self.best_rate.rate < self.own.rate:
-            return self._bounds[0]
-        return self._within(self.own.rate * (self.chosen.rate / self.best_rate.rate), rounded=self.resized is not None)
+    def _shortfall(self, before: RunTrial, trial: RunTrial, choice: Choice) -> float:
+        """The share of the best trial's drop in the training loss that this one gives up. Infinite if unknown."""
+        base = self._trials[self._start]
+        first = max(finite([*details_of(base).losses[:1], early_and_late(details_of(base).losses)[0]]), default=0.0)
+        best = min(self._per_sample(each) for each in self._trials if each != choice)
+        if not first - best > _LEAST_DROP * abs(first):
+            self._reason = "The training loss moved too little in short trials to compare sizes by."
+            return math.inf
+        if not _have_one_schedule(before, trial):
+            self._reason = "The schedule has a length in steps, which would not follow another size."
+            return math.inf
+        return (self._per_sample(choice) - best) / (first - best)
 
-    def shortfall(self, outcome: Outcome) -> float:
-        """Return the share of the progress that a trial gives up, beside the best trial of its length."""
-        best = min(each.loss for each in self.outcomes if each.share == outcome.share)
-        return min(1.0, (outcome.loss - best) / self.progress) if self.has_progress and best < math.inf else 0.0
+    def _per_sample(self, choice: Choice) -> float:
+        """A trial's late training loss. One that is a sum over the batch is brought to the first size."""
+        ratio = (choice.size or 1) / (self._start.size or 1)
+        own, base = (early_and_late(details_of(self._trials[each]).losses[:1])[0] for each in (choice, self._start))
+        is_a_sum = ratio != 1 and 0 < own * base < math.inf and math.log(own / base) / math.log(ratio) > 0.75
+        return _late(self._trials[choice]) / (ratio if is_a_sum else 1.0)
 
-    def _leap(self, factor: float, most: int) -> None:
-        """Before step 1, move in long strides from a placeholder, or a rate far too high, to a rate that learns."""
-        last, first = self.own, self._miniatures.first_loss
-        for _ in range(most):
-            learns = any(each.late < min(first, each.early) - _LEAST_PROGRESS * abs(first) for each in self.outcomes)
-            if learns or (factor > 1 and last.late == math.inf) or self._has_tried(last.rate * factor):
-                return
-            before, last = last, self._try(last.size, self._within(last.rate * factor))
-            if last.late > before.late + _CLEARLY * abs(first):
-                return
+    def _limited_by(self, size: int | None) -> str | None:
+        if self._sizing is not None and (size or 0) >= self._sizing.goal.cap.size:
+            return self._sizing.goal.cap.limit
+        return "memory" if self.first != self.own and self.own else self._limit or None
 
-    def _climb(self, factor: float) -> None:
-        """Step 1: try rates until both neighbours of the best one are worse. Among equals it looks upwards."""
-        while (best := min(reversed(self.by_rate), key=lambda each: each.loss)).loss < math.inf:
-            lowest, wanted = self.by_rate[0], [best.rate * factor, best.rate / factor]
-            if best.rate < self.own.rate and lowest.loss < best.loss + _LEAST_PROGRESS * self.progress:
-                wanted.append(lowest.rate / factor)  # a dead network scores alike at many rates, with good ones below
-            untried = [rate for rate in wanted if not self._has_tried(rate)]
-            is_idle = -_CLEARLY * abs(self.start) < self.progress <= 0  # the best that can be done is nothing
-            if not untried or (is_idle and len(self.by_rate) > 2):
-                return
-            self._try(best.size, self._within(untried[0]))
+    def _reason_for(self, size: int | None, verdict: str) -> str:
+        if self.error:
+            failure = f"your code fails at another size ({self.error})"
+            return f"It stays, as {failure}." if size == self.own else f"No more was tried, as {failure}."
+        if size == self.own and self.why_it_stays:
+            return f"It stays, as {self.why_it_stays}."
+        sentences = ["It is your own." if size == self.own else ""]
+        if size != self.first:
+            how = "about as well as" if (size or 0) > (self.first or 0) else "better than"
+            steps = self._steps[size], self._steps[self.first]
+            sentences = [
+                f"It trains {how} {self.first} in short trials, in {steps[0]:,} steps instead of {steps[1]:,}."
+            ]
+        limit = self._limited_by(size)
+        if limit == "memory":
+            sentences.append("A larger one does not fit in memory.")
+        elif self._sizing is not None and limit not in (None, "quality"):
+            sentences.append(f"No more was tried: {self._sizing.goal.cap.reason}.")
+        else:
+            sentences.append(verdict or self._reason or "The next that was tried trains worse." * bool(limit))
+        return " ".join(filter(None, sentences))
 
-    def _shrink(self) -> None:
-        """Step 2 in reverse: try smaller sizes, while the size leaves the run too few steps."""
-        miniatures = self._miniatures
-        while miniatures.steps(self.chosen.size) < FEW_STEPS:
-            size = miniatures.next_size(self.chosen.size, 1 / _SIZE_STEP)
-            if not size:
-                return
-            smaller = self._try_size(size)
-            if smaller.loss > self.chosen.loss - 3 * self._tolerance:
-                return
-            self.size_bound, self.resized, self.limit = self.chosen, smaller, "quality"
 
-    def _grow(self) -> None:
-        """Step 2: try larger sizes. Where four times the size loses only a little too much, twice gets a trial."""
-        factor, best = _SIZE_STEP, self.chosen.loss
-        while self.chosen.size >= self._first_size and factor > 1:
-            size = self._miniatures.next_size(self.chosen.size, factor)
-            if size is None or (self.size_bound is not None and size >= self.size_bound.size):
-                self.limit = "cap" if size is None else "quality"
-                return
-            if obstacle := self._obstacle_to(size):
-                self.limit = obstacle if self.size_bound is None else "quality"
-                factor //= 2
-                continue
-            larger = self._try_size(size)
-            is_faster = self._miniatures.steps(size) < self._miniatures.steps(self.chosen.size)
-            if larger.loss <= best + (self._tolerance if is_faster else -self._tolerance):
-                self.resized, best = larger, min(best, larger.loss)
-            else:
-                self.size_bound, self.limit = larger, "quality"
-                factor = factor // 2 if is_faster and larger.loss < best + 3 * self._tolerance else 1
+def _late(trial: RunTrial) -> float:
+    return math.inf if trial.diverged else early_and_late(details_of(trial).losses)[1]
 
-    def _obstacle_to(self, size: int) -> str | None:
-        has_steps = self._miniatures.steps(size) * self.share >= _FEWEST_STEPS
-        if not has_steps or not self._miniatures.can_afford(size, self.share, trials=1):
-            return "budget"
-        return None if self._miniatures.fits(size) else "memory"
 
-    def _lower_in_longer_trials(self) -> None:
-        share, floor = min(1.0, LONGER * self.share), self._floor
-        is_worth_it = self._miniatures.has_monitor and share > self.share and self._lowered_rate > floor
-        if not is_worth_it or not self._miniatures.can_afford(self.chosen.size, share, trials=2):
-            return
-        self.longer = best = self._try(self.chosen.size, self._lowered_rate, share)
-        while self.longer.rate > floor:
-            lower = self._try(best.size, max(floor, self._within(self.longer.rate / _RATE_STEP)), share)
-            if lower.loss > best.loss + 2 * _CLEARLY * self.progress:  # it gains more from the rest of the run
-                return
-            self.longer, best = lower, min(best, lower, key=lambda each: each.loss)
+def _have_one_schedule(first: RunTrial, second: RunTrial) -> bool:
+    """Whether the rate takes the same course through the run in both trials, as a share of its peak."""
+    short, long = sorted((details_of(each).rates for each in (first, second)), key=len)
+    if not short or not max(short) or first.diverged or second.diverged:
+        return True
+    peak = max(matching := [long[number * len(long) // len(short)] for number in range(len(short))]) or 1.0
+    return (
+        fmean(abs(one / max(short) - other / peak) for one, other in zip(short, matching, strict=True)) < _SAME_SCHEDULE
+    )
 
-    @property
-    def _tolerance(self) -> float:
-        """How much worse a larger size may score. More by training loss, where a short trial misses the steps more."""
-        if self._miniatures.has_monitor:
-            return _CLEARLY * self.progress
-        return min(_MOST_TOLERANCE, _CLEARLY / math.sqrt(self.share)) * self.progress
 
-    def _try_size(self, size: int) -> Outcome:
-        """Try a size, with the rate scaled by the root of the change. A rate that is near divergence is not raised."""
-        is_at_a_cliff = self.rate_bound is not None and self.rate_bound.loss > self.start
-        factor = min(math.sqrt(size / self.chosen.size), 1.0 if is_at_a_cliff else math.inf)
-        return self._try(size, self._within(self.chosen.rate * factor))
-
-    def _try(self, size: int, rate: float, share: float | None = None) -> Outcome:
-        self.outcomes.append(self._miniatures.run(size, rate, share or self.share))
-        return self.outcomes[-1]
-
-    def _has_tried(self, rate: float) -> bool:
-        return any(math.isclose(each.rate, self._within(rate), rel_tol=0.05) for each in self.by_rate)
-
-    def _within(self, rate: float, *, rounded: bool = True) -> float:
-        low, high = self._bounds
-        return min(max(float(f"{rate:.3g}") if rounded else rate, low), high)
+def _cannot_follow(session: Session) -> str:
+    """What would be left behind by another size, as far as that shows without a trial."""
+    session.rewind()
+    trainer = session.trainer
+    if session.has_one_shots:
+        return "the data can be read only once, and so cannot be batched anew"
+    if any(is_a(each, "ModelCheckpoint") and saves_by_step(each) for each in trainer.callbacks):
+        return "checkpoints are written every so many steps"
+    if trainer.enable_validation and isinstance(trainer.val_check_interval, int):
+        return "validation runs every so many batches"
+    return ""

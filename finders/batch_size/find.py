@@ -1,23 +1,133 @@
-"""`scale_batch_size`, the entry point of the batch-size finder."""
+"""`scale_batch_size`: its arguments, and the checks that come before any step."""
 
 import functools
+import numbers
+from collections.abc import Iterator
 
 import attrs
 
-from finders.batch_size.apply import check_size_can_apply
-from finders.batch_size.driver import SizeDriver
-from finders.batch_size.options import SIZE_DEFAULTS, SizeOptions, check_size_request, current_size
+from finders.batch_size.modes import MODES
 from finders.batch_size.result import BatchSizeResult
-from finders.common.finder import Call
-from finders.common.options import TimeLimit
-from finders.learning_rate.options import RateOptions
-from finders.likely_settings import pointing_at_settings
-from finders.trial.driver import drive
+from finders.batch_size.sizing import Sizing
+from finders.options import Call, Options, TimeLimit, checked
+from finders.search import search
+from finders.settings import pointing_at_settings
+from finders.trial.memory import meter_for, parse_limit
+from finders.trial.session import Session
+from finders.tune import tuning_policy
 from snapshot import UsageError
-from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Url, data_ranks, warn
+from snapshot.interface import (
+    AnyDataModule,
+    AnyModule,
+    AnyTrainer,
+    Loaders,
+    Trainer,
+    Url,
+    data_ranks,
+    has_batches_left,
+    one_of,
+    warn,
+    whole,
+)
+from snapshot.live.apply import Accumulation, Size, Values, size_in_use
 from snapshot.live.attribute import Attribute
 from snapshot.live.in_trial import WHY_UNTRIED, is_trial_or_replay
-from snapshot.live.request import Request, request_for
+from snapshot.live.loaders import is_stuck_in_epoch
+from snapshot.live.request import Request, check_moment, request_for
+from snapshot.live.resizing import resized_sources
+from snapshot.recovery.out_of_memory import check_can_run_out_of_memory
+
+SNAPSHOT_SHARE = 0.005  # of the room: a larger snapshot would show in the answer, so it goes to disk
+
+
+def _margin(value: object) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
+        raise UsageError(f"margin={value!r} cannot be used. `margin` should be between 0 and 1, such as 0.05.")
+    return float(value)
+
+
+@attrs.frozen(kw_only=True)
+class SizeOptions(Options):
+    """The arguments of a search, checked."""
+
+    name, title, result_class = "scale_batch_size", "batch size", BatchSizeResult
+
+    mode: str = checked(one_of, "mode", "power", MODES)
+    steps_per_trial: int = checked(whole, "steps_per_trial", 3, 1)
+    init_val: int = checked(whole, "init_val", 2, 1)
+    max_trials: int = checked(whole, "max_trials", 25, 0)
+    batch_arg_name: str = "batch_size"
+    margin: float = attrs.field(default=0.05, converter=_margin)
+    max_val: int = checked(whole, "max_val", 8192, 1)
+    memory_limit: int | float | None = attrs.field(default=None, converter=parse_limit)
+    effective_batch_size: int | None = checked(whole, "effective_batch_size", None, 1)
+    val_batch_arg_name: str | None = None
+
+    @property
+    def has_a_budget(self) -> bool:
+        """Whether shortened runs compare sizes. With an effective batch size, all sizes take the same steps."""
+        return self.mode == "efficient" and self.effective_batch_size is None
+
+    @property
+    def key(self) -> Size:
+        return Size(self.batch_arg_name)
+
+    @property
+    def val_key(self) -> Size | None:
+        return Size(self.val_batch_arg_name, True) if self.val_batch_arg_name else None
+
+    def must_wait(self, trainer: Trainer) -> bool:
+        """Whether an epoch is under way, in which no answer could be applied."""
+        return is_stuck_in_epoch(trainer, changes_accumulation=self.effective_batch_size is not None)
+
+    def attributes(self, request: Request) -> dict[str, str]:
+        names = {"batch_size": self.batch_arg_name, "val_batch_size": self.val_batch_arg_name}
+        names["accumulate_grad_batches"] = "accumulate_grad_batches" if self.effective_batch_size else None
+        return {value: name for value, name in names.items() if name}
+
+    def values(self, result: BatchSizeResult) -> Values:
+        if self.has_a_budget and result.suggestion() == (result.previous or 0):
+            return {}
+        values = {
+            Size(result.attr_name or self.batch_arg_name): result.suggestion() or None,
+            self.val_key: result.val_batch_size,
+            Accumulation(): result.accumulate_grad_batches,
+        }
+        return {key: value for key, value in values.items() if key is not None and value is not None}
+
+    def find(self, request: Request, call: Call) -> BatchSizeResult:
+        trainer = request.trainer
+        untried = functools.partial(BatchSizeResult, mode=self.mode, method=request.method, tried=False)
+        if is_trial_or_replay(trainer):
+            return untried(size_in_use(request, self.key) or self.init_val, f"It is the current size: {WHY_UNTRIED}")
+        is_joint = self.has_a_budget and request.method == "fit"
+        _check_request(request, self, needs_a_size=not (is_joint and call.is_bare))
+        if call.applies:
+            _check_not_in_mid_epoch(request, self)
+        if not self.max_trials:
+            per_rank = (self.effective_batch_size or 0) // data_ranks(trainer)
+            if per_rank % self.init_val:
+                raise UsageError(
+                    f"init_val={self.init_val} does not divide effective_batch_size. Allow some `max_trials`."
+                )
+            accumulation = per_rank // self.init_val or None
+            return untried(
+                self.init_val, "It is `init_val`, as `max_trials` is 0.", accumulate_grad_batches=accumulation
+            )
+        room = meter_for(trainer.strategy.root_device, self.memory_limit, trainer.num_devices).room()
+        policy = tuning_policy(request, self, call) if is_joint else functools.partial(_policy, self)
+        result = search(
+            request, policy, self, call.aims, max(0.0, room) * SNAPSHOT_SHARE, "batch size and the rate" * is_joint
+        )
+        if result.starves_the_run and not is_joint and trainer.is_global_zero:
+            warn(
+                f"A batch size of {result.suggestion()} leaves the run only {result.planned_steps} optimizer steps, "
+                'which may be too few to train. mode="efficient" finds the largest size that still trains well.'
+            )
+        return result
+
+
+SIZE_DEFAULTS = SizeOptions()
 
 
 def scale_batch_size(
@@ -85,39 +195,47 @@ def scale_batch_size(
     """
     options = SizeOptions(**SizeOptions.among(locals()))
     request = request_for(trainer, model, train_dataloaders, val_dataloaders, dataloaders, datamodule, method)
-    with pointing_at_settings(request, {"scale_batch_size": {"batch_arg_name": batch_arg_name}}):
-        return find_size(request, options, Call())
+    with pointing_at_settings(request):
+        return options.find(request, Call())
 
 
-def find_size(request: Request, options: SizeOptions, call: Call) -> BatchSizeResult:
-    untried = functools.partial(BatchSizeResult, mode=options.mode, method=request.method, tried=False)
-    if is_trial_or_replay(request.trainer):
-        size = current_size(request, Attribute(options.batch_arg_name, request.model, request.datamodule))
-        reason = f"It is the current size: {WHY_UNTRIED}"
-        return untried(size or options.init_val, reason)
-    if call.applies:
-        check_size_can_apply(request, options)
-    check_size_request(request, options)
-    if options.max_trials:
-        result = drive(request, options, functools.partial(SizeDriver, request, options, _portable(call)))
-        if result.starves_the_run and options.mode != "efficient" and request.trainer.is_global_zero:
-            warn(
-                f"A batch size of {result.suggestion()} leaves the run only {result.planned_steps} optimizer steps, "
-                'which may be too few to train. mode="efficient" finds the largest size that still trains well.'
-            )
-        return result
-    per_rank = (options.effective_batch_size or 0) // data_ranks(request.trainer)
-    if per_rank % options.init_val:
-        raise UsageError(f"init_val={options.init_val} does not divide effective_batch_size. Allow some `max_trials`.")
-    accumulation = per_rank // options.init_val or None
-    return untried(options.init_val, "It is `init_val`, as `max_trials` is 0.", accumulate_grad_batches=accumulation)
+def _policy(options: SizeOptions, session: Session) -> Iterator[BatchSizeResult]:
+    return Sizing(session, options).by_mode()
 
 
-def _portable(call: Call) -> Call:
-    """Return the call with only the efficient mode's options. A user's rule may not reach a spawned process."""
-    rates = call.options_of(RateOptions)
-    if rates is None:
-        return attrs.evolve(call, asked=[], to_apply=[])
-    if callable(rates.rule):
-        rates = attrs.evolve(rates, rule="steepest")
-    return attrs.evolve(call, asked=[rates], to_apply=[rates] if call.will_apply(RateOptions) else [])
+def _check_request(request: Request, options: SizeOptions, *, needs_a_size: bool) -> None:
+    trainer, target = request.trainer, options.effective_batch_size
+    check_can_run_out_of_memory(trainer)
+    check_moment(request, "scale_batch_size")
+    for argument in ("batch_arg_name", "val_batch_arg_name"):
+        name = getattr(options, argument)
+        is_needed = argument == "val_batch_arg_name" or not request.has_ready_made_loaders
+        is_needed &= needs_a_size or name != SIZE_DEFAULTS.batch_arg_name
+        if name and is_needed and not (attribute := Attribute(name, request.model, request.datamodule)).exists:
+            raise attribute.missing(argument)
+    if needs_a_size:
+        resized_sources(request.sources, 1)
+    for name in ("effective_batch_size", "val_batch_arg_name"):
+        if getattr(options, name) is not None and request.method != "fit":
+            raise UsageError(f"{name}={getattr(options, name)!r} is for method='fit', not {request.method!r}. Drop it.")
+    if options.val_batch_arg_name == options.batch_arg_name:
+        raise UsageError(f"val_batch_arg_name={options.batch_arg_name!r} is the size for training too. Drop it.")
+    if target is not None and target % data_ranks(trainer):
+        raise UsageError(
+            f"effective_batch_size={target} cannot be split over {data_ranks(trainer)} ranks. Use a multiple."
+        )
+    if target is not None and not request.model.automatic_optimization:
+        raise UsageError(
+            f"effective_batch_size={target} needs the Trainer to accumulate, which it does not under manual "
+            "optimization. Leave it out, and accumulate in `training_step`."
+        )
+
+
+def _check_not_in_mid_epoch(request: Request, options: SizeOptions) -> None:
+    trainer, moment = request.trainer, request.moment
+    if moment.method == "fit" and options.must_wait(trainer) and has_batches_left(trainer):
+        what = "the accumulation" if options.effective_batch_size else "the batch size of these loaders"
+        raise UsageError(
+            f"In {moment.hook} an epoch is half done, and {what} cannot change until it is over. Search at the start "
+            "of an epoch, with `epochs=`."
+        )

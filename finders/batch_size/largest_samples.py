@@ -20,6 +20,7 @@ from finders.trial.stopping import ASKED
 from finders.trial.workers import Around, Collate, is_shuffling, is_stream, share_workers
 from snapshot.interface import length_of
 from snapshot.live.resizing import MOST_SAMPLES, batches_plainly, first_batches
+from snapshot.recovery.out_of_memory import first_line_of
 
 T = TypeVar("T")
 
@@ -45,6 +46,7 @@ class LargestSamples:
     order: Sequence[Any] = ()  # the indices as a run may meet them
     sums: Sequence[int] = ()  # the running total of the weights in that order, from 0
     shares: tuple[int, ...] = ()  # of a stream that was read to its end: the samples that each worker batches
+    error: str = ""  # that ended the scan
 
 
 def weigh_sample(collate: Collate, sample: Any) -> int:
@@ -55,16 +57,24 @@ def weigh_sample(collate: Collate, sample: Any) -> int:
     return 2 * weigh(sample)
 
 
-def largest_samples(loader: DataLoader, epochs: int, seconds: float = math.inf) -> LargestSamples:
-    """Scan a loader's data for its largest samples. A loader with no batch sampler is not looked into."""
+def largest_samples(
+    loader: DataLoader, epochs: int, seconds: float = math.inf, most: float = math.inf
+) -> LargestSamples:
+    """Scan up to `most` samples for the largest. A loader with no batch sampler is not looked into."""
     if not isinstance(loader, data.DataLoader) or loader.batch_sampler is None:
         return LargestSamples()
-    with suppress(Exception):  # if the fault is real, a trial will meet it
-        return _scan_stream(loader, seconds) if is_stream(loader) else _scan_indices(loader, epochs, seconds)
-    return LargestSamples()
+    most = int(min(most, MOST_SAMPLES))
+    try:
+        return (
+            _scan_stream(loader, seconds, most) if is_stream(loader) else _scan_indices(loader, epochs, seconds, most)
+        )
+    except Exception as error:  # it may be the scan's own small batches that the data set refuses
+        return LargestSamples(error=f"{type(error).__name__}: {first_line_of(error)}")
 
 
-def bounded(weighed: Iterable[tuple[list[int], T]], seconds: float = math.inf) -> Iterator[tuple[list[int], T]]:
+def bounded(
+    weighed: Iterable[tuple[list[int], T]], seconds: float = math.inf, most: int = MOST_SAMPLES
+) -> Iterator[tuple[list[int], T]]:
     """Yield from `weighed` until the limit on samples, elements or seconds is reached, or the search is stopped."""
     samples, elements, began = 0, 0, time.monotonic()
     for weights, rest in weighed:
@@ -72,14 +82,14 @@ def bounded(weighed: Iterable[tuple[list[int], T]], seconds: float = math.inf) -
         samples, elements = samples + len(weights), elements + sum(weights) // 2
         if (
             ASKED.is_set()
-            or samples >= MOST_SAMPLES
+            or samples >= most
             or elements >= MOST_ELEMENTS
             or time.monotonic() - began > min(seconds, MOST_SECONDS)
         ):
             return
 
 
-def _scan_indices(loader: Any, epochs: int, seconds: float) -> LargestSamples:
+def _scan_indices(loader: Any, epochs: int, seconds: float, most: int) -> LargestSamples:
     sampler = getattr(loader.batch_sampler, "sampler", None) if batches_plainly(loader) else None
     if type(sampler) in _WHOLE:
         indices: Sequence[Any] = range(length_of(loader.dataset))
@@ -98,11 +108,11 @@ def _scan_indices(loader: Any, epochs: int, seconds: float) -> LargestSamples:
         return zip(_plain(loader, batch_sampler=batches, collate_fn=collate), chunks, strict=False)
 
     step = max(1, min(_CHUNK, 2 * _CHUNK_ELEMENTS // max(1, next(weighed([indices[:1]]))[0][0])))
-    numbers = _spread(-(-len(indices) // step), -(-MOST_SAMPLES // step))
+    numbers = _spread(-(-len(indices) // step), -(-most // step))
     chunks = [indices[number * step : (number + 1) * step] for number in numbers]
     weights = {
         index: weight
-        for own, chunk in bounded(weighed(chunks), seconds)
+        for own, chunk in bounded(weighed(chunks), seconds, most)
         for index, weight in zip(chunk, own, strict=False)
     }
     if len(set(weights.values())) < 2:
@@ -115,12 +125,12 @@ def _scan_indices(loader: Any, epochs: int, seconds: float) -> LargestSamples:
     return LargestSamples(len(weights), _known(total), (max(weights, key=weights.__getitem__),), weights, order, sums)
 
 
-def _scan_stream(loader: DataLoader, seconds: float) -> LargestSamples:
+def _scan_stream(loader: DataLoader, seconds: float, most_samples: int) -> LargestSamples:
     collate = Around(_with_heaviest, loader.collate_fn)
     chunks = iter(_plain(loader, batch_size=_STREAM_CHUNK, collate_fn=collate))
     weights, most, heaviest = list[int](), -1, None
     by_worker = collections.Counter[int]()
-    for own, (sample, worker) in bounded(chunks, seconds):
+    for own, (sample, worker) in bounded(chunks, seconds, most_samples):
         weights += own
         by_worker[worker] += len(own)
         if max(own) > most:

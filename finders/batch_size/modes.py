@@ -121,5 +121,5 @@ MODES: dict[str, Callable[[Prober, Goal], Answer]] = {
     "power": power,
     "binsearch": binsearch,
     "throughput": throughput,
-    "efficient": power,  # where nothing is trained. For a fit, `driver.py` runs the search of `efficient.py`
+    "efficient": power,  # where nothing is trained. For a fit, it is the search of `tune.py`
 }

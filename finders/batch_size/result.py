@@ -1,17 +1,20 @@
 """What `scale_batch_size` returns."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import attrs
 
-from finders.batch_size.plot import draw_sizes
 from finders.batch_size.search import SizeTrial
-from finders.common.curves import QualityTrial, draw_quality, quality_table, quality_trials_from
-from finders.common.report import Report, Table, aligned, mark_for
+from finders.plots import draw_quality, quality_table
+from finders.records import QualityTrial
+from finders.results import Report, Table, aligned, cut_short, mark_for
 from finders.trial.memory import in_units
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_GAP = 0.06  # between the panels of a plot, as a share of one's height
 
 
 @attrs.frozen(repr=False)
@@ -32,9 +35,12 @@ class BatchSizeResult(Report):
         cut_short: Whether `time_limit` ended the search.
         planned_steps: About how many optimizer steps the run has left at this size, where that is known.
         starves_the_run: Whether this size leaves only a few of them, where a smaller one would leave more.
-        quality_trials: The shortened runs that the efficient mode trained.
-        learning_rate: The rate that they point to, at this size.
-        monitor: What they were judged by, if not the training loss.
+        quality_trials: The shortened runs in which the efficient mode compared sizes, by their training loss.
+        learning_rate: The rate that goes with the efficient size.
+        monitor: What decided between those two and the current values, if not the training loss.
+        previous: The size that the run had.
+        attr_name: The attribute that the efficient mode's size is a value for, if any.
+        error: What the user's code raised at another size, where the efficient mode has therefore not taken that.
     """
 
     _size: int
@@ -57,6 +63,9 @@ class BatchSizeResult(Report):
     learning_rate: float | None = None
     monitor: str | None = None
     _rate_result: Report | None = attrs.field(default=None, eq=False)  # for a call that asks for the rate too
+    previous: int | None = None
+    attr_name: str | None = None
+    error: str | None = None
 
     def suggestion(self) -> int:
         """The batch size."""
@@ -65,11 +74,18 @@ class BatchSizeResult(Report):
     def __str__(self) -> str:
         total = "an unknown number of" if self.samples_total is None else f"{self.samples_total:,}"
         seen = f"\nLooked at {self.samples_seen:,} of {total} samples for the largest." if self.tried else ""
-        table = aligned(quality_table(self.quality_trials, self.monitor))
+        table = aligned(quality_table(self.quality_trials, None))
         return Report.__str__(self) + seen + (f"\nShortened runs:\n{table}" if self.quality_trials else "")
 
     def _found_too(self) -> dict[str, Report]:
         return {} if self._rate_result is None else {"lr_find": self._rate_result}
+
+    def _before(self) -> dict[str, int | None]:
+        return {"batch_size": self.previous}
+
+    def _cut_short(self) -> "BatchSizeResult":
+        rate_result = self._rate_result and cut_short(self._rate_result)
+        return attrs.evolve(self, cut_short=True, limited_by="time", rate_result=rate_result)
 
     def _answer(self) -> dict[str, float | None]:
         return {
@@ -92,9 +108,9 @@ class BatchSizeResult(Report):
 
     def _draw(self, ax: "Axes", suggest: bool) -> None:
         if any(trial.curve for trial in self.quality_trials):
-            draw_quality(ax, self.quality_trials, self.monitor, f"Suggested size: {self._size}" if suggest else "")
+            draw_quality(ax, self.quality_trials, None)
             return
-        draw_sizes(ax, [trial for trial in self.trials if trial.stage == self.method], self._size if suggest else None)
+        _draw_sizes(ax, [trial for trial in self.trials if trial.stage == self.method], self._size if suggest else None)
 
 
 def _row_of(trial: SizeTrial) -> tuple[str, ...]:
@@ -104,10 +120,44 @@ def _row_of(trial: SizeTrial) -> tuple[str, ...]:
     return trial.stage, str(trial.size), "fits" if trial.fits else failure, peak, speed
 
 
-def size_result_from(fields: dict[str, Any]) -> BatchSizeResult:
-    """The inverse of `to_dict`."""
-    rest = dict(fields)
-    rest["size"], rest["notes"] = rest.pop("suggestion"), tuple(rest["notes"])
-    rest["trials"] = tuple(SizeTrial(**trial) for trial in rest["trials"])
-    rest["quality_trials"] = quality_trials_from(rest.get("quality_trials", ()))
-    return BatchSizeResult(**rest)
+def _draw_sizes(ax: "Axes", trials: Sequence[SizeTrial], answer: int | None) -> None:
+    """Draw speed and memory against the size. The caller gives one Axes, so the two panels are set into it."""
+    trials = sorted(trials, key=lambda trial: trial.size)
+    panels = [ax.inset_axes((0, bottom, 1, (1 - _GAP) / 2), sharex=ax) for bottom in (0.5, 0)]
+    _draw_speed(panels[0], trials)
+    _draw_memory(panels[1], trials)
+    sizes = [trial.size for trial in trials] or [answer or 1]
+    ax.set_xscale("log", base=2)
+    ax.set(xlim=(min(sizes) / 1.4, max(sizes) * 1.4), xlabel="Batch size", yticks=[], frame_on=False)
+    ax.xaxis.set_major_formatter("{x:g}")
+    if answer is not None:
+        ax.axvline(answer, color="tab:red", linestyle="--", zorder=10)
+        ax.set_title(f"Suggestion for the run: {answer}", color="tab:red", fontsize="medium")
+    for panel in panels:
+        panel.tick_params(labelbottom=False)
+        panel.set_ylim(0, 1.15 * panel.get_ylim()[1])  # from zero, or noise would look like a trend
+        if panel.get_legend_handles_labels()[0]:
+            panel.legend(fontsize="small", loc="best")
+
+
+def _draw_speed(ax: "Axes", trials: Sequence[SizeTrial]) -> None:
+    timed = [trial for trial in trials if trial.samples_per_second]
+    ax.plot(
+        [trial.size for trial in timed], [trial.samples_per_second or 0 for trial in timed], "s-", color="tab:orange"
+    )
+    ax.set(ylabel="Samples a second")
+
+
+def _draw_memory(ax: "Axes", trials: Sequence[SizeTrial]) -> None:
+    measured = [trial for trial in trials if trial.peak and trial.budget]
+    if measured:
+        peaks = [(trial.peak or 0) / 1e6 for trial in measured]
+        ax.plot([trial.size for trial in measured], peaks, "o-", color="tab:blue")
+        budget = (measured[-1].budget or 0) / 1e6
+        if budget < 3 * max(peaks):  # further off, it would flatten the rest
+            ax.axhline(budget, color="tab:blue", linestyle=":", label="budget")
+    failed = [trial.size for trial in trials if not trial.fits]
+    if failed:
+        top = ax.get_xaxis_transform()
+        ax.plot(failed, [0.93] * len(failed), "x", color="tab:red", transform=top, label="does not fit")
+    ax.set(ylabel="Memory (MB)")

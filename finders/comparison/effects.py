@@ -1,55 +1,58 @@
-"""Notice a setting that changes nothing. Trials are deterministic, so it shows as two trials that went alike."""
+"""Refuse a setting that changes nothing, as two trials that differ only in it go alike."""
 
-import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
-import attrs
-
-from finders.trial.player import RunTrial, Settings, losses_of
+from finders.records import RunTrial, details_of
+from finders.trial.session import SHORTEST
 from snapshot import UsageError
 from snapshot.interface import listing
 
-
-@attrs.frozen
-class _Seen:
-    settings: Settings
-    share: float
-    course: int
+Run = Callable[[Mapping[str, Any], float], RunTrial]
+_MOST_TRIED = 4  # of a setting's values
+_ROUNDING = 1e-6  # of a loss
+_CLEARLY = 10  # times the gap between two trials of the same settings, which a GPU's kernels make
 
 
-class Effects:
-    """Records how each trial went. `differences` gives the names in which two trials' settings differ."""
+def refuse_idle_settings(run: Run, candidates: Sequence[dict[str, Any]], longer: float) -> None:
+    """Try each setting for a few steps. It may only matter late, so it gets a `longer` share before it is refused."""
+    trials: dict[str, RunTrial] = {}
 
-    def __init__(self, differences: Callable[[Settings, Settings], list[str]]) -> None:
-        self._differences = differences
-        self._seen: list[_Seen] = []
+    def once(settings: Mapping[str, Any], share: float, number: int = 0) -> RunTrial:
+        if (key := repr((settings, share, number))) not in trials:
+            trials[key] = run(settings, share)
+        return trials[key]
 
-    def note(self, trial: RunTrial, groups: object) -> None:
-        """Record a trial. A value that reaches `groups`, the optimizers' options, is in use even if it rounds away."""
-        if not trial.diverged:
-            course = hash(repr((trial.share, trial.curve, losses_of(trial), groups)))
-            self._seen.append(_Seen(trial.settings, trial.share, course))
+    def matters(name: str, candidate: dict[str, Any], share: float) -> bool:
+        without = {other: value for other, value in candidate.items() if other != name}
+        gap = distance(once(candidate, share), once(without, share))
+        if gap == math.inf or gap <= _ROUNDING:
+            return gap == math.inf
+        return gap > _CLEARLY * distance(once(without, share), once(without, share, 1))
 
-    def doubtful(self) -> tuple[Settings, Settings] | None:
-        """Return the settings of two trials that went alike, unless others show that their difference matters."""
-        if len({each.course for each in self._seen}) == len(self._seen):
-            return None
-        matters, alike = set[frozenset[str]](), []
-        for first, second in itertools.combinations(self._seen, 2):
-            names = frozenset(self._differences(first.settings, second.settings))
-            if names and first.course == second.course:
-                alike.append((names, (first.settings, second.settings)))
-            elif names and first.share == second.share:
-                matters.add(names)
-        alike.sort(key=lambda each: len(each[0]))
-        return next((pair for names, pair in alike if not any(each <= names for each in matters)), None)
+    for name in dict.fromkeys(name for each in candidates for name in each):
+        setting_it = list({repr(each[name]): each for each in reversed(candidates) if name in each}.values())
+        ends = setting_it[:1] + setting_it[1:][-1:]
+        tries = [(each, SHORTEST) for each in [*ends, *setting_it[1:-1]][:_MOST_TRIED]] + [
+            (each, longer) for each in ends
+        ]
+        if not any(matters(name, *each) for each in tries):
+            raise no_effect([name])
 
-    def check(self) -> None:
-        if (pair := self.doubtful()) is None:
-            return
-        self._seen.pop()  # a caller may go on with other settings
-        raise UsageError(
-            f"Setting {listing([f'`{name}`' for name in self._differences(*pair)])} changed nothing: the trials' "
-            "curves are identical. `__init__` may have used it up, or the loader or the optimizer may be ready-made. "
-            'Read it where it is needed, or name the place that it was given to, such as "dropout.p".'
-        )
+
+def distance(first: RunTrial, second: RunTrial) -> float:
+    """How far apart two trials went, as a share of their values. A value that reaches the optimizer is in use."""
+    one, other = ([*details_of(each).losses, *(value for _, value in each.curve)] for each in (first, second))
+    if details_of(first).options != details_of(second).options or len(one) != len(other) or first.diverged:
+        return math.inf
+    gaps = (abs(a - b) / max(abs(a), abs(b)) for a, b in zip(one, other, strict=True) if repr(a) != repr(b) and a != b)
+    return max((math.inf if math.isnan(gap) else gap for gap in gaps), default=0.0)
+
+
+def no_effect(names: Iterable[str]) -> UsageError:
+    return UsageError(
+        f"Setting {listing([f'`{name}`' for name in names])} changed nothing: the trials went alike. `__init__` may "
+        "have used it up, or the loader or the optimizer may be ready-made. Read it where it is needed, or name the "
+        'place that it was given to, such as "dropout.p".'
+    )

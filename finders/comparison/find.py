@@ -1,33 +1,78 @@
-"""`compare` and `trial_runs`, the entry points for trying any settings."""
+"""`compare`: its arguments, and its policy."""
 
 import functools
 import math
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, Protocol
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
 
-from finders.common.curves import label_of
-from finders.common.finder import Aims, Call
-from finders.common.options import Options, TimeLimit
-from finders.comparison.driver import CompareDriver
-from finders.comparison.options import Candidates, CompareOptions, checked_settings
+import attrs
+
+from finders.budget import Budget, OverBudget
+from finders.comparison.candidates import (
+    Candidates,
+    changes_in,
+    checked_candidates,
+    current_values,
+    refuse_a_finished_run,
+)
+from finders.comparison.effects import refuse_idle_settings
 from finders.comparison.result import Comparison
-from finders.comparison.runner import SettingsRunner, checked_share
-from finders.trial.driver import drive, start_ranks
-from finders.trial.player import RunTrial
-from finders.trial.progress import progress_bar
+from finders.comparison.search import Race, Round, least_budget, rounds_for
+from finders.decide import Decision
+from finders.errors import SearchError
+from finders.options import Aims, Call, Options, TimeLimit
+from finders.records import RunTrial, in_trials_of, label_of, percent
+from finders.results import portable
+from finders.search import INTERRUPTIONS, search
 from finders.trial.session import Session
-from finders.trial.stopping import Deadline
 from snapshot import UsageError
-from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Url, generators_kept, spawns
+from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Url, listing
+from snapshot.live.apply import Values
 from snapshot.live.attribute import Attribute
 from snapshot.live.in_trial import WHY_UNTRIED, is_trial_or_replay
-from snapshot.live.request import Request, check_moment, request_for
+from snapshot.live.request import Request, request_for
+from snapshot.live.run_state import is_inside_epoch
+
+_STEPS_TO_MATTER = 100  # that a setting gets to show an effect, or a third of the run if that is less
 
 
-class Run(Protocol):
-    def __call__(self, settings: Mapping[str, Any], share: float = 1.0) -> RunTrial: ...
+@attrs.frozen(kw_only=True)
+class CompareOptions(Options):
+    """The arguments of a comparison, checked."""
+
+    name, title, result_class = "compare", "best settings", Comparison
+
+    candidates: tuple[dict[str, Any], ...] = attrs.field(default=None, converter=checked_candidates)
+    monitor: str | None = None
+    maximize: bool | None = None
+    budget: float | None = None
+
+    def __attrs_post_init__(self) -> None:
+        Aims(self.budget, self.monitor, self.maximize)
+
+    @property
+    def has_a_budget(self) -> bool:
+        return True
+
+    def attributes(self, request: Request) -> dict[str, str]:
+        return {name: name for each in self.candidates for name in each}
+
+    def values(self, result: Comparison) -> Values:
+        """The changes as the user gave them. A stored result has a list for a tuple, and text for a class."""
+        given = [pair for each in self.candidates for pair in each.items()]
+        return {
+            name: next((each for key, each in given if key == name and portable(each) == portable(value)), value)
+            for name, value in result.changes.items()
+        }
+
+    def find(self, request: Request, call: Call) -> Comparison:
+        attributes = [Attribute(name, request.model, request.datamodule) for name in self.attributes(request)]
+        current = {each.name: each.value() for each in attributes if each.exists}
+        if is_trial_or_replay(request.trainer):
+            return Comparison(current, {}, f"They are the current values: {WHY_UNTRIED}", tried=False)
+        aims = attrs.evolve(call.aims.judged_by(self.monitor, self.maximize), budget=self.budget or call.aims.budget)
+        return search(request, functools.partial(_Policy, self, current, aims.budget, call.applies), self, aims)
 
 
 def compare(
@@ -66,9 +111,9 @@ def compare(
         val_dataloaders: As for `fit`.
         datamodule: As for `fit`.
         monitor: The logged value that judges. By default that of a ModelCheckpoint or an EarlyStopping, or else the
-            training loss.
-        maximize: Whether more of the monitor is better. By default, as that callback has it.
-        budget: The most that the comparison may cost, in runs. By default 2, and 10,000 steps for a long run.
+            validation loss, or else the training loss.
+        maximize: Whether more of the monitor is better. By default, as that callback or its name has it.
+        budget: The most that the comparison may cost, in runs. By default 4, and 10,000 steps for a long run.
         time_limit: End with the best so far after this many seconds, or a time as `max_time` takes it.
         ckpt_path: Compare from this checkpoint on.
         snapshot_url: Where the search keeps its snapshot. By default in memory, or on disk if it does not fit.
@@ -79,85 +124,147 @@ def compare(
     """
     options = CompareOptions(**CompareOptions.among(locals()))
     request = request_for(trainer, model, train_dataloaders, val_dataloaders, None, datamodule)
-    return find_settings(request, options, Call())
+    return options.find(request, Call())
 
 
-def find_settings(request: Request, options: CompareOptions, call: Call) -> Comparison:
-    attributes = [Attribute(name, request.model, request.datamodule) for name in options.names]
-    if is_trial_or_replay(request.trainer):
-        current = {each.name: each.value() for each in attributes if each.exists}
-        return Comparison(current, {}, f"They are the current values: {WHY_UNTRIED}", tried=False)
-    check_moment(request, "compare")
-    if call.applies:
-        for attribute in attributes:
-            attribute.check_writable()
-    return drive(request, options, functools.partial(CompareDriver, options, options.aims(call.aims), call.applies))
+class _Policy:
+    """Checks the candidates, races them in shortened runs, and has the best meet the user's values in whole ones."""
 
+    def __init__(
+        self, options: CompareOptions, known: dict[str, Any], runs: float | None, applies: bool, session: Session
+    ) -> None:
+        self._session, self._runs = session, runs
+        self._current = current_values(session, options.candidates, known)
+        changes = [{}, *(changes_in(each, self._current) for each in options.candidates)]
+        self._candidates = list({repr(portable(each)): each for each in changes}.values())  # the user's come first
+        if len(self._candidates) < 2:
+            raise UsageError(f"The candidates are only the current values, {label_of(self._current)}. Add others.")
+        if applies:
+            self._check_can_apply(options, [name for name in self._current if name not in known])
+        self._race, self._trials = Race(self._run), list[RunTrial]()
+        self._decision: Decision[int] | None = None
 
-@contextmanager
-def trial_runs(
-    trainer: AnyTrainer,
-    model: AnyModule,
-    train_dataloaders: Loaders | AnyDataModule | None = None,
-    val_dataloaders: Loaders | None = None,
-    *,
-    datamodule: AnyDataModule | None = None,
-    monitor: str | None = None,
-    maximize: bool | None = None,
-    ckpt_path: Url | None = None,
-    snapshot_url: Url | None = None,
-) -> Iterator[Run]:
-    """A context that gives `run(settings, share=1.0)`, which tries settings from where the run stands.
-
-    Before a fit, a whole trial scores exactly what a fit with those values would. Afterwards there is no trace. The
-    arguments are those of `compare`.
-
-    >>> import pytorch_lightning as pl
-    >>> from pytorch_lightning.demos.boring_classes import BoringModel
-    >>> trainer = pl.Trainer(max_epochs=2, logger=False, enable_progress_bar=False)
-    >>> with trial_runs(trainer, BoringModel()) as run:
-    ...     run({}).steps, run({}, share=0.25).steps
-    (128, 32)
-    """
-    aims, options = Aims(None, monitor, maximize), Options(ckpt_path=ckpt_path, snapshot_url=snapshot_url)
-    request = request_for(trainer, model, train_dataloaders, val_dataloaders, None, datamodule)
-    if is_trial_or_replay(trainer):
-        yield lambda settings, share=1.0: RunTrial(dict(settings), math.nan, (), 0, share)
-        return
-    check_moment(request, "trial_runs")
-    if spawns(trainer):
-        raise UsageError(
-            "`trial_runs` cannot run your block in ranks that are spawned. Use strategy='ddp', call it from a hook, "
-            "or use `compare`."
-        )
-    start_ranks(trainer)
-    with Session(request, "trial_runs", options, Deadline(), like_a_fit=True) as session:
-        run = _Run(session, aims)
+    def __iter__(self) -> Iterator[Comparison]:
+        session, race = self._session, self._race
+        yield self._result("the time ran out")
+        refuse_a_finished_run(session)
+        self._budget = budget = Budget(session, {}, self._runs, is_racing=True)
+        self._plan()  # a budget that is too small is refused before it is spent
+        refuse_idle_settings(session.run, self._candidates, min(1 / 3, _STEPS_TO_MATTER / budget.steps))
+        self._decision = Decision(budget, session.judge, self._candidates.__getitem__, 0)
+        rounds = self._plan()
+        plan = ", then ".join(f"{each.count} for {percent(each.share)}" for each in rounds)
+        budget.announce(f"Comparing candidates, {plan} of the run,")
         try:
-            yield run
-        finally:
-            run.thread = None
+            with suppress(OverBudget):  # a run that stops early may take longer than the user's own
+                race.run(rounds)
+            with suppress(OverBudget):
+                if race.rival is not None and race.share < 1 and budget.whole_runs() >= 2:
+                    self._run(0, 1.0, False)
+                    self._run(race.rival, 1.0, False)
+        except INTERRUPTIONS:
+            yield self._result("the time ran out")
+            raise
+        if self._trials and all(each.diverged for each in self._trials):
+            raise SearchError("Every trial diverged, that of the current values too. Check the rate and the data.")
+        yield self._result(budget.why_unverified)
 
-
-class _Run:
-    def __init__(self, session: Session, aims: Aims) -> None:
-        self._session, self._runner = session, SettingsRunner(session, aims)
-        self.thread: threading.Thread | None = threading.current_thread()
-        session.rewind()
-
-    def __call__(self, settings: Mapping[str, Any], share: float = 1.0) -> RunTrial:
-        if self.thread is not threading.current_thread():
-            raise UsageError("`run` works only inside its `with` block, and in that thread. For more, start processes.")
+    def _check_can_apply(self, options: CompareOptions, made_by_setup: list[str]) -> None:
         session = self._session
-        settings, share = checked_settings(settings, "settings"), checked_share(share)
-        title = f"Trying {label_of(settings) or 'your values'}"
-        # A block that draws its settings at random must not get the same draws again after each trial.
-        with generators_kept(), progress_bar(session.trainer, title, Deadline()) as session.progress:
-            try:
-                self._runner.check([settings])
-                session.progress.begin("trial", share * self._runner.samples)
-                trial = self._runner.run(settings, share)
-            finally:
-                session.rewind()
-        self._runner.effects.check()
-        return trial
+        if session.is_resumed:
+            raise UsageError(
+                f"ckpt_path={options.ckpt_path!r} would overwrite the answer in the optimizer when the fit "
+                "resumes. Call `Tuner.compare` from `on_train_epoch_start` of that fit, or use `finders.compare`."
+            )
+        if made_by_setup:
+            raise UsageError(
+                f"{listing(made_by_setup)} exists only after `setup`, so an answer could not be applied before "
+                "the fit. Have `setup` read it from an attribute, and name that one."
+            )
+        is_half_done = is_inside_epoch(session.request.moment) and session.lengths.into_epoch < 1
+        if is_half_done and len({session.lengths.of(each).epoch for each in self._candidates}) > 1:
+            raise UsageError(
+                "The candidates differ in the batches of an epoch, and this epoch is half done. Compare them in "
+                "`on_train_epoch_start`."
+            )
+
+    def _plan(self) -> list[Round]:
+        """The rounds of the race. They leave room for two whole runs, unless they end with such runs themselves."""
+        budget, count = self._budget, len(self._candidates)
+        least = least_budget(count, budget.cost)
+        if self._runs is None:
+            budget.runs = max(budget.runs, budget.spent() + 1.01 * least)
+        rounds = rounds_for(count, budget.left(), budget.cost)
+        if rounds is None:
+            raise UsageError(
+                f"budget={budget.runs:g} is too small for {count} candidates, the current values among them. Give "
+                f"{math.ceil(101 * (budget.spent() + 2 * least)) / 100:g} or more, or fewer candidates."
+            )
+        if rounds[-1].share < 1 and budget.whole_runs(spare=least) >= 2:
+            rounds = rounds_for(count, budget.left() - budget.to_spare_for(2), budget.cost) or rounds
+        if not budget.has_an_end:  # a whole trial would never end
+            rounds = [attrs.evolve(each, share=min(each.share, 0.999)) for each in rounds]
+        return rounds
+
+    def _run(self, number: int, share: float, on_other_batches: bool) -> float:
+        if share == 1 and not on_other_batches and self._decision is not None:
+            trial, loss = self._decision.run(number), self._decision.loss(number)
+        else:
+            trial = self._budget.shortened(self._candidates[number], share, 1 if on_other_batches else None)
+            loss = self._session.judge.as_loss(trial.score)
+        if not on_other_batches:
+            self._trials.append(attrs.evolve(trial, settings=self._current | trial.settings))
+        return loss
+
+    def _result(self, why_unverified: str) -> Comparison:
+        race, judge, decision = self._race, self._session.judge, self._decision
+        best, reason = race.best, self._reason()
+        is_verified = decision is not None and judge.monitor is not None and decision.rival is not None
+        if decision is not None and is_verified and race.share < 1:
+            is_clear = decision.lead > 0 and not (race.is_within_noise and decision.lead <= (race.noise or 0.0))
+            best = (decision.rival or 0) if is_clear else 0
+            reason = decision.reason(best)
+            if decision.lead > 0 and not is_clear:
+                reason += f" The gap is within the noise of {race.noise:.3g}, as other batches show."
+        elif best and not is_verified:
+            reason += f" It is an estimate, as {why_unverified}."
+        return Comparison(
+            self._current,
+            self._candidates[best],
+            reason + judge.excuse,
+            tried=race.rival is not None or len(self._trials) > 1,
+            trials=tuple(self._trials),
+            monitor=judge.monitor,
+            maximize=judge.maximize,
+            noise=race.noise,
+            within_noise=race.is_within_noise and not best,
+            verified=is_verified,
+        )
+
+    def _reason(self) -> str:
+        race, judge = self._race, self._session.judge
+        if race.rival is None:
+            return "Yours stay, as the others diverged." if race.losses.keys() - {0} else "No other values were tried."
+        own, other, trials = race.losses[0], race.losses[race.rival], in_trials_of(race.share)
+        if race.best:
+            verdict = f"{trials.capitalize()}: {judge.versus(other, own)} with yours."
+        else:
+            scores = f"{judge.versus(own, other)} with {label_of(self._candidates[race.rival])}"
+            verdict = f"Yours are as good as any tried: {scores}, {trials}."
+        return " ".join([verdict, *self._on_the_noise()])
+
+    def _on_the_noise(self) -> Iterator[str]:
+        race = self._race
+        if race.noise is None:
+            if race.losses[0] < math.inf:
+                yield "The noise was not measured."
+        elif race.noise == math.inf:
+            yield "On other batches, one of the two diverged."
+        else:
+            verdict = "within" if race.is_within_noise else "more than"
+            yield f"The gap of {abs(race.lead):.3g} is {verdict} the noise of {race.noise:.3g}, as other batches show."
+            others = (each for each in race.losses if each not in (0, race.rival))
+            close = [each for each in others if race.losses[each] - race.losses[race.best] <= race.noise]
+            if close:
+                labels = (label_of(self._current | self._candidates[each]) for each in close)
+                yield f"Also within the noise of the answer: {'; '.join(labels)}."

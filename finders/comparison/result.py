@@ -1,14 +1,14 @@
 """What `compare` returns."""
 
 import math
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from finders.common.curves import Line, curve_from, draw_curves, label_of, percent, shown
-from finders.common.report import Report, Table, mark_for, portable
-from finders.trial.player import RunTrial
-from snapshot.live.optimizers import Drift
+from finders.plots import ROLES, Line, draw_curves
+from finders.records import RunTrial, label_of, percent, shown
+from finders.results import Report, Table, mark_for, portable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -29,6 +29,7 @@ class Comparison(Report):
         noise: How far the gap between the current values and the best others shrank on other batches, and at least a
             tenth of how far the score itself did.
         within_noise: Whether that gap is no larger than this.
+        verified: Whether whole runs decided. If not, a change is an estimate.
     """
 
     current: dict[str, Any]
@@ -41,7 +42,14 @@ class Comparison(Report):
     maximize: bool = False
     noise: float | None = None
     within_noise: bool = False
-    _drift: Drift | None = attrs.field(default=None, eq=False)  # for applying it in mid-run
+    verified: bool = False
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "Comparison":
+        result: Comparison = super().from_dict(fields)
+        worst = -math.inf if result.maximize else math.inf
+        trials = (each if math.isfinite(each.score) else attrs.evolve(each, score=worst) for each in result.trials)
+        return attrs.evolve(result, trials=tuple(trials))
 
     def suggestion(self) -> dict[str, Any]:
         """A value for each setting that was compared."""
@@ -49,6 +57,13 @@ class Comparison(Report):
 
     def _answer(self) -> dict[str, Any]:
         return self.suggestion()
+
+    def _before(self) -> dict[str, Any]:
+        return self.current
+
+    def _deciding_runs(self) -> Table:
+        heading, *rows = self._table()
+        return [heading, *(row for row in rows if row[len(self.current)] == rows[0][len(self.current)])] if rows else []
 
     def _summary(self) -> str:
         mark = mark_for(cut_short=self.cut_short, tried=self.tried)
@@ -60,7 +75,7 @@ class Comparison(Report):
         for each in sorted(self.trials, key=lambda trial: (-trial.share, trial.diverged, sign * trial.score)):
             values = [shown(each.settings[name]) for name in self.current]
             score = "diverged" if each.diverged else f"{each.score:.5g}"
-            rows.append((*values, percent(each.share), str(each.steps), score, self._role(each)))
+            rows.append((*values, percent(each.share), str(each.steps), score, ROLES.get(self._role(each), "")))
         return [(*self.current, "share", "steps", self.monitor or "training loss", ""), *rows]
 
     def _draw(self, ax: "Axes", suggest: bool) -> None:
@@ -69,33 +84,15 @@ class Comparison(Report):
         finalists = [each for each in self.trials if each.share == share and not self._role(each)]
         sign = -1 if self.maximize else 1
         runner_up = min(finalists, key=lambda each: sign * each.score, default=None)
-        longest = max((each.steps for each in self.trials), default=0)
         lines = []
         for each in self.trials:
             role = self._role(each) if each.share == share else ""
             if each is runner_up:
                 role = "next"
-            steps = each.steps if not each.diverged else round(longest * each.share / share)
-            lines.append(Line(label_of(each.settings), each.curve, each.share / max(1, steps), role))
+            lines.append(Line(label_of(each.settings), each.curve, role))
         draw_curves(ax, lines, self.monitor, f"Suggestion: {label_of(self.suggestion())}" if suggest else "")
 
     def _role(self, trial: RunTrial) -> str:
         if portable(trial.settings) == portable(self.current):
             return "yours"
         return "best" if portable(trial.settings) == portable(self.suggestion()) else ""
-
-
-def drift_in(result: Comparison) -> Drift | None:
-    return result._drift
-
-
-def comparison_from(fields: dict[str, Any]) -> Comparison:
-    """The inverse of `to_dict`."""
-    rest = {name: value for name, value in fields.items() if name != "suggestion"}
-    sign = -1 if rest["maximize"] else 1
-    trials = (RunTrial(**each) for each in rest["trials"])
-    rest["trials"] = tuple(
-        attrs.evolve(each, score=sign * math.inf if each.diverged else each.score, curve=curve_from(each.curve))
-        for each in trials
-    )
-    return Comparison(**rest)

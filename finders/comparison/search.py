@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-SHORTEST = 1e-6  # a share at which a trial has its fewest steps
+_SHORTEST = 1e-6  # a share at which a trial has its fewest steps
 _THIRD = 3
 _FINALISTS = 3  # with the user's values
 _REMATCH = 2  # trials
@@ -31,7 +31,7 @@ def rounds_for(count: int, budget: float, cost: Cost) -> list[Round] | None:
         counts.append(max(_FINALISTS, math.ceil(counts[-1] / _THIRD)))
     for plan in (counts, counts[:1]):
         first_share = 1.0
-        while cost_of(rounds := _rounds(plan, first_share), cost) > budget and first_share > SHORTEST:
+        while cost_of(rounds := _rounds(plan, first_share), cost) > budget and first_share > _SHORTEST:
             first_share *= 0.95
         if cost_of(rounds, cost) <= budget:
             return rounds
@@ -39,7 +39,7 @@ def rounds_for(count: int, budget: float, cost: Cost) -> list[Round] | None:
 
 
 def least_budget(count: int, cost: Cost) -> float:
-    return cost_of([Round(count, SHORTEST)], cost)
+    return cost_of([Round(count, _SHORTEST)], cost)
 
 
 def cost_of(rounds: Sequence[Round], cost: Cost) -> float:
@@ -57,8 +57,8 @@ def _rounds(counts: Sequence[int], share: float) -> list[Round]:
 class Race:
     """Runs the rounds and ranks the candidates by the evidence so far, so a stopped race has an answer too."""
 
-    def __init__(self, run: Run, after_round: Callable[[], None]) -> None:
-        self._run, self._after_round = run, after_round
+    def __init__(self, run: Run) -> None:
+        self._run = run
         self.losses: dict[int, float] = {}  # of the last round that has ended, or of what there is of the first
         self.share = 0.0
         self._second_lead: float | None = None
@@ -72,7 +72,6 @@ class Race:
             for number in runners:
                 losses[number] = self._run(number, each.share, False)
             self.losses, self.share = losses, each.share
-            self._after_round()
         if self.rival is not None and math.isfinite(self.lead):
             again = self._run(0, self.share, True), self._run(self.rival, self.share, True)
             if again != (self.losses[0], self.losses[self.rival]):  # or nothing in this run is random

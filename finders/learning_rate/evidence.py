@@ -1,5 +1,6 @@
 """What a learning-rate search is handed, and the records that it hands back."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from attrs import frozen
@@ -75,3 +76,5 @@ class Verdict:
     confident: bool
     reason: str
     untrained: float | None = None  # the score at rate zero
+    is_blind: bool = False  # the training loss is no guide: no rate lowered it, or it rises again with more training
+    enough: float = math.inf  # a rate with which the run would get as far as a trial that nearly solved the job

@@ -1,22 +1,111 @@
-"""`lr_find`. Snapshots of format 1 name `RateOptions` by this module, so it must go on importing that."""
+"""`lr_find`: its arguments, and its policy."""
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import attrs
 
-from finders.common.finder import Call
-from finders.common.options import TimeLimit
-from finders.learning_rate.driver import RateDriver, with_rule_applied
-from finders.learning_rate.options import RATE_DEFAULTS, RateOptions, rate_attribute
+from finders.budget import Budget
+from finders.decide import Choice, Decision, decide
+from finders.learning_rate.probe import RateProbe
+from finders.learning_rate.proposal import as_estimate, decided, propose, with_rule_applied
 from finders.learning_rate.result import LearningRateResult, Rule
-from finders.trial.driver import drive
-from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Trainer, Url, spawns
+from finders.learning_rate.rules import RULES
+from finders.options import Call, Options, TimeLimit, checked, positive
+from finders.search import INTERRUPTIONS, search
+from finders.trial.session import Session
+from snapshot import UsageError
+from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Trainer, Url, one_of, spawns, whole
+from snapshot.live.apply import Values
 from snapshot.live.attribute import Attribute
 from snapshot.live.in_trial import WHY_UNTRIED, is_trial_or_replay
-from snapshot.live.rates import reference_rate
-from snapshot.live.request import Request, check_moment, request_for
+from snapshot.live.rate_change import Rate
+from snapshot.live.rates import USUAL_NAMES, reference_rate
+from snapshot.live.request import Request, request_for
+from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of
+
+SPACINGS = ("exponential", "linear")
+_ALIASES = {"minimum/10": "minimum", "steep": "steepest"}
+_FOR_WHOLE_RUNS = 25  # times `num_training`, in steps
+
+
+def _rule(rule: Any) -> Any:
+    return rule if callable(rule) else one_of("rule", _ALIASES.get(str(rule), rule), ("trials", *RULES))
+
+
+@attrs.frozen(kw_only=True)
+class RateOptions(Options):
+    """The arguments of a search, checked."""
+
+    name, title, result_class = "lr_find", "learning rate", LearningRateResult
+
+    min_lr: float | None = checked(positive, "min_lr", None)
+    max_lr: float | None = checked(positive, "max_lr", None)
+    num_training: int = checked(whole, "num_training", 100, 1)
+    mode: str = checked(one_of, "mode", "exponential", SPACINGS)
+    early_stop_threshold: float | None = checked(positive, "early_stop_threshold", 4.0)
+    attr_name: str = ""
+    rule: str | Rule = attrs.field(default="trials", converter=_rule)
+    optimizer: int | None = checked(whole, "optimizer", None, 0)
+    monitor: str | None = None
+    maximize: bool | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if self.min_lr is not None and self.max_lr is not None and self.min_lr >= self.max_lr:
+            raise UsageError(
+                f"min_lr={self.min_lr!r} is not below max_lr={self.max_lr!r}. Swap them, or leave one out."
+            )
+        if not isinstance(self.maximize, bool | None) or (self.maximize and self.monitor is None):
+            raise UsageError(
+                f"maximize={self.maximize!r} cannot be used. Give True together with `monitor=`, the name of a score."
+            )
+        if self.monitor is not None and self.rule != "trials":
+            raise UsageError(
+                f"monitor={self.monitor!r} judges trials, and this rule reads the sweep. Use rule='trials'."
+            )
+
+    def within(self, rate: float) -> float:
+        return min(max(rate, self.min_lr or 0.0), self.max_lr or math.inf)
+
+    def rounded(self, rate: float) -> float:
+        """The rate within the bounds, in the three digits that messages show."""
+        return self.within(float(f"{rate:.3g}"))
+
+    def attribute(self, request: Request) -> Attribute | None:
+        """The attribute that holds the rate: `attr_name`, which must exist, or else the first usual one that does."""
+        names = [self.attr_name] if self.attr_name else USUAL_NAMES
+        candidates = [Attribute(each, request.model, request.datamodule) for each in names]
+        found = next((attribute for attribute in candidates if attribute.exists), None)
+        if self.attr_name and found is None:
+            raise candidates[0].missing("attr_name")
+        return found
+
+    def attributes(self, request: Request) -> dict[str, str]:
+        attribute = self.attribute(request)
+        return {"lr": attribute.name if attribute else "lr"}
+
+    def values(self, result: LearningRateResult) -> Values:
+        rate = result.suggestion()
+        return {} if rate == result.previous else {Rate(result.attr_name, result.optimizers, result.reconfigures): rate}
+
+    def find(self, request: Request, call: Call) -> LearningRateResult:
+        trainer, attribute = request.trainer, self.attribute(request)
+        if is_trial_or_replay(trainer):
+            reason = f"It is the current rate: {WHY_UNTRIED}"
+            return LearningRateResult(_current_rate(trainer, attribute), reason, tried=False, confident=False)
+        aims = call.aims.judged_by(self.monitor, self.maximize if self.monitor else None)
+        options = attrs.evolve(self, monitor=aims.monitor) if self.rule == "trials" else self
+        is_sent = callable(self.rule) and spawns(trainer)  # the user's own rule may not survive the way there and back
+        policy = functools.partial(
+            _policy, attrs.evolve(options, rule=_first_rate) if is_sent else options, call, attribute and attribute.name
+        )
+        result = search(request, policy, self, aims)
+        return with_rule_applied(result, self) if is_sent else result
+
+
+RATE_DEFAULTS = RateOptions()
 
 
 def lr_find(
@@ -35,12 +124,14 @@ def lr_find(
     rule: str | Rule = RATE_DEFAULTS.rule,
     optimizer: int | None = None,
     monitor: str | None = None,
-    maximize: bool = RATE_DEFAULTS.maximize,
+    maximize: bool | None = None,
     time_limit: TimeLimit = None,
     ckpt_path: Url | None = None,
     snapshot_url: Url | None = None,
 ) -> LearningRateResult:
     """Find a learning rate by short training runs from one snapshot. It applies nothing, and leaves no trace.
+
+    Where the run validates and is short enough, whole runs then decide between that rate and the current one.
 
     >>> import pytorch_lightning as pl
     >>> from pytorch_lightning.demos.boring_classes import BoringModel
@@ -53,12 +144,12 @@ def lr_find(
         trainer: Before a run, between runs, or inside one, where the search uses that run's data.
         model: The LightningModule.
         train_dataloaders: As for `fit`.
-        val_dataloaders: As for `fit`. They are used only with `monitor`.
+        val_dataloaders: As for `fit`.
         datamodule: As for `fit`.
         min_lr: A bound that is never crossed. None leaves it to the search.
         max_lr: Likewise.
-        num_training: The scale of the search. It takes about three times this many optimizer steps: more where the
-            evidence is weak, and fewer for a short run. A rule that reads the sweep takes at most this many.
+        num_training: The scale of the search. The short trials take about three times this many optimizer steps,
+            and whole runs up to 25 times. A rule that reads the sweep takes at most this many.
         mode: The spacing of the sweep, "exponential" or "linear".
         early_stop_threshold: Scales the test for divergence. None turns it off.
         attr_name: The attribute that `configure_optimizers` reads, perhaps a dotted path. By default `lr` or
@@ -66,8 +157,9 @@ def lr_find(
         rule: "trials", or a rule that reads the sweep: "steepest", "valley", "slide", "minimum" (a tenth of the
             rate with the least loss), or a function from the rates and the losses to a rate.
         optimizer: With several optimizers, the number of the one to tune. By default all move together.
-        monitor: Judge trials by this value from `validation_step`, such as "val_loss".
-        maximize: Whether the monitor is a score, such as "val_acc", of which more is better.
+        monitor: Judge all trials by this value from validation, such as "val_loss". By default the training loss
+            judges the short ones, and what the run monitors the whole ones.
+        maximize: Whether more of that monitor is better. By default, as a callback or its name has it.
         time_limit: End with the best rate so far after this many seconds, or a time as `max_time` takes it.
         ckpt_path: Search from this checkpoint.
         snapshot_url: Where the search keeps its snapshot. By default in memory, or on disk if it does not fit.
@@ -77,24 +169,53 @@ def lr_find(
         SearchError: If the loss responds to no rate.
     """
     options = RateOptions(**RateOptions.among(locals()))
-    return find_rate(request_for(trainer, model, train_dataloaders, val_dataloaders, None, datamodule), options, Call())
+    request = request_for(trainer, model, train_dataloaders, val_dataloaders, None, datamodule)
+    return options.find(request, Call())
 
 
-def find_rate(request: Request, options: RateOptions, call: Call) -> LearningRateResult:
-    trainer, attribute = request.trainer, rate_attribute(request, options.attr_name)
-    if is_trial_or_replay(trainer):
-        reason = f"It is the current rate: {WHY_UNTRIED}"
-        return LearningRateResult(_current_rate(trainer, attribute), reason, tried=False, confident=False)
-    check_moment(request, "lr_find")
-    if call.applies and attribute is not None:
-        attribute.check_writable()
-    if call.aims.monitor is not None and options.monitor is None and options.rule == "trials":
-        options = attrs.evolve(options, monitor=call.aims.monitor, maximize=bool(call.aims.maximize))
-    if not (callable(options.rule) and spawns(trainer)):
-        return drive(request, options, functools.partial(RateDriver, options, call.applies))
-    # A rule of the user's own may not survive the way to a spawned process and back.
-    plain = attrs.evolve(options, rule=_first_rate)
-    return with_rule_applied(drive(request, plain, functools.partial(RateDriver, plain, call.applies)), options)
+def _policy(options: RateOptions, call: Call, name: Any, session: Session) -> Iterator[LearningRateResult]:
+    probe = RateProbe(session, options, name)
+    if call.applies:
+        probe.check_can_apply()
+    yield probe.untried()
+    for result in propose(probe, options, probe.plan(), sweeps=True):
+        yield result
+    if options.rule != "trials":
+        return
+    yield as_estimate(result, "the search ended before whole runs could check it")
+    try:
+        yield from _decided(result, probe, options, session)
+    except Exception as error:
+        if not any(session.ranks.gather(is_out_of_memory(error, smaller_has_run=False))):
+            raise
+        let_go_of(error)  # the real run may have a search for the size ahead of it, which no trial makes
+        yield as_estimate(result, "the rest of the run does not fit in memory at this batch size")
+
+
+def _decided(
+    result: LearningRateResult, probe: RateProbe, options: RateOptions, session: Session
+) -> Iterator[LearningRateResult]:
+    most_steps, current = _FOR_WHOLE_RUNS * options.num_training, result.previous
+    if not session.lengths.validates and session.judge.monitor is None:
+        yield as_estimate(result, "the run does not validate")
+        return
+    if 2 * session.lengths.own.fewest_steps > most_steps:
+        yield as_estimate(result, f"two whole runs take more than {_FOR_WHOLE_RUNS} times `num_training` steps")
+        return
+    budget = Budget(session, probe.own_settings, None, most_steps + session.steps)
+    if budget.whole_runs() < 2:
+        yield as_estimate(result, budget.why_unverified)
+        return
+    own = Choice(None, current) if current and options.within(current) == current else None
+    decision = Decision[Choice](budget, session.judge, lambda each: probe.settings(each.rate), own)
+    session.progress.begin("whole runs", min(3, budget.whole_runs()) * budget.steps)
+    try:
+        decide(decision, Choice(None, result.suggestion()), options.rounded)
+    except INTERRUPTIONS:
+        if decision.rival is not None:
+            yield decided(result, decision)
+        raise
+    yield decided(result, decision)
 
 
 def _first_rate(rates: Sequence[float], losses: Sequence[float]) -> float | None:

@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from finders.common.curves import QualityTrial, draw_quality, number_from, quality_table, quality_trials_from
-from finders.common.errors import SearchError
-from finders.common.report import Report, Table
+from finders.errors import SearchError
 from finders.learning_rate.evidence import RateTrial, Sweep
-from finders.learning_rate.plot import draw_sweep, draw_trials
 from finders.learning_rate.rules import RULES
+from finders.plots import beside, draw_quality, draw_scores, quality_table
+from finders.records import QualityTrial
+from finders.results import Report, Table, aligned
 from snapshot.interface import warn, whole
-from snapshot.live.built import Built
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 Rule = Callable[[Sequence[float], Sequence[float]], float | None]
+_MARGIN = 4.0  # times the rate, on each side of the trials in a plot
 
 
 @attrs.frozen(repr=False)
@@ -30,13 +30,15 @@ class LearningRateResult(Report):
         tried: False if no search ran, and the rate is simply the current one.
         confident: False when the evidence is weak. `reason` says how.
         usable: The lowest and the highest rate that trained about as well as the best, where trials tell.
-        trials: The trials, each at one rate. Scores compare only at equal `steps`.
+        trials: The short trials, each at one rate. Scores compare only at equal `steps`.
         cut_short: Whether `time_limit` ended the search.
-        monitor: What the trials were judged by, if not the training loss.
+        monitor: What decided, if not the training loss.
         untrained: The score that the model has without training.
         attr_name: The attribute that the rate is a value for, if any.
         optimizers: The numbers of the optimizers that the rate is for.
-        quality_trials: From a bare `tune()`, the shortened runs with their sizes and curves.
+        quality_trials: The runs that decided between the current rate and others, with their curves.
+        previous: The rate that the run had.
+        verified: Whether whole runs decided. If not, a new rate is an estimate.
     """
 
     _rate: float | None
@@ -51,14 +53,15 @@ class LearningRateResult(Report):
     steps: int = 0
     attr_name: str | None = None
     optimizers: tuple[int, ...] = ()
-    reconfigures: bool = False  # `configure_optimizers` gave the groups their rates, from the attribute
+    reconfigures: bool = False  # `configure_optimizers` takes the rates from the attribute
     _own_rule: Rule | None = attrs.field(default=None, eq=False)
     cut_short: bool = False
     monitor: str | None = None
     untrained: float | None = None
-    # What the user's own code gives before and after, where optimizers that exist are to be changed.
-    _change: tuple[Built, Built] | None = attrs.field(default=None, eq=False)
     quality_trials: tuple[QualityTrial, ...] = ()
+    previous: float | None = None
+    verified: bool = False
+    trials_monitor: str | None = None  # what judged the short trials, where another value has decided. "" for the loss
 
     @property
     def results(self) -> dict[str, list[float]]:
@@ -88,6 +91,25 @@ class LearningRateResult(Report):
     def _answer(self) -> dict[str, float | None]:
         return {"lr": self._rate}
 
+    def _before(self) -> dict[str, float | None]:
+        return {"lr": self.previous}
+
+    def _deciding_runs(self) -> Table:
+        return quality_table(self.quality_trials, self.monitor) if self.quality_trials else []
+
+    def _cut_short(self) -> "LearningRateResult":
+        return attrs.evolve(self, cut_short=True, confident=False)
+
+    @property
+    def _judge_of_trials(self) -> str:
+        return (self.monitor if self.trials_monitor is None else self.trials_monitor) or "training loss"
+
+    def __str__(self) -> str:
+        short_trials = (
+            f"\nShort trials:\n{aligned(self._short_trials())}" if self.quality_trials and self.trials else ""
+        )
+        return Report.__str__(self) + short_trials
+
     def _summary(self) -> str:
         rate = "unknown" if self._rate is None else f"{self._rate:.3g}"
         marks = {
@@ -99,34 +121,35 @@ class LearningRateResult(Report):
         return f"Learning rate {rate}{doubt and f' ({doubt})'}. {self.reason}"
 
     def _table(self) -> Table:
-        if self.quality_trials:
-            return quality_table(self.quality_trials, self.monitor)
+        return self._deciding_runs() or self._short_trials()
+
+    def _short_trials(self) -> Table:
         trials = sorted(self.trials, key=lambda trial: (trial.steps, trial.rate))
         rows = [
             (f"{each.rate:.3g}", str(each.steps), "diverged" if each.diverged else f"{each.score:.5g}")
             for each in trials
         ]
-        return [("rate", "steps", self.monitor or "loss"), *rows]
+        return [("rate", "steps", self._judge_of_trials), *rows]
 
     def _draw(self, ax: "Axes", suggest: bool) -> None:
+        """Draw the score against the rate, beside the curves of the runs that decided."""
+        if self.quality_trials and (other := beside(ax)) is not None:
+            draw_quality(other, self.quality_trials, self.monitor)
         if self.quality_trials:
-            draw_quality(ax, self.quality_trials, self.monitor, f"Suggested rate: {self._rate:.2g}" if suggest else "")
-            return
-        if self.trials:
-            draw_trials(ax, self.trials, self.monitor, self.untrained)
+            draw_scores(ax, self.quality_trials, self.monitor)
+        elif self.trials:
+            _draw_trials(ax, self.trials, self._judge_of_trials, self.untrained)
         elif self.sweep.rates:
-            draw_sweep(ax, self.sweep, self.mode)
-        if self.usable is not None:
-            ax.axvspan(*self.usable, color="tab:green", alpha=0.15, label="usable range")
+            _draw_sweep(ax, self.sweep, self.mode)
+        is_unchanged = suggest and self._rate == self.previous
+        if self.previous and not is_unchanged:
+            ax.axvline(self.previous, color="black", linestyle="--", label=f"yours: {self.previous:.3g}")
         if suggest and self._rate:
-            ax.axvline(self._rate, color="tab:red", linestyle="--", label=f"suggestion for the run: {self._rate:.2g}")
+            label = f"{'yours, and the ' * is_unchanged}answer: {self._rate:.3g}"
+            ax.axvline(self._rate, color="tab:red", linestyle="--", label=label)
         ax.set(xlabel="Learning rate")
         if ax.get_legend_handles_labels()[0]:
             ax.legend(fontsize="small")
-
-
-def change_of(result: LearningRateResult) -> tuple[Built, Built] | None:
-    return result._change
 
 
 def rate_by_rule(rule: Rule, name: str, sweep: Sweep, skip_begin: int | None, skip_end: int | None) -> float:
@@ -142,13 +165,34 @@ def rate_by_rule(rule: Rule, name: str, sweep: Sweep, skip_begin: int | None, sk
     return float(rate)
 
 
-def rate_result_from(fields: dict[str, Any]) -> LearningRateResult:
-    """The inverse of `to_dict`."""
-    rest = dict(fields)
-    rest["rate"] = rest.pop("suggestion")
-    rest["trials"] = tuple(RateTrial(**trial | {"score": number_from(trial["score"])}) for trial in rest["trials"])
-    rest["sweep"] = Sweep(**{name: tuple(map(number_from, values)) for name, values in rest["sweep"].items()})
-    rest["usable"] = rest["usable"] and tuple(rest["usable"])
-    rest["optimizers"] = tuple(rest["optimizers"])
-    rest["quality_trials"] = quality_trials_from(rest.get("quality_trials", ()))
-    return LearningRateResult(**rest)
+def _draw_trials(ax: "Axes", trials: Sequence[RateTrial], score: str, untrained: float | None) -> None:
+    """Plot the longest trials' scores by rate. Trials that diverged or were given up are marked along the top."""
+    longest = max(trial.steps for trial in trials)
+    deciding = sorted((each.rate, each.score) for each in trials if each.steps == longest and not each.diverged)
+    rates = [rate for rate, _ in deciding] or [trial.rate for trial in trials]
+    ax.plot(*zip(*deciding, strict=True), "o-", color="tab:blue", label=f"after {longest} steps")
+    if untrained is not None:
+        ax.axhline(untrained, color="tab:gray", linestyle=":", label="before training")
+    shortest = min(trial.steps for trial in trials)
+    lost = []
+    for each in trials:
+        was_given_up = shortest < each.steps < longest and each.rate > max(rates)
+        if (each.diverged or was_given_up) and each.rate <= _MARGIN * max(rates):
+            lost.append(each.rate)
+    if lost:
+        top = ax.get_xaxis_transform()
+        ax.plot(lost, [0.97] * len(lost), "x", color="tab:red", transform=top, label="diverged or fell behind")
+    ax.set(xscale="log", ylabel=score)
+    ax.set_title("Short trials", fontsize="medium")
+    ax.margins(x=0.15, y=0.12)
+
+
+def _draw_sweep(ax: "Axes", sweep: Sweep, mode: str) -> None:
+    ax.plot(sweep.rates, sweep.losses, color="tab:blue", label="sweep")
+    losses = [loss for loss in sweep.losses if math.isfinite(loss)]
+    first_quarter = losses[: max(1, len(losses) // 4)]
+    span = max(first_quarter) - min(losses) if losses else 0.0
+    if span > 0:
+        # A diverging loss would flatten the part that matters.
+        ax.set_ylim(min(losses) - 0.08 * span, min(losses) + 1.6 * span)
+    ax.set(xscale="log" if mode == "exponential" else "linear", ylabel="Training loss")

@@ -6,8 +6,8 @@ from statistics import fmean
 
 from attrs import Factory, define, frozen
 
-from finders.common.losses import finite, spread
 from finders.learning_rate.evidence import Plan, RateTrial, Run
+from finders.records import finite, spread
 
 ROUNDING = 4 * 2.0**-23  # losses are float32, so a few units in the last place are not evidence
 PATIENCE = 3  # one or two bad losses in a row may be bad batches, or a spike that heals

@@ -5,29 +5,34 @@
 - scale: no attribute leads to the rates. All groups are multiplied by one factor.
 """
 
+import functools
 import math
 import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import attrs
 from torch.optim import LBFGS
+from torch.optim.lr_scheduler import LambdaLR
 
-from finders.learning_rate.options import RateOptions
 from finders.learning_rate.schedule import schedule_shapes
 from finders.learning_rate.step_growth import steady, step_growth_of
 from finders.trial.session import Session
-from finders.trial.steps import Trial
+from finders.trial.trial import Trial
 from snapshot import UsageError
 from snapshot.interface import Trainer
 from snapshot.live.attribute import Attribute
 from snapshot.live.built import Built, ByGroup, read_built
 from snapshot.live.length import length_of_run
-from snapshot.live.rates import nominal_rates, reference_among
+from snapshot.live.rate_change import Rate
+from snapshot.live.rates import nominal_rates, reference_among, schedulers_of
 
-Build = Callable[[float], AbstractContextManager[object]]  # with only the optimizers built, at this value
-Started = Callable[[float | None], AbstractContextManager[Trial]]  # with optimizers built at this rate, if one is given
+if TYPE_CHECKING:
+    from finders.learning_rate.find import RateOptions
+
+# A trial with the attribute at a value, if one is given. It is started if asked, or else only has its optimizers.
+Prepared = Callable[[float | None, bool], AbstractContextManager[Trial]]
 Members = list[list[set[int]]]  # the ids of the parameters, by optimizer and group
 _NAME_OF_A_RATE = re.compile("lr|rate|step_?size", re.IGNORECASE)
 
@@ -44,8 +49,13 @@ class Route:
     fixed: Sequence[str] = ()  # groups that are scaled with the others, though the user's code would not move them
 
     @property
-    def reconfigures(self) -> bool:
+    def rebuilds(self) -> bool:
         return self.name == "rebuild"
+
+    @property
+    def key(self) -> Rate:
+        follows = self.rebuilds or (self.name == "follow" and self.built is not None)
+        return Rate(self.attribute.name if self.attribute else None, self.optimizers, follows)
 
 
 class RouteFinder:
@@ -54,28 +64,29 @@ class RouteFinder:
     def __init__(
         self,
         session: Session,
-        started: Started,
-        build: Build,
+        prepared: Prepared,
         attribute: Attribute | None,
-        options: RateOptions,
+        options: "RateOptions",
         probes: tuple[float, float],
     ) -> None:
         """Start one trial, and read its optimizers and schedules. `probes` are two rates to build them at."""
         trainer = session.trainer
-        self._trainer, self._started, self._build = trainer, started, build
+        self._trainer, self._prepared = trainer, prepared
         self._attribute, self._probes, self._chosen = attribute, probes, options.optimizer
         self._is_named = bool(options.attr_name)
         self._value = attribute.read() if attribute else None
         self._had_optimizers = bool(trainer.optimizers)
         is_at_start = session.request.moment.is_ahead("on_fit_start") and not session.is_resumed
         self._may_rebuild = attribute is not None and is_at_start
-        with started(probes[0] if self._may_rebuild else None) as trial:
+        if self._may_rebuild:
+            session.set_up_if_it_matters(functools.partial(self._rates_at, probes[1]))
+        with prepared(probes[0] if self._may_rebuild else None, True) as trial:
             if not trial.loaders("train") or trainer.num_training_batches == 0:
                 raise UsageError("The training loader is empty, so there is nothing to search on. Give it batches.")
             self._rates = _rates(trainer)
             self._members = _members(trainer)
             self._numbers = _check_optimizers(self._rates, self._chosen)
-            length = length_of_run(trainer, session.into_epoch)
+            length = length_of_run(trainer, session.lengths.into_epoch)
             # The optimizers were there before the search, and so will be after it.
             self.is_ready_made = all(map(session.before.holds, trainer.optimizers))
             self.step_growth: Callable[[int], float] = steady
@@ -83,8 +94,7 @@ class RouteFinder:
                 self.step_growth = step_growth_of(trainer.optimizers[self._numbers[0]], probes[0], length.steps)
             self.schedules = schedule_shapes(trainer, length)
             self.is_lbfgs = [isinstance(each, LBFGS) for each in trainer.optimizers]
-            self.validates = bool(options.monitor and trial.loaders("val"))
-            self.length = session.run_length(trial)
+            self._schedulers = [list(map(type, schedulers_of(trainer, each))) for each in trainer.optimizers]
 
     def find(self) -> Route:
         built, powers = self._what_follows()
@@ -98,6 +108,20 @@ class RouteFinder:
         if fixed and not self._is_named:
             return self._scale(moved, fixed)
         return self._through_attribute("follow", moved, powers, built)
+
+    def check_schedules_can_follow(self, route: Route) -> None:
+        if route.built is None or not route.built.is_by_schedule or route.rebuilds:
+            return
+        for cls in (cls for number in route.optimizers for cls in self._schedulers[number]):
+            if not issubclass(cls, LambdaLR):
+                raise UsageError(
+                    f"The rate reaches the optimizer through {cls.__name__}, which cannot be changed in mid-run. "
+                    "Give the optimizer the rate as `lr=`, or tune before the fit."
+                )
+
+    def _rates_at(self, value: float) -> ByGroup:
+        with self._prepared(value, True):
+            return _rates(self._trainer)
 
     def _through_attribute(
         self, name: Literal["rebuild", "follow"], moved: tuple[int, ...], powers: ByGroup, built: Built | None
@@ -142,8 +166,7 @@ class RouteFinder:
         attribute, (low, high) = self._attribute, self._probes
         powers: ByGroup = []
         if self._may_rebuild:
-            with self._started(high):
-                powers = _powers(self._rates, _rates(self._trainer), high / low)
+            powers = _powers(self._rates, self._rates_at(high), high / low)
         if attribute is None or not (self._value or self._may_rebuild):
             return None, powers
         if _any(powers) and not self._had_optimizers:
@@ -161,9 +184,9 @@ class RouteFinder:
         trainer = self._trainer
         for by_schedule in (False, True):
             try:
-                with self._build(value):
+                with self._prepared(value, False):
                     whole = read_built(trainer, value, by_schedule=by_schedule)
-                with self._build(value / 2):
+                with self._prepared(value / 2, False):
                     members = _members(trainer)
                     has_schedule = bool(trainer.lr_scheduler_configs)
                     half = read_built(trainer, value / 2, by_schedule=by_schedule)

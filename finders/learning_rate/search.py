@@ -7,11 +7,11 @@ best rate. The first of them goes on until its loss has clearly fallen, and so s
 import math
 from collections.abc import Callable, Sequence
 
-from finders.common.errors import SearchError
-from finders.common.losses import finite
+from finders.errors import SearchError
 from finders.learning_rate.evidence import NEVER_FINITE, NO_LOSS, Plan, Run, Train, Verdict
 from finders.learning_rate.rounds import PER_DECADE, SIGMAS, Round, broke_down, index_of
 from finders.learning_rate.verdict import check_monitor, check_response, verdict_from
+from finders.records import finite
 
 _COARSE_SHARE = 0.1  # of num_training: a decade changes the loss so much that ten steps show it
 _TRIAL_SHARE = 0.5  # of num_training: momentum needs some tens of steps to show that a rate is too high
@@ -39,7 +39,12 @@ class RateSearch:
         coarse, trials = self._coarse, self._trials
         self._on_phase("coarse trials", _USUAL_COARSE * coarse.steps + _USUAL_TRIALS * trials.steps)
         self._meet_the_loss()
-        self._search_coarsely()
+        self._walk_by_decades()
+        # The training loss judges these trials if it responds, as a score hardly moves in a few steps.
+        if coarse.has_monitor and not any(each.effect and each.finite for each in coarse.outcomes.values()):
+            coarse.by_monitor = True
+            self._walk_by_decades()
+        check_response(coarse)
         start = self._most_promising()
         trials.untrained, trials.by_monitor = coarse.untrained, coarse.has_monitor
         self._on_phase("trials", _USUAL_TRIALS * trials.steps)
@@ -61,16 +66,6 @@ class RateSearch:
             is_infinite = any(map(math.isinf, untrained.losses))
             raise SearchError(NEVER_FINITE if is_infinite else NO_LOSS.format(steps=self._usual))
         coarse.untrained, coarse.steps = untrained, max(coarse.steps, len(untrained.losses))
-
-    def _search_coarsely(self) -> None:
-        """Run the coarse trials. The training loss judges if it responds, as a score hardly moves in a few steps."""
-        coarse = self._coarse
-        self._walk_by_decades()
-        has_effect = any(outcome.effect and outcome.finite for outcome in coarse.outcomes.values())
-        if coarse.has_monitor and not has_effect:
-            coarse.by_monitor = True
-            self._walk_by_decades()
-        check_response(coarse)
 
     def _walk_by_decades(self) -> None:
         """Try rates a decade apart: up until one is too high, then down until one is too low to matter."""

@@ -1,10 +1,12 @@
 """From what the trials showed to a rate for the run that follows, and the sentence that explains it."""
 
 import math
+from statistics import fmean
 
-from finders.common.errors import SearchError
+from finders.errors import SearchError
 from finders.learning_rate.evidence import Plan, Verdict
 from finders.learning_rate.rounds import PER_DECADE, Round, bounds, broke_down, within
+from finders.records import early_and_late, finite
 
 _USABLE = 0.1  # rates within this share of the best gain are too close for a short trial to rank
 # Short runs favour high rates (Wu et al., 2018): the best rate falls as a small power of the length. It falls faster if
@@ -15,6 +17,9 @@ _DECAY_BONUS = 2.0  # a linear or cosine schedule averages half its peak
 _CLEARANCE = math.sqrt(10)  # half a decade below a rate in doubt: harm too slow for a trial adds up over a run
 _HALF_THE_SPACING = 10 ** (-0.5 / PER_DECADE)  # a trial also speaks for the rates a little below it
 _TRAINED = 4.0  # a model counts as partly trained where its gain is this many times less than the batches differ
+_RISEN = 1.5  # times the gain of the longer trials
+_SOLVED, _STRETCH = 0.15, 4  # of the untrained loss, as the mean of so many steps
+_FURTHER = 3.0  # the last of a loss takes longer to go than the first
 
 
 def verdict_from(coarse: Round, trials: Round) -> Verdict:
@@ -32,7 +37,8 @@ def verdict_from(coarse: Round, trials: Round) -> Verdict:
     doubt = _doubt(trials)
     rate, bottom, top = (within(trials.plan, value) for value in (rate, *usable))
     usable = min(bottom, rate), max(top, rate)
-    return Verdict(rate, record, usable, trials.learned and not doubt, f"{reason} {doubt}".strip(), trials.start)
+    is_confident, reason = trials.learned and not doubt, f"{reason} {doubt}".strip()
+    return Verdict(rate, record, usable, is_confident, reason, trials.start, _is_blind(coarse, trials), _enough(trials))
 
 
 def for_the_run(plan: Plan, steps: int, steepness: float = 0.0) -> float:
@@ -119,6 +125,27 @@ def _room_to_recover(coarse: Round, trials: Round, centre: float, gain: float) -
     costly = next((rate * math.sqrt(gain / harm) for rate, harm in harms if rate >= centre and harm > 0), centre)
     longer = trials.plan.planned_steps / trials.steps
     return max(1.0, min(math.sqrt(min(costly / centre, longer)), _CLEARANCE))
+
+
+def _is_blind(coarse: Round, trials: Round) -> bool:
+    """Whether no rate lowers the loss, or a few steps lower it far more than many, as where the targets move."""
+    return not trials.learned or (
+        not trials.by_monitor and coarse[coarse.best].gain > _RISEN * trials[trials.best].gain
+    )
+
+
+def _enough(trials: Round) -> float:
+    """The rate that moves the weights a few times as far over the run as it took a trial to nearly solve the job.
+
+    A higher one has little left to gain, and adds noise that only a decay would take away.
+    """
+    solved, paths = _SOLVED * fmean(finite(trials.untrained.losses) or [0.0]), []
+    for index, run in trials.runs.items():
+        if not trials.plan.decays and 0 <= early_and_late(run.losses)[1] < solved:
+            ends = range(_STRETCH, len(run.losses) + 1)
+            steps = next((end for end in ends if fmean(run.losses[end - _STRETCH : end]) < solved), math.inf)
+            paths.append(trials.rate(index) * steps)
+    return _FURTHER * min(paths, default=math.inf) / trials.plan.planned_steps
 
 
 def _cautious(trials: Round) -> tuple[float, tuple[float, float], str]:

@@ -1,17 +1,67 @@
-"""`find_num_workers`, the entry point of the search for the number of workers."""
+"""`find_num_workers`: its arguments, and its policy."""
 
 import functools
+import math
+import warnings
+from collections.abc import Iterator
 
-from finders.batch_size.options import SizeOptions
-from finders.common.finder import Call
-from finders.common.options import TimeLimit
-from finders.num_workers.driver import CountDriver
-from finders.num_workers.options import WORKER_DEFAULTS, WorkerOptions, current_count, workers_attribute
+import attrs
+import torch
+from torch.utils.data import DataLoader
+
+from finders.num_workers.limits import Cpus, cpu_limit, cpus_for_each, memory_limit, shared_memory_limit
+from finders.num_workers.probe import TimingProbe
+from finders.num_workers.reason import result_of
 from finders.num_workers.result import NumWorkersResult
-from finders.trial.driver import drive
-from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Url
+from finders.num_workers.search import CountSearch, Limit
+from finders.num_workers.streams import Streams
+from finders.options import Aims, Call, Options, TimeLimit, checked
+from finders.search import INTERRUPTIONS, search
+from finders.trial import host
+from finders.trial.memory import meter_for
+from finders.trial.session import Session
+from finders.trial.workers import is_stream
+from snapshot import UsageError
+from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Url, plain_loaders_in, whole
+from snapshot.live.apply import Values, WorkerCount
+from snapshot.live.attribute import Attribute
 from snapshot.live.in_trial import WHY_UNTRIED, is_trial_or_replay
-from snapshot.live.request import Request, check_moment, request_for
+from snapshot.live.request import Request, request_for
+
+
+@attrs.frozen(kw_only=True)
+class WorkerOptions(Options):
+    """The arguments of a search, checked."""
+
+    name, title, result_class = "num_workers", "number of workers", NumWorkersResult
+
+    attr_name: str = "num_workers"
+    max_workers: int | None = checked(whole, "max_workers", None, 0)
+
+    def attributes(self, request: Request) -> dict[str, str]:
+        return {"num_workers": self.attr_name}
+
+    def values(self, result: NumWorkersResult) -> Values:
+        return {} if result.suggestion() == result.previous else {WorkerCount(self.attr_name): result.suggestion()}
+
+    def find(self, request: Request, call: Call) -> NumWorkersResult:
+        attribute = Attribute(self.attr_name, request.model, request.datamodule)
+        if request.has_ready_made_loaders:
+            current = max((loader.num_workers for loader in plain_loaders_in(request.sources["train"])), default=0)
+        elif attribute.exists:
+            current = max(0, int(attribute.read() or 0))
+        else:
+            raise attribute.missing("attr_name")
+        if is_trial_or_replay(request.trainer):
+            return NumWorkersResult(current, f"It is the current number: {WHY_UNTRIED}", False)
+        # On the CPU, the workers count towards the budget that the batch size was found for.
+        limit = call.memory_limit if request.trainer.strategy.root_device.type == "cpu" else None
+        result = search(request, functools.partial(_Policy, self, current, limit), self, Aims())
+        is_a_number = request.has_ready_made_loaders or attribute.read() == current
+        return attrs.evolve(result, previous=current if is_a_number else None)
+
+
+WORKER_DEFAULTS = WorkerOptions()
 
 
 def find_num_workers(
@@ -56,17 +106,97 @@ def find_num_workers(
         UsageError: For a bad argument, a loader that does not follow the attribute, or a moment that is not safe.
     """
     options = WorkerOptions(**WorkerOptions.among(locals()))
-    return find_workers(request_for(trainer, model, train_dataloaders, None, None, datamodule), options, Call())
+    return options.find(request_for(trainer, model, train_dataloaders, None, None, datamodule), Call())
 
 
-def find_workers(request: Request, options: WorkerOptions, call: Call) -> NumWorkersResult:
-    trainer, attribute = request.trainer, workers_attribute(request, options)
-    if is_trial_or_replay(trainer):
-        return NumWorkersResult(current_count(request, attribute), f"It is the current number: {WHY_UNTRIED}", False)
-    check_moment(request, "find_num_workers")
-    if call.applies:
-        attribute.check_writable()
-    # On the CPU, the workers count towards the budget that the batch size was found for.
-    sizing = call.options_of(SizeOptions)
-    limit = sizing.memory_limit if sizing and trainer.strategy.root_device.type == "cpu" else None
-    return drive(request, options, functools.partial(CountDriver, request, options, limit))
+class _Policy:
+    """Looks at the loaders, sets the limits, and times the counts."""
+
+    def __init__(self, options: WorkerOptions, current: int, host_limit: int | float | None, session: Session) -> None:
+        warnings.filterwarnings("ignore", "This DataLoader will create")  # the session restores the filters
+        meter = meter_for(torch.device("cpu"), host_limit, session.trainer.num_devices)
+        self._options, self._current, self._session = options, current, session
+        self._probe = TimingProbe(session, options.attr_name, meter)
+        self._streams = Streams(self._probe, session, current)
+        self._search = CountSearch(self._probe.run, self._limit_below)
+        self._loaders, self._ahead = 1, 2  # that follow the attribute, and the batches that a worker loads in advance
+
+    def __iter__(self) -> Iterator[NumWorkersResult]:
+        ranks = self._session.ranks
+        if any(ranks.gather(self._look_at_loaders())):
+            reason = (
+                "It is the current number: the loader holds an iterator that cannot be rewound, so it cannot be timed, "
+                "and workers may each repeat its samples from a copy."
+            )
+            yield NumWorkersResult(self._current, reason, tried=False, limited_by="may_repeat")
+            return
+        self._cpus = cpus_for_each(ranks.gather(Cpus()))
+        yield result_of(self._search, self._current, True, False, None)
+        try:
+            self._search.run()
+            if self._search.answer is None:
+                ranks.fail_together(self._probe.first_error)
+            repeats = self._streams.limit_below(2, 1) if min(self._hard_limits()).most > 1 else None
+        except INTERRUPTIONS:
+            yield result_of(self._search, self._current, True, self._probe.epoch_batches < math.inf, None)
+            raise
+        has_end = all(ranks.gather(self._probe.epoch_batches < math.inf))
+        yield result_of(
+            self._search, self._current, False, has_end, repeats if repeats and repeats.kind == "repeats" else None
+        )
+
+    def _look_at_loaders(self) -> bool:
+        """Find the loaders that follow the attribute, and return whether one of them can be read only once."""
+        session = self._session
+        for _ in session.ways_to_set_up():
+            following = [(stage, *each) for stage in ("train", "val") for each in self._following(stage)]
+            training = [loader for stage, _, loader in following if stage == "train"]
+            if all(session.ranks.gather(bool(training))):
+                self._loaders, self._ahead = len(training), max(each.prefetch_factor or 1 for each in training)
+                self._streams.places = [(stage, number) for stage, number, each in following if is_stream(each)]
+                return any(session.is_one_shot(loader) for _, _, loader in following)
+        with self._probe.loaders_at(1, "train") as loaders:
+            if loaders and not any(isinstance(each, DataLoader) for each in loaders):
+                raise UsageError(
+                    f"The train loader, a {type(loaders[0]).__name__}, is no DataLoader, so it shows no workers. "
+                    "Search with the DataLoader itself, and wrap it afterwards."
+                )
+        name = self._options.attr_name
+        raise UsageError(
+            f"The train loader has the same workers whatever `{name}` is. Have `train_dataloader` return a DataLoader "
+            f"with num_workers=self.{name}, or name the attribute that it is built from with `attr_name=`."
+        )
+
+    def _following(self, stage: str) -> list[tuple[int, DataLoader]]:
+        with self._probe.loaders_at(1, stage) as loaders:
+            few = list(map(_workers_of, loaders))
+        with self._probe.loaders_at(2 * self._session.trainer.world_size, stage) as loaders:  # ranks may divide it
+            pairs = enumerate(zip(loaders, few, strict=False))
+            return [(number, each) for number, (each, own) in pairs if _workers_of(each) > own]
+
+    def _limit_below(self, count: int) -> Limit | None:
+        limits = self._hard_limits()
+        if self._options.max_workers is None:
+            limits.append(cpu_limit(self._cpus, self._session.trainer.world_size, self._loaders))
+        if min(limits).most < count:
+            return min(limits)
+        return self._streams.limit_below(count, max(1, self._search.trials[-1].workers))
+
+    def _hard_limits(self) -> list[Limit]:
+        """Return each rank's tightest limit from memory, the data and `max_workers`. All ranks get the same list."""
+        probe, most, batches = self._probe, self._options.max_workers, self._probe.epoch_batches
+        measured = [each.memory / each.workers for each in self._search.trials if each.workers]
+        free = host.free_shared_memory() / self._session.trainer.num_devices
+        own = [
+            memory_limit(probe.room, max(measured, default=0) + self._ahead * probe.batch_bytes),
+            shared_memory_limit(free, probe.batch_bytes, self._ahead),
+        ]
+        if most is not None:
+            own.append(Limit(most, "max_workers", "that is `max_workers`"))
+        if batches != math.inf:
+            own.append(Limit(int(batches), "data", "an epoch has only so many batches"))
+        return self._session.ranks.gather(min(own))
+
+
+def _workers_of(loader: object) -> int:
+    return loader.num_workers if isinstance(loader, DataLoader) else 0

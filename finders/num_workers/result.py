@@ -1,16 +1,18 @@
 """What `find_num_workers` returns."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import attrs
 
-from finders.common.report import Report, Table, mark_for
-from finders.num_workers.plot import draw_counts
 from finders.num_workers.search import WorkerTrial
+from finders.results import Report, Table, mark_for
 from finders.trial.memory import in_units
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_PARTS = {"training": "tab:green", "waiting for data": "tab:orange", "starting the workers": "tab:gray"}
 
 
 @attrs.frozen(repr=False)
@@ -26,6 +28,7 @@ class NumWorkersResult(Report):
             "repeats", "may_repeat", "data", "failure" or "time".
         persistent_workers: Whether turning that argument of the DataLoader on would pay.
         cut_short: Whether `time_limit` ended the search.
+        previous: The number that the run had.
     """
 
     _count: int
@@ -36,6 +39,7 @@ class NumWorkersResult(Report):
     limited_by: str | None = None
     persistent_workers: bool = False
     cut_short: bool = False
+    previous: int | None = None
 
     def suggestion(self) -> int:
         """The number of workers."""
@@ -43,6 +47,9 @@ class NumWorkersResult(Report):
 
     def _answer(self) -> dict[str, float | None]:
         return {"num_workers": self._count}
+
+    def _before(self) -> dict[str, int | None]:
+        return {"num_workers": self.previous}
 
     def _summary(self) -> str:
         mark = mark_for(cut_short=self.cut_short, tried=self.tried)
@@ -53,7 +60,7 @@ class NumWorkersResult(Report):
         return [("workers", "an epoch", "a batch", "waiting", "starting", "memory"), *rows]
 
     def _draw(self, ax: "Axes", suggest: bool) -> None:
-        draw_counts(ax, self.trials, self._count if suggest else None)
+        _draw_counts(ax, self.trials, self._count if suggest else None)
 
 
 def in_time(seconds: float) -> str:
@@ -71,8 +78,24 @@ def _row_of(trial: WorkerTrial) -> tuple[str, ...]:
     return str(trial.workers), epoch, batch, f"{trial.waiting:.0%}", starting, memory
 
 
-def workers_result_from(fields: dict[str, Any]) -> NumWorkersResult:
-    """The inverse of `to_dict`."""
-    rest = dict(fields)
-    rest["count"], rest["trials"] = rest.pop("suggestion"), tuple(WorkerTrial(**each) for each in rest["trials"])
-    return NumWorkersResult(**rest)
+def _draw_counts(ax: "Axes", trials: Sequence[WorkerTrial], answer: int | None) -> None:
+    places, parts = range(len(trials)), [_parts_of(trial) for trial in trials]
+    if trials:
+        for row, (label, color) in enumerate(_PARTS.items()):
+            bottoms = [sum(each[:row]) for each in parts]
+            ax.bar(places, [each[row] for each in parts], 0.7, bottoms, label=label, color=color)
+    ax.set_xticks(places, [f"{trial.workers}\nfailed" if trial.failure else str(trial.workers) for trial in trials])
+    ax.set(xlabel="Workers", ylabel="Seconds an epoch", ylim=(0, 1.25 * max(map(sum, parts), default=0) or 1))
+    if trials:
+        ax.legend(fontsize="small")
+    if answer is not None:
+        ax.set_title(f"Suggestion: {answer}", color="tab:red", fontsize="medium")
+        for place in (place for place in places if trials[place].workers == answer):
+            ax.axvline(place, color="tab:red", linestyle="--")
+
+
+def _parts_of(trial: WorkerTrial) -> tuple[float, float, float]:
+    starting = trial.start_seconds or 0.0
+    rest = (trial.epoch_seconds or 0.0) - starting
+    training = min(rest, trial.batches * (trial.batch_seconds or 0.0) * (1 - (trial.waiting or 0.0)))
+    return training, rest - training, starting

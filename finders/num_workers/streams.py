@@ -3,8 +3,8 @@
 import functools
 import math
 
+from finders.num_workers.probe import TimingProbe
 from finders.num_workers.repeats import Seen, Verdict, look_into, repeat_limit, verdict_on
-from finders.num_workers.runner import WorkerRunner
 from finders.num_workers.search import Limit
 from finders.trial.session import Session
 
@@ -14,8 +14,8 @@ _SECONDS_TO_LOOK = 2.0  # into a data set, each time
 class Streams:
     """Checks whether workers would repeat the samples of iterable data sets. All ranks must make each call."""
 
-    def __init__(self, runner: WorkerRunner, session: Session, current: int) -> None:
-        self._runner, self._session, self._current = runner, session, current
+    def __init__(self, probe: TimingProbe, session: Session, current: int) -> None:
+        self._probe, self._session, self._current = probe, session, current
         self.places: list[tuple[str, int]] = []  # the stage and the number of each one's loader
         self._alone: dict[tuple[str, int], Seen] = {}
         self._limits: dict[int, Limit | None] = {}
@@ -33,18 +33,18 @@ class Streams:
 
     def _with_one_worker(self, stage: str, number: int) -> Seen:
         """Read a stream's first samples with one worker. If the stream ends, note the length of an epoch too."""
-        runner, seconds = self._runner, self._seconds_to_look()
-        with runner.loaders_at(1, stage) as loaders:
-            seen = look_into(loaders[number], seconds, runner.patience, True)
+        probe, seconds = self._probe, self._seconds_to_look()
+        with probe.loaders_at(1, stage) as loaders:
+            seen = look_into(loaders[number], seconds, probe.patience, True)
         if stage == "train" and len(loaders) == 1 and seen.has_ended and seen.total:
-            runner.epoch_batches = min(runner.epoch_batches, math.ceil(seen.total / (loaders[0].batch_size or 1)))
+            probe.epoch_batches = min(probe.epoch_batches, math.ceil(seen.total / (loaders[0].batch_size or 1)))
         return seen
 
     def _limit_of(self, stage: str, number: int, count: int, safe: int) -> Limit | None:
         alone = self._alone[stage, number]
         seconds = self._seconds_to_look() * (2 if alone.has_ended else 1)
-        with self._runner.loaders_at(count, stage) as loaders:
-            verdict = verdict_on(alone, functools.partial(look_into, loaders[number], seconds, self._runner.patience))
+        with self._probe.loaders_at(count, stage) as loaders:
+            verdict = verdict_on(alone, functools.partial(look_into, loaders[number], seconds, self._probe.patience))
         name = type(loaders[number].dataset).__name__ + (" in validation" if stage == "val" else "")
         return None if verdict is Verdict.SPLITS else repeat_limit(verdict, name, safe, self._current)
 

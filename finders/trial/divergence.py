@@ -2,42 +2,59 @@
 
 import math
 import re
+from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from finders.common.errors import SearchError
+from finders.errors import SearchError
 from finders.trial.lockstep import Lockstep
 from snapshot import Error
+from snapshot.adapter import held_where_raised
 from snapshot.interface import LightningModule
 from snapshot.live.run_state import LOST
 from snapshot.recovery.out_of_memory import is_out_of_memory
 
-_BLOWN_UP = 1e6  # a weight this large is the work of the rate: no model is initialised or trained to it
-# Distributions, factorisations and some losses raise on a bad value, where other code would return NaN.
-_BAD_VALUE = re.compile(r"to satisfy the constraint|non-finite|not positive.definite|\b(nan|NaN)\b|between 0 and 1")
+_BLOWN_UP = 1e6  # a norm of the weights this large is the work of the rate: no model is initialised or trained to it
+_NUMERICAL = (ValueError, RuntimeError, ArithmeticError, AssertionError)
+_BUGS = (LookupError, TypeError, AttributeError, NameError, ImportError, OSError)
+# torch's distributions, factorisations and some losses raise on a bad value, where other code would return NaN.
+_BY_TORCH = re.compile(r"to satisfy the constraint|not positive.definite|should be between 0 and 1|`inf`, `nan`")
+_NOT_FINITE = re.compile(r"\b(nan|inf|infinity|(not |non-)finite)\b", re.IGNORECASE)
 
 
-def largest_weight(model: LightningModule) -> float:
-    """The largest absolute value among the trainable weights, or NaN if one is NaN."""
+def weight_norm(model: LightningModule) -> float:
+    """The norm of the trainable weights, or NaN if one is NaN. The largest value would take ten times as long."""
     weights = [getattr(each, "_local_tensor", each) for each in model.parameters() if each.requires_grad]
     dense = [each.detach() for each in weights if not is_lazy(each) and each.numel() and each.layout is torch.strided]
-    return float(torch.nn.utils.get_total_norm(dense, math.inf))
+    return float(torch.nn.utils.get_total_norm(dense))
 
 
 def has_lost_weights(model: LightningModule, ranks: Lockstep) -> bool:
     """Whether any rank's weights are huge or NaN. In another step, some kernels would then kill the device."""
-    return ranks.mean(not largest_weight(model) < LOST) > 0
+    return ranks.mean(not weight_norm(model) < LOST) > 0
 
 
 def is_divergence(error: Exception, model: LightningModule) -> bool:
-    """Whether an error after a trial's first step comes from the rate, and not from the data or the code."""
-    if isinstance(error, Error) or is_device_assert(error) or is_out_of_memory(error, smaller_has_run=False):
+    """Whether an error after a trial's first step comes from the rate, and not from the data or the code.
+
+    A message that speaks of NaN is not enough: the code that raised it must also hold such a number.
+    """
+    if isinstance(error, (Error, *_BUGS)) or is_device_assert(error) or is_out_of_memory(error, smaller_has_run=False):
         return False
-    if _BAD_VALUE.search(str(error)):  # of any class: a step that checks its own loss raises what it likes
+    if isinstance(error, _NUMERICAL) and (_BY_TORCH.search(str(error)) or not weight_norm(model) < _BLOWN_UP):
         return True
-    is_numerical = isinstance(error, ValueError | RuntimeError | ArithmeticError | AssertionError)
-    return is_numerical and not largest_weight(model) < _BLOWN_UP
+    gradients = [each.grad for each in model.parameters()]
+    return bool(_NOT_FINITE.search(str(error))) and any(map(_is_not_finite, [*held_where_raised(error), *gradients]))
+
+
+def _is_not_finite(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        value = getattr(value, "_local_tensor", value)
+        return value.layout is torch.strided and not value.is_meta and not value.isfinite().all()
+    if getattr(getattr(value, "dtype", None), "kind", "") == "f":  # NumPy's
+        return not math.isfinite(value.sum())
+    return isinstance(value, float) and not math.isfinite(value)
 
 
 def is_device_assert(error: BaseException | None) -> bool:

@@ -1,16 +1,9 @@
-"""Go through the epochs of a run on a trial's loops: all of it as Lightning does, or shortened.
+"""Go through a run's batches on a trial's loops: as Lightning does, or without an end. Each item is one batch."""
 
-Both train on one batch for each item.
-"""
-
-import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.optim.lr_scheduler import ReduceLROnPlateau
-
 from finders.trial import loops
-from snapshot.adapter import do_nothing, patch
 from snapshot.interface import Moment, Trainer
 from snapshot.live import run_state
 
@@ -20,9 +13,7 @@ Note = Callable[[bool], None]  # is called where a monitor may have a new value,
 def whole_run(trainer: Trainer, moment: Moment, note: Note) -> Iterator[None]:
     """What `fit_loop.run` does after the first epoch's start hooks. In mid-epoch, the batches left are fresh ones."""
     loop: Any = trainer.fit_loop
-    if moment.hook == "on_train_epoch_end":
-        _skip_to_next_epoch(trainer)
-    elif run_state.is_inside_epoch(moment):
+    if run_state.is_inside_epoch(moment) and moment.hook != "on_train_epoch_end":
         _stand_after_last_batch(trainer)
         if moment.hook != "on_train_batch_start":
             _after_batch(trainer, note)
@@ -45,108 +36,46 @@ def whole_run(trainer: Trainer, moment: Moment, note: Note) -> Iterator[None]:
         loops.restart_batches(trainer)
 
 
-def shortened_run(
-    clock: "Clock", steps: int, stride: float, checks: Collection[int], validate: Callable[[], None]
-) -> Iterator[None]:
-    """Take `steps` steps, each of which moves the run's clock by `stride`, and validate after those in `checks`.
+def without_end(trainer: Trainer, *, ends_epochs: bool) -> Iterator[None]:
+    """Go round the data as often as it takes, unless it gives no batch. With `ends_epochs`, validate and end each.
 
-    The batches go on from one of these short epochs to the next.
+    At the run's end the step and the epoch start again, as the user's tables and schedules end there.
     """
-    taken = 0
-    if taken in checks:
-        validate()
-    for _ in loops.training_batches(clock.trainer):
-        yield
-        if run_state.is_accumulating(clock.trainer):
-            continue
-        taken += 1
-        clock.count_step()
-        if taken in checks:
-            validate()
-            clock.has_news = True
-        if taken == steps:
-            break
-        clock.move_to(int(taken * stride))
-    clock.end_epoch()
+    loop: Any = trainer.fit_loop
+    epoch_loop, first_step, first_epoch = loop.epoch_loop, trainer.global_step, trainer.current_epoch
+    last_step = run_state.last_step(trainer)
+    while loop._data_fetcher is not None:
+        epoch_loop.reset()
+        while not epoch_loop._num_ready_batches_reached():
+            try:
+                epoch_loop.advance(loop._data_fetcher)
+            except StopIteration:
+                break
+            yield
+            if ends_epochs:
+                epoch_loop.on_advance_end(loop._data_fetcher)
+            if trainer.global_step >= last_step:
+                run_state.set_global_step(trainer, first_step)
+        if not epoch_loop.batch_progress.current.completed:
+            return
+        if ends_epochs:
+            loop.on_advance_end()
+            if trainer.current_epoch == trainer.max_epochs:
+                set_epoch(trainer, first_epoch)
+            loop.on_advance_start()
+        loops.restart_batches(trainer)
 
 
-class Clock:
-    """Where the real run would be: its schedules, its `global_step` and its epochs. `epoch` is the steps of one."""
+def set_epoch(trainer: Trainer, epoch: int) -> None:
+    counts: Any = trainer.fit_loop.epoch_progress.current
+    counts.processed = counts.completed = epoch
 
-    def __init__(self, trainer: Trainer, epoch: float, into_epoch: float, note: Note) -> None:
-        if into_epoch >= 1:
-            _skip_to_next_epoch(trainer)
-        self.trainer, self._epoch, self._note = trainer, epoch, note
-        self._loop: Any = trainer.fit_loop
-        self._first_step, self._steps = trainer.global_step, 0
-        self._steps_into_epoch = round(into_epoch % 1 * epoch) if epoch < math.inf else 0
-        self._has_trained = False  # in this epoch, which a long stride may leave with no batch
-        self.has_news = False  # for the schedulers that wait for a plateau
-        by_lightning = [each.scheduler for each in self._configs()]
-        self._stepped_by_user = [
-            each
-            for each in run_state.schedulers_in(trainer)
-            if each not in by_lightning and hasattr(each, "last_epoch") and not isinstance(each, ReduceLROnPlateau)
-        ]
-        self._positions = [each.last_epoch for each in self._stepped_by_user]
-        self._stepped_at_epoch_end: list[Any] = []
-        patch(self._loop.epoch_loop, "update_lr_schedulers", do_nothing)
 
-    def stand_in_for_epoch_end(self) -> None:
-        """Step the user's own schedulers at each epoch's end, unless other code is seen to step them."""
-        self._stepped_at_epoch_end = list(self._stepped_by_user)
-
-    def count_step(self) -> None:
-        self._has_trained = True
-        self._loop.epoch_loop._batches_that_stepped += 1
-
-    def move_to(self, steps: int) -> None:
-        for scheduler in self._moved_by_user() * (steps - self._steps - 1):
-            scheduler.step()
-        while self._steps < steps:
-            self._steps += 1
-            self._steps_into_epoch += 1
-            self._step_schedulers("step")
-            if self._steps_into_epoch >= self._epoch:
-                self._next_epoch()
-        if self.trainer.lightning_module.automatic_optimization:  # a manual step may take turns by this count
-            run_state.set_global_step(self.trainer, self._first_step + steps)
-        self._positions = [each.last_epoch for each in self._stepped_by_user]
-
-    def end_epoch(self) -> None:
-        if self._has_trained:
-            self._loop.on_advance_end()
-            self._note(True)
-        else:  # its end hooks would find no outputs
-            self._loop.epoch_progress.increment_processed()
-            self._loop.epoch_progress.increment_completed()
-
-    def _next_epoch(self) -> None:
-        self._step_schedulers("epoch")
-        self.end_epoch()
-        metrics = self.trainer.callback_metrics if self.has_news else {}
-        monitors = [each.monitor for each in self._configs() if each.reduce_on_plateau]
-        if monitors and all(name in metrics for name in monitors):
-            self._loop.epoch_loop._update_learning_rates("epoch", update_plateau_schedulers=True)
-        self._steps_into_epoch, self._has_trained, self.has_news = 0, False, False
-        self._positions = [each.last_epoch for each in self._stepped_by_user]
-        self._loop.on_advance_start()
-        self._moved_by_user()
-        for scheduler in self._stepped_at_epoch_end:
-            scheduler.step()
-
-    def _moved_by_user(self) -> list[Any]:
-        pairs = zip(self._stepped_by_user, self._positions, strict=True)
-        moved = [scheduler for scheduler, position in pairs if scheduler.last_epoch != position]
-        self._stepped_at_epoch_end = [each for each in self._stepped_at_epoch_end if each not in moved]
-        return moved
-
-    def _step_schedulers(self, interval: str) -> None:
-        self._loop.epoch_loop._update_learning_rates(interval, update_plateau_schedulers=False)
-
-    def _configs(self) -> list[Any]:
-        """The configs of the schedulers that Lightning steps."""
-        return self.trainer.lr_scheduler_configs if self.trainer.lightning_module.automatic_optimization else []
+def start_next_epoch(trainer: Trainer) -> None:
+    """Leave an epoch whose end the live run has seen to."""
+    set_epoch(trainer, trainer.fit_loop.epoch_progress.current.completed + 1)
+    trainer.fit_loop.on_advance_start()
+    trainer.fit_loop.epoch_loop.reset()
 
 
 def _after_batch(trainer: Trainer, note: Note) -> None:
@@ -164,11 +93,3 @@ def _stand_after_last_batch(trainer: Trainer) -> None:
         counts.ready = counts.started = counts.completed = counts.processed
     progress.is_last_batch = progress.current.processed >= trainer.num_training_batches
     loop._data_fetcher.fetched += progress.current.processed
-
-
-def _skip_to_next_epoch(trainer: Trainer) -> None:
-    loop: Any = trainer.fit_loop
-    counts = loop.epoch_progress.current
-    counts.processed = counts.completed = counts.completed + 1
-    loop.on_advance_start()
-    loop.epoch_loop.reset()

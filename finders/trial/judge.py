@@ -1,15 +1,17 @@
-"""What a run is judged by: the value that its own callbacks monitor, unless the user names another."""
+"""What a run is judged by: the value that the user names, that a callback monitors, or that validation logs."""
 
 import math
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 
 from snapshot import UsageError
-from snapshot.interface import Trainer, is_a, warn
+from snapshot.interface import Trainer, did_you_mean, is_a
 
 _COUNTERS = ("step", "global_step", "epoch")  # a ModelCheckpoint monitors these to keep the latest few
+_LIKE_A_LOSS = re.compile(r"loss|err|nll|perplexity|ppl|(?<![a-z])(r?mse|mae|s?mape)(?![a-z])", re.IGNORECASE)
 _LIKE_A_SCORE = re.compile("acc|f1|auc|auroc|iou|dice|bleu|rouge|psnr|ssim|precision|recall|reward", re.IGNORECASE)
 
 
@@ -20,8 +22,8 @@ class Judge:
     monitor: str | None = None  # None for the training loss
     maximize: bool = False
     keeps_best: bool = False  # or else the last value counts
-    every_n_epochs: int = 1  # in which the checkpoint looks for a new best
     is_named: bool = False  # by the user, so no other may stand in
+    is_open: bool = False  # nothing names one, and no validation has shown yet what it logs
     stands_in_for: str | None = None  # a monitor that trials do not log
 
     @property
@@ -36,11 +38,9 @@ class Judge:
         """The score with its sign set so that less is better."""
         return -score if self.maximize else score
 
-    def shown(self, loss: float) -> str:
-        return "divergence" if loss == math.inf else f"{self.as_loss(loss):.4g}"
-
     def versus(self, loss: float, other: float) -> str:
-        return f"{self.name} {self.shown(loss)} against {self.shown(other)}"
+        first, second = ("divergence" if each == math.inf else f"{self.as_loss(each):.4g}" for each in (loss, other))
+        return f"{self.name} {first} against {second}"
 
     @property
     def excuse(self) -> str:
@@ -51,10 +51,27 @@ class Judge:
         counted = values if self.keeps_best else values[-1:]
         return min(filter(math.isfinite, counted), key=self.as_loss, default=self.worst)
 
+    def among(self, validated: Sequence[str]) -> "Judge":
+        """The judge among the names that validation logs: a loss, or else a score."""
+        for pattern in (re.compile("loss", re.IGNORECASE), _LIKE_A_LOSS, _LIKE_A_SCORE):
+            if names := list(filter(pattern.search, validated)):
+                return Judge(min(names, key=len), pattern is _LIKE_A_SCORE)
+        return Judge()
+
+    def without_its_monitor(self, logged: list[str]) -> "Judge":
+        if self.is_named:
+            hint = did_you_mean(self.name, logged) if logged else "Nothing is."
+            raise UsageError(f"monitor={self.name!r} is not logged in a trial. {hint} Log it in `validation_step`.")
+        return Judge(stands_in_for=self.monitor)
+
+
+def keeping_checkpoints(trainer: Trainer) -> list[Any]:
+    return [each for each in trainer.callbacks if is_a(each, "ModelCheckpoint") and each.save_top_k != 0]
+
 
 def judge_of(trainer: Trainer, monitor: str | None, maximize: bool | None) -> Judge:
     """The judge of a run. The Trainer must have the callbacks of `configure_callbacks` already."""
-    checkpoints = [each for each in trainer.callbacks if is_a(each, "ModelCheckpoint") and each.save_top_k != 0]
+    checkpoints = keeping_checkpoints(trainer)
     stoppers = [each for each in trainer.callbacks if is_a(each, "EarlyStopping")]
     modes: dict[str, str] = {}
     for callback in (*checkpoints, *stoppers):
@@ -64,9 +81,8 @@ def judge_of(trainer: Trainer, monitor: str | None, maximize: bool | None) -> Ju
     if name is None:
         if maximize:
             raise UsageError("maximize=True needs a score, and no callback monitors one. Name it with `monitor=`.")
-        return Judge()
-    if maximize is None and name not in modes and _LIKE_A_SCORE.search(name) and trainer.is_global_zero:
-        warn(f"monitor={name!r} sounds like a score, but less of it counts as better. Say which with `maximize=`.")
-    intervals = [each.every_n_epochs or 1 for each in checkpoints if each.monitor == name]
-    maximize = modes.get(name) == "max" if maximize is None else maximize
-    return Judge(name, maximize, bool(intervals), min(intervals, default=1), monitor is not None)
+        return Judge(is_open=True)
+    if maximize is None:
+        is_a_score = bool(_LIKE_A_SCORE.search(name) and not _LIKE_A_LOSS.search(name))
+        maximize = modes[name] == "max" if name in modes else is_a_score
+    return Judge(name, maximize, any(each.monitor == name for each in checkpoints), monitor is not None)

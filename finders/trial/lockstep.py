@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from finders.common.errors import SearchError
+from finders.errors import SearchError
 from finders.trial.stopping import ASKED, stop_for_sigterm
 from snapshot.adapter import patched, trainable_parameters
 from snapshot.interface import LightningModule, Ranks, Trainer

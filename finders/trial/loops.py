@@ -1,10 +1,13 @@
 """Run steps on fresh loops, with the live ones set aside. The caller's snapshot undoes all of this."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
-from snapshot.adapter import START, Stage, call_order, do_nothing, module_for, patch, patched
+from finders.trial.silence import is_reporter
+from snapshot.adapter import START, Local, Stage, call_order, do_nothing, module_for, patch, patched
 from snapshot.interface import LightningModule, Moment, Trainer, is_a
 
 
@@ -23,11 +26,13 @@ def attach_callbacks(trainer: Trainer, given_model: LightningModule, moment: Mom
     module_for(trainer, "trainer.configuration_validator")._verify_loop_configurations(trainer)
 
 
+def prepare_data(trainer: Trainer) -> None:
+    trainer._data_connector.prepare_data()
+
+
 def set_up(trainer: Trainer, moment: Moment, ckpt_path: Any) -> None:
     """What `Trainer._run` does before it makes the optimizers, as far as the live run has not done it."""
     call, strategy, checkpoints = module_for(trainer, "trainer.call"), trainer.strategy, trainer._checkpoint_connector
-    if moment.is_ahead("prepare_data"):
-        trainer._data_connector.prepare_data()
     if moment.is_ahead("setup"):
         for module in trainer.lightning_module.modules():
             if is_a(module, "_DeviceDtypeModuleMixin"):
@@ -55,8 +60,11 @@ def checkpoint_to_load(trainer: Trainer, method: str, moment: Moment, ckpt_path:
     return trainer._checkpoint_connector._select_ckpt_path(fn, ckpt_path, model_provided=True, model_connected=True)
 
 
-def start_fit(trainer: Trainer, moment: Moment, is_whole: bool) -> None:
-    """Load a pending checkpoint, build the loaders and run the start hooks. `is_whole` adds the sanity check."""
+def start_fit(trainer: Trainer, moment: Moment, is_whole: bool, building: AbstractContextManager[None]) -> None:
+    """Load a pending checkpoint, build the loaders and run the start hooks. `is_whole` adds the sanity check.
+
+    `building` is the context in which the training loader is built, and draws its seeds.
+    """
     _call(trainer, moment, "on_fit_start")
     checkpoints = trainer._checkpoint_connector
     if loaded := checkpoints._loaded_checkpoint:
@@ -70,29 +78,13 @@ def start_fit(trainer: Trainer, moment: Moment, is_whole: bool) -> None:
     if is_whole and moment.is_ahead("sanity check"):
         with module_for(trainer, "utilities.seed").isolate_rng():
             trainer._run_sanity_check()
-    Stage(trainer, "train").build()
+    with building:
+        Stage(trainer, "train").build()
     # Training hooks may look at them. A fit builds them late if its first epoch does not validate.
     if trainer.fit_loop.epoch_loop._should_check_val_epoch() if is_whole else trainer.enable_validation:
         Stage(trainer, "val").build()
     _call(trainer, moment, "on_train_start")
     _call(trainer, moment, "on_train_epoch_start")
-
-
-def training_batches(trainer: Trainer) -> Iterator[None]:
-    """Train on one batch for each item, going round the data as often as it takes. It ends if the data gives none."""
-    loop = trainer.fit_loop
-    epoch_loop = loop.epoch_loop
-    while loop._data_fetcher is not None:
-        epoch_loop.batch_progress.reset_on_run()
-        while not epoch_loop._num_ready_batches_reached():
-            try:
-                epoch_loop.advance(loop._data_fetcher)
-            except StopIteration:
-                break
-            yield
-        if not epoch_loop.batch_progress.current.completed:
-            return
-        restart_batches(trainer)
 
 
 def training_data(trainer: Trainer) -> Iterable[Any]:
@@ -131,6 +123,40 @@ def evaluate(trainer: Trainer, stage: str, moment: Moment, batches: int | None, 
     loop.run()
 
 
+def validate(trainer: Trainer) -> None:
+    """Validate as in mid-fit."""
+    connector = trainer._logger_connector
+    first_loop_iter = connector._first_loop_iter
+    trainer.validating = True
+    module_for(trainer, "trainer.call")._call_lightning_module_hook(trainer, "on_validation_model_zero_grad")
+    Stage(trainer, "val").loop.run()
+    trainer.training = True
+    connector._first_loop_iter = first_loop_iter
+
+
+def watch_saves(checkpoint: Any, on_save: Callable[[Mapping[str, Any]], object]) -> None:
+    """Have a silenced ModelCheckpoint follow its own rules again, and call `on_save(metrics)` where it would save."""
+    base = module_for(checkpoint, "callbacks").ModelCheckpoint  # a subclass's hooks may write or upload
+    for hook in ("on_train_batch_end", "on_train_epoch_end", "on_validation_end"):
+        patch(checkpoint, hook, Local(functools.partial(getattr(base, hook), checkpoint)))
+    patch(checkpoint, "_save_topk_checkpoint", lambda trainer, metrics: on_save(metrics))
+    patch(checkpoint, "_save_last_checkpoint", do_nothing)
+
+
+def overrides(trainer: Trainer, hook: str, *, callbacks: bool = True) -> bool:
+    """Whether the model, the datamodule or a callback that is not silenced has code of its own for a hook."""
+    is_overridden = module_for(trainer, "utilities.model_helpers").is_overridden
+    owners = [each for each in call_order(trainer, hook) if not is_reporter(each) and not is_a(each, "EarlyStopping")]
+    return any(is_overridden(hook, each) for each in owners if callbacks or not is_a(each, "Callback"))
+
+
+def has_set_up(trainer: Trainer) -> bool:
+    """Whether code of the user's may read a setting before the optimizers and the loaders are built."""
+    is_overridden = module_for(trainer, "utilities.model_helpers").is_overridden
+    hooks = ("configure_model", "configure_callbacks", "on_load_checkpoint")
+    return overrides(trainer, "setup") or any(is_overridden(hook, trainer.lightning_module) for hook in hooks)
+
+
 def _call(trainer: Trainer, moment: Moment, hook: str, **kwargs: Any) -> None:
     """Call a hook on the callbacks and modules that have not run it in the live run."""
     call = module_for(trainer, "trainer.call")
@@ -145,6 +171,8 @@ def _call(trainer: Trainer, moment: Moment, hook: str, **kwargs: Any) -> None:
             _as_hook(trainer.lightning_module, hook, method, trainer, **kwargs)
 
 
-def _as_hook(model: LightningModule, hook: str, method: Callable[..., Any], trainer: Trainer, **kwargs: Any) -> None:
-    with patched(model, "_current_fx_name", hook):  # `self.log` goes by this name
+def _as_hook(
+    model: LightningModule, hook_name: str, method: Callable[..., Any], trainer: Trainer, **kwargs: Any
+) -> None:
+    with patched(model, "_current_fx_name", hook_name):  # `self.log` goes by this name
         method(trainer, model, **kwargs)

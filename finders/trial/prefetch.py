@@ -5,7 +5,7 @@ from typing import Any
 from finders.trial import host
 from finders.trial.batches import bytes_in
 from finders.trial.memory import USABLE_SHARE, in_units
-from finders.trial.steps import Trial
+from finders.trial.trial import Trial
 from snapshot.interface import Loader, length_of
 from snapshot.live.run_state import loaders_of, running_stage
 

@@ -1,118 +1,119 @@
-"""A search, from its capture to its restore, and the trials inside it. Each trial starts from the same state.
+"""`Session`: a search from its capture to its restore, and `run`, the one way to train in it.
 
-- Set-up hooks run once a search, or in each trial where `setup` builds the loaders. Start hooks run in each trial,
-  unless the live run has had them.
-- The global generators are seeded from `global_step` and the rank, so every facade gets the same answer.
-- A loader's workers serve all trials, so what a data set keeps inside a worker carries over.
+- Each trial starts from the same state. `prepare_data` runs once, and start hooks in each, unless the live run has had
+  them.
 - Under DDP, trials bypass the wrapper, whose state they would change, and average the gradients themselves.
 """
 
 import collections
+import copy
 import logging
-import math
 import tempfile
-import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import attrs
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from finders.common.options import Options
+from finders.options import Aims, Options
+from finders.records import RunTrial, shown
 from finders.trial import loops
 from finders.trial.conditions import as_in_training, compiler_left_alone, seed_generators
 from finders.trial.divergence import device_assert_error, is_device_assert
 from finders.trial.host import free_host_memory
+from finders.trial.judge import judge_of
+from finders.trial.lengths import Lengths
 from finders.trial.lockstep import Lockstep, PeerFailed, share_weights
 from finders.trial.memory import in_units
+from finders.trial.one_shots import Replays
+from finders.trial.probes import Probe, Settling, TheRun, Until
 from finders.trial.progress import Progress
 from finders.trial.silence import quiet_lightning, silence_callbacks
-from finders.trial.steps import Trial
 from finders.trial.stopping import Deadline, OutOfTime, sigterm_held
+from finders.trial.trial import Trial
 from finders.trial.workers import Workers
 from snapshot import Error, UsageError
-from snapshot.adapter import do_nothing, family_of, loader_classes_kept, patch, patched, timer_of
-from snapshot.interface import Loader, Savepoint, Url, look_at, warn_of_rnn_dropout
+from snapshot.adapter import do_nothing, family_of, loader_classes_kept, patch, patched
+from snapshot.interface import Loader, Moment, Savepoint, Url, look_at, warn_of_rnn_dropout
 from snapshot.live import aside, run_state
+from snapshot.live.apply import Size, Values, apply, name_of, write
+from snapshot.live.attribute import Attribute
+from snapshot.live.files import WrittenFiles
 from snapshot.live.in_trial import searching
-from snapshot.live.length import RunLength, length_of_run
-from snapshot.live.loggers import silence_loggers
+from snapshot.live.loaders import drawing_nothing, uses_its_first_iterator
+from snapshot.live.loggers import silence_loggers, trackers_muted
+from snapshot.live.rate_change import Rate
 from snapshot.live.request import Request
-from snapshot.live.resizing import altered
+from snapshot.live.resizing import altered, use_resized
 from snapshot.live.run_state import logger_for
 from snapshot.recovery.out_of_memory import first_line_of, is_out_of_memory, let_go_of, release_memory
 
-Adapt = Callable[[str, int, Any], Any]  # (stage, number in the stage, loader) -> the loader that the trial uses
+SHORTEST = 1e-9  # a share at which a trial has its fewest steps
 ROOM_TO_TRAIN = 4  # a snapshot stays in memory if this many fit: gradients and optimizer state are yet to come
-_STEPS_TO_TIME = 3  # the first pays for starting up
-
-
-@attrs.define
-class Attempt:
-    """How a block under `Session.tolerating` has ended."""
-
-    failure: str = ""  # the error of this rank
-    has_failed: bool = False  # on any rank
 
 
 class Session:
-    """A context that puts everything back as it ends. `most_in_memory` is the size above which a snapshot spills.
+    """A context that puts everything back as it ends. All ranks must make each call.
 
-    Trials that are `like_a_fit` give up some speed to do just what a fit does: each runs `setup`,
-    starts its own workers, draws from the generators as they stand, and runs the hooks that end an epoch.
+    Attributes:
+        judge: What scores the trials. The first trial that validates may settle it.
+        steps: The optimizer steps that all trials have taken.
+        trained, validated: The samples that all trials have taken.
+        at_exit: For what must follow the restore.
     """
 
     def __init__(
-        self,
-        request: Request,
-        finder: str,
-        options: Options,
-        deadline: Deadline,
-        most_in_memory: float = math.inf,
-        like_a_fit: bool = False,
+        self, request: Request, finder: str, options: Options, aims: Aims, deadline: Deadline, most_in_memory: float
     ) -> None:
         self.request, self.trainer, self.model = request, request.trainer, request.model
-        self._finder, self._options, self._most_in_memory = finder, options, most_in_memory
+        self._finder, self._options, self._aims, self._most_in_memory = finder, options, aims, most_in_memory
         self.deadline, self.progress = deadline, Progress(do_nothing, deadline)
-        self.into_epoch = run_state.share_of_epoch_done(self.trainer, request.moment)
-        timer = timer_of(self.trainer)
-        left = timer and timer.time_remaining()
-        self.run_seconds_left = math.inf if left is None else max(0.0, left)  # under `max_time`
+        self.lengths, self.replays, self.at_exit = Lengths(self), Replays(self.is_one_shot), ExitStack()
+        self.steps = self.trained = self.validated = 0
+        self.label, self.rate_on_trial = "", 0.0  # for the progress bar, and for errors
         self._workers = collections.defaultdict[tuple[str, int], Workers](Workers)
-        self.has_ddp_buffers = isinstance(self.trainer.strategy.model, DistributedDataParallel)
-        self.rate_on_trial = 0.0
-        self.on_trial: dict[str, object] = {}  # the other values, by their names
-        self.like_a_fit = like_a_fit
-        self._has_had_a_trial = self._is_for_loaders = False
-        self._sets_up_again = like_a_fit and request.moment.is_ahead("prepare_data")
-        self.trained = self.validated = 0  # samples, by all trials
+        self._has_ddp_buffers = isinstance(self.trainer.strategy.model, DistributedDataParallel)
+        self._has_drawn = request.moment.method == "fit" and uses_its_first_iterator(self.trainer, request.moment)
+        self._probes_set_up = False  # whether `setup` must see their settings
+        self._is_untouched = True
+        self._settling: Settling | None = None
+        self._first_look: RunTrial | None = None
+        self._setup_changes_data: bool | None = None
 
     def __enter__(self) -> "Session":
-        job = self.request.job
-        if self.request.live.method == "fit":
-            warn_of_rnn_dropout(self.trainer, "a search in mid-run")
+        request, trainer = self.request, self.trainer
+        if request.live.method == "fit":
+            warn_of_rnn_dropout(trainer, "a search in mid-run")
         with ExitStack() as stack:
-            stack.enter_context(sigterm_held(self.trainer))
+            stack.enter_context(self.at_exit)
+            stack.enter_context(sigterm_held(trainer))
             stack.push(self._leave)
-            stack.enter_context(run_state.clocks_stopped(self.trainer))
+            stack.enter_context(run_state.clocks_stopped(trainer))
             self._scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="snaptune-"))
-            self.before = stack.enter_context(Savepoint(job, self._place_for))
-            self._has_one_shots = self.before.warn_of_one_shots()
+            self.before = stack.enter_context(Savepoint(request.job, self._place_for))
+            self.has_one_shots = self.before.warn_of_one_shots()
             stack.callback(self.before.warn_of_changes)
             stack.enter_context(searching(self._finder))
-            stack.enter_context(quiet_lightning(self.trainer))
-            stack.enter_context(as_in_training(self.trainer))
+            stack.enter_context(quiet_lightning(trainer))
+            stack.enter_context(as_in_training(trainer))
             self._limit_compiling = stack.enter_context(compiler_left_alone())
+            self._files = WrittenFiles(self._scratch, request.job)
+            stack.callback(self._files.put_back)  # after the rewind, which closes the files that a trial has opened
             stack.callback(self.before.rewind)
             stack.callback(self._stop_workers)
             self._set_aside()
-            self.ranks = Lockstep(self.trainer)
-            with self.ranks.guarded(), loader_classes_kept():
+            self.ranks = Lockstep(trainer)
+            self._before_setup: Savepoint | None = None
+            with self._running_their_code():
+                if request.moment.is_ahead("prepare_data"):
+                    loops.prepare_data(trainer)
+                    self._before_setup = stack.enter_context(self._savepoint()) if loops.has_set_up(trainer) else None
                 self._set_up()
             self._starts = stack.enter_context(ExitStack())
-            self._save_start()
+            self._after_setup: Savepoint | None = self._starts.enter_context(self._savepoint())
+            self.judge = judge_of(trainer, self._aims.monitor, self._aims.maximize)
             self._stack = stack.pop_all()
         return self
 
@@ -128,33 +129,203 @@ class Session:
             if error[1] is not None and is_device_assert(error[1]):
                 raise device_assert_error(self.rate_on_trial) from error[1]
 
-    def _note_values(self, error: Exception) -> None:
-        """Add the values on trial to an error of the user's code, which may work well with their own."""
-        values = [f"{name}={value!r}" for name, value in self.on_trial.items()]
-        if self.rate_on_trial:
-            values.append(f"a learning rate of up to {self.rate_on_trial:.3g}")
-        note = f"This happened in a trial of {self._finder}{' at ' if values else ''}{' and '.join(values)}."
-        if self._finder == "scale_batch_size":
-            note += (
-                " If that batch size is the cause, bound the search with `max_val`. For a bare `tune()`, that is "
-                '`scale_batch_size_kwargs={"mode": "efficient", "max_val": ...}, lr_find_kwargs={}`.'
-            )
-        vars(error).setdefault("__notes__", []).append(note)  # `add_note` came with Python 3.11
+    def run(
+        self,
+        settings: Values,
+        share: float = 1.0,
+        *,
+        seed: int | None = None,
+        until: Until | None = None,
+        probe: Probe | None = None,
+    ) -> RunTrial:
+        """Train with these settings: the whole run, a share of it by a fast clock, or what a `probe` asks for.
 
-    def _save_start(self) -> None:
+        A `seed` gives other batches, and `until` may end the run early.
+        """
+        if probe is None and share < 1:
+            self.lengths.measure({})
+            self.settle_scaler(settings)
+        probe = probe or TheRun(self, share, until)
+        with self.tolerating(probe), self._trial(settings, probe, seed, is_whole=share == 1) as trial:
+            probe.take_steps(trial)
+        return probe.record(settings)
+
+    @contextmanager
+    def prepared(self, settings: Values, probe: Probe | None = None, *, needs_weights: bool = True) -> Iterator[Trial]:
+        """A trial to look at, with no step taken. Without `needs_weights`, none are sent to the device for it."""
+        probe = probe or Probe()
+        with self.tolerating(probe), self._trial(settings, probe, needs_weights=needs_weights) as trial:
+            yield trial
+
+    def first_look(self, settings: Values) -> RunTrial:
+        """The shortest trial of the user's run. It shows the judge, and what a step and a validation cost."""
+        self._first_look = self._first_look or self.run(settings, SHORTEST)
+        if not self._first_look.steps:
+            raise UsageError("The training loader gives no batches, so there is nothing to search on.")
+        return self._first_look
+
+    def settle_scaler(self, settings: Values) -> None:
+        """Have the trials that follow start at the scale that a gradient scaler finds. Whole runs find their own."""
+        scaler = self.trainer.scaler
+        if self._settling is None and scaler is not None and scaler.is_enabled():
+            self.run(settings, probe=(settling := Settling(self)))
+            self._settling = settling
+
+    @contextmanager
+    def tolerating(self, probe: Probe) -> Iterator[None]:
+        """An error that the probe tolerates ends the block on all ranks, and any other is raised on all."""
+        probe.failure, probe.has_failed, unexpected = "", False, None
+        try:
+            yield
+        except (PeerFailed, OutOfTime):
+            probe.has_failed = True
+        except Exception as error:
+            if probe.tolerates(error):
+                probe.failure, probe.has_failed = first_line_of(error), True
+            else:
+                unexpected = error
+        self.ranks.fail_together(unexpected)
+        if probe.has_failed:
+            self.check_time()
+
+    def check_time(self) -> None:
+        """Raise OutOfTime on all ranks once the time limit has passed on any."""
+        if self.deadline.has_passed(self.ranks):
+            raise OutOfTime
+
+    @contextmanager
+    def beyond_the_deadline(self) -> Iterator[None]:
+        """Lift the time limit, for the few steps without which there would be no answer."""
+        with patched(self, "deadline", Deadline()):
+            yield
+
+    def ways_to_set_up(self) -> Iterator[None]:
+        """Yield once, and if the caller's `for` loop goes on, again with probes that run `setup`, which is slower.
+
+        Leave the loop as soon as the run is seen to follow the setting on trial.
+        """
+        yield
+        if self._before_setup is not None and not self._probes_set_up:
+            self._probes_set_up = True
+            yield
+            self._probes_set_up = False
+
+    def set_up_if_it_matters(self, look: Callable[[], object]) -> None:
+        """Have probes run `setup` from now on, if `look` sees something else when it does."""
+        if self._before_setup is not None and not self._probes_set_up:
+            without = look()
+            self._probes_set_up = True
+            self._probes_set_up = any(self.ranks.gather(repr(look()) != repr(without)))
+
+    @contextmanager
+    def setting_up(self) -> Iterator[None]:
+        """Have a block's probes run `setup`, as a fit does."""
+        with patched(self, "_probes_set_up", True):
+            yield
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether the run's optimizers have a state, so that they cannot simply be built again."""
+        return self.is_resumed or not self.request.moment.is_ahead("on_fit_start")
+
+    def attribute(self, name: str) -> Attribute:
+        return Attribute(name, self.model, self.request.datamodule)
+
+    def is_one_shot(self, loader: Loader) -> bool:
+        """Whether what is taken from this loader stays taken."""
+        return self.has_one_shots and bool(look_at(self.trainer, loader).out_of_reach())
+
+    def rewind(self) -> None:
+        """Let go of all that the last trial made."""
+        (self._after_setup or self._before_setup or self.before).rewind_but_device_values()
+        self._files.put_back()
+
+    @contextmanager
+    def _trial(
+        self,
+        settings: Values,
+        probe: Probe,
+        seed: int | None = None,
+        is_whole: bool = False,
+        needs_weights: bool = True,
+    ) -> Iterator[Trial]:
+        self.label = ", ".join(f"{name_of(key) or 'lr'}={shown(value)}" for key, value in settings.items())
+        self.rate_on_trial = next((value for key, value in settings.items() if isinstance(key, Rate)), 0.0)
+        waits = probe.is_the_run and self.has_trained  # until the trial has the run's optimizers and loaders
+        give = self._apply if probe.is_the_run else self._write
+        with self._running_their_code():
+            sets_up = self._probes_set_up or probe.is_the_run
+            self._start_with({} if waits else settings, give, sets_up, needs_weights)
+            self._files.put_back()
+            if seed is not None or not probe.is_the_run:
+                seed_generators(self.trainer, seed or 0)
+            self._serve_loaders(probe)
+            self._limit_compiling()
+            if self._settling and self._settling.scale and not (is_whole and probe.is_the_run):
+                scaler: Any = self.trainer.scaler
+                scaler.load_state_dict(scaler.state_dict() | {"scale": self._settling.scale})
+            with closing(Trial(self.request, self.ranks, self.deadline, self._has_ddp_buffers)) as trial:
+                if probe.is_the_run and self._has_drawn:
+                    trial.while_building = drawing_nothing(self.trainer)
+                if waits:
+                    between_epochs = attrs.evolve(self.request, live=Moment("fit", "on_train_start"))
+                    trial.on_started = lambda: apply(between_epochs, settings)
+                try:
+                    yield trial
+                finally:
+                    self.steps += len(trial.losses)
+                    self.trained += trial.trained
+                    self.validated += trial.validated
+        self.label, self.rate_on_trial = "", 0.0
+
+    @contextmanager
+    def _running_their_code(self) -> Iterator[None]:
+        with self.ranks.guarded(), loader_classes_kept(), trackers_muted(self._scratch), self._files.watched():
+            yield
+
+    def _start_with(self, settings: Values, give: Callable[[Values], None], sets_up: bool, needs_weights: bool) -> None:
+        """Go back to just after the set-up, with these settings. If it `sets_up`, `setup` runs again and sees them."""
+        is_untouched, self._is_untouched = self._is_untouched, False
+        early: Values = {}
+        if self._before_setup is not None and (self._after_setup is None or (sets_up and settings)):
+            self._starts.close()  # or it would keep the layers that an earlier `setup` built
+            self._after_setup = None
+            self._rewind_setup(self._before_setup)
+            if sets_up:
+                made_by_setup = [key for key in settings if isinstance(key, str) and not self.attribute(key).exists]
+                early = {key: value for key, value in settings.items() if key not in made_by_setup}
+                give(early)
+            self._set_up()
+            if not early:
+                self._after_setup = self._starts.enter_context(self._savepoint())
+        elif self._after_setup is not None and (is_untouched or not needs_weights):
+            self._after_setup.rewind_but_device_values()
+        elif self._after_setup is not None:
+            self._after_setup.rewind()
+        give({key: value for key, value in settings.items() if key not in early})
+
+    def _rewind_setup(self, before_setup: Savepoint) -> None:
+        """Large data is slow to look over, so that is done again only if `setup` has been seen to change it."""
+        if self._setup_changes_data is None:
+            self._setup_changes_data = loops.overrides(self.trainer, "setup") and self.before.has_data_changed()
+        if self._setup_changes_data:
+            self.before.rewind()
+        before_setup.rewind()
+
+    def _apply(self, settings: Values) -> None:
+        if settings:
+            apply(self.request, copy.deepcopy(settings))
+
+    def _write(self, settings: Values) -> None:
+        write(settings, self.model, self.request.datamodule)
+        for key, size in settings.items():
+            if isinstance(key, Size) and not key.is_for_validation:
+                use_resized(self.trainer, self.request.sources, size)
+
+    def _savepoint(self) -> Savepoint:
         if self.request.method == "fit":
             self.model.zero_grad()  # each trial would begin by dropping them
-        self._start: Savepoint | None = self._starts.enter_context(
-            Savepoint(self.request.job, self._place_for, self.before)
-        )
-
-    def _leave(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if isinstance(error, KeyboardInterrupt):  # the others may be anywhere
-            return
-        if "ranks" not in vars(self):  # the capture has failed, and the others are on their way to join this rank
-            self.request.job.connect()
-            self.ranks = Lockstep(self.trainer)
-        self.ranks.leave(error)
+        return Savepoint(self.request.job, self._place_for, self.before)
 
     def _set_aside(self) -> None:
         trainer, request = self.trainer, self.request
@@ -166,7 +337,7 @@ class Session:
             trainer.strategy.setup_environment()
 
     def _set_up(self) -> None:
-        """Do what a run does before it makes its optimizers."""
+        """Do what a run does between `prepare_data` and making its optimizers."""
         trainer, request, moment = self.trainer, self.request, self.request.moment
         ckpt_path = loops.checkpoint_to_load(trainer, request.method, moment, self._options.ckpt_path)
         if ckpt_path is not None and (family_of(trainer) == "sharded" or not moment.is_ahead("on_load_checkpoint")):
@@ -175,59 +346,13 @@ class Session:
                 "Resume with `fit(ckpt_path=...)`, and search from a callback."
             )
         loops.attach_callbacks(trainer, request.given_model, moment)
-        silence_callbacks(trainer, self._scratch, self.like_a_fit)
+        silence_callbacks(trainer, self._scratch)
         loops.set_up(trainer, moment, ckpt_path)
-        if family_of(trainer) == "ddp" and self.ranks.is_shared and not self.has_ddp_buffers:
+        if family_of(trainer) == "ddp" and self.ranks.is_shared and not self._has_ddp_buffers:
             share_weights(self.model)
         self.is_resumed = run_state.has_checkpoint_pending(trainer)
 
-    @contextmanager
-    def trial(
-        self, adapt: Adapt | None = None, write: Callable[[], object] | None = None, seed: int | None = None
-    ) -> Iterator[Trial]:
-        """Fresh loops on the state that the search began with. Errors on other ranks arrive as PeerFailed.
-
-        `write` sets the attributes that the loaders are built from. A `seed` gives other batches.
-        """
-        with self.ranks.guarded(), loader_classes_kept():
-            self._rewind_for(write)
-            (write or do_nothing)()
-            if seed is not None or not self.like_a_fit:
-                seed_generators(self.trainer, seed or 0)
-            self._serve_loaders(adapt)
-            self._limit_compiling()
-            with closing(Trial(self.request, self.ranks, self.has_ddp_buffers)) as trial:
-                try:
-                    yield trial
-                finally:
-                    self.trained += trial.trained
-                    self.validated += trial.validated
-        self.on_trial = {}
-
-    def _rewind_for(self, write: Callable[[], object] | None) -> None:
-        """Go back to just after the set-up. Where `setup` must see what is written, it runs again."""
-        is_first = not self._has_had_a_trial
-        self._has_had_a_trial = True
-        before_setup = write if self._sets_up_again else None
-        if before_setup is not None or self._start is None:
-            self._starts.close()  # or it would keep the layers that an earlier `setup` built
-            self._start = None
-            self.before.rewind()
-            (before_setup or do_nothing)()
-            self._set_aside()
-            self._set_up()
-            if before_setup is None:
-                self._save_start()
-        elif is_first or self._is_for_loaders:
-            self._start.rewind_but_device_values()
-        else:
-            self._start.rewind()
-
-    def only_loaders(self) -> AbstractContextManager[None]:
-        """A context for trials that only build loaders, and so need no weights sent to the device."""
-        return patched(self, "_is_for_loaders", True)
-
-    def _serve_loaders(self, adapt: Adapt | None) -> None:
+    def _serve_loaders(self, probe: Probe) -> None:
         trainer = self.trainer
 
         def process(loader: Loader) -> Any:
@@ -236,74 +361,28 @@ class Session:
             stage = run_state.running_stage(trainer)
             number = seen[stage, trainer.current_epoch]  # a later epoch may build its loaders again
             seen[stage, trainer.current_epoch] += 1
-            loader = loader if adapt is None else adapt(stage, number, loader)
-            if not self.like_a_fit:
+            loader = probe.adapt(stage, number, loader)
+            if not probe.is_the_run:
                 self._workers[stage, number].serve(loader)
             return own(loader)
 
         own, seen = trainer.strategy.process_dataloader, collections.Counter[tuple[str, int]]()
         patch(trainer.strategy, "process_dataloader", process)
 
-    @contextmanager
-    def tolerating(self, is_expected: Callable[[Exception], bool]) -> Iterator[Attempt]:
-        """A context around a trial. An expected error on any rank ends it on all, and any other is raised on all."""
-        attempt, unexpected = Attempt(), None
-        try:
-            yield attempt
-        except PeerFailed:
-            attempt.has_failed = True
-        except OutOfTime:
-            self.ranks.fail_together(None)
-            raise
-        except Exception as error:
-            if is_expected(error):
-                attempt.failure, attempt.has_failed = first_line_of(error), True
-            else:
-                unexpected = error
-        self.ranks.fail_together(unexpected)
+    def _note_values(self, error: Exception) -> None:
+        """Add the values on trial to an error of the user's code, which may work well with their own."""
+        note = f"This happened in a trial of {self._finder}{' at ' if self.label else ''}{self.label}."
+        if self._finder == "scale_batch_size" and self.label:
+            note += " If that batch size is the cause, bound the search with `max_val`."
+        vars(error).setdefault("__notes__", []).append(note)  # `add_note` came with Python 3.11
 
-    def check_time(self) -> None:
-        """Raise OutOfTime once the time limit has passed. All ranks must call."""
-        if self.deadline.has_passed(self.ranks):
-            raise OutOfTime
-
-    @contextmanager
-    def beyond_the_deadline(self) -> Iterator[None]:
-        """Lift the time limit, for the few steps without which there would be no answer."""
-        deadline, self.deadline = self.deadline, Deadline()
-        yield
-        self.deadline = deadline
-
-    def run_length(self, trial: Trial) -> RunLength:
-        """The run's length, the same on every rank, once a trial has started its fit. `max_time` is timed."""
-        length = length_of_run(self.trainer, self.into_epoch)
-        if self.run_seconds_left < math.inf:
-            steps, seconds = trial.steps(), []
-            for _ in range(_STEPS_TO_TIME):
-                began = time.perf_counter()
-                next(steps, None)
-                seconds.append(time.perf_counter() - began)
-            in_time = self.run_seconds_left / max(min(seconds), 1e-9)
-            length = attrs.evolve(length, most_steps=min(length.most_steps, in_time))
-        return min(self.ranks.gather(length), key=lambda each: (each.cap, each.epoch))  # their data may be uneven
-
-    def ways_to_build_loaders(self) -> Iterator[None]:
-        """Yield once, and if the caller's `for` loop goes on, again with trials that run `setup`, which is slower.
-
-        Leave the loop as soon as the loaders are seen to follow the setting on trial.
-        """
-        yield
-        if self.request.moment.is_ahead("prepare_data"):
-            self._sets_up_again = True
-            yield
-
-    def is_one_shot(self, loader: Loader) -> bool:
-        """Whether what is taken from this loader stays taken."""
-        return self._has_one_shots and bool(look_at(self.trainer, loader).out_of_reach())
-
-    def rewind(self) -> None:
-        """Let go of all that the last trial made."""
-        (self._start or self.before).rewind_but_device_values()
+    def _leave(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, KeyboardInterrupt):  # the others may be anywhere
+            return
+        if "ranks" not in vars(self):  # the capture has failed, and the others are on their way to join this rank
+            self.request.job.connect()
+            self.ranks = Lockstep(self.trainer)
+        self.ranks.leave(error)
 
     def _stop_workers(self) -> None:
         for workers in self._workers.values():

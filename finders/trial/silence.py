@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,24 +13,26 @@ from snapshot.live.run_state import place_average
 
 # They stay in `trainer.callbacks`, where user code may look them up, but get no hooks.
 REPORTERS = (
-    *("Checkpoint", "EarlyStopping", "ProgressBar", "Timer", "ModelSummary", "SaveConfigCallback", "SpikeDetection"),
+    *("Checkpoint", "ProgressBar", "Timer", "ModelSummary", "SaveConfigCallback", "SpikeDetection"),
     *("LearningRateMonitor", "DeviceStatsMonitor", "ThroughputMonitor", "BasePredictionWriter"),
     *("LearningRateFinder", "BatchSizeFinder"),
 )
+_OF_OTHER_TUNERS = re.compile("PyTorchLightningPruningCallback|(Tune|RayTrain)(Report(Checkpoint)?)?Callback")
 
 
-def silence_callbacks(trainer: Trainer, folder: str, like_a_fit: bool) -> None:
-    """Mute the callbacks that report. A trial that is `like_a_fit` keeps those that change how a run goes."""
+def is_reporter(callback: object) -> bool:
+    return is_a(callback, *REPORTERS) or any(_OF_OTHER_TUNERS.fullmatch(cls.__name__) for cls in type(callback).__mro__)
+
+
+def silence_callbacks(trainer: Trainer, folder: str) -> None:
+    """Mute the callbacks that report, apart from EarlyStopping, which ends a whole trial."""
     for callback in trainer.callbacks:
-        if like_a_fit and is_a(callback, "EarlyStopping"):
+        if is_a(callback, "EarlyStopping"):
             callback.verbose = False
-        elif is_a(callback, *REPORTERS):
+        elif is_reporter(callback):
             _silence(trainer, callback)
             if is_a(callback, "ModelCheckpoint") and callback.dirpath is None:  # `setup` would have chosen one
                 callback.dirpath = folder
-        elif is_a(callback, "StochasticWeightAveraging") and not like_a_fit:
-            # It would take over the rate. Its memory still counts.
-            patch(callback, "on_train_epoch_start", Local(functools.partial(place_average, callback)))
 
 
 def silence_early_stopping(trainer: Trainer) -> None:
@@ -38,14 +41,11 @@ def silence_early_stopping(trainer: Trainer) -> None:
             _silence(trainer, callback)
 
 
-def silence_epoch_ends(trainer: Trainer) -> bool:
-    """Mute every `on_train_epoch_end`. Return whether the model has one of its own."""
-    has_one = module_for(trainer, "utilities.model_helpers").is_overridden(
-        "on_train_epoch_end", trainer.lightning_module
-    )
-    for owner in (*trainer.callbacks, trainer.lightning_module):
-        patch(owner, "on_train_epoch_end", do_nothing)
-    return bool(has_one)
+def hold_weight_averaging(trainer: Trainer) -> None:
+    """Keep StochasticWeightAveraging from taking over the rate. Its memory still counts."""
+    for callback in trainer.callbacks:
+        if is_a(callback, "StochasticWeightAveraging"):
+            patch(callback, "on_train_epoch_start", Local(functools.partial(place_average, callback)))
 
 
 def _silence(trainer: Trainer, callback: object) -> None:

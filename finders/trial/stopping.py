@@ -20,7 +20,7 @@ ASKED = threading.Event()  # by SIGTERM to any rank
 
 
 class OutOfTime(Exception):
-    """Ends a search between two steps, on all ranks at once."""
+    """Ends a search between two batches."""
 
 
 @attrs.frozen

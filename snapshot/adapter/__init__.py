@@ -7,6 +7,7 @@ from snapshot.adapter.assignable import Assignable
 from snapshot.adapter.cursors import forget_workers
 from snapshot.adapter.flags import environment_defaults, timer_of
 from snapshot.adapter.hooks import NextFitsOptimizers, RunPatch, before_next, before_signal_handlers
+from snapshot.adapter.interpreter import calling_hook, held_where_raised
 from snapshot.adapter.job import job_of
 from snapshot.adapter.loaders import Stage, loader_classes_kept, map_loaders, passed_loaders
 from snapshot.adapter.moments import START, call_order, hook_name_kept, moment_of

@@ -60,7 +60,8 @@ ON_TRAINER = {
 # On objects that a Trainer does not have yet. `instance_of` makes one of each.
 ON_INSTANCES = {
     "callbacks.Timer": "_duration _end_time _start_time",
-    "callbacks.ModelCheckpoint": "_last_checkpoint_saved _last_time_checked",
+    "callbacks.ModelCheckpoint": "_every_n_train_steps _last_checkpoint_saved _last_time_checked "
+    "_save_last_checkpoint _save_topk_checkpoint",
     "callbacks.StochasticWeightAveraging": "_average_model _device",
     "core.LightningModule": "_apply_batch_transfer_handler _compiler_ctx _current_fx_name _device _device_mesh "
     "_fabric _fabric_optimizers _log_hyperparams _metric_attributes _on_before_batch_transfer _trainer",

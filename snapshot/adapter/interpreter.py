@@ -13,6 +13,8 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+_HOOK_CALLERS = ("_call_lightning_module_hook", "_call_callback_hooks", "_call_strategy_hook", "_as_hook")
+
 
 def callers(*names: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
     """The name and the variables of each calling function that has one of these names, from the innermost out.
@@ -24,6 +26,16 @@ def callers(*names: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
         if frame.f_code.co_name in names:
             yield frame.f_code.co_name, frame.f_locals
         frame = frame.f_back
+
+
+def calling_hook(not_through: tuple[str, ...]) -> str | None:
+    """The step or hook that has called this. None outside any, or if one of these packages comes between."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if f"{frame.f_globals.get('__name__')}.".startswith(not_through):
+            return None
+        if frame.f_code.co_name in _HOOK_CALLERS:
+            return str(frame.f_locals["hook_name"])
+    return None
 
 
 def in_signal_handler() -> bool:
@@ -60,3 +72,8 @@ def set_variables(generator: types.GeneratorType, values: Mapping[str, object]) 
         frame.f_locals.update(values)
         if sys.version_info < (3, 13):  # until then, `f_locals` is a copy
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+
+def held_where_raised(error: BaseException) -> list[object]:
+    """The local variables of the functions that an error has come through."""
+    return [value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_locals.values()]

@@ -10,6 +10,7 @@ from snapshot.interface import LightningDataModule, LightningModule, batch_size_
 from snapshot.live import loaders
 from snapshot.live.aside import make_optimizers
 from snapshot.live.attribute import Attribute
+from snapshot.live.constructors import saved_as
 from snapshot.live.derived import follow_setup
 from snapshot.live.in_trial import in_trial
 from snapshot.live.optimizers import drift_of, rebuild_optimizers
@@ -63,7 +64,8 @@ def write(values: Values, model: LightningModule, datamodule: LightningDataModul
     places = []
     for key, value in values.items():
         if name := name_of(key):
-            places += Attribute(name, model, datamodule).write(value, in_trial=in_trial())
+            for each in (name, *saved_as(Attribute(name, model, datamodule))):
+                places += Attribute(each, model, datamodule).write(value, in_trial=in_trial())
     return places
 
 
@@ -116,12 +118,13 @@ def apply(request: Request, values: Values, *, moves_optimizers: bool = True) ->
     moved = [change.make(request) for change in rate_changes]
     if moved or (has_optimizers and is_configured):
         places += moved or ["the optimizer"]
+    advice = " ".join(filter(None, (applied.advice, *(change.advice for change in rate_changes))))
     if moved and derived:
         warning = (
             f"`setup` works out {listing(derived)} from `{listing(names)}`, but the optimizer has been given the "
             "answer itself. To have it follow your own code, do that arithmetic in `configure_optimizers`."
         )
-    return attrs.evolve(applied, places=places, warning=warning)
+    return attrs.evolve(applied, places=places, advice=advice, warning=warning)
 
 
 def _has(values: Values, kind: Any) -> bool:

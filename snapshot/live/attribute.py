@@ -125,6 +125,8 @@ def _numbers_in(holder: Any, depth: int) -> Iterator[tuple[str, float]]:
             value = _get(holder, name)
             if isinstance(value, int | float) and not isinstance(value, bool):
                 yield name, value
+            elif depth and isinstance(value, functools.partial):
+                yield from ((f"{name}.keywords.{path}", each) for path, each in _numbers_in(value.keywords, depth - 1))
             elif depth and _is_config(value) and not name.startswith("_"):
                 yield from ((f"{name}.{path}", number) for path, number in _numbers_in(value, depth - 1))
 

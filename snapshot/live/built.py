@@ -53,15 +53,10 @@ def optimizers_for_a_look(request: Request, attribute: Attribute | None = None, 
 
 def built_at(request: Request, attribute: Attribute, first: float, second: float) -> tuple[Built, Built]:
     """What is built at two values of the attribute. If no group's rate differs, the schedules are run to see."""
-    trainer = request.trainer
 
     def read(value: float, by_schedule: bool) -> Built:
         with optimizers_for_a_look(request, attribute, value):
-            tops = nominal = [nominal_rates(trainer, optimizer) for optimizer in trainer.optimizers]
-            settings = {path: _first(holder[name]) for path, holder, name in settings_of(trainer)}
-            if by_schedule and trainer.lr_scheduler_configs:
-                tops = [[max(course, default=0.0) for course in groups] for groups in run_schedules(trainer)]
-            return Built(value, nominal, tops, settings)
+            return read_built(request.trainer, value, by_schedule=by_schedule)
 
     old, new = read(first, False), read(second, False)
     return (read(first, True), read(second, True)) if repr(old.tops) == repr(new.tops) else (old, new)  # may hold NaN
@@ -131,6 +126,6 @@ def read_built(trainer: Trainer, value: float, *, by_schedule: bool) -> Built:
     nominal = [nominal_rates(trainer, optimizer) for optimizer in trainer.optimizers]
     settings = {path: _first(holder[name]) for path, holder, name in settings_of(trainer)}
     tops = nominal
-    if by_schedule:
+    if by_schedule and trainer.lr_scheduler_configs:
         tops = [[max(course, default=0.0) for course in groups] for groups in run_schedules(trainer)]
     return Built(value, nominal, tops, settings)

@@ -42,6 +42,11 @@ class RunLength:
             steps = max(USUAL_STEPS, USUAL_EPOCHS * self.epoch if self.epoch < math.inf else 0)
         return round(steps)
 
+    @property
+    def fewest_steps(self) -> float:
+        """The steps of the run if it stops as early as it can."""
+        return self.cap if self.patience is None else self.if_best_after(1)
+
     def if_best_after(self, validations: int) -> float:
         """Where EarlyStopping ends the run, unless a limit does so first."""
         stop = (validations + (self.patience or 0)) * self.between_validations

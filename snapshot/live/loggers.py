@@ -7,12 +7,13 @@ import enum
 import inspect
 import numbers
 import re
+import sys
 import types
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from snapshot.adapter import do_nothing, patch
+from snapshot.adapter import do_nothing, patch, patched
 from snapshot.interface import Job, LightningModule, Unwalked
 from snapshot.live.run_state import experiment_of
 
@@ -23,6 +24,17 @@ _TEXT = re.compile("(dir|path|folder|name|id|url)$")  # of an experiment: names 
 
 
 _TRACKERS = ("wandb.", "comet_ml.", "neptune.", "mlflow.", "clearml.", "aim.")
+
+
+# By module or class, the functions with which a script reports to a tracker by itself.
+_REPORTS = {
+    "wandb": re.compile("log.*(?<!login)(?<!logger)|save|alert|watch|define_metric|summary|init|finish"),
+    "wandb.sdk.wandb_run:Run": re.compile("log.*|save|alert|watch|define_metric|finish"),
+    "mlflow": re.compile("log_.*|set_tags?"),
+    "optuna.trial:Trial": re.compile("report|should_prune|set_user_attr"),
+    "ray.train": re.compile("report"),
+    "ray.tune": re.compile("report"),
+}
 
 
 class Nowhere(Unwalked):
@@ -125,3 +137,17 @@ def silence_trackers(model: LightningModule) -> None:
         for key, hook in list(table.items()):
             if f"{getattr(hook, '__module__', '')}.".startswith(_TRACKERS):
                 del table[key]
+
+
+@contextmanager
+def trackers_muted(folder: str) -> Iterator[None]:
+    """Have a block's own calls to trackers, such as `wandb.log`, do nothing. Only those that are imported can be."""
+    with ExitStack() as stack:
+        for place, pattern in _REPORTS.items():
+            module, _, cls = place.partition(":")
+            owner = getattr(sys.modules.get(module), cls, None) if cls else sys.modules.get(module)
+            for name in filter(pattern.fullmatch, list(getattr(owner, "__dict__", ()))):
+                stack.enter_context(patched(owner, name, do_nothing if cls else Nowhere(folder)))
+        if "wandb" in sys.modules:  # in the real run, the logger will have started one
+            stack.enter_context(patched(sys.modules["wandb"], "run", Nowhere(folder)))
+        yield

@@ -54,7 +54,7 @@ class RateChange:
         attribute = Attribute(rate.name, request.model, request.datamodule) if rate.name else None
         self._rate, self._new, self._old = rate, new, attribute.read() if attribute else None
         self._built = built_at(request, attribute, self._old, new) if attribute and self._old and rate.follows else None
-        self._factors = _lambda_factors(request.trainer)
+        self._factors, self.advice = _lambda_factors(request.trainer), ""
 
     def make(self, request: Request) -> str:
         """Move the optimizers that the run has or will have, and return the place for a message."""
@@ -67,6 +67,10 @@ class RateChange:
         else:
             self._factors = {}
             NextFitsOptimizers(trainer, request.model, self._move).put_in_place()
+            self.advice = (
+                f"No attribute leads to the rate, so to keep it, write lr={self._new!r} into `configure_optimizers`, "
+                "and scale any other rates there alike."
+            )
             return "the optimizer of this Trainer's next fit"
         return "the optimizer"
 

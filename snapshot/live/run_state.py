@@ -138,6 +138,10 @@ def experiment_of(logger: Any) -> Any:
     return getattr(logger, "__dict__", {}).get("_experiment")
 
 
+def saves_by_step(checkpoint: Any) -> bool:
+    return bool(checkpoint._every_n_train_steps)
+
+
 def place_average(averaging: Any, trainer: Trainer, model: LightningModule) -> None:
     """Put StochasticWeightAveraging's copy of the model where it goes when the averaging starts."""
     if averaging._average_model is not None:

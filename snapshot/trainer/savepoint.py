@@ -59,6 +59,11 @@ class Savepoint(Rewindable):
         """Warn of large data that has changed since the capture, and was not copied."""
         self._log.warn_of_changes()
 
+    def has_data_changed(self) -> bool:
+        """Whether large data differs from what it was at the capture. It is all read to tell."""
+        with plain_torch():
+            return any(entry.large and entry.large.has_changed(entry.obj) for entry in self._log.data)
+
     def __enter__(self) -> "Savepoint":
         return self
 

@@ -204,6 +204,24 @@ def counts_validated() -> Job:
     return Job(lr_tasks.poisson_momentum(), 15, 0.01, rows=3000, keeps="best")
 
 
+def memorises_wrong_labels() -> Job:
+    return Job(_mislabelled(_task(mlp(24, 128, 6), clusters()), 0.3), 25, rows=800, keeps="last")
+
+
+def digits_overfit_by_the_end() -> Job:
+    return Job(_mislabelled(_task(mlp(64, 128, 10), _digits(), optim.AdamW), 0.2), 30, rows=600, keeps="last")
+
+
+def small_table_overfits() -> Job:
+    x, y = table(datasets.load_diabetes(return_X_y=True))
+    return Job(_task(mlp(10, 128, 128, 1), (x, (y - y.mean()) / y.std()), loss=F.mse_loss), 50, keeps="last")
+
+
+def momentum_overfits() -> Job:
+    task = _task(mlp(24, 96, 6), waves(), momentum, schedule="cosine")
+    return Job(_mislabelled(task, 0.25), 25, 0.01, rows=1000, keeps="last")
+
+
 def residual_adamw() -> Job:
     return Job(lr_tasks.residual_layernorm_adamw(), 6)
 
@@ -274,5 +292,9 @@ HELD_OUT = [
     tokens_adagrad,
     convolution_nesterov,
     absolute_error_adamax,
+    memorises_wrong_labels,
+    digits_overfit_by_the_end,
+    small_table_overfits,
+    momentum_overfits,
 ]
 JOBS = DEVELOPMENT + HELD_OUT

@@ -1,6 +1,6 @@
 """Judge both numbers together, by the validation loss that the whole run keeps.
 
-    python -m tests.benchmarks.run_quality [--jobs held-out] [--seeds 3] [--methods snaptune optuna-2] [--verbose]
+    python -m tests.benchmarks.run_quality [--jobs held-out] [--seeds 3] [--methods snaptune optuna-3] [--verbose]
 
 Each job starts at the values that are customary for its optimizer. A loss is the mean of three whole runs. Regret is
 the share of the best drop in that loss, over a grid of sizes and rates, that an answer gives up. Good is 2% or less.
@@ -33,7 +33,7 @@ from tests.benchmarks.lr_quality import CACHE, build
 from tests.benchmarks.run_jobs import Job, fit, validate
 
 GOOD, HARMED, SEEDS = 0.02, 0.01, (0, 1, 2)
-METHODS = ["customary", "snaptune", "optuna-2", "snaptune-5", "optuna-5"]
+METHODS = ["customary", "snaptune", "optuna-3"]
 SUITES = {"all": run_jobs.JOBS, "development": run_jobs.DEVELOPMENT, "held-out": run_jobs.HELD_OUT}
 Make = Callable[[], Job]
 
@@ -142,19 +142,20 @@ def judge(method: str, make: Make, seed: int, verbose: bool) -> tuple[float, flo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--jobs", choices=SUITES, default="all")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
-    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--methods", nargs="+", default=METHODS, help="a number after a name is its budget, in runs")
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--verbose", action="store_true", help="print every answer")
     args = parser.parse_args()
     print("| Method | Good | Harmed | Median regret | Worst | Median search, in runs | Most | Size, over customary |")
-    for method in args.methods:
-        cases = itertools.product(SUITES[args.jobs], range(args.seeds))
+    for method, validates in itertools.product(args.methods, (True, False)):
+        jobs = [make for make in SUITES[args.jobs] if (build(make, 0).keeps is not None) == validates]
+        cases = itertools.product(jobs, range(args.seeds))
         regrets, befores, costs, sizes = zip(*(judge(method, *case, args.verbose) for case in cases), strict=True)
         good = sum(regret <= GOOD for regret in regrets)
         harmed = sum(regret - before > HARMED for regret, before in zip(regrets, befores, strict=True))
         quality = f"{good}/{len(regrets)} | {harmed} | {statistics.median(regrets):.1%} | {max(regrets):.0%}"
         cost = f"{statistics.median(costs):.1f} | {max(costs):.1f} | {statistics.geometric_mean(sizes):.1f}"
-        print(f"| {method} | {quality} | {cost} |", flush=True)
+        print(f"| {method}, {'validated' if validates else 'not validated'} | {quality} | {cost} |", flush=True)
 
 
 def quietly(function: Callable[[], None]) -> None:

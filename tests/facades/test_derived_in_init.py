@@ -1,7 +1,6 @@
 """A run by hand passes the value to the constructor, so a number that is worked out there would differ."""
 
 import functools
-import warnings
 
 import pytest
 import pytorch_lightning as pl
@@ -9,7 +8,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import facades
-from tests.kit import Blobs, Classifier, make_trainer
+import snapshot
+from tests.kit import JOURNAL, Blobs, Classifier, make_trainer
 
 RATE = {"lr_find_kwargs": {"num_training": 6}}
 SIZE = {"scale_batch_size_kwargs": {"max_val": 4}}
@@ -59,11 +59,30 @@ class Counted(pl.LightningDataModule):
         return DataLoader(Blobs(self.rows), self.hparams.batch_size)
 
 
+class InADict(Classifier):
+    def __init__(self, lr=0.01):
+        super().__init__(lr)
+        self.rates = {"head": 10 * lr, "backbone": 0.5}
+
+    def configure_optimizers(self):
+        head = {"params": self.head.parameters(), "lr": self.rates["head"]}
+        return torch.optim.Adam([{"params": self.backbone.parameters()}, head], self.hparams.lr)
+
+
+class Renewed(TwoRates):
+    def setup(self, stage):
+        self.head_lr = 10 * self.hparams.lr
+
+
 def named_by(run):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    """What a refusal says has been worked out. It must come before any step."""
+    JOURNAL.clear()
+    try:
         run()
-    return [text.split()[3] for text in (str(each.message) for each in caught) if text.startswith("`__init__`")]
+    except snapshot.UsageError as error:
+        assert not JOURNAL and str(error).startswith("`__init__` has worked out")
+        return [str(error).split()[4]]
+    return []
 
 
 @pytest.mark.parametrize(
@@ -77,11 +96,12 @@ def named_by(run):
         (lambda: Independent(head_lr=0.02), RATE, []),
         (Scaled, SIZE, ["Scaled.lr"]),
         (Scaled, SIZE | RATE, []),
-        (lambda: Scaled(4), SIZE, []),
+        (InADict, RATE, ["InADict.rates.head"]),
+        (Renewed, RATE, []),
         (Classifier, SIZE | {"datamodule": Counted()}, ["Counted.rows"]),
     ],
 )
-def test_only_a_number_that_is_left_behind_is_named(make, arguments, paths):
+def test_a_search_by_name_is_refused_only_for_a_number_that_would_be_left_behind(make, arguments, paths):
     assert named_by(lambda: facades.tune(make_trainer(), make(), **arguments)) == paths
 
 
@@ -101,5 +121,23 @@ def test_a_number_that_is_read_by_its_name_is_named_beside_a_method_that_wraps_a
         def on_train_start(self):
             assert vars(self)["floor"]
 
-    with pytest.warns(UserWarning, match="`__init__` works out Odd.floor from `lr`"):
+    with pytest.raises(snapshot.UsageError, match=r"`__init__` has worked out Odd\.floor from `lr`"):
         facades.Tuner(make_trainer()).lr_find(Odd(), num_training=8)
+
+
+@pytest.mark.parametrize(("make", "stays"), [(TwoRates, "lr"), (InADict, "lr"), (Scaled, "batch_size")])
+def test_a_bare_tune_leaves_what_is_used_up_and_says_so(make, stays):
+    model, trainer = make(), make_trainer(cls=facades.Trainer)
+    before = dict(model.hparams)
+    trainer.tune(model)
+    assert model.hparams[stays] == before[stays]
+    assert (
+        "`__init__` has worked out" in trainer.tuner.results["lr_find" if stays == "lr" else "scale_batch_size"].reason
+    )
+
+
+def test_what_setup_works_out_again_follows():
+    model, trainer = Renewed(1e-5), make_trainer()
+    facades.tune(trainer, model)
+    trainer.fit(model)
+    assert model.head_lr == 10 * model.hparams.lr > 1e-3

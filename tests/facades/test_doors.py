@@ -144,7 +144,12 @@ def test_one_summary_says_what_why_and_where(caplog):
     finally:
         logger.removeHandler(caplog.handler)
     (message,) = {record.getMessage() for record in caplog.records if record.name == logger.name}
-    assert message == "Batch size 16. It fits, and 32 does not. Written to Classifier.hparams.batch_size."
+    assert message.splitlines() == [
+        "setting     yours  new  written to",
+        "batch size  8      16   Classifier.hparams.batch_size",
+        "",
+        "Batch size 16. It fits, and 32 does not.",
+    ]
 
 
 class Data(pl.LightningDataModule):
@@ -215,7 +220,10 @@ class NoRate(Classifier):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda trainer: facades.tune(trainer, NoRate()), "`lr` or `learning_rate` is on neither NoRate"),
+        (
+            lambda trainer: facades.tune(trainer, NoRate(), scale_batch_size_kwargs={}, lr_find_kwargs={}),
+            "`lr` or `learning_rate` is on neither NoRate",
+        ),
         (lambda trainer: Tuner(trainer).lr_find(NoRate()), "pass `attr_name=`"),
         (lambda trainer: Tuner(trainer).scale_batch_size(Classifier(), batch_arg_name="bs"), "`bs` is on neither"),
         (lambda trainer: facades.tune(trainer, Classifier(), lr_find_kwargs={"min_lr": 1, "max_lr": 1}), "min_lr=1"),

@@ -17,9 +17,9 @@ pytestmark = pytest.mark.integration
         (run_jobs.clusters_stopped_early, -0.015),  # here the customary values are as good as any
     ],
 )
-def test_the_run_gains_this_share_of_its_progress_for_two_runs_at_most(make, least_gain):
+def test_the_run_gains_this_share_of_its_progress_for_four_runs_at_most(make, least_gain):
     start, (customary, samples) = run_jobs.validate(job_at(make, 0)), run_jobs.fit(job_at(make, 0))
     size, rate, spent = answer("snaptune", make, 0, samples)
     tuned, _ = run_jobs.fit(job_at(make, 0, batch_size=size, lr=rate))
     assert (customary - tuned) / (start - customary) > least_gain
-    assert spent < 2 * samples
+    assert spent < 4 * samples

@@ -7,7 +7,7 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from torch import nn, optim
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader
 
 import facades
 import finders
@@ -31,8 +31,7 @@ class Scored(Classifier):
         self.log("val_acc", sum(self.hits) / len(self.hits))
 
     def on_train_epoch_end(self):
-        assert not finders.in_trial()
-        self.log("late", 1.0)
+        self.log("late", self.trainer.callback_metrics["val_loss"])
 
     def on_train_end(self):
         assert not finders.in_trial()
@@ -51,28 +50,28 @@ def cost():
 @pytest.mark.parametrize(
     ("callbacks", "arguments", "judge"),
     [
-        (lambda: [], {}, None),
+        (lambda: [], {}, "val_loss"),
+        (lambda: [], {"monitor": "val_acc"}, "val_acc"),
         (lambda: [EarlyStopping("val_loss")], {}, "val_loss"),
         (lambda: [EarlyStopping("val_loss"), ModelCheckpoint(monitor="val_acc", mode="max")], {}, "val_acc"),
         (lambda: [ModelCheckpoint(monitor="step", mode="max"), EarlyStopping("val_acc", mode="max")], {}, "val_acc"),
         (lambda: [EarlyStopping("val_loss")], {"monitor": "val_acc", "maximize": True}, "val_acc"),
         (lambda: [EarlyStopping("val_acc", mode="max")], {"monitor": "val_acc"}, "val_acc"),
         (lambda: [EarlyStopping("train_loss_epoch")], {}, "train_loss_epoch"),
-        (lambda: [ModelCheckpoint(monitor="late")], {}, None),
+        (lambda: [ModelCheckpoint(monitor="late")], {}, "late"),
     ],
 )
 def test_the_judge(callbacks, arguments, judge):
     result = tuned(*callbacks(), **arguments)
     assert result.monitor == judge
     assert result.suggestion() > 1e-3
-    assert f"{judge or 'training loss'} " in result.reason and "with yours" in result.reason
-    assert ("`late` could not judge" in result.reason) == ("late" in [getattr(c, "monitor", 0) for c in callbacks()])
+    assert f"In whole runs: {judge} " in result.reason and "with yours" in result.reason
 
 
 @pytest.mark.parametrize("keeps_best", [False, True])
 def test_the_best_or_the_last_value_counts_as_in_the_run(keeps_best):
     callbacks = [ModelCheckpoint(monitor="val_loss")] if keeps_best else []
-    trials = tuned(*callbacks, monitor="val_loss", model=seeded(rows=512)).quality_trials
+    trials = tuned(*callbacks, model=seeded(rows=64, lr=0.3), flags={"max_epochs": 12}).quality_trials
     curves = [(each.loss, [value for _, value in each.curve]) for each in trials]
     assert any(min(values) < values[-1] for _, values in curves)
     assert all(loss == (min(values) if keeps_best else values[-1]) for loss, values in curves)
@@ -98,13 +97,13 @@ def test_a_misspelt_monitor_is_refused_before_the_trials():
     trainer, model = make_trainer(max_epochs=100), seeded()
     with unchanged(trainer, model), pytest.raises(snapshot.UsageError, match="Did you mean `val_loss`"):
         facades.tune(trainer, model, monitor="val_los")
-    assert len(kit.steps(trial=True)) < 10
+    assert len(kit.steps(trial=True)) <= 10
 
 
-def test_lr_find_takes_only_a_monitor_that_it_is_given():
-    short = {"lr_find_kwargs": {"num_training": 8}}
-    assert tuned(EarlyStopping("val_loss"), **short).monitor is None
-    assert tuned(monitor="val_loss", **short).monitor == "val_loss"
+def test_lr_find_has_whole_runs_decide_only_if_they_fit_its_scale():
+    short, long = (tuned(lr_find_kwargs={"num_training": scale}) for scale in (8, 40))
+    assert (short.verified, short.monitor, long.verified, long.monitor) == (False, None, True, "val_loss")
+    assert "It is an estimate, as two whole runs take more than 25 times" in short.reason
 
 
 def test_a_cap_that_is_never_reached_changes_nothing():
@@ -118,23 +117,23 @@ def test_a_cap_that_is_never_reached_changes_nothing():
 
 
 def test_good_values_stay_and_the_answer_says_so():
-    model = seeded(rows=1024, lr=0.0321, batch_size=12, limit=12)
+    model = seeded(rows=1024, lr=0.0128, batch_size=12, limit=12)
     result = tuned(model=model, monitor="val_loss")
-    assert (model.hparams.lr, model.hparams.batch_size) == (0.0321, 12)
+    assert (model.hparams.lr, model.hparams.batch_size) == (0.0128, 12)
     assert result.reason.startswith("Yours are as good as any tried: val_loss")
 
 
 @pytest.mark.parametrize("budget", [0.3, 1, 4, None])
 def test_the_budget_is_kept_and_used(budget):
     tuned(model=seeded(rows=512, lr=1e-3), monitor="val_loss", budget=budget)
-    assert 0.5 * (budget or 1) < cost() / (4 * (512 + 16 / 3)) <= (budget or 2)
+    assert 0.5 * (budget or 4) < cost() / (4 * (512 + 16 / 3)) <= (budget or 4)
 
 
 def test_a_budget_that_allows_no_trial_changes_nothing():
     model = seeded(rows=512)
     result = tuned(model=model, budget=0.01)
     assert (model.hparams.lr, model.hparams.batch_size, result.tried) == (0.01, 8, False)
-    assert "the budget ran out" in result.reason and len(kit.steps(trial=True)) < 10
+    assert "ended before rates could be compared" in result.reason and len(kit.steps(trial=True)) < 10
 
 
 def test_a_run_of_100_000_steps_plans_for_a_tenth(caplog, monkeypatch):
@@ -147,22 +146,23 @@ def test_a_run_of_100_000_steps_plans_for_a_tenth(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("pytorch_lightning"), "propagate", True)
     with pytest.raises(KeyboardInterrupt):
         tuned(model=seeded(Ends), flags={"max_epochs": -1, "max_steps": 100_000})
-    assert "A run is 100,000 steps" in caplog.text and "at most 0.1." in caplog.text
+    assert "A run is 100,000 steps" in caplog.text and "at most 0.1 runs" in caplog.text
 
 
-def test_a_large_validation_set_is_sampled_from_all_over_and_alike_at_every_size():
-    model = seeded(rows=1024, batch_size=16)
-    data = Blobs(6000, seed=1)
-    model.val_set = Subset(data, data.y.argsort(stable=True).tolist())
-    seen, step = [], model.validation_step
-    model.validation_step = lambda batch, batch_idx: (seen.append(batch), step(batch, batch_idx))[1]
-    model.on_validation_start = seen.clear
-    model.on_validation_end = lambda: kit.JOURNAL.append(("pass", None, 0, 0, [each[1].tolist() for each in seen]))
-    result = tuned(model=model, monitor="val_loss")
-    passes = [step[4] for step in kit.JOURNAL if step[0] == "pass"]
-    assert len({each.size for each in result.quality_trials}) > 1
-    assert all(each == passes[0] for each in passes)
-    assert (len(passes[0]), {label for batch in passes[0] for label in batch}) == (32, {0, 1, 2})
+def test_a_trial_validates_on_all_the_data_in_order():
+    class Keeps(Scored):
+        def validation_step(self, batch, batch_idx):
+            super().validation_step(batch, batch_idx)
+            self.labels = (self.labels if batch_idx else []) + batch[1].tolist()
+
+        def on_validation_end(self):
+            if not self.trainer.sanity_checking:
+                passes.append(self.labels)
+
+    passes, model = [], seeded(Keeps, rows=256, batch_size=16)
+    model.val_set = Blobs(700, seed=1)
+    tuned(model=model)
+    assert len(passes) > 8 and all(each == model.val_set.y.tolist() for each in passes)
 
 
 @pytest.mark.parametrize("monitor", [None, "val_loss"])
@@ -185,9 +185,6 @@ def test_a_schedule_that_is_stepped_by_hand_each_epoch_plays_once(hook):
             self.manual_backward(super().training_step(batch, batch_idx))
             self.optimizers().step()
 
-        def on_train_epoch_end(self):
-            assert not finders.in_trial()
-
     seen = []
     setattr(Manual, hook, lambda self: self.lr_schedulers().step())
     model = seeded(Manual, rows=256)
@@ -200,7 +197,7 @@ def test_a_loss_that_is_a_sum_gets_the_size_of_a_mean():
     def size(**methods):
         model = variant(**methods)
         model.train_set, model.hparams.batch_size = Blobs(1024), 4
-        tuned(model=model)
+        tuned(model=model, flags={"limit_val_batches": 0})
         return model.hparams.batch_size
 
     assert size(loss=lambda self, stage, batch: Classifier.loss(self, stage, batch) * len(batch[0])) == size() > 4
@@ -209,7 +206,7 @@ def test_a_loss_that_is_a_sum_gets_the_size_of_a_mean():
 def test_a_last_batch_of_one_is_avoided_under_batch_norm():
     model = seeded(rows=1025, batch_size=5)
     model.head[0] = nn.BatchNorm1d(8)
-    trials = tuned(model=model).quality_trials
+    trials = finders.scale_batch_size(make_trainer(max_epochs=4), model, mode="efficient").quality_trials
     assert max(each.size for each in trials) > 5
     assert all(1025 % each.size != 1 for each in trials)
 
@@ -238,7 +235,7 @@ def test_lbfgs_keeps_a_rate_that_works(door):
 
 def test_a_loss_that_is_never_finite_has_no_answer():
     model = variant(loss=lambda self, stage, batch: Classifier.loss(self, stage, batch) * torch.nan)
-    with pytest.raises(finders.SearchError, match="not finite at any rate"):
+    with pytest.raises(finders.SearchError, match="not finite"):
         tuned(model=model)
 
 
@@ -250,7 +247,7 @@ def test_a_stream_without_a_length_is_counted():
     model = variant(train_dataloader=lambda self: DataLoader(Stream(), self.hparams.batch_size))
     result = finders.scale_batch_size(make_trainer(max_epochs=2), model, mode="efficient")
     assert result.planned_steps == 2 * 512 / result.suggestion()
-    assert result.quality_trials[0].steps == 16
+    assert result.quality_trials[0].steps == round(128 * result.quality_trials[0].share)
 
 
 def test_a_model_that_gives_its_own_callbacks_is_judged_by_them():

@@ -11,8 +11,6 @@ from matplotlib import pyplot
 
 import facades
 import finders
-from finders.batch_size.result import size_result_from
-from finders.learning_rate.result import rate_result_from
 from tests import kit
 
 matplotlib.use("agg")
@@ -38,7 +36,11 @@ def test_text(result):
 
 
 def test_it_is_frozen_and_survives_json_and_pickle(result):
-    read = size_result_from if isinstance(result, finders.BatchSizeResult) else rate_result_from
+    read = (
+        finders.BatchSizeResult.from_dict
+        if isinstance(result, finders.BatchSizeResult)
+        else finders.LearningRateResult.from_dict
+    )
     assert read(json.loads(result.to_json())) == pickle.loads(pickle.dumps(result)) == result
     with pytest.raises(attrs.exceptions.FrozenInstanceError):
         result.reason = ""
@@ -48,12 +50,13 @@ def test_the_plot_marks_the_suggestion(result):
     figure, ax = pyplot.subplots()
     assert result.plot(suggest=True, ax=ax) is figure
     if result.quality_trials:
-        drawn = {tuple(line.get_ydata()): line.get_label() for line in ax.lines}
-        assert list(drawn) and set(drawn) == {tuple(dict(each.curve).values()) for each in result.quality_trials}
-        assert {"yours", "bound"} <= {label.partition(":")[0] for label in drawn.values()}
-        assert f"{result.suggestion():.2g}" in ax.get_title()
-    else:
+        drawn = {tuple(line.get_ydata()): line.get_label() for line in figure.axes[-1].lines}
+        assert set(drawn) == {tuple(dict(each.curve).values()) for each in result.quality_trials}
+        assert "yours" in {label.partition(":")[0] for label in drawn.values()}
+    if isinstance(result, finders.LearningRateResult) or not result.quality_trials:
         assert [result.suggestion()] * 2 in [list(line.get_xdata()) for line in ax.lines]
+    if isinstance(result, finders.LearningRateResult):
+        assert [result.previous] * 2 in [list(line.get_xdata()) for line in ax.lines]
     pyplot.close(figure)
 
 

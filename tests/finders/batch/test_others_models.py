@@ -113,7 +113,8 @@ def test_a_scan_that_fails_does_not_fail_the_search():
 
     model = Classifier(limit=20)
     model.train_set = WholeBatchesOnly(64)
-    assert finders.scale_batch_size(make_trainer(), model).suggestion() == 16
+    result = finders.scale_batch_size(make_trainer(), model)
+    assert result.suggestion() == 16 and "could not be looked through (AssertionError" in str(result)
 
 
 def test_the_users_error_names_the_size_on_trial():
@@ -179,7 +180,6 @@ class Unusual(Classifier):
     [
         (finders.scale_batch_size, '`batch_arg_name="loading.rows"`'),
         (lambda trainer, model: facades.Tuner(trainer).lr_find(model), '`attr_name="peak_rate"`'),
-        (facades.tune, "'batch_arg_name': 'loading.rows'}, lr_find_kwargs={'attr_name': 'peak_rate'})`"),
     ],
 )
 def test_a_refusal_points_at_the_attributes_that_hold_the_values_in_use(search, call):

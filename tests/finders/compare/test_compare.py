@@ -17,7 +17,6 @@ from pytorch_lightning.callbacks import EarlyStopping
 import facades
 import finders
 import snapshot
-from finders.comparison.result import comparison_from
 from finders.comparison.search import Race, cost_of, rounds_for
 from tests import kit
 from tests.finders.compare.jobs import Job, rates
@@ -89,7 +88,7 @@ def test_the_result_is_a_table_a_plot_and_plain_data(result):
     lines = str(result).splitlines()
     assert lines[1].split() == ["lr", "weight_decay", "share", "steps", "val_loss"]
     assert lines[2].endswith("best") and "diverged" in lines[-1]
-    assert comparison_from(json.loads(result.to_json())) == pickle.loads(pickle.dumps(result)) == result
+    assert finders.Comparison.from_dict(json.loads(result.to_json())) == pickle.loads(pickle.dumps(result)) == result
     ax = Figure().subplots()
     result.plot(ax=ax)
     assert sorted(tuple(line.get_ydata()) for line in ax.lines) == sorted(

@@ -126,7 +126,7 @@ def test_schedulers_that_multiply_each_other_are_tried_at_their_joint_peak():
             ratios.add(round(optimizer.param_groups[0]["lr"] / self.hparams.lr, 6))
 
     ratios = set()
-    finders.lr_find(kit.make_trainer(), Watched(configure), num_training=8)
+    finders.lr_find(kit.make_trainer(limit_val_batches=0), Watched(configure), num_training=8)
     assert ratios == {0, 10}
 
 

@@ -133,11 +133,13 @@ class LossIsLost(Exception):
 
 @pytest.mark.parametrize("cls", [Exception, LossIsLost])
 def test_a_step_may_refuse_a_nan_with_an_error_of_any_class(cls):
-    def refusing(message):
+    def refusing(message, factor=math.nan):
         def training_step(self, batch, _):
+            loss = self.loss("train", batch)
             if self.head[1].weight.abs().max() > 1:
+                loss = loss * factor
                 raise cls(message)
-            return self.loss("train", batch)
+            return loss
 
         return variant(training_step=training_step)
 
@@ -146,6 +148,8 @@ def test_a_step_may_refuse_a_nan_with_an_error_of_any_class(cls):
     assert math.inf in (*result.sweep.raw, *(trial.score for trial in result.trials))
     with pytest.raises(cls, match="maintenance"):
         search(refusing("The server is down for maintenance."), min_lr=1e-3, max_lr=100)
+    with pytest.raises(cls, match="column nan"):
+        search(refusing("column nan is missing", factor=1), min_lr=1e-3, max_lr=100)
 
 
 def test_a_trained_model_gets_an_answer_that_admits_its_doubt():
@@ -155,7 +159,7 @@ def test_a_trained_model_gets_an_answer_that_admits_its_doubt():
 
     model = kit.seeded(Fitted)
     model.head[1].bias.data.zero_()
-    result = search(model)
+    result = finders.lr_find(kit.make_trainer(limit_val_batches=0), model, num_training=20)
     assert not result.confident
     assert "weak evidence" in str(result)
     assert result.suggestion() < 0.3

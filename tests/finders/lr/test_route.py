@@ -16,8 +16,9 @@ from tests.finders.lr.test_find import search, trains_well
 
 
 @pytest.fixture
-def updates():
-    """The optimizer's class and the rates of its groups, at each update of a trial."""
+def updates(monkeypatch):
+    """The optimizer's class and the rates of its groups, at each update of a short trial. No whole run is made."""
+    monkeypatch.setattr("finders.learning_rate.find._FOR_WHOLE_RUNS", 0)
     seen = set()
 
     def note(optimizer, *_):

@@ -72,12 +72,12 @@ def test_which_hooks_run(search):
     )
     search(kit.make_trainer(spy), kit.seeded())
     assert {"setup", "on_fit_start", "on_train_start", "on_train_epoch_start", "on_train_batch_end"} <= called
-    assert [name for name in called if name.endswith("_end") and "batch" not in name] == []
-    assert called.isdisjoint({"teardown", "on_save_checkpoint", "on_exception"})
+    assert ({"on_train_epoch_end", "on_validation_end"} <= called) == (search is find_rate)
+    assert called.isdisjoint({"on_train_end", "on_fit_end", "teardown", "on_save_checkpoint", "on_exception"})
 
     at = At("on_train_batch_end", lambda *job: (called.clear(), search(*job), set(called))[-1], 7)
     kit.make_trainer(at, spy).fit(kit.seeded())
-    assert at.results[0].isdisjoint({"setup", "on_fit_start", "on_train_start", "on_train_epoch_start"})
+    assert at.results[0].isdisjoint({"setup", "on_fit_start", "on_train_start"})
 
 
 def test_a_search_does_not_count_towards_max_time(monkeypatch):

@@ -48,7 +48,8 @@ DATA = {"indexed": lambda model: model.train_set, "stream": lambda model: Stream
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("data", DATA)
 def test_the_rate_search(data, persistent):
-    result = finders.lr_find(kit.make_trainer(), model_with(DATA[data], persistent_workers=persistent), num_training=16)
+    model = model_with(DATA[data], persistent_workers=persistent)
+    result = finders.lr_find(kit.make_trainer(limit_val_batches=0), model, num_training=16)
     inputs = [step[4] for step in kit.steps(trial=True)]
     assert inputs.count(inputs[0]) > len(result.trials) > 3
     assert inputs[0] != inputs[1]
@@ -56,7 +57,7 @@ def test_the_rate_search(data, persistent):
     assert not multiprocessing.active_children()
 
 
-@pytest.mark.parametrize("mode", ["binsearch", "efficient"])
+@pytest.mark.parametrize("mode", ["binsearch", "power"])
 @pytest.mark.parametrize("data", DATA)
 def test_the_size_search(data, mode):
     model = model_with(DATA[data])

@@ -269,7 +269,7 @@ def stall(worker):
 @pytest.mark.parametrize("time_limit", [None, 2])
 def test_a_worker_that_never_answers_does_not_hold_up_the_search(time_limit, monkeypatch):
     monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.5)  # until a worker is terminated
-    monkeypatch.setattr("finders.num_workers.runner._STALLED", 1000 if time_limit else 0.2)
+    monkeypatch.setattr("finders.num_workers.probe._STALLED", 1000 if time_limit else 0.2)
     result = find(seeded(Job, SLOW, loader={"worker_init_fn": stall}), time_limit=time_limit)
     assert (result.suggestion(), result.limited_by) == (0, "time" if time_limit else "failure")
 

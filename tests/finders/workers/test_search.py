@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finders.num_workers.reason import result_of
-from finders.num_workers.result import workers_result_from
+from finders.num_workers.result import NumWorkersResult
 from finders.num_workers.search import CountSearch, Limit, WorkerTrial
 
 
@@ -116,5 +116,5 @@ def test_a_count_that_fails_ends_the_climb():
     found = result(lambda count: loader(8)(count) if count < 3 else WorkerTrial(count, failure="Bus error"))
     assert (found.suggestion(), found.limited_by) == (2, "failure")
     assert "with 4, the loader fails (Bus error)" in found.reason and "failed" in str(found)
-    assert workers_result_from(found.to_dict()) == found
+    assert NumWorkersResult.from_dict(found.to_dict()) == found
     assert found.plot().axes[0].get_title() == "Suggestion: 2"

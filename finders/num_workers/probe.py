@@ -1,0 +1,192 @@
+"""Running the start of an epoch with so many workers: the effect that the pure search is handed."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import attrs
+import torch
+
+from finders.num_workers.loaders import Timed, further_on, with_timeout, with_workers
+from finders.num_workers.search import WorkerTrial
+from finders.num_workers.timing import Mark, Timing, ends_a_round, is_enough, whole_epoch
+from finders.trial import epochs, host, loops
+from finders.trial.memory import USABLE_SHARE, Meter, NoMeter, in_units
+from finders.trial.probes import Probe
+from finders.trial.session import Session
+from finders.trial.trial import Trial
+from snapshot import UsageError
+from snapshot.interface import Loader, length_of, look_at
+from snapshot.live.length import RunLength, length_of_run
+from snapshot.live.run_state import settings_of
+from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of
+
+_WARM_UP = 3  # batches
+_TRIALS_TO_COME = 3  # for the estimate of the time left
+_STALLED = 300.0  # seconds without a batch, beyond the time that one takes to load
+
+
+class TimingProbe(Probe):
+    """Times the start of an epoch with a given number of workers. `meter` measures the host's memory."""
+
+    def __init__(self, session: Session, name: str, meter: Meter) -> None:
+        self._session, self._trainer, self._meter = session, session.trainer, meter
+        self._name, self._count, self._timed = name, 0, list[Timed]()
+        self._loaded = 0  # batches, by all trials so far
+        self._load_seconds = math.inf  # of one batch, without workers
+        self._has_had_a_batch, self._workers_memory = False, 0  # in the trial at hand
+        self._length = RunLength()
+        self.epoch_batches = math.inf
+        self.batch_bytes, self.room = 0, math.inf  # the host memory that is left for workers
+        self.first_error: Exception | None = None
+
+    @property
+    def patience(self) -> float:
+        """The seconds to wait for a worker."""
+        load = self._load_seconds if self._load_seconds < math.inf else 0.0
+        return min(_STALLED + 10 * load, self._session.deadline.seconds_left + 0.01)
+
+    @contextmanager
+    def loaders_at(self, count: int, stage: str) -> Iterator[list[Loader]]:
+        """Yield a stage's loaders at this number of workers, as the user's hook gives them, without starting them."""
+        self._count = count
+        with self._session.prepared({self._name: count}, needs_weights=False) as trial:
+            yield [self._with_count(stage, each) for each in trial.new_loaders(stage)]
+
+    def run(self, count: int) -> WorkerTrial:
+        """Time a count, and return the outcome of the rank that waits most. The others wait for it in their steps."""
+        self._count, self._outcome = count, WorkerTrial(count)
+        self._session.progress.begin("timing", _TRIALS_TO_COME)
+        self._session.progress.advance(f"{count} workers", 0)
+        for _ in range(1 if self._loaded else 2):  # the very first is a warm-up
+            self._has_had_a_batch, self._timed = False, []
+            self._session.run({self._name: count}, probe=self)
+            if self.has_failed:
+                break
+        self._session.progress.advance(f"{count} workers")
+        own = WorkerTrial(count, failure=self.failure) if self.failure else self._outcome
+        self._loaded = min(self._session.ranks.gather(self._loaded))
+        worst = max(self._session.ranks.gather(own), key=lambda each: (bool(each.failure), each.waiting or 0.0))
+        if worst.failure:  # the workers may only have been slow
+            self._session.check_time()
+        return worst
+
+    def tolerates(self, error: Exception) -> bool:
+        """Whether the number of workers caused an error: any before the first batch, or a stall or shortage later.
+
+        Some loaders work only with workers, and some only without. Other errors are in the data or the step.
+        """
+        is_full = is_out_of_memory(error, smaller_has_run=True) and not isinstance(error, torch.OutOfMemoryError)
+        is_stuck = any(
+            each in str(error) for each in ("Too many open files", "DataLoader timed out", "exited unexpectedly")
+        )
+        if self._has_had_a_batch and not (self._count > 0 and (is_full or is_stuck)):
+            return False
+        let_go_of(error)
+        self.first_error = self.first_error or error
+        return True
+
+    def _with_count(self, stage: str, loader: Loader) -> Loader:
+        is_ready_made = stage == "train" and self._session.request.has_ready_made_loaders
+        return with_workers(loader, self._count) if is_ready_made else loader
+
+    def adapt(self, stage: str, number: int, loader: Loader) -> Loader:
+        if stage != "train":
+            return loader
+        loader = with_timeout(self._with_count(stage, loader), self.patience)
+        self._timed.append(Timed(further_on(loader, self._loaded, self.epoch_batches)))
+        return self._timed[-1]
+
+    def take_steps(self, trial: Trial) -> None:
+        try:
+            if self._loaded:
+                self._outcome = self._measure(trial, self._timed, self._count)
+            else:
+                self._warm_up(trial, self._timed)
+        finally:
+            _stop(self._timed)
+
+    def _batches(self, trial: Trial) -> Iterator[None]:
+        trial.on_batch_start = lambda: setattr(self, "_has_had_a_batch", True)
+        for _ in epochs.without_end(self._trainer, ends_epochs=False):
+            self._session.check_time()
+            yield
+        raise UsageError("The train loader is empty, so there is nothing to time. Give it batches.")
+
+    def _warm_up(self, trial: Trial, timed: list[Timed]) -> None:
+        """Run a few untimed batches, as first steps compile and choose kernels. Note the epoch's and a batch's size."""
+        trial.start_fit()
+        self._length = length_of_run(self._trainer)
+        own = min(self._trainer.num_training_batches, self._length.cap * self._trainer.accumulate_grad_batches)
+        self.epoch_batches = min(self._session.ranks.gather(own))
+        for _ in zip(range(_WARM_UP), self._batches(trial), strict=False):
+            tensors = look_at(self._trainer, [each.last_batch for each in timed]).objects(torch.Tensor)
+            self.batch_bytes = max(self.batch_bytes, sum(each.numel() * each.element_size() for each in tensors))
+        self._loaded = _WARM_UP
+
+    def _measure(self, trial: Trial, timed: list[Timed], count: int) -> WorkerTrial:
+        self._meter.begin()
+        self._workers_memory = others = host.memory_of_workers()
+        trial.start_fit()
+        if not count and any(getattr(each, "num_workers", 0) for each in timed):
+            return WorkerTrial(count, failure=f"it has some even if `{self._name}` is 0")
+        if any(each.waited for each in timed):  # a hook, or Lightning looking ahead, has given them a head start
+            _stop(timed)
+            loops.restart_batches(self._trainer)
+        marks = self._train(trial, timed, count)
+        reading, in_use = self._meter.end(), host.memory_of_workers()
+        spare = USABLE_SHARE * host.free_physical() / self._trainer.num_devices
+        self.room = (reading.budget - reading.peak if reading else spare) + in_use - others
+        is_persistent = all(each.persistent_workers for each in timed if getattr(each, "num_workers", 0))
+        timing = Timing(count, marks, _stop(timed), is_persistent)
+        self._loaded += trial.batches + 3 * count  # with those that the workers had loaded ahead
+        memory = max(self._workers_memory, in_use) - others if count else 0
+        if memory > max(0, self.room):
+            return WorkerTrial(count, memory=memory, failure=f"no room for the {in_units(memory)} that they take")
+        outcome = whole_epoch(timing, self.epoch_batches, self._epochs_of_a_loader(), self._load_seconds)
+        if not count:
+            self._load_seconds = (outcome.waiting or 0.0) * (outcome.batch_seconds or 0.0)
+        return attrs.evolve(outcome, memory=memory)
+
+    def _train(self, trial: Trial, timed: list[Timed], count: int) -> list[Mark]:
+        ranks, device = self._session.ranks, NoMeter(self._trainer.strategy.root_device)
+        self.epoch_batches = min(ranks.gather(self.epoch_batches))  # one may have seen its stream end
+        is_stream = math.inf in map(length_of, timed)
+        began, marks = time.perf_counter(), list[Mark]()
+
+        def now() -> Mark:
+            seconds = time.perf_counter() - began - sum(each.ending or 0.0 for each in timed)
+            return Mark(trial.batches, seconds, sum(each.waited for each in timed))
+
+        for _ in self._batches(trial):
+            if len(marks) < 2 and ends_a_round(trial.batches, count, 0):
+                device.wait()
+                marks.append(now())
+            if is_stream and trial.batches == 1:  # its workers may have ended by the last batch
+                self._workers_memory = host.memory_of_workers()
+                began = time.perf_counter() - marks[0].seconds
+            if is_stream and ranks.mean(all(each.ending is not None for each in timed)):
+                self.epoch_batches = trial.batches
+            if trial.batches >= self.epoch_batches:
+                break
+            if ends_a_round(trial.batches, count):
+                seconds_timed = now().seconds - marks[-1].seconds
+                if ranks.mean(is_enough(trial.batches, seconds_timed)):
+                    break
+        device.wait()
+        return [*marks, now()]
+
+    def _epochs_of_a_loader(self) -> float:
+        epoch = self.epoch_batches / self._trainer.accumulate_grad_batches
+        epochs = attrs.evolve(self._length, epoch=min(epoch, self._length.epoch)).steps / epoch
+        reloading = settings_of(self._trainer)["reload_dataloaders_every_n_epochs"]
+        return max(1.0, min(epochs, reloading or math.inf))
+
+
+def _stop(timed: list[Timed]) -> float:
+    """Stop the loaders' workers. Return the seconds that they took to end, here or when their data ended."""
+    began = time.perf_counter() - sum(each.ending or 0.0 for each in timed)
+    for each in timed:
+        each.stop()
+    return time.perf_counter() - began

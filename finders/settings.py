@@ -1,0 +1,135 @@
+"""Find the attribute that holds the rate or the batch size by its effect: halve it, and see whether the run follows."""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from finders.options import Aims, Options
+from finders.search import search
+from finders.trial.session import Session
+from finders.trial.stopping import OutOfTime
+from snapshot import UsageError
+from snapshot.interface import Trainer, batch_size_of, listing
+from snapshot.live.attribute import MissingSetting, numbers_held
+from snapshot.live.built import LOOK_AHEAD, end_of_run, read_built
+from snapshot.live.length import length_of_run
+from snapshot.live.rates import USUAL_NAMES, factors_of, nominal_rates
+from snapshot.live.request import Request
+
+Numbers = Mapping[str, float]  # by path, as they are before `setup`
+_MOST_TRIED = 12  # attributes, for each kind of candidate
+_LIKE_A_RATE = re.compile("(?<![a-z])lr|lr(?![a-z])|learning_?rate|step_?size", re.IGNORECASE)
+_LIKE_A_SIZE = re.compile("batch|(?<![a-z])bs", re.IGNORECASE)
+
+
+def rate_holders(session: Session, held: Numbers) -> list[str]:
+    """The attributes that a rate is proportional to. One with a usual name rules out the others."""
+
+    def rates(by_schedule: bool, settings: Numbers) -> list[float]:
+        with session.setting_up(), session.prepared(settings) as trial:
+            trial.start_fit(new_optimizers=True)
+            if by_schedule:
+                return [rate for row in read_built(trial.trainer, 0, by_schedule=True).tops for rate in row]
+            return [rate for each in trial.trainer.optimizers for rate in _top_rates(trial.trainer, each)]
+
+    for by_schedule in (False, True):  # a scheduler of any kind may supply the rate, and is slow to run
+        look = functools.partial(rates, by_schedule)
+        live = look({})
+        usual = [path for path in USUAL_NAMES if held.get(path)]
+        equal = _equal(held, live, _LIKE_A_RATE)
+        alike = [path for path in held if isinstance(held[path], float) and _LIKE_A_RATE.search(path)]
+        for candidates in (usual, equal, alike):
+            tried = [(path, _tried(look, path, held[path] / 2)) for path in candidates[:_MOST_TRIED]]
+            if found := [path for path, after in tried if any(map(_is_halved, live, after or ()))]:
+                return found
+    return []
+
+
+def rate_holder(session: Session, held: Numbers) -> str | None:
+    found = rate_holders(session, held)
+    if len(found) > 1:
+        raise UsageError(
+            f"The optimizers take their rates from {listing([f'`{path}`' for path in found])}, and any of them could "
+            f"be meant. Name one, as in attr_name={found[0]!r}, or try values for all of them with `compare`."
+        )
+    return next(iter(found), None)
+
+
+def size_holder(session: Session, held: Numbers) -> str | None:
+    """The attribute that the size of the first stage's batches follows."""
+
+    def size(settings: Numbers) -> int | None:
+        with session.setting_up(), session.prepared(settings, needs_weights=False) as trial:
+            return batch_size_of(trial.new_loaders(session.request.stage))
+
+    usual = ["batch_size"] if held.get("batch_size") else []
+    if (live := size({})) is None:  # a budget of tokens, say, whose effect only the batches show
+        return next(iter(usual), None)
+    counts = {path: value for path, value in held.items() if isinstance(value, int) and value > 0}
+    alike = filter(_LIKE_A_SIZE.search, counts)
+    for path in list(dict.fromkeys([*usual, *_equal(counts, [live], _LIKE_A_SIZE), *alike]))[:_MOST_TRIED]:
+        if _tried(size, path, held[path] // 2 if live > 1 else 2 * held[path]) not in (None, live):
+            return path
+    return None
+
+
+def _top_rates(trainer: Trainer, optimizer: Optimizer) -> list[float]:
+    """The rates of an optimizer's groups, at the peak of a LambdaLR if it has one."""
+    peak = 1.0
+    for config in trainer.lr_scheduler_configs:
+        if isinstance(config.scheduler, LambdaLR) and config.scheduler.optimizer is optimizer:
+            end = min(LOOK_AHEAD, end_of_run(trainer, config.interval, length_of_run(trainer)))
+            peak *= max(factors_of(config.scheduler, range(end)), default=0.0) or 1.0
+    return [peak * rate for rate in nominal_rates(trainer, optimizer)]
+
+
+def _tried(look: Callable[[Numbers], Any], path: str, value: float) -> Any:
+    """What `look` sees at that value. None if the user's code refuses it, as it may for a number of another meaning."""
+    try:
+        return look({path: value})
+    except OutOfTime:
+        raise
+    except Exception:
+        return None
+
+
+def _equal(held: Numbers, values: list[float], telling: re.Pattern[str]) -> list[str]:
+    """The paths that hold one of these values. Those with a telling name come first."""
+    paths = [
+        path for path in held if held[path] and any(math.isclose(held[path], each, rel_tol=1e-6) for each in values)
+    ]
+    return sorted(paths, key=lambda path: not telling.search(path))
+
+
+def _is_halved(before: float, after: float) -> bool:
+    return before > 0 and math.isclose(after, before / 2, rel_tol=1e-4)
+
+
+@contextmanager
+def pointing_at_settings(request: Request) -> Iterator[None]:
+    """Where a search is refused for want of its attribute, say which one the run takes that value from."""
+    try:
+        yield
+    except MissingSetting as error:
+        for argument, holders in (("attr_name", rate_holders), ("batch_arg_name", size_holder)):
+            if f"`{argument}=`" in str(error) and (argument == "batch_arg_name" or request.method == "fit"):
+                policy = functools.partial(_look, holders, numbers_held(request.model, request.datamodule))
+                if paths := search(request, policy, _Looking(), Aims()):  # type: ignore[type-var]
+                    calls = " or ".join(f'`{argument}="{path}"`' for path in paths)
+                    error.args = (f"{error} The run takes it from another attribute: try {calls}.",)
+        raise
+
+
+class _Looking(Options):
+    name, title = "a search", "attribute"
+
+
+def _look(holders: Callable[[Session, Numbers], Any], held: Numbers, session: Session) -> Iterator[list[str]]:
+    found = holders(session, held)
+    yield [found] if isinstance(found, str) else found

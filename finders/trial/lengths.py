@@ -1,0 +1,111 @@
+"""The run's length where the Trainer's limits do not give it: for a stream, under `max_time` or EarlyStopping."""
+
+import itertools
+import math
+import time
+from typing import TYPE_CHECKING
+
+import attrs
+
+from finders.trial import epochs, loops
+from finders.trial.probes import Probe
+from finders.trial.trial import Trial
+from snapshot.adapter import timer_of
+from snapshot.interface import batch_size_of
+from snapshot.live.apply import Values
+from snapshot.live.length import RunLength, length_of_run
+from snapshot.live.run_state import share_of_epoch_done
+
+if TYPE_CHECKING:
+    from finders.trial.session import Session
+
+_STEPS_TO_TIME = 3  # the first pays for starting up
+_MOST_COUNTED, _SECONDS_TO_COUNT = 4096, 30.0  # batches of a loader that has no length
+
+
+class Lengths(Probe):
+    """Measures the run with the user's settings once, and works out its length with any others. All ranks must call.
+
+    Attributes:
+        own: What is left of the user's run, once `measure` has been called.
+        stops_after: The steps that it takes, once it has been seen to stop early or to go on.
+        is_counted: False if a stream's epoch is only known to be at least as long as `own` has it.
+    """
+
+    def __init__(self, session: "Session") -> None:
+        self._session, trainer = session, session.trainer
+        self.into_epoch = share_of_epoch_done(trainer, session.request.moment)
+        left = (timer := timer_of(trainer)) and timer.time_remaining()
+        self.seconds_left = math.inf if left is None else max(0.0, left)  # under `max_time`
+        self.own, self.stops_after = RunLength(), math.inf
+        self.validates = self.is_over = self._counts = False
+        self.is_counted, self._has_measured = True, False
+        self._steps_in_time = self._stream_samples = math.inf
+
+    def measure(self, settings: Values, *, counts: bool = True) -> RunLength:
+        """Return the length of the user's run. Without `counts`, a stream is not read to find its end."""
+        if not self._has_measured or (counts and not self._counts):
+            self._counts = counts
+            self._session.run(settings, probe=self)
+            self._has_measured = True
+        return self.own
+
+    def of(self, settings: Values) -> RunLength:
+        with self._session.prepared(settings) as trial:
+            trial.start_fit()
+            return self.of_trial(trial)
+
+    def of_trial(self, trial: Trial) -> RunLength:
+        """The length of the run that a trial has started, the same on every rank."""
+        length = length_of_run(trial.trainer, self.into_epoch)
+        epoch = length.epoch
+        if epoch == math.inf > self._stream_samples:
+            epoch = max(1, math.ceil(self._stream_samples / _samples_a_step(trial)))
+        length = attrs.evolve(length, epoch=epoch, most_steps=min(length.most_steps, self._steps_in_time))
+        return min(self._session.ranks.gather(length), key=lambda each: (each.cap, each.epoch))  # data may be uneven
+
+    def steps(self, length: RunLength) -> int:
+        """The steps of a run of this length. One that stops early is taken to need as many epochs as the user's."""
+        if self.stops_after == math.inf:
+            return length.steps
+        ratio = length.epoch / self.own.epoch if max(length.epoch, self.own.epoch) < math.inf else 1.0
+        return round(min(length.cap, max(1, self.stops_after * ratio)))
+
+    def adapt(self, stage: str, number: int, loader: object) -> object:
+        return self._session.replays(stage, number, loader)
+
+    def take_steps(self, trial: Trial) -> None:
+        trainer = trial.trainer
+        trial.start_fit()
+        self.validates = bool(trial.loaders("val"))
+        epochs_done = trainer.current_epoch + self.into_epoch
+        self.is_over = 0 <= (trainer.max_epochs or 0) <= epochs_done or 0 <= trainer.max_steps <= trainer.global_step
+        if self.seconds_left < math.inf and not self._has_measured:
+            marks = [time.perf_counter()]
+            for _ in itertools.islice(trial.steps(epochs.without_end(trainer, ends_epochs=False)), _STEPS_TO_TIME):
+                marks.append(time.perf_counter())
+            quickest = min((end - start for start, end in itertools.pairwise(marks)), default=0.0)
+            self._steps_in_time = self.seconds_left / max(quickest, 1e-9)
+        length = self.of_trial(trial)
+        if self._counts and length.epoch == math.inf and (length.most_steps == math.inf or length.epochs < math.inf):
+            self._count_stream(trial, length)
+        self.own = self.of_trial(trial)
+
+    def _count_stream(self, trial: Trial, length: RunLength) -> None:
+        session, accumulation = self._session, trial.trainer.accumulate_grad_batches
+        if session.has_one_shots:
+            return
+        most = min(_MOST_COUNTED, length.most_steps * accumulation)
+        end = time.monotonic() + min(_SECONDS_TO_COUNT, session.deadline.seconds_left / 4)
+        batches, has_ended = 0, True
+        for batches, _ in enumerate(loops.training_data(trial.trainer), 1):
+            if batches >= most or time.monotonic() > end:
+                has_ended = False
+                break
+        batches, has_ended = min(session.ranks.gather((batches, has_ended)))
+        if has_ended or length.most_steps == math.inf:
+            self._stream_samples, self.is_counted = batches * _samples_a_step(trial) / accumulation, has_ended
+
+
+def _samples_a_step(trial: Trial) -> int:
+    return (batch_size_of(trial.loaders("train")) or 1) * trial.trainer.accumulate_grad_batches

@@ -1,0 +1,227 @@
+"""One trial: real steps, through Lightning's own loops, with the user's precision, accumulation and clipping."""
+
+import collections
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from finders.trial import epochs, loops
+from finders.trial.lockstep import Lockstep, average_gradients
+from finders.trial.silence import hold_weight_averaging, silence_early_stopping
+from finders.trial.stopping import Deadline, OutOfTime
+from snapshot.adapter import Local, Stage, abandon_step, do_nothing, family_of, module_for, trainable_parameters
+from snapshot.interface import LightningModule, Trainer
+from snapshot.live import aside, run_state
+from snapshot.live.loggers import silence_trackers
+from snapshot.live.request import Request
+
+MOST_BATCHES_PER_STEP = 64  # under manual optimization: when to stop waiting for an optimizer to be stepped
+
+
+class Trial:
+    """Takes steps on the fresh loops of one trial. Set the `on_*` attributes to watch or steer it."""
+
+    def __init__(self, request: Request, ranks: Lockstep, deadline: Deadline, has_ddp_buffers: bool) -> None:
+        self.trainer, self.model = request.trainer, request.model
+        self._moment, self._ranks, self._deadline = request.moment, ranks, deadline
+        self._averages = ranks.is_shared and family_of(self.trainer) == "ddp"
+        self._needs_buffers = self._averages and not has_ddp_buffers
+        self.while_building: AbstractContextManager[None] = nullcontext()  # around the training loader's first draws
+        self.on_started: Callable[[], object] = do_nothing
+        self.on_batch_start: Callable[[], None] = do_nothing
+        self.on_before_backward: Callable[[torch.Tensor], None] = do_nothing
+        self.on_before_update: Callable[[], None] = do_nothing  # at least once between backward and the update
+        self.on_batch_end: Callable[[], None] = do_nothing
+        self.on_batch: Callable[[Any], None] = do_nothing  # is given each batch of any stage, as it ends
+        self.batches = 0  # of training
+        self.trained = self.validated = 0  # samples
+        self.losses: list[float] = []  # of its steps
+        self.validation_names: list[str] = []  # that the last validation logged
+        self.validations: list[tuple[int, float]] = []  # the samples and the seconds of each
+        self._before_validation: tuple[dict[str, Any], int, float] = {}, 0, 0.0
+        self._updates = collections.Counter[int]()  # that optimizers really made: a gradient scaler skips some
+        self._returned: Any = None
+        self._backward_losses: list[tuple[torch.Tensor, torch.Tensor | float]] = []  # each with its scale
+        self._stepped: list[Any] = []
+        self._is_repeat = False
+        self._held: list[Any] = []
+        self._hooks = (
+            register_optimizer_step_pre_hook(self._before_update),
+            register_optimizer_step_post_hook(self._count_update),
+        )
+
+    @property
+    def fewest_updates(self) -> int:
+        return min((self._updates[_identity(optimizer)] for optimizer in self.trainer.optimizers), default=0)
+
+    def loaders(self, stage: str) -> list[Any]:
+        if stage == "val" and not self.trainer.enable_validation:
+            return []
+        Stage(self.trainer, stage).build()
+        return Stage(self.trainer, stage).loaders or []
+
+    def new_loaders(self, stage: str) -> list[Any]:
+        """A stage's loaders, as the user's hook gives them now. No iterator starts."""
+        if stage == "val" and not self.trainer.enable_validation:
+            return []
+        return Stage(self.trainer, stage).ask()
+
+    def start_fit(self, *, new_optimizers: bool = False, share: float = 0.0) -> None:
+        """Make the optimizers, unless the live run has them, and run the start hooks that it has not had.
+
+        `share` is that of the run which the trial stands for. With none, the schedules stand still.
+        """
+        if new_optimizers or self._moment.is_ahead("configure_optimizers"):
+            aside.make_optimizers(self.trainer)
+        if share < 1:
+            silence_early_stopping(self.trainer)
+        if not share:
+            hold_weight_averaging(self.trainer)
+        loops.start_fit(self.trainer, self._moment, share == 1, self.while_building)
+        if not share:
+            run_state.hold_schedules(self.trainer)
+        elif self._moment.hook == "on_train_epoch_end":
+            epochs.start_next_epoch(self.trainer)
+        self.on_started()
+        silence_trackers(self.model)
+        if self._needs_buffers:  # DDP keeps a second copy of the gradients, in its buckets
+            self._held = [torch.zeros_like(parameter) for parameter in trainable_parameters(self.model)]
+        first = self._watcher(
+            on_after_backward=self._average,
+            on_before_optimizer_step=self._before_step,
+            on_validation_start=self._validation_start,
+        )
+        last = self._watcher(
+            on_train_batch_start=self._batch_start,
+            on_before_backward=self._before_backward,
+            on_after_backward=lambda *_: self.on_before_update(),
+            on_train_batch_end=self._batch_end,
+            on_validation_batch_end=self._count_validated,
+            on_validation_end=self._validation_end,
+        )
+        self.trainer.callbacks[:] = [first, *self.trainer.callbacks, last]
+
+    def steps(self, training: Iterator[None]) -> Iterator[float]:
+        """Take optimizer steps for as long as asked, and yield the loss of each, averaged over batches and ranks.
+
+        It is inf for a loss that is not finite, and nan for a step without one. `training` is one of `epochs`.
+        """
+        pending: list[Callable[[], float]] = []  # reading one waits for the device, so that is left to the step's end
+        updates, batches = self._updates.total(), self.batches
+        for _ in training:
+            if (loss := self._take_loss()) is not None:
+                pending.append(loss)
+            if self.model.automatic_optimization:
+                is_done = not run_state.is_accumulating(self.trainer)
+            else:
+                is_done = self._updates.total() > updates or self.batches - batches >= MOST_BATCHES_PER_STEP
+            if is_done:
+                losses = [loss if math.isfinite(loss) else math.inf for loss in (read() for read in pending)]
+                self.losses.append(self._ranks.mean(sum(losses) / len(losses) if losses else math.nan))
+                yield self.losses[-1]
+                pending, updates, batches = [], self._updates.total(), self.batches
+
+    def evaluate(self, stage: str, batches: int | None, *, keep_gradients: bool = False) -> None:
+        if self.loaders(stage):
+            hook = f"on_{'validation' if stage.startswith('val') else stage}_batch_end"
+            self.trainer.callbacks.append(self._watcher(**{hook: self._evaluation_batch_end}))
+            loops.evaluate(self.trainer, stage, self._moment, batches, keep_gradients)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        aside.let_go(self.trainer)
+        abandon_step(self.model)
+        self._held, self._returned = [], None
+
+    def _check_if_ended(self) -> None:
+        """Stop after SIGTERM or at the deadline. Ranks need not come here equally often, so each looks for itself."""
+        self._ranks.check_alone()
+        if not self._deadline.seconds_left:
+            raise OutOfTime
+
+    def _watcher(self, **hooks: Callable[..., object]) -> Any:
+        return module_for(self.trainer, "callbacks").LambdaCallback(
+            **{name: Local(each) for name, each in hooks.items()}
+        )
+
+    def _evaluation_batch_end(
+        self, trainer: Trainer, model: LightningModule, outputs: Any, batch: Any, *_: object, **__: object
+    ) -> None:
+        self.on_batch(batch)
+        self.on_batch_end()
+        self._check_if_ended()
+
+    def _take_loss(self) -> Callable[[], float] | None:
+        returned, backward = self._returned, self._backward_losses
+        self._returned, self._is_repeat = None, False
+        self._backward_losses, self._stepped = [], []
+        # What is returned can be from a closure's last call, made after the weights were fitted to this batch.
+        loss = returned.get("loss") if isinstance(returned, dict) else returned
+        if isinstance(loss, torch.Tensor) and not (self.model.automatic_optimization and backward):
+            value = loss.detach().clone()
+            return lambda: float(value.cpu().double().mean())  # MPS has no float64
+        if not backward:
+            return None
+        factor = int(self.trainer.accumulate_grad_batches) if self.model.automatic_optimization else 1
+        return lambda: factor * sum(float(each) / float(scale) for each, scale in backward)
+
+    def _before_backward(self, trainer: Trainer, model: LightningModule, loss: torch.Tensor) -> None:
+        self.on_before_backward(loss)
+        if not (self._stepped and (model.automatic_optimization or self._is_repeat)):
+            scale = 1.0 if trainer.scaler is None else trainer.scaler.scale(torch.ones((), device=loss.device))
+            self._backward_losses.append((loss.detach().float().sum(), scale))
+
+    def _before_step(self, trainer: Trainer, model: LightningModule, optimizer: Optimizer) -> None:
+        self._is_repeat = isinstance(optimizer, torch.optim.LBFGS)
+        self._stepped.append(optimizer)
+
+    def _average(self, trainer: Trainer, model: LightningModule) -> None:
+        if self._averages and not run_state.is_accumulating(trainer):
+            with torch.no_grad():
+                average_gradients(model)
+
+    def _batch_start(self, *_: object) -> None:
+        self._check_if_ended()
+        self.on_batch_start()
+
+    def _batch_end(self, trainer: Trainer, model: LightningModule, outputs: Any, batch: Any, *_: object) -> None:
+        self._returned = outputs
+        self.batches += 1
+        self.trained += run_state.samples_in(trainer, "train", batch)
+        self.on_batch(batch)
+        self.on_batch_end()
+
+    def _count_validated(
+        self, trainer: Trainer, model: LightningModule, outputs: Any, batch: Any, *_: object, **__: object
+    ) -> None:
+        self.validated += run_state.samples_in(trainer, "val", batch)
+        self._check_if_ended()
+
+    def _validation_start(self, trainer: Trainer, model: LightningModule) -> None:
+        self._before_validation = dict(trainer.callback_metrics), self.validated, time.perf_counter()
+
+    def _validation_end(self, trainer: Trainer, model: LightningModule) -> None:
+        metrics, validated, began = self._before_validation
+        self.validation_names = [
+            name for name, each in trainer.callback_metrics.items() if each is not metrics.get(name)
+        ]
+        self.validations.append((self.validated - validated, time.perf_counter() - began))
+
+    def _before_update(self, *_: object) -> None:
+        if not self.model.automatic_optimization:  # the step may call `backward` itself, which runs no hook
+            self.on_before_update()
+
+    def _count_update(self, optimizer: Optimizer, *_: object) -> None:
+        self._updates[_identity(optimizer)] += 1
+
+
+def _identity(optimizer: Optimizer) -> int:
+    """A key that is the same for an optimizer and for one that wraps it, as Lookahead does."""
+    return next((id(parameter) for group in optimizer.param_groups for parameter in group["params"]), 0)

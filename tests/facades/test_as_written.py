@@ -1,0 +1,185 @@
+"""A bare `tune()` changes what it can reach safely, leaves the rest, and says which."""
+
+import functools
+import logging
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.callbacks import ModelCheckpoint
+from torch import nn, optim
+from torch.utils.data import DataLoader
+
+import facades
+import snapshot
+from tests.finders.helpers import variant
+from tests.kit import FEATURES, Blobs, make_trainer, no_steps, outcome, seeded
+
+pytestmark = pytest.mark.slow
+
+
+class Plain(pl.LightningModule):
+    """It has no `lr` and no `batch_size`, and a layer as wide as its batches."""
+
+    def __init__(self, **attributes):
+        super().__init__()
+        self.width, self.layer = 4, nn.Linear(FEATURES, 3)
+        vars(self).update(attributes)
+
+    def training_step(self, batch):
+        return nn.functional.cross_entropy(self.layer(batch[0]), batch[1])
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.training_step(batch))
+
+    def configure_optimizers(self):
+        return optim.Adam(self.parameters(), 1e-4)
+
+    def train_dataloader(self):
+        return DataLoader(Blobs(256), 4, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(Blobs(64, seed=1), 64)
+
+
+def plain(attributes=None, **methods):
+    return seeded(type("Written", (Plain,), methods), **attributes or {})
+
+
+def tune(model, *data, callbacks=(), flags=None, **arguments):
+    flags = {"max_epochs": 3, "enable_checkpointing": bool(callbacks)} | (flags or {})
+    trainer = make_trainer(*callbacks, cls=facades.Trainer, **flags)
+    trainer.tune(model, *data, **arguments)
+    return trainer, trainer.tuner.results["scale_batch_size"], trainer.tuner.results["lr_find"]
+
+
+@pytest.mark.parametrize(
+    ("attributes", "configure", "path"),
+    [
+        ({"alpha": 1e-4, "eps": 1e-4}, lambda self: optim.Adam(self.parameters(), self.alpha, eps=self.eps), "alpha"),
+        ({"args": {"lr": 1e-4}}, lambda self: optim.Adam(self.parameters(), **self.args), "args.lr"),
+        ({"base_lr": 5e-5}, lambda self: optim.Adam(self.parameters(), 2 * self.base_lr), "base_lr"),
+        ({"lr": 0.5, "rate": 1e-4}, lambda self: optim.Adam(self.parameters(), self.rate), "rate"),
+        (
+            {"build": functools.partial(optim.Adam, lr=1e-4)},
+            lambda self: self.build(self.parameters()),
+            "build.keywords.lr",
+        ),
+    ],
+)
+def test_the_rate_is_found_by_its_effect(attributes, configure, path):
+    model = plain(attributes, configure_optimizers=configure)
+    trainer, _, rate = tune(model)
+    trainer.fit(model)
+    assert rate.attr_name == path and rate.suggestion() > 1e-3
+    assert float(trainer.callback_metrics["val_loss"]) == min(each.loss for each in rate.quality_trials)
+
+
+def test_a_copy_of_a_hyperparameter_is_written_with_it():
+    class Renames(Plain):
+        def __init__(self, lr=1e-4):
+            super().__init__()
+            self.save_hyperparameters()
+            self.step_size = lr
+
+        def configure_optimizers(self):
+            return optim.Adam(self.parameters(), self.step_size)
+
+    tune(model := seeded(Renames))
+    assert model.hparams.lr == model.hparams_initial.lr == model.step_size > 1e-3
+
+
+@pytest.mark.parametrize("methods", [{}, {"setup": lambda self, stage: setattr(self, "lr", 1e-4)}])
+def test_a_literal_rate_holds_for_the_next_fit_and_the_answer_says_what_to_write(methods, caplog, monkeypatch):
+    def configured(rate):
+        return plain(configure_optimizers=lambda self: optim.Adam(self.parameters(), rate))
+
+    monkeypatch.setattr(logging.getLogger("pytorch_lightning"), "propagate", True)
+    if methods:
+        model = plain({"lr": 1e-4}, configure_optimizers=lambda self: optim.Adam(self.parameters(), self.lr), **methods)
+    else:
+        model = configured(1e-4)
+    trainer, size, rate = tune(model)
+    trainer.fit(model)
+    tuned = outcome(trainer, model)
+    assert f"write lr={rate.suggestion()} into `configure_optimizers`" in caplog.text
+    assert "batch size     4       unchanged" in caplog.text and "from no attribute" in size.reason
+    by_hand, other = configured(rate.suggestion()), make_trainer()
+    other.fit(by_hand)
+    assert tuned == outcome(other, by_hand)
+    trainer.max_epochs += 1
+    trainer.fit(model)
+    assert trainer.optimizers[0].param_groups[0]["lr"] == 1e-4
+
+
+def test_two_rates_that_could_be_meant_are_refused_with_both_names():
+    def configure(self):
+        return optim.SGD([{"params": self.layer.weight, "lr": self.lr_a}, {"params": self.layer.bias}], self.lr_b)
+
+    model = plain({"lr_a": 1e-3, "lr_b": 1e-4}, configure_optimizers=configure)
+    with no_steps(), pytest.raises(snapshot.UsageError, match=r"`lr_a`, `lr_b`.* attr_name='lr_a'"):
+        tune(model)
+    tune(model, attr_name="lr_a")
+    assert model.lr_a > 1e-3 and model.lr_b == 1e-4
+
+
+def test_the_size_is_found_through_setup_and_bounded_by_the_argument():
+    def setup(self, stage):
+        self.for_a_rank = self.cfg["rows"] // self.trainer.world_size
+
+    def train_dataloader(self):
+        return DataLoader(Blobs(2048), self.for_a_rank, shuffle=True)
+
+    model = plain({"cfg": {"rows": 4}, "for_a_rank": 4}, setup=setup, train_dataloader=train_dataloader)
+    trainer, size, _ = tune(model, flags={"limit_val_batches": 0}, max_batch_size=8)
+    trainer.fit(model)
+    assert (size.attr_name, model.cfg["rows"], model.width) == ("cfg.rows", 8, 4)
+    assert trainer.train_dataloader.batch_size == size.suggestion() == 8
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"max_batch_size": 0}, "max_batch_size=0"),
+        ({"attr_name": "lr", "scale_batch_size_kwargs": {}}, "which this call does not tune"),
+        ({"max_batch_size": 8, "scale_batch_size_kwargs": {"max_val": 4}}, "contradicts max_val=4"),
+        ({"batch_arg_name": "rows"}, "`rows` is on neither"),
+    ],
+)
+def test_a_bad_refinement_is_refused(arguments, message):
+    with no_steps(), pytest.raises(snapshot.UsageError, match=message):
+        tune(seeded(), **arguments)
+
+
+def scheduled(total):
+    def configure_optimizers(self):
+        optimizer = optim.Adam(self.parameters(), self.hparams.lr)
+        schedule = optim.lr_scheduler.CosineAnnealingLR(optimizer, total or self.trainer.estimated_stepping_batches)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    return {"configure_optimizers": configure_optimizers}
+
+
+def only_small_batches(self, batch, batch_idx):
+    torch.zeros(4)[: len(batch[0])].copy_(batch[1])
+
+
+@pytest.mark.parametrize(
+    ("methods", "arguments", "why"),
+    [
+        (scheduled(None), {}, None),
+        (scheduled(3 * 512), {}, "schedule has a length in steps"),
+        ({}, {"callbacks": [ModelCheckpoint(every_n_train_steps=500)]}, "checkpoints are written every so many steps"),
+        ({}, {"flags": {"val_check_interval": 100}}, "validation runs every so many batches"),
+        ({}, {"train_dataloaders": DataLoader(Blobs(2048), 4)}, "the loader was passed in"),
+        ({"on_train_batch_start": only_small_batches}, {}, "fails at another size (RuntimeError"),
+    ],
+)
+def test_a_size_changes_only_if_the_whole_run_follows(methods, arguments, why):
+    model = variant(**methods)
+    model.train_set, model.hparams.batch_size, model.hparams.lr = Blobs(2048), 4, 1e-5
+    _, size, rate = tune(model, budget=1, **arguments)
+    assert rate.suggestion() > 1e-3
+    assert (size.suggestion() == model.hparams.batch_size == 4) == (why is not None)
+    assert (why or "") in size.reason
+    assert (size.error is not None) == ("on_train_batch_start" in methods)

@@ -1,0 +1,52 @@
+"""Where a run validates and the budget buys whole runs, the fit after a search never scores worse than without it."""
+
+import tempfile
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
+
+import facades
+from tests.kit import Classifier, make_trainer, seeded
+
+DOORS = {
+    "tune": facades.tune,
+    "lr_find": lambda trainer, model: facades.Tuner(trainer).lr_find(model, num_training=40),
+    "compare": lambda trainer, model: facades.Tuner(trainer).compare(model, {"lr": [2e-3, 2e-2, 0.2]}),
+    "callback": lambda trainer, model: trainer.callbacks.append(facades.LearningRateFinder(num_training_steps=40)),
+    "finetuning": lambda trainer, model: trainer.callbacks.append(facades.Finetuning("no_freeze")),
+}
+jobs = st.fixed_dictionaries(
+    {
+        "seed": st.integers(0, 100),
+        "lr": st.sampled_from([1e-4, 3e-3, 3e-2, 0.3]),
+        "batch_size": st.sampled_from([4, 16]),
+        "mislabelled": st.sampled_from([0, 2, 3]),  # one label in so many
+        "epochs": st.sampled_from([3, 10]),
+        "keeps_best": st.booleans(),
+        "patience": st.sampled_from([None, 1, 3]),
+    }
+)
+
+
+def score(door, seed, lr, batch_size, mislabelled, epochs, keeps_best, patience):
+    model = seeded(Classifier, seed=seed, lr=lr, batch_size=batch_size, rows=48)
+    if mislabelled:
+        model.train_set.y[::mislabelled] = torch.randint(3, model.train_set.y[::mislabelled].shape)
+    with tempfile.TemporaryDirectory() as folder:
+        saver = ModelCheckpoint(folder, monitor="val_loss", save_weights_only=True)
+        callbacks = [saver] * keeps_best + [EarlyStopping("val_loss", patience=patience or 0)] * bool(patience)
+        trainer = make_trainer(*callbacks, max_epochs=epochs, enable_checkpointing=keeps_best)
+        if door is not None:
+            door(trainer, model)
+        trainer.fit(model)
+    return float(saver.best_model_score if keeps_best else trainer.callback_metrics["val_loss"])
+
+
+@pytest.mark.parametrize("door", DOORS)
+@settings(max_examples=6, deadline=None, derandomize=True)
+@given(jobs)
+def test_a_tuned_run_scores_no_worse(door, job):
+    assert score(DOORS[door], **job) <= score(None, **job)
