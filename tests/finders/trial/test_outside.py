@@ -146,7 +146,8 @@ def test_a_direct_call_to_ray_is_muted_in_trials_only(monkeypatch):
 @pytest.mark.integration
 @pytest.mark.parametrize("has_started", [False, True])
 def test_wandb_gets_only_the_real_runs_rows(has_started, monkeypatch):
-    wandb = pytest.importorskip("wandb")
+    import wandb  # it is among the `test` extra, and not the `quick` one
+
     monkeypatch.setenv("WANDB_MODE", "offline")
     for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", os.getcwd())
