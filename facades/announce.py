@@ -46,16 +46,17 @@ def say(trainer: Trainer, outcomes: Sequence[Outcome]) -> None:
 
 
 def _rows_of(outcome: Outcome) -> list[tuple[str, ...]]:
-    before, rows = before_of(outcome.result), list[tuple[str, ...]]()
-    for name, value in answer_of(outcome.result).items():
-        own = before.get(name)
-        if value is None and own is None:
-            continue
-        is_unchanged = portable(value) == portable(own) or (name == "batch_size" and not value)
-        new = "unchanged" if is_unchanged else shown(value)
-        is_first = not any(row[-1] for row in rows)
-        places = ", ".join(outcome.applied.places) or "nowhere" if is_first and not is_unchanged else ""
-        rows.append((_TITLES.get(name, name), "-" if own is None else shown(own), new, places))
+    before, answer = before_of(outcome.result), answer_of(outcome.result)
+    changed = [name for name, value in answer.items() if portable(value) != portable(before.get(name))]
+    changed = [name for name in changed if name != "batch_size" or answer[name]]  # 0 is a size that cannot be told
+    places: dict[str, list[str]] = {name: [] for name in changed}
+    for place in outcome.applied.places if changed else ():
+        places[next((name for name in changed if place.endswith(f".{name}")), changed[0])].append(place)
+    rows: list[tuple[str, ...]] = []
+    for name in (name for name in answer if name in changed or before.get(name) is not None):
+        own = "-" if before.get(name) is None else shown(before[name])
+        new = (shown(answer[name]), ", ".join(places[name]) or "nowhere") if name in changed else ("unchanged", "")
+        rows.append((_TITLES.get(name, name), own, *new))
     return rows
 
 

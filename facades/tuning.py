@@ -139,9 +139,11 @@ def _check_can_apply(request: Request, searches: Sequence[Search]) -> None:
             )
         for name in search.options.attributes(request).values():
             attribute = Attribute(name, request.model, request.datamodule)
-            attribute.check_writable()
             is_named = not search.is_bare or name not in _USUAL or name == getattr(search.options, "attr_name", None)
-            if is_named and attribute.exists and (paths := used_up(attribute, but=names)):
+            if not is_named:  # the search leaves it, and says why
+                continue
+            attribute.check_writable()
+            if attribute.exists and (paths := used_up(attribute, but=names)):
                 raise UsageError(
                     f"`__init__` has worked out {listing(paths)} from `{name}`, and that would not follow an answer. "
                     f"Work it out from `self.{name}` where you use it or in `setup`. Or search with `finders`, which "

@@ -13,6 +13,7 @@ from snapshot.live.run_state import logger_for
 MOST_STEPS = 10_000  # that a search may spend, unless it is given a budget
 _MOST_RUNS, _RUNS_UNJUDGED = 4.0, 1.0  # likewise: where a monitor can judge whole runs, and where none can
 _FEWEST_STEPS = 100  # for short trials, however short the run
+_FEWEST_TO_COMPARE = 16  # steps of a shortened run that is judged by a monitor
 _VALIDATED = 1 / 3  # what a validated sample costs beside one that is trained on, unless it is timed to cost far more
 _SLOW_VALIDATION = 0.5  # seconds: a quicker one cannot be timed well
 _FOLLOWED = 1 / 3  # of the budget or the time, for following the user's run until it stops early
@@ -69,8 +70,7 @@ class Budget:
         is_measured = self.length.patience is None or self.own_run is not None
         if not (self.can_judge_whole_runs and is_measured):
             return 0
-        in_time = min(self._session.ranks.gather(self._session.deadline.seconds_left / self._seconds_of_a_run()))
-        return int(max(0.0, min(self.left(), in_time) - spare + 1e-9)) + (self.own_run is not None)
+        return int(max(0.0, min(self.left(), self._runs_in_time()) - spare + 1e-9)) + (self.own_run is not None)
 
     @property
     def why_unverified(self) -> str:
@@ -81,7 +81,9 @@ class Budget:
             return "the run has no end ahead of it to compare scores at"
         if self._session.has_one_shots:
             return "the data can be read only once"
-        return "whole runs do not fit in the budget or the time"
+        if self._runs_in_time() < 2:
+            return "whole runs do not fit in the time limit"
+        return f"whole runs do not fit in a budget of {self.runs:.2g} runs"
 
     @property
     def steps_taken(self) -> int:
@@ -103,16 +105,17 @@ class Budget:
             raise OverBudget
 
     def to_spare_for(self, whole_runs: int) -> float:
-        """What so many whole runs will cost, the user's own among them. One alone would decide nothing."""
-        return whole_runs - (self.own_run is not None) if whole_runs > 1 else 0.0
+        """What so many whole runs will cost, the user's own among them. Short of two, half is for parts."""
+        if whole_runs > 1:
+            return whole_runs - (self.own_run is not None)
+        return 0.0 if self._session.judge.monitor is None else self.left() / 2
 
     def share_for_each(self, count: int) -> float:
         """The share of the run that is left for each of so many trials. 0 if a monitor could tell nothing from it."""
-        session = self._session
-        in_time = min(session.ranks.gather(session.deadline.seconds_left / self._seconds_of_a_run())) / 2
-        share = 0.9 * min(self.left(), in_time, 1.0) / count
-        is_telling = session.judge.monitor is not None and share * self.steps >= _FEWEST_STEPS
-        return share if is_telling and count * self.cost(share) <= self.left() else 0.0
+        share = 0.9 * min(self.left(), self._runs_in_time(), count) / count
+        while share * self.steps >= _FEWEST_TO_COMPARE and count * self.cost(share) > self.left():
+            share *= 0.9  # a trial has a whole validation, however short it is
+        return share if self._session.judge.monitor is not None and share * self.steps >= _FEWEST_TO_COMPARE else 0.0
 
     def shortened(self, settings: Values, share: float, seed: int | None = None, spare: float = 0.0) -> RunTrial:
         """Run a share of the run, if that leaves `spare` runs."""
@@ -142,9 +145,11 @@ class Budget:
             cost = f"A run is {self.steps:,} steps, and this costs at most {self.runs:.3g} run{'s' * (self.runs != 1)}."
             logger_for(session.trainer).info("%s", f"{plan} by {judge.name}, where {better} is better. {cost}")
 
-    def _seconds_of_a_run(self) -> float:
+    def _runs_in_time(self) -> float:
+        """How many runs there is time left for. The quickest step has been timed, and others take longer."""
         validations = validations_of_share(self.length, self.steps, 1.0)
-        return max(1e-9, self.steps * self._details.step_seconds + validations * self._details.validation_seconds)
+        seconds = self.steps * self._details.step_seconds + validations * self._details.validation_seconds
+        return min(self._session.ranks.gather(self._session.deadline.seconds_left / max(1.25 * seconds, 1e-9)))
 
     def _samples_of(self, share: float) -> float:
         validations = validations_of_share(self.length, self.steps, share)

@@ -86,7 +86,8 @@ class Decision(Generic[Candidate]):
             return "Yours stay, as no other values could be run to the end."
         if best == self.own:
             scores = judge.versus(self.loss(best), judge.as_loss(self.trials[self.rival].score))
-            return f"Yours are as good as any tried: {scores}, {in_trials_of(self.share)}."
+            how = "where that was stopped" if self.trials[self.rival].stopped else in_trials_of(self.share)
+            return f"Yours are as good as any tried: {scores} for the best of the others, {how}."
         return f"{where}: {judge.versus(self.loss(best), self.loss(self.own))} with yours."
 
     def _has_turned(self, steps: int, curve: Curve) -> bool:

@@ -35,13 +35,16 @@ def draw_scores(ax: "Axes", trials: Sequence[QualityTrial], monitor: str | None)
     for each in trials:
         if math.isfinite(each.loss):
             ax.plot(each.rate, each.loss, "o", color=COLOURS.get(each.role, "gray"))
-            text = ", ".join(filter(None, (f"{each.loss:.4g}", "stopped early" * each.stopped)))
+            size = f"batch size {each.size}" * (len({trial.size for trial in trials}) > 1)
+            text = "\n".join(filter(None, (f"{each.loss:.4g}", size, "stopped early" * each.stopped)))
             ax.annotate(text, (each.rate, each.loss), (5, 5), textcoords="offset points", fontsize="small")
         else:
             ax.plot(each.rate, 0.97, "x", color="gray", transform=ax.get_xaxis_transform(), label="diverged")
     ax.set(xscale="log", ylabel=_as_text(monitor or "training loss"))
+    ax.set_xticks([each.rate for each in trials], [f"{each.rate:.3g}" for each in trials], rotation=30)
+    ax.minorticks_off()
     ax.set_title("The score of each run", fontsize="medium")
-    ax.margins(x=0.25, y=0.15)
+    ax.margins(x=0.35, y=0.25)
 
 
 def draw_quality(ax: "Axes", trials: Sequence[QualityTrial], monitor: str | None) -> None:

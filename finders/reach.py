@@ -11,6 +11,7 @@ from snapshot import UsageError
 from snapshot.interface import listing
 from snapshot.live.attribute import numbers_held
 from snapshot.live.constructors import used_up
+from snapshot.live.rate_change import ready_made_optimizers
 from snapshot.live.request import Request
 from snapshot.live.resizing import resized_sources
 from snapshot.live.run_state import settings_of
@@ -30,6 +31,7 @@ class Reach:
     _size_name: str
     _finds_rate: bool  # by its effect
     _finds_size: bool
+    _is_ready_made: bool  # the optimizer, so that it follows no attribute
 
     @classmethod
     def of(cls, request: Request, options: "SizeOptions", rates: "RateOptions", call: Call) -> "Reach":
@@ -39,7 +41,8 @@ class Reach:
         held = {path: value for path, value in held.items() if call.within is None or path in call.within}
         attribute, size_name = rates.attribute(request), options.batch_arg_name
         finds_rate, finds_size = call.is_bare and not rates.attr_name, call.is_bare and size_name == "batch_size"
-        return cls(call, held, attribute.name if attribute else None, size_name, finds_rate, finds_size)
+        is_ready_made = finds_rate and bool(ready_made_optimizers(request).optimizers)
+        return cls(call, held, attribute.name if attribute else None, size_name, finds_rate, finds_size, is_ready_made)
 
     def rate(self, session: Session) -> tuple[str | None, str]:
         """The attribute that holds the rate, if any does, and why the rate stays, if it must."""
@@ -47,8 +50,8 @@ class Reach:
             return self._rate_name, "this call applies only the size"
         if not self._finds_rate or (self._rate_name and not self._held.get(self._rate_name, True)):
             return self._rate_name, ""
-        name = rate_holder(session, self._held) or self._rate_name
-        return name, _why_used_up(session, name) if name else ""
+        name = rate_holder(session, self._held) or (self._rate_name if self._is_ready_made else None)
+        return name, _why_fixed(session, name) if name else ""
 
     def size(self, session: Session) -> tuple[str | None, str]:
         """The attribute for the size, or None if the loaders cannot be resized, and why the size stays, if it must."""
@@ -62,14 +65,17 @@ class Reach:
             return name, ""
         if (found := size_holder(session, self._held)) is None:
             return None, "the loader takes it from no attribute"
-        why = _why_used_up(session, found)
+        why = _why_fixed(session, found)
         return None if why else found, why
 
 
-def _why_used_up(session: Session, name: str) -> str:
+def _why_fixed(session: Session, name: str) -> str:
     session.rewind()
-    paths = used_up(session.attribute(name))
-    return f"`__init__` has worked out {listing(paths)} from `{name}`, and would not do so again" if paths else ""
+    if session.attribute(name).read_only_on:
+        return f"`{name}` is read-only"
+    if paths := used_up(session.attribute(name)):
+        return f"`__init__` has worked out {listing(paths)} from `{name}`. To have it tuned, do that in `setup`"
+    return ""
 
 
 def _can_be_resized(request: Request) -> bool:

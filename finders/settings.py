@@ -53,6 +53,10 @@ def rate_holders(session: Session, held: Numbers) -> list[str]:
 
 def rate_holder(session: Session, held: Numbers) -> str | None:
     found = rate_holders(session, held)
+    for path in found[:] if len(found) > 1 else ():  # a config may interpolate one from another
+        with session.prepared({path: held[path] / 2}, needs_weights=False):
+            moved = [each for each in found if each != path and session.attribute(each).read() != held[each]]
+        found = [each for each in found if each not in moved] if path in found else found
     if len(found) > 1:
         raise UsageError(
             f"The optimizers take their rates from {listing([f'`{path}`' for path in found])}, and any of them could "

@@ -12,7 +12,7 @@ from finders.budget import Budget
 from finders.decide import Choice, Decision, best_of, decide
 from finders.learning_rate.find import RATE_DEFAULTS, RateOptions
 from finders.learning_rate.probe import RateProbe
-from finders.learning_rate.proposal import ENOUGH, as_estimate, decided, propose, why_yours_stay
+from finders.learning_rate.proposal import ENDED_EARLY, ENOUGH, as_estimate, decided, propose, why_yours_stay
 from finders.learning_rate.result import LearningRateResult
 from finders.options import Call
 from finders.reach import Reach
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from finders.batch_size.find import SizeOptions
 
 _WHOLE_RUNS = 3  # the user's values, the proposal and one correction
-_FEWEST_SHORT_STEPS = 60  # that whole runs leave to the short trials
+_FEWEST_SHORT_STEPS = 24  # that whole runs leave to the short trials
 _STEPS_A_SCALE = 5  # the most that `lr_find` usually takes, for each of `num_training`
 
 
@@ -67,7 +67,7 @@ class _Tuning:
         probe.before_trial = lambda steps: budget.require(steps / budget.steps, least)
         scale = min(rates.num_training, max(8, round((budget.left() - spare) * budget.steps / _STEPS_A_SCALE)))
         for rate in () if self._why_rate_stays else propose(probe, rates, probe.plan(scale), sweeps=False):
-            yield self._answer(sizes.first, as_estimate(rate, "the search ended before whole runs could check it"))
+            yield self._answer(sizes.first, as_estimate(rate, ENDED_EARLY))
         start = Choice(sizes.first, self._within(rate.suggestion()))
         verdict = probe.verdict if session.judge.monitor is None and own else None  # where no run can check it
         if own and verdict and (why := why_yours_stay(own, start, verdict)):
@@ -77,11 +77,12 @@ class _Tuning:
         rate = attrs.evolve(rate, rate=proposal.rate)
         if verdict and (enough := max(current, verdict.enough * sizes.times_fewer_steps)) < proposal.rate:
             rate = attrs.evolve(rate, rate=self._within(enough), reason=ENOUGH)
-        yield self._answer(proposal.size, as_estimate(rate, budget.why_unverified))
 
         # 3. The user's own run decides. If it is too long, a part of it can still show that the proposal is worse.
         share = 1.0 if budget.whole_runs() >= 2 else budget.share_for_each(2)
-        if not share or (proposal == own and (self._why_rate_stays or share < 1)):
+        is_final = not share or (proposal == own and bool(self._why_rate_stays or share < 1))
+        yield self._answer(proposal.size, as_estimate(rate, budget.why_unverified if is_final else ENDED_EARLY))
+        if is_final:
             return
         decision = Decision(budget, session.judge, self._settings, own, share)
         try:

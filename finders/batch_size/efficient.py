@@ -138,16 +138,15 @@ class EfficientSize:
             if not self.own:
                 raise
             let_go_of(error)
-            notes = " ".join(getattr(error, "__notes__", ()))
-            self.error = min(
-                self._session.ranks.gather(f"{type(error).__name__}: {first_line_of(error)} {notes}".strip())
-            )
+            self.error = min(self._session.ranks.gather(first_line_of(error)))
 
     def result(self, size: int | None, rate: float, verdict: str = "") -> BatchSizeResult:
         """The result for the size that has won. `verdict` is what whole runs have to say of it."""
         sizing, answer = self._sizing, Answer(size or 0, self._reason_for(size, verdict), self._limited_by(size))
         if sizing is None:
-            result = BatchSizeResult(answer.size, answer.reason, self._options.mode, tried=False, previous=self.own)
+            result = BatchSizeResult(
+                answer.size, answer.reason, self._options.mode, tried=bool(self.error), previous=self.own
+            )
         else:
             result = sizing.result(answer)
         has_an_end = bool(self._steps) and self._budget.has_an_end
@@ -227,7 +226,7 @@ class EfficientSize:
             return f"It stays, as {failure}." if size == self.own else f"No more was tried, as {failure}."
         if size == self.own and self.why_it_stays:
             return f"It stays, as {self.why_it_stays}."
-        sentences = ["It is your own." if size == self.own else ""]
+        sentences = ["It stays." if size == self.own else f"Yours, {self.own}, cannot be used." * bool(self.own)]
         if size != self.first:
             how = "about as well as" if (size or 0) > (self.first or 0) else "better than"
             steps = self._steps[size], self._steps[self.first]

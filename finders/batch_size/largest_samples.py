@@ -69,7 +69,7 @@ def largest_samples(
             _scan_stream(loader, seconds, most) if is_stream(loader) else _scan_indices(loader, epochs, seconds, most)
         )
     except Exception as error:  # it may be the scan's own small batches that the data set refuses
-        return LargestSamples(error=f"{type(error).__name__}: {first_line_of(error)}")
+        return LargestSamples(error=first_line_of(error))
 
 
 def bounded(

@@ -237,7 +237,7 @@ class Sizing:
         caps = [
             *caps,
             *([Cap(divides, "effective_batch_size", "that is the effective batch size")] if divides else []),
-            Cap(options.max_val, "max_val", "that is `max_val`"),
+            Cap(options.max_val, "max_val", "that is `max_val`, or `max_batch_size`"),
             Cap(options.init_val << doublings, "max_trials", f"max_trials={options.max_trials} allows no more"),
         ]
         cap = min((cap for each in self._session.ranks.gather(caps) for cap in each), key=lambda cap: cap.size)

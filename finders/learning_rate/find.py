@@ -10,7 +10,7 @@ import attrs
 from finders.budget import Budget
 from finders.decide import Choice, Decision, decide
 from finders.learning_rate.probe import RateProbe
-from finders.learning_rate.proposal import as_estimate, decided, propose, with_rule_applied
+from finders.learning_rate.proposal import ENDED_EARLY, as_estimate, decided, propose, with_rule_applied
 from finders.learning_rate.result import LearningRateResult, Rule
 from finders.learning_rate.rules import RULES
 from finders.options import Call, Options, TimeLimit, checked, positive
@@ -182,7 +182,7 @@ def _policy(options: RateOptions, call: Call, name: Any, session: Session) -> It
         yield result
     if options.rule != "trials":
         return
-    yield as_estimate(result, "the search ended before whole runs could check it")
+    yield as_estimate(result, ENDED_EARLY)
     try:
         yield from _decided(result, probe, options, session)
     except Exception as error:

@@ -20,6 +20,7 @@ from finders.search import INTERRUPTIONS
 if TYPE_CHECKING:
     from finders.learning_rate.find import RateOptions
 
+ENDED_EARLY = "the search ended before whole runs could check it"
 ENOUGH = "Short trials nearly solved the job, so this rate is enough for the run, and a higher one would add noise."
 _FAR_OFF = 30  # times the proposal: such a rate is a placeholder, and a doubtful answer is still better
 
@@ -95,7 +96,11 @@ def why_yours_stay(own: Choice, proposal: Choice, verdict: Verdict) -> str:
 
 def as_estimate(result: LearningRateResult, why: str) -> LearningRateResult:
     is_new = result.tried and result.suggestion() != result.previous
-    return attrs.evolve(result, reason=f"{result.reason} It is an estimate, as {why}.") if is_new else result
+    return (
+        attrs.evolve(result, reason=f"{result.reason} It is an estimate, and may do worse than yours, as {why}.")
+        if is_new
+        else result
+    )
 
 
 def decided(result: LearningRateResult, decision: Decision[Choice]) -> LearningRateResult:

@@ -77,7 +77,7 @@ class Session:
         self._has_ddp_buffers = isinstance(self.trainer.strategy.model, DistributedDataParallel)
         self._has_drawn = request.moment.method == "fit" and uses_its_first_iterator(self.trainer, request.moment)
         self._probes_set_up = False  # whether `setup` must see their settings
-        self._is_untouched = True
+        self._is_untouched, self._is_resized = True, False
         self._settling: Settling | None = None
         self._first_look: RunTrial | None = None
         self._setup_changes_data: bool | None = None
@@ -250,6 +250,7 @@ class Session:
         needs_weights: bool = True,
     ) -> Iterator[Trial]:
         self.label = ", ".join(f"{name_of(key) or 'lr'}={shown(value)}" for key, value in settings.items())
+        self._is_resized = any(isinstance(key, Size) for key in settings)
         self.rate_on_trial = next((value for key, value in settings.items() if isinstance(key, Rate)), 0.0)
         waits = probe.is_the_run and self.has_trained  # until the trial has the run's optimizers and loaders
         give = self._apply if probe.is_the_run else self._write
@@ -276,7 +277,7 @@ class Session:
                     self.steps += len(trial.losses)
                     self.trained += trial.trained
                     self.validated += trial.validated
-        self.label, self.rate_on_trial = "", 0.0
+        self.label, self.rate_on_trial, self._is_resized = "", 0.0, False
 
     @contextmanager
     def _running_their_code(self) -> Iterator[None]:
@@ -372,7 +373,7 @@ class Session:
     def _note_values(self, error: Exception) -> None:
         """Add the values on trial to an error of the user's code, which may work well with their own."""
         note = f"This happened in a trial of {self._finder}{' at ' if self.label else ''}{self.label}."
-        if self._finder == "scale_batch_size" and self.label:
+        if self._is_resized:
             note += " If that batch size is the cause, bound the search with `max_val`."
         vars(error).setdefault("__notes__", []).append(note)  # `add_note` came with Python 3.11
 

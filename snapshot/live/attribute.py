@@ -49,10 +49,13 @@ class Attribute:
         values = [_get(holder, self._key) for _, holder in reversed(self._holders())]
         return next((value for value in values if value is not None), None)
 
+    @property
+    def read_only_on(self) -> list[str]:
+        return [label for label, holder in self._holders() if _is_read_only(holder)]
+
     def check_writable(self) -> None:
-        for label, holder in self._holders():
-            if _is_read_only(holder):
-                raise UsageError(f"{label}.{self.name} is read-only, so no answer can be applied. Make it writable.")
+        for label in self.read_only_on:
+            raise UsageError(f"{label}.{self.name} is read-only, so no answer can be applied. Make it writable.")
 
     def write(self, value: object, *, in_trial: bool = False) -> list[str]:
         """Return the places that now have the value. A trial may write to a read-only config, as it is restored."""

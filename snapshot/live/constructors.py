@@ -94,6 +94,9 @@ def _assignments(cls: type, method: str) -> list[tuple[str, ast.expr]]:
         tree = ast.parse(textwrap.dedent(inspect.getsource(vars(cls)[method])))
     except (KeyError, OSError, TypeError, SyntaxError):  # it has no such method, or the source is not at hand
         return []
+    own = next((each.arg for each in ast.walk(tree) if isinstance(each, ast.arg)), "self")
+    for name in (each for each in ast.walk(tree) if isinstance(each, ast.Name) and each.id == own):
+        name.id = "self"
     statements = (each for each in ast.walk(tree) if isinstance(each, ast.Assign | ast.AnnAssign))
     return [
         pair

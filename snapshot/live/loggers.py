@@ -30,6 +30,7 @@ _TRACKERS = ("wandb.", "comet_ml.", "neptune.", "mlflow.", "clearml.", "aim.")
 _REPORTS = {
     "wandb": re.compile("log.*(?<!login)(?<!logger)|save|alert|watch|define_metric|summary|init|finish"),
     "wandb.sdk.wandb_run:Run": re.compile("log.*|save|alert|watch|define_metric|finish"),
+    "wandb.sdk.wandb_summary:SummaryDict": re.compile("__setitem__|update"),
     "mlflow": re.compile("log_.*|set_tags?"),
     "optuna.trial:Trial": re.compile("report|should_prune|set_user_attr"),
     "ray.train": re.compile("report"),

@@ -6,6 +6,7 @@ import logging
 import pytest
 import pytorch_lightning as pl
 import torch
+from omegaconf import OmegaConf
 from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import nn, optim
 from torch.utils.data import DataLoader
@@ -121,6 +122,26 @@ def test_two_rates_that_could_be_meant_are_refused_with_both_names():
         tune(model)
     tune(model, attr_name="lr_a")
     assert model.lr_a > 1e-3 and model.lr_b == 1e-4
+
+
+def test_a_rate_that_a_config_interpolates_is_one_rate():
+    cfg = OmegaConf.create({"eta": "${base}", "base": 1e-4})
+    model = plain({"cfg": cfg}, configure_optimizers=lambda self: optim.Adam(self.parameters(), self.cfg.eta))
+    assert tune(model)[2].attr_name == "cfg.base"
+    assert cfg.eta == cfg.base > 1e-3
+
+
+def test_a_read_only_config_is_left_as_it_is():
+    cfg = OmegaConf.create({"eta": 1e-4}, flags={"readonly": True})
+    model = plain({"cfg": cfg}, configure_optimizers=lambda self: optim.Adam(self.parameters(), self.cfg.eta))
+    assert (tune(model)[2].reason, cfg.eta) == ("It stays, as `cfg.eta` is read-only.", 1e-4)
+
+
+@pytest.mark.parametrize(("budget", "share"), [(3, "whole"), (1, "part")])
+def test_a_short_run_with_a_small_budget_is_still_checked(budget, share):
+    rate = tune(seeded(rows=128), flags={"max_epochs": 3 if budget == 3 else 12}, budget=budget)[2]
+    assert rate.verified == (share == "whole")
+    assert "yours" in {each.role for each in rate.quality_trials}
 
 
 def test_the_size_is_found_through_setup_and_bounded_by_the_argument():

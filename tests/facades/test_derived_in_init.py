@@ -60,9 +60,9 @@ class Counted(pl.LightningDataModule):
 
 
 class InADict(Classifier):
-    def __init__(self, lr=0.01):
-        super().__init__(lr)
-        self.rates = {"head": 10 * lr, "backbone": 0.5}
+    def __init__(model, lr=0.01):
+        Classifier.__init__(model, lr)
+        model.rates = {"head": 10 * lr, "backbone": 0.5}
 
     def configure_optimizers(self):
         head = {"params": self.head.parameters(), "lr": self.rates["head"]}

@@ -103,7 +103,7 @@ def test_a_misspelt_monitor_is_refused_before_the_trials():
 def test_lr_find_has_whole_runs_decide_only_if_they_fit_its_scale():
     short, long = (tuned(lr_find_kwargs={"num_training": scale}) for scale in (8, 40))
     assert (short.verified, short.monitor, long.verified, long.monitor) == (False, None, True, "val_loss")
-    assert "It is an estimate, as two whole runs take more than 25 times" in short.reason
+    assert "It is an estimate, and may do worse than yours, as two whole runs take more than 25 times" in short.reason
 
 
 def test_a_cap_that_is_never_reached_changes_nothing():
