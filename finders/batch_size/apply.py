@@ -21,7 +21,7 @@ from snapshot.live.loaders import (
 )
 from snapshot.live.request import Request
 from snapshot.live.resizing import resized_sources, use_resized
-from snapshot.live.schedules import follow_new_end, left_of_run, warn_of_fixed_schedules
+from snapshot.live.schedules import follow_new_end, heed_loaded_paces, left_of_run
 
 
 def must_wait(trainer: Trainer, options: SizeOptions) -> bool:
@@ -67,7 +67,6 @@ class SizeApplier(Applier[SizeOptions, BatchSizeResult]):
             if not moment.is_ahead("on_fit_start"):
                 after = left_of_run(trainer, moment)
                 follow_new_end(trainer, before, after)
-                warn_of_fixed_schedules(trainer, before["step"], after["step"])
             elif not moment.is_ahead("configure_optimizers"):
                 with drawing_nothing(trainer):
                     make_optimizers(trainer)
@@ -98,6 +97,7 @@ class SizeApplier(Applier[SizeOptions, BatchSizeResult]):
             places.append("trainer.accumulate_grad_batches")
         if moment.method is None:
             return places
+        heed_loaded_paces(trainer)
         with drawing_nothing(trainer):
             if is_new:
                 use_resized(trainer, request.sources, size)

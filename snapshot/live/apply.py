@@ -17,7 +17,7 @@ from snapshot.live.rate_change import Rate, RateChange
 from snapshot.live.request import Request
 from snapshot.live.resizing import resized_sources, use_resized
 from snapshot.live.run_state import is_inside_epoch
-from snapshot.live.schedules import follow_new_end, left_of_run, warn_of_fixed_schedules
+from snapshot.live.schedules import follow_new_end, heed_loaded_paces, left_of_run
 
 
 @attrs.frozen
@@ -98,6 +98,7 @@ def apply(request: Request, values: Values, *, moves_optimizers: bool = True) ->
     derived = follow_setup(request, names, write_all) if names else []
     applied = _follow_in_loaders(request, new, write_all() + derived)
     if not moves_optimizers:
+        heed_loaded_paces(trainer)
         return applied
 
     places, warning = list(applied.places), applied.warning
@@ -109,10 +110,7 @@ def apply(request: Request, values: Values, *, moves_optimizers: bool = True) ->
         elif has_optimizers and not has_trained and (is_configured or changes_steps):
             make_optimizers(trainer)
         elif has_trained and changes_steps:
-            now_left = left_of_run(trainer, moment)
-            follow_new_end(trainer, left, now_left)
-            if not in_trial():
-                warn_of_fixed_schedules(trainer, left["step"], now_left["step"])
+            follow_new_end(trainer, left, left_of_run(trainer, moment))
     moved = [change.make(request) for change in rate_changes]
     if moved or (has_optimizers and is_configured):
         places += moved or ["the optimizer"]

@@ -2,14 +2,15 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.optim import lr_scheduler
 
-from snapshot.interface import Moment, Trainer, has_batches_left, warn
+from snapshot.adapter.pace import heed_pace, pace_of, set_pace
+from snapshot.interface import Moment, Trainer, has_batches_left
 from snapshot.live.loaders import steps_left
-from snapshot.live.rates import GROUP_RATES, SCHEDULER_RATES, factors_of, schedulers_of, set_rate
+from snapshot.live.rates import GROUP_RATES, SCHEDULER_RATES, schedulers_of, set_rate
 from snapshot.live.run_state import is_inside_epoch
 
 USUAL_RATIO = 0.1  # Lightning's and Flash's, for an unfrozen group, where the head's rate is too small to tell by
@@ -53,24 +54,35 @@ def left_of_run(trainer: Trainer, moment: Moment) -> dict[str, float]:
 
 
 def follow_new_end(trainer: Trainer, before: dict[str, float], after: dict[str, float]) -> None:
+    """After a new size or accumulation, have each schedule go through the rest of its course in the steps now left."""
+    for scheduler, old, new in _with_new_ends(trainer, before, after):
+        if not _stretch(scheduler, old, new) and old and _goes_by_steps(scheduler):
+            set_pace(scheduler, pace_of(scheduler) * old / new)
+
+
+def follow_new_limits(trainer: Trainer, before: dict[str, float], after: dict[str, float]) -> None:
     """Stretch each schedule that was to end with the run to the new end, from the point that it has reached."""
+    for scheduler, old, new in _with_new_ends(trainer, before, after):
+        _stretch(scheduler, old, new)
+
+
+def _with_new_ends(
+    trainer: Trainer, before: dict[str, float], after: dict[str, float]
+) -> Iterator[tuple[Any, float, float]]:
     for config in trainer.lr_scheduler_configs:
         old, new = before.get(config.interval, 0), after.get(config.interval, 0)
         if old != new and 0 < new < math.inf and old < math.inf:
-            _stretch(config.scheduler, old, new)
+            yield config.scheduler, old, new
 
 
-def warn_of_fixed_schedules(trainer: Trainer, before: float, after: float) -> None:
-    """Warn of a LambdaLR, which cannot be stretched, when a new batch size changes the steps that are left."""
-    if before == after or not 0 < before < math.inf:
-        return
+def _goes_by_steps(scheduler: object) -> bool:
+    return isinstance(scheduler, lr_scheduler.LRScheduler) and not isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
+
+
+def heed_loaded_paces(trainer: Trainer) -> None:
+    """Have the schedulers of a checkpoint go on at the pace that a new size had given them."""
     for config in trainer.lr_scheduler_configs:
-        if config.interval == "step" and isinstance(_last_part(config.scheduler), lr_scheduler.LambdaLR):
-            warn(
-                f"The new batch size leaves {after:.0f} optimizer steps instead of {before:.0f}, and this LambdaLR "
-                "cannot be stretched to match. If it was sized for the run, pass `effective_batch_size=`, which "
-                "keeps the number of steps."
-            )
+        heed_pace(config.scheduler)
 
 
 def align_lambdas(trainer: Trainer, moment: Moment) -> None:
@@ -81,30 +93,26 @@ def align_lambdas(trainer: Trainer, moment: Moment) -> None:
         if not isinstance(scheduler, lr_scheduler.LambdaLR) or not 0 < steps < math.inf:
             continue
         if config.interval == "step":
+            set_pace(scheduler, 1.0)
             scheduler.last_epoch = max(0, int(trainer.estimated_stepping_batches - steps))
         _set_rates(scheduler, scheduler.get_lr)
-        ahead = range(max(1, scheduler.last_epoch), int(scheduler.last_epoch + steps) - 1)
-        if min(factors_of(scheduler, ahead), default=1) <= 0:
-            warn(
-                "The schedule of this LambdaLR falls to 0 before the run's new end. Have its function take the length "
-                "from `trainer.estimated_stepping_batches`, in `configure_optimizers`."
-            )
 
 
 def _last_part(scheduler: Any) -> Any:
     return scheduler._schedulers[-1] if isinstance(scheduler, lr_scheduler.SequentialLR) else scheduler
 
 
-def _stretch(whole: Any, before: float, after: float) -> None:
+def _stretch(whole: Any, before: float, after: float) -> bool:
+    """Give a schedule that ends with the run its new length. Return whether it was one."""
     scheduler = _last_part(whole)
     name = next((name for name in LENGTHS if hasattr(scheduler, name)), None)
     if name is None:
-        return
+        return False
     place = whole.last_epoch - (0 if scheduler is whole else whole._milestones[-1])  # negative during a warm-up
     old_length = getattr(scheduler, name)
     spare = old_length - place - before
     if spare not in (0, 1):
-        return
+        return False
     if place > 0 and before:
         place = scheduler.last_epoch = round(place * after / before)
     length = max(1, int(place + after + spare))
@@ -113,6 +121,7 @@ def _stretch(whole: Any, before: float, after: float) -> None:
         phase["end_step"] = (phase["end_step"] + 1) * length / old_length - 1
     if not before:  # it has reached its end, and goes back to where the longer run would be
         _set_rates(scheduler, getattr(scheduler, "_get_closed_form_lr", scheduler.get_lr))
+    return True
 
 
 def _set_rates(scheduler: Any, formula: Callable[[], Any]) -> None:

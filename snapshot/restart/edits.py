@@ -22,7 +22,7 @@ from snapshot.live.loaders import (
 from snapshot.live.rates import USUAL_NAMES, nominal_rates, scale_rates, schedulers_of
 from snapshot.live.resizing import resize_stage
 from snapshot.live.run_state import change_setting, logger_for, settings_of
-from snapshot.live.schedules import LENGTHS, align_lambdas, follow_new_end, left_of_run
+from snapshot.live.schedules import LENGTHS, align_lambdas, follow_new_limits, left_of_run
 from snapshot.restart.declared import RATE_AND_SIZE, Declared, Values, callbacks_by_key
 from snapshot.restart.files import follow_lower_top_k
 
@@ -231,7 +231,7 @@ class Edits:
         self._follow_new_end(before, moment)
 
     def _follow_new_end(self, before: dict[str, float], moment: Moment) -> None:
-        follow_new_end(self._trainer, before, left_of_run(self._trainer, moment))
+        follow_new_limits(self._trainer, before, left_of_run(self._trainer, moment))
         self.in_use.built |= {name: each for name, each in self._now.built.items() if name.endswith(LENGTHS)}
 
     def _write(self, names: list[str]) -> None:

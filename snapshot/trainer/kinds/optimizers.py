@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from snapshot.adapter.job import Job
 from snapshot.adapter.moments import Moment
+from snapshot.adapter.pace import heed_pace
 from snapshot.objects.nodes import Node, Value, node_at
 from snapshot.objects.plain import PlainValues
 from snapshot.objects.shapes import MAPPINGS
@@ -53,6 +54,8 @@ class OptimizerState(State):
             job.trainer.strategy.optimizers = values["optimizers"]  # the setter wraps them for `self.optimizers()`
         if "schedulers" in values:
             job.trainer.strategy.lr_scheduler_configs = values["schedulers"]
+            for config in values["schedulers"]:
+                heed_pace(config.scheduler)
 
 
 def _has_own_state_dict(optimizer: Optimizer) -> bool:
