@@ -3,13 +3,16 @@
 import contextlib
 import functools
 import inspect
+import operator
 import os
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import fsspec
 import yaml
+from fsspec.implementations.local import LocalFileSystem
 
 from facades.asking import FLAGS, Search, advice_on, is_skipped, searches_for
 from facades.config import MOST_BYTES, check_depth, decoded, places_of
@@ -122,7 +125,7 @@ class TunerCLIBase:
             for holder, key, path in found:
                 holder[key] = values[name]
                 print(f"  {path}: {values[name]}")
-        _write(_for_a_run(config), output)
+        _write(_for_a_run(config), output, [*(given.get("config") or ()), *(self.config.get("config") or ())])
         print(f"Wrote {output}. Run it with: {method} --config {output}")
 
 
@@ -154,12 +157,24 @@ def _for_a_run(config: dict[str, Any]) -> dict[str, Any]:
     return rest | {"trainer": trainer}
 
 
-def _write(config: dict[str, Any], output: str) -> None:
+def _write(config: dict[str, Any], output: str, sources: Sequence[Any]) -> None:
+    """Write the config. A local file is no more open to others than any of the files that it copies."""
     text = yaml.safe_dump(config, sort_keys=False)
     fs, path = fsspec.core.url_to_fs(output)
     fs.makedirs(path.rpartition("/")[0], exist_ok=True)
-    with fs.transaction, fs.open(path, "wb") as stream:  # the file may be the config that was read
-        stream.write(text.encode())
+    if not isinstance(fs, LocalFileSystem):
+        with fs.transaction, fs.open(path, "wb") as stream:
+            stream.write(text.encode())
+        return
+    files = [os.fspath(each) for each in (*sources, path) if each is not None and os.path.isfile(each)]
+    mode = functools.reduce(operator.and_, (os.stat(each).st_mode for each in files), 0o666) | 0o600
+    staged = f"{path}.{uuid.uuid4().hex}.tmp"  # the file may be the config that was read
+    try:
+        with open(staged, "xb", opener=functools.partial(os.open, mode=mode)) as stream:
+            stream.write(text.encode())
+        os.replace(staged, path)
+    finally:
+        Path(staged).unlink(missing_ok=True)
 
 
 @functools.cache

@@ -1,13 +1,23 @@
 """The errors and the warning that every layer may use."""
 
+import re
 import sys
 import warnings
 
 MOST_LISTED = 12  # names in one message
+_PASSWORD = re.compile(r"(/[^/\s:@]*:)[^/\s]+(?=@)|([?&][\w-]*(?:sig|token|password|secret|key)\w*=)[^&\s]+", re.I)
+
+
+def without_passwords(text: str) -> str:
+    """A message with stars for the password in each URL, and for a signature or token in its query."""
+    return _PASSWORD.sub(lambda found: f"{found[1] or found[2]}***", text)
 
 
 class Error(Exception):
     """The base of every error that snaptune raises."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(without_passwords(each) if isinstance(each, str) else each for each in args))
 
 
 class StorageError(Error, OSError):
@@ -24,7 +34,7 @@ def warn(message: str) -> None:
     ours = ("snapshot", "finders", "facades", "contextlib", "pytorch_lightning", "lightning")
     while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ours:
         level, frame = level + 1, frame.f_back
-    warnings.warn(message, UserWarning, stacklevel=level)
+    warnings.warn(without_passwords(message), UserWarning, stacklevel=level)
 
 
 def listing(names: list[str], most: int = MOST_LISTED) -> str:

@@ -28,8 +28,9 @@ from snapshot.interface import (
     whole,
 )
 from snapshot.live.in_trial import in_trial, is_trial_or_replay
+from snapshot.restart.baseline import Baseline
 from snapshot.restart.declared import Declared, plain
-from snapshot.restart.keeper import Keeper, stored_state
+from snapshot.restart.keeper import Keeper, notes_of, stored_state
 from snapshot.restart.signals import warning_signals, workers_sheltered
 
 
@@ -39,7 +40,9 @@ class _Script(Transient):
 
     untuned: dict[str, Any] = attrs.Factory(dict)
     signals: set[int] = attrs.Factory(set)
-    declared: Declared | None = None  # for its first fit
+    # The model of its last fit, and what the first fit of that model began with.
+    model: object = None
+    began: tuple[Declared, Baseline] | None = None
 
 
 class AutoResumeBase(SearchMemory):
@@ -117,11 +120,13 @@ class AutoResumeBase(SearchMemory):
         series, ranks = self._series(), Ranks(trainer, "callbacks")
         with generators_kept():
             newest = self._to_continue(trainer, series, ranks)
-            self._fit = Keeper(self, trainer, series, self._declared(trainer))
+            self._fit = Keeper(self, trainer, series, *self._beginning(trainer, notes_of(newest).get("salt")))
+            self._fit.lock()
             self._fit.hold_early_warnings(self._this_script().signals)
             self._has_run = True
             if newest is not None:
                 self._fit.continue_from(newest, functools.partial(recall_first, trainer))
+            self._fit.watch_the_set_up()
             with ranks.together(StorageError):
                 if trainer.is_global_zero:
                     series.clear_leftovers()
@@ -140,6 +145,10 @@ class AutoResumeBase(SearchMemory):
     ) -> None:
         if self._fit is not None and not is_trial_or_replay(trainer):
             self._fit.after_batch()
+
+    def on_validation_start(self, trainer: AnyTrainer, pl_module: AnyModule) -> None:
+        if self._fit is not None and not (trainer.sanity_checking or is_trial_or_replay(trainer)):
+            self._fit.read_loaders()
 
     def on_validation_batch_end(self, trainer: AnyTrainer, *args: Any, **kwargs: Any) -> None:
         # Ranks may have different numbers of these batches, and so cannot agree here.
@@ -174,12 +183,14 @@ class AutoResumeBase(SearchMemory):
         self._script = self._script or _Script()
         return self._script
 
-    def _declared(self, trainer: Trainer) -> Declared:
-        """The script's settings. A second fit keeps the attributes as they were before the first changed them."""
+    def _beginning(self, trainer: Trainer, salt: str | None) -> tuple[Declared, Baseline]:
+        """What the script begins with. A second fit goes by the model as it was before the first changed it."""
         script = self._this_script()
         declared = Declared.of(trainer, script.untuned)
-        script.declared = script.declared or declared
-        return attrs.evolve(declared, attributes=script.declared.attributes)
+        if script.began is None or script.model is not trainer.lightning_module:
+            script.model, script.began = trainer.lightning_module, (declared, Baseline(salt))
+        first, baseline = script.began
+        return attrs.evolve(declared, attributes=first.attributes, built=first.built, origin=first.origin), baseline
 
     def _to_continue(self, trainer: Trainer, series: Series, ranks: Ranks) -> Snapshot | None:
         if is_replaying(trainer) and self._has_run:  # it goes on from its own last fit

@@ -21,6 +21,7 @@ _MOMENTS = {
 _OWNERS = operator.attrgetter(
     "strategy",
     "_signal_connector",
+    "_checkpoint_connector",
     "fit_loop",
     "fit_loop.epoch_loop",
     "fit_loop.epoch_loop.val_loop",
@@ -89,6 +90,12 @@ def before_training(trainer: Trainer, action: Callable[[Any], None]) -> None:
 def before_signal_handlers(trainer: Trainer, action: Callable[[], object]) -> None:
     """Call `action()` once, before Lightning looks at the handlers that there are, and adds its own."""
     before_next(trainer, trainer._signal_connector, "register_signal_handlers", action)
+
+
+def before_checkpoint_loads(trainer: Trainer, modules: Callable[[], object], optimizers: Callable[[], object]) -> None:
+    """Call each once, where a checkpoint would be loaded into those: after `setup`, and after `on_fit_start`."""
+    before_next(trainer, trainer._checkpoint_connector, "_restore_modules_and_callbacks", modules)
+    before_next(trainer, trainer._checkpoint_connector, "restore_training_state", optimizers)
 
 
 class NextRun(MethodPatch):

@@ -1,7 +1,7 @@
 """Have a scheduler take more or fewer of its own steps for each step of the optimizer.
 
-The pace is a plain attribute, so checkpoints and snapshots hold it. The class that heeds it is not stored: after a load,
-`heed_pace` puts that back.
+The pace is a plain attribute, so checkpoints and snapshots hold it. The class that heeds it is not stored: after a
+load, `heed_pace` puts that back.
 """
 
 import functools
@@ -23,7 +23,7 @@ def set_pace(scheduler: Any, pace: float) -> None:
 
 def heed_pace(scheduler: Any) -> None:
     if hasattr(scheduler, _PACE) and not hasattr(scheduler, "unpaced_class"):
-        scheduler.__class__ = _paced(type(scheduler))
+        scheduler.__class__ = _paced(scheduler.__class__)
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from snapshot.live.optimizers import drift_of, rebuild_optimizers
 from snapshot.live.rate_change import Rate, RateChange
 from snapshot.live.request import Request
 from snapshot.live.resizing import resized_sources, use_resized
-from snapshot.live.run_state import is_inside_epoch
+from snapshot.live.run_state import is_inside_epoch, loaders_of
 from snapshot.live.schedules import follow_new_end, heed_loaded_paces, left_of_run
 
 
@@ -24,7 +24,7 @@ from snapshot.live.schedules import follow_new_end, heed_loaded_paces, left_of_r
 class Size:
     """A batch size, as a key for `apply`. Loaders that were passed in need no attribute of this name."""
 
-    name: str
+    name: str | None  # None: the script has the new size already, and the running loaders do not
     is_for_validation: bool = False  # where that has a size of its own
 
 
@@ -68,6 +68,8 @@ def write(values: Values, model: LightningModule, datamodule: LightningDataModul
 
 
 def size_in_use(request: Request, size: Size) -> Any:
+    if size.name is None:
+        return batch_size_of(loaders_of(request.trainer, "val" if size.is_for_validation else request.stage))
     if request.has_ready_made_loaders and not size.is_for_validation:
         return batch_size_of(request.sources[request.stage])
     return Attribute(size.name, request.model, request.datamodule).read()

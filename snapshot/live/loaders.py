@@ -46,7 +46,8 @@ def steps_left(trainer: Trainer, moment: Moment) -> float:
     if not is_inside_epoch(moment):
         return float(per_epoch * epochs)
     done = loop.epoch_loop.batch_progress.current.processed // accumulation  # type: ignore[attr-defined]
-    this_epoch = math.ceil(loop.max_batches / accumulation) - done if moment.hook != "on_train_epoch_end" else 0
+    is_over = moment.hook == "on_train_epoch_end"
+    this_epoch = 0 if is_over else max(0, math.ceil(loop.max_batches / accumulation) - done)  # the data may have shrunk
     return float(this_epoch + per_epoch * (epochs - 1))
 
 

@@ -8,9 +8,9 @@ from typing import Any
 from torch.optim import lr_scheduler
 
 from snapshot.adapter.pace import heed_pace, pace_of, set_pace
-from snapshot.interface import Moment, Trainer, has_batches_left
+from snapshot.interface import Moment, Trainer, has_batches_left, warn
 from snapshot.live.loaders import steps_left
-from snapshot.live.rates import GROUP_RATES, SCHEDULER_RATES, schedulers_of, set_rate
+from snapshot.live.rates import GROUP_RATES, SCHEDULER_RATES, factors_of, schedulers_of, set_rate
 from snapshot.live.run_state import is_inside_epoch
 
 USUAL_RATIO = 0.1  # Lightning's and Flash's, for an unfrozen group, where the head's rate is too small to tell by
@@ -96,6 +96,19 @@ def align_lambdas(trainer: Trainer, moment: Moment) -> None:
             set_pace(scheduler, 1.0)
             scheduler.last_epoch = max(0, int(trainer.estimated_stepping_batches - steps))
         _set_rates(scheduler, scheduler.get_lr)
+
+
+def warn_of_spent_lambdas(trainer: Trainer, moment: Moment) -> None:
+    """Warn of a LambdaLR whose function was written for a shorter run than this has become."""
+    for config in trainer.lr_scheduler_configs:
+        scheduler, steps = config.scheduler, left_of_run(trainer, moment).get(config.interval, 0)
+        if isinstance(scheduler, lr_scheduler.LambdaLR) and steps < math.inf:
+            ahead = range(max(1, scheduler.last_epoch), int(scheduler.last_epoch + steps * pace_of(scheduler)) - 1)
+            if min(factors_of(scheduler, ahead), default=1) <= 0:
+                warn(
+                    "The schedule of this LambdaLR falls to 0 before the run's new end. Have its function take the "
+                    "length from `trainer.estimated_stepping_batches`, in `configure_optimizers`."
+                )
 
 
 def _last_part(scheduler: Any) -> Any:

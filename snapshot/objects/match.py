@@ -16,6 +16,10 @@ from snapshot.objects.saved import generator_family
 from snapshot.objects.shapes import CONTAINERS, Rules, Shape, read_attributes, read_items, shape_of
 from snapshot.objects.tensors import wrapper_signature
 from snapshot.objects.undo import plain_torch
+from snapshot.objects.withheld import digest_of, is_mark
+
+_ABSENT = object()
+_MOST_FOLLOWED = 10_000  # items of one container. A longer one is large data
 
 
 class Match:
@@ -35,9 +39,13 @@ class Match:
         visited = set()
         while queue:
             value, obj, is_root = queue.popleft()
-            if not isinstance(value, Ref) or obj is None or value.index in self.found or value.index in visited:
+            if not isinstance(value, Ref) or obj is _ABSENT or value.index in self.found or value.index in visited:
                 continue
             node = self.nodes[value.index]
+            if is_mark(node) and "same_as" not in node.detail:
+                self.found[value.index] = obj
+            if is_mark(node) or obj is None:
+                continue
             if node.kind in ("reference", "code"):
                 if type(obj).__name__ == node.class_name or node.detail.get("hooks") or node.kind == "code":
                     self.found[value.index] = obj
@@ -60,9 +68,28 @@ class Match:
                 self.wrappers[wrapper_signature(obj)] = obj
             queue.extend((child, held, False) for child, held in self._children(node, obj))
 
+    def settle_withheld(self) -> None:
+        """After all pairing, see that nothing is written into a withheld value, as a stored one began as its alias."""
+        marks = {index: node for index, node in enumerate(self.nodes) if is_mark(node)}
+        queue, inside = [self.found[index] for index in marks if index in self.found], set()
+        for obj in queue:
+            shape = self.shape(type(obj))
+            if shape.kind in ("atom", "opaque") or shape.is_module or id(obj) in inside:
+                continue
+            inside.add(id(obj))
+            queue += read_attributes(obj, shape).values()
+            queue += read_items(obj, shape.kind)[1][:_MOST_FOLLOWED] if shape.kind in CONTAINERS else ()
+        for index in [index for index, obj in self.found.items() if id(obj) in inside]:
+            if self.nodes[index].kind not in ("reference", "code"):
+                del self.found[index]
+        homes = {index: node.detail.get("same_as") for index, node in marks.items()}
+        self.found |= {index: self.found[home] for index, home in homes.items() if home in self.found}
+
     def is_as_stored(self, index: int) -> bool:
         """Whether a value that could not be stored has a live counterpart with the same name or checksum."""
         node, live = self.nodes[index], self.found.get(index)
+        if is_mark(node):  # only a secret has a salt of its own, and may be something that the run has changed
+            return "salt" not in node.detail or digest_of(str(live), node.detail["salt"]) == node.detail["withheld"]
         if live is None:
             return False
         if node.detail.get("hooks"):
@@ -104,7 +131,7 @@ class Match:
 
     def _children(self, node: Node, obj: Any) -> list[tuple[Value, Any]]:
         attributes = read_attributes(obj, self.shape(type(obj)))
-        pairs = [(value, attributes.get(name)) for name, value in node.attributes.items()]
+        pairs = [(value, attributes.get(name, _ABSENT)) for name, value in node.attributes.items()]
         if isinstance(obj, torch.jit.ScriptModule):
             return pairs + list(zip(node.items or (), obj.state_dict(keep_vars=True).values(), strict=False))
         if node.kind not in CONTAINERS or node.kind in ("set", "frozenset"):
@@ -121,10 +148,10 @@ class Match:
             if isinstance(key, Ref) and self.nodes[key.index].kind == "code":
                 self.pair(key, by_name.get(self.nodes[key.index].detail["name"]))
             if isinstance(key, Ref) and key.index in self.found:
-                pairs.append((value, by_identity.get(id(self.found[key.index]))))
+                pairs.append((value, by_identity.get(id(self.found[key.index]), _ABSENT)))
             elif isinstance(value, Ref):
                 with suppress(TypeError):  # a slice cannot be looked up
-                    pairs.append((value, by_literal.get(self._constant(key))))
+                    pairs.append((value, by_literal.get(self._constant(key), _ABSENT)))
         return pairs
 
     def _constant(self, value: Value, depth: int = 8) -> object:

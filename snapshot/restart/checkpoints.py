@@ -1,7 +1,8 @@
 """Keep the folders of a run's ModelCheckpoints in step with its snapshots.
 
 A checkpoint that a snapshot knows of is not deleted until a newer snapshot is whole. One that is written after the
-newest snapshot is noted beside the snapshots first, so that a restart can remove it, and nothing else.
+newest snapshot is noted beside the snapshots first, so that a restart can remove it, and nothing else. The
+file that each start opens for TensorBoard is noted in the same way.
 """
 
 import os
@@ -11,7 +12,7 @@ from fsspec.core import url_to_fs
 
 from snapshot.interface import Series, Trainer, Transient, generators_kept, is_a
 from snapshot.restart.declared import callbacks_by_key
-from snapshot.restart.files import delete_checkpoint, watch_checkpoints
+from snapshot.restart.files import delete_checkpoint, is_event_file, watch_checkpoints
 
 Place = list[str]  # the key of a callback, and a path inside its folder. It outlasts a move of that folder
 _FOR_REQUEUE = "hpc_ckpt_"  # on SLURM, Lightning would load such a file in every later `fit` and `test`
@@ -38,13 +39,16 @@ class Checkpoints(Transient):
         self.current = {now[path]: place for path, place in stored.items()}
         self._stored = set(self.current)
         for path in map(now.__getitem__, later):
-            if path not in self.current and (self._place_of(path) or _is_for_requeue(path)):
+            if path not in self.current and (self._place_of(path) or _is_for_requeue(path) or self._is_log(path)):
                 delete_checkpoint(self._trainer, path)
         self._note()
         return {path: now[path] for path in stored if now[path] != path}
 
     def begin_snapshot(self) -> None:
         self._storing = set(self.current)
+
+    def abandon_snapshot(self) -> None:
+        self._storing = None
 
     def end_snapshot(self) -> None:
         """Once a snapshot is whole, delete the files that only the last one needed. A second call does nothing."""
@@ -59,8 +63,8 @@ class Checkpoints(Transient):
         self._note()
 
     def note_saving(self, path: str) -> None:
-        if place := self._place_of(path):
-            self.current[path] = place
+        if (place := self._place_of(path)) or self._is_log(path):
+            self.current[path] = place or []
             self._spent.pop(path, None)
         if _is_for_requeue(path):
             self._spent[path] = self.current.pop(path, [])
@@ -73,6 +77,14 @@ class Checkpoints(Transient):
         else:
             delete_checkpoint(self._trainer, path)
         self._note()
+
+    def is_latest(self, path: str) -> bool:
+        """Whether a `ckpt_path` is the `last.ckpt` of one of the run's own callbacks, or the one for a requeue."""
+        place = self._place_of(path) or self._place_of(os.path.realpath(path))
+        return _is_for_requeue(path) or (place is not None and os.path.basename(path).startswith("last"))
+
+    def _is_log(self, path: str) -> bool:
+        return is_event_file(self._trainer, path)
 
     def _is_needed(self, path: str) -> bool:
         return path in self._stored or path in (self._storing or ())

@@ -1,81 +1,74 @@
-"""Use the edits between two starts of a script, or name them. `docs/long-runs.md` has the table."""
+"""Have a restarted run follow the edits of its script, or refuse them before anything changes."""
 
-import copy
-import functools
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import attrs
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from snapshot import override
-from snapshot.interface import Moment, Trainer, has_batches_left, listing, warn
-from snapshot.live.attribute import Attribute
-from snapshot.live.loaders import (
-    before_next_epoch,
-    drawing_nothing,
-    is_stuck_in_epoch,
-    renew_loaders,
-    renew_validation_loaders,
-    update_progress_bar,
-)
+from snapshot import Snapshot, UsageError, override
+from snapshot.adapter import SETTINGS
+from snapshot.errors import without_passwords
+from snapshot.interface import Moment, Ranks, Trainer, has_batches_left, listing, warn
+from snapshot.live.apply import Accumulation, Size, apply
+from snapshot.live.attribute import Attribute, numbers_held
+from snapshot.live.loaders import before_next_epoch, is_stuck_in_epoch
 from snapshot.live.rates import USUAL_NAMES, nominal_rates, scale_rates, schedulers_of
+from snapshot.live.request import request_for
 from snapshot.live.resizing import resize_stage
 from snapshot.live.run_state import change_setting, logger_for, settings_of
-from snapshot.live.schedules import LENGTHS, align_lambdas, follow_new_limits, left_of_run
-from snapshot.restart.declared import RATE_AND_SIZE, Declared, Values, callbacks_by_key
+from snapshot.live.schedules import align_lambdas, follow_new_limits, left_of_run, warn_of_spent_lambdas
+from snapshot.restart.baseline import Baseline
+from snapshot.restart.changes import Change, Comparison
+from snapshot.restart.declared import Declared, Values, callbacks_by_key
 from snapshot.restart.files import follow_lower_top_k
 
 _LIMITS = ("max_epochs", "max_steps", "limit_train_batches")
 _CLIPPING = ("gradient_clip_val", "gradient_clip_algorithm")
 _ACCUMULATION = "accumulate_grad_batches"
+_OF_THE_TRAINING = (*_CLIPPING, _ACCUMULATION, "limit_train_batches", "precision")
 _BETWEEN_EPOCHS = Moment("fit", "on_train_end")
 
 
-class Change(NamedTuple):
+class Edit(NamedTuple):
     old: Any
     new: Any
 
 
-class _Absent:
-    def __repr__(self) -> str:
-        return "none"
-
-
-_ABSENT = _Absent()
-
-
-def _changes(old: Values, new: Values) -> dict[str, Change]:
+def _edits(old: Values, new: Values) -> dict[str, Edit]:
     """The values that differ, among the names that both have."""
-    return {name: Change(old[name], new[name]) for name in new if name in old and old[name] != new[name]}
+    return {name: Edit(old[name], new[name]) for name in new if name in old and old[name] != new[name]}
 
 
-def _said(changes: dict[str, Change]) -> list[str]:
-    return [f"{name} from {old!r} to {new!r}" for name, (old, new) in changes.items()]
+def say(trainer: Trainer, text: str) -> None:
+    if trainer.is_global_zero:
+        logger_for(trainer).info("%s", without_passwords(text))
 
 
 class Edits:
-    """Applies and announces the edits of one restart. `in_use` is the earlier settings, with each edit once used."""
+    """The edits of one restart. Values that the run never changed need nothing here: the snapshot leaves them alone."""
 
-    def __init__(self, trainer: Trainer, earlier: Declared, now: Declared, searched: set[str]) -> None:
+    def __init__(self, trainer: Trainer, snapshot: Snapshot, notes: Values, now: Declared, searched: set[str]) -> None:
         """`searched` has the finders that the run's callbacks have called. Their answers are no edits."""
-        self._trainer, self._earlier, self._now, self._searched = trainer, earlier, now, searched
-        self.in_use = copy.deepcopy(earlier)
+        self._trainer, self._snapshot, self._notes, self._now, self._searched = trainer, snapshot, notes, now, searched
+        self._earlier = earlier = Declared(**notes["declared"])
         self._callbacks = callbacks_by_key(trainer)
-        self._settings = _changes(earlier.trainer, now.trainer)
-        self._arguments: dict[str, dict[str, Change]] = {}  # by the key of the callback
-        for key, callback in now.callbacks.items():
-            changes = _changes(earlier.callbacks.get(key, callback)["arguments"], callback["arguments"])
-            if changes:
-                self._arguments[key] = changes
         self._gone = [key for key in earlier.callbacks if key not in now.callbacks]
-        self._attributes = _changes(earlier.attributes, now.attributes)
-        for name in earlier.attributes.keys() ^ now.attributes.keys():
-            self._attributes[name] = Change(earlier.attributes.get(name, _ABSENT), now.attributes.get(name, _ABSENT))
+        self._settings = _edits(earlier.trainer, now.trainer)
+        self._attributes = _edits(earlier.attributes, now.attributes)
+        self._arguments = {
+            key: _edits(earlier.callbacks.get(key, each)["arguments"], each["arguments"])
+            for key, each in now.callbacks.items()
+        }
+        self._is_old = "digests" not in notes  # an older snaptune stored the script's values too, and they stay
+        numbers = numbers_held(trainer.lightning_module, trainer.datamodule) if self._is_old else {}
+        self._unused = _edits(earlier.attributes, {name: numbers[name] for name in numbers.keys() - now.attributes})
 
     def heirs(self) -> dict[str, Any]:
         """Who gets the state of each stored callback, by its name in the snapshot."""
-        return {each["name"]: self._callbacks.get(key) for key, each in self._earlier.callbacks.items()}
+        return {name: self._callbacks.get(key) for key, name in self._earlier.names_of_callbacks.items()}
 
     def renamed_keys(self) -> dict[str, str]:
         both = self._earlier.callbacks.keys() & self._now.callbacks.keys()
@@ -83,200 +76,168 @@ class Edits:
 
     def overrule_a_stop(self, states: dict[str, Values]) -> bool:
         """Whether what has stopped the run has been edited. `states` are the stored callbacks' attributes."""
-        stoppers = {key: states.get(each["name"], {}) for key, each in self._earlier.callbacks.items()}
+        stoppers = {key: states.get(name) or {} for key, name in self._earlier.names_of_callbacks.items()}
         stoppers = {key: state for key, state in stoppers.items() if _has_stopped_early(state)}
         if not stoppers:
-            return bool(self._arguments or self._gone or "max_time" in self._settings)
+            return bool(any(self._arguments.values()) or self._gone or "max_time" in self._settings)
         return all(key in self._gone or self._is_relaxed(key, state) for key, state in stoppers.items())
 
     def _is_relaxed(self, key: str, state: Values) -> bool:
-        changes = self._arguments.get(key, {})
-        if changes.keys() == {"patience"}:
-            return bool(changes["patience"].new > state["wait_count"])
-        return bool(changes)
+        edits = self._arguments[key]
+        return bool(edits["patience"].new > state["wait_count"] if edits.keys() == {"patience"} else edits)
 
     def before_building(self) -> None:
-        """Write edited rates and sizes over the stored answers of searches, which have just been applied again."""
-        new = {name: each.new for name, each in self._attributes.items() if name in RATE_AND_SIZE}
-        for name, value in (self._earlier.edited | new).items():
-            if value is not _ABSENT:
-                self._attribute(name).write(value, in_trial=True)
+        """Write edited attributes over the stored answers of searches, which have just been applied again."""
+        names = (self._earlier.edited | self._attributes).keys() & self._now.attributes.keys()
+        self._now.edited = {name: self._now.attributes[name] for name in names}
+        self._write(self._now.edited)
 
     @contextmanager
-    def around_restore(self, hook: str, url: str, is_over: bool) -> Iterator[None]:
-        """Note the edited values, let the block write the snapshot over them, and then apply them."""
-        trainer = self._trainer
-        if is_over:
-            self._now.read_built(trainer)
-        own = {key: dict(vars(self._callbacks[key])) for key in self._arguments}
-        settings = settings_of(trainer)
-        built = _changes(self._earlier.built, self._now.built)
-        rates, sizes = self._rates(), self._sizes()
-        if any(name.startswith("the class of") for name in built):  # one optimizer's rate does not suit another
-            built |= self._named(rates, {})
-            rates = {}
-        if is_over:
-            yield
-            self._warn_of_no_effect(url, built | self._named(rates, sizes))
-            return
-        carriers = self._carriers(rates, sizes)
-        is_longer = bool(sizes or self._settings.keys() & {*_LIMITS, _ACCUMULATION})
-        built = {name: each for name, each in built.items() if not (is_longer and name.endswith(LENGTHS))}
-        self._warn_of_unused(
-            url, {name: each for name, each in self._attributes.items() if name not in carriers} | built
-        )
+    def around_restore(self, baseline: Baseline, url: str, *, is_over: bool) -> Iterator[None]:
+        """Refuse what cannot be used, let the block write the rest of the snapshot, and then apply the edits."""
+        trainer, earlier, now = self._trainer, self._earlier, self._now
+        settings, rates, sizes = settings_of(trainer), self._rates(), self._sizes()
+        has_new_data = "train" in _edits(earlier.lengths, now.lengths)
+        has_new_limits = has_new_data or not self._settings.keys().isdisjoint(_LIMITS)
+        is_longer = has_new_limits or bool(sizes) or _ACCUMULATION in self._settings
+        comparison = Comparison(self._snapshot, self._notes, baseline, earlier.names_of_callbacks, is_longer=is_longer)
+        built = {f"the batch size of `{stage}`": each for stage, each in sizes.items()}
+        built |= {
+            f"the rate of group {key[2:]}" if now.rates.keys() - {key} else "the rate": rates[key] for key in rates
+        }
+        with Ranks(trainer, "callbacks").together(UsageError):
+            self._check(url, comparison, built, is_over=is_over)
+        comparison.leave_to_the_script()
         yield
-        moment = Moment("fit", hook)
-        self._use_callbacks(own)
-        self._use_rates(rates, [name for name in carriers if not _is_size(name, carriers[name], sizes)])
-        self._use_settings(moment, settings)
-        resize = functools.partial(self._use_sizes, sizes, carriers, settings[_ACCUMULATION])
+        if is_over:  # it stays as it has ended, for a later start that raises its limits
+            say(trainer, f"The run in {url} has finished, by the limits that it has now. Nothing is trained.")
+            return
+        moment = Moment("fit", str(self._snapshot.loops.hook))
+        self._use_callbacks()
+        self._use_rates(rates)
+        for name in self._settings.keys() & _CLIPPING:
+            change_setting(trainer, name, settings[name])
+        if has_new_limits:
+            with override(trainer, **{name: self._settings[name].old for name in _LIMITS if name in self._settings}):
+                before = self._notes.get("left") or left_of_run(trainer, moment)
+            follow_new_limits(trainer, before, left_of_run(trainer, moment))
         is_postponed = "train" in sizes and is_stuck_in_epoch(trainer, moment) and has_batches_left(trainer)
         if is_postponed:
-            before_next_epoch(trainer, functools.partial(resize, _BETWEEN_EPOCHS))
-        else:
-            resize(moment)
-        if is_longer and not is_postponed:
-            align_lambdas(trainer, moment)
-        self._announce(self._named(rates, sizes) | carriers, is_postponed)
+            self._postpone(sizes)
+        elif is_longer:
+            self._use_sizes(sizes, moment)
+        self._write({name: now.edited[name] for name in self._attributes if not is_postponed or name != "batch_size"})
+        self._announce(url, comparison.changes, built, is_postponed=is_postponed)
 
-    def _rates(self) -> dict[str, Change]:
+    def _rates(self) -> dict[str, Edit]:
         if "lr_find" in self._searched and self._attributes.keys().isdisjoint(USUAL_NAMES):
             return {}
-        return _changes(self._earlier.rates, self._now.rates)
+        return _edits(self._earlier.rates, self._now.rates)
 
-    def _sizes(self) -> dict[str, Change]:
+    def _sizes(self) -> dict[str, Edit]:
         if "scale_batch_size" in self._searched and "batch_size" not in self._attributes:
             return {}
-        return {stage: each for stage, each in _changes(self._earlier.sizes, self._now.sizes).items() if all(each)}
+        return {stage: each for stage, each in _edits(self._earlier.sizes, self._now.sizes).items() if all(each)}
 
-    def _carriers(self, rates: dict[str, Change], sizes: dict[str, Change]) -> dict[str, Change]:
-        """The edited attributes that these changes of rate and size come from."""
-        usual = set(USUAL_NAMES) if rates else set()
-        if sizes:
-            usual.add("batch_size")
-        built = [*rates.values(), *sizes.values()]
-        found = {}
-        for name, change in self._attributes.items():
-            is_a_source = name in usual or change in built
-            if is_a_source and change.new is not _ABSENT and self._attribute(name).exists:
-                found[name] = change
-        return found
+    def _check(self, url: str, comparison: Comparison, built: dict[str, Edit], *, is_over: bool) -> None:
+        if unusable := _edits(self._earlier.built, self._now.built):
+            raise UsageError(
+                f"The run in {url} cannot go on with these edits: {_said([], unusable)}. Undo them, or give AutoResume "
+                "another `url` for a new run."
+            )
+        if not is_over:
+            return
+        built = built | {name: each for name, each in self._settings.items() if name in _OF_THE_TRAINING}
+        origin = _edits(self._earlier.origin, self._now.origin)
+        if others := _said(comparison.of_another_run(), self._attributes | built | origin):
+            raise UsageError(
+                f"{url} holds a finished run, and this is another: it differs in {others}. Give each run a `url` of "
+                "its own. To go on with the stored one, raise the limit or the patience that has stopped it."
+            )
 
-    def _named(self, rates: dict[str, Change], sizes: dict[str, Change]) -> dict[str, Change]:
-        """The changes of rate and size that no edited attribute stands for, under names for a message."""
-        named = {f"the batch size of `{stage}`": each for stage, each in sizes.items()}
-        named |= {
-            "the rate" if len(self._now.rates) == 1 else f"the rate of group {key.split()[1]}": each
-            for key, each in rates.items()
-        }
-        return {name: each for name, each in named.items() if each not in self._attributes.values()}
-
-    def _use_callbacks(self, own: dict[str, Values]) -> None:
-        """Give callbacks their edited arguments, and what their constructors have worked out from those."""
-        for key, attributes in own.items():
-            edited = _changes(self._earlier.callbacks[key]["attributes"], self._now.callbacks[key]["attributes"])
-            vars(self._callbacks[key]).update({name: attributes[name] for name in edited})
-        follow_lower_top_k(self._trainer)
-        self.in_use.callbacks = self._now.callbacks
-        for callback in self._callbacks.values():
+    def _use_callbacks(self) -> None:
+        for key, callback in self._callbacks.items():
+            for name in self._arguments[key] if self._is_old else ():
+                setattr(callback, name if name in vars(callback) else f"_{name}", self._arguments[key][name].new)
             if not self._trainer.should_stop and hasattr(callback, "stopped_epoch"):
                 callback.stopped_epoch = 0
+        follow_lower_top_k(self._trainer)
 
-    def _use_rates(self, rates: dict[str, Change], carriers: list[str]) -> None:
+    def _use_rates(self, rates: dict[str, Edit]) -> None:
+        """Scale each group by its own edit, as the script may give each a rate of its own."""
         trainer = self._trainer
-        self._write(carriers)
         for number, optimizer in enumerate(trainer.optimizers):
-            live = nominal_rates(trainer, optimizer)
             is_lowered = any(isinstance(each, ReduceLROnPlateau) for each in schedulers_of(trainer, optimizer))
             moves: list[tuple[float, float]] = []
-            for index, top in enumerate(live):
-                if (change := rates.get(f"{number} {index}")) is not None:
-                    moves.append((change.old if is_lowered else top, change.new))
+            for index, top in enumerate(nominal_rates(trainer, optimizer)):
+                if (edit := rates.get(f"{number} {index}")) is not None:
+                    moves.append((edit.old if is_lowered else top, edit.new))
                 else:  # a group that was added in mid-run goes with the first
                     moves.append((1.0, 1.0) if f"{number} {index}" in self._now.rates else moves[0])
             if any(old != new for old, new in moves):
                 scale_rates(trainer, optimizer, moves)
-        self.in_use.rates |= {key: change.new for key, change in rates.items()}
 
-    def _use_settings(self, moment: Moment, values: Values) -> None:
-        trainer = self._trainer
-        for name in self._settings.keys() & _CLIPPING:
-            change_setting(trainer, name, values[name])
-        if limits := {name: self._settings[name].old for name in _LIMITS if name in self._settings}:
-            with override(trainer, **limits):
-                before = left_of_run(trainer, moment)
-            self._follow_new_end(before, moment)
-        self.in_use.trainer |= {name: each.new for name, each in self._settings.items() if name != _ACCUMULATION}
+    def _postpone(self, sizes: dict[str, Edit]) -> None:
+        """Use the sizes from the next epoch. Until then snapshots note the old ones, so a restart sees them again."""
+        now = self._now
+        wanted = attrs.evolve(now)
+        now.sizes, now.attributes, now.trainer = self._earlier.sizes, dict(now.attributes), dict(now.trainer)
+        now.factors, now.trainer[_ACCUMULATION] = self._earlier.factors, self._earlier.trainer[_ACCUMULATION]
+        now.attributes |= {name: each.old for name, each in self._attributes.items() if name == "batch_size"}
 
-    def _use_sizes(
-        self, sizes: dict[str, Change], carriers: dict[str, Change], accumulation: int, moment: Moment
-    ) -> None:
+        def use() -> None:
+            now.sizes, now.attributes, now.trainer = wanted.sizes, wanted.attributes, wanted.trainer
+            now.factors = wanted.factors
+            self._use_sizes(sizes, _BETWEEN_EPOCHS)
+
+        before_next_epoch(self._trainer, use)
+
+    def _use_sizes(self, sizes: dict[str, Edit], moment: Moment) -> None:
         trainer = self._trainer
-        if not sizes and _ACCUMULATION not in self._settings:
-            return
-        before = left_of_run(trainer, moment)
-        self._write([name for name, change in carriers.items() if _is_size(name, change, sizes)])
+        self._write({name: each.new for name, each in self._attributes.items() if name == "batch_size"})
+        values: dict[Any, int] = {Size(None, stage == "val"): each.new for stage, each in sizes.items()}
         if _ACCUMULATION in self._settings:
-            change_setting(trainer, _ACCUMULATION, accumulation)
-            self.in_use.trainer[_ACCUMULATION] = accumulation
-        for name, change in sizes.items():
-            resize_stage(trainer, name, change.new)
-            self.in_use.sizes[name] = change.new
-        with drawing_nothing(trainer):
-            if "train" in sizes:
-                renew_loaders(trainer, moment, "train")
-            renew_validation_loaders(trainer)
-        update_progress_bar(trainer)
-        self._follow_new_end(before, moment)
+            values[Accumulation()] = self._settings[_ACCUMULATION].new
+        if "val" in sizes:
+            resize_stage(trainer, "val", sizes["val"].new)
+        request = request_for(trainer, trainer.lightning_module)
+        sources = {"train": request.sources["train"]}  # validation has its own edit, or keeps its size
+        apply(attrs.evolve(request, live=moment, sources=sources), values)
+        pairs = [(factors, self._earlier.factors.get(key)) for key, factors in self._now.factors.items()]
+        if any(old is None or any(map(operator.ne, new, old)) for new, old in pairs):
+            align_lambdas(trainer, moment)  # the script has made their functions for the new length
+        warn_of_spent_lambdas(trainer, moment)
 
-    def _follow_new_end(self, before: dict[str, float], moment: Moment) -> None:
-        follow_new_limits(self._trainer, before, left_of_run(self._trainer, moment))
-        self.in_use.built |= {name: each for name, each in self._now.built.items() if name.endswith(LENGTHS)}
+    def _write(self, values: Values) -> None:
+        for name, value in values.items():
+            Attribute(name, self._trainer.lightning_module, self._trainer.datamodule).write(value, in_trial=True)
 
-    def _write(self, names: list[str]) -> None:
-        for name in names:
-            value = self.in_use.attributes[name] = self._attributes[name].new
-            self._attribute(name).write(value, in_trial=True)
-            if name in RATE_AND_SIZE:
-                self.in_use.edited[name] = value
-
-    def _attribute(self, name: str) -> Attribute:
-        return Attribute(name.strip(".") or "_", self._trainer.lightning_module, self._trainer.datamodule)
-
-    def _of_trainer_and_callbacks(self) -> list[str]:
-        edits = _said(self._settings)
-        for key, changes in self._arguments.items():
-            edits += [f"{self._now.callbacks[key]['name']}'s {each}" for each in _said(changes)]
-        return edits + [f"{key} is new" for key in self._now.callbacks if key not in self._earlier.callbacks]
-
-    def _announce(self, changes: dict[str, Change], is_postponed: bool) -> None:
-        edits = _said(changes) + self._of_trainer_and_callbacks()
-        later = " These loaders get their new size with the next epoch." if is_postponed else ""
-        if edits and self._trainer.is_global_zero:
-            logger_for(self._trainer).info("The run goes on with these edits: %s.%s", "; ".join(edits), later)
-
-    def _warn_of_unused(self, url: str, changes: dict[str, Change]) -> None:
-        edits = _said(changes) + [f"{key} is gone, and its state is dropped" for key in self._gone]
-        advice = " The run keeps the old values. To train with the new ones, give AutoResume another `url`."
-        if edits and self._trainer.is_global_zero:
-            warn(
-                f"The script has changed since the run in {url} began: {listing(edits, 30)}.{advice if changes else ''}"
-            )
-
-    def _warn_of_no_effect(self, url: str, changes: dict[str, Change]) -> None:
-        edits = _said(self._attributes | changes) + self._of_trainer_and_callbacks()
-        edits += [f"{key} is gone" for key in self._gone]
-        if edits and self._trainer.is_global_zero:
-            warn(
-                f"The run in {url} has finished, at step {self._trainer.global_step}, by the limits that it has now. "
-                f"So nothing is trained after these edits: {listing(edits, 30)}. For a new run, give AutoResume "
-                "another `url`. To go on with this one, raise the limit or the patience that has stopped it."
-            )
+    def _announce(self, url: str, changes: list[Change], built: dict[str, Edit], *, is_postponed: bool) -> None:
+        trainer, edits = self._trainer, self._attributes | built | self._settings
+        new = [f"{key} is new" for key in self._now.callbacks if key not in self._earlier.callbacks]
+        if used := "; ".join(filter(None, [_said([each for each in changes if each.is_used], edits), *new])):
+            later = " These loaders get their new size with the next epoch." if is_postponed else ""
+            say(trainer, f"The run goes on with these edits: {used}.{later}")
+        written = {(repr(old), repr(new)) for old, new in edits.values()}
+        if kept := _said(
+            [each for each in changes if not each.is_used and (each.old, each.new.digest) not in written], {}
+        ):
+            say(trainer, f"The run keeps what it has changed itself, or may have drawn at random: {kept}.")
+        unused = [f"{key} is gone, and its state is dropped" for key in self._gone]
+        unused += [f"{name} stays {old!r}, and is not {new!r}" for name, (old, new) in self._unused.items()]
+        if unused and trainer.is_global_zero:
+            warn(f"The script has changed since the run in {url} began: {listing(unused, 30)}.")
 
 
-def _is_size(name: str, change: Change, sizes: dict[str, Change]) -> bool:
-    return name == "batch_size" or change in sizes.values()
+def _said(changes: list[Change], edits: dict[str, Edit]) -> str:
+    """Name each edit once, however many places hold it. A string may be a secret, and is not quoted."""
+    named: dict[object, str] = {}
+    for change in changes:
+        named.setdefault((change.old, change.new.digest), str(change))
+    for name, (old, new) in edits.items():
+        text = name if isinstance(new, str) else f"{name} from {old!r} to {new!r}"
+        named.setdefault(name if name in SETTINGS else (repr(old), repr(new)), text)
+    return listing(list(named.values()), 30)
 
 
 def _has_stopped_early(state: Values) -> bool:

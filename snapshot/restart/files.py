@@ -1,14 +1,17 @@
-"""The files that a run writes: its checkpoints, what ModelCheckpoint remembers of them, and its `metrics.csv`."""
+"""The files that a run writes: its checkpoints, what ModelCheckpoint remembers of them, and its logs."""
 
 import csv
+import functools
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import attrs
+from fsspec.core import url_to_fs
 
-from snapshot.adapter import RunPatch
-from snapshot.interface import Trainer, is_a
+from snapshot.adapter import RunPatch, patched
+from snapshot.interface import Trainer, is_a, warn
 
 _PATHS = ("best_model_path", "kth_best_model_path", "last_model_path", "_last_checkpoint_saved")
 
@@ -76,8 +79,30 @@ def read_logs(trainer: Trainer) -> list[str]:
     return texts
 
 
-def write_logs(trainer: Trainer, texts: list[str]) -> None:
-    """Put those texts back. What this start has logged so far is among their rows already."""
+def event_files(trainer: Trainer) -> dict[str, int]:
+    """The file that each TensorBoardLogger is writing, with its size once all that was logged is in it."""
+    sizes = {}
+    for logger in _loggers(trainer, "TensorBoardLogger"):
+        events = logger.experiment._get_file_writer().event_writer
+        events.flush()
+        url = getattr(events, "_ev_writer", events)._file_name  # tensorboardX has one more layer
+        fs, path = url_to_fs(url)
+        sizes[url if "://" in url else path] = fs.size(path) if fs.exists(path) else 0
+    return sizes
+
+
+def is_event_file(trainer: Trainer, url: str) -> bool:
+    folder, name = os.path.split(url_to_fs(url)[1])
+    is_here = any(url_to_fs(each.log_dir)[1] == folder for each in _loggers(trainer, "TensorBoardLogger"))
+    return is_here and name.startswith("events.out.tfevents.")
+
+
+def write_logs(trainer: Trainer, texts: list[str], events: dict[str, int]) -> None:
+    """Put those texts back, and cut those files back. What this start has logged so far is in them already."""
+    for logger, (url, size) in zip(_loggers(trainer, "TensorBoardLogger"), events.items(), strict=False):
+        fs, path = url_to_fs(os.path.join(logger.log_dir, os.path.basename(url)))
+        if fs.isfile(path) and fs.size(path) > size:
+            fs.pipe_file(path, fs.cat_file(path, end=size))
     for writer, text in zip(_writers(trainer), texts, strict=False):
         writer.metrics = []
         writer.metrics_keys = next(csv.reader([text.partition("\n")[0]]), [])
@@ -88,4 +113,29 @@ def write_logs(trainer: Trainer, texts: list[str]) -> None:
 
 
 def _writers(trainer: Trainer) -> list[Any]:
-    return [each.experiment for each in trainer.loggers if is_a(each, "CSVLogger") and trainer.is_global_zero]
+    return [each.experiment for each in _loggers(trainer, "CSVLogger")]
+
+
+def _loggers(trainer: Trainer, name: str) -> list[Any]:
+    return [each for each in trainer.loggers if is_a(each, name) and trainer.is_global_zero]
+
+
+def keep_logged_parameters(trainer: Trainer) -> AbstractContextManager[object]:
+    """A context in which an MLflow run keeps the hyperparameters that it has. It refuses a second value for one."""
+    patches = ExitStack()
+    for logger in _loggers(trainer, "MLFlowLogger"):
+        patches.enter_context(patched(logger, "log_hyperparams", _unless_logged(logger.log_hyperparams)))
+    return patches
+
+
+def _unless_logged(log: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(log)
+    def log_unless_logged(*args: object, **kwargs: object) -> None:
+        try:
+            log(*args, **kwargs)
+        except Exception as error:  # MLflow's own class may not be importable
+            if "Changing param values is not allowed" not in str(error):
+                raise
+            warn("MLflow allows no second value for a parameter, so it goes on showing those of the first start.")
+
+    return log_unless_logged

@@ -1,6 +1,7 @@
 """One fit under AutoResume: go on from the newest snapshot, and store new ones as they fall due."""
 
 import json
+import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,6 +10,8 @@ from typing import Any, Protocol
 import attrs
 
 from snapshot import Snapshot, StorageError, UsageError
+from snapshot.adapter import Stage, moment_of
+from snapshot.adapter.hooks import before_checkpoint_loads
 from snapshot.interface import (
     HeldSignals,
     Ranks,
@@ -23,12 +26,15 @@ from snapshot.interface import (
     moment_to_capture,
     warn,
 )
-from snapshot.live.run_state import logger_for
+from snapshot.live.loaders import before_next_epoch
+from snapshot.live.run_state import loaders_of
+from snapshot.live.schedules import left_of_run
 from snapshot.recovery.health import Health, steps_done
+from snapshot.restart.baseline import LOADERS, OPTIMIZERS, Baseline
 from snapshot.restart.checkpoints import Checkpoints
-from snapshot.restart.declared import Declared, Values
-from snapshot.restart.edits import Edits
-from snapshot.restart.files import follow_moves, read_logs, write_logs
+from snapshot.restart.declared import Declared, Values, callbacks_by_key
+from snapshot.restart.edits import Edits, say
+from snapshot.restart.files import event_files, follow_moves, keep_logged_parameters, read_logs, write_logs
 from snapshot.restart.signals import ending_signals, hold_until_lightning_handles, workers_sheltered
 
 
@@ -47,18 +53,24 @@ class Owner(Protocol):
 def stored_state(snapshot: Snapshot | None) -> tuple[Values, dict[str, Values]]:
     """The attributes of the snapshot's AutoResume, and those of all its callbacks."""
     states = snapshot.callbacks.states() if snapshot else {}
-    return next((state for state in states.values() if "_tuned" in state), {}), states
+    return next((state for state in states.values() if "_tuned" in (state or ())), {}), states
+
+
+def notes_of(snapshot: Snapshot | None) -> Values:
+    return json.loads(stored_state(snapshot)[0].get("_notes") or "{}")
 
 
 class Keeper(Transient):
     """Decides when to store, and continues a stored run. With several ranks, all must make each call."""
 
-    def __init__(self, owner: Owner, trainer: Trainer, series: Series, declared: Declared) -> None:
+    def __init__(self, owner: Owner, trainer: Trainer, series: Series, declared: Declared, baseline: Baseline) -> None:
         self._owner, self._trainer, self._series = owner, trainer, series
         self.ranks = Ranks(trainer, "callbacks")
         self._writer = Writer(series, owner.keep, Ranks(trainer, "writer"))
         self._checkpoints = Checkpoints(trainer, series)
-        self.declared = self._in_use = declared
+        self._declared, self._baseline = declared, baseline
+        self._ckpt_path = str(moment_of(trainer).ckpt_path or "")
+        self._begun_from = baseline.key_of(self._ckpt_path)
         self.signals, self._patches = HeldSignals(), ExitStack()
         self._health: Health | None = None
         self._stored_at, self._step = time.monotonic(), 0
@@ -74,16 +86,47 @@ class Keeper(Transient):
         self._patches.callback(self.signals.release)
         hold_until_lightning_handles(self._trainer, self.signals)
 
+    def lock(self) -> None:
+        with self.ranks.together(StorageError):
+            if self._trainer.is_global_zero:
+                self._patches.enter_context(self._series.locked())
+
+    def watch_the_set_up(self) -> None:
+        """Read what the script begins with, as the fit builds it. Call it last, so that a replay cannot hide this."""
+        self._baseline.forget(*OPTIMIZERS, *LOADERS)
+        before_checkpoint_loads(self._trainer, self._read_model, self._read_optimizers)
+        before_next_epoch(self._trainer, self.read_loaders)
+
+    def _owners(self) -> Values:
+        trainer = self._trainer
+        callbacks = {key: each for key, each in callbacks_by_key(trainer).items() if not hasattr(each, "_tuned")}
+        return {"datamodule": trainer.datamodule, "model": trainer.lightning_module} | callbacks
+
+    def _read_model(self) -> None:
+        self._baseline.read(self._trainer, self._owners())
+        self._declared.read_model(self._trainer, is_seeded=bool(self._baseline.is_seeded))
+
+    def _read_optimizers(self) -> None:
+        trainer = self._trainer
+        self._baseline.read(trainer, {"optimizers": trainer.optimizers, "schedulers": trainer.lr_scheduler_configs})
+        self._declared.read_optimizers(trainer, has_checkpoint=bool(self._ckpt_path))
+
+    def read_loaders(self) -> None:
+        """Read the loaders that have been built since the last call. Those of validation may come late."""
+        built = {name: loaders_of(self._trainer, name.removesuffix("_loaders")) for name in LOADERS}
+        if new := {name: each for name, each in built.items() if each is not None and name not in self._baseline.seen}:
+            self._baseline.read(self._trainer, self._owners() | new)
+            self._declared.read_loaders(self._trainer)
+
     def continue_from(self, snapshot: Snapshot, recall: Callable[[Values], None]) -> None:
         """Have this fit go on from a snapshot. `recall` applies what the searching callbacks had found."""
         own, states = stored_state(snapshot)
-        answers, notes = own.get("_answers", {}), json.loads(own.get("_notes") or "{}")
-        edits = None
+        answers, notes, edits = own.get("_answers", {}), notes_of(snapshot), None
+        self._check_ckpt_path(notes)
         if notes:  # an older snaptune took none
             searched = {name for each in answers.values() for name, record in each.items() if record}
-            edits = Edits(self._trainer, Declared(**notes["declared"]), self.declared, searched)
+            edits = Edits(self._trainer, snapshot, notes, self._declared, searched)
             answers = {edits.renamed_keys().get(key, key): each for key, each in answers.items()}
-            self._in_use = edits.in_use
 
         def after_setup() -> None:
             recall(answers)
@@ -92,10 +135,13 @@ class Keeper(Transient):
 
         @contextmanager
         def around_restore() -> Iterator[None]:
+            for name in (name for name in LOADERS if getattr(snapshot.data, name) is not None):
+                Stage(self._trainer, name.removesuffix("_loaders")).build()
+            self.read_loaders()
             if edits is None:
                 yield
                 return
-            with edits.around_restore(str(snapshot.loops.hook), str(self._owner.url), is_over=not self._has_started):
+            with edits.around_restore(self._baseline, str(self._owner.url), is_over=not self._has_started):
                 yield
             self._restore_files(notes)
 
@@ -106,15 +152,30 @@ class Keeper(Transient):
         self._is_resumed, self._newest = True, Series.number_of(snapshot)
         older = [each for each in self._series.numbers(committed=True) if each < self._newest]
         self._sound = notes.get("sound") or max(older, default=None)
-        self._say(f"Continuing from step {snapshot.loops.global_step}, stored at {snapshot.url}.")
+        self._patches.enter_context(keep_logged_parameters(self._trainer))
+        say(self._trainer, f"Continuing from step {snapshot.loops.global_step}, stored at {snapshot.url}.")
+
+    def _check_ckpt_path(self, notes: Values) -> None:
+        """Refuse a checkpoint that the run did not begin from. Its own last one only stands for going on."""
+        given, self._begun_from = self._begun_from, notes.get("begun_from", self._begun_from)
+        if self._ckpt_path and given != self._begun_from and not self._checkpoints.is_latest(self._ckpt_path):
+            raise UsageError(
+                f"`fit` was given ckpt_path={self._ckpt_path!r}, and {self._owner.url} holds a run that did not begin "
+                "from that. To go on with that run, leave `ckpt_path` out. For a new one, use another `url`."
+            )
 
     def _restore_files(self, notes: Values) -> None:
         self._owner._notes, moves = "", {}
         with generators_kept(), self.ranks.together(StorageError):
             if self._trainer.is_global_zero:
-                write_logs(self._trainer, notes["logs"])
+                write_logs(self._trainer, notes["logs"], notes.get("events", {}) if self._has_started else {})
                 moves = self._checkpoints.go_back_to(notes["checkpoints"])
+                self._note_event_files()
         follow_moves(self._trainer, self.ranks.gather(moves)[0])
+
+    def _note_event_files(self) -> None:
+        for path in event_files(self._trainer) if self._has_started else ():
+            self._checkpoints.note_saving(path)
 
     def start_training(self, owner: Owner) -> None:
         """Get ready to store. A second call only notes the step and the owner, which `keep_optimizers` may swap."""
@@ -124,7 +185,6 @@ class Keeper(Transient):
             return
         self._has_started, self._health = True, Health(trainer.lightning_module)
         self.signals.hold(ending_signals(trainer))
-        self.declared.read_built(trainer)
         stores_as_it_goes = self._owner.every is not None or self._owner.every_n_steps is not None
         starts_afresh = not self._is_resumed and not trainer.global_step
         with generators_kept(), self.ranks.together(StorageError):
@@ -132,6 +192,7 @@ class Keeper(Transient):
                 self._series.check_writable()
             if trainer.is_global_zero and starts_afresh and stores_as_it_goes:
                 self._checkpoints.go_back_to({})  # of a start that ended before its first snapshot
+                self._note_event_files()
 
     def after_batch(self) -> None:
         every, step = self._owner.every_n_steps, steps_done(self._trainer)
@@ -152,7 +213,10 @@ class Keeper(Transient):
         if signals:
             self.wait()
             if has_stored:
-                self._say(f"Stored step {self._trainer.global_step} in {owner.url}, as the job has been told to end.")
+                say(
+                    self._trainer,
+                    f"Stored step {self._trainer.global_step} in {owner.url}, as the job has been told to end.",
+                )
             self._has_passed_on |= bool(counts[0])
             self.signals.received.difference_update(signals)
             for number in signals:
@@ -168,13 +232,19 @@ class Keeper(Transient):
             self._warn_of_ruin(fault)
             return False
         self.wait()
-        notes: Values = {"declared": attrs.asdict(self._in_use), "sound": self._sound}
+        notes: Values = {"declared": attrs.asdict(self._declared), "sound": self._sound, "begun_from": self._begun_from}
+        notes |= self._baseline.notes() | {"left": left_of_run(trainer, moment)}
         with generators_kept(), self.ranks.together(StorageError):
-            notes |= {"checkpoints": self._checkpoints.current, "logs": read_logs(trainer)}
+            notes |= {
+                "checkpoints": self._checkpoints.current,
+                "logs": read_logs(trainer),
+                "events": event_files(trainer),
+            }
         owner._before_storing(trainer)
         owner._notes = json.dumps(notes)
         try:
-            self._newest = self._writer.store(trainer, moment, self._sound)
+            withholding = self._baseline.withholding(self._declared.names_of_callbacks)
+            self._newest = self._writer.store(trainer, moment, withholding, self._sound)
         finally:
             owner._notes = ""
         self._checkpoints.begin_snapshot()
@@ -182,7 +252,11 @@ class Keeper(Transient):
         return True
 
     def wait(self) -> None:
-        self._writer.wait()
+        try:
+            self._writer.wait()
+        except BaseException:
+            self._checkpoints.abandon_snapshot()
+            raise
         self._checkpoints.end_snapshot()
 
     def finish(self) -> None:
@@ -203,13 +277,15 @@ class Keeper(Transient):
         return found if all(self.ranks.gather(found is not None)) else None
 
     def close(self) -> None:
-        self._patches.close()
-        self.wait()
+        with self._patches:
+            self.wait()
 
     def close_after(self, exception: BaseException) -> None:
-        was_replaying = is_replaying(self._trainer)
+        was_replaying, is_preempted = is_replaying(self._trainer), is_a(exception, "SIGTERMException")
+        if is_preempted and isinstance(exception, SystemExit):
+            exception.code = 128 + signal.SIGTERM  # Lightning's has none, and a scheduler takes 0 for done
         try:
-            if is_a(exception, "SIGTERMException") and not (self._has_passed_on or was_replaying):
+            if is_preempted and not (self._has_passed_on or was_replaying):
                 with suppress(UsageError):  # no fit could continue from here, and the last snapshot stands
                     self.store()
             self.wait()
@@ -225,7 +301,3 @@ class Keeper(Transient):
                 "snapshots stay. Add DivergenceRecovery, or start again with a lower rate."
             )
         self._has_warned = True
-
-    def _say(self, text: str) -> None:
-        if self._trainer.is_global_zero:
-            logger_for(self._trainer).info("%s", text)

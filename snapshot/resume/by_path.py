@@ -22,6 +22,7 @@ from snapshot.objects.nodes import Ref, Value, node_at
 from snapshot.objects.shapes import read_attributes
 from snapshot.objects.transfer import Transfer
 from snapshot.objects.undo import plain_torch
+from snapshot.objects.withheld import is_mark
 from snapshot.resume.model_shape import check_parameters
 from snapshot.storage.payload import keep_nearby
 from snapshot.trainer.kinds.state import State
@@ -39,7 +40,7 @@ class Plan:
     """
 
     def __init__(self, snapshot: Snapshot, job: Job, stage: str, heirs: dict[str, Any] | None = None) -> None:
-        self._snapshot, self._job, self._stage, self._heirs = snapshot, job, stage, heirs or {}
+        self._snapshot, self._job, self._stage, self._heirs = snapshot, job, stage, heirs
         contents = contents_of(snapshot)
         self._nodes = contents.nodes
         streams = node_at(self._nodes, snapshot.random.generators, "dict")
@@ -53,6 +54,7 @@ class Plan:
             is_built = check_parameters(self._nodes, snapshot.model.module, job, stage, snapshot.url)
             states = [state for state in states_of(snapshot) if is_built or state.name in ("loops", "random")]
             roots = [root for state in states for root in self._pair(state)]
+            self._match.settle_withheld()
             self._transfer = Transfer(self._match, roots, _packages(job))
             keep_nearby(contents.blobs)
             reader.verify(contents.blobs)
@@ -70,7 +72,8 @@ class Plan:
     def warn_of_missing(self, but: frozenset[str] = frozenset()) -> frozenset[str]:
         """Name, in one warning, what the snapshot does not hold. Return the names."""
         missing = [name for name in self._missing() if name not in but]
-        missing += self._added() if self._stage != "before" else []
+        has_script = self._heirs is not None  # it is a restart, at which what is new belongs to the script
+        missing += self._added() if self._stage != "before" and not has_script else []
         if missing:
             warn(
                 f"The snapshot at {self._snapshot.url} does not hold these, as they are large, cannot be built "
@@ -174,6 +177,8 @@ class Plan:
 
     def _is_missing(self, index: int) -> bool:
         node, found = self._nodes[index], index in self._match.found
+        if is_mark(node):
+            return self._stage != "before" and not self._match.is_as_stored(index)
         if self._stage == "before" and (
             not found or not node.detail.keys().isdisjoint(("checksum", "fingerprint", "hooks"))
         ):
@@ -204,7 +209,7 @@ class Plan:
                 if value is None or live.get(field.name) is None:
                     continue
                 if field.name == "callbacks":  # one that this Trainer lacks is not added to it
-                    roots += self._pair_callbacks(value, live[field.name] | self._heirs)
+                    roots += self._pair_callbacks(value, live[field.name] | (self._heirs or {}))
                     continue
                 self._match.pair(value, live[field.name])
             self._parts[state][field.name] = value

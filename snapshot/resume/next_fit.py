@@ -40,7 +40,7 @@ class Resume(NextRun):
     def __init__(self, job: Job, heirs: dict[str, Any] | None = None) -> None:
         """`heirs` are the callbacks that go by other names in the snapshot."""
         super().__init__(job.trainer)
-        self.job, self._heirs = job, heirs or {}
+        self.job, self._heirs = job, heirs
 
     def __call__(self, model: LightningModule, *args: Any, **kwargs: Any) -> Any:
         trainer = self.job.trainer
@@ -68,7 +68,7 @@ class Resume(NextRun):
         self, loops: dict[str, Any], should_stop: Any, started: list[Any], put_back: Callable[[], ByKind]
     ) -> replay.Destination:
         def was_called(owner: object) -> bool:
-            owners = by_name(self.job.trainer) | self._heirs | {"model": self.job.model}
+            owners = by_name(self.job.trainer) | (self._heirs or {}) | {"model": self.job.model}
             return any(owners.get(name) is owner for name in loops["had"])
 
         wake = functools.partial(self._wake, put_back)

@@ -16,12 +16,14 @@ from snapshot.adapter.usage import UsageError
 from snapshot.blobs import Blob, Source, reading
 from snapshot.errors import Error, StorageError
 from snapshot.objects.codec import Decoder, Encoder, expect
+from snapshot.objects.nodes import Node, paths_of
+from snapshot.objects.withheld import is_mark, without_unreachable
 from snapshot.storage import manifest
 from snapshot.storage.folder import MANIFEST, Folder, Url
 from snapshot.storage.payload import File, write_to_file
 from snapshot.trainer.kinds import KINDS
 from snapshot.trainer.kinds.state import State
-from snapshot.trainer.record import Contents, Snapshot, contents_of, paths_in, states_of
+from snapshot.trainer.record import Contents, Snapshot, contents_of, roots_of, states_of
 
 SLOW_WRITE = 2.0  # seconds before a write shows its progress
 
@@ -36,8 +38,17 @@ def folder_at(url: Url, storage_options: dict[str, Any] | None = None) -> Folder
         raise UsageError(f"fsspec cannot open {url!r}: {error}. Check the URL and `storage_options`.") from error
 
 
-def write_archive(snapshot: Snapshot, sources: list[Source], ranks: Ranks, shown_by: Trainer | None = None) -> None:
-    """Write a snapshot to its folder. All ranks must call this; rank 0 commits once it has heard from each."""
+def write_archive(
+    snapshot: Snapshot,
+    nodes_of: Callable[[Snapshot], list[Node]],
+    sources: list[Source],
+    ranks: Ranks,
+    shown_by: Trainer | None = None,
+) -> None:
+    """Write a snapshot to its folder. All ranks must call this; rank 0 commits once it has heard from each.
+
+    `nodes_of` gives its nodes, with marks in place of what is not to be stored.
+    """
     contents = contents_of(snapshot)
     folder = contents.folder
     is_first = contents.rank == 0
@@ -51,8 +62,8 @@ def write_archive(snapshot: Snapshot, sources: list[Source], ranks: Ranks, shown
     contents.id, contents.own_folder = on_ranks(is_first, lambda: (contents.id, folder.prepare()))[0]
     try:
         # Rank 0 goes first, so that the others can leave out what it has stored.
-        first = on_ranks(is_first, lambda: _write_rank(snapshot, sources, None, shown_by))[0]
-        others = on_ranks(not is_first, lambda: _write_rank(snapshot, sources, first, shown_by))[1:]
+        first = on_ranks(is_first, lambda: _write_rank(snapshot, nodes_of(snapshot), sources, None, shown_by))[0]
+        others = on_ranks(not is_first, lambda: _write_rank(snapshot, nodes_of(snapshot), sources, first, shown_by))[1:]
         files = {name: size for written in (first, *others) for name, size in written["files"].items()}
         other_ranks = [each["name"] for each in others]
         header = {
@@ -75,11 +86,17 @@ def write_archive(snapshot: Snapshot, sources: list[Source], ranks: Ranks, shown
     ranks.gather(None)
 
 
-def _write_rank(snapshot: Snapshot, sources: list[Source], first: Any, trainer: Trainer | None) -> dict[str, Any]:
+def _write_rank(
+    snapshot: Snapshot, nodes: list[Node], sources: list[Source], first: Any, trainer: Trainer | None
+) -> dict[str, Any]:
     contents = contents_of(snapshot)
     folder = contents.folder
+    if any(is_mark(node) and "salt" not in node.detail for node in nodes):
+        roots = (value for state in states_of(snapshot) for _, value in state.fields())
+        nodes, needed = without_unreachable(nodes, roots)
+        sources = [source for source in sources if source[0] in needed]
     encoder = Encoder()
-    nodes = [encoder.node(node) for node in contents.nodes]
+    encoded = [encoder.node(node) for node in nodes]
     records = {
         state.name: {field.name: encoder.value(value) for field, value in state.fields()}
         for state in states_of(snapshot)
@@ -97,22 +114,26 @@ def _write_rank(snapshot: Snapshot, sources: list[Source], first: Any, trainer: 
         write_to_file(file, sources, stored, advance)
     for blob in contents.blobs:
         encoder.number(blob)
-    paths = paths_in(snapshot)
+    paths = paths_of(nodes, roots_of(snapshot))
     content = {
         "records": records,
-        "references": [path for index, path in paths.items() if contents.nodes[index].kind == "reference"],
+        "references": [path for index, path in paths.items() if _is_by_reference(nodes[index])],
         "blobs": [
             [blob.place.name, blob.offset, blob.size, blob.digest]
             for blob in encoder.blobs
             if isinstance(blob.place, File)
         ],
-        "nodes": nodes,
+        "nodes": encoded,
     }
     if first is None:
         return {"files": {file.name: file.size}, "content": content}
     name = f"rank-{contents.id}-{contents.rank}.json"
     folder.write(name, {"id": contents.id, "rank": contents.rank, **content})
     return {"files": {file.name: file.size}, "name": name}
+
+
+def _is_by_reference(node: Node) -> bool:
+    return node.kind == "reference" and not is_mark(node)
 
 
 @contextmanager

@@ -27,6 +27,7 @@ from snapshot.storage.payload import write_to_memory
 from snapshot.trainer.archive import write_archive
 from snapshot.trainer.kinds import KINDS
 from snapshot.trainer.record import Contents, Live, Snapshot, contents_of
+from snapshot.trainer.secrets import without_secrets
 from snapshot.trainer.undo import walk_job, warn_of_one_shots
 
 KEPT_BY_TRAINER = 4  # stored snapshots whose live half outlasts their record, for `restore(url, ...)`
@@ -46,7 +47,7 @@ def take(job: Job, moment: Moment, folder: Folder | None) -> Snapshot:
                 lambda number: contents.folder.file(f"payload-{contents.id}-{number}.bin"), sources, contents
             )
         else:
-            write_archive(snapshot, sources, Ranks(trainer), trainer)
+            write_archive(snapshot, without_secrets, sources, Ranks(trainer), trainer)
             recent.add(snapshot)
     in_process[contents.id] = snapshot
     return snapshot

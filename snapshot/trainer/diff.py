@@ -107,7 +107,7 @@ class _Comparison:
             return (a["dtype"], a["shape"]) == (b["dtype"], b["shape"]) and self._reader.same(a["blob"], b["blob"])
         if {"checksum", "fingerprint"} <= a.keys() | b.keys():  # large data in two formats, which cannot be compared
             return True
-        return a == b
+        return a == b or "withheld" in a.keys() & b.keys()  # nor can digests with two salts
 
     def _same_values(self, a: Values | None, b: Values | None) -> bool:
         if a is None or b is None:

@@ -9,7 +9,7 @@ import attrs
 from snapshot.adapter.job import Job
 from snapshot.adapter.moments import Moment
 from snapshot.blobs import Blob, reading
-from snapshot.errors import StorageError
+from snapshot.errors import StorageError, without_passwords
 from snapshot.objects.nodes import Node, Numbering, Value, describe, paths_of
 from snapshot.objects.plain import PlainValues
 from snapshot.objects.shapes import Unwalked
@@ -123,7 +123,8 @@ class Snapshot(Unwalked):
 
     def __repr__(self) -> str:
         state = "discarded" if self._contents.discarded else f"{self.nbytes / 1e6:.1f} MB"
-        return f"Snapshot(epoch {self.loops.current_epoch}, step {self.loops.global_step}, {state}, url={self.url!r})"
+        url = without_passwords(self.url)
+        return f"Snapshot(epoch {self.loops.current_epoch}, step {self.loops.global_step}, {state}, url={url!r})"
 
 
 def contents_of(snapshot: Snapshot) -> Contents:

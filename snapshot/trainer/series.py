@@ -1,13 +1,16 @@
 """A folder of numbered snapshots of one run."""
 
 import json
+import os
 import re
+import sys
 import time
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import attrs
+from fsspec.implementations.local import LocalFileSystem
 
 from snapshot.adapter.ranks import Ranks
 from snapshot.blobs import reading
@@ -20,6 +23,19 @@ from snapshot.trainer.record import Snapshot, contents_of
 _NAME = re.compile(r"autoresume-([0-9]{6,18})")
 _NOTES = "autoresume-checkpoints.json"
 _PAUSES = (0.2, 2.0)  # seconds between attempts to read
+
+_locks: set[int] = set()  # the descriptors that this process holds them by
+
+
+def _drop_locks() -> None:
+    while _locks:
+        os.close(_locks.pop())
+
+
+if sys.platform != "win32":
+    import fcntl
+
+    os.register_at_fork(after_in_child=_drop_locks)  # or a killed job's workers would keep its next start out
 
 
 @attrs.define
@@ -79,6 +95,40 @@ class Series:
             keep_nearby(contents_of(snapshot).blobs)
             reader.verify(contents_of(snapshot).blobs)
         return snapshot
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other jobs out of a local folder. The system frees it however the process ends."""
+        if sys.platform == "win32" or not isinstance(self.folder.fs, LocalFileSystem):
+            yield
+            return
+        with self.folder.errors("write"):
+            self.folder.make()
+            descriptor = os.open(self.folder.path, os.O_RDONLY)
+        _locks.add(descriptor)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise self.in_use("it holds the lock on that folder") from None
+            except OSError:  # this file system has no locks, so `check_is_next` must do
+                pass
+            yield
+        finally:
+            if descriptor in _locks:
+                _locks.remove(descriptor)
+                os.close(descriptor)
+
+    def check_is_next(self, number: int) -> None:
+        """Raise if another job has stored a snapshot since this one last did."""
+        if max(self.numbers(committed=False), default=0) >= number:
+            raise self.in_use("it has stored a snapshot there since this one began")
+
+    def in_use(self, sign: str) -> StorageError:
+        return StorageError(
+            f"Another job is using {self.folder.url}: {sign}. A `url` is for one run at a time. Stop one of the two, "
+            "or give each its own."
+        )
 
     def check_writable(self) -> None:
         with scratch_file(self.folder, [], lambda count: None):

@@ -12,12 +12,15 @@ from snapshot.adapter.ranks import Ranks
 from snapshot.blobs import Source
 from snapshot.errors import StorageError
 from snapshot.objects.data_checks import DataChecks
+from snapshot.objects.nodes import Node
 from snapshot.trainer.archive import write_archive
 from snapshot.trainer.capture import taking
 from snapshot.trainer.record import Snapshot, contents_of, live_of
 from snapshot.trainer.series import Series
 from snapshot.trainer.staging import Staging
 from snapshot.trainer.undo import walk_job
+
+NodesOf = Callable[[Snapshot, list[Source]], list[Node]]  # with marks in place of what is not to be stored
 
 
 class Writer:
@@ -39,7 +42,7 @@ class Writer:
             sources = walk_job(job_of(trainer), Moment(), checks=False)[1].sources
             self._start(self._warm, sum(blob.size for blob, _ in sources))
 
-    def store(self, trainer: Trainer, moment: Moment, spared: int | None = None) -> int:
+    def store(self, trainer: Trainer, moment: Moment, nodes_of: NodesOf, spared: int | None = None) -> int:
         """Copy the state to host memory, start writing it, and return its number. Pruning keeps snapshot `spared`."""
         self.wait()
         job = job_of(trainer)
@@ -49,7 +52,7 @@ class Writer:
         with self._ranks.together(StorageError), taking(job, moment, folder, checks=False) as (taken, sources):
             self._checks.read_new(live_of(taken).log)
             sources = self._staging.copy(sources)
-        self._start(self._write, taken, sources, spared)
+        self._start(self._write, taken, sources, nodes_of, spared)
         return self._number
 
     @property
@@ -76,13 +79,16 @@ class Writer:
         with suppress(OSError):  # the first snapshot asks again, on all ranks together
             self._staging.warm(size)
 
-    def _write(self, snapshot: Snapshot, sources: list[Source], spared: int | None) -> None:
+    def _write(self, snapshot: Snapshot, sources: list[Source], nodes_of: NodesOf, spared: int | None) -> None:
         try:
             with self._ranks.together(StorageError):
                 self._checks.confirm_rest(live_of(snapshot).log)
-            write_archive(snapshot, sources, self._ranks)
+                if contents_of(snapshot).rank == 0:
+                    self._series.check_is_next(self._number)
+            write_archive(snapshot, lambda taken: nodes_of(taken, sources), sources, self._ranks)
             with self._ranks.together(StorageError):
                 if contents_of(snapshot).rank == 0:
                     self._series.prune(self._keep, spared)
         except BaseException as error:
-            self._error = error
+            is_vanished = isinstance(error.__cause__, FileNotFoundError)  # another writer clears what it does not know
+            self._error = self._series.in_use("its files have been removed during a write") if is_vanished else error

@@ -255,6 +255,20 @@ class TwoPass(Run):
         return loss
 
 
+def in_float16(run):
+    """With what `precision="16-mixed"` builds on a GPU."""
+    run.flags = {"plugins": pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))}
+    return run
+
+
+def a_scaler_that_finds_its_scale():
+    return in_float16(Run(numbers(momentum), 0.02))
+
+
+def no_labels_under_a_scaler():
+    return in_float16(batches_without_labels())
+
+
 ORDINARY = [
     single_rows,
     heavy_tailed_targets,
@@ -279,6 +293,8 @@ ORDINARY = [
     an_lstm_at_a_high_rate,
     a_long_warm_up,
     adversaries,
+    a_scaler_that_finds_its_scale,
+    no_labels_under_a_scaler,
 ]
 
 
@@ -341,4 +357,11 @@ BROKEN = {
     "a_rate_that_kills_the_units": (lambda: Run(numbers(momentum), 0.05), lambda run: setattr(run, "lr", 0.4)),
     "a_warm_up_too_far": (lambda: Run(numbers(momentum), 0.05), with_schedule(lambda step: 1 + min(step, 200) / 25)),
     "a_jump_in_the_schedule": (lambda: Run(classes(), 3e-3), with_schedule(lambda step: 500 if step == 300 else 1)),
+    "a_long_bad_shard": (lambda: Run(numbers(), 0.05), scaled_targets(1e3, *range(200, 230))),
+    "an_outlier_under_a_scaler": (a_scaler_that_finds_its_scale, scaled_targets(40, 385)),
+    "a_shard_of_nan_under_a_scaler": (a_scaler_that_finds_its_scale, scaled_targets(math.nan, *range(20, 60))),
+    "an_overflow_for_good_in_float16": (
+        lambda: in_float16(Run(classes(), 3e-3)),
+        with_schedule(lambda step: 1e4 if step == 200 else 1),
+    ),
 }

@@ -92,8 +92,9 @@ def test_searches_are_not_repeated_and_their_answers_stay(how):
 
 
 def test_sigterm_stores_the_run_and_then_ends_it():
-    with pytest.raises(SystemExit):
+    with pytest.raises(SystemExit) as ended:
         start(6, functools.partial(signal.raise_signal, signal.SIGTERM))
+    assert ended.value.code == 143
     assert snapshot.latest("runs").loops.global_step == 7
     assert start() == start(url=None)
 
@@ -144,14 +145,47 @@ def test_another_model_is_refused_by_name():
         start(cls=Classifier)
 
 
-def test_a_checkpoint_counts_only_while_there_is_no_snapshot():
+def test_only_the_checkpoint_that_the_run_began_from_may_be_given_again():
     trainer = make_trainer(max_epochs=1)
     trainer.fit(seeded(Decays))
     trainer.save_checkpoint("first.ckpt")
     run = {"fit": {"ckpt_path": "first.ckpt"}, "every_n_steps": 2}
     expected = start(url=None, fit=run["fit"])
     crashed(9, **run)
+    with pytest.raises(snapshot.UsageError, match=r"other\.ckpt.*did not begin from that"):
+        start(fit={"ckpt_path": "other.ckpt"})
     assert start(**run) == expected and len(steps()) == 7
+
+
+def test_the_runs_own_last_checkpoint_stands_for_going_on():
+    def more():
+        return [pl.callbacks.ModelCheckpoint("saved", save_last=True)]
+
+    run = {"more": more, "flags": {"enable_checkpointing": True}, "fit": {"ckpt_path": "last"}, "every_n_steps": 2}
+    crashed(9, **run)
+    assert start(**run) == start(url=None)
+
+
+def test_a_second_job_on_a_folder_is_refused_and_the_first_goes_on():
+    refusals = []
+
+    def second_job():
+        with pytest.raises(snapshot.StorageError, match="Another job is using runs") as refusal:
+            make_trainer(AutoResume("runs")).fit(Decays())
+        refusals.append(refusal)
+
+    assert start(4, second_job, every_n_steps=3)["progress"] == (3, 15) and refusals
+
+
+def test_two_jobs_on_a_store_without_locks_are_told(tmp_path):
+    url = f"memory://{tmp_path.name}"
+
+    def second_job():
+        make_trainer(AutoResume(url), max_epochs=1).fit(Decays())
+
+    with pytest.raises(snapshot.StorageError, match="Another job is using"):
+        start(1, second_job, url=url, every_n_steps=3)
+    assert snapshot.latest(url).loops.global_step == 5
 
 
 def test_training_goes_on_during_a_write_and_a_failure_is_raised(monkeypatch):
@@ -205,7 +239,7 @@ def test_large_data_holds_up_only_the_first_snapshot(monkeypatch, recwarn):
     readers, to_check = set(), dense.to_check
 
     def note(array):
-        readers.add((len(names()) if Path("runs").exists() else 0, threading.current_thread().name))
+        readers.add((len(names()), threading.current_thread().name))
         return to_check(array)
 
     monkeypatch.setattr(dense, "to_check", note)
@@ -224,7 +258,7 @@ def test_large_data_that_had_changed_is_named(dirty, monkeypatch):
         was_reset.set() if step == 6 else None
 
     def late(self, log):
-        assert not Path("runs").exists() or was_reset.wait(20)
+        assert not names() or was_reset.wait(20)
         confirm(self, log)
 
     monkeypatch.setattr(Remembers, "edit", staticmethod(edit))

@@ -1,7 +1,8 @@
-"""A script is edited between two starts. Each edit is used, or named."""
+"""A script is edited between two starts. Each edit is used, or refused."""
 
 import logging
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +23,11 @@ SCHEDULES = {
     "lambda": lambda optimizer, steps: lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps),
     "one cycle": lambda optimizer, steps: lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=steps),
 }
+FIXED = {"fixed": lambda optimizer, steps: SCHEDULES["lambda"](optimizer, 15)}
+
+
+def stored_files():
+    return {path: path.read_bytes() for path in Path("runs").rglob("*") if path.is_file()}
 
 
 class Model(Classifier):
@@ -34,7 +40,7 @@ class Model(Classifier):
         optimizer = getattr(torch.optim, hparams.optimizer)(self.parameters(), hparams.lr, weight_decay=hparams.decay)
         if hparams.schedule is None:
             return optimizer
-        schedule = SCHEDULES[hparams.schedule](optimizer, self.trainer.estimated_stepping_batches)
+        schedule = (SCHEDULES | FIXED)[hparams.schedule](optimizer, self.trainer.estimated_stepping_batches)
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
     def on_before_optimizer_step(self, optimizer):
@@ -156,19 +162,40 @@ def test_more_time_continues_a_run_whose_time_was_up(start):
     assert start.trainer.current_epoch == 3
 
 
-@pytest.mark.parametrize(
-    ("edit", "words"),
-    [
-        ({"decay": 0.1}, "decay from 0.0 to 0.1"),
-        ({"optimizer": "NAdam"}, "from 'Adam' to 'NAdam'"),
-        ({"rows": 80}, "training data from 40 to 80"),
-    ],
-)
-def test_any_other_edit_is_named_in_one_warning_and_the_run_goes_on_as_stored(start, edit, words):
+@pytest.mark.parametrize("schedule", [None, "cosine"])
+def test_a_weight_decay_reaches_the_optimizer_and_is_announced_once(start, schedule):
+    start(crash_at=7, model={"schedule": schedule})
+    start(crash_at=9, model={"schedule": schedule, "decay": 0.1})
+    assert "decay from 0.0 to 0.1" in start.announced[0] and not start.warned
+    start(model={"schedule": schedule, "decay": 0.1})
+    assert start.trainer.optimizers[0].param_groups[0]["weight_decay"] == start.model.hparams.decay == 0.1
+    assert not start.announced
+
+
+@pytest.mark.parametrize("edit", [{"optimizer": "NAdam"}, {"schedule": "cosine"}])
+def test_an_edit_that_cannot_be_used_is_refused_with_nothing_changed(start, edit):
     start(crash_at=7)
-    start(model=edit)
-    assert words in start.warned[0] and start.model.hparams.decay == 0
-    assert sum("script has changed" in each for each in start.warned) == 1
+    before = stored_files()
+    with pytest.raises(snapshot.UsageError, match=r"cannot go on with these edits: the .* of the optimizer"):
+        start(model=edit)
+    torch.testing.assert_close(start.model.state_dict(), seeded(Model).state_dict(), rtol=0, atol=0)
+    assert stored_files() == before
+
+
+@pytest.mark.parametrize("schedule", ["one cycle", "lambda"])
+@pytest.mark.parametrize("crash_at", [7, 9, 10])
+@pytest.mark.parametrize("rows", [16, 80])
+def test_data_of_another_length_is_used_and_the_schedule_ends_with_it(start, rows, crash_at, schedule):
+    start(crash_at=crash_at, model={"schedule": schedule}, max_epochs=5)
+    start(model={"rows": rows, "schedule": schedule}, max_epochs=5)
+    assert sum(sizes(epoch=2)) == sum(sizes(epoch=4)) == rows and "train_set.x" in start.announced[0]
+    assert 0 < RATES[-1] < 0.002
+
+
+def test_a_lambda_that_is_written_for_fixed_steps_keeps_its_course_at_a_new_size(start):
+    start(crash_at=5, model={"schedule": "fixed"})
+    start(model={"schedule": "fixed", "batch_size": 4})
+    assert len(RATES) == 20 and RATES[10] == pytest.approx(0.01 / 3) and RATES[-1] > 0 and not start.warned
 
 
 def test_a_callback_that_is_gone_is_named(start):
@@ -177,10 +204,24 @@ def test_a_callback_that_is_gone_is_named(start):
     assert len(start.warned) == 1 and "EarlyStopping" in start.warned[0]
 
 
-def test_an_edit_of_a_finished_run_is_named(start):
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        ({"model": {"lr": 0.1}}, "lr from 0.01 to 0.1"),
+        ({"model": {"rows": 48}}, "train_set.x"),
+        ({"model": {"batch_size": 4}}, "batch_size from 8 to 4"),
+        ({"model": {"seed": 1}}, "the seed from 0 to 1"),
+        ({"gradient_clip_val": 1.0}, "gradient_clip_val"),
+    ],
+)
+def test_a_finished_run_refuses_another(start, edit, words):
     start()
-    start(model={"lr": 0.1})
-    assert not RATES and "has finished" in start.warned[0] and "lr from 0.01 to 0.1" in start.warned[0]
+    before = stored_files()
+    with pytest.raises(snapshot.UsageError, match=f"holds a finished run.*{words}"):
+        start(**edit)
+    assert stored_files() == before
+    start(log_every_n_steps=2)
+    assert not RATES and start.trainer.global_step == 15
 
 
 def test_callbacks_are_matched_by_their_keys(start):

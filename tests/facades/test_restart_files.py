@@ -1,5 +1,6 @@
 """What a restart does with the logs and the checkpoints."""
 
+import contextlib
 import shutil
 from pathlib import Path
 
@@ -7,11 +8,13 @@ import fsspec
 import pytest
 import torch
 from fsspec.implementations.local import LocalFileSystem
-from pytorch_lightning.callbacks import ModelCheckpoint
-from pytorch_lightning.loggers import CSVLogger
+from pytorch_lightning.callbacks import LearningRateMonitor, ModelCheckpoint
+from pytorch_lightning.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import snapshot
 from facades import AutoResume
+from snapshot.storage.folder import Folder
 from tests.facades.test_auto_resume import At, Crash, crash, crashed, names, start
 from tests.kit import make_trainer, no_steps, seeded
 
@@ -44,6 +47,54 @@ def test_the_files_are_those_of_the_undisturbed_run(crashes, saving):
     for step in (*crashes, None, None):
         run("disturbed", step, **saving)
     assert files("disturbed") == files("calm")
+
+
+def test_the_files_are_those_of_the_undisturbed_run_after_a_write_that_failed(monkeypatch):
+    commit = Folder.commit
+
+    def fails_the_second_time(self, content):
+        if self.url.endswith("2"):
+            raise OSError("No space left on device")
+        commit(self, content)
+
+    run("calm")
+    with monkeypatch.context() as patches, pytest.raises(snapshot.StorageError, match="No space"):
+        patches.setattr(Folder, "commit", fails_the_second_time)
+        run("disturbed")
+    run("disturbed")
+    assert files("disturbed") == files("calm")
+
+
+@pytest.mark.parametrize("crashes", [(3,), (13,), (9, 11, 14)])
+def test_tensorboard_has_the_undisturbed_runs_curves(crashes):
+    def curves(folder, *steps):
+        for At.step in (*steps, None, None):
+            At.action, logger = crash, TensorBoardLogger(folder, "", 0, default_hp_metric=False)
+            resume = AutoResume(f"{folder}/runs", every_n_steps=4)
+            with contextlib.suppress(Crash):
+                make_trainer(At(), LearningRateMonitor("step"), resume, logger=logger).fit(seeded())
+        events = EventAccumulator(f"{folder}/version_0", purge_orphaned_data=False).Reload()
+        return {tag: [(each.step, each.value) for each in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+
+    assert curves("disturbed", *crashes) == curves("calm") != {}
+
+
+def test_an_mlflow_run_keeps_its_first_parameters():
+    logged = {}
+
+    class OneRun(MLFlowLogger):
+        experiment = name = version = save_dir = None
+        __init__ = log_metrics = finalize = lambda *_, **__: None
+
+        def log_hyperparams(self, params):
+            if logged.setdefault("lr", params["lr"]) != params["lr"]:
+                raise RuntimeError("INVALID_PARAMETER_VALUE: Changing param values is not allowed.")
+
+    make_trainer(AutoResume("runs"), logger=OneRun(), max_epochs=1).fit(seeded())
+    trainer = make_trainer(AutoResume("runs"), logger=OneRun(), max_epochs=2)
+    with pytest.warns(UserWarning, match="MLflow"):
+        trainer.fit(seeded(lr=0.5))
+    assert (trainer.global_step, logged) == (10, {"lr": 0.01})
 
 
 def test_the_best_checkpoint_is_found_after_the_folder_has_moved():

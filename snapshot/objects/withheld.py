@@ -1,0 +1,86 @@
+"""Values that a stored snapshot leaves to the script. A mark stands in their place, and a restore passes over it."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from snapshot.blobs import Blob
+from snapshot.objects.nodes import Node, Ref, Value
+
+Slot = tuple[bool, Value]  # whether it is an attribute, and its name, key or position
+Edge = tuple[int, Slot]  # with the number of the node that has the slot
+
+_BLANK = Node("reference", "builtins:object", detail={"name": ""})
+
+
+def digest_of(content: bytes | str, salt: str) -> str:
+    data = content.encode(errors="surrogatepass") if isinstance(content, str) else content
+    return hashlib.blake2b(data, digest_size=8, key=salt.encode()).hexdigest()
+
+
+def mark(digest: str, **more: object) -> Node:
+    return Node("reference", "builtins:object", detail={"name": "", "withheld": digest, **more})
+
+
+def is_mark(node: Node) -> bool:
+    return node.kind == "reference" and "withheld" in node.detail
+
+
+def slots_of(node: Node) -> Iterator[tuple[Slot, Value]]:
+    yield from (((True, name), value) for name, value in node.attributes.items())
+    items = node.items or ()
+    yield from (((False, key), value) for key, value in zip(node.keys or range(len(items)), items, strict=True))
+
+
+def with_marks(nodes: Sequence[Node], marks: Mapping[Edge, Node]) -> list[Node]:
+    """A copy of the graph with these marks in their slots. A dict gains the keys that it lacks.
+
+    Other holders of a withheld object get a mark that points to this one, and so the script's object. A small
+    container is left to them, as it may be shared by chance, or be needed to read an optimizer's state.
+    """
+    changed = list(nodes)
+    slots = {index: dict(slots_of(nodes[index])) for index, _ in marks}
+    for (index, slot), node in marks.items():
+        old = slots[index].get(slot)
+        if isinstance(old, Ref) and _has_identity(changed[old.index]) and not is_mark(changed[old.index]):
+            changed[old.index] = mark(node.detail["withheld"], same_as=len(changed))
+        slots[index][slot] = Ref(len(changed))
+        changed.append(node)
+    for index, values in slots.items():
+        if not is_mark(changed[index]):
+            changed[index] = _holding(nodes[index], values)
+    return changed
+
+
+def _has_identity(node: Node) -> bool:
+    return node.kind in ("object", "tensor", "array", "reference") or len(node.items or ()) > 8
+
+
+def _holding(node: Node, values: Mapping[Slot, Value]) -> Node:
+    attributes = {str(name): value for (is_attribute, name), value in values.items() if is_attribute}
+    items = {key: value for (is_attribute, key), value in values.items() if not is_attribute}
+    keys = None if node.keys is None else list(items)
+    return attrs.evolve(node, attributes=attributes, keys=keys, items=node.items and list(items.values()))
+
+
+def without_unreachable(nodes: Sequence[Node], roots: Iterable[Value]) -> tuple[list[Node], set[Blob]]:
+    """Blank the nodes that only withheld values led to. Also return the blobs that the others need."""
+    queue = list({root.index for root in roots if isinstance(root, Ref)})
+    reached = set(queue)
+    for index in queue:
+        node = nodes[index]
+        held = (*node.attributes.values(), *(node.keys or ()), *(node.items or ()))
+        fresh = {value.index for value in held if type(value) is Ref} - reached
+        reached |= fresh
+        queue += fresh
+    kept = [node if index in reached else _BLANK for index, node in enumerate(nodes)]
+    return kept, {blob for node in kept for blob in blobs_of(node)}
+
+
+def blobs_of(node: Node) -> list[Blob]:
+    if node.kind == "array":
+        return [node.detail["blob"]]
+    tensors: list[Any] = [node.detail["values"], node.detail["grad"]] if node.kind == "tensor" else []
+    return [part.blob for values in tensors if values is not None for part in values.parts]

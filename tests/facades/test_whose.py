@@ -1,0 +1,222 @@
+"""At a restart, what the run never changed is the script's, unless the script may have drawn it at random."""
+
+import contextlib
+import dataclasses
+import gc
+import logging
+import random
+import uuid
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import pytorch_lightning as pl
+import torch
+from omegaconf import OmegaConf
+from torch.utils.data import DataLoader, Subset, TensorDataset, random_split
+
+import snapshot
+from facades import AutoResume
+from tests.facades.test_auto_resume import At, Crash, crash
+from tests.kit import Blobs, Classifier, make_trainer, seeded, steps
+
+pytestmark = pytest.mark.filterwarnings("error:The snapshot")
+
+
+def start(model, data=None, crash_at=None, url="runs", **flags):
+    At.step, At.action = crash_at, crash
+    with contextlib.suppress(Crash):
+        make_trainer(At(), *[AutoResume(url, every_n_steps=1)] if url else [], **flags).fit(model, data)
+    return model
+
+
+def weights(model):
+    return [each.tolist() for each in model.parameters()]
+
+
+def is_stored(content, folder="runs"):
+    content = content.encode() if isinstance(content, str) else content.numpy().tobytes()
+    return any(content in each.read_bytes() for each in Path(folder).rglob("*") if each.is_file())
+
+
+class Records(torch.utils.data.Dataset):
+    def __init__(self, records):
+        self.records = records
+
+    def __len__(self):
+        return len(self.records)
+
+    def __getitem__(self, index):
+        return torch.full((5,), float(self.records[index]["name"][-2:]) / 40), self.records[index]["label"]
+
+
+def records(label=0):
+    return [{"name": f"patient-{number:02}", "label": label if number < 30 else 2} for number in range(40)]
+
+
+class Data(pl.LightningDataModule):
+    def __init__(self, rows, password="hunter2-hunter2"):
+        super().__init__()
+        self.rows, self.login = rows, {"ann": password, "calls": 0}
+
+    def train_dataloader(self):
+        self.login["calls"] += 1
+        return DataLoader(self.rows, 8, shuffle=True)
+
+
+def labelled(label):
+    return TensorDataset(Blobs().x, torch.full((40,), label))
+
+
+@pytest.mark.parametrize("is_seeded", [True, False])
+@pytest.mark.parametrize("holder", ["datamodule", "loader", "model"])
+@pytest.mark.parametrize("make", [labelled, lambda label: Records(records(label))], ids=["tensors", "records"])
+def test_corrected_labels_are_used(make, holder, is_seeded):
+    def run(label, crash_at):
+        model, rows = seeded(), make(label)
+        is_seeded or torch.seed()
+        if holder == "model":
+            model.train_set = rows
+        data = {"datamodule": Data(rows), "loader": DataLoader(rows, 8)}.get(holder)
+        return start(model, data, crash_at).trainer.train_dataloader.dataset
+
+    run(0, 7)
+    assert run(1, None)[0][1] == 1 and len(steps()) == 8
+
+
+def test_data_and_credentials_are_not_stored():
+    start(seeded(), Data(Records(records())), crash_at=7)
+    assert not is_stored("patient-") and not is_stored("hunter2")
+    start(model := seeded(), url="other")
+    assert not is_stored(model.train_set.x, "other") and is_stored(model.head[1].weight.detach(), "other")
+    data = Data(Records(records()), "renewed-password")
+    start(seeded(), data)
+    assert data.login["ann"] == "renewed-password"
+
+
+class Private(Classifier):
+    def __init__(self, token):
+        super().__init__()
+        self._token = token
+
+    def on_fit_start(self):
+        self.headers = {"Authorization": f"Bearer {self._token}"}
+
+
+def test_a_renewed_token_is_used_and_neither_stored_nor_shown(caplog):
+    caplog.set_level(logging.INFO)
+    start(seeded(Private, "made-up-token-1"), crash_at=7)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = start(seeded(Private, "made-up-token-2"))
+        start(seeded(Private, "made-up-token-3"))  # which makes it no other run
+    assert model.headers == {"Authorization": "Bearer made-up-token-2"} and not is_stored("made-up")
+    assert "model._token" in caplog.text and "made-up" not in caplog.text + str([each.message for each in caught])
+
+
+def test_a_snapshot_by_hand_leaves_out_what_checkpoints_do():
+    snapshot.capture(make_trainer(), seeded(Private, "made-up"), url="runs")
+    assert not is_stored("made-up")
+    gc.collect()  # or the restore would find the captured objects
+    snapshot.restore("runs", make_trainer(), Private("made-up"))
+    with pytest.warns(UserWarning, match="model._token"):
+        snapshot.restore("runs", make_trainer(), model := Private("another"))
+    assert model._token == "another"
+
+
+def test_no_message_has_the_password_of_a_url(caplog, tmp_path):
+    caplog.set_level(logging.INFO)
+    url = f"memory://ann:made@up@store/{tmp_path.name}"
+    start(seeded(), url=url)
+    with pytest.raises(snapshot.UsageError, match=r"ann:\*\*\*@store") as refusal:
+        start(seeded(lr=0.5), url=url)
+    assert "made" not in f"{refusal.value} {caplog.text} {snapshot.latest(url)}"
+
+
+class Draws(Classifier):
+    """Makes as it starts what no second start would make alike."""
+
+    def __init__(self, what):
+        super().__init__()
+        self.projection, self.shift, self.run_name = torch.eye(5), 0.0, uuid.uuid4().hex
+        x, y = self.train_set.x, self.train_set.y
+        if what == "indices":
+            self.train_set, _ = random_split(TensorDataset(x, y), [32, 8])
+        elif what == "rows":
+            order = np.random.permutation(40)[:32]
+            self.train_set = TensorDataset(x[order], y[order])
+        elif what == "records":
+            shuffled = random.sample(records(), 40)
+            self.train_set, self.val_set = Records(shuffled[:30]), Records(shuffled[30:])
+        elif what == "projection":
+            self.projection = torch.randn(5, 5)
+        else:
+            self.shift = random.random()
+
+    def forward(self, x):
+        return super().forward(x @ self.projection + self.shift)
+
+
+@pytest.mark.parametrize("what", ["indices", "rows", "records", "projection", "number"])
+def test_what_an_unseeded_script_draws_stays_the_runs(what):
+    def unseeded(number):
+        return seeded(lambda: torch.manual_seed(2**40 + number) and Draws(what), seed=number)
+
+    expected = weights(start(unseeded(0), url=None))
+    for number, crash_at in enumerate([3, 6, None]):
+        model = start(unseeded(number), crash_at=crash_at)
+    assert weights(model) == expected and not is_stored("patient-")
+    if what not in ("rows", "records"):  # which a second fold may be just as well
+        assert weights(start(unseeded(3))) == expected and not steps()
+
+
+@pytest.mark.parametrize("is_seeded", [True, False])
+def test_a_second_fold_is_refused(is_seeded):
+    def fold(number):
+        model = seeded()
+        is_seeded or torch.seed()
+        start(model, DataLoader(Subset(Blobs(), list(range(number, 40, 2))), 8))
+
+    fold(0)
+    with pytest.raises(snapshot.UsageError, match=r"finished run.*indices"):
+        fold(1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    name: str
+    count: int
+
+
+class Mixed(Classifier):
+    """Its holders have values that the run changes beside values that it does not."""
+
+    def __init__(self, smoothing=0.0, layer=torch.nn.Tanh, **more):
+        super().__init__()
+        self.backbone[1] = layer()
+        self.config = OmegaConf.create({"loss": {"smoothing": smoothing, "kind": "plain"}, "seen": 0})
+        self.notes = {"seen": 0, **more}
+        self.register_buffer("class_weights", torch.tensor([1.0, 1.0, 1.0 + smoothing]))
+        self.stage, self.phase = Stage("first", 0), "calm"
+        self.first, self.second = Blobs(8, seed=2), Blobs(8, seed=3)
+        self.active = self.first
+
+    def on_train_start(self):
+        self.phase = "starting"
+
+    def on_train_batch_start(self, *_):
+        self.config.seen += 1
+        self.notes["seen"] += 1
+        self.stage = dataclasses.replace(self.stage, count=self.stage.count + 1)
+        self.phases = [*getattr(self, "phases", []), self.phase]
+        self.phase, self.active = "calm", self.second
+
+
+def test_each_part_of_a_holder_goes_its_own_way():
+    start(seeded(Mixed, old="gone"), crash_at=7)
+    model = start(seeded(Mixed, 0.5, torch.nn.ReLU, new="here"))
+    assert (model.config.loss.smoothing, model.config.seen, model.stage) == (0.5, 15, Stage("first", 15))
+    assert model.notes == {"seen": 15, "new": "here"} and model.phases == ["starting"] + ["calm"] * 14
+    assert isinstance(model.backbone[1], torch.nn.ReLU) and model.class_weights[2] == 1.5
+    assert model.active is model.second and model.first.x.equal(Blobs(8, seed=2).x)
