@@ -14,7 +14,7 @@ from snapshot.recovery.splitting import Splitter
 class OutOfMemoryRecoveryBase:
     """When a training step runs out of memory, undo it and run the same batch in smaller pieces.
 
-    The pieces' gradients are weighted by their share of the samples, so the loss must be a mean over the batch.
+    The loss may be a mean or a sum over the samples: a few forward passes after the first failure tell which.
     It takes back logged values, metrics, small buffers, torch's generators and the LightningModule's own attributes,
     but no deeper state. With accumulation, a shared weight under reentrant checkpointing may miss part of a gradient.
 
@@ -27,6 +27,8 @@ class OutOfMemoryRecoveryBase:
     Attributes:
         piece_size: The size that worked, which later batches are cut to at once. None until a step has failed.
     """
+
+    _is_summed: bool | None = None
 
     def __init__(
         self, split: Callable[[Any, int], Any] | None = None, count: Callable[[Any], int] | None = None

@@ -37,11 +37,14 @@ class Step:
     def clear_gradients(self) -> None:
         self._closure._zero_grad_fn()
 
-    @torch.enable_grad()
-    def run_piece(self, piece: Any, weight: float) -> Any:
+    def forward(self, piece: Any) -> Any:
         results = logged_values(self.trainer)
         results.batch, results.batch_size = piece, None  # `self.log` weighs its means by this
-        result = self.trainer.fit_loop.epoch_loop.automatic_optimization._training_step(self._kwargs | {"batch": piece})
+        return self.trainer.fit_loop.epoch_loop.automatic_optimization._training_step(self._kwargs | {"batch": piece})
+
+    @torch.enable_grad()
+    def run_piece(self, piece: Any, weight: float) -> Any:
+        result = self.forward(piece)
         if result.closure_loss is not None and self._closure._backward_fn is not None:
             self._closure._backward_fn(result.closure_loss * weight)
         result.closure_loss = None

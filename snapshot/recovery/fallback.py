@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from snapshot import Snapshot
 from snapshot.adapter import hook_name_kept, module_for
 from snapshot.interface import Trainer, UndoLog, remember
+from snapshot.live.rates import scale_rates
 from snapshot.recovery.spikes import History, Peaks
 
 _LIGHTNING = ("pytorch_lightning.", "lightning.")
@@ -24,6 +25,7 @@ class Point:
     """A copy of the model and its optimizers, with what was usual for the run at that step."""
 
     log: UndoLog
+    scale: dict[str, Any] | None  # of a gradient scaler. The rest of that belongs to the step that is under way
     step: int
     history: History
     peaks: tuple[Peaks, ...]  # of the gradients and of the updates
@@ -38,8 +40,8 @@ class Point:
         try:
             for parameter, _ in gradients:  # a rewind drops them anyway
                 parameter.grad = None
-            held = model, list(trainer.optimizers), trainer.scaler, derived
-            return cls(remember(trainer, *held, weights=True, stop_at=going_on), step, history, peaks)
+            held = model, list(trainer.optimizers), derived
+            return cls(remember(trainer, *held, weights=True, stop_at=going_on), scale_of(trainer), step, history, peaks)
         finally:
             for parameter, gradient in gradients:
                 parameter.grad = gradient
@@ -47,7 +49,23 @@ class Point:
     def put_back(self, trainer: Trainer) -> None:
         with _schedule_kept(trainer):
             self.log.put_back()
+        set_scale(trainer, self.scale)
         trainer.lightning_module.zero_grad()
+
+
+def scale_of(trainer: Trainer) -> dict[str, Any] | None:
+    return None if trainer.scaler is None else trainer.scaler.state_dict()
+
+
+def set_scale(trainer: Trainer, state: dict[str, Any] | None) -> None:
+    if state and trainer.scaler is not None:
+        trainer.scaler.load_state_dict(state)
+
+
+def cut_rates(trainer: Trainer, factor: float) -> None:
+    with _rates_in_place(trainer):
+        for optimizer in trainer.optimizers:
+            scale_rates(trainer, optimizer, [(1.0, factor)] * len(optimizer.param_groups))
 
 
 def load_weights(trainer: Trainer, snapshot: Snapshot) -> bool:
@@ -93,14 +111,25 @@ def _schedule_kept(trainer: Trainer) -> Iterator[None]:
     ]
     trainable = [(each, each.requires_grad) for each in model.parameters()]
     modes = [(each, each.training) for each in model.modules()]
-    with hook_name_kept(model):
+    with hook_name_kept(model), _rates_in_place(trainer):
         yield
-    for group, kept in zip(_groups(trainer), settings, strict=True):
-        group.update(kept)
+        for group, kept in zip(_groups(trainer), settings, strict=True):
+            group.update(kept)
     for parameter, requires_grad in trainable:
         parameter.requires_grad = requires_grad
     for module, training in modes:
         module.training = training
+
+
+@contextmanager
+def _rates_in_place(trainer: Trainer) -> Iterator[None]:
+    """Give a rate that is a tensor the block's new value in place, as a compiled or captured step reads that tensor."""
+    rates = [group.get("lr") for group in _groups(trainer)]
+    yield
+    for group, rate in zip(_groups(trainer), rates, strict=True):
+        if isinstance(rate, torch.Tensor):
+            rate.data.copy_(group["lr"])
+            group["lr"] = rate
 
 
 def _groups(trainer: Trainer) -> list[dict[str, Any]]:

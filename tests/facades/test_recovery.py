@@ -81,7 +81,29 @@ def test_the_run_equals_an_unlimited_one(where, accumulate, from_batch, most):
     assert (tight.samples, tight.history) == (free.samples, free.history)
     assert tight.accuracy.compute() == free.accuracy.compute()
     assert len([each for each in caught if "ran out" in str(each.message)]) == 1
-    assert (recovery.piece_size, len(FAILED)) == ((4, 1) if most == 5 else (1, 3)), "it remembers the size"
+    assert (recovery.piece_size, len(FAILED)) == ((4, 1) if most == 5 else (1, 3 + (where == "forward"))), "it remembers the size"
+
+
+class Sums(Classifier):
+    def training_step(self, batch, batch_idx):
+        if self.limit and len(batch[0]) > self.limit and torch.is_grad_enabled():
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        self.last = nn.functional.cross_entropy(self.head[1](self.backbone(batch[0])), batch[1], reduction="sum")
+        return self.last
+
+    def on_train_batch_end(self, outputs, *_):
+        self.last = outputs["loss"]
+
+    configure_optimizers = Tight.configure_optimizers
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("most", [5, 2, 1])
+def test_a_summed_loss_gets_its_whole_update(most, accumulate):
+    flags = {"max_steps": 3, "limit_val_batches": 0, "accumulate_grad_batches": accumulate}
+    fit(free := seeded(Sums), **flags)
+    fit(tight := seeded(Sums, limit=most), OutOfMemoryRecovery(), **flags)
+    torch.testing.assert_close((tight.state_dict(), tight.last), (free.state_dict(), free.last))
 
 
 def test_steps_that_do_not_fail_are_untouched():
@@ -106,7 +128,7 @@ def test_pieces_are_even():
     model = Classifier(rows=49, batch_size=32, limit=20)
     model.backbone.append(nn.BatchNorm1d(8))
     fit(model, OutOfMemoryRecovery())
-    assert sizes(epoch=0) == [16, 16, 8, 9]
+    assert sizes(epoch=0)[-4:] == [16, 16, 8, 9]
 
 
 def test_when_one_sample_does_not_fit_the_error_comes_through_with_advice():
@@ -156,7 +178,7 @@ def test_a_batch_of_another_kind_needs_a_split_function():
     with pytest.raises(torch.OutOfMemoryError, match="`split` function"):
         fit(TakesRows(limit=3), OutOfMemoryRecovery(), limit_val_batches=0)
     fit(TakesRows(limit=3), OutOfMemoryRecovery(split), limit_val_batches=0)
-    assert sizes() == [2] * 8
+    assert sizes() == [2, 1, 1] + [2] * 8  # the first three tell a mean from a sum
     with pytest.raises(snapshot.UsageError, match="every sample once"):
         fit(TakesRows(limit=3), OutOfMemoryRecovery(lambda batch, size: [batch]), limit_val_batches=0)
 
