@@ -56,7 +56,7 @@ class DivergenceRecoveryBase:
             self._fit.before_batch(self, searches_made(trainer))
 
     def on_before_backward(self, trainer: AnyTrainer, pl_module: AnyModule, loss: torch.Tensor) -> None:
-        if self._fit is not None and not pl_module.automatic_optimization and not in_trial():
+        if self._fit is not None and not is_trial_or_replay(trainer):
             self._fit.note_loss(loss)
 
     def on_before_optimizer_step(self, trainer: AnyTrainer, pl_module: AnyModule, optimizer: Any) -> None:

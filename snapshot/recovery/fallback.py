@@ -34,14 +34,16 @@ class Point:
     def now(cls, trainer: Trainer, step: int, history: History, *peaks: Peaks) -> "Point":
         model, lightning = trainer.lightning_module, module_for(trainer)
         derived = [part for callback in trainer.callbacks for part in _derived_in(callback, model)]
-        going_on = (torch.optim.lr_scheduler.LRScheduler, data.DataLoader, data.Dataset, data.Sampler)
+        going_on = (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler, data.DataLoader, data.Dataset, data.Sampler)
         going_on += (lightning.LightningDataModule, lightning.Callback)  # type: ignore[assignment]
         gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
         try:
             for parameter, _ in gradients:  # a rewind drops them anyway
                 parameter.grad = None
             held = model, list(trainer.optimizers), derived
-            return cls(remember(trainer, *held, weights=True, stop_at=going_on), scale_of(trainer), step, history, peaks)
+            return cls(
+                remember(trainer, *held, weights=True, stop_at=going_on), scale_of(trainer), step, history, peaks
+            )
         finally:
             for parameter, gradient in gradients:
                 parameter.grad = gradient

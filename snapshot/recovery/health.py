@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,22 +18,27 @@ def steps_done(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop.batch_progress.total.processed  # type: ignore[attr-defined]
 
 
-def norms_of(tensors: Sequence[Tensor]) -> list[float]:
-    """The norm of each tensor, with one wait for the device."""
-    if not tensors:
-        return []
-    with torch.no_grad():
-        norms = torch._foreach_norm(list(tensors))
-        device = norms[0].device
-        return torch.stack([each if each.device == device else each.to(device) for each in norms]).tolist()
+def norms_of(tensors: Sequence[Tensor], scalars: Sequence[Tensor] = ()) -> list[float]:
+    """The norm of each tensor, and then the value of each scalar, with one wait for the device."""
+    found = [*(torch._foreach_norm(list(tensors)) if tensors else ()), *scalars]
+    try:
+        return torch.stack(found).tolist() if found else []
+    except RuntimeError:  # they are on several devices, which is too rare to ask at every step
+        return torch.stack([each.to(found[0].device) for each in found]).tolist()
 
 
 def _values(tensor: Tensor) -> Tensor:
     """A tensor's values on this rank, and of a sparse one only those that it stores."""
-    local = getattr(tensor, "_local_tensor", tensor)
+    local = tensor if type(tensor) is Tensor else getattr(tensor, "_local_tensor", tensor).detach()
     if local.layout is torch.strided:
         return local
     return local._values() if local.is_sparse else local.values()
+
+
+class Reading(NamedTuple):
+    loss: float | None
+    gradient: float  # the norm of all
+    norms: list[float]  # of each weight
 
 
 class Health:
@@ -60,21 +65,25 @@ class Health:
         """The running statistics of BatchNorm and its like, which a forward pass changes."""
         return [each for module in self._normalisers for each in (module.running_mean, module.running_var)]
 
-    def weight_norms(self) -> list[float]:
-        norms = norms_of([_values(each) for each in self._weights])
-        if not self._unbounded:
-            return norms
-        pairs = zip(self._names, norms, strict=True)
-        return [0.0 if name in self._unbounded and norm >= LOST else norm for name, norm in pairs]
+    def read(self, losses: Sequence[Tensor] = (), *, gradients: bool = False, weights: bool = False) -> Reading:
+        """Read all that is asked for, with one wait for the device."""
+        first = [_values(each) for each in self._weights] if weights else []
+        second = [_values(grad) for each in self._weights if (grad := each.grad) is not None] if gradients else []
+        values = norms_of(first + second, losses)
+        norms, end = values[: len(first)], len(first) + len(second)
+        if self._unbounded:
+            pairs = zip(self._names, norms, strict=False)
+            norms = [0.0 if name in self._unbounded and norm >= LOST else norm for name, norm in pairs]
+        return Reading(sum(values[end:]) if losses else None, math.hypot(*values[len(first) : end]), norms)
 
-    def gradient_norm(self) -> float:
-        return math.hypot(*norms_of([_values(grad) for each in self._weights if (grad := each.grad) is not None]))
+    def weight_norms(self) -> list[float]:
+        return self.read(weights=True).norms
 
     def has_ruined_batch(self, trainer: Trainer) -> bool:
         """Whether a batch has ruined the statistics, an optimizer's state, or gradients that wait for an update."""
         total = sum(norms_of(self.statistics + _state_of_optimizers(trainer)))
         if is_accumulating(trainer) and trainer.scaler is None:  # a scaler passes over such gradients
-            total += self.gradient_norm()
+            total += self.read(gradients=True).gradient
         return not math.isfinite(total)
 
     def fault(self, trainer: Trainer) -> str | None:

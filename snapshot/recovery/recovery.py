@@ -117,7 +117,9 @@ class Recovery(Unwalked):
         for piece, _ in [(batch, length), *self._splitter.pieces(batch, length, math.ceil(length / _PARTS))]:
             with ExitStack() as stack:
                 stack.callback(StepUndo(self._watch, keeps_gradients=True).undo)
-                for module in (each for each in self._trainer.lightning_module.modules() if isinstance(each, _STEADIED)):
+                for module in (
+                    each for each in self._trainer.lightning_module.modules() if isinstance(each, _STEADIED)
+                ):
                     stack.enter_context(patched(module, "training", False))
                 loss = step.forward(piece).loss
             losses.append(math.nan if loss is None else loss.sum().item())

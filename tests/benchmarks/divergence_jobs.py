@@ -255,9 +255,9 @@ class TwoPass(Run):
         return loss
 
 
-def in_float16(run):
+def in_float16(run, **scaler):
     """With what `precision="16-mixed"` builds on a GPU."""
-    run.flags = {"plugins": pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))}
+    run.flags = {"plugins": pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", **scaler))}
     return run
 
 
@@ -358,7 +358,10 @@ BROKEN = {
     "a_warm_up_too_far": (lambda: Run(numbers(momentum), 0.05), with_schedule(lambda step: 1 + min(step, 200) / 25)),
     "a_jump_in_the_schedule": (lambda: Run(classes(), 3e-3), with_schedule(lambda step: 500 if step == 300 else 1)),
     "a_long_bad_shard": (lambda: Run(numbers(), 0.05), scaled_targets(1e3, *range(200, 230))),
-    "an_outlier_under_a_scaler": (a_scaler_that_finds_its_scale, scaled_targets(40, 385)),
+    "an_outlier_under_a_scaler": (
+        lambda: in_float16(Run(numbers(momentum), 0.02), init_scale=16),
+        scaled_targets(100, 385),
+    ),
     "a_shard_of_nan_under_a_scaler": (a_scaler_that_finds_its_scale, scaled_targets(math.nan, *range(20, 60))),
     "an_overflow_for_good_in_float16": (
         lambda: in_float16(Run(classes(), 3e-3)),

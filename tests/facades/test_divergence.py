@@ -1,5 +1,7 @@
+import collections
 import math
 import random
+import sys
 from pathlib import Path
 
 import pytest
@@ -81,9 +83,9 @@ def test_a_rate_that_is_too_high_is_lowered(rate):
 
 def test_it_gives_up_with_good_weights():
     model, recovery = seeded(Regression, poison=math.nan, rows=range(320)), DivergenceRecovery(max_retries=2)
-    with pytest.raises(snapshot.Error, match="max_retries=2 rewinds in a row"):
+    with pytest.raises(snapshot.Error, match="for most batches"):
         make_trainer(recovery).fit(model)
-    assert [each.lr_factor for each in recovery.events] == [1, 1] and math.isfinite(model.error())
+    assert [each.lr_factor for each in recovery.events] == [1] and math.isfinite(model.error())
 
 
 def test_harm_from_the_very_last_update_is_undone():
@@ -300,7 +302,11 @@ def test_a_noisy_but_healthy_run_ends_no_worse(name):
         "nan_under_a_two_pass_optimizer",
         "an_outlier_under_adam",
         "an_overflow_under_adam",
-        "a_bad_shard",
+        "a_long_bad_shard",
+        "a_shard_of_nan",
+        "an_outlier_under_a_scaler",
+        "a_shard_of_nan_under_a_scaler",
+        "an_overflow_for_good_in_float16",
         "a_flipped_bit",
     ],
 )
@@ -323,8 +329,38 @@ def test_it_gives_up_where_most_batches_are_undone():
         def training_step(self, batch, batch_idx):
             return super().training_step(batch, batch_idx) * (math.nan if self.global_step % 3 else 1)
 
-    with pytest.raises(snapshot.Error, match="rewinds in a row"):
+    with pytest.raises(snapshot.Error, match="rewinds"):
         fitted(seeded(Hopeless))
+
+
+def test_a_rate_that_is_a_tensor_stays_that_tensor():
+    class InPlace(Regression):
+        def configure_optimizers(self):
+            rates.append(torch.tensor(self.lr))
+            return torch.optim.SGD(self.parameters(), rates[0])
+
+    rates = []
+    events = fitted(model := seeded(InPlace, 0.8), max_retries=4, every_n_steps=1000)
+    assert model.trainer.optimizers[0].param_groups[0]["lr"] is rates[0]
+    assert rates[0].item() == pytest.approx(0.8 * math.prod(each.lr_factor for each in events)) != 0.8
+
+
+@pytest.mark.parametrize("cls", [Regression, Manual])
+def test_an_ordinary_step_reads_from_the_device_once(cls, monkeypatch):
+    reads = collections.Counter()
+
+    def counted(read):
+        def call(tensor):
+            reads[model.trainer.fit_loop.total_batch_idx] += "recovery" in sys._getframe(1).f_code.co_filename
+            return read(tensor)
+
+        return call
+
+    model = seeded(cls)
+    for name in ("item", "tolist", "__float__", "__bool__"):
+        monkeypatch.setattr(torch.Tensor, name, counted(getattr(torch.Tensor, name)))
+    fitted(model, flags={"max_epochs": 2}, every_n_steps=1000)
+    assert {reads[batch] for batch in range(10, 39)} == {1}
 
 
 def test_the_rate_never_falls_below_a_quarter():

@@ -81,7 +81,9 @@ def test_the_run_equals_an_unlimited_one(where, accumulate, from_batch, most):
     assert (tight.samples, tight.history) == (free.samples, free.history)
     assert tight.accuracy.compute() == free.accuracy.compute()
     assert len([each for each in caught if "ran out" in str(each.message)]) == 1
-    assert (recovery.piece_size, len(FAILED)) == ((4, 1) if most == 5 else (1, 3 + (where == "forward"))), "it remembers the size"
+    assert (recovery.piece_size, len(FAILED)) == ((4, 1) if most == 5 else (1, 3 + (where == "forward"))), (
+        "it remembers the size"
+    )
 
 
 class Sums(Classifier):
