@@ -123,7 +123,9 @@ class Guard(Transient):
         self._steep: _Steep | None = None
         self._layout: object = None
         self._loss: float | None = None
-        self._scaler, self._size = trainer.scaler, trainer.world_size
+        self._losses: list[torch.Tensor] = []  # of this batch's backward passes, until they are read
+        self._early_norms: list[float] = []  # of the weights before this batch's update, if they have been read
+        self._scaler, self._world_size = trainer.scaler, trainer.world_size
         self._bad_in_a_row = self._surplus = 0  # batches, and how many more have lately been bad than good
         self._has_new_level = False  # a high loss has been taken for usual since the trusted state
         self._is_level_harmful = False
@@ -139,14 +141,13 @@ class Guard(Transient):
         """Copy the state if that is due. `configure_callbacks` may have replaced the owner since the set-up."""
         self._owner, trainer = owner, self._trainer
         self._step, self._loss, self._gradient = steps_done(trainer), None, 0.0
-        self._losses: list[torch.Tensor] = []
-        self._early_norms: list[float] = []  # of the weights before this batch's update, if they have been read
+        self._losses, self._early_norms = [], []
         # A state from before these changed would undo an unfreeze or a tuned value.
         layout = [(id(each), len(each.param_groups)) for each in trainer.optimizers], searches
         newest = self._pending or self._trusted
         if layout != self._layout or (newest and newest.step > self._step):  # a restore has gone back
             self._start_afresh(layout)
-        if self._is_due:
+        if self._is_due and not (self._bad_in_a_row and self._trusted):
             self._keep_state()
 
     def _start_afresh(self, layout: object) -> None:
@@ -155,10 +156,7 @@ class Guard(Transient):
         self._layout, self._is_due = layout, True
         self._trusted = self._pending = self._steep = None
         self._health = Health(self._trainer.lightning_module)
-        self._is_automatic, self._max_steps = (
-            self._trainer.lightning_module.automatic_optimization,
-            self._trainer.max_steps,
-        )
+        self._is_automatic = self._trainer.lightning_module.automatic_optimization
         by_length = max(PROBATION, length_of_run(self._trainer).steps // FEWEST_COPIES)
         self._every = self._owner.every_n_steps or min(self._ranks.gather(by_length))
 
@@ -215,10 +213,6 @@ class Guard(Transient):
         was_calm = not (self._is_jolted or updates.is_rising_by(JOLT) or updates.is_passed_by(moved, JOLT))
         self._steep, self._since_steep = _Steep(self._point(self._step), self._statistics, was_calm), 0
 
-    @property
-    def _is_in_last_epoch(self) -> bool:
-        return self._trainer.current_epoch + 1 == self._trainer.max_epochs
-
     def _is_steep(self, gradient: float) -> bool:
         return gradient == math.inf or self._course.gradients.is_passed_by(gradient, STEEP)
 
@@ -261,23 +255,19 @@ class Guard(Transient):
         course = self._course
         if batch.is_ruined or batch.is_last or not math.isfinite(batch.loss) or self._is_steep(batch.gradient):
             return True
-        return course.healthy < PROBATION or course.history.fault(
-            batch.loss, is_wary=True
-        ) is not None
+        return course.healthy < PROBATION or course.history.fault(batch.loss, is_wary=True) is not None
 
     def _on_all_ranks(self, norms: list[float], *, has_looked: bool = False) -> _Batch:
-        trainer, loss = self._trainer, self._loss or 0.0
-        is_ruined = are_lost(norms) or (
-            has_looked and not math.isfinite(loss) and self._health.has_ruined_batch(trainer)
-        )
+        trainer, loss, ranks = self._trainer, self._loss or 0.0, self._world_size
+        is_suspect = has_looked and not math.isfinite(loss)
+        is_ruined = are_lost(norms) or (is_suspect and self._health.has_ruined_batch(trainer))
         is_time = self._owner.every_n_steps is None and time.perf_counter() >= self._next_time
-        is_last = self._step + 1 == self._max_steps or (trainer.is_last_batch and self._is_in_last_epoch)
+        ends_last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+        is_last = ends_last_epoch or self._step + 1 == trainer.max_steps
         own = loss, self._loss is not None, is_ruined, is_time, is_last, self._update_to(norms), self._gradient
         total, losses, ruined, due, last, update, gradient = self._ranks.totals(*own)
         mean = total / losses if losses else math.nan
-        return _Batch(
-            mean, bool(losses), bool(ruined), bool(due), bool(last), update / self._size, gradient / self._size
-        )
+        return _Batch(mean, bool(losses), bool(ruined), bool(due), bool(last), update / ranks, gradient / ranks)
 
     def _fault(self, batch: _Batch) -> str | None:
         """How the run has diverged, or None if it has not."""
@@ -314,7 +304,8 @@ class Guard(Transient):
         if update is not None:
             course.updates, course.gradients = course.updates.after(update), course.gradients.after(gradient)
         course.healthy += 1
-        self._on_probation, self._since_steep = self._on_probation + 1, self._since_steep + 1
+        self._on_probation += not self._bad_in_a_row
+        self._since_steep += 1
         if self._since_steep > 2 * LASTING:
             self._steep = None
         if course.healthy % CALM == 0:
@@ -391,9 +382,9 @@ class Guard(Transient):
         """Whether undoing a batch may be enough, and whether that batch has nothing to do with the last fault."""
         steep, healthy = self._steep, self._course.healthy
         if steep is None:
-            is_calm = not self._is_jolted and (
-                bool(self._course.history.recent[LASTING:]) or self._bad_in_a_row < LASTING or not healthy
-            )
+            # A loss that stays NaN from the first steps on has no ordinary updates behind it to clear the weights.
+            is_early = healthy > 0 and self._bad_in_a_row >= LASTING >= len(self._course.history.recent)
+            is_calm = not (self._is_jolted or is_early)
             has_only_statistics = fault == NOT_FINITE and not has_lost_weights and is_calm
             return has_only_statistics, has_only_statistics and healthy > 0
         is_this_batch = steep.point.step == self._step

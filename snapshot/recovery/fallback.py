@@ -34,7 +34,13 @@ class Point:
     def now(cls, trainer: Trainer, step: int, history: History, *peaks: Peaks) -> "Point":
         model, lightning = trainer.lightning_module, module_for(trainer)
         derived = [part for callback in trainer.callbacks for part in _derived_in(callback, model)]
-        going_on = (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler, data.DataLoader, data.Dataset, data.Sampler)
+        going_on = (
+            torch.optim.lr_scheduler.LRScheduler,
+            torch.amp.GradScaler,
+            data.DataLoader,
+            data.Dataset,
+            data.Sampler,
+        )
         going_on += (lightning.LightningDataModule, lightning.Callback)  # type: ignore[assignment]
         gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
         try:

@@ -9,10 +9,12 @@ import attrs
 from snapshot import Snapshot
 from snapshot.blobs import reading
 from snapshot.live.schedules import LENGTHS
+from snapshot.objects.digests import Digests
 from snapshot.objects.large import FEW
 from snapshot.objects.nodes import Node, Ref, Value
 from snapshot.objects.withheld import Edge, digest_of, is_mark, mark, slots_of, with_marks
-from snapshot.restart.baseline import Baseline, Digests, Seen, Whose, roots_in
+from snapshot.restart.baseline import Baseline, roots_in
+from snapshot.restart.whose import Seen, Whose
 from snapshot.trainer.record import contents_of
 
 _ABSENT = Ref(-1)
@@ -46,6 +48,7 @@ class Comparison:
         self._nodes: Sequence[Node] = contents_of(snapshot).nodes
         self._earlier = {path: notes.get("digests", {}).get(now.key_of(path)) for path in now.seen}
         self._dealt = self._dealt_anew(notes.get("orders", {}))
+        self._dealt_digests = {now.seen[path].digest for path in self._dealt}  # which their aliases have too
         self._secrets = {f"#{digest_of(each, now.salt)}" for each in now.secrets}
         self._has_new_arguments = any(
             each.is_argument and not each.parts and self._differs(path) and not self.is_secret(each)
@@ -53,6 +56,7 @@ class Comparison:
             if each.whose < Whose.DRAWN
         )
         self._marks: dict[Edge, Node] = {}
+        self._kept: list[str] = []
         self.changes: list[Change] = []
         with contents_of(snapshot).folder.errors("read"), reading() as reader:
             self._digests = Digests(self._nodes, reader.read, now.salt)
@@ -79,14 +83,11 @@ class Comparison:
         contents_of(self._snapshot).described = with_marks(self._nodes, self._marks)
         lists, seen = self._now.lists, self._now.seen
         records = {key: each for path in self._dealt for each, key in zip(*lists[path], strict=True)}
-        digests = {seen[path].digest: str(self._earlier[path]) for path in self._dealt}
         for path, order in self._dealt.items():
             lists[path].live[:], lists[path].order[:] = map(records.__getitem__, order), order
-        seen |= {
-            path: attrs.evolve(each, digest=digests[each.digest])
-            for path, each in seen.items()
-            if each.digest in digests
-        }
+        # What the run keeps is not what this script begins with, as when it is given a model that has trained already.
+        for path in self._kept:
+            seen[path] = attrs.evolve(seen[path], digest=self._earlier[path] or "#")
 
     def _dealt_anew(self, orders: dict[str, list[str]]) -> dict[str, list[str]]:
         """The run's order for each list, if the script has only shuffled or split the same records otherwise."""
@@ -110,7 +111,7 @@ class Comparison:
             if not self._differs(path) or (self._is_longer and path.endswith(_OF_THE_LENGTH)):
                 continue
             old, new, held = self._earlier[path], self._now.seen[path], slots.get(slot, _ABSENT)
-            is_scripts = path not in self._dealt and (is_used or self._is_scripts(holder, path, held))
+            is_scripts = new.digest not in self._dealt_digests and (is_used or self._is_scripts(holder, path, held))
             has_room = node is not None and (slot in slots or (node.keys is not None and not slot[0]))
             if is_scripts and not is_used and has_room and isinstance(value, Ref):
                 self._marks[value.index, slot] = mark(new.digest)
@@ -121,6 +122,8 @@ class Comparison:
             is_a_copy = "__pl_saved" in path  # Lightning's note of how a loader was built
             if len(self.changes) == count and (new.whose is not Whose.RUN or is_scripts) and not is_a_copy:
                 self.changes.append(Change(path, old, new, is_scripts))
+            if any(not each.is_used and each.new.whose is not Whose.DRAWN for each in self.changes[count:]):
+                self._kept.append(path)
 
     def _is_scripts(self, holder: str, path: str, held: Value) -> bool:
         if held == _ABSENT:

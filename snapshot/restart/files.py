@@ -9,6 +9,7 @@ from typing import Any
 
 import attrs
 from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
 
 from snapshot.adapter import RunPatch, patched
 from snapshot.interface import Trainer, is_a, warn
@@ -101,7 +102,11 @@ def write_logs(trainer: Trainer, texts: list[str], events: dict[str, int]) -> No
     """Put those texts back, and cut those files back. What this start has logged so far is in them already."""
     for logger, (url, size) in zip(_loggers(trainer, "TensorBoardLogger"), events.items(), strict=False):
         fs, path = url_to_fs(os.path.join(logger.log_dir, os.path.basename(url)))
-        if fs.isfile(path) and fs.size(path) > size:
+        if not fs.isfile(path) or fs.size(path) <= size:
+            continue
+        if isinstance(fs, LocalFileSystem):
+            os.truncate(path, size)
+        else:
             fs.pipe_file(path, fs.cat_file(path, end=size))
     for writer, text in zip(_writers(trainer), texts, strict=False):
         writer.metrics = []

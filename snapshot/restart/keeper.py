@@ -30,12 +30,13 @@ from snapshot.live.loaders import before_next_epoch
 from snapshot.live.run_state import loaders_of
 from snapshot.live.schedules import left_of_run
 from snapshot.recovery.health import Health, steps_done
-from snapshot.restart.baseline import LOADERS, OPTIMIZERS, Baseline
+from snapshot.restart.baseline import Baseline
 from snapshot.restart.checkpoints import Checkpoints
 from snapshot.restart.declared import Declared, Values, callbacks_by_key
 from snapshot.restart.edits import Edits, say
 from snapshot.restart.files import event_files, follow_moves, keep_logged_parameters, read_logs, write_logs
 from snapshot.restart.signals import ending_signals, hold_until_lightning_handles, workers_sheltered
+from snapshot.restart.whose import LOADERS, OPTIMIZERS
 
 
 class Owner(Protocol):
@@ -213,10 +214,8 @@ class Keeper(Transient):
         if signals:
             self.wait()
             if has_stored:
-                say(
-                    self._trainer,
-                    f"Stored step {self._trainer.global_step} in {owner.url}, as the job has been told to end.",
-                )
+                step = self._trainer.global_step
+                say(self._trainer, f"Stored step {step} in {owner.url}, as the job has been told to end.")
             self._has_passed_on |= bool(counts[0])
             self.signals.received.difference_update(signals)
             for number in signals:
@@ -233,13 +232,10 @@ class Keeper(Transient):
             return False
         self.wait()
         notes: Values = {"declared": attrs.asdict(self._declared), "sound": self._sound, "begun_from": self._begun_from}
-        notes |= self._baseline.notes() | {"left": left_of_run(trainer, moment)}
+        notes |= self._baseline.notes()
+        notes |= {"left": left_of_run(trainer, moment), "checkpoints": self._checkpoints.current}
         with generators_kept(), self.ranks.together(StorageError):
-            notes |= {
-                "checkpoints": self._checkpoints.current,
-                "logs": read_logs(trainer),
-                "events": event_files(trainer),
-            }
+            notes |= {"logs": read_logs(trainer), "events": event_files(trainer)}
         owner._before_storing(trainer)
         owner._notes = json.dumps(notes)
         try:

@@ -68,6 +68,13 @@ def test_fit_takes_what_tune_writes(cls, capsys, caplog):
     assert from_file == outcome(cli.trainer, cli.model)
 
 
+@pytest.mark.parametrize("mode", [0o600, 0o640])
+def test_the_tuned_config_is_no_more_open_than_its_source(mode):
+    pathlib.Path("config.yaml").chmod(mode)
+    run("tune", "--config=config.yaml", SHORT[0])
+    assert pathlib.Path("tuned.yaml").stat().st_mode & 0o777 & ~mode == 0
+
+
 def test_classes_by_path_the_accumulation_and_another_place():
     classes = ["--model=tests.scripts.cli_app.Model", "--data=tests.scripts.cli_app.Data", "--trainer.logger=False"]
     run("tune", *classes, "--scale_batch_size_kwargs={effective_batch_size: 48}", "--output=a b/[x].yaml", classes=())

@@ -213,6 +213,20 @@ class Mixed(Classifier):
         self.phase, self.active = "calm", self.second
 
 
+def test_a_model_that_has_trained_does_not_pass_for_the_script():
+    class Finetunes(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.stage = {"name": "head"}
+
+        def on_train_epoch_end(self):
+            self.stage["name"] = "all" if self.current_epoch == 0 else self.stage["name"]
+
+    model = start(seeded(Finetunes), crash_at=7)
+    start(model, crash_at=12)  # as in a notebook
+    assert start(seeded(Finetunes)).stage == {"name": "all"}
+
+
 def test_each_part_of_a_holder_goes_its_own_way():
     start(seeded(Mixed, old="gone"), crash_at=7)
     model = start(seeded(Mixed, 0.5, torch.nn.ReLU, new="here"))

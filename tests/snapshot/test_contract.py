@@ -37,7 +37,10 @@ NOT_REQUIRED = (
     "_val_check_time_interval _broadcast_sigterm_tensor _computed _forward_cache _update_count "
     # Those that an object has only once it is in use, and that are read with a default.
     "_class_path _experiment _fs _hparams _hparams_initial _should _sync "
+    # TensorBoard's and tensorboardX's.
+    "_ev_writer _file_name _get_file_writer "
     # Parts of names, and our own.
+    "_snaptune_pace _snaptune_steps_owed "
     "_batch_ _batches _loop _workers _is_built _plain _stays_on_host _Wrapped"
 )
 SOURCES = [file for package in ("snapshot", "finders", "facades") for file in (ROOT / package).rglob("*.py")]
