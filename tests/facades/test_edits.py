@@ -1,5 +1,6 @@
 """A script is edited between two starts. Each edit is used, or refused."""
 
+import contextlib
 import logging
 import warnings
 from pathlib import Path
@@ -8,11 +9,12 @@ import pytest
 import torch
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader
 
 import snapshot
 from facades import AutoResume, LearningRateFinder, Tuner
 from tests.facades.test_auto_resume import At, Crash, crash
-from tests.kit import Classifier, make_trainer, outcome, seeded, sizes
+from tests.kit import Blobs, Classifier, make_trainer, outcome, seeded, sizes
 
 pytestmark = pytest.mark.slow
 
@@ -131,6 +133,25 @@ def test_a_restart_after_a_new_size_is_exact(start, tmp_path, monkeypatch):
         return outcome(start.trainer, start.model) | {"steps": None}
 
     assert run("once") == run("again", 9, 20)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_loaders_that_are_passed_in_get_their_new_sizes(stream):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return zip(Blobs().x, Blobs().y, strict=True)
+
+    def run(step, train_size, val_size):
+        At.step, At.action = step, crash
+        model, trainer = seeded(Model), make_trainer(At(), AutoResume("runs", every_n_steps=1), max_epochs=4)
+        with contextlib.suppress(Crash):
+            trainer.fit(model, DataLoader(Stream() if stream else Blobs(), train_size), DataLoader(Blobs(16), val_size))
+
+    run(7, 8, 8)
+    run(9, 4, 16)
+    first = sum(sizes(epoch=1))
+    run(None, 4, 16)
+    assert first + sum(sizes(epoch=1)) == 24 and sizes(epoch=2) == [4] * 10 and sizes("val", epoch=3) == [16]
 
 
 def test_clipping_is_used(start):
