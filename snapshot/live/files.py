@@ -50,14 +50,13 @@ class WrittenFiles:
         self._undo, self._seen = ExitStack(), set[tuple[str, bool]]()
         held = look_at(job.trainer, job.model, job.datamodule, job.trainer.callbacks).one_shots
         self._open: list[Any] = [each.obj for each in held if _is_own_file(each.obj)]
+        self._ends: list[tuple[Any, int, int]] = []  # of the open files, as a write to one raises no event
 
     @contextmanager
     def watched(self) -> Iterator[None]:
         """Watch this thread's writes for a block."""
         _listen()
-        for file in (each for each in self._open if not each.closed):  # a write to one raises no event
-            file.flush()
-            self._undo.callback(_cut_back, file, file.tell(), os.fstat(file.fileno()).st_size)
+        self._ends = self._ends or [_end_of(each) for each in self._open if not each.closed]
         with ExitStack() as stack:
             for module, (name, number) in _NATIVE_WRITERS.items():
                 if hasattr(sys.modules.get(module), name):
@@ -70,6 +69,10 @@ class WrittenFiles:
         with uninterrupted(), patched(_watching, "files", None):
             self._seen.clear()
             self._undo.close()
+            for end in self._ends:
+                _cut_back(*end)
+        if getattr(_watching, "files", None) is not self:  # whatever is written until the next watch is the user's own
+            self._ends = []
 
     def keep_the_name(self, folder: str, new_name: str) -> None:
         self._seen.clear()  # the paths below either name are about to mean other files
@@ -130,6 +133,11 @@ def _is_own_file(file: Any) -> bool:
         return False
     name = getattr(file, "name", None)
     return file.writable() and isinstance(name, str | os.PathLike) and os.path.isfile(name)
+
+
+def _end_of(file: Any) -> tuple[Any, int, int]:
+    file.flush()
+    return file, file.tell(), os.fstat(file.fileno()).st_size
 
 
 def _cut_back(file: Any, position: int, size: int) -> None:

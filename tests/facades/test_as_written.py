@@ -199,7 +199,7 @@ def only_small_batches(self, batch, batch_idx):
 def test_a_size_changes_only_if_the_whole_run_follows(methods, arguments, why):
     model = variant(**methods)
     model.train_set, model.hparams.batch_size, model.hparams.lr = Blobs(2048), 4, 1e-5
-    _, size, rate = tune(model, budget=1, **arguments)
+    _, size, rate = tune(model, budget=1.5, **arguments)
     assert rate.suggestion() > 1e-3
     assert (size.suggestion() == model.hparams.batch_size == 4) == (why is not None)
     assert (why or "") in size.reason

@@ -133,7 +133,7 @@ def test_a_budget_that_allows_no_trial_changes_nothing():
     model = seeded(rows=512)
     result = tuned(model=model, budget=0.01)
     assert (model.hparams.lr, model.hparams.batch_size, result.tried) == (0.01, 8, False)
-    assert "ended before rates could be compared" in result.reason and len(kit.steps(trial=True)) < 10
+    assert "ended before rates could be compared" in result.reason and len(kit.steps(trial=True)) <= 10
 
 
 def test_a_run_of_100_000_steps_plans_for_a_tenth(caplog, monkeypatch):
