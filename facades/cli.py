@@ -17,6 +17,7 @@ from fsspec.implementations.local import LocalFileSystem
 from facades.asking import FLAGS, KINDS, REFINEMENTS, advice_on, is_skipped, searches_for
 from facades.config import MOST_BYTES, check_depth, decoded, places_of
 from facades.trainer import TrainerBase, complete
+from facades.tuner import TrainersOwnTuner
 from facades.tuning import run_searches
 from finders.options import Aims, in_seconds
 from finders.results import answer_of, before_of
@@ -121,6 +122,7 @@ class TunerCLIBase:
         if os.path.isdir(output):
             raise UsageError(f"--output={output} is a folder. Name the file to write.")
         results = run_searches(request, searches, seconds, aims, in_config)
+        TrainersOwnTuner(trainer).results.update(results)
         if not trainer.is_global_zero:
             return
         if advice := advice_on(searches, method):

@@ -63,7 +63,7 @@ class EfficientSize:
         if not self._can_resize:
             return
         session, sizing = self._session, None
-        options = attrs.evolve(self._options, batch_arg_name=self._key.name)
+        options = attrs.evolve(self._options, batch_arg_name=str(self._key.name))
         with session.beyond_the_deadline():
             most_samples = math.inf
             if self.own and session.lengths.seconds_left == math.inf:

@@ -223,11 +223,9 @@ class _Policy:
         if decision is not None and is_verified and race.share < 1:
             is_clear = decision.lead > 0 and not (race.is_within_noise and decision.lead <= (race.noise or 0.0))
             best = (decision.rival or 0) if is_clear else 0
-            reason = decision.reason(best)
-            if decision.lead > 0 and not is_clear:
-                reason += f" The gap is within the noise of {race.noise:.3g}, as other batches show."
+            reason = " ".join([decision.reason(best), *self._on_the_noise()])
         elif best and not is_verified:
-            reason += f" It is an estimate, as {why_unverified}."
+            reason += f" It is an estimate, and may do worse than yours, as {why_unverified}."
         return Comparison(
             self._current,
             self._candidates[best],
@@ -262,7 +260,8 @@ class _Policy:
             yield "On other batches, one of the two diverged."
         else:
             verdict = "within" if race.is_within_noise else "more than"
-            yield f"The gap of {abs(race.lead):.3g} is {verdict} the noise of {race.noise:.3g}, as other batches show."
+            gap = f"The gap of {abs(race.lead):.3g} {in_trials_of(race.share)}"
+            yield f"{gap} is {verdict} the noise of {race.noise:.3g}, as other batches show."
             others = (each for each in race.losses if each not in (0, race.rival))
             close = [each for each in others if race.losses[each] - race.losses[race.best] <= race.noise]
             if close:

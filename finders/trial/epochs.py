@@ -1,11 +1,13 @@
 """Go through a run's batches on a trial's loops: as Lightning does, or without an end. Each item is one batch."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 from finders.trial import loops
 from snapshot.interface import Moment, Trainer
 from snapshot.live import run_state
+from snapshot.live.loaders import drawing_nothing
 
 Note = Callable[[bool], None]  # is called where a monitor may have a new value, with whether an epoch has ended
 
@@ -40,6 +42,7 @@ def without_end(trainer: Trainer, *, ends_epochs: bool) -> Iterator[None]:
     """Go round the data as often as it takes, unless it gives no batch. With `ends_epochs`, validate and end each.
 
     At the run's end the step and the epoch start again, as the user's tables and schedules end there.
+    Validation takes back its random draws, so that the batches are the same with it and without.
     """
     loop: Any = trainer.fit_loop
     epoch_loop, first_step, first_epoch = loop.epoch_loop, trainer.global_step, trainer.current_epoch
@@ -53,7 +56,8 @@ def without_end(trainer: Trainer, *, ends_epochs: bool) -> Iterator[None]:
                 break
             yield
             if ends_epochs:
-                epoch_loop.on_advance_end(loop._data_fetcher)
+                with drawing_nothing(trainer) if epoch_loop._should_check_val_fx(loop._data_fetcher) else nullcontext():
+                    epoch_loop.on_advance_end(loop._data_fetcher)
             if trainer.global_step >= last_step:
                 run_state.set_global_step(trainer, first_step)
         if not epoch_loop.batch_progress.current.completed:

@@ -57,7 +57,7 @@ class Lengths(Probe):
 
     def of_trial(self, trial: Trial) -> RunLength:
         """The length of the run that a trial has started, the same on every rank."""
-        length = length_of_run(trial.trainer, self.into_epoch)
+        length = length_of_run(trial.trainer, 0.0 if trial.has_left_the_epoch else self.into_epoch)
         epoch = length.epoch
         if epoch == math.inf > self._stream_samples:
             epoch = max(1, math.ceil(self._stream_samples / _samples_a_step(trial)))

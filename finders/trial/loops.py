@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from finders.trial.silence import is_reporter
+from finders.trial.silence import is_our_own, is_reporter
 from snapshot.adapter import START, Local, Stage, call_order, do_nothing, module_for, patch, patched
 from snapshot.interface import LightningModule, Moment, Trainer, is_a
 
@@ -146,7 +146,8 @@ def watch_saves(checkpoint: Any, on_save: Callable[[Mapping[str, Any]], object])
 def overrides(trainer: Trainer, hook: str, *, callbacks: bool = True) -> bool:
     """Whether the model, the datamodule or a callback that is not silenced has code of its own for a hook."""
     is_overridden = module_for(trainer, "utilities.model_helpers").is_overridden
-    owners = [each for each in call_order(trainer, hook) if not is_reporter(each) and not is_a(each, "EarlyStopping")]
+    owners = [each for each in call_order(trainer, hook) if not (is_reporter(each) or is_our_own(each))]
+    owners = [each for each in owners if not is_a(each, "EarlyStopping")]
     return any(is_overridden(hook, each) for each in owners if callbacks or not is_a(each, "Callback"))
 
 

@@ -41,6 +41,17 @@ def silence_early_stopping(trainer: Trainer) -> None:
             _silence(trainer, callback)
 
 
+def hold_finetuning(trainer: Trainer) -> None:
+    """Keep what trains as it is now. A later unfreeze has a search of its own, and may need a smaller batch."""
+    for callback in trainer.callbacks:
+        if is_a(callback, "BaseFinetuning") or is_our_own(callback):
+            patch(callback, "on_train_epoch_start", do_nothing)
+
+
+def is_our_own(callback: object) -> bool:
+    return type(callback).__module__.startswith("facades.")
+
+
 def hold_weight_averaging(trainer: Trainer) -> None:
     """Keep StochasticWeightAveraging from taking over the rate. Its memory still counts."""
     for callback in trainer.callbacks:

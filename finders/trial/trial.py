@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from finders.trial import epochs, loops
 from finders.trial.lockstep import Lockstep, average_gradients
-from finders.trial.silence import hold_weight_averaging, silence_early_stopping
+from finders.trial.silence import hold_finetuning, hold_weight_averaging, silence_early_stopping
 from finders.trial.stopping import Deadline, OutOfTime
 from snapshot.adapter import Local, Stage, abandon_step, do_nothing, family_of, module_for, trainable_parameters
 from snapshot.interface import LightningModule, Trainer
@@ -39,6 +39,7 @@ class Trial:
         self.on_before_update: Callable[[], None] = do_nothing  # at least once between backward and the update
         self.on_batch_end: Callable[[], None] = do_nothing
         self.on_batch: Callable[[Any], None] = do_nothing  # is given each batch of any stage, as it ends
+        self.has_left_the_epoch = False  # that the live run is ending
         self.batches = 0  # of training
         self.trained = self.validated = 0  # samples
         self.losses: list[float] = []  # of its steps
@@ -86,8 +87,10 @@ class Trial:
         loops.start_fit(self.trainer, self._moment, share == 1, self.while_building)
         if not share:
             run_state.hold_schedules(self.trainer)
+            hold_finetuning(self.trainer)
         elif self._moment.hook == "on_train_epoch_end":
             epochs.start_next_epoch(self.trainer)
+            self.has_left_the_epoch = True
         self.on_started()
         silence_trackers(self.model)
         if self._needs_buffers:  # DDP keeps a second copy of the gradients, in its buckets

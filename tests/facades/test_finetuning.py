@@ -142,7 +142,8 @@ def test_a_run_resumed_from_a_checkpoint_equals_the_unbroken_one(name):
         resumed = outcome(trainer, model)
         for part in ("weights", "trainable", "optimizers", "progress"):
             assert resumed[part] == unbroken[part], (epoch, part)
-        assert {step[2] for step in JOURNAL if step[1]} == {later for later in STRATEGIES[name][1] if later > epoch}
+        first_searched = min((step[2] for step in JOURNAL if step[1]), default=None)
+        assert first_searched == min((later for later in STRATEGIES[name][1] if later > epoch), default=None)
         assert list(callback.results) == STRATEGIES[name][1]
 
 

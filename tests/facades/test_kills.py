@@ -141,10 +141,12 @@ def test_a_signal_to_the_whole_job_stores_a_run_that_has_workers(number, to_each
 
 @pytest.mark.parametrize("how", ["tuner", "callback"])
 def test_slurms_warning_during_the_first_search_requeues_the_job(how, tmp_path, monkeypatch):
+    warned = multiprocessing.Value("b", False)  # a file that a trial makes would be taken back
+
     class Warned(Classifier):
         def on_train_batch_start(self, *_):
-            if finders.in_trial() and not Path("warned").exists():
-                Path("warned").touch()
+            if finders.in_trial() and not warned.value:
+                warned.value = True
                 signal.raise_signal(signal.SIGUSR1)
 
     def script():
@@ -159,5 +161,5 @@ def test_slurms_warning_during_the_first_search_requeues_the_job(how, tmp_path, 
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     for name, value in {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "1", "SLURM_JOB_NAME": "job"}.items():
         monkeypatch.setenv(name, value)
-    assert in_a_job(script) == 0 and Path("warned").exists() and Path("requeued").exists()
+    assert in_a_job(script) == 0 and warned.value and Path("requeued").exists()
     assert not list(Path().glob("hpc_ckpt*"))  # a later `test` would load it

@@ -45,7 +45,8 @@ class Preempted(pl.Callback):
 
 def job(searches=False, seed=0):
     more = [facades.Finetuning(("freeze_unfreeze", 1), lr_find={"num_training": 8})] if searches else []
-    return kit.make_trainer(Preempted(), *more, accumulate_grad_batches=2), kit.seeded(seed=seed)
+    flags = {"limit_val_batches": 0} if searches else {}  # or the first search would go through all epochs
+    return kit.make_trainer(Preempted(), *more, accumulate_grad_batches=2, **flags), kit.seeded(seed=seed)
 
 
 def finished(trainer, model):

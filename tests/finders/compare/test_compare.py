@@ -58,7 +58,7 @@ def test_a_plan_keeps_to_the_budget_and_its_trials_grow_as_the_field_shrinks(cou
     ],
 )
 def test_a_lead_has_to_hold_on_other_batches(other_batches, best, within_noise):
-    race = Race(lambda number, share, other: (other_batches if other else [1.0, 2, math.inf, 0.8])[number], list)
+    race = Race(lambda number, share, other: (other_batches if other else [1.0, 2, math.inf, 0.8])[number])
     race.run(rounds_for(4, 1, lambda share: share))
     assert (race.best, race.is_within_noise) == (best, within_noise)
 
@@ -74,7 +74,7 @@ def test_losers_are_dropped_early_and_the_current_values_are_in_every_round(resu
     assert result.suggestion() == {"lr": 0.02, "weight_decay": 0.0}
     shares = sorted({each.share for each in result.trials})
     rounds = [[each.settings for each in result.trials if each.share == share] for share in shares]
-    assert [len(each) for each in rounds] == [6, 3]
+    assert [len(each) for each in rounds] == [6, 3, 2] and shares[-1] == 1 and result.verified
     assert all(each[0] == {"lr": 1e-4, "weight_decay": 0.0} for each in rounds)
     assert "with yours" in result.reason and "more than the noise" in result.reason
 
@@ -87,14 +87,14 @@ def test_its_trials_are_those_that_run_gives(result):
 def test_the_result_is_a_table_a_plot_and_plain_data(result):
     lines = str(result).splitlines()
     assert lines[1].split() == ["lr", "weight_decay", "share", "steps", "val_loss"]
-    assert lines[2].endswith("best") and "diverged" in lines[-1]
+    assert lines[2].endswith("answer") and "diverged" in lines[-1]
     assert finders.Comparison.from_dict(json.loads(result.to_json())) == pickle.loads(pickle.dumps(result)) == result
     ax = Figure().subplots()
     result.plot(ax=ax)
     assert sorted(tuple(line.get_ydata()) for line in ax.lines) == sorted(
-        tuple(value for _, value in each.curve if math.isfinite(value)) for each in result.trials
+        tuple(value for _, value in each.curve) for each in result.trials
     )
-    assert {"yours", "best"} <= {line.get_label().partition(":")[0] for line in ax.lines}
+    assert {"yours", "answer"} <= {line.get_label().partition(":")[0] for line in ax.lines}
 
 
 def test_a_difference_within_the_noise_changes_nothing():

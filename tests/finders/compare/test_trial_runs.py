@@ -120,14 +120,6 @@ def test_only_the_epochs_count_that_a_checkpoint_looks_at():
     assert_a_trial_is_the_fit(Job, callbacks, {}, lambda model: None, enable_checkpointing=True)
 
 
-def test_a_score_with_no_direction_gets_a_warning():
-    with (
-        pytest.warns(UserWarning, match="sounds like a score"),
-        finders.trial_runs(make_trainer(), Job(), monitor="acc"),
-    ):
-        pass
-
-
 @pytest.mark.parametrize(
     "make", [*(lambda name=name: Job(schedule=name) for name in ("cosine", "one cycle", "stairs")), Manual]
 )
@@ -155,7 +147,7 @@ def test_a_share_sees_the_runs_global_step_and_all_its_epochs_and_new_samples():
         RATES.clear(), kit.JOURNAL.clear()
         run({}, share=0.05)
     assert [step for _, step, *_ in rates(True)] == [0, 20, 40, 60, 80]
-    assert [step[2] for step in kit.JOURNAL if step[0] == "start"][1:] == list(range(9))
+    assert [step[2] for step in kit.JOURNAL if step[0] == "start"] == list(range(9))
     assert len({tuple(row) for step in kit.steps(trial=True) for row in step[4]}) == 40
 
 
@@ -232,8 +224,11 @@ def test_a_trial_goes_on_from_a_checkpoint():
 def test_groups_that_cannot_be_built_again_are_refused_in_mid_run():
     def try_out(trainer, model):
         trainer.optimizers[0].add_param_group({"params": [torch.nn.Parameter(torch.ones(1))]})
-        with pytest.raises(snapshot.UsageError, match=r"other parameter groups.*before the fit"):
-            finders.trial_runs(trainer, model).__enter__()
+        with (
+            pytest.raises(snapshot.UsageError, match=r"other parameter groups.*before the fit"),
+            finders.trial_runs(trainer, model) as run,
+        ):
+            run({"weight_decay": 0.1})
         return True
 
     assert during_fit(try_out, seeded(Job))

@@ -141,10 +141,12 @@ def test_a_loader_with_planned_batches_is_not_resized():
 @pytest.mark.integration
 @pytest.mark.parametrize("search", SEARCHES)
 def test_sigterm_ends_the_process_at_the_next_batch_and_leaves_no_file(search, tmp_path):
+    steps = multiprocessing.Value("i", 0)
+
     class Terminated(kit.Classifier):
         def on_train_batch_end(self, *_):
-            with open("steps", "a") as file:
-                file.write(".")
+            steps.value += 1
+            Path("written").touch()
             signal.raise_signal(signal.SIGTERM)
 
     def run():
@@ -154,7 +156,7 @@ def test_sigterm_ends_the_process_at_the_next_batch_and_leaves_no_file(search, t
 
     (process := multiprocessing.get_context("fork").Process(target=run)).start()
     process.join()
-    assert (process.exitcode, os.listdir(), Path("steps").read_text()) == (-signal.SIGTERM, ["steps"], ".")
+    assert (process.exitcode, os.listdir(), steps.value) == (-signal.SIGTERM, [], 1)
 
 
 def outcomes_on_two_ranks(function):

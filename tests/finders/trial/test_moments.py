@@ -170,7 +170,7 @@ def test_a_trial_sees_the_live_epoch_and_step():
             if finders.in_trial():
                 seen.append((self.current_epoch, self.global_step))
 
-    kit.make_trainer(At("on_train_batch_end", find_rate, 7)).fit(kit.seeded(Looks))
+    kit.make_trainer(At("on_train_batch_end", find_rate, 7), limit_val_batches=0).fit(kit.seeded(Looks))
     assert min(seen) == (1, 7)
     assert {epoch for epoch, _ in seen} == {1}
 

@@ -81,7 +81,7 @@ def test_a_collator_that_holds_the_size_gets_new_workers():
 
 @pytest.mark.integration
 def test_workers_that_are_spawned():
-    finders.lr_find(kit.make_trainer(), model_with(multiprocessing_context="spawn"), num_training=8)
+    finders.lr_find(kit.make_trainer(limit_val_batches=0), model_with(multiprocessing_context="spawn"), num_training=8)
     assert starts() == 1
 
 
