@@ -13,7 +13,10 @@ pytestmark = pytest.mark.integration
     [
         (run_jobs.digits_by_accuracy, 0.03),
         (run_jobs.short_finetune, 0.1),
-        (run_jobs.few_shots_shifted, 0.0),
+        (
+            run_jobs.memorises_wrong_labels,
+            -0.015,
+        ),  # it overfits, and this run's batches are not those that were tuned on
         (run_jobs.clusters_stopped_early, -0.015),  # here the customary values are as good as any
     ],
 )
