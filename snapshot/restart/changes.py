@@ -41,9 +41,20 @@ class Comparison:
     """Finds the changes. Nothing is altered until `leave_to_the_script`."""
 
     def __init__(
-        self, snapshot: Snapshot, notes: dict[str, Any], now: Baseline, callbacks: dict[str, str], *, is_longer: bool
+        self,
+        snapshot: Snapshot,
+        notes: dict[str, Any],
+        now: Baseline,
+        callbacks: dict[str, str],
+        *,
+        is_longer: bool,
+        has_its_seed: bool,
     ) -> None:
-        """With `is_longer`, the lengths of schedules stay the run's, to be stretched from where they stand."""
+        """With `is_longer`, the lengths of schedules stay the run's, to be stretched from where they stand.
+
+        `has_its_seed` says that the script is seeded as it was at the last start.
+        """
+        self._has_its_seed = has_its_seed
         self._snapshot, self._now, self._is_longer = snapshot, now, is_longer
         self._nodes: Sequence[Node] = contents_of(snapshot).nodes
         self._earlier = {path: notes.get("digests", {}).get(now.key_of(path)) for path in now.seen}
@@ -144,8 +155,11 @@ class Comparison:
             return False
         others = [each for each in self._now.seen[holder].parts.values() if each != path]
         beside = [each for each in others if _rows(self._now.seen[each]) == _rows(new)]
-        if new.indices or not (new.is_data or _rows(new) > FEW):
-            return True
+        if new.indices:  # a column of ids must go with the rows that it names
+            edited = (each for each in beside if self._differs(each) and each not in self._dealt)
+            return not any(self._now.seen[each].whose < Whose.DRAWN for each in edited)
+        if not (new.is_data or _rows(new) > FEW):  # such as class weights, which the same seed would draw alike
+            return not (self._has_its_seed and "," not in new.form)
         drawn = [each for each in beside if each in self._dealt or self._now.seen[each].whose is Whose.DRAWN]
         return drawn == beside and all(map(self._differs, beside))
 

@@ -100,7 +100,15 @@ class Edits:
         has_new_data = "train" in _edits(earlier.lengths, now.lengths)
         has_new_limits = has_new_data or not self._settings.keys().isdisjoint(_LIMITS)
         is_longer = has_new_limits or bool(sizes) or _ACCUMULATION in self._settings
-        comparison = Comparison(self._snapshot, self._notes, baseline, earlier.names_of_callbacks, is_longer=is_longer)
+        has_its_seed = bool(now.origin) and now.origin == earlier.origin
+        comparison = Comparison(
+            self._snapshot,
+            self._notes,
+            baseline,
+            earlier.names_of_callbacks,
+            is_longer=is_longer,
+            has_its_seed=has_its_seed,
+        )
         built = {f"the batch size of `{stage}`": each for stage, each in sizes.items()}
         built |= {
             f"the rate of group {key[2:]}" if now.rates.keys() - {key} else "the rate": rates[key] for key in rates

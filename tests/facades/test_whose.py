@@ -234,3 +234,30 @@ def test_each_part_of_a_holder_goes_its_own_way():
     assert model.notes == {"seen": 15, "new": "here"} and model.phases == ["starting"] + ["calm"] * 14
     assert isinstance(model.backbone[1], torch.nn.ReLU) and model.class_weights[2] == 1.5
     assert model.active is model.second and model.first.x.equal(Blobs(8, seed=2).x)
+
+
+def test_ids_go_with_the_rows_that_a_seeded_script_has_replaced():
+    def data(first):
+        rows = Blobs(80)
+        return DataLoader(
+            TensorDataset(*(each[first : first + 40].clone() for each in (rows.x, rows.y, torch.arange(80)))), 8
+        )
+
+    class WithIds(Classifier):
+        def training_step(self, batch, batch_idx):
+            assert torch.equal(Blobs(80).x[batch[2]], batch[0])
+            return super().training_step(batch[:2], batch_idx)
+
+    start(seeded(WithIds), data(0), crash_at=7, limit_val_batches=0)
+    start(seeded(WithIds), edited := data(40), limit_val_batches=0)
+    assert edited.dataset.tensors[2].tolist() == list(range(40, 80))
+
+
+def test_class_weights_that_a_seeded_script_has_worked_out_anew_are_used():
+    def weighted(counts):
+        model = seeded()
+        model.criterion = torch.nn.CrossEntropyLoss(weight=64 / torch.tensor(counts))
+        return model
+
+    start(weighted([90, 38, 7]), crash_at=7)
+    assert start(weighted([70, 38, 27])).criterion.weight.tolist() == (64 / torch.tensor([70, 38, 27])).tolist()
