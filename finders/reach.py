@@ -8,7 +8,7 @@ from finders.options import Call
 from finders.settings import Numbers, rate_holder, size_holder
 from finders.trial.session import Session
 from snapshot import UsageError
-from snapshot.interface import listing
+from snapshot.interface import is_a, listing
 from snapshot.live.attribute import numbers_held
 from snapshot.live.constructors import used_up
 from snapshot.live.rate_change import ready_made_optimizers
@@ -46,7 +46,10 @@ class Reach:
 
     def rate(self, session: Session) -> tuple[str | None, str]:
         """The attribute that holds the rate, if any does, and why the rate stays, if it must."""
-        if self._call.applies and not self._call.applies_rate:
+        is_tuned_next = session.request.live.method == "fit" and any(
+            is_a(each, "LearningRateFinder", "Finetuning") for each in session.trainer.callbacks
+        )
+        if self._call.applies and not (self._call.applies_rate or is_tuned_next):
             return self._rate_name, "this call applies only the size"
         if not self._finds_rate or (self._rate_name and not self._held.get(self._rate_name, True)):
             return self._rate_name, ""

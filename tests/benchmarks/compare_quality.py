@@ -1,6 +1,6 @@
 """Set `compare` beside Optuna, which trains each trial from scratch, at the same cost.
 
-    python -m tests.benchmarks.compare_quality [--budgets 2 5] [--seeds 1] [--verbose]
+    python -m tests.benchmarks.compare_quality [--budgets 4] [--seeds 1] [--verbose]
 
 Both choose among the same 18 settings of rate, weight decay and dropout, and start from the customary ones. Regret is
 against the best of the 18, each trained in full on two seeds. The rest is as in `run_quality.py`.
@@ -82,7 +82,7 @@ def regret(make: Make, values: tuple[float, ...]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--budgets", nargs="+", type=float, default=[2, 5])
+    parser.add_argument("--budgets", nargs="+", type=float, default=[4])
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--verbose", action="store_true", help="print every answer")
     args = parser.parse_args()

@@ -1,7 +1,7 @@
 """Whole runs, each of which starts at the values that are customary for its optimizer.
 
-`DEVELOPMENT` was in view while the constants of `tune()` were chosen, and `HELD_OUT` was not. Keep it that way, or move
-the job.
+`DEVELOPMENT` was in view while the constants of the short trials were chosen, and `HELD_OUT` was not. Keep it that
+way, or move the job.
 """
 
 import itertools

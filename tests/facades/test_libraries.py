@@ -1,6 +1,5 @@
 """Other people's data and modules: tuned, trained and restarted, they equal the runs by hand."""
 
-import ast
 import re
 import warnings
 
@@ -11,7 +10,6 @@ from torch import nn
 
 import facades.lightning as facades
 import finders
-import snapshot
 from tests.kit import QUIET, seeded
 from tests.libraries import library
 
@@ -79,29 +77,16 @@ def trainer_with(*callbacks):
     return facades.Trainer(callbacks=list(callbacks), **(QUIET | {"max_epochs": 6}))
 
 
-def pasted_arguments(make):
-    model, data = make()
-    with pytest.raises(snapshot.UsageError) as refusal:
-        trainer_with().tune(model, **data)
-    call = ast.parse(re.search(r"`(tune\(.*\))`", str(refusal.value))[1], mode="eval").body
-    return {each.arg: ast.literal_eval(each.value) for each in call.keywords}
-
-
 @pytest.mark.parametrize(
-    ("make", "finder", "argument", "path"),
-    [
-        (graph_job, "scale_batch_size_kwargs", "batch_arg_name", "kwargs.batch_size"),
-        (molecule_job, "lr_find_kwargs", "attr_name", "max_lr"),
-    ],
+    ("make", "finder", "path"),
+    [(graph_job, "scale_batch_size", "kwargs.batch_size"), (molecule_job, "lr_find", "max_lr")],
 )
-def test_the_call_from_the_refusal_tunes_and_the_run_restarts_as_the_one_by_hand(make, finder, argument, path):
-    arguments = pasted_arguments(make)
-    assert arguments[finder][argument] == path
-
+def test_a_bare_tune_finds_their_settings_and_the_run_restarts_as_the_one_by_hand(make, finder, path):
     def script():
         model, data = seeded(make)
         trainer = trainer_with(Preempts(), facades.AutoResume("run", every_n_steps=2))
-        answers = trainer.tune(model, **data, **arguments)
+        answers = trainer.tune(model, **data)
+        assert trainer.tuner.results[finder].attr_name == path
         trainer.fit(model, **data)
         return model, answers
 
