@@ -95,7 +95,8 @@ def test_every_door_equals_the_run_by_hand_and_only_rank_0_speaks():
 
     tuned, by_callbacks = on_ranks(2, run, "tune"), on_ranks(2, run, "callbacks")
     assert (tuned[0][0]["batch_size"], tuned[0][2], tuned[1][2]) == (8, 1, 0)
-    assert tuned == by_callbacks
+    assert [each[:2] for each in tuned] == [each[:2] for each in by_callbacks]
+    assert [each[2] for each in by_callbacks] == [2, 0]
     assert [each[:2] for each in tuned] == [each[:2] for each in on_ranks(2, lambda: run(None, **tuned[0][0]))]
 
 

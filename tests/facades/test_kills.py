@@ -21,7 +21,7 @@ import snapshot
 from facades import AutoResume, LearningRateFinder, Tuner
 from snapshot.storage.folder import Folder
 from tests.distributed.ranks import free_port
-from tests.facades.test_restart_files import files
+from tests.facades.run_files import files
 from tests.kit import Classifier, make_trainer, seeded
 
 pytestmark = pytest.mark.integration

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import fsspec
 import pytest
-import torch
 from fsspec.implementations.local import LocalFileSystem
 from pytorch_lightning.callbacks import LearningRateMonitor, ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger
@@ -15,16 +14,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import snapshot
 from facades import AutoResume
 from snapshot.storage.folder import Folder
+from tests.facades.run_files import files
 from tests.facades.test_auto_resume import At, Crash, crash, crashed, names, start
 from tests.kit import make_trainer, no_steps, seeded
-
-
-def files(folder):
-    """The rows of the log, and the step of each checkpoint."""
-    saved = {
-        each.name: torch.load(each, weights_only=False)["global_step"] for each in Path(folder).glob("saved/*.ckpt")
-    }
-    return Path(folder, "logs/only/metrics.csv").read_text(), saved
 
 
 def run(folder, crash_at=None, every_n_steps=7, **saving):
