@@ -86,6 +86,7 @@ class RouteFinder:
             self._rates = _rates(trainer)
             self._members = _members(trainer)
             self._numbers = _check_optimizers(self._rates, self._chosen)
+            session.lengths.read_from(trial)
             length = length_of_run(trainer, session.lengths.into_epoch)
             # The optimizers were there before the search, and so will be after it.
             self.is_ready_made = all(map(session.before.holds, trainer.optimizers))

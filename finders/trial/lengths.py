@@ -77,9 +77,7 @@ class Lengths(Probe):
     def take_steps(self, trial: Trial) -> None:
         trainer = trial.trainer
         trial.start_fit()
-        self.validates = bool(trial.loaders("val"))
-        epochs_done = trainer.current_epoch + self.into_epoch
-        self.is_over = 0 <= (trainer.max_epochs or 0) <= epochs_done or 0 <= trainer.max_steps <= trainer.global_step
+        self._look_at(trial)
         if self.seconds_left < math.inf and not self._has_measured:
             marks = [time.perf_counter()]
             for _ in itertools.islice(trial.steps(epochs.without_end(trainer, ends_epochs=False)), _STEPS_TO_TIME):
@@ -90,6 +88,18 @@ class Lengths(Probe):
         if self._counts and length.epoch == math.inf and (length.most_steps == math.inf or length.epochs < math.inf):
             self._count_stream(trial, length)
         self.own = self.of_trial(trial)
+
+    def read_from(self, trial: Trial) -> None:
+        """Take the length from a trial that has started anyway, which saves a rewind. A timed run needs its own."""
+        if not self._has_measured and self.seconds_left == math.inf:
+            self._look_at(trial)
+            self.own, self._has_measured = self.of_trial(trial), True
+
+    def _look_at(self, trial: Trial) -> None:
+        trainer = trial.trainer
+        self.validates = bool(trial.loaders("val"))
+        epochs_done = trainer.current_epoch + self.into_epoch
+        self.is_over = 0 <= (trainer.max_epochs or 0) <= epochs_done or 0 <= trainer.max_steps <= trainer.global_step
 
     def _count_stream(self, trial: Trial, length: RunLength) -> None:
         session, accumulation = self._session, trial.trainer.accumulate_grad_batches
