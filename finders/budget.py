@@ -112,8 +112,9 @@ class Budget:
 
     def share_for_each(self, count: int) -> float:
         """The share of the run that is left for each of so many trials. 0 if a monitor could tell nothing from it."""
-        share = 0.9 * min(self.left(), self._runs_in_time(), count) / count
-        while share * self.steps >= _FEWEST_TO_COMPARE and count * self.cost(share) > self.left():
+        left = self.left()
+        share = 0.9 * min(left, self._runs_in_time(), count) / count
+        while share * self.steps >= _FEWEST_TO_COMPARE and count * self.cost(share) > left:
             share *= 0.9  # a trial has a whole validation, however short it is
         return share if self._session.judge.monitor is not None and share * self.steps >= _FEWEST_TO_COMPARE else 0.0
 

@@ -42,7 +42,8 @@ class Sizing:
     def __init__(self, session: Session, options: "SizeOptions", most_samples: float = math.inf) -> None:
         self._session, self._options, request, trainer = session, options, session.request, session.trainer
         session.rewind()
-        self.own = own if isinstance(own := size_in_use(request, options.key), int) and own > 0 else None
+        own = size_in_use(request, options.key)
+        self.own = own if isinstance(own, int) and own > 0 else None
         self._all_stages = STAGES_OF[request.method]
         self._stages = self._all_stages[:1] if options.val_batch_arg_name else self._all_stages
         self._per_rank = (options.effective_batch_size or 0) // data_ranks(trainer)

@@ -68,7 +68,8 @@ class Health:
     def read(self, losses: Sequence[Tensor] = (), *, gradients: bool = False, weights: bool = False) -> Reading:
         """Read all that is asked for, with one wait for the device."""
         first = [_values(each) for each in self._weights] if weights else []
-        second = [_values(grad) for each in self._weights if (grad := each.grad) is not None] if gradients else []
+        grads = [each.grad for each in self._weights] if gradients else []
+        second = [_values(grad) for grad in grads if grad is not None]
         values = norms_of(first + second, losses)
         norms, end = values[: len(first)], len(first) + len(second)
         if self._unbounded:
