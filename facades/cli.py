@@ -22,8 +22,7 @@ from facades.tuning import run_searches
 from finders.options import Aims, in_seconds
 from finders.results import answer_of, before_of
 from snapshot import UsageError
-from snapshot.adapter import SETTINGS, module_for
-from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer
+from snapshot.interface import SETTINGS, AnyDataModule, AnyModule, AnyTrainer, module_for
 from snapshot.live.attribute import Attribute, numbers_held
 from snapshot.live.rate_change import ready_made_optimizers
 from snapshot.live.request import Request, request_for

@@ -8,16 +8,18 @@ from facades.signatures import shown_as
 from facades.tuner import TrainersOwnTuner, Tuner, tune
 from finders.options import TimeLimit
 from snapshot import UsageError
-from snapshot.adapter import Assignable, environment_defaults, job_of
 from snapshot.interface import (
     AnyDataModule,
     AnyModule,
+    Assignable,
     Loaders,
     Trainer,
     check_namespace,
     continue_last_fit,
+    environment_defaults,
     has_pending_resume,
     is_a,
+    job_of,
     watching_for_stop,
 )
 

@@ -9,8 +9,7 @@ from finders.results import Report, cut_short, found_with, summary_of
 from finders.trial.progress import progress_bar, telling_if_interrupted
 from finders.trial.session import Session
 from finders.trial.stopping import Deadline, OutOfTime
-from snapshot.adapter import do_nothing, on_every_rank
-from snapshot.interface import Trainer
+from snapshot.interface import Trainer, do_nothing, on_every_rank
 from snapshot.live.request import Request, check_moment
 
 Result = TypeVar("Result", bound=Report)

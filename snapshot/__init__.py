@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from snapshot.errors import Error, StorageError
-from snapshot.objects.rewindable import rewindable
+from snapshot.objects.walk import rewindable
 
 if TYPE_CHECKING:
     from snapshot.api import Difference, Snapshot, UsageError, capture, diff, latest, load, override, preserved, restore

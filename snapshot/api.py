@@ -6,20 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from snapshot.adapter import strategies
-from snapshot.adapter.annotations import AnyDataModule, AnyModule, AnyTrainer
-from snapshot.adapter.generators import generators_kept
-from snapshot.adapter.job import Job, job_of
-from snapshot.adapter.ranks import Ranks
+from snapshot.adapter.classes import AnyDataModule, AnyModule, AnyTrainer
+from snapshot.adapter.distributed import Ranks, settle_buckets
+from snapshot.adapter.job import Job, generators_kept, job_of
 from snapshot.adapter.settings import override as override
 from snapshot.adapter.usage import UsageError
 from snapshot.errors import StorageError
 from snapshot.resume import replay
 from snapshot.resume.next_fit import has_pending_resume
+from snapshot.resume.replay import moment_to_capture
 from snapshot.resume.restore import prepare_restore
-from snapshot.resume.stored_moment import moment_to_capture
 from snapshot.signals import uninterrupted
-from snapshot.storage.folder import Folder, Url
+from snapshot.storage import Folder, Url
 from snapshot.trainer.archive import folder_at, read_archive
 from snapshot.trainer.capture import in_process, take
 from snapshot.trainer.diff import Difference as Difference
@@ -71,7 +69,7 @@ def _capture(job: Job, url: Url | None, storage_options: dict[str, Any] | None, 
     if folder is not None:
         job.connect()
     if folder is not None and not moment.in_training_step:
-        strategies.settle_buckets(trainer)
+        settle_buckets(trainer)
     return take(job, moment, folder)
 
 

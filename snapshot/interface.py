@@ -1,6 +1,7 @@
-"""What any part of `finders` and `facades` may use of the core, beside the public names. It is no promise to users."""
+"""The one door to the core for the layers above it, beside the public names. It is no promise to users."""
 
-from snapshot.adapter.annotations import (
+from snapshot.adapter.classes import (
+    LIGHTNING_RULES,
     AnyDataModule,
     AnyModule,
     AnyTrainer,
@@ -9,30 +10,71 @@ from snapshot.adapter.annotations import (
     Loader,
     Loaders,
     Trainer,
+    hyperparameters_of,
+    is_a,
+    module_for,
+    namespace_of,
 )
-from snapshot.adapter.generators import generators_kept, global_generators, warn_of_rnn_dropout
-from snapshot.adapter.hooks import before_every, before_training
-from snapshot.adapter.job import Job, check_namespace, check_trainer
-from snapshot.adapter.loaders import batch_size_of, has_batches_left, is_ready_made, length_of, plain_loaders_in
-from snapshot.adapter.moments import Moment, between_hooks
-from snapshot.adapter.names import hyperparameters_of, is_a, namespace_of
-from snapshot.adapter.ranks import Ranks, send_to_parent, spawns
-from snapshot.adapter.rules import LIGHTNING_RULES
-from snapshot.adapter.strategies import data_ranks, require_strategy
+from snapshot.adapter.distributed import (
+    Ranks,
+    abandon_step,
+    data_ranks,
+    family_of,
+    on_every_rank,
+    requeue_signal,
+    require_strategy,
+    rewrap,
+    send_to_parent,
+    spawns,
+    trainable_parameters,
+)
+from snapshot.adapter.hooks import START, Moment, between_hooks, call_order, hook_name_kept, moment_of
+from snapshot.adapter.interpreter import calling_hook, held_where_raised
+from snapshot.adapter.iterators import forget_workers
+from snapshot.adapter.job import (
+    Job,
+    check_namespace,
+    check_trainer,
+    generators_kept,
+    global_generators,
+    job_of,
+    warn_of_rnn_dropout,
+)
+from snapshot.adapter.loaders import (
+    Stage,
+    batch_size_of,
+    has_batches_left,
+    is_ready_made,
+    length_of,
+    loader_classes_kept,
+    map_loaders,
+    passed_loaders,
+    plain_loaders_in,
+)
+from snapshot.adapter.loops import can_rebatch, progress_kept, rebatch
+from snapshot.adapter.patches import (
+    Local,
+    NextFitsOptimizers,
+    RunPatch,
+    before_every,
+    before_next,
+    before_signal_handlers,
+    before_training,
+    do_nothing,
+    patch,
+    patched,
+)
+from snapshot.adapter.settings import SETTINGS, Assignable, environment_defaults, timer_of
 from snapshot.adapter.usage import did_you_mean, is_whole, one_of, whole
 from snapshot.errors import listing, warn
-from snapshot.objects.generators import TorchGenerator, host_generators
+from snapshot.objects.rng import TorchGenerator, host_generators
 from snapshot.objects.shapes import Transient, Unwalked
 from snapshot.objects.undo import UndoLog
-from snapshot.resume.from_setup import continue_from
 from snapshot.resume.last_fit import continue_last_fit, watching_for_stop
-from snapshot.resume.next_fit import has_pending_resume
-from snapshot.resume.replay import is_replaying
-from snapshot.resume.stored_moment import moment_to_capture
+from snapshot.resume.next_fit import continue_from, has_pending_resume
+from snapshot.resume.replay import is_replaying, moment_to_capture
 from snapshot.signals import HeldSignals, uninterrupted
-from snapshot.storage.folder import Url
-from snapshot.trainer.kinds.callbacks import stored_callbacks
-from snapshot.trainer.savepoint import Savepoint
-from snapshot.trainer.series import Series
-from snapshot.trainer.undo import look_at, remember, undone
-from snapshot.trainer.writer import Writer
+from snapshot.storage import Url
+from snapshot.trainer.savepoint import Savepoint, look_at, remember, undone
+from snapshot.trainer.series import Series, Writer
+from snapshot.trainer.state import stored_callbacks

@@ -10,8 +10,7 @@ from typing import Any
 from torch.optim import lr_scheduler
 
 from finders.trial import epochs, loops
-from snapshot.adapter import do_nothing, module_for, patch
-from snapshot.interface import Trainer
+from snapshot.interface import Trainer, do_nothing, module_for, patch
 from snapshot.live import run_state
 from snapshot.live.length import RunLength
 

@@ -10,8 +10,7 @@ from torch.nn.parameter import is_lazy
 from finders.errors import SearchError
 from finders.trial.lockstep import Lockstep
 from snapshot import Error
-from snapshot.adapter import held_where_raised
-from snapshot.interface import LightningModule
+from snapshot.interface import LightningModule, held_where_raised
 from snapshot.live.run_state import LOST
 from snapshot.recovery.out_of_memory import is_out_of_memory
 

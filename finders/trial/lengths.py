@@ -10,8 +10,7 @@ import attrs
 from finders.trial import epochs, loops
 from finders.trial.probes import Probe
 from finders.trial.trial import Trial
-from snapshot.adapter import timer_of
-from snapshot.interface import batch_size_of
+from snapshot.interface import batch_size_of, timer_of
 from snapshot.live.apply import Values
 from snapshot.live.length import RunLength, length_of_run
 from snapshot.live.run_state import share_of_epoch_done

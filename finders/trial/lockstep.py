@@ -17,8 +17,7 @@ from torch import distributed
 
 from finders.errors import SearchError
 from finders.trial.stopping import ASKED, stop_for_sigterm
-from snapshot.adapter import patched, trainable_parameters
-from snapshot.interface import LightningModule, Ranks, Trainer
+from snapshot.interface import LightningModule, Ranks, Trainer, patched, trainable_parameters
 
 T = TypeVar("T")
 

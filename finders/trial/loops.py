@@ -7,8 +7,20 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from finders.trial.silence import is_our_own, is_reporter
-from snapshot.adapter import START, Local, Stage, call_order, do_nothing, module_for, patch, patched
-from snapshot.interface import LightningModule, Moment, Trainer, is_a
+from snapshot.interface import (
+    START,
+    LightningModule,
+    Local,
+    Moment,
+    Stage,
+    Trainer,
+    call_order,
+    do_nothing,
+    is_a,
+    module_for,
+    patch,
+    patched,
+)
 
 
 def leave_evaluation(trainer: Trainer, moment: Moment) -> None:

@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from finders.trial.stopping import Deadline
-from snapshot.adapter import do_nothing
-from snapshot.interface import Trainer, is_a
+from snapshot.interface import Trainer, do_nothing, is_a
 from snapshot.live.run_state import logger_for
 
 Draw = Callable[[float, str], None]  # the share that is done, and the status

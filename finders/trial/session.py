@@ -35,8 +35,19 @@ from finders.trial.stopping import Deadline, OutOfTime, sigterm_held
 from finders.trial.trial import Trial
 from finders.trial.workers import Workers
 from snapshot import Error, UsageError
-from snapshot.adapter import do_nothing, family_of, loader_classes_kept, patch, patched
-from snapshot.interface import Loader, Moment, Savepoint, Url, look_at, warn_of_rnn_dropout
+from snapshot.interface import (
+    Loader,
+    Moment,
+    Savepoint,
+    Url,
+    do_nothing,
+    family_of,
+    loader_classes_kept,
+    look_at,
+    patch,
+    patched,
+    warn_of_rnn_dropout,
+)
 from snapshot.live import aside, run_state
 from snapshot.live.apply import Size, Values, apply, name_of, write
 from snapshot.live.attribute import Attribute

@@ -7,8 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from snapshot.adapter import Local, do_nothing, module_for, patch
-from snapshot.interface import Trainer, is_a
+from snapshot.interface import Local, Trainer, do_nothing, is_a, module_for, patch
 from snapshot.live.run_state import place_average
 
 # They stay in `trainer.callbacks`, where user code may look them up, but get no hooks.

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from snapshot.adapter import module_for
-from snapshot.interface import HeldSignals, Trainer
+from snapshot.interface import HeldSignals, Trainer, module_for
 
 if TYPE_CHECKING:
     from finders.trial.lockstep import Lockstep

@@ -15,8 +15,17 @@ from finders.trial import epochs, loops
 from finders.trial.lockstep import Lockstep, average_gradients
 from finders.trial.silence import hold_finetuning, hold_weight_averaging, silence_early_stopping
 from finders.trial.stopping import Deadline, OutOfTime
-from snapshot.adapter import Local, Stage, abandon_step, do_nothing, family_of, module_for, trainable_parameters
-from snapshot.interface import LightningModule, Trainer
+from snapshot.interface import (
+    LightningModule,
+    Local,
+    Stage,
+    Trainer,
+    abandon_step,
+    do_nothing,
+    family_of,
+    module_for,
+    trainable_parameters,
+)
 from snapshot.live import aside, run_state
 from snapshot.live.loggers import silence_trackers
 from snapshot.live.request import Request

@@ -14,8 +14,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from finders.trial.conditions import seed_host
-from snapshot.adapter import do_nothing
-from snapshot.interface import Loader, Transient, Unwalked, hyperparameters_of, length_of
+from snapshot.interface import Loader, Transient, Unwalked, do_nothing, hyperparameters_of, length_of
 
 Collate = Callable[[Any], Any]
 Step = Callable[[Collate, Any], Any]  # given the user's collator and the samples

@@ -5,8 +5,7 @@ import inspect
 import operator
 from typing import Any
 
-from snapshot.adapter.annotations import Trainer
-from snapshot.adapter.names import module_for, namespace_of
+from snapshot.adapter.classes import Trainer, module_for, namespace_of
 from snapshot.adapter.usage import UsageError
 from snapshot.errors import listing
 

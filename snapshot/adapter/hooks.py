@@ -1,132 +1,161 @@
-"""Act between the hooks of a run. Every patch that this takes is lifted as the run ends, after an exception too."""
+"""Which hook a run is in. Only the call stack knows which callbacks have already run it."""
 
-import functools
-import operator
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import attrs
 
-from snapshot.adapter.annotations import Trainer
-from snapshot.adapter.moments import between_hooks
-from snapshot.adapter.patches import MethodPatch
-from snapshot.objects.shapes import Transient
+from snapshot.adapter.classes import LightningModule, Trainer, is_a
+from snapshot.adapter.interpreter import callers
 
-# When: the path to an object, its method that comes next, and the hook that has just been run.
-_MOMENTS = {
-    "epoch": ("fit_loop", "advance", "on_train_epoch_start"),
-    "fetch": ("fit_loop.epoch_loop", "advance", "on_train_batch_end"),
-    "step": ("strategy", "on_train_batch_start", "on_train_batch_start"),
-}
-_OWNERS = operator.attrgetter(
-    "strategy",
-    "_signal_connector",
-    "_checkpoint_connector",
-    "fit_loop",
-    "fit_loop.epoch_loop",
-    "fit_loop.epoch_loop.val_loop",
-    "fit_loop.epoch_loop.automatic_optimization",
+_CALLERS = (
+    "_call_callback_hooks",
+    "_call_lightning_module_hook",
+    "_call_lightning_datamodule_hook",
+    "_call_strategy_hook",
+    "between_hooks",
 )
+SET_UP = ("configure_callbacks", "prepare_data", "setup", "configure_model", "on_load_checkpoint")
+START = {
+    "fit": ("configure_optimizers", "on_fit_start", "sanity check", "on_train_start", "on_train_epoch_start"),
+    "validate": ("on_validation_model_eval", "on_validation_start", "on_validation_epoch_start"),
+    "test": ("on_test_model_eval", "on_test_start", "on_test_epoch_start"),
+    "predict": ("on_predict_model_eval", "on_predict_start", "on_predict_epoch_start"),
+}
+BETWEEN_BATCHES, BETWEEN_VALIDATION_BATCHES = "between batches", "between validation batches"
+# By the file in which Lightning has raised for SIGTERM. A finished epoch is like a finished fit that may go on.
+_STOPS = {
+    "training_epoch_loop.py": BETWEEN_BATCHES,
+    "evaluation_loop.py": BETWEEN_VALIDATION_BATCHES,
+    "fit_loop.py": "on_train_end",
+}
+_ALIASES = {"load_state_dict": "on_load_checkpoint"}
 
 
-class RunPatch(MethodPatch, Transient):
-    """A patch on the Trainer, its strategy or a fit's loops, which is lifted as the run ends."""
+@attrs.frozen
+class Moment:
+    """A place in a run: the hook, and who has run it so far."""
 
-    def install(self) -> None:
-        _end_with_the_run(self.trainer)
-        self.put_in_place()
+    method: str | None = None  # None: outside a run
+    hook: str = ""  # the one that Lightning's loop called; "" if the caller is in none
+    inner_hook: str = ""  # the one that the caller is in, which may have been called by `hook`
+    called: tuple[object, ...] = ()  # the callbacks and modules that have run `hook`, or are running it
+    arguments: tuple[Any, ...] = ()
+    in_training_step: bool = False
+    in_sanity_check: bool = False
+    ckpt_path: Any = None
 
+    @property
+    def is_winding_up(self) -> bool:
+        """Whether the strategy has been torn down, so that what follows is a new run."""
+        return self.hook in ("on_fit_end", "teardown")
 
-class _EndOfRun(RunPatch):
-    """Lightning calls `_teardown` after the last hook of the loop, and after an exception."""
+    @property
+    def has_started(self) -> bool:
+        """Whether the run is past the last of its start hooks."""
+        return self.method is not None and not self.is_ahead(START[self.method][-1])
 
-    def __call__(self) -> None:
-        for owner in (self.trainer, *_OWNERS(self.trainer)):
-            while patch := _a_patch_on(owner):  # lifting one may uncover another
-                patch.lift()
-        if self.trainer.state.fn == "fit":
-            NextFitsOptimizers.lift_from(self.trainer.strategy, "setup_optimizers")
-        self.original()
+    @property
+    def place(self) -> str:
+        return "the sanity check" if self.in_sanity_check else self.hook
 
-
-def _a_patch_on(owner: object) -> RunPatch | None:
-    return next((each for each in vars(owner).values() if isinstance(each, RunPatch) and each.owner is owner), None)
-
-
-@attrs.define(eq=False)
-class _Before(RunPatch):
-    action: Callable[[], object]
-    hook: str | None  # the action counts as coming after this one
-    once: bool
-
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        if self.once:
-            self.lift()
-        if self.hook is None:
-            self.action()
-        else:
-            between_hooks(self.trainer, self.hook, self.action)
-        return self.original(*args, **kwargs)
-
-
-def before_every(trainer: Trainer, when: str, action: Callable[[Any], None]) -> None:
-    """Call `action(trainer)` after all hooks, so that the order of the callbacks does not matter."""
-    path, method, hook = _MOMENTS[when]
-    owner = operator.attrgetter(path)(trainer)
-    _Before(trainer, owner, method, functools.partial(action, trainer), hook, once=False).install()
+    def is_ahead(self, hook: str, owner: Any = None) -> bool:
+        """Whether the run has yet to get to a hook of its set-up or start, or to this owner's turn in it."""
+        if self.method is None:
+            return True
+        order = (*SET_UP, *START[self.method])
+        now = "sanity check" if self.in_sanity_check else _ALIASES.get(self.hook, self.hook)
+        if now not in order:
+            return False
+        if now != hook:
+            return order.index(hook) > order.index(now)
+        return owner is None or not any(owner is other for other in self.called)
 
 
-def before_next(trainer: Trainer, owner: object, method: str, action: Callable[[], object]) -> None:
-    _Before(trainer, owner, method, action, None, once=True).install()
+def moment_of(trainer: Trainer) -> Moment:
+    if trainer.state.status != "running" or trainer.state.fn is None:
+        return Moment()
+    calls, ckpt_path = [], None
+    for name, variables in callers("_run", *_CALLERS):
+        if name == "_run" and variables.get("self") is trainer:
+            ckpt_path = variables.get("ckpt_path")
+            break
+        if name != "_run" and variables.get("trainer") is trainer:
+            calls.append((name, variables))
+    method = trainer.state.fn.value
+    if not calls:
+        return Moment(method)
+    caller, variables = calls[-1]
+    hook = variables["hook_name"]
+    order = call_order(trainer, hook)
+    owner = {
+        "_call_callback_hooks": variables.get("callback"),
+        "_call_lightning_datamodule_hook": trainer.datamodule,
+    }.get(caller, order[-1] if caller == "between_hooks" else trainer.lightning_module)
+    turn = next((index for index, other in enumerate(order) if other is owner), len(order))
+    batches: Any = trainer.fit_loop.epoch_loop.batch_progress.current
+    return Moment(
+        method,
+        hook,
+        calls[0][1]["hook_name"],
+        tuple(order[: turn + 1]),
+        tuple(variables.get("args", ())),
+        in_training_step=method == "fit"
+        and trainer.training
+        and batches.started > batches.processed
+        and not Moment(method, hook).is_ahead("on_train_epoch_start"),
+        in_sanity_check=trainer.sanity_checking,
+        ckpt_path=ckpt_path,
+    )
 
 
-def before_training(trainer: Trainer, action: Callable[[Any], None]) -> None:
-    """Call `action(trainer)` once, when a checkpoint has been loaded in full and no batch has run."""
-    _Before(
-        trainer, trainer, "_run_sanity_check", functools.partial(action, trainer), "on_fit_start", once=True
-    ).install()
+def call_order(trainer: Trainer, hook: str) -> list[Any]:
+    """The owners of a hook, in the order in which Lightning calls them."""
+    callbacks, model = list(trainer.callbacks), trainer.lightning_module
+    if hook == "on_train_epoch_end":
+        last = [callback for callback in callbacks if is_a(callback, "EarlyStopping", "Checkpoint")]
+        return [
+            *(callback for callback in callbacks if not is_a(callback, "EarlyStopping", "Checkpoint")),
+            model,
+            *last,
+        ]
+    owners = [trainer.datamodule, *callbacks, model]
+    return [owner for owner in owners if owner is not None and hasattr(owner, hook)] or [model]
 
 
-def before_signal_handlers(trainer: Trainer, action: Callable[[], object]) -> None:
-    """Call `action()` once, before Lightning looks at the handlers that there are, and adds its own."""
-    before_next(trainer, trainer._signal_connector, "register_signal_handlers", action)
+def between_hooks(trainer: Trainer, hook_name: str, action: Callable[[], object]) -> None:
+    """Run an action at the moment when all callbacks and the module have run a hook. `moment_of` finds this frame."""
+    try:
+        action()
+    except SystemExit as stop:
+        # A search gave way, and left no trace.
+        if is_a(stop, "SIGTERMException") and hook_name == "on_train_epoch_start":
+            vars(stop)["moment"] = moment_of(trainer)
+        raise
 
 
-def before_checkpoint_loads(trainer: Trainer, modules: Callable[[], object], optimizers: Callable[[], object]) -> None:
-    """Call each once, where a checkpoint would be loaded into those: after `setup`, and after `on_fit_start`."""
-    before_next(trainer, trainer._checkpoint_connector, "_restore_modules_and_callbacks", modules)
-    before_next(trainer, trainer._checkpoint_connector, "restore_training_state", optimizers)
+def interruption_of(trainer: Trainer) -> BaseException | None:
+    """The exception that has ended a fit, for a caller in its `on_exception`."""
+    if trainer.state.status != "interrupted" or trainer.state.fn != "fit":
+        return None
+    return next((found["exception"] for _, found in callers("_interrupt") if found.get("trainer") is trainer), None)
 
 
-class NextRun(MethodPatch):
-    """A patch that waits for the Trainer's next run, and stands in for it. A Trainer has at most one."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer, trainer, "_run")
-
-    @staticmethod
-    def of(trainer: Trainer) -> "NextRun | None":
-        return NextRun.on(trainer, "_run")
-
-    def put_in_place(self) -> None:
-        NextRun.lift_from(self.owner, self.name)
-        super().put_in_place()
+def moment_of_stop(trainer: Trainer, exception: BaseException) -> Moment | None:
+    """Where a fit stands that SIGTERM has ended. After any other exception, a step may be half done."""
+    if not is_a(exception, "SIGTERMException") or trainer.sanity_checking:
+        return None
+    file = Path(traceback.extract_tb(exception.__traceback__)[-1].filename)
+    hook = _STOPS.get(file.name) if file.parent.name == "loops" else None
+    return vars(exception).get("moment") if hook is None else Moment("fit", hook)
 
 
-class NextFitsOptimizers(MethodPatch):
-    """Calls `action(trainer)` on the optimizers that the Trainer's next fit of this model builds, until that ends."""
-
-    def __init__(self, trainer: Trainer, model: object, action: Callable[[Trainer], object]) -> None:
-        super().__init__(trainer, trainer.strategy, "setup_optimizers")
-        self._model, self._action = model, action
-
-    def __call__(self, trainer: Trainer) -> None:
-        self.original(trainer)
-        if trainer.lightning_module is self._model:
-            self._action(trainer)
-            _end_with_the_run(trainer)
-
-
-def _end_with_the_run(trainer: Trainer) -> None:
-    if _EndOfRun.on(trainer, "_teardown") is None:
-        _EndOfRun(trainer, trainer, "_teardown").put_in_place()
+@contextmanager
+def hook_name_kept(model: LightningModule) -> Iterator[None]:
+    """Keep the name of the current hook across a rewind to another, as `self.log` goes by it."""
+    name = model._current_fx_name
+    yield
+    model._current_fx_name = name

@@ -10,8 +10,7 @@ from lightning_utilities.core.inheritance import get_all_subclasses
 from pytorch_lightning.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, DataLoader
 
-from snapshot.adapter.annotations import Loaders, Trainer
-from snapshot.adapter.names import is_a, module_for
+from snapshot.adapter.classes import Loaders, Trainer, is_a, module_for
 
 
 @attrs.frozen

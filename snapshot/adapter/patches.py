@@ -1,6 +1,7 @@
-"""Replace an attribute or a method, and put it back. `hooks.py` lifts the patches that last for a run."""
+"""Replace an attribute or a method for a block or for a run, and put it back, after an exception too."""
 
 import functools
+import operator
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,10 +9,27 @@ from typing import Any, TypeVar
 
 import attrs
 
-from snapshot.adapter.annotations import Trainer
+from snapshot.adapter.classes import Trainer
+from snapshot.adapter.hooks import between_hooks
 from snapshot.objects.shapes import Transient, Unwalked
 
 OwnPatch = TypeVar("OwnPatch", bound="MethodPatch")
+
+# When: the path to an object, its method that comes next, and the hook that has just been run.
+_BETWEEN_HOOKS = {
+    "epoch": ("fit_loop", "advance", "on_train_epoch_start"),
+    "fetch": ("fit_loop.epoch_loop", "advance", "on_train_batch_end"),
+    "step": ("strategy", "on_train_batch_start", "on_train_batch_start"),
+}
+_OWNERS = operator.attrgetter(
+    "strategy",
+    "_signal_connector",
+    "_checkpoint_connector",
+    "fit_loop",
+    "fit_loop.epoch_loop",
+    "fit_loop.epoch_loop.val_loop",
+    "fit_loop.epoch_loop.automatic_optimization",
+)
 
 
 def do_nothing(*args: object, **kwargs: object) -> None:
@@ -101,3 +119,106 @@ class MethodPatch(Unwalked):
         """Call the method that this one stands in front of."""
         method = self._hidden or functools.partial(getattr(type(self.owner), self.name), self.owner)
         return method(*args, **kwargs)
+
+
+class RunPatch(MethodPatch, Transient):
+    """A patch on the Trainer, its strategy or a fit's loops, which is lifted as the run ends."""
+
+    def install(self) -> None:
+        _end_with_the_run(self.trainer)
+        self.put_in_place()
+
+
+class _EndOfRun(RunPatch):
+    """Lightning calls `_teardown` after the last hook of the loop, and after an exception."""
+
+    def __call__(self) -> None:
+        for owner in (self.trainer, *_OWNERS(self.trainer)):
+            while patch := _a_patch_on(owner):  # lifting one may uncover another
+                patch.lift()
+        if self.trainer.state.fn == "fit":
+            NextFitsOptimizers.lift_from(self.trainer.strategy, "setup_optimizers")
+        self.original()
+
+
+def _a_patch_on(owner: object) -> RunPatch | None:
+    return next((each for each in vars(owner).values() if isinstance(each, RunPatch) and each.owner is owner), None)
+
+
+@attrs.define(eq=False)
+class _Before(RunPatch):
+    action: Callable[[], object]
+    hook: str | None  # the action counts as coming after this one
+    once: bool
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        if self.once:
+            self.lift()
+        if self.hook is None:
+            self.action()
+        else:
+            between_hooks(self.trainer, self.hook, self.action)
+        return self.original(*args, **kwargs)
+
+
+def before_every(trainer: Trainer, when: str, action: Callable[[Any], None]) -> None:
+    """Call `action(trainer)` after all hooks, so that the order of the callbacks does not matter."""
+    path, method, hook = _BETWEEN_HOOKS[when]
+    owner = operator.attrgetter(path)(trainer)
+    _Before(trainer, owner, method, functools.partial(action, trainer), hook, once=False).install()
+
+
+def before_next(trainer: Trainer, owner: object, method: str, action: Callable[[], object]) -> None:
+    _Before(trainer, owner, method, action, None, once=True).install()
+
+
+def before_training(trainer: Trainer, action: Callable[[Any], None]) -> None:
+    """Call `action(trainer)` once, when a checkpoint has been loaded in full and no batch has run."""
+    _Before(
+        trainer, trainer, "_run_sanity_check", functools.partial(action, trainer), "on_fit_start", once=True
+    ).install()
+
+
+def before_signal_handlers(trainer: Trainer, action: Callable[[], object]) -> None:
+    """Call `action()` once, before Lightning looks at the handlers that there are, and adds its own."""
+    before_next(trainer, trainer._signal_connector, "register_signal_handlers", action)
+
+
+def before_checkpoint_loads(trainer: Trainer, modules: Callable[[], object], optimizers: Callable[[], object]) -> None:
+    """Call each once, where a checkpoint would be loaded into those: after `setup`, and after `on_fit_start`."""
+    before_next(trainer, trainer._checkpoint_connector, "_restore_modules_and_callbacks", modules)
+    before_next(trainer, trainer._checkpoint_connector, "restore_training_state", optimizers)
+
+
+class NextRun(MethodPatch):
+    """A patch that waits for the Trainer's next run, and stands in for it. A Trainer has at most one."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer, trainer, "_run")
+
+    @staticmethod
+    def of(trainer: Trainer) -> "NextRun | None":
+        return NextRun.on(trainer, "_run")
+
+    def put_in_place(self) -> None:
+        NextRun.lift_from(self.owner, self.name)
+        super().put_in_place()
+
+
+class NextFitsOptimizers(MethodPatch):
+    """Calls `action(trainer)` on the optimizers that the Trainer's next fit of this model builds, until that ends."""
+
+    def __init__(self, trainer: Trainer, model: object, action: Callable[[Trainer], object]) -> None:
+        super().__init__(trainer, trainer.strategy, "setup_optimizers")
+        self._model, self._action = model, action
+
+    def __call__(self, trainer: Trainer) -> None:
+        self.original(trainer)
+        if trainer.lightning_module is self._model:
+            self._action(trainer)
+            _end_with_the_run(trainer)
+
+
+def _end_with_the_run(trainer: Trainer) -> None:
+    if _EndOfRun.on(trainer, "_teardown") is None:
+        _EndOfRun(trainer, trainer, "_teardown").put_in_place()

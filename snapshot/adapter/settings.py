@@ -1,17 +1,17 @@
 """The Trainer's settings that can change after construction: one table, for `override` and `facades.Trainer`."""
 
 import datetime
+import functools
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import attrs
 
-from snapshot.adapter import flags
-from snapshot.adapter.annotations import AnyTrainer, Trainer
+from snapshot.adapter.classes import AnyTrainer, Trainer, is_a, module_for
 from snapshot.adapter.job import check_namespace, check_trainer
 from snapshot.adapter.loaders import Stage
-from snapshot.adapter.names import is_a, module_for
 from snapshot.adapter.usage import UsageError, did_you_mean, is_whole
 
 Check = Callable[[Trainer, str, Any], object]
@@ -21,6 +21,84 @@ FIXED = (
     *("use_distributed_sampler", "deterministic", "benchmark", "inference_mode", "detect_anomaly"),
 )
 AS_CALLBACKS = ("enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+
+
+def home_of(trainer: Trainer, name: str) -> tuple[dict[str, Any], str]:
+    """The dict that holds a setting, and its key there."""
+    if name in ("max_epochs", "min_epochs"):
+        return vars(trainer.fit_loop), name
+    if name in ("max_steps", "min_steps"):
+        return vars(trainer.fit_loop.epoch_loop), name
+    return vars(trainer), "_loggers" if name == "loggers" else name
+
+
+def batch_limit(trainer: Trainer, name: str, value: Any) -> Any:
+    return module_for(trainer, "trainer.setup")._determine_batch_limits(value, name)
+
+
+def ordered_callbacks(trainer: Trainer, callbacks: list[Any]) -> list[Any]:
+    module_for(trainer, "trainer.connectors.callback_connector")._validate_callbacks_list(callbacks)
+    return trainer._callback_connector._reorder_callbacks(callbacks)
+
+
+def time_interval(trainer: Trainer, value: Any) -> datetime.timedelta:
+    setup = module_for(trainer, "trainer.setup")
+    if not hasattr(setup, "_parse_time_interval_seconds"):
+        raise ValueError("this Lightning takes no length of time here")
+    return datetime.timedelta(seconds=setup._parse_time_interval_seconds(value))
+
+
+def read_validation_interval(trainer: Trainer) -> Any:
+    seconds = vars(trainer).get("_val_check_time_interval")
+    return vars(trainer).get("val_check_interval") if seconds is None else datetime.timedelta(seconds=seconds)
+
+
+def write_validation_interval(trainer: Trainer, value: Any) -> None:
+    timed = isinstance(value, datetime.timedelta)
+    if timed:
+        vars(trainer).setdefault("_last_val_time", time.monotonic())
+    else:
+        vars(trainer)["val_check_interval"] = value
+    if timed or "_val_check_time_interval" in vars(trainer):
+        vars(trainer)["_val_check_time_interval"] = value.total_seconds() if timed else None
+
+
+def duration_of(timer: Any) -> datetime.timedelta | None:
+    return None if timer is None or timer._duration is None else datetime.timedelta(seconds=timer._duration)
+
+
+def timer_of(trainer: Trainer) -> Any:
+    return next((callback for callback in trainer.callbacks if is_a(callback, "Timer")), None)
+
+
+def read_time_limit(trainer: Trainer) -> datetime.timedelta | None:
+    return duration_of(timer_of(trainer))
+
+
+def write_time_limit(trainer: Trainer, limit: datetime.timedelta | None) -> None:
+    """Set `max_time`, which is a Timer. One that is there keeps the time that has passed."""
+    timer = timer_of(trainer)
+    if timer is not None:
+        timer._duration = None if limit is None else limit.total_seconds()
+    elif limit is not None:
+        timer = module_for(trainer, "callbacks").Timer(limit)
+        if trainer.state.status == "running":
+            timer.on_train_start(trainer, trainer.lightning_module)
+        trainer.callbacks[:] = ordered_callbacks(trainer, [*trainer.callbacks, timer])
+
+
+# Settings that the Trainer does not keep as they were given: how to read and to write each.
+DERIVED: dict[str, tuple[Any, Any]] = {
+    "val_check_interval": (read_validation_interval, write_validation_interval),
+    "max_time": (read_time_limit, write_time_limit),
+}
+
+
+def environment_defaults(trainer_class: Any, like: Any) -> dict[str, Any]:
+    """The arguments of a Trainer class that `PL_TRAINER_*` variables give."""
+    return vars(
+        module_for(like, "utilities.argparse")._parse_env_variables(trainer_class, "PL_TRAINER_%(cls_argument)s")
+    )
 
 
 def _whole(least: int, *, optional: bool = False) -> Check:
@@ -37,18 +115,18 @@ def _whole(least: int, *, optional: bool = False) -> Check:
 def _limit(trainer: Trainer, name: str, value: Any) -> Any:
     if value is not None and not isinstance(value, int | float):
         raise ValueError("it must be a number of batches, or a share of them from 0.0 to 1.0")
-    return flags.batch_limit(trainer, name, value)
+    return batch_limit(trainer, name, value)
 
 
 def _interval(trainer: Trainer, name: str, value: Any) -> Any:
     timed = isinstance(value, str | dict | datetime.timedelta)
-    return flags.time_interval(trainer, value) if timed else _limit(trainer, name, value)
+    return time_interval(trainer, value) if timed else _limit(trainer, name, value)
 
 
 def _time_limit(trainer: Trainer, name: str, value: Any) -> Any:
     if value is not None and not isinstance(value, str | dict | datetime.timedelta):
         raise ValueError("it must be 'DD:HH:MM:SS', a timedelta, a dict of a timedelta's arguments, or None")
-    return flags.duration_of(module_for(trainer, "callbacks").Timer(value))
+    return duration_of(module_for(trainer, "callbacks").Timer(value))
 
 
 def _sanity_steps(trainer: Trainer, name: str, value: Any) -> Any:
@@ -83,7 +161,7 @@ def _list_of(cls: str) -> Check:
             check_namespace(trainer, item)
             if not is_a(item, cls):
                 raise ValueError(f"{item!r} is not a {cls}")
-        return flags.ordered_callbacks(trainer, items) if cls == "Callback" else items
+        return ordered_callbacks(trainer, items) if cls == "Callback" else items
 
     return check
 
@@ -96,16 +174,16 @@ class Setting:
     stage: str | None = None  # whose batches must be counted again, if a fit is under way
 
     def read(self, trainer: Trainer) -> Any:
-        if self.name in flags.DERIVED:
-            return flags.DERIVED[self.name][0](trainer)
-        home, key = flags.home_of(trainer, self.name)
+        if self.name in DERIVED:
+            return DERIVED[self.name][0](trainer)
+        home, key = home_of(trainer, self.name)
         return home.get(key)
 
     def write(self, trainer: Trainer, value: Any) -> None:
         """Store a value that has been checked. A list is changed in place."""
-        home, key = flags.home_of(trainer, self.name)
-        if self.name in flags.DERIVED:
-            flags.DERIVED[self.name][1](trainer, value)
+        home, key = home_of(trainer, self.name)
+        if self.name in DERIVED:
+            DERIVED[self.name][1](trainer, value)
         elif self.is_list and key in home:
             home[key][:] = value
         else:
@@ -199,8 +277,31 @@ def override(trainer: AnyTrainer, **settings: Any) -> Iterator[None]:
             before = setting.read(trainer)
             stack.callback(setting.write, trainer, list(before) if setting.is_list else before)
             if setting.is_list:  # `configure_callbacks` makes the Trainer start a new list
-                home, key = flags.home_of(trainer, name)
+                home, key = home_of(trainer, name)
                 stack.callback(home.__setitem__, key, before)
             if name in values:
                 setting.write(trainer, values[name])
         yield
+
+
+class Assignable:
+    """A base, before Lightning's Trainer, with a property for each setting. Set `_is_built` after its constructor."""
+
+    _is_built = False
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in (*FIXED, *AS_CALLBACKS) and self._is_built:
+            checked_settings(cast(Trainer, self), {name: value})  # which refuses these
+        super().__setattr__(name, value)
+
+
+def _assign(setting: Setting, trainer: Any, value: object) -> None:
+    if trainer._is_built:
+        setting.write(trainer, checked_settings(trainer, {setting.name: value})[setting.name])
+    else:
+        home, key = home_of(trainer, setting.name)
+        home[key] = value
+
+
+for _setting in SETTINGS.values():
+    setattr(Assignable, _setting.name, property(_setting.read, functools.partial(_assign, _setting)))

@@ -2,8 +2,16 @@
 
 from typing import Any
 
-from snapshot.adapter import Stage, do_nothing, module_for, patch, progress_kept
-from snapshot.interface import LightningDataModule, LightningModule, Trainer
+from snapshot.interface import (
+    LightningDataModule,
+    LightningModule,
+    Stage,
+    Trainer,
+    do_nothing,
+    module_for,
+    patch,
+    progress_kept,
+)
 
 
 def set_aside(trainer: Trainer, model: LightningModule, method: str) -> None:

@@ -4,8 +4,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from snapshot.adapter import do_nothing, module_for
-from snapshot.interface import Savepoint, listing, warn
+from snapshot.interface import Savepoint, do_nothing, listing, module_for, warn
 from snapshot.live import aside
 from snapshot.live.in_trial import searching
 from snapshot.live.loggers import silence_loggers

@@ -15,8 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from snapshot.adapter import calling_hook, patched
-from snapshot.interface import Job, look_at, uninterrupted
+from snapshot.interface import Job, calling_hook, look_at, patched, uninterrupted
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # By event: where its arguments have the paths that change, and the folders that those are relative to.

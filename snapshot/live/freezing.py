@@ -11,8 +11,18 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
 from snapshot import UsageError
-from snapshot.adapter import module_for, patched, rewrap
-from snapshot.interface import LightningModule, Trainer, global_generators, is_whole, listing, remember, warn
+from snapshot.interface import (
+    LightningModule,
+    Trainer,
+    global_generators,
+    is_whole,
+    listing,
+    module_for,
+    patched,
+    remember,
+    rewrap,
+    warn,
+)
 from snapshot.live.schedules import follow_new_groups
 
 _FORMS = "'no_freeze', 'freeze', ('freeze_unfreeze', epoch), ('unfreeze_milestones', ((first, second), layers))"

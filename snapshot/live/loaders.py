@@ -8,8 +8,21 @@ from typing import Any
 
 import attrs
 
-from snapshot.adapter import RunPatch, Stage, before_next, can_rebatch, moment_of, passed_loaders, rebatch
-from snapshot.interface import Moment, Trainer, UndoLog, global_generators, length_of, look_at
+from snapshot.interface import (
+    Moment,
+    RunPatch,
+    Stage,
+    Trainer,
+    UndoLog,
+    before_next,
+    can_rebatch,
+    global_generators,
+    length_of,
+    look_at,
+    moment_of,
+    passed_loaders,
+    rebatch,
+)
 from snapshot.live.length import length_of_run
 from snapshot.live.run_state import is_inside_epoch
 

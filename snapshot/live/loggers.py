@@ -13,8 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from snapshot.adapter import do_nothing, patch, patched
-from snapshot.interface import Job, LightningModule, Unwalked
+from snapshot.interface import Job, LightningModule, Unwalked, do_nothing, patch, patched
 from snapshot.live.run_state import experiment_of
 
 _PLACE = re.compile("dir|path|folder|file")  # a trial must not write there

@@ -6,8 +6,7 @@ import attrs
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from snapshot.adapter import NextFitsOptimizers
-from snapshot.interface import Trainer, is_a, look_at
+from snapshot.interface import NextFitsOptimizers, Trainer, is_a, look_at
 from snapshot.live.attribute import Attribute
 from snapshot.live.built import built_at, move_settings, moves_between, optimizers_for_a_look
 from snapshot.live.rates import HasOptimizers, factors_of, nominal_rates, reference_rate, scale_rates, schedulers_of

@@ -5,7 +5,6 @@ from typing import Any
 import attrs
 
 from snapshot import UsageError
-from snapshot.adapter import Stage, job_of, module_for, moment_of
 from snapshot.interface import (
     AnyDataModule,
     Job,
@@ -13,9 +12,13 @@ from snapshot.interface import (
     LightningModule,
     Loaders,
     Moment,
+    Stage,
     Trainer,
     is_a,
     is_ready_made,
+    job_of,
+    module_for,
+    moment_of,
     one_of,
 )
 from snapshot.live.run_state import last_hook_of

@@ -8,8 +8,18 @@ from typing import Any, cast
 from torch.utils.data import BatchSampler, DataLoader
 
 from snapshot import UsageError, rewindable
-from snapshot.adapter import Stage, forget_workers, map_loaders
-from snapshot.interface import Loader, Loaders, Trainer, batch_size_of, is_ready_made, length_of, whole
+from snapshot.interface import (
+    Loader,
+    Loaders,
+    Stage,
+    Trainer,
+    batch_size_of,
+    forget_workers,
+    is_ready_made,
+    length_of,
+    map_loaders,
+    whole,
+)
 from snapshot.live.run_state import batch_sampler_of
 
 MOST_SAMPLES = 50_000  # that are looked at in one loader

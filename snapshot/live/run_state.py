@@ -12,8 +12,19 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
-from snapshot.adapter import SETTINGS, Stage, do_nothing, moment_of, patch
-from snapshot.interface import LightningModule, Moment, Trainer, batch_size_of, is_a, namespace_of
+from snapshot.interface import (
+    SETTINGS,
+    LightningModule,
+    Moment,
+    Stage,
+    Trainer,
+    batch_size_of,
+    do_nothing,
+    is_a,
+    moment_of,
+    namespace_of,
+    patch,
+)
 
 LOST = 1e10  # from this size of a weight on, a product of a few overflows
 

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 
 from snapshot.blobs import Blob, Reader
-from snapshot.objects import atoms
 from snapshot.objects.nodes import Node, Ref, Value
-from snapshot.objects.saved import SavedGenerator
-from snapshot.objects.shapes import CONTAINERS, MAPPINGS
+from snapshot.objects.rng import SavedGenerator
+from snapshot.objects.shapes import CONTAINERS, MAPPINGS, decode_atom, numpy_dtype, torch_dtype
 from snapshot.objects.tensors import LAYOUTS, Part, Values
 
 # Only structure belongs in a manifest. A list of this many literals, and text or bytes this long, go to the payload.
@@ -143,7 +142,7 @@ class Decoder:
             detail["values"] = self._tensor(detail["values"])
             detail["grad"] = None if detail["grad"] is None else self._tensor(detail["grad"])
         elif kind == "array":
-            size = math.prod(_shape(detail["shape"])) * atoms.numpy_dtype(detail["dtype"]).itemsize
+            size = math.prod(_shape(detail["shape"])) * numpy_dtype(detail["dtype"]).itemsize
             detail["blob"] = self._blob(detail["blob"], size)
             for number in expect(detail.get("base") or [], list):
                 expect(number, int)
@@ -153,17 +152,17 @@ class Decoder:
             text = detail["text"]
             detail["text"] = bytes.fromhex(text) if isinstance(text, str) else self._read(text["bytes"])
         elif kind == "atom":
-            atoms.decode(detail["codec"], detail["text"])
+            decode_atom(detail["codec"], detail["text"])
         elif kind == "generator" and torch.device(detail["device"]).type == "cpu":
             SavedGenerator.from_json(detail["family"], detail["state"]).build(torch.device("cpu"))
 
     def _tensor(self, encoded: Mapping[str, Any]) -> Values:
         parts = []
         for name, lengths, number in encoded["parts"]:
-            dtype, shape = atoms.torch_dtype(name), _shape(lengths)
+            dtype, shape = torch_dtype(name), _shape(lengths)
             parts.append(Part(dtype, shape, self._blob(number, math.prod(shape) * dtype.itemsize)))
         layout, shape, detail = encoded["layout"], _shape(encoded["shape"]), encoded["detail"]
-        dtype = atoms.torch_dtype(encoded["dtype"])
+        dtype = torch_dtype(encoded["dtype"])
         if layout not in LAYOUTS:
             raise ValueError(f"unknown layout {layout!r}")
         if layout == "dense":

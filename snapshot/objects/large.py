@@ -13,13 +13,14 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from snapshot.blobs import CHUNK
-from snapshot.objects import atoms, dense
-from snapshot.objects.saved import SavedGenerator
+from snapshot.objects.rng import SavedGenerator
 from snapshot.objects.shapes import (
+    ATOM_TYPES,
     CONTAINERS,
     MAPPINGS,
     Policy,
     Shape,
+    encode_atom,
     in_fixed_order,
     is_handle,
     read_attributes,
@@ -27,7 +28,7 @@ from snapshot.objects.shapes import (
     write_attributes,
     write_items,
 )
-from snapshot.objects.tensors import dense_parts
+from snapshot.objects.tensors import bytes_to_check, dense_parts
 
 # The objects that one container may hold, to a few levels down, and the bytes of its numbers and text.
 MOST_OBJECTS = {Policy.PLAIN: 100_000, Policy.DATA: 10_000, Policy.SHALLOW: 100_000}
@@ -61,9 +62,9 @@ def is_large(values: list[Any], most_objects: int, shape: ShapeOf) -> bool:
         size += 8 * len(values)
         if kinds & _TEXT:
             size += sum(len(each) for each in values if type(each) in _TEXT)
-        if size > MOST_BYTES or kinds <= atoms.TYPES:
+        if size > MOST_BYTES or kinds <= ATOM_TYPES:
             return size > MOST_BYTES
-        inner = {id(each): each for each in values if type(each) not in atoms.TYPES and id(each) not in seen}
+        inner = {id(each): each for each in values if type(each) not in ATOM_TYPES and id(each) not in seen}
         seen.update(inner)
         objects += len(inner)
         if objects > most_objects:
@@ -144,7 +145,7 @@ class LargeData:
             self._add_values(obj.ravel().tolist())
         elif kind in ("tensor", "array"):
             parts = dense_parts(obj) if kind == "tensor" else [obj]
-            for view in itertools.chain.from_iterable(map(dense.to_check, parts)):
+            for view in itertools.chain.from_iterable(map(bytes_to_check, parts)):
                 self._add(view)
         elif kind == "buffer" or isinstance(obj, bytes):
             self._add(obj)
@@ -179,7 +180,7 @@ class LargeData:
 
     def _stand_in(self, obj: Any) -> tuple[object, ...]:
         if type(obj) not in _BUILTIN and self._shape(type(obj)).kind == "atom":
-            return atoms.encode(obj) or (str(obj),)
+            return encode_atom(obj) or (str(obj),)
         if (number := self._numbers.get(id(obj))) is None:
             number = self._numbers[id(obj)] = len(self._numbers)
             self._waiting[type(obj)].append(obj)

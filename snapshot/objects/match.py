@@ -1,4 +1,4 @@
-"""Find the live objects of stored nodes again, by path. Matching changes nothing."""
+"""Find the live objects of stored nodes again, by path, and the devices for the others. Matching changes nothing."""
 
 import collections
 import functools
@@ -6,20 +6,54 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+import attrs
 import torch
 
-from snapshot.objects import atoms, dense
-from snapshot.objects.devices import CPU, Devices
 from snapshot.objects.large import checksum_of
 from snapshot.objects.nodes import Node, Ref, Value, find_imported, hook_names, name_of, qualified, sample_of
-from snapshot.objects.saved import generator_family
-from snapshot.objects.shapes import CONTAINERS, Rules, Shape, read_attributes, read_items, shape_of
-from snapshot.objects.tensors import wrapper_signature
+from snapshot.objects.rng import generator_family
+from snapshot.objects.shapes import (
+    CONTAINERS,
+    Rules,
+    Shape,
+    decode_atom,
+    describe_numpy_dtype,
+    read_attributes,
+    read_items,
+    shape_of,
+)
+from snapshot.objects.tensors import Values, fingerprint, wrapper_signature
 from snapshot.objects.undo import plain_torch
 from snapshot.objects.withheld import digest_of, is_mark
 
+CPU = torch.device("cpu")
+
 _ABSENT = object()
 _MOST_FOLLOWED = 10_000  # items of one container. A longer one is large data
+
+
+@attrs.frozen
+class Devices:
+    """Maps stored devices to this run's. By default, everything is built on the CPU, and no accelerator is started."""
+
+    stored: torch.device = CPU  # the one that the captured run trained on
+    live: torch.device = CPU
+    followers: frozenset[Values] = frozenset()  # from a run on the CPU: the tensors that go with the model
+    uses_accelerators: bool = False
+
+    @property
+    def leaves_host_in_doubt(self) -> bool:
+        """Whether a stored "cpu" may mean the run's own device, or the run has no device yet."""
+        return not self.uses_accelerators or self.stored == CPU != self.live
+
+    def place(self, device: torch.device, values: Values | None = None) -> torch.device:
+        if device == self.stored and (device.type != "cpu" or values in self.followers):
+            return self.live
+        if device.type in ("cpu", "meta"):
+            return device
+        backend = vars(torch).get(device.type) if self.uses_accelerators else None
+        is_here = backend is not None and backend.is_available() and (device.index or 0) < backend.device_count()
+        return device if is_here else self.live
 
 
 class Match:
@@ -101,7 +135,7 @@ class Match:
             kind = self.shape(type(live)).kind
             if kind in CONTAINERS:
                 return sample_of(read_items(live, kind)[1]) == node.detail["fingerprint"]
-            return kind in ("tensor", "array") and dense.fingerprint(live) == node.detail["fingerprint"]
+            return kind in ("tensor", "array") and fingerprint(live) == node.detail["fingerprint"]
         return node.kind == "code" and name_of(live).rpartition(".")[2] == node.detail["name"].rpartition(".")[2]
 
     def _agrees(self, node: Node, obj: Any, is_root: bool) -> bool:
@@ -119,7 +153,7 @@ class Match:
             is_same_device = torch.device(node.detail["device"]).type == getattr(obj, "device", CPU).type
             return generator_family(cls) == node.detail["family"] and is_same_device
         if kind == "array":
-            same_type = not obj.dtype.hasobject and atoms.describe_numpy_dtype(obj.dtype) == node.detail["dtype"]
+            same_type = not obj.dtype.hasobject and describe_numpy_dtype(obj.dtype) == node.detail["dtype"]
             return same_type and list(obj.shape) == node.detail["shape"] and obj.flags.writeable
         if kind == "deque" and obj.maxlen != node.detail["maxlen"]:
             return False
@@ -160,7 +194,7 @@ class Match:
         if node is None or not depth:
             return value
         if node.kind == "atom":
-            return atoms.decode(node.detail["codec"], node.detail["text"])
+            return decode_atom(node.detail["codec"], node.detail["text"])
         if node.kind == "enum":
             return getattr(find_imported(node.cls), "__members__", {}).get(node.detail["name"], value)
         if node.kind == "tuple":

@@ -1,6 +1,7 @@
 """The portable form of an undo log: a flat table of nodes that name each other by number."""
 
 import array
+import collections
 import enum
 import functools
 import hashlib
@@ -14,13 +15,19 @@ import attrs
 import torch
 
 from snapshot.former_names import home_of
-from snapshot.objects import atoms
-from snapshot.objects.aliases import mark_views
 from snapshot.objects.large import MOST_BYTES, checksum_of
-from snapshot.objects.paths import REGISTRIES, attribute, shortened, step
-from snapshot.objects.saved import SavedArray, SavedGenerator, SavedSequence, SavedTensor
-from snapshot.objects.shapes import CONSTANTS, CONTAINERS, in_fixed_order, shape_of
-from snapshot.objects.undo import Entry, UndoLog
+from snapshot.objects.rng import SavedGenerator
+from snapshot.objects.shapes import (
+    ATOM_TYPES,
+    CONSTANTS,
+    CONTAINERS,
+    describe_numpy_dtype,
+    encode_atom,
+    in_fixed_order,
+    shape_of,
+)
+from snapshot.objects.tensors import SavedArray, SavedSequence, SavedTensor, Values
+from snapshot.objects.undo import REGISTRIES, Entry, UndoLog, attribute_step, item_step, shortened
 
 _LITERALS = frozenset({type(None), bool, int, str})
 
@@ -131,7 +138,7 @@ def name_of(obj: Any) -> str:
 
 def sample_of(items: Sequence[Any]) -> str:
     """What format 1 has for a long container: a digest of its length and of some of its literals."""
-    sample = [item if type(item) in atoms.TYPES else None for item in items[:: max(1, len(items) // 64)]]
+    sample = [item if type(item) in ATOM_TYPES else None for item in items[:: max(1, len(items) // 64)]]
     return hashlib.sha256(repr((len(items), sample)).encode()).hexdigest()[:16]
 
 
@@ -154,7 +161,7 @@ def _describe_unwalked(obj: Any) -> Node:
         return Node("reference", cls, detail={"name": "", "checksum": checksum_of(obj, shape_of)})
     if type(obj) is bytes:
         return Node("atom", cls, detail={"codec": "bytes", "text": obj})
-    if encoded := atoms.encode(obj):
+    if encoded := encode_atom(obj):
         return Node("atom", cls, detail={"codec": encoded[0], "text": encoded[1]})
     name = name_of(obj)
     # A closure may hold state, but those that torch makes hold only their maker's arguments.
@@ -215,7 +222,7 @@ def _detail(entry: Entry, log: UndoLog) -> dict[str, Any]:
             "hooks": hook_names(hooks),
         }
     if isinstance(saved, SavedArray):
-        return {"dtype": atoms.describe_numpy_dtype(saved.dtype), "shape": list(saved.shape), "blob": saved.blob}
+        return {"dtype": describe_numpy_dtype(saved.dtype), "shape": list(saved.shape), "blob": saved.blob}
     if isinstance(saved, SavedGenerator):
         return {"family": saved.family, "state": saved.to_json(), "device": str(getattr(obj, "device", "cpu"))}
     if isinstance(saved, SavedSequence):
@@ -233,14 +240,14 @@ def children(node: Node, path: str, in_module: bool, key_text: Any) -> Iterator[
     """Each value in a node: its key, the value, its path, and whether it is one of a module's registries."""
     for name, value in node.attributes.items():
         registry = node.detail.get("module") is True and name in REGISTRIES
-        yield ("attribute", name), value, path if registry else path + attribute(name), registry
+        yield ("attribute", name), value, path if registry else path + attribute_step(name), registry
     for index, value in enumerate(node.items or ()):
         key = index if node.keys is None else node.keys[index]
         if isinstance(key, Ref):
             text = key_text(key)
             yield ("key", text), value, f"{path}[{text}]", False
         else:
-            yield ("item", key), value, path + step(key, dotted=in_module), False
+            yield ("item", key), value, path + item_step(key, dotted=in_module), False
 
 
 def paths_of(nodes: Sequence[Node], roots: Iterable[tuple[str, Value]]) -> dict[int, str]:
@@ -269,3 +276,30 @@ def key_text(nodes: Sequence[Node], paths: dict[int, str], key: Value, depth: in
     if node.kind in ("atom", "enum", "code"):
         return str(node.detail.get("text", node.detail.get("name")))
     return paths.get(key.index, node.class_name)
+
+
+def dense_values(nodes: Sequence[Any], indices: Iterable[int]) -> dict[int, Values]:
+    found = {index: nodes[index].detail["values"] for index in indices if nodes[index].kind == "tensor"}
+    return {index: values for index, values in found.items() if values.layout == "dense" and all(values.shape)}
+
+
+def mark_views(nodes: Sequence[Any], objects: Sequence[Any]) -> None:
+    """Note in the nodes what shares memory: a tensor gets its group and offset, and a NumPy view gets its base."""
+    arrays = {id(objects[index]): index for index, node in enumerate(nodes) if node.kind == "array"}
+    for index in arrays.values():
+        nodes[index].detail["base"] = place_in_base(objects[index], arrays)
+    groups = collections.defaultdict(list)
+    for values in dense_values(nodes, range(len(nodes))).values():
+        groups[values.memory].append(values)
+    for number, group in enumerate(group for group in groups.values() if len(group) > 1):
+        start = min(values.start for values in group) // 16 * 16  # a multiple of every item size
+        for values in group:
+            values.view = (number, (values.start - start) // values.dtype.itemsize)
+
+
+def place_in_base(view: Any, arrays: dict[int, int]) -> list[int] | None:
+    """The node number of a NumPy view's base, its offset there and its strides. None if it has no usable base."""
+    base = view.base
+    if id(base) not in arrays or not base.flags.c_contiguous or not view.size:
+        return None
+    return [arrays[id(base)], view.ctypes.data - base.ctypes.data, *view.strides]

@@ -8,10 +8,10 @@ import torch
 
 from snapshot.blobs import Reader
 from snapshot.errors import StorageError
-from snapshot.objects.build import build_leaf
 from snapshot.objects.nodes import Node, Ref, Value, node_at
 from snapshot.objects.shapes import CONTAINERS
 from snapshot.objects.tensors import Values
+from snapshot.objects.transfer import build_leaf
 
 _UNSTORED = ("reference", "code")
 _MUTABLE: dict[str, type] = {"ordered": collections.OrderedDict, "dict": dict, "object": dict, "set": set}

@@ -2,28 +2,32 @@
 
 import array
 import collections
+import datetime
+import decimal
 import enum
+import fractions
 import functools
 import inspect
 import io
+import json
 import logging
 import operator
+import pathlib
 import re
 import socket
 import sys
 import threading
 import types
+import uuid
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
 import torch
 from torch.utils import data
 
-from snapshot.objects import atoms
-from snapshot.objects.generators import DeviceStream
-from snapshot.objects.saved import generator_family
+from snapshot.objects.rng import DeviceStream, generator_family
 
 # Rewinding the Python half of something whose other half is in the operating system, on a server or on another
 # thread would break it. Mocks are left alone so that they can count calls.
@@ -154,7 +158,7 @@ def _slots_of(cls: type) -> Iterator[tuple[str, types.MemberDescriptorType]]:
 
 def _kind(cls: type, rules: Rules) -> str:
     numpy = sys.modules.get("numpy")
-    if cls in atoms.TYPES or issubclass(cls, enum.Enum) or (numpy and issubclass(cls, numpy.generic)):
+    if cls in ATOM_TYPES or issubclass(cls, enum.Enum) or (numpy and issubclass(cls, numpy.generic)):
         return "atom"
     if issubclass(cls, torch.Tensor):
         return "tensor"
@@ -251,4 +255,88 @@ def in_fixed_order(items: list[Any], kind: str) -> list[Any]:
     """Sort the items of a set, whose order differs between processes. Other containers keep their order."""
     if kind not in ("set", "frozenset"):
         return items
-    return sorted(items, key=lambda item: repr(item) if type(item) in atoms.TYPES or type(item) is tuple else "")
+    return sorted(items, key=lambda item: repr(item) if type(item) in ATOM_TYPES or type(item) is tuple else "")
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name.removeprefix("torch."))  # getattr would import torch's lazy submodules
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"unknown dtype {name!r}")
+    return dtype
+
+
+def numpy_dtype(description: Any) -> Any:
+    numpy = sys.modules["numpy"]
+    dtype = numpy.lib.format.descr_to_dtype(_as_tuples(description))
+    if dtype.hasobject:
+        raise ValueError("raw bytes cannot hold Python objects")
+    return dtype
+
+
+def describe_numpy_dtype(dtype: Any) -> Any:
+    return json.loads(json.dumps(sys.modules["numpy"].lib.format.dtype_to_descr(dtype)))
+
+
+def _as_tuples(description: Any) -> Any:
+    if isinstance(description, str):
+        return description
+    return [(name, _as_tuples(kind), *map(tuple, shape)) for name, kind, *shape in description]
+
+
+def _numpy_scalar(text: str) -> Any:
+    description, data = json.loads(text)
+    return sys.modules["numpy"].ndarray((), numpy_dtype(description), bytes.fromhex(data))[()]
+
+
+def _bounds(value: Any) -> str:
+    return json.dumps([value.start, value.stop, value.step])
+
+
+_ATOM_CODECS: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
+    "float": (float, repr, float),
+    "complex": (complex, repr, complex),
+    "range": (range, _bounds, lambda text: range(*json.loads(text))),
+    "slice": (slice, _bounds, lambda text: slice(*json.loads(text))),
+    "dtype": (torch.dtype, str, torch_dtype),
+    "device": (torch.device, str, torch.device),
+    "path": (type(pathlib.Path()), str, pathlib.Path),
+    "posix path": (pathlib.PurePosixPath, str, pathlib.PurePosixPath),
+    "windows path": (pathlib.PureWindowsPath, str, pathlib.PureWindowsPath),
+    "uuid": (uuid.UUID, str, uuid.UUID),
+    "time": (datetime.time, str, datetime.time.fromisoformat),
+    "datetime": (datetime.datetime, str, datetime.datetime.fromisoformat),
+    "date": (datetime.date, str, datetime.date.fromisoformat),
+    "timedelta": (
+        datetime.timedelta,
+        lambda value: str(value // datetime.timedelta(microseconds=1)),
+        lambda text: datetime.timedelta(microseconds=int(text)),
+    ),
+    "decimal": (decimal.Decimal, str, decimal.Decimal),
+    "fraction": (fractions.Fraction, str, lambda text: fractions.Fraction(*map(int, text.split("/")))),
+}
+_CODEC_NAMES = {cls: name for name, (cls, _, _) in _ATOM_CODECS.items()}
+ATOM_TYPES = frozenset({type(None), bool, int, str, bytes, *_CODEC_NAMES})
+
+
+def encode_atom(value: Any) -> tuple[str, str] | None:
+    """The name of the value's codec and its text, or None if it has no codec."""
+    numpy = sys.modules.get("numpy")
+    if numpy and issubclass(type(value), numpy.generic) and not value.dtype.hasobject:
+        return "numpy", json.dumps([describe_numpy_dtype(value.dtype), value.tobytes().hex()])
+    if numpy and issubclass(type(value), numpy.dtype) and not value.hasobject:
+        return "numpy.dtype", json.dumps(describe_numpy_dtype(value))
+    name = _CODEC_NAMES.get(type(value))
+    if name is None:
+        return None
+    try:
+        return name, _ATOM_CODECS[name][1](value)
+    except TypeError:  # a slice can hold anything
+        return None
+
+
+def decode_atom(name: str, text: Any) -> Any:
+    if name == "bytes":
+        return text
+    if name == "numpy.dtype":
+        return numpy_dtype(json.loads(text))
+    return _numpy_scalar(text) if name == "numpy" else _ATOM_CODECS[name][2](text)

@@ -1,14 +1,19 @@
-"""Split tensors of every layout into dense parts, and put them together again."""
+"""Save tensors of every layout and NumPy arrays as dense parts, and put their bytes back."""
 
+import array
+import ctypes
+import hashlib
+import mmap
 import weakref
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
 
-from snapshot.blobs import Blob, Reader
-from snapshot.objects import dense
+from snapshot.blobs import CHUNK, Blob, Reader, bytes_at, prefer_huge_pages
 
 _COMPRESSED = {
     torch.sparse_csr: ("crow_indices", "col_indices"),
@@ -21,6 +26,14 @@ PLAIN = (Tensor, torch.nn.Parameter)
 SPARSE_LAYOUTS = {str(layout).removeprefix("torch."): layout for layout in (torch.sparse_coo, *_COMPRESSED)}
 LAYOUTS = ("dense", "wrapped", "quantized", "nested", "lazy", "valueless", *SPARSE_LAYOUTS)
 
+# Tensor.numpy() would be simpler, but it marks the storage as not resizable for good.
+_from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_WRITABLE = 0x200
+_SAMPLES = 1024
+_MAPPED_FROM = 4 << 20
+
 
 @attrs.define(eq=False)
 class Part:
@@ -30,7 +43,7 @@ class Part:
 
     def read(self, reader: Reader) -> Tensor:
         tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        dense.overwrite(tensor, self.blob, reader)
+        overwrite_bytes(tensor, self.blob, reader)
         return tensor
 
 
@@ -83,10 +96,10 @@ class Values:
     def fill(self, tensor: Tensor, reader: Reader) -> None:
         """Overwrite a tensor that already has the right shape and type."""
         if self.layout == "dense":
-            dense.overwrite(_without_repeats(tensor), self.parts[0].blob, reader)
+            overwrite_bytes(_without_repeats(tensor), self.parts[0].blob, reader)
         elif self.layout in ("wrapped", "nested"):
             for inner, part in zip(_split(tensor)[2], self.parts, strict=True):
-                dense.overwrite(inner, part.blob, reader)
+                overwrite_bytes(inner, part.blob, reader)
         elif self.layout in ("quantized", "sparse_coo"):
             tensor.data = self.build(reader, tensor.device)
         elif self.layout in SPARSE_LAYOUTS:
@@ -198,3 +211,165 @@ def _without_repeats(tensor: Tensor) -> Tensor:
         if stride == 0 and tensor.shape[dim] > 1:
             tensor = tensor.detach().narrow(dim, 0, 1)
     return tensor
+
+
+@attrs.define(eq=False)
+class SavedTensor:
+    values: Values
+    requires_grad: bool
+    is_leaf: bool
+    hooks: tuple[Any, ...]
+    grad: Values | None = None
+    grad_tensor: Any = None  # weak: a gradient that training has replaced must not go on taking device memory
+
+    def put_back(self, tensor: Tensor, reader: Reader) -> None:
+        if tensor._backward_hooks and self.hooks[0] is None:
+            tensor._backward_hooks.clear()
+        if tensor._post_accumulate_grad_hooks and self.hooks[1] is None:
+            tensor._post_accumulate_grad_hooks.clear()
+        is_leaf = self.is_leaf and tensor.is_leaf
+        grad = self.grad_tensor() if self.grad_tensor else None
+        if is_leaf and tensor.grad is not grad:
+            tensor.grad = None
+        self.values.put_back(tensor, reader)
+        if not is_leaf:
+            return
+        if tensor.requires_grad != self.requires_grad:
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.requires_grad = self.requires_grad
+        if self.grad is None:
+            return
+        if grad is not None:
+            self.grad.put_back(grad, reader)
+        else:
+            grad = new_gradient(self.grad, tensor, reader)
+            self.grad_tensor = weakref.ref(grad)
+        tensor.grad = grad
+
+
+def new_gradient(values: Values, tensor: Tensor, reader: Reader) -> Tensor:
+    if values.layout != "wrapped":
+        return values.build(reader, tensor.device)
+    grad = torch.empty_like(tensor, dtype=values.dtype)
+    values.fill(grad, reader)
+    return grad
+
+
+@attrs.define(eq=False)
+class SavedArray:
+    dtype: Any
+    shape: tuple[int, ...]
+    blob: Blob
+
+    def put_back(self, live: Any, reader: Reader) -> None:
+        if live.shape != self.shape:
+            live.resize(self.shape, refcheck=False)
+        overwrite_bytes(live, self.blob, reader)
+
+
+@attrs.define(eq=False)
+class SavedSequence:
+    """A copy of a bytearray, an `array.array` or a NumPy array of objects, which is assigned back to restore it."""
+
+    copy: Any
+
+    def put_back(self, live: Any, reader: Reader) -> None:
+        if not isinstance(live, bytearray | array.array):
+            live[...] = self.copy
+        elif live != self.copy:
+            live[:] = self.copy
+
+
+def lend_bytes(array: Any) -> tuple[memoryview, Any]:
+    """The values in row-major order, and the object that keeps those bytes alive."""
+    if not isinstance(array, torch.Tensor):
+        array = array if array.flags.c_contiguous else array.copy()
+    elif not _is_direct(array):
+        array = _staging_for(array).copy_(array.detach())
+    return _view(array), array
+
+
+def overwrite_bytes(array: Any, blob: Blob, reader: Reader) -> None:
+    if not isinstance(array, torch.Tensor):
+        if array.flags.writeable:
+            staged = array if array.flags.c_contiguous else array.copy()
+            reader.read_into(blob, _view(staged))
+            if staged is not array:
+                array[...] = staged
+        return
+    # Storage that torch does not own may be mapped read-only; if so, it cannot have changed.
+    if not array.untyped_storage().resizable():
+        view, _owner = lend_bytes(array)
+        if reader.equals(blob, view):
+            return
+    if _is_direct(array):
+        reader.read_into(blob, _view(array))
+        return
+    staged = _staging_for(array)
+    reader.read_into(blob, _view(staged))
+    with torch.inference_mode() if array.is_inference() else nullcontext():
+        array.data.copy_(staged)
+
+
+def bytes_to_check(array: Any) -> Iterator[memoryview | bytes]:
+    """Yield what a checksum covers: the dtype, the shape and the bytes. A large read-only array is only sampled."""
+    yield f"{array.dtype}{tuple(array.shape)}".encode()
+    if not isinstance(array, torch.Tensor) and not array.flags.writeable and array.nbytes > CHUNK:
+        yield fingerprint(array).encode()
+    elif array.nbytes <= CHUNK:
+        view, owner = lend_bytes(array)
+        yield _bytes_of(owner) if isinstance(owner, torch.Tensor) else view
+    else:
+        rows = CHUNK * len(array) // array.nbytes
+        for start in range(0, len(array), max(1, rows)):
+            yield from bytes_to_check(array[start : start + rows] if rows else array[start])
+
+
+def _bytes_of(tensor: torch.Tensor) -> bytes:
+    """Copy a tensor's bytes in one call: another thread may move it to shared memory, as starting workers does."""
+    return next(map(bytes_at, map(torch.Tensor.data_ptr, [tensor]), [tensor.nbytes]))
+
+
+def fingerprint(array: Any) -> str:
+    """A digest of an array's dtype, shape and an even sample of its values. Format 1 has this for all large arrays."""
+    shape = tuple(array.shape)
+    count = array.numel() if isinstance(array, torch.Tensor) else array.size
+    digest = hashlib.sha256(repr((str(array.dtype), shape)).encode())
+    if count and shape:
+        flat = torch.arange(0, count, max(1, count // _SAMPLES) | 1)
+        index = []
+        for length in reversed(shape):
+            index.append(flat % length)
+            flat = flat // length
+        if isinstance(array, torch.Tensor):
+            view, _owner = lend_bytes(array.detach()[tuple(reversed(index))])
+            digest.update(view)
+        else:
+            digest.update(array[tuple(axis.tolist() for axis in reversed(index))].tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _staging_for(tensor: torch.Tensor) -> torch.Tensor:
+    """An empty CPU tensor of the same shape and dtype, to copy through.
+
+    A large one gets pages of its own: glibc may not reuse a freed, aligned block, and they would pile up.
+    """
+    if tensor.nbytes >= _MAPPED_FROM:
+        with suppress(OSError):  # under a memory limit, the heap may still have room
+            pages = mmap.mmap(-1, tensor.nbytes, access=mmap.ACCESS_COPY)
+            staged = torch.frombuffer(pages, dtype=torch.uint8)
+            prefer_huge_pages(staged.data_ptr(), staged.nbytes)
+            return staged.view(tensor.dtype).view(tensor.shape)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+
+
+def _is_direct(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def _view(array: Any) -> memoryview:
+    size = array.nbytes
+    if not size:
+        return memoryview(bytearray())
+    address = array.data_ptr() if isinstance(array, torch.Tensor) else array.ctypes.data
+    return _from_memory(address, size, _WRITABLE)

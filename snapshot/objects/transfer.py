@@ -1,20 +1,54 @@
-"""Write stored nodes into the live objects that they were matched with, building what is missing."""
+"""Write stored nodes into the live objects that they were matched with, and build those that are missing.
 
+Nothing is imported to build one, and no constructor of a class runs.
+"""
+
+import argparse
+import array
 import collections
-from collections.abc import Collection, Iterable
+import dataclasses
+import enum
+import math
+import sys
+import types
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from snapshot.blobs import Reader
-from snapshot.objects import aliases, dense
-from snapshot.objects.build import as_stored, build_leaf, build_shell, build_tensor, build_tuple, can_build, class_for
-from snapshot.objects.match import Match
-from snapshot.objects.nodes import Node, Ref, Value
-from snapshot.objects.saved import SavedGenerator, new_gradient
-from snapshot.objects.shapes import CONTAINERS, read_attributes, read_items, write_attributes, write_items
+from snapshot.objects.match import Devices, Match
+from snapshot.objects.nodes import Node, Ref, Value, dense_values, find_imported, place_in_base, qualified
+from snapshot.objects.rng import SavedGenerator
+from snapshot.objects.shapes import (
+    CONTAINERS,
+    decode_atom,
+    numpy_dtype,
+    read_attributes,
+    read_items,
+    write_attributes,
+    write_items,
+)
+from snapshot.objects.tensors import Values, new_gradient, overwrite_bytes
 
 _IMMUTABLE = ("tuple", "frozenset")
+
+# A manifest must not be able to conjure an instance of just any class that happens to be imported. Besides the
+# classes of the job's own packages, it may name these kinds, which hold training state.
+_STATE_CLASSES = (
+    torch.nn.Module,
+    torch.optim.Optimizer,
+    torch.optim.lr_scheduler.LRScheduler,
+    torch.utils.data.Dataset,
+    torch.utils.data.Sampler,
+    argparse.Namespace,
+    types.SimpleNamespace,
+    collections.UserDict,
+    collections.UserList,
+    *CONTAINERS.values(),
+)
+_BUILDING_BLOCKS = ("torch.nn.functional.", "torch.nn.modules.", "torch.optim.")
+_FACTORIES = {cls.__name__: cls for cls in (list, dict, set, int, float, str)}
 
 
 class Transfer:
@@ -22,7 +56,7 @@ class Transfer:
 
     def __init__(self, match: Match, roots: Iterable[Value], packages: Collection[str]) -> None:
         self._match, self._nodes, self._packages = match, match.nodes, packages
-        aliases.untangle(match.nodes, match.found)
+        untangle(match.nodes, match.found)
         self._objects = dict(match.found)
         self._unfilled: Collection[int] = ()
         self.reached = self._reach(roots)
@@ -43,13 +77,13 @@ class Transfer:
 
     def prepare(self, reader: Reader) -> None:
         new = [index for index in self.reached if index not in self._objects and index not in self.unbuildable]
-        self._unfilled = views = aliases.new_views(self._nodes, self._match.found, new, self._match.devices)
+        self._unfilled = views = new_views(self._nodes, self._match.found, new, self._match.devices)
         self._objects |= {index: as_stored(self._nodes[index], view) for index, view in views.items()}
         for index in new:
             if self._nodes[index].kind not in _IMMUTABLE and index not in views:
                 self._objects[index] = build_shell(self._nodes[index], self._match, self._packages, reader)
         for index in (index for index in new if self._nodes[index].kind == "array"):
-            if (view := aliases.array_view(self._nodes[index], self._objects)) is not None:
+            if (view := array_view(self._nodes[index], self._objects)) is not None:
                 self._objects[index] = view
         for index in new:
             self._build_tuples(index)
@@ -65,7 +99,7 @@ class Transfer:
             if node.kind == "tensor":
                 self._write_tensor(node, obj, is_live or index in self._unfilled, reader)
             elif node.kind == "array" and is_live:
-                dense.overwrite(obj, node.detail["blob"], reader)
+                overwrite_bytes(obj, node.detail["blob"], reader)
             elif node.kind == "generator":
                 generators.append((SavedGenerator.from_json(node.detail["family"], node.detail["state"]), obj))
             elif node.kind == "buffer":
@@ -180,3 +214,182 @@ class Transfer:
 def _refs(node: Node, but: Collection[str] = ()) -> list[int]:
     attributes = [value for name, value in node.attributes.items() if name not in but]
     return [value.index for value in (*attributes, *(node.keys or ()), *(node.items or ())) if type(value) is Ref]
+
+
+def class_for(node: Node, match: Match, packages: Collection[str]) -> Any:
+    """The class to build a node with, or None if there is none that may be used."""
+    cls = match.classes.get(node.cls) or find_imported(node.cls)
+    if not isinstance(cls, type) or hasattr(cls, "__del__"):
+        return None
+    if node.kind == "enum":
+        return cls if issubclass(cls, enum.Enum) and node.detail["name"] in cls.__members__ else None
+    if match.shape(cls).kind != node.kind or issubclass(cls, torch.jit.ScriptModule):
+        return None
+    if node.detail.get("factory") and node.detail["factory"] not in _FACTORIES:
+        return None
+    is_record = dataclasses.is_dataclass(cls) or hasattr(cls, "__attrs_attrs__")
+    is_trusted = issubclass(cls, _STATE_CLASSES) or cls.__module__.partition(".")[0] in packages
+    return cls if is_record or is_trusted else None
+
+
+def _code_for(node: Node, packages: Collection[str]) -> Any:
+    """The function or class that a node names, if it is one of the job's own or a building block of torch."""
+    home, name = node.detail["module"], node.detail["name"]
+    if home.partition(".")[0] not in packages and not f"{home}.".startswith(_BUILDING_BLOCKS):
+        return None
+    found = find_imported(f"{home}:{name}")
+    # What a module has merely imported, such as `os.system`, is not its own.
+    return found if isinstance(found, type | types.FunctionType) and qualified(found) == f"{home}:{name}" else None
+
+
+def can_build(node: Node, match: Match, packages: Collection[str]) -> bool:
+    if node.kind in ("reference", "code"):
+        return node.kind == "code" and _code_for(node, packages) is not None
+    if node.kind == "tensor":
+        values = node.detail["values"]
+        return values.detail in match.wrappers if values.layout == "wrapped" else values.layout != "lazy"
+    if node.kind == "generator":  # each type of device has a state of its own kind
+        device = torch.device(node.detail["device"])
+        return match.devices.place(device).type == device.type
+    if node.kind in (*CONTAINERS, "object", "enum"):
+        return class_for(node, match, packages) is not None
+    return True
+
+
+def build_shell(node: Node, match: Match, packages: Collection[str], reader: Reader) -> Any:
+    """A new object for any node but a tuple. Containers and objects come empty, as they may hold each other."""
+    kind, detail = node.kind, node.detail
+    if kind == "code":
+        return _code_for(node, packages)
+    if kind == "tensor":
+        return as_stored(node, build_tensor(detail["values"], match, reader))
+    if kind == "objects":
+        return sys.modules["numpy"].empty(detail["shape"], object)
+    if kind in ("atom", "array", "buffer", "generator"):
+        return build_leaf(node, reader, match.devices)
+    cls = class_for(node, match, packages)
+    if kind == "enum":
+        return cls[detail["name"]]
+    if kind == "object":
+        return types.SimpleNamespace.__new__(cls) if issubclass(cls, types.SimpleNamespace) else object.__new__(cls)
+    base = collections.defaultdict if issubclass(cls, collections.defaultdict) else CONTAINERS[kind]
+    container = base.__new__(cls)
+    if kind == "deque":
+        base.__init__(container, maxlen=detail["maxlen"])
+    elif base is collections.defaultdict:
+        container.default_factory = _FACTORIES.get(detail.get("factory", ""))
+    return container
+
+
+def build_leaf(node: Node, reader: Reader, devices: Devices | None = None) -> Any:
+    """Build an atom, an array, a buffer or a random generator: the kinds that need none of the user's classes."""
+    kind, detail = node.kind, node.detail
+    if kind == "atom":
+        atom = decode_atom(detail["codec"], detail["text"])
+        return devices.place(atom) if isinstance(atom, torch.device) and devices and devices.uses_accelerators else atom
+    if kind == "array":
+        built = sys.modules["numpy"].empty(detail["shape"], numpy_dtype(detail["dtype"]))
+        overwrite_bytes(built, detail["blob"], reader)
+        return built
+    if kind == "buffer":
+        data = detail["text"]
+        return array.array(detail["typecode"], data) if detail["typecode"] else bytearray(data)
+    device = (devices or Devices()).place(torch.device(detail["device"]))
+    return SavedGenerator.from_json(detail["family"], detail["state"]).build(device)
+
+
+def as_stored(node: Node, tensor: torch.Tensor) -> torch.Tensor:
+    return torch.nn.Parameter(tensor, requires_grad=False) if node.detail["parameter"] else tensor
+
+
+def build_tuple(node: Node, cls: Any, items: list[Any]) -> Any:
+    if cls is torch.Size:
+        return torch.Size(items)
+    if hasattr(cls, "n_sequence_fields"):  # such as what torch.max returns
+        return cls(items)
+    return CONTAINERS[node.kind].__new__(cls, items)
+
+
+def build_tensor(values: Values, match: Match, reader: Reader) -> torch.Tensor:
+    if values.layout != "wrapped":
+        return values.build(reader, match.devices.place(values.device, values))
+    tensor = torch.empty_like(match.wrappers[values.detail], dtype=values.dtype)
+    values.fill(tensor, reader)
+    return tensor
+
+
+def untangle(nodes: Sequence[Any], found: dict[int, Any]) -> None:
+    """Drop from `found` the tensors and arrays that do not share memory as stored, so that they are built anew.
+
+    Parameters are never dropped.
+    """
+    dense = dense_values(nodes, found)
+    owners: dict[int, object] = {}  # the group that each live storage belongs to
+    places: dict[object, tuple[int, int]] = {}  # the storage and the byte at which each group starts
+    for index in sorted(
+        dense, key=lambda index: (not nodes[index].detail["parameter"], -math.prod(dense[index].shape))
+    ):
+        live, values = found[index], dense[index]
+        if (storage := _storage(live)) is None:
+            continue
+        group, offset = values.view or (("alone", index), 0)
+        place = storage.data_ptr(), (live.storage_offset() - offset) * live.dtype.itemsize
+        is_first = group not in places
+        is_in_place = owners.setdefault(place[0], group) == group and places.setdefault(group, place) == place
+        is_alike = is_first or (live.shape, live.stride()) == (values.shape, tuple(values.detail))
+        if not (is_in_place and is_alike) and not nodes[index].detail["parameter"]:
+            del found[index]
+    arrays = {id(live): index for index, live in found.items() if nodes[index].kind == "array"}
+    for index in arrays.values():
+        base = place_in_base(found[index], arrays)
+        if base != nodes[index].detail.get("base", base):  # format 1 does not say
+            del found[index]
+
+
+def array_view(node: Any, objects: dict[int, Any]) -> Any:
+    """Build a stored NumPy view on the restored array that is its base. Return None if there is no usable base."""
+    number, offset, *strides = node.detail.get("base") or (-1, 0)
+    base = objects.get(number)
+    if base is None or not hasattr(base, "flags") or base.dtype.hasobject or not base.flags.c_contiguous:
+        return None
+    dtype = numpy_dtype(node.detail["dtype"])
+    return sys.modules["numpy"].ndarray(node.detail["shape"], dtype, base, offset, strides)
+
+
+def new_views(
+    nodes: Sequence[Any], found: dict[int, Any], new: Iterable[int], devices: Devices
+) -> dict[int, torch.Tensor]:
+    """Unfilled tensors for the new nodes that belong to a group, in the memory of its live members if it has any."""
+    wanted = {index: values for index, values in dense_values(nodes, new).items() if values.view}
+    if not wanted:
+        return {}
+    bases: dict[int, tuple[Any, int]] = {}
+    for index, values in dense_values(nodes, found).items():
+        live, storage = found[index], _storage(found[index])
+        if values.view and storage is not None and (live.dtype, live.stride()) == (values.dtype, tuple(values.detail)):
+            bases[values.view[0]] = storage, (live.storage_offset() - values.view[1]) * values.dtype.itemsize
+    sizes: dict[int, int] = collections.defaultdict(int)
+    for values in wanted.values():
+        sizes[values.view[0]] = max(sizes[values.view[0]], _end_in_storage(values))
+    views = {}
+    for index, values in wanted.items():
+        group, offset = values.view
+        storage, shift = bases.get(group, (None, 0))
+        if storage is None or not 0 <= shift <= storage.nbytes() - sizes[group] or shift % values.dtype.itemsize:
+            storage = torch.UntypedStorage(sizes[group], device=devices.place(values.device, values))
+            shift = 0
+            bases[group] = storage, shift
+        empty = torch.empty(0, dtype=values.dtype, device=storage.device)
+        views[index] = empty.set_(storage, offset + shift // values.dtype.itemsize, values.shape, values.detail)
+    return views
+
+
+def _end_in_storage(values: Values) -> int:
+    last = sum((length - 1) * stride for length, stride in zip(values.shape, values.detail, strict=True))
+    return int((values.view[1] + last + 1) * values.dtype.itemsize)
+
+
+def _storage(tensor: Any) -> Any:
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    usable = plain and not (tensor.is_nested or tensor.is_meta) and tensor.numel() and tensor.data_ptr()
+    return tensor.untyped_storage() if usable else None

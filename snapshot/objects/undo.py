@@ -1,6 +1,10 @@
 """The undo log: what every reachable object held, to be put back in place."""
 
+import collections
+import gc
 import io
+import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,13 +14,25 @@ import torch
 
 from snapshot.blobs import Reader, reading
 from snapshot.errors import MOST_LISTED, StorageError, listing, warn
-from snapshot.objects import atoms
-from snapshot.objects.collector import collector_paused
 from snapshot.objects.large import LargeData
-from snapshot.objects.paths import REGISTRIES, attribute, shortened, step
-from snapshot.objects.saved import Saved, SavedGenerator, SavedTensor
-from snapshot.objects.shapes import CONTAINERS, TORCH_RULES, Rules, Shape, write_attributes, write_items
+from snapshot.objects.rng import SavedGenerator
+from snapshot.objects.shapes import ATOM_TYPES, CONTAINERS, TORCH_RULES, Rules, Shape, write_attributes, write_items
+from snapshot.objects.tensors import SavedArray, SavedSequence, SavedTensor
 from snapshot.signals import uninterrupted
+
+Saved = SavedTensor | SavedArray | SavedSequence | SavedGenerator
+
+# A module shows the contents of these as its own attributes, and so do paths.
+REGISTRIES = ("_parameters", "_buffers", "_modules")
+# Attributes that users know by the name of a property.
+_PUBLIC_NAMES = {"_hparams": "hparams", "_hparams_initial": "hparams_initial"}
+_LONGEST_PATH = 400
+
+_REPLACEABLE = ("dict", "ordered", "list", "deque")
+
+_MANY_NEW_OBJECTS = 20_000
+_COLLECT_EVERY = 32
+_promotions = itertools.count(1)
 
 
 @attrs.define(eq=False, slots=False)
@@ -60,12 +76,12 @@ class Entry:
     def _step_to(self, child: object) -> str:
         for name, value in (self.attributes or {}).items():
             if value is child:
-                return "" if self.shape.is_module and name in REGISTRIES else attribute(name)
+                return "" if self.shape.is_module and name in REGISTRIES else attribute_step(name)
         for index, value in enumerate(self.items or ()):
             if value is child:
                 in_module = isinstance(self.holder, Entry) and not self.holder._step_to(self.obj)
                 key = index if self.keys is None else self.keys[index]
-                return step(key if type(key) in atoms.TYPES else "...", dotted=in_module and self.keys is not None)
+                return item_step(key if type(key) in ATOM_TYPES else "...", dotted=in_module and self.keys is not None)
         return ""
 
 
@@ -175,3 +191,86 @@ def plain_torch() -> Iterator[None]:
     """Handle tensors as memory: no autograd, no inference mode, no subclass's hooks, no default device."""
     with collector_paused(), torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
         yield
+
+
+def attribute_step(name: str) -> str:
+    return f".{_PUBLIC_NAMES.get(name, name)}"
+
+
+def item_step(key: Any, *, dotted: bool = False) -> str:
+    return f".{key}" if dotted else f"[{key!r}]"
+
+
+def shortened(path: str) -> str:
+    """Cut the middle out of a long path, or the paths along a chain would take memory by the square of its length."""
+    return path if len(path) <= _LONGEST_PATH else f"{path[: _LONGEST_PATH // 2]}...{path[3 - _LONGEST_PATH // 2 :]}"
+
+
+class StandIn:
+    """Takes a tensor's place in the log. A call gives that tensor, or an empty one to fill if it has gone."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor, self._dtype, self._device = weakref.ref(tensor), tensor.dtype, tensor.device
+
+    def __call__(self) -> torch.Tensor:
+        if (tensor := self._tensor()) is None:
+            tensor = torch.empty(0, dtype=self._dtype, device=self._device)
+            self._tensor = weakref.ref(tensor)
+        return tensor
+
+
+def hold_weakly(log: UndoLog) -> dict[int, StandIn]:
+    """Swap the log's accelerator tensors for stand-ins where it can. Return those by the `id` of their tensors."""
+    entries = _droppable(log)
+    if not entries:
+        return {}
+    stand_ins = {id(entry.obj): StandIn(entry.obj) for entry in entries}
+    for holder in log.entries.values():
+        for held, pairs in (
+            (holder.attributes, (holder.attributes or {}).items()),
+            (holder.items, enumerate(holder.items or ())),
+        ):
+            log.loose += [(held, key, stand_ins[id(value)]) for key, value in pairs if id(value) in stand_ins]
+    for held, key, recall in log.loose:
+        if isinstance(recall, StandIn):
+            held[key] = recall
+    for entry in entries:
+        del log.entries[id(entry.obj)]
+        entry.obj = stand_ins[id(entry.obj)]
+        log.entries[id(entry.obj)] = entry
+        log.loose.append((vars(entry), "obj", entry.obj))
+    return stand_ins
+
+
+def _droppable(log: UndoLog) -> list[Entry]:
+    """The entries of the accelerator tensors that a new tensor could replace: not keys, nor any that share memory."""
+    with plain_torch():
+        memory = {each: (each.obj.device, each.obj.untyped_storage().data_ptr()) for each in log.on_devices()}
+    if not memory:
+        return []
+    users = collections.Counter(memory.values())
+    fixed: set[int] = set()
+    for holder in log.entries.values():
+        fixed.update(map(id, holder.keys or ()))
+        if holder.shape.kind not in _REPLACEABLE:
+            fixed.update(map(id, holder.items or ()))
+    alone = [entry for entry, place in memory.items() if users[place] == 1]
+    return [entry for entry in alone if entry.cls is torch.Tensor and id(entry.obj) not in fixed]
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        promote = gc.get_count()[0] > _MANY_NEW_OBJECTS and not gc.get_freeze_count()
+        if promote:  # this pair moves the new objects to the oldest generation, in constant time
+            gc.freeze()
+            gc.unfreeze()
+        gc.enable()
+        if promote and not next(_promotions) % _COLLECT_EVERY:
+            gc.collect()  # promoting also resets the counts that would have led to this

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 
 from snapshot.blobs import Blob, Source, copy_to_memory
-from snapshot.objects import atoms, dense
 from snapshot.objects.large import FEW, MOST_OBJECTS, LargeData, is_large, is_numbers
-from snapshot.objects.paths import REGISTRIES
-from snapshot.objects.saved import SavedArray, SavedGenerator, SavedSequence, SavedTensor
+from snapshot.objects.rng import SavedGenerator, generators_in_use
 from snapshot.objects.shapes import (
+    ATOM_TYPES,
     CONTAINERS,
     TORCH_RULES,
     Policy,
@@ -28,14 +27,55 @@ from snapshot.objects.shapes import (
     read_items,
     shape_of,
 )
-from snapshot.objects.tensors import Values
-from snapshot.objects.undo import Entry, UndoLog, plain_torch
+from snapshot.objects.tensors import SavedArray, SavedSequence, SavedTensor, Values, lend_bytes
+from snapshot.objects.undo import REGISTRIES, Entry, UndoLog, plain_torch
 
 # The bytes of arrays that one attribute may hold before they count as large data.
 LARGE_BYTES = {Policy.PLAIN: 32 << 20, Policy.DATA: 8 << 20, Policy.SHALLOW: 0}
 SMALL_BYTES = 1 << 20  # copied even beside large data, as a counter next to a table is
 _STATE, _SHALLOW = Policy.STATE, Policy.SHALLOW  # looking up a member of an enum is slow
 _BUILTIN_CONTAINERS = frozenset({dict, collections.OrderedDict, list, set})
+
+
+class Rewindable(Unwalked):
+    """Some objects as they were at one moment. As a context, it rewinds on every exit."""
+
+    def __init__(self, log: UndoLog) -> None:
+        self._log = log
+
+    def rewind(self) -> None:
+        """Put everything back, in place. Ctrl-C waits until that is done."""
+        self._log.put_back()
+        self._log.warn_of_changes()
+
+    def __enter__(self) -> "Rewindable":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.rewind()
+
+
+def rewindable(*objects: object) -> Rewindable:
+    """Remember modules, optimizers or any other objects, and the global random generators. It needs no Trainer.
+
+    >>> model = torch.nn.Linear(2, 1)
+    >>> optimizer, before = torch.optim.Adam(model.parameters()), model.weight.clone()
+    >>> with rewindable(model, optimizer):
+    ...     model(torch.rand(2)).backward()
+    ...     optimizer.step()
+    >>> torch.equal(model.weight, before), model.weight.grad, len(optimizer.state)
+    (True, None, 0)
+    """
+    roots = {f"objects[{number}]": each for number, each in enumerate(objects)}
+    # An array that is named outright is state, however large.
+    arrays = [
+        name for name, each in roots.items() if isinstance(each, torch.Tensor) or hasattr(each, "__array_interface__")
+    ]
+    # MPS does not tell whether it has been started.
+    generators = generators_in_use(torch.device("mps") if torch.backends.mps.is_available() else None)
+    log = Walk({"random": generators, **roots}, whole=arrays).in_memory()
+    log.warn_of_one_shots()
+    return Rewindable(log)
 
 
 class Walk(Unwalked):
@@ -84,7 +124,7 @@ class Walk(Unwalked):
         entries = self.log.entries
         for obj in objects:
             cls, key = type(obj), id(obj)
-            if cls in atoms.TYPES or key in self._skip:
+            if cls in ATOM_TYPES or key in self._skip:
                 continue
             if key in entries:
                 if policy is _STATE:
@@ -172,7 +212,7 @@ class Walk(Unwalked):
             cls = type(value)
             if cls in _BUILTIN_CONTAINERS and not value:
                 empties.append(value)
-            elif cls in atoms.TYPES:
+            elif cls in ATOM_TYPES:
                 continue
             elif shape.is_module and name in REGISTRIES:
                 self._queue.append(((value,), entry, _STATE, None))
@@ -228,7 +268,7 @@ class Walk(Unwalked):
         obj = entry.obj
         if entry.shape.kind == "array":
             entry.saved = SavedArray(obj.dtype, obj.shape, Blob(obj.nbytes))
-            self._lend(obj, [(entry.saved.blob, functools.partial(dense.lend, obj))])
+            self._lend(obj, [(entry.saved.blob, functools.partial(lend_bytes, obj))])
             return
         # An empty table, such as `torch.load` gives every tensor, is as good as none.
         hooks = (obj._backward_hooks or None, obj._post_accumulate_grad_hooks or None)
@@ -240,7 +280,7 @@ class Walk(Unwalked):
     def _values(self, tensor: torch.Tensor) -> Values:
         values, arrays = Values.of(tensor)
         parts = zip(values.parts, arrays, strict=True)
-        self._lend(tensor, [(part.blob, functools.partial(dense.lend, array)) for part, array in parts])
+        self._lend(tensor, [(part.blob, functools.partial(lend_bytes, array)) for part, array in parts])
         return values
 
     def _lend(self, owner: object, sources: list[Source]) -> None:

@@ -1,18 +1,21 @@
-"""Values that a stored snapshot leaves to the script. A mark stands in their place, and a restore passes over it."""
+"""Values that a stored snapshot leaves to the script, and the salted digests that stand in their place."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
-from snapshot.blobs import Blob
+from snapshot.blobs import Blob, Source
 from snapshot.objects.nodes import Node, Ref, Value
 
 Slot = tuple[bool, Value]  # whether it is an attribute, and its name, key or position
 Edge = tuple[int, Slot]  # with the number of the node that has the slot
 
 _BLANK = Node("reference", "builtins:object", detail={"name": ""})
+
+_DEEPEST = 40
+_MOST_READ = 32 << 20  # bytes. A larger array that is not large data is a copy of the weights
 
 
 def digest_of(content: bytes | str, salt: str) -> str:
@@ -84,3 +87,49 @@ def blobs_of(node: Node) -> list[Blob]:
         return [node.detail["blob"]]
     tensors: list[Any] = [node.detail["values"], node.detail["grad"]] if node.kind == "tensor" else []
     return [part.blob for values in tensors if values is not None for part in values.parts]
+
+
+class Digests:
+    """A number's digest is that number. Any other is its class and shape, a `#`, and a hash of what it holds.
+
+    Parameters and random generators have no hash.
+    """
+
+    def __init__(self, nodes: Sequence[Node], read: Callable[[Blob], bytes], salt: str) -> None:
+        self._nodes, self._read, self._salt = nodes, read, salt
+        self._known: dict[int, str] = {}
+
+    @classmethod
+    def lent(cls, nodes: Sequence[Node], sources: list[Source], salt: str) -> "Digests":
+        lenders = dict(sources)
+
+        def read(blob: Blob) -> bytes:
+            view, _owner = lenders[blob]()
+            return bytes(view)
+
+        return cls(nodes, read, salt)
+
+    def of(self, value: Value, depth: int = _DEEPEST) -> str:
+        if not isinstance(value, Ref):
+            return f"#{digest_of(value, self._salt)}" if isinstance(value, str) else repr(value)
+        node = self._nodes[value.index]
+        if is_mark(node):
+            return node.detail["withheld"]
+        if value.index not in self._known:
+            self._known[value.index] = form = f"{node.class_name}{_shape_of(node) or ''}#"  # what a cycle gets
+            if depth and node.kind != "generator" and not node.detail.get("parameter"):
+                self._known[value.index] = form + digest_of(repr(self._contents(node, depth - 1)), self._salt)
+        return self._known[value.index]
+
+    def _contents(self, node: Node, depth: int) -> list[object]:
+        if node.kind in ("tensor", "array"):
+            return [digest_of(self._read(each), self._salt) for each in blobs_of(node)[:1] if each.size <= _MOST_READ]
+        lists = (node.keys or (), node.items or (), [node.attributes[name] for name in sorted(node.attributes)])
+        held = [[self.of(each, depth) if type(each) in (Ref, str) else each for each in values] for values in lists]
+        return [node.detail, sorted(node.attributes), held]
+
+
+def _shape_of(node: Node) -> list[int]:
+    if node.kind == "tensor":
+        return list(node.detail["values"].shape)
+    return node.detail.get("shape", [len(node.items or ())] if node.kind in ("list", "tuple") else [])

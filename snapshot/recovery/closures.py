@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import torch
 
-from snapshot.adapter import RunPatch
-from snapshot.interface import Trainer
+from snapshot.interface import RunPatch, Trainer
 
 if TYPE_CHECKING:
     from pytorch_lightning.trainer.connectors.logger_connector.result import _ResultCollection

@@ -12,8 +12,7 @@ from torch.utils import data
 from torch.utils._pytree import tree_leaves
 
 from snapshot import Snapshot
-from snapshot.adapter import hook_name_kept, module_for
-from snapshot.interface import Trainer, UndoLog, remember
+from snapshot.interface import Trainer, UndoLog, hook_name_kept, module_for, remember
 from snapshot.live.rates import scale_rates
 from snapshot.recovery.spikes import History, Peaks
 

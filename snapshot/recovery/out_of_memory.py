@@ -10,8 +10,7 @@ from contextlib import suppress
 import torch
 
 from snapshot import UsageError
-from snapshot.adapter import family_of
-from snapshot.interface import Trainer
+from snapshot.interface import Trainer, family_of
 
 _CERTAIN = re.compile(
     r"\b(CUDA|HIP|XPU|MPS)\b[^\n]{0,40}out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"

@@ -12,19 +12,17 @@ from typing import Any
 import attrs
 
 from snapshot import Snapshot
-from snapshot.adapter import module_for
 from snapshot.blobs import Source
-from snapshot.interface import LIGHTNING_RULES, Trainer, Transient
-from snapshot.objects.digests import Digests
+from snapshot.interface import LIGHTNING_RULES, Trainer, Transient, module_for
 from snapshot.objects.large import LargeData
 from snapshot.objects.nodes import Node, Numbering, Ref, Value, describe
 from snapshot.objects.shapes import shape_of
 from snapshot.objects.undo import plain_torch
 from snapshot.objects.walk import Walk
-from snapshot.objects.withheld import Edge, digest_of, mark, slots_of, with_marks
+from snapshot.objects.withheld import Digests, Edge, digest_of, mark, slots_of, with_marks
 from snapshot.restart.whose import LOADERS, OPTIMIZERS, Listed, Place, Seen, Sorting, Whose, is_seeded
+from snapshot.trainer.capture import copies_of, left_out_strings, marks_for
 from snapshot.trainer.record import contents_of
-from snapshot.trainer.secrets import copies_of, left_out_strings, marks_for
 
 
 class Baseline(Transient):

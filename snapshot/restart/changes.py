@@ -9,10 +9,9 @@ import attrs
 from snapshot import Snapshot
 from snapshot.blobs import reading
 from snapshot.live.schedules import LENGTHS
-from snapshot.objects.digests import Digests
 from snapshot.objects.large import FEW
 from snapshot.objects.nodes import Node, Ref, Value
-from snapshot.objects.withheld import Edge, digest_of, is_mark, mark, slots_of, with_marks
+from snapshot.objects.withheld import Digests, Edge, digest_of, is_mark, mark, slots_of, with_marks
 from snapshot.restart.baseline import Baseline, roots_in
 from snapshot.restart.whose import Seen, Whose
 from snapshot.trainer.record import contents_of

@@ -16,7 +16,7 @@ from snapshot.live.attribute import Attribute
 from snapshot.live.rates import USUAL_NAMES, factors_of, nominal_rates, schedulers_of
 from snapshot.live.run_state import loaders_of, settings_of
 from snapshot.objects.withheld import digest_of
-from snapshot.trainer.secrets import parameters_of
+from snapshot.trainer.capture import parameters_of
 
 Values = dict[str, Any]
 RATE_AND_SIZE = (*USUAL_NAMES, "batch_size")

@@ -9,9 +9,8 @@ import attrs
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from snapshot import Snapshot, UsageError, override
-from snapshot.adapter import SETTINGS
 from snapshot.errors import without_passwords
-from snapshot.interface import Moment, Ranks, Trainer, has_batches_left, listing, warn
+from snapshot.interface import SETTINGS, Moment, Ranks, Trainer, has_batches_left, listing, warn
 from snapshot.live.apply import Accumulation, Size, apply
 from snapshot.live.attribute import Attribute, numbers_held
 from snapshot.live.loaders import before_next_epoch, is_stuck_in_epoch

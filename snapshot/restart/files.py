@@ -11,8 +11,7 @@ import attrs
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from snapshot.adapter import RunPatch, patched
-from snapshot.interface import Trainer, is_a, warn
+from snapshot.interface import RunPatch, Trainer, is_a, patched, warn
 
 _PATHS = ("best_model_path", "kth_best_model_path", "last_model_path", "_last_checkpoint_saved")
 

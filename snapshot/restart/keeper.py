@@ -10,12 +10,12 @@ from typing import Any, Protocol
 import attrs
 
 from snapshot import Snapshot, StorageError, UsageError
-from snapshot.adapter import Stage, moment_of
-from snapshot.adapter.hooks import before_checkpoint_loads
+from snapshot.adapter.patches import before_checkpoint_loads
 from snapshot.interface import (
     HeldSignals,
     Ranks,
     Series,
+    Stage,
     Trainer,
     Transient,
     Writer,
@@ -23,6 +23,7 @@ from snapshot.interface import (
     generators_kept,
     is_a,
     is_replaying,
+    moment_of,
     moment_to_capture,
     warn,
 )

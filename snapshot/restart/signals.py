@@ -10,8 +10,7 @@ from multiprocessing import forkserver, resource_tracker
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from snapshot.adapter import before_signal_handlers, patched, requeue_signal
-from snapshot.interface import HeldSignals, Trainer
+from snapshot.interface import HeldSignals, Trainer, before_signal_handlers, patched, requeue_signal
 
 
 def warning_signals(trainer: Trainer) -> list[int]:

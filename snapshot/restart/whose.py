@@ -13,12 +13,11 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from snapshot.interface import is_a
 from snapshot.live.rates import GROUP_RATES, SCHEDULER_RATES
-from snapshot.objects.digests import Digests
 from snapshot.objects.large import FEW
 from snapshot.objects.nodes import Node, Ref, Value
-from snapshot.objects.paths import REGISTRIES, attribute, step
-from snapshot.objects.withheld import Slot, slots_of
-from snapshot.trainer.secrets import parameters_of
+from snapshot.objects.undo import REGISTRIES, attribute_step, item_step
+from snapshot.objects.withheld import Digests, Slot, slots_of
+from snapshot.trainer.capture import parameters_of
 
 OPTIMIZERS, LOADERS = ("optimizers", "schedulers"), ("train_loaders", "val_loaders")  # the roots that a fit builds
 
@@ -136,7 +135,7 @@ class Sorting:
         whose = Whose.SCRIPT_BUT_STORED if is_module else Whose.SCRIPT
         for slot, value in slots_of(node) if node.attributes or Ref in kinds or not is_bulk else ():
             is_attribute, name = slot[0], str(slot[1])
-            path = "" if is_bulk else place.path + (attribute(name) if is_attribute else step(slot[1]))
+            path = "" if is_bulk else place.path + (attribute_step(name) if is_attribute else item_step(slot[1]))
             is_argument = (place.is_argument and not is_module) or (is_attribute and name.lstrip("_") in arguments)
             inner = Place(path, name, is_data, is_argument, is_bulk, _at_least(obj, name, place), place.depth + 1)
             whose = max(whose, self.visit(value, inner))

@@ -1,32 +1,31 @@
 """Restore into other objects than those that were captured, in this process or another, by finding them by path."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from snapshot.adapter import sharding
-from snapshot.adapter.cursors import is_stateful
-from snapshot.adapter.generators import global_generators, own_device
-from snapshot.adapter.job import Job
-from snapshot.adapter.moments import Moment
-from snapshot.adapter.ranks import spawns
-from snapshot.adapter.rules import LIGHTNING_RULES
+from snapshot.adapter.classes import LIGHTNING_RULES, LightningModule, module_for
+from snapshot.adapter.distributed import reshard, spawns
+from snapshot.adapter.hooks import Moment
+from snapshot.adapter.iterators import is_stateful
+from snapshot.adapter.job import Job, global_generators, own_device
+from snapshot.adapter.usage import UsageError
 from snapshot.blobs import reading
 from snapshot.errors import listing, warn
-from snapshot.objects.devices import CPU, Devices
-from snapshot.objects.generators import host_generators
-from snapshot.objects.match import Match
-from snapshot.objects.nodes import Ref, Value, node_at
+from snapshot.objects.match import CPU, Devices, Match
+from snapshot.objects.nodes import Node, Ref, Value, node_at
+from snapshot.objects.plain import modules_in, registered
+from snapshot.objects.rng import host_generators
 from snapshot.objects.shapes import read_attributes
 from snapshot.objects.transfer import Transfer
 from snapshot.objects.undo import plain_torch
 from snapshot.objects.withheld import is_mark
-from snapshot.resume.model_shape import check_parameters
-from snapshot.storage.payload import keep_nearby
-from snapshot.trainer.kinds.state import State
+from snapshot.storage import keep_nearby
 from snapshot.trainer.record import Snapshot, contents_of, paths_in, states_of
+from snapshot.trainer.state import State
 
 _LIBRARIES = {"facades", "finders", "lightning", "pytorch_lightning", "snapshot", "torch", "torchmetrics"}
 _POSITION = re.compile(r"\[\d+\]")
@@ -49,7 +48,7 @@ class Plan:
         self._match = Match(self._nodes, LIGHTNING_RULES, self.devices)
         self._match.follows_devices = stage == "inside"
         self._parts: dict[State, dict[str, Value]] = {}
-        sharding.reshard(job.model)
+        reshard(job.model)
         with plain_torch(), contents.folder.errors("read"), reading() as reader:
             is_built = check_parameters(self._nodes, snapshot.model.module, job, stage, snapshot.url)
             states = [state for state in states_of(snapshot) if is_built or state.name in ("loops", "random")]
@@ -241,3 +240,60 @@ def rebuild(snapshot: Snapshot, job: Job, *values: Value) -> list[Any]:
 def _packages(job: Job) -> set[str]:
     owners = (job.model, job.datamodule, *job.trainer.callbacks)
     return {type(owner).__module__.partition(".")[0] for owner in owners if owner is not None} | {"__main__"}
+
+
+def check_parameters(nodes: Sequence[Node], root: Value, job: Job, stage: str, url: str) -> bool:
+    """Raise for a model of another shape. Return False if the fit's set-up is yet to run, and may mend that."""
+    model = job.model
+    if model is None or root is None:
+        return True
+    stored = _stored_parameters(nodes, root, model)
+    faults = []
+    for name, live in _parameters(model).items():
+        if name not in stored:
+            faults.append(f"{name} is not in the snapshot")
+        elif stored[name].layout == "lazy" or torch.nn.parameter.is_lazy(live):
+            continue
+        elif list(live.shape) != list(stored[name].shape):
+            faults.append(f"{name} has shape {list(live.shape)} instead of {list(stored[name].shape)}")
+    if faults and not (stage == "before" and _sets_up(model)):
+        raise UsageError(
+            f"{type(model).__name__} has another shape than the model in the snapshot at {url}: "
+            f"{listing(faults, 5)}. Build the model as it was, or start afresh with another `url`."
+        )
+    return not faults
+
+
+def warn_of_added_layers(nodes: Sequence[Node], root: Value, job: Job, url: str) -> None:
+    """Name the parameters that only the snapshot has. The run may have built them, or the script dropped them."""
+    model = job.model
+    if model is None or root is None or _sets_up(model):
+        return
+    live = _parameters(model)
+    absent = [name for name in _stored_parameters(nodes, root, model) if name not in live]
+    if absent:
+        warn(
+            f"{type(model).__name__} gets these parameters from the snapshot at {url}, as it lacks them: "
+            f"{listing(absent, 5)}. That is right if the run has built them. If you have removed them, start afresh."
+        )
+
+
+def _parameters(model: LightningModule) -> dict[str, Any]:
+    return dict(torch.nn.Module.named_parameters(model, remove_duplicate=False))
+
+
+def _sets_up(model: LightningModule) -> bool:
+    is_overridden = module_for(model, "utilities.model_helpers").is_overridden
+    return any(is_overridden(hook, model) for hook in ("setup", "configure_model"))
+
+
+def _stored_parameters(nodes: Sequence[Node], root: Value, model: LightningModule) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for prefix, module in modules_in(nodes, root):
+        held = registered(nodes, module, "_parameters", "tensor")
+        found |= {f"{prefix}{name}": nodes[item.index].detail["values"] for name, item in held.items()}
+        if module.items is not None:  # a scripted module, whose tensors are stored in their order
+            tensors = [node_at(nodes, item, "tensor").detail for item in module.items]
+            named = zip(model.get_submodule(prefix.rstrip(".")).state_dict(), tensors, strict=False)
+            found |= {prefix + name: detail["values"] for name, detail in named if detail["parameter"]}
+    return found

@@ -6,17 +6,17 @@ from typing import Any
 
 import attrs
 
-from snapshot.adapter.annotations import Trainer
+from snapshot.adapter.classes import Trainer
+from snapshot.adapter.hooks import BETWEEN_BATCHES, Moment
 from snapshot.adapter.job import Job
 from snapshot.adapter.loaders import Stage, batch_size_of, has_batches_left, is_ready_made, length_of
-from snapshot.adapter.moments import BETWEEN_BATCHES, Moment
 from snapshot.adapter.patches import MethodPatch
 from snapshot.objects.shapes import Unwalked
 from snapshot.objects.undo import UndoLog
 from snapshot.resume import replay
 from snapshot.resume.next_fit import InPlaceResume
-from snapshot.trainer.kinds import KINDS
-from snapshot.trainer.undo import ByKind, remember, undone
+from snapshot.trainer.savepoint import ByKind, remember, undone
+from snapshot.trainer.state import KINDS
 
 _STOP = "_stop_in_mid_epoch"
 

@@ -1,32 +1,33 @@
-"""Make the next fit continue from a snapshot that was taken inside one."""
+"""Make the next fit, or one that is setting up, continue from a snapshot that was taken inside a fit."""
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
-from snapshot.adapter import sharding, strategies
-from snapshot.adapter.annotations import LightningModule, Trainer
-from snapshot.adapter.batches import on_device
-from snapshot.adapter.generators import generators_kept, global_generators, warn_of_rnn_dropout
-from snapshot.adapter.hooks import NextRun
-from snapshot.adapter.job import Job
-from snapshot.adapter.loaders import Stage, passed_loaders
-from snapshot.adapter.moments import Moment
-from snapshot.adapter.names import is_a, module_for
-from snapshot.adapter.ranks import Ranks
-from snapshot.adapter.rules import LIGHTNING_RULES
+import attrs
+
+from snapshot.adapter.classes import LIGHTNING_RULES, LightningModule, Trainer, is_a, module_for
+from snapshot.adapter.distributed import Ranks, move_to, reshard, rewrap, trainable_parameters, write_buckets
+from snapshot.adapter.hooks import Moment
+from snapshot.adapter.iterators import forget_workers, is_stateful, seek
+from snapshot.adapter.job import Job, generators_kept, global_generators, job_of, warn_of_rnn_dropout
+from snapshot.adapter.loaders import Stage, passed_loaders, set_epoch_length
+from snapshot.adapter.loops import has_workers_running, iterating, last_batch, on_device, with_cursors, write_place
+from snapshot.adapter.patches import NextRun, before_next
 from snapshot.adapter.usage import UsageError
-from snapshot.errors import StorageError
+from snapshot.errors import StorageError, listing, warn
 from snapshot.objects.nodes import node_at
 from snapshot.objects.undo import UndoLog
 from snapshot.resume import replay
-from snapshot.resume.by_path import Plan, rebuild
-from snapshot.resume.iterators import seek_data
+from snapshot.resume.by_path import Plan, check_parameters, rebuild
+from snapshot.resume.replay import Replay
 from snapshot.trainer.archive import folder_at, read_archive
-from snapshot.trainer.kinds import KINDS
-from snapshot.trainer.kinds.callbacks import BOUND_TO_PROCESS, by_name
 from snapshot.trainer.record import Snapshot, contents_of, live_of, states_of
-from snapshot.trainer.undo import ByKind, remember, undone
+from snapshot.trainer.savepoint import ByKind, remember, undone
+from snapshot.trainer.state import BOUND_TO_PROCESS, KINDS, by_name
+
+_EPOCH_IS_OVER = ("on_train_epoch_end", *replay.FINISHED)
 
 
 def has_pending_resume(trainer: Trainer) -> bool:
@@ -79,7 +80,7 @@ class Resume(NextRun):
 
     def _wake(self, put_back: Callable[[], ByKind]) -> None:
         job, trainer = self.job, self.job.trainer
-        trainable = list(map(id, strategies.trainable_parameters(trainer.lightning_module)))
+        trainable = list(map(id, trainable_parameters(trainer.lightning_module)))
         values = put_back()
         data = values["data"].get("train_loaders"), values["data"].get("val_loaders"), job.datamodule
         with undone(trainer, *data):  # building a loader draws
@@ -89,9 +90,9 @@ class Resume(NextRun):
             for stage in ("train", "val"):
                 if has_finished and values["data"].get(f"{stage}_loaders") is None:
                     Stage(trainer, stage).renew()  # this fit's loaders are from before the state came back
-            if trainable != list(map(id, strategies.trainable_parameters(trainer.lightning_module))):
-                strategies.rewrap(trainer)
-            strategies.write_buckets(trainer, values["loops"].get("buckets"))
+            if trainable != list(map(id, trainable_parameters(trainer.lightning_module))):
+                rewrap(trainer)
+            write_buckets(trainer, values["loops"].get("buckets"))
         seek_data(job, values)
         warn_of_rnn_dropout(trainer, "a resume")
 
@@ -121,9 +122,9 @@ class InPlaceResume(Resume):
         def put_back() -> ByKind:
             job = self.job
             device = job.trainer.strategy.root_device
-            sharding.reshard(job.model)
+            reshard(job.model)
             self._put_back_state()
-            strategies.move_to(job.trainer.lightning_module, self._values["optimizers"]["optimizers"], device)
+            move_to(job.trainer.lightning_module, self._values["optimizers"]["optimizers"], device)
             data = self._values["data"]
             for stage in self._passed.keys() & {"train", "val"}:  # what this fit was given is what it trains on
                 data[f"{stage}_loaders"] = None
@@ -193,7 +194,7 @@ class ResumeByPath(Resume):
             plan.warn_of_missing(but=self._warned)
             device = job.trainer.strategy.root_device
             if plan.devices.stored.type != device.type or snapshot.loops.hook in replay.FINISHED:
-                strategies.move_to(job.trainer.lightning_module, values["optimizers"]["optimizers"], device)
+                move_to(job.trainer.lightning_module, values["optimizers"]["optimizers"], device)
             return values
 
         return self._heading_for(position, snapshot.trainer.should_stop, [], put_back)
@@ -222,3 +223,103 @@ def live_values(snapshot: Snapshot) -> ByKind:
         state.name: {field.name: numbering.resolve(value) for field, value in state.parts()}
         for state in states_of(snapshot)
     }
+
+
+def continue_from(
+    snapshot: Snapshot,
+    trainer: Trainer,
+    after_setup: Callable[[], None],
+    around_restore: Callable[[], AbstractContextManager[None]],
+    heirs: dict[str, Any],
+    *,
+    overrules_stop: bool,
+) -> Callable[[], None]:
+    """Have this fit continue from the snapshot. Return what to call if the fit fails.
+
+    Args:
+        after_setup: Runs in place of the loading of a checkpoint.
+        around_restore: A context around the putting back of the state.
+        heirs: By a callback's name in the snapshot, the callback that gets its state, or None.
+        overrules_stop: Whether to go on although the stored run had been told to stop.
+    """
+    job = job_of(trainer)
+    nodes = contents_of(snapshot).nodes
+    stored, own = node_at(nodes, snapshot.model.module, "object").class_name, type(job.model).__name__
+    if stored.removeprefix("FSDP") != own.removeprefix("FSDP"):
+        raise UsageError(
+            f"The snapshot at {snapshot.url} is of a {stored}, and this model is a {own}. Give each run a folder of "
+            "its own."
+        )
+    check_parameters(nodes, snapshot.model.module, job, "before", snapshot.url)
+    plain = ResumeByPath(job, snapshot, UndoLog(), frozenset(), heirs).destination()
+    should_stop = plain.should_stop and not overrules_stop
+
+    def wake() -> None:
+        with around_restore():
+            plain.wake()
+            trainer.should_stop = should_stop
+
+    replay = Replay(trainer, lambda: attrs.evolve(plain, should_stop=should_stop, wake=wake))
+    replay.begin_in_setup(after_setup)
+    return replay.__exit__
+
+
+def seek_data(job: Job, values: ByKind) -> None:
+    trainer, data, hook = job.trainer, values["data"], values["loops"]["hook"]
+    place = data.get("place")
+    train, val = iterating(trainer, "train"), Stage(trainer, "val").loaders or []
+    if place is None or len(train) != len(place["cursors"]):
+        return
+    between_epochs = hook in _EPOCH_IS_OVER or (hook == "on_train_epoch_start" and trainer.current_epoch > 0)
+    places = {"train": place, "val": data.get("val_place")}
+    last = {stage: last_batch(each) for stage, each in places.items() if each}
+    if last["train"] is None:
+        last["train"] = _batch_of_the_hook(values["loops"], train)
+    sought: dict[str, list[Any]] = {}
+    lost = []
+    with undone(trainer, train, val, job.datamodule, checks=not between_epochs):
+        for stage, each in places.items():
+            for loader, cursor in with_cursors(trainer, stage, each):
+                if has_workers_running(loader):
+                    forget_workers(loader)
+                iterator, exact = seek(loader, cursor, load=not between_epochs, last=last.get(stage))
+                sought.setdefault(stage, []).append(iterator)
+                if not exact:
+                    lost.append(loader)
+    for stage, iterators in sought.items():
+        write_place(trainer, stage, places[stage], iterators)
+    recipe = place["cursors"][0].get("regrouped")
+    if recipe and not between_epochs:
+        set_epoch_length(trainer, recipe["batches"])
+        before_next(trainer, trainer.fit_loop, "on_advance_start", Stage(trainer, "train").recount)
+    with generators_kept():  # persistent workers draw their seed once, and the captured run had done so
+        for loader, running in zip(val, place["validation_workers"], strict=False):
+            if running and not has_workers_running(loader):
+                iter(loader)
+    _warn_of_differences(train, val, lost, is_first_epoch=trainer.current_epoch == 0 and not between_epochs)
+
+
+def _batch_of_the_hook(loops: dict[str, Any], train: list[Any]) -> Any:
+    """The batch that the snapshot's hook was given. Hooks may have changed it, so it can only confirm a place."""
+    is_single = len(train) == 1 and not getattr(train[0], "num_workers", 0)
+    if loops["hook"] != "on_train_batch_end" or not is_single or not loops.get("arguments"):
+        return None
+    _, batch, _ = loops["arguments"]
+    return batch
+
+
+def _warn_of_differences(train: list[Any], val: list[Any], lost: list[Any], *, is_first_epoch: bool) -> None:
+    names = {id(loader): f"trainer.val_dataloaders[{index}]" for index, loader in enumerate(val)}
+    names |= {id(loader): f"trainer.train_dataloader[{index}]" for index, loader in enumerate(train)}
+    if lost:
+        paths = [names[id(each)] for each in lost]
+        warn(
+            f"The order of {listing(paths)} for the rest of this epoch could not be recovered. Give the loader a "
+            "`state_dict`, as torchdata's StatefulDataLoader has, or capture at the end of an epoch."
+        )
+    aged = [names[id(each)] for each in train if has_workers_running(each) and not is_stateful(each)]
+    if aged and not is_first_epoch:
+        warn(
+            f"The persistent workers of {listing(aged)} have started afresh. The order of the data is kept, but what "
+            "they draw at random is not. For an exact resume, use persistent_workers=False."
+        )

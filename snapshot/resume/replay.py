@@ -7,18 +7,34 @@ puts the state back, and Lightning's own code goes on from there. So no part of 
 
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import attrs
 
-from snapshot.adapter.annotations import LightningDataModule, LightningModule, Trainer
+from snapshot.adapter.classes import LightningDataModule, LightningModule, Trainer, is_a
+from snapshot.adapter.distributed import Ranks
+from snapshot.adapter.hooks import (
+    BETWEEN_BATCHES,
+    BETWEEN_VALIDATION_BATCHES,
+    SET_UP,
+    Moment,
+    call_order,
+    hook_name_kept,
+    interruption_of,
+    moment_of,
+    moment_of_stop,
+)
+from snapshot.adapter.interpreter import in_signal_handler
 from snapshot.adapter.job import Job
-from snapshot.adapter.moments import BETWEEN_BATCHES, BETWEEN_VALIDATION_BATCHES, call_order, hook_name_kept
-from snapshot.adapter.names import is_a
+from snapshot.adapter.loops import write_counters
 from snapshot.adapter.patches import do_nothing, patched
-from snapshot.adapter.progress import write_counters
+from snapshot.adapter.usage import UsageError
+from snapshot.errors import warn
+from snapshot.resume import replay
+from snapshot.trainer.record import Snapshot
 
 _START = ("on_fit_start", "on_train_start")
 _BATCH = ("on_train_batch_start", "on_train_batch_end")
@@ -32,6 +48,10 @@ RESUMABLE = (*_START, *_IN_LOOP, *FINISHED, BETWEEN_BATCHES, BETWEEN_VALIDATION_
 Action = Callable[[], None]
 
 _replaying: set[int] = set()
+
+_WAIT_FOR_RANKS = 10  # seconds
+_STARTS_AFRESH = (*SET_UP, "configure_optimizers")
+_CAPTURE_INSTEAD = "Capture in a hook of the loop, such as on_train_batch_end or on_train_epoch_end."
 
 
 def is_replaying(trainer: Trainer) -> bool:
@@ -260,3 +280,50 @@ class _OneBatch:
 
     def __next__(self) -> tuple[Any, int, int]:
         return self.batch, 0, 0
+
+
+def moment_to_capture(trainer: Trainer, stored_at: str | None) -> Moment:
+    """The moment now. Refuse one that cannot be resumed for a stored snapshot: at the restore it is too late."""
+    moment, place = moment_of(trainer), None
+    if (exception := interruption_of(trainer)) is not None:
+        moment = moment_of_stop(trainer, exception) or Moment(None, "on_exception")
+        place = (
+            None if moment.method else f"on_exception, as the {type(exception).__name__} may have cut a step in half"
+        )
+    if moment.method == "fit" and in_signal_handler():
+        place = "a signal handler, which may have cut a step in half"
+    elif moment.method == "fit" and not moment.hook and threading.current_thread() is not threading.main_thread():
+        place = "another thread than the fit's, which goes on meanwhile"
+    if stored_at is not None and place is not None:
+        raise UsageError(
+            f"No fit could continue from a snapshot taken in {place}, so nothing was written to {stored_at}. "
+            f"{_CAPTURE_INSTEAD} A signal handler can set a flag for that hook. on_exception works after SIGTERM."
+        )
+    stop = f"{trainer.global_step} {moment.hook}"
+    if stored_at is not None and exception is not None and not Ranks(trainer).are_all_at(stop, _WAIT_FOR_RANKS):
+        raise UsageError(
+            f"Not all ranks have stopped at step {trainer.global_step}, so nothing was written to {stored_at}. "
+            f"Send SIGTERM to all of them. {_CAPTURE_INSTEAD}"
+        )
+    hook = moment.place
+    if stored_at is not None and moment.method == "fit" and hook not in ("", *_STARTS_AFRESH, *replay.RESUMABLE):
+        warn(f"No fit can continue from the snapshot at {stored_at}, as it is taken inside {hook}. {_CAPTURE_INSTEAD}")
+    return moment
+
+
+def is_resumable(snapshot: Snapshot, trainer: Trainer) -> bool:
+    """Whether a fit continues from the snapshot, rather than starting afresh. Raises if neither would be right."""
+    hook = snapshot.loops.hook
+    if hook == "on_exception" and interruption_of(trainer) is None:
+        warn(
+            f"The snapshot at {snapshot.url} was taken in on_exception, where a step may be half done. Its state is "
+            f"restored, but a fit from it is not the run that was interrupted. {_CAPTURE_INSTEAD}"
+        )
+    if hook in (None, "on_exception", *_STARTS_AFRESH):
+        return False
+    if hook not in replay.RESUMABLE:
+        raise UsageError(
+            f"The snapshot at {snapshot.url} was taken inside {hook}, and no fit can continue from the middle of that. "
+            f"{_CAPTURE_INSTEAD}"
+        )
+    return True

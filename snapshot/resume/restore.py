@@ -4,26 +4,23 @@ import functools
 from collections.abc import Callable
 from contextlib import nullcontext
 
-from snapshot.adapter import position, progress
-from snapshot.adapter.generators import generators_kept
-from snapshot.adapter.hooks import NextRun
-from snapshot.adapter.job import Job
-from snapshot.adapter.moments import Moment, moment_of
+from snapshot.adapter.hooks import Moment, moment_of
+from snapshot.adapter.job import Job, generators_kept
+from snapshot.adapter.loops import batches_begun, fetcher_of, live_iterators, read_counters
+from snapshot.adapter.patches import NextRun
 from snapshot.adapter.usage import UsageError
 from snapshot.blobs import reading
 from snapshot.errors import warn
-from snapshot.objects.generators import generators_in_use
+from snapshot.objects.rng import generators_in_use
 from snapshot.resume import replay
-from snapshot.resume.by_path import Plan
-from snapshot.resume.iterators import seek_data
-from snapshot.resume.model_shape import warn_of_added_layers
-from snapshot.resume.next_fit import InPlaceResume, ResumeByPath, live_values, position_in
-from snapshot.resume.stored_moment import is_resumable
+from snapshot.resume.by_path import Plan, warn_of_added_layers
+from snapshot.resume.next_fit import InPlaceResume, ResumeByPath, live_values, position_in, seek_data
+from snapshot.resume.replay import is_resumable
 from snapshot.signals import uninterrupted
 from snapshot.trainer.archive import check_world_size
-from snapshot.trainer.kinds import KINDS
 from snapshot.trainer.record import Live, Snapshot, contents_of, live_of
-from snapshot.trainer.undo import remember, undo
+from snapshot.trainer.savepoint import remember, undo
+from snapshot.trainer.state import KINDS
 
 # In these hooks Lightning holds nothing of the run in local variables that it will use again.
 _REWINDABLE = ("on_train_batch_end", "on_train_epoch_start", "on_train_epoch_end", "on_validation_end")
@@ -84,13 +81,13 @@ def _check_rewind(snapshot: Snapshot, live: Live, now: Moment) -> bool:
     if (then.method, then.hook) != (now.method, now.hook):
         raise _not_from_here(snapshot, f"in {then.hook}" if then.method else "outside a run", now)
     counters = live.numbering.resolve(snapshot.loops.counters)
-    iterators = position.live_iterators(trainer)
+    iterators = live_iterators(trainer)
     same_iterators = list(map(id, iterators)) == [id(reference()) for reference in live.iterators]
-    if same_iterators and progress.batches_begun(counters) == progress.batches_begun(progress.read_counters(trainer)):
+    if same_iterators and batches_begun(counters) == batches_begun(read_counters(trainer)):
         return False
     if now.method != "fit" or now.hook not in _REWINDABLE:
         raise _not_from_here(snapshot, f"in {then.hook} of another batch", now)
-    if live.fetcher is not position.fetcher_of(trainer) and "epoch" not in now.hook:
+    if live.fetcher is not fetcher_of(trainer) and "epoch" not in now.hook:
         raise UsageError(
             f"The loaders have been reloaded since the snapshot at {snapshot.url}, so {now.hook} cannot go back to it. "
             "Capture and restore in on_train_epoch_end, or restore outside the run and call `fit` again."

@@ -10,20 +10,17 @@ import attrs
 import torch
 from tqdm.auto import tqdm
 
-from snapshot.adapter.annotations import Trainer
-from snapshot.adapter.ranks import Ranks
+from snapshot.adapter.classes import Trainer
+from snapshot.adapter.distributed import Ranks
 from snapshot.adapter.usage import UsageError
 from snapshot.blobs import Blob, Source, reading
 from snapshot.errors import Error, StorageError
 from snapshot.objects.codec import Decoder, Encoder, expect
 from snapshot.objects.nodes import Node, paths_of
 from snapshot.objects.withheld import is_mark, without_unreachable
-from snapshot.storage import manifest
-from snapshot.storage.folder import MANIFEST, Folder, Url
-from snapshot.storage.payload import File, write_to_file
-from snapshot.trainer.kinds import KINDS
-from snapshot.trainer.kinds.state import State
+from snapshot.storage import MANIFEST, File, Folder, Url, damaged_file, write_to_file
 from snapshot.trainer.record import Contents, Snapshot, contents_of, roots_of, states_of
+from snapshot.trainer.state import KINDS, State
 
 SLOW_WRITE = 2.0  # seconds before a write shows its progress
 
@@ -155,7 +152,7 @@ def read_archive(folder: Folder, rank: int | None = None, world_size: int | None
             raise
         except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
             fault = f"is malformed ({type(error).__name__}: {str(error)[:200]})"
-            raise manifest.damaged(f"{folder.path}/{MANIFEST}", fault) from None
+            raise damaged_file(f"{folder.path}/{MANIFEST}", fault) from None
 
 
 def check_world_size(url: str, stored: int, wanted: int | None) -> None:
@@ -177,7 +174,7 @@ def _decode(folder: Folder, header: dict[str, Any], rank: int | None, world_size
         file.check()
     for name in others:
         if not folder.fs.exists(folder.file(name).path):
-            raise manifest.damaged(folder.file(name).path, "is missing")
+            raise damaged_file(folder.file(name).path, "is missing")
     if rank is None:
         is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         rank = torch.distributed.get_rank() if is_distributed else 0

@@ -1,38 +1,37 @@
-"""Take a snapshot: read each kind of state, walk what it holds, and store the bytes."""
+"""Take a snapshot: read each kind of state, walk what it holds, leave out the secrets and store the bytes."""
 
 import collections
 import functools
+import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import attrs
 
-from snapshot.adapter import position
-from snapshot.adapter.batches import on_host
-from snapshot.adapter.generators import generators_kept
-from snapshot.adapter.job import Job
-from snapshot.adapter.moments import Moment
+from snapshot.adapter.classes import hyperparameters_of
+from snapshot.adapter.distributed import Ranks, is_connected
+from snapshot.adapter.hooks import Moment
+from snapshot.adapter.job import Job, generators_kept
+from snapshot.adapter.loops import fetcher_of, live_iterators, logged_results, on_host, weakly
 from snapshot.adapter.patches import patched
-from snapshot.adapter.progress import logged_results
-from snapshot.adapter.ranks import Ranks, is_connected
 from snapshot.blobs import Source
-from snapshot.objects.nodes import Numbering
+from snapshot.objects.nodes import Node, Numbering, Ref
 from snapshot.objects.shapes import Unwalked
-from snapshot.objects.stand_ins import hold_weakly
-from snapshot.objects.undo import plain_torch
-from snapshot.storage.folder import Folder, fresh_id
-from snapshot.storage.payload import write_to_memory
+from snapshot.objects.undo import hold_weakly, plain_torch
+from snapshot.objects.withheld import Edge, digest_of, mark, slots_of, with_marks
+from snapshot.storage import Folder, fresh_id, write_to_memory
 from snapshot.trainer.archive import write_archive
-from snapshot.trainer.kinds import KINDS
-from snapshot.trainer.record import Contents, Live, Snapshot, contents_of
-from snapshot.trainer.secrets import without_secrets
-from snapshot.trainer.undo import walk_job, warn_of_one_shots
+from snapshot.trainer.record import Contents, Live, Snapshot, contents_of, live_of
+from snapshot.trainer.savepoint import walk_job, warn_of_one_shots
+from snapshot.trainer.state import KINDS
 
 KEPT_BY_TRAINER = 4  # stored snapshots whose live half outlasts their record, for `restore(url, ...)`
 
 in_process: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictionary()
+
+_TELLING = 12  # characters, from which a string is taken for the secret wherever it turns up, as in a header
 
 
 def take(job: Job, moment: Moment, folder: Folder | None) -> Snapshot:
@@ -74,14 +73,14 @@ def taking(
     records: dict[str, Any] = {
         kind.name: kind(**{name: numbering.value(each) for name, each in values[kind.name].items()}) for kind in KINDS
     }
-    iterators = list(map(position.weakly, position.live_iterators(trainer)))
+    iterators = list(map(weakly, live_iterators(trainer)))
     contents = Contents(
         snapshot_id,
         folder or Folder.at(f"memory://snaptune/{snapshot_id}"),
         [blob for blob, _ in walk.sources],
         trainer.world_size,
         trainer.global_rank if is_connected(trainer) else 0,
-        live=Live(job, moment, walk.log, numbering, iterators, position.fetcher_of(trainer)),
+        live=Live(job, moment, walk.log, numbering, iterators, fetcher_of(trainer)),
     )
     snapshot = Snapshot(**records, contents=contents)
     with generators_kept(), plain_torch():
@@ -103,3 +102,49 @@ class _Recent(Unwalked):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Recent, ()
+
+
+def parameters_of(obj: object) -> frozenset[str]:
+    """The names of the arguments of an object's constructor, and of those of its bases."""
+    cls: Any = type(obj)
+    return _parameters(cls)
+
+
+@functools.lru_cache(256)
+def _parameters(cls: type) -> frozenset[str]:
+    constructors = [vars(base)["__init__"] for base in cls.__mro__ if inspect.isfunction(vars(base).get("__init__"))]
+    return frozenset(name for each in constructors for name in inspect.signature(each).parameters)
+
+
+def left_out_strings(owner: object) -> dict[str, str]:
+    """By attribute, the strings that a module or datamodule was built with, and has not saved as hyperparameters."""
+    saved = hyperparameters_of(owner)[1]
+    if saved is None or "_hparams_name" not in vars(owner):
+        return {}
+    names = {name for name in parameters_of(owner) if name not in saved}
+    return {name: value for name, value in vars(owner).items() if name.lstrip("_") in names and type(value) is str}
+
+
+def without_secrets(snapshot: Snapshot) -> list[Node]:
+    """The nodes of a snapshot that has just been taken, with a salted digest in place of each such string."""
+    contents, job = contents_of(snapshot), live_of(snapshot).job
+    found: dict[Edge, str] = {}
+    for root, owner in ((snapshot.model.module, job.model), (snapshot.data.datamodule, job.datamodule)):
+        if isinstance(root, Ref):
+            found |= {(root.index, (True, name)): text for name, text in left_out_strings(owner).items() if text}
+    return with_marks(contents.nodes, marks_for(found | copies_of(found.values(), contents.nodes), contents.id))
+
+
+def copies_of(secrets: Iterable[str], nodes: Sequence[Node]) -> dict[Edge, str]:
+    """The strings in the nodes that hold one of the secrets."""
+    telling = [each for each in secrets if len(each) >= _TELLING]
+    return {
+        (index, slot): text
+        for index, node in enumerate(nodes if telling else ())
+        for slot, text in slots_of(node)
+        if type(text) is str and any(each in text for each in telling)
+    }
+
+
+def marks_for(texts: dict[Edge, str], salt: str) -> dict[Edge, Node]:
+    return {edge: mark(digest_of(text, salt), salt=salt) for edge, text in texts.items()}

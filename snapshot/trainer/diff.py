@@ -9,9 +9,8 @@ import attrs
 from snapshot.adapter.usage import UsageError
 from snapshot.blobs import Reader, reading
 from snapshot.objects.nodes import Node, Ref, Value, children, key_text
-from snapshot.objects.paths import shortened
 from snapshot.objects.tensors import Values
-from snapshot.objects.undo import plain_torch
+from snapshot.objects.undo import plain_torch, shortened
 from snapshot.trainer.record import Snapshot, contents_of, paths_in, states_of
 
 _ABSENT: Any = object()

@@ -6,25 +6,27 @@ from typing import Any
 
 import attrs
 
+from snapshot.adapter.hooks import Moment
 from snapshot.adapter.job import Job
-from snapshot.adapter.moments import Moment
 from snapshot.blobs import Blob, reading
 from snapshot.errors import StorageError, without_passwords
 from snapshot.objects.nodes import Node, Numbering, Value, describe, paths_of
 from snapshot.objects.plain import PlainValues
 from snapshot.objects.shapes import Unwalked
 from snapshot.objects.undo import UndoLog, plain_torch
-from snapshot.storage.folder import Folder
-from snapshot.trainer.kinds import KINDS
-from snapshot.trainer.kinds.callbacks import CallbackState
-from snapshot.trainer.kinds.data import DataState
-from snapshot.trainer.kinds.generators import RandomState
-from snapshot.trainer.kinds.loggers import LoggerState
-from snapshot.trainer.kinds.loops import LoopState
-from snapshot.trainer.kinds.model import ModelState
-from snapshot.trainer.kinds.optimizers import OptimizerState
-from snapshot.trainer.kinds.state import State
-from snapshot.trainer.kinds.trainer import TrainerState
+from snapshot.storage import Folder
+from snapshot.trainer.state import (
+    KINDS,
+    CallbackState,
+    DataState,
+    LoggerState,
+    LoopState,
+    ModelState,
+    OptimizerState,
+    RandomState,
+    State,
+    TrainerState,
+)
 
 
 @attrs.frozen(eq=False)

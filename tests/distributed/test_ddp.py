@@ -18,7 +18,7 @@ from torch import nn
 import facades
 import finders
 import snapshot
-from snapshot.storage.folder import Folder
+from snapshot.storage import Folder
 from tests.distributed.ranks import ddp_trainer, on_ranks, rank
 from tests.finders.workers.jobs import SLOW, Job
 from tests.kit import JOURNAL, Classifier, make_trainer, outcome, seeded, sizes

@@ -11,9 +11,9 @@ import torch
 import finders
 import snapshot
 from facades import AutoResume, BatchSizeFinder, LearningRateFinder, Tuner
-from snapshot.objects import dense
-from snapshot.objects.data_checks import DataChecks
-from snapshot.storage.folder import Folder
+from snapshot.objects.tensors import bytes_to_check
+from snapshot.storage import Folder
+from snapshot.trainer.series import DataChecks
 from tests.kit import Classifier, make_trainer, outcome, seeded, steps
 
 
@@ -236,13 +236,13 @@ class Remembers(Classifier):
 
 
 def test_large_data_holds_up_only_the_first_snapshot(monkeypatch, recwarn):
-    readers, to_check = set(), dense.to_check
+    readers = set()
 
     def note(array):
         readers.add((len(names()), threading.current_thread().name))
-        return to_check(array)
+        return bytes_to_check(array)
 
-    monkeypatch.setattr(dense, "to_check", note)
+    monkeypatch.setattr("snapshot.objects.large.bytes_to_check", note)
     crashed(7, cls=Remembers, every_n_steps=2, keep=5)
     assert readers == {(0, "MainThread"), (1, "snaptune-writer"), (2, "snaptune-writer")}
     assert start(cls=Remembers) == start(url=None, cls=Remembers)

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 import finders
 import snapshot
 from facades import AutoResume, LearningRateFinder, Tuner
-from snapshot.storage.folder import Folder
+from snapshot.storage import Folder
 from tests.distributed.ranks import free_port
 from tests.facades.run_files import files
 from tests.kit import Classifier, make_trainer, seeded

@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import snapshot
 from facades import AutoResume
-from snapshot.storage.folder import Folder
+from snapshot.storage import Folder
 from tests.facades.run_files import files
 from tests.facades.test_auto_resume import At, Crash, crash, crashed, names, start
 from tests.kit import make_trainer, no_steps, seeded

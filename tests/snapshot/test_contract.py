@@ -13,7 +13,7 @@ import torch
 
 import snapshot
 from snapshot.adapter import contract, interpreter
-from snapshot.adapter.moments import moment_of
+from snapshot.adapter.hooks import moment_of
 from tests.kit import QUIET, Classifier, make_trainer, no_steps
 
 NAMESPACES = ("pytorch_lightning", "lightning.pytorch")

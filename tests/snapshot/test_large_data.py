@@ -13,7 +13,7 @@ import torch
 
 import finders
 import snapshot
-from snapshot.objects import dense
+from snapshot.objects.tensors import lend_bytes
 from tests import kit
 
 pytestmark = pytest.mark.filterwarnings("error:.*(The snapshot at|changed after the capture)")
@@ -60,8 +60,13 @@ def test_one_changed_value_in_a_large_array_is_named_in_another_process():
 def test_read_only_data_is_not_read(monkeypatch):
     data, lent = np.zeros(10**7), []
     data.flags.writeable = False
-    lend = dense.lend
-    monkeypatch.setattr(dense, "lend", lambda array: (lent.append(array.nbytes), lend(array))[1])
+
+    def note(array):
+        lent.append(array.nbytes)
+        return lend_bytes(array)
+
+    for user in ("tensors", "walk"):
+        monkeypatch.setattr(f"snapshot.objects.{user}.lend_bytes", note)
     with snapshot.preserved(*holding(data)):
         assert sum(lent) < 1e6
 

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import snapshot
-from snapshot.storage import manifest
+from snapshot.storage import MOST_MANIFEST_BYTES, encode_manifest
 from tests import kit
 from tests.snapshot import values
 from tests.snapshot.resuming_kit import Run
@@ -36,7 +36,7 @@ def reseal(change):
     content = json.loads(MANIFEST.read_bytes())
     del content["sha256"]
     change(content)
-    MANIFEST.write_bytes(manifest.sealed(content, ""))
+    MANIFEST.write_bytes(encode_manifest(content, ""))
 
 
 def point_at(name):
@@ -70,7 +70,7 @@ DAMAGE = {
     "newer": (lambda: edit(MANIFEST, lambda data: data.replace(b'"version":', b'"version":9')), "Upgrade"),
     "parent folder": (lambda: point_at("../outside.bin"), "outside"),
     "absolute path": (lambda: point_at(str(Path("outside.bin").absolute())), "outside"),
-    "too large": (lambda: os.truncate(MANIFEST, manifest.MOST_BYTES + 1), "size limit"),
+    "too large": (lambda: os.truncate(MANIFEST, MOST_MANIFEST_BYTES + 1), "size limit"),
     "too deep": (lambda: MANIFEST.write_bytes(b"[" * 10**6), "nesting limit"),
     "too deep, in pairs": (lambda: MANIFEST.write_bytes(b'{"a":[],"b":' * 10**5), "nesting limit"),
 }
@@ -154,7 +154,7 @@ def test_a_mutated_manifest_is_refused_or_restored():
             holder[last] = copy.deepcopy(junk)
         if how != "unsealed":
             content.pop("sha256", None)
-        MANIFEST.write_bytes(json.dumps(content).encode() if how == "unsealed" else manifest.sealed(content, ""))
+        MANIFEST.write_bytes(json.dumps(content).encode() if how == "unsealed" else encode_manifest(content, ""))
         refusal = contextlib.suppress(snapshot.StorageError, snapshot.UsageError)
         if how == "unsealed" and json.dumps(content) != json.dumps(original):
             refusal = pytest.raises(snapshot.StorageError)

@@ -128,7 +128,7 @@ def test_s3_parts_grow_with_the_payload_and_a_resume_reads_it_once(s3, monkeypat
         return kit.make_trainer(save, max_steps=1), model
 
     where, fs, fetched = {"url": "s3://bucket/once", "storage_options": s3}, fsspec.filesystem("s3", **s3), []
-    monkeypatch.setattr("snapshot.storage.payload.MOST_PARTS", 2)
+    monkeypatch.setattr("snapshot.storage.MOST_PARTS", 2)
     trainer, model = build()
     trainer.fit(model)
     payload = fs.info(f"bucket/once/{names(fs, 'bucket/once')[1]}")

@@ -1,24 +1,38 @@
 """Where a data iterator stands, and a new iterator that stands in the same place.
 
-A loader's own `state_dict` is used where it has one. Otherwise a new iterator replays as many items. That does not
-recover an order which was drawn at random, so the new iterator then gets the old one's variables (`insides.py`).
+A loader's own `state_dict` is used where it has one. Otherwise a new iterator replays as many items, which brings a
+Python generator to the same line. The numbers, containers and random generators among its locals are then overwritten
+with those of the old one. That recovers a shuffled order with no help from the sampler.
 """
 
 import collections
+import functools
+import gc
 import inspect
 import itertools
 import math
+import operator
+import sys
+import types
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, TypeGuard
 
 import torch
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import DataLoader, IterableDataset, dataloader
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, dataloader
 
-from snapshot.adapter.annotations import Loader
-from snapshot.adapter.insides import epoch_order, make_like, read_insides, skip
+from snapshot.adapter.classes import Loader
+from snapshot.adapter.interpreter import held_by, set_variables, variables_of
 from snapshot.adapter.patches import patched
+from snapshot.objects.rng import SavedGenerator
+from snapshot.objects.shapes import CONTAINERS, read_attributes, read_items, shape_of, write_items
+
+_LIST_ITERATOR: Any = type(iter([]))
+_COUNTED = (_LIST_ITERATOR, type(iter(range(0))))
+_MOST_LOCALS = 256  # a tuple longer than this holds samples, not the state of an iteration
+_DEEPEST = 4
+_SCALARS = (bool, int, float, str)
 
 
 def is_stateful(loader: object) -> TypeGuard[Any]:
@@ -54,12 +68,12 @@ def seek(loader: Loader, cursor: dict[str, Any], *, load: bool = True, last: Any
         has_arrived = _replay(iterator, taken, last)
         return iterator, not load or make_like(cursor, iterator, loader) or bool(has_arrived)
     if not load:
-        return _start(loader, cursor["seed"], None), True
+        return _start_iterator(loader, cursor["seed"], None), True
     if not isinstance(loader.dataset, IterableDataset):
         live = _seek_by_index(loader, cursor)
         return live, make_like(cursor, _source(live), loader)
     recipe = cursor.get("regrouped")
-    live = _start(loader, cursor["seed"], recipe and _regrouped_order(recipe))
+    live = _start_iterator(loader, cursor["seed"], recipe and _regrouped_order(recipe))
     live._regrouped = recipe
     has_arrived = _replay(live, taken, last)
     if loader.num_workers:  # the stream is in their processes
@@ -101,11 +115,11 @@ def _seek_by_index(loader: DataLoader, cursor: dict[str, Any]) -> Any:
         order = epoch_order(loader, cursor["locals"])
     if order is not None and loader.num_workers:
         noted, copy = itertools.tee(order)
-        live = _start(loader, cursor["seed"], noted)
+        live = _start_iterator(loader, cursor["seed"], noted)
         skip(live, taken)
         live._sampler_iter, live._asked_for = order, {taken: list(itertools.islice(copy, taken, _sent(live, taken)))}
     else:  # the samples themselves need not be loaded
-        live = _start(loader, cursor["seed"], order)
+        live = _start_iterator(loader, cursor["seed"], order)
         skip(live._sampler_iter, taken)
         live._num_yielded = taken
     for (index, info), batch in zip(_in_flight(live).items(), cursor["in_flight"], strict=False):
@@ -186,7 +200,7 @@ def forget_workers(loader: Loader) -> None:
     loader._iterator = None
 
 
-def _start(loader: Loader, seed: int, order: Any) -> Any:
+def _start_iterator(loader: Loader, seed: int, order: Any) -> Any:
     """What `iter(loader)` does, with this seed for the workers and, if given, this order."""
     if type(loader).__iter__ is not DataLoader.__iter__ or type(loader)._get_iterator is not DataLoader._get_iterator:
         return iter(loader)
@@ -218,3 +232,145 @@ def _in_flight(iterator: Any) -> dict[int, Any]:
         iterator._tasks_outstanding -= 1
         iterator._task_info[index] += (batch,)
     return dict(sorted(iterator._task_info.items()))
+
+
+def epoch_order(loader: Loader, saved: list[Any]) -> Any:
+    """The epoch's batches of indices from the start, so that workers see what they saw before."""
+    order = iter(loader._index_sampler)
+    first = next(order, ())  # a generator shuffles when it is first asked
+    one_batch = (1, len(first) if isinstance(first, list) else 1)
+    fresh = _locals(order, loader)
+    if list(map(type, fresh)) == list(map(type, saved)):
+        for cursor in [part for part in _parts(order) if isinstance(part, _LIST_ITERATOR)]:
+            if len(state := cursor.__reduce__()) == 3:
+                items = state[1][0]
+                old = next((old for old, new in zip(saved, fresh, strict=True) if new is items), ())
+                if len(old) == len(items) and state[2] in one_batch:
+                    items[:] = old
+                    cursor.__setstate__(0)
+                    return order
+    return iter(loader._index_sampler)
+
+
+def _parts(iterator: Iterator[Any]) -> list[Any]:
+    """What a generator or a built-in iterator holds, and what the iterators among those hold, in a fixed order."""
+    found, seen = list[object]([iterator]), {id(iterator)}
+    for obj in found:
+        if isinstance(obj, types.GeneratorType):
+            is_batching = obj.gi_code is BatchSampler.__iter__.__code__  # its other locals are batches handed out
+            variables = variables_of(obj) if is_batching else None
+            held = held_by(obj) if variables is None else [variables.get("sampler_iter")]
+        elif isinstance(obj, types.CellType) or (type(obj) is tuple and len(obj) <= _MOST_LOCALS):
+            held = gc.get_referents(obj)
+        else:
+            held = gc.get_referents(obj) if isinstance(obj, Iterator) and not hasattr(obj, "__dict__") else []
+        for part in held:
+            if id(part) not in seen:
+                seen.add(id(part))
+                found.append(part)
+    return found
+
+
+def _locals(iterator: Iterator[Any], loader: Loader) -> list[Any]:
+    """The mutable values inside an iterator, apart from the loader and what it holds: they are kept anyway."""
+    known = {id(loader), *map(id, getattr(loader, "__dict__", {}).values())}
+    kinds = ("list", "deque", "dict", "set", "tensor", "array", "generator", "object")
+    return [part for part in _parts(iterator) if id(part) not in known and shape_of(type(part)).kind in kinds]
+
+
+def read_insides(iterator: Iterator[Any], loader: Loader) -> dict[str, Any]:
+    parts = _parts(iterator)
+    return {
+        "locals": _locals(iterator, loader),
+        "scalars": [_scalars(part) for part in parts if isinstance(part, types.GeneratorType)],
+        "left": [operator.length_hint(part) for part in parts if type(part) in _COUNTED],
+    }
+
+
+def _scalars(generator: Any) -> dict[str, Any] | None:
+    """The numbers and texts among a generator's variables, or None if it has ended."""
+    variables = variables_of(generator)
+    return variables and {name: value for name, value in variables.items() if type(value) in _SCALARS}
+
+
+def make_like(cursor: dict[str, Any], iterator: Iterator[Any], loader: Loader) -> bool:
+    """Give an iterator that has yielded as many items the contents of the old one. Return whether that worked."""
+    if isinstance(iterator, types.GeneratorType) and cursor["scalars"] == [None]:
+        iterator.close()
+        return True
+    parts, live = _parts(iterator), _locals(iterator, loader)
+    generators = [part for part in parts if isinstance(part, types.GeneratorType)]
+    counted = [part for part in parts if type(part) in _COUNTED]
+    if [len(live), len(generators), len(counted)] != [len(cursor[name]) for name in ("locals", "scalars", "left")]:
+        return False
+    if not all(_can_be_stored(each, _DEEPEST) for each in live):
+        return False
+    is_in_step = all(
+        map(functools.partial(_is_in_step, cursor["locals"], live, counted), generators, cursor["scalars"])
+    )
+    for old, new in zip(cursor["locals"], live, strict=True):
+        _overwrite(old, new, _DEEPEST)
+    for generator, scalars in zip(generators, cursor["scalars"], strict=True):
+        if scalars and _scalars(generator) not in (None, scalars):
+            set_variables(generator, scalars)
+    for part, left in zip(counted, cursor["left"], strict=True):
+        skip(part, max(0, operator.length_hint(part) - left))
+    return is_in_step and list(map(operator.length_hint, counted)) == cursor["left"]
+
+
+def _can_be_stored(value: Any, depth: int) -> bool:
+    """Whether a snapshot holds all of this. It has None for threads, generators and an extension's objects."""
+    kind = shape_of(type(value)).kind
+    if kind in CONTAINERS and depth:
+        return all(_can_be_stored(item, depth - 1) for item in read_items(value, kind)[1][:_MOST_LOCALS])
+    return kind not in ("opaque", "one-shot") or callable(value)
+
+
+def _is_in_step(
+    stored: list[Any], live: list[Any], counted: list[Any], generator: Any, scalars: dict[str, Any] | None
+) -> bool:
+    """Whether a generator is at the old one's place. From Python 3.15, only a loop's variable shows that."""
+    if sys.version_info < (3, 15):
+        return True
+    moved = {id(part) for each in counted for part in gc.get_referents(each)}
+    held = set(map(id, held_by(generator))) - moved
+    now = _scalars(generator) or {}
+    changed = [(value, now.get(name)) for name, value in (scalars or {}).items() if value != now.get(name)]
+    for old, new in zip(stored, live, strict=True):
+        if id(new) not in held or type(old) is not list or type(new) is not list:
+            continue
+        old, new = _only_scalars(old), _only_scalars(new)
+        places = [(old.index(was), new.index(value)) for was, value in changed if was in old and value in new]
+        if old != new and places and not any(was == place for was, place in places):
+            return False
+    return True
+
+
+def _only_scalars(items: list[Any]) -> list[Any]:
+    """The list with a placeholder for all but its scalars, as tensors cannot be compared with `==`."""
+    return [each if type(each) in _SCALARS else ... for each in items]
+
+
+def _overwrite(old: Any, new: Any, depth: int) -> None:
+    shape = shape_of(type(new))
+    if old is new or type(old) is not type(new) or not depth:
+        return
+    if shape.kind in ("list", "deque"):
+        new.clear()
+        new.extend(old)
+    elif shape.kind in ("dict", "set"):
+        write_items(new, shape.kind, *read_items(old, shape.kind))
+    elif shape.kind == "generator":
+        SavedGenerator.of(old).put_back(new)
+    elif shape.kind == "tensor" and old.shape == new.shape and not torch.equal(old, new):
+        new.data.copy_(old)
+    elif shape.kind == "array" and old.shape == new.shape and new.flags.writeable:
+        new[...] = old
+    elif shape.kind == "object":
+        for name, value in read_attributes(old, shape).items():
+            _overwrite(value, getattr(new, name, None), depth - 1)
+
+
+def skip(iterator: Iterator[Any], count: int) -> None:
+    for _ in itertools.islice(iterator, count):
+        pass

@@ -1,89 +1,67 @@
-"""State that lives outside `__dict__` and outside containers: that of tensors, arrays and random generators.
+"""Random generators: the global ones, and the state of any. Those that objects own are found by the walk."""
 
-A new class here is also listed in `shapes.py`, `walk.py` and `nodes.py`.
-"""
-
-import array
+import functools
 import random
 import sys
-import weakref
 from typing import Any
 
 import attrs
 import torch
-from torch import Tensor
 
-from snapshot.blobs import Blob, Reader
-from snapshot.objects import dense
-from snapshot.objects.generators import TorchGenerator
-from snapshot.objects.tensors import Values
+from snapshot.blobs import Reader
 
 
-@attrs.define(eq=False)
-class SavedTensor:
-    values: Values
-    requires_grad: bool
-    is_leaf: bool
-    hooks: tuple[Any, ...]
-    grad: Values | None = None
-    grad_tensor: Any = None  # weak: a gradient that training has replaced must not go on taking device memory
+class DeviceStream:
+    """An accelerator's default generator, reached through its module. Every back end has these functions."""
 
-    def put_back(self, tensor: Tensor, reader: Reader) -> None:
-        if tensor._backward_hooks and self.hooks[0] is None:
-            tensor._backward_hooks.clear()
-        if tensor._post_accumulate_grad_hooks and self.hooks[1] is None:
-            tensor._post_accumulate_grad_hooks.clear()
-        is_leaf = self.is_leaf and tensor.is_leaf
-        grad = self.grad_tensor() if self.grad_tensor else None
-        if is_leaf and tensor.grad is not grad:
-            tensor.grad = None
-        self.values.put_back(tensor, reader)
-        if not is_leaf:
-            return
-        if tensor.requires_grad != self.requires_grad:
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.requires_grad = self.requires_grad
-        if self.grad is None:
-            return
-        if grad is not None:
-            self.grad.put_back(grad, reader)
-        else:
-            grad = new_gradient(self.grad, tensor, reader)
-            self.grad_tensor = weakref.ref(grad)
-        tensor.grad = grad
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def get_state(self) -> torch.Tensor:
+        return getattr(torch, self.device.type).get_rng_state(self.device)
+
+    def set_state(self, state: torch.Tensor) -> None:
+        # Setting it makes cuDNN seed its RNN dropout anew, even if the state is the same.
+        if not torch.equal(state, self.get_state()):
+            getattr(torch, self.device.type).set_rng_state(state, self.device)
+
+    def manual_seed(self, seed: int) -> None:
+        backend = getattr(torch, self.device.type)
+        getattr(backend, "manual_seed_all", backend.manual_seed)(seed)  # to choose one device would start it
 
 
-def new_gradient(values: Values, tensor: Tensor, reader: Reader) -> Tensor:
-    if values.layout != "wrapped":
-        return values.build(reader, tensor.device)
-    grad = torch.empty_like(tensor, dtype=values.dtype)
-    values.fill(grad, reader)
-    return grad
+TorchGenerator = torch.Generator | DeviceStream
 
 
-@attrs.define(eq=False)
-class SavedArray:
-    dtype: Any
-    shape: tuple[int, ...]
-    blob: Blob
-
-    def put_back(self, live: Any, reader: Reader) -> None:
-        if live.shape != self.shape:
-            live.resize(self.shape, refcheck=False)
-        dense.overwrite(live, self.blob, reader)
+def host_generators() -> dict[str, Any]:
+    generators: dict[str, Any] = {"python": random.random.__self__, "torch": torch.default_generator}  # type: ignore[attr-defined]
+    if "numpy" in sys.modules:
+        generators["numpy"] = sys.modules["numpy"].random.mtrand._rand
+    return generators
 
 
-@attrs.define(eq=False)
-class SavedSequence:
-    """A copy of a bytearray, an `array.array` or a NumPy array of objects, which is assigned back to restore it."""
+def generators_in_use(used: torch.device | None) -> dict[str, Any]:
+    """The global generators by name: the host's, those of `used` and of started accelerators. No other is started.
 
-    copy: Any
+    The stream of `used` is also under the name of its type, by which a run on another index finds it.
+    """
+    streams = {}
+    for name in dict.fromkeys(("cuda", "xpu", torch._C._get_privateuse1_backend_name(), used.type if used else "")):
+        backend = getattr(torch, name, None)
+        if not hasattr(backend, "get_rng_state"):
+            continue
+        is_used = used is not None and used.type == name
+        if used is not None and is_used:
+            streams[name] = _stream(name, used.index or 0)
+        if is_used or getattr(backend, "is_initialized", bool)():
+            count = getattr(backend, "device_count", int)()
+            streams |= {f"{name}:{index}": _stream(name, index) for index in range(count)}
+    return host_generators() | streams
 
-    def put_back(self, live: Any, reader: Reader) -> None:
-        if not isinstance(live, bytearray | array.array):
-            live[...] = self.copy
-        elif live != self.copy:
-            live[:] = self.copy
+
+@functools.cache
+def _stream(name: str, index: int) -> DeviceStream:
+    return DeviceStream(torch.device(name, index))
 
 
 @attrs.define(eq=False)
@@ -137,9 +115,6 @@ class SavedGenerator:
                 generator = (makers.Generator if self.family == "numpy.Generator" else makers.RandomState)(generator)
         self.put_back(generator)
         return generator
-
-
-Saved = SavedTensor | SavedArray | SavedSequence | SavedGenerator
 
 
 def generator_family(cls: type) -> str | None:

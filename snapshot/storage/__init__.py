@@ -1,1 +1,0 @@
-"""Manifests and bytes in an fsspec folder. No Lightning, no live objects."""
