@@ -1,15 +1,19 @@
-"""Every private name of Lightning that snaptune uses, checked before anything is changed."""
+"""Every private name of Lightning and of torch that snaptune uses, checked before anything is changed."""
 
 import functools
 import inspect
 import operator
+import pkgutil
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from snapshot.adapter.classes import Trainer, module_for, namespace_of
+import torch
+
+from snapshot.adapter.classes import Trainer, is_a, module_for
 from snapshot.adapter.usage import UsageError
 from snapshot.errors import listing
 
-TESTED_VERSION = "2.6"
+TESTED_LIGHTNING, TESTED_TORCH = "2.6", "2.13"
 
 IN_MODULES = {
     "loops": "_EvaluationLoop _FitLoop _PredictionLoop",
@@ -56,7 +60,7 @@ ON_TRAINER = {
     "predict_loop": "_combined_loader _data_fetcher _data_source _module_mode _predictions _return_predictions",
     "strategy": "_lightning_module _lightning_optimizers _model",
 }
-# On objects that a Trainer does not have yet. `instance_of` makes one of each.
+# On objects that a Trainer does not have yet. `_instance_of` makes one of each.
 ON_INSTANCES = {
     "callbacks.Timer": "_duration _end_time _start_time",
     "callbacks.ModelCheckpoint": "_every_n_train_steps _last_checkpoint_saved _last_time_checked "
@@ -75,30 +79,94 @@ ON_INSTANCES = {
     "utilities.combined_loader._Sequential": "_iterator_idx",
 }
 
-_passed: set[str | None] = set()
+# By a module or a class. Instances of most of these start processes, so a name that the class's code uses counts too.
+IN_TORCH = {
+    "torch": "_foreach_add _foreach_norm _make_per_channel_quantized_tensor _make_per_tensor_quantized_tensor",
+    "torch:Tensor": "_backward_hooks _indices _nnz _post_accumulate_grad_hooks _values _version",
+    "torch._C": "DisableTorchFunction _current_graph_task_id _get_privateuse1_backend_name",
+    "torch.nn:Module": "_buffers _modules _non_persistent_buffers_set _parameters _save_to_state_dict "
+    "_state_dict_hooks _state_dict_pre_hooks _version",
+    "torch.nn.modules.batchnorm": "_BatchNorm",
+    "torch.nn.modules.dropout": "_DropoutNd",
+    "torch.optim:Optimizer": "_optimizer_state_dict_post_hooks _optimizer_state_dict_pre_hooks",
+    "torch.optim.lr_scheduler:LRScheduler": "_last_lr",
+    "torch.optim.lr_scheduler:CosineAnnealingLR": "_get_closed_form_lr",
+    "torch.optim.lr_scheduler:OneCycleLR": "_schedule_phases",
+    "torch.optim.lr_scheduler:SequentialLR": "_milestones _schedulers",
+    "torch.serialization": "_open_zipfile_writer",
+    "torch.utils._pytree": "tree_leaves",
+    "torch.utils.data._utils.worker": "_worker_info",
+    "torch.utils.data.dataloader": "_DatasetKind",
+    "torch.utils.data.dataloader:DataLoader": "_get_iterator _index_sampler _iterator",
+    "torch.utils.data.dataloader:_BaseDataLoaderIter": "_auto_collation _base_seed _dataset_kind _num_workers "
+    "_num_yielded _sampler_iter",
+    "torch.utils.data.dataloader:_SingleProcessDataLoaderIter": "_dataset_fetcher",
+    "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter": "_get_data _send_idx _shutdown _shutdown_workers "
+    "_task_info _tasks_outstanding _try_get_data _workers",
+}
+# Checked only for a Trainer with such a strategy, as some builds of torch lack them, and FSDP2 is slow to import.
+IN_TORCH_FOR = {
+    "ParallelStrategy": {
+        "torch.distributed:Reducer": "_get_zeros_like_grad_buckets _rebuild_buckets",
+        "torch.distributed.distributed_c10d": "_get_default_store",
+        "torch.nn.parallel:DistributedDataParallel": "_get_ddp_logging_data _has_rebuilt_buckets _module_parameters "
+        "_remove_autograd_hooks",
+    },
+    "ModelParallelStrategy": {
+        "torch.distributed._composable_state": "_module_state_mapping",
+        "torch.distributed.fsdp:FSDPModule": "_get_fsdp_state",
+        "torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam": "_unsharded_param",
+        "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup": "_register_state_dict_hooks "
+        "_module_to_pre_load_state_dict_hook_handle _module_to_pre_save_state_dict_hook_handle",
+        "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState": "_is_root",
+        "torch.distributed.tensor:DTensor": "_local_tensor",
+    },
+}
+
+Wanted = tuple[str, Callable[[], object], str]  # the path to an owner, a way to get it, and the names that it must have
+
+_passed: set[type] = set()  # the classes of strategy, which tell the namespace too
 
 
 def check_contract(trainer: Trainer) -> None:
-    if namespace_of(trainer) in _passed:
+    """Refuse a Lightning or a torch that lacks any of these names."""
+    if type(trainer.strategy) in _passed:
         return
-    if moved := missing_names(trainer):
-        raise UsageError(
-            f"{namespace_of(trainer)} {module_for(trainer).__version__} lacks {listing(moved)}, which snaptune "
-            f"relies on. Nothing has been changed. Install Lightning {TESTED_VERSION}, or a newer snaptune."
-        )
-    _passed.add(namespace_of(trainer))
+    libraries = [
+        (module_for(trainer), _wanted_of_lightning(trainer), TESTED_LIGHTNING),
+        (torch, _wanted_of_torch(trainer), TESTED_TORCH),
+    ]
+    for library, wanted, tested in libraries:
+        if moved := _missing(wanted):
+            raise UsageError(
+                f"{library.__name__} {library.__version__} lacks {listing(moved)}, which snaptune relies on. "
+                f"Nothing has been changed. Install its version {tested}, or a newer snaptune."
+            )
+    _passed.add(type(trainer.strategy))
 
 
-def missing_names(trainer: Trainer) -> list[str]:
-    owners = [(path, functools.partial(module_for, trainer, path), names) for path, names in IN_MODULES.items()]
+def _wanted_of_lightning(trainer: Trainer) -> Iterator[Wanted]:
+    for path, names in IN_MODULES.items():
+        yield path, functools.partial(module_for, trainer, path), names
     for path, names in ON_TRAINER.items():
-        find = functools.partial(operator.attrgetter(path) if path else lambda obj: obj, trainer)
-        owners.append((f"Trainer.{path}".rstrip("."), find, names))
-    owners += [(path, functools.partial(instance_of, trainer, path), names) for path, names in ON_INSTANCES.items()]
+        find = operator.attrgetter(path) if path else lambda itself: itself
+        yield f"Trainer.{path}".rstrip("."), functools.partial(find, trainer), names
+    for path, names in ON_INSTANCES.items():
+        yield path, functools.partial(_instance_of, trainer, path), names
+
+
+def _wanted_of_torch(trainer: Trainer) -> Iterator[Wanted]:
+    tables = [IN_TORCH, *(table for strategy, table in IN_TORCH_FOR.items() if is_a(trainer.strategy, strategy))]
+    for table in tables:
+        for path, names in table.items():
+            yield path, functools.partial(pkgutil.resolve_name, path), names
+
+
+def _missing(wanted: Iterable[Wanted]) -> list[str]:
     missing = []
-    for path, find, names in owners:
+    for path, find, names in wanted:
         try:
-            present = dir(find())
+            present = _names_in(find())
         except (ImportError, AttributeError, TypeError):
             missing.append(path)
         else:
@@ -106,7 +174,17 @@ def missing_names(trainer: Trainer) -> list[str]:
     return missing
 
 
-def instance_of(trainer: Trainer, path: str) -> Any:
+def _names_in(owner: object) -> set[str]:
+    """An object's attributes. For a class, also the names and strings in its methods, which set those of instances."""
+    names = set(dir(owner))
+    members = vars(owner).values() if isinstance(owner, type) else ()
+    for method in map(inspect.unwrap, filter(inspect.isfunction, members)):
+        if inspect.isfunction(method):
+            names.update(method.__code__.co_names, map(str, method.__code__.co_consts))
+    return names
+
+
+def _instance_of(trainer: Trainer, path: str) -> Any:
     module, _, name = path.rpartition(".")
     cls = getattr(module_for(trainer, module), name)
     parameters = inspect.signature(cls).parameters.values()

@@ -1,8 +1,7 @@
-"""Each private name of Lightning that the package uses is there, and is the kind of thing that it is taken for."""
+"""Each private name of Lightning and of torch that the package uses is there, and is listed in the contract."""
 
 import ast
 import importlib
-import operator
 import pathlib
 import re
 import subprocess
@@ -18,10 +17,9 @@ from tests.kit import QUIET, Classifier, make_trainer, no_steps
 
 NAMESPACES = ("pytorch_lightning", "lightning.pytorch")
 ROOT = pathlib.Path(snapshot.__file__).parents[1]
-OF_TORCH = ("cursors", "insides", "sharding")
 # The files that may use private names of Lightning.
 PRIVATE = [
-    *(file for file in (ROOT / "snapshot/adapter").glob("*.py") if file.stem not in OF_TORCH),
+    *(ROOT / "snapshot/adapter").glob("*.py"),
     ROOT / "snapshot/resume/replay.py",
     *(ROOT / f"finders/trial/{name}.py" for name in ("epochs", "loops", "clock")),
     *(ROOT / f"snapshot/live/{name}.py" for name in ("aside", "loaders", "run_state")),
@@ -29,20 +27,18 @@ PRIVATE = [
     ROOT / "snapshot/restart/files.py",
     ROOT / "facades/announce.py",
 ]
-# Names of torch and Python, and those that only newer Lightnings have, which the code checks for.
+# Names on objects that only a run makes, and those that only some versions have, which the code checks for.
 NOT_REQUIRED = (
-    "_batch_sampler _closure _get_ddp_logging_data _has_rebuilt_buckets _last_val_time _module_parameters "
-    "_num_yielded _parse_time_interval_seconds _rebuild_buckets _remove_autograd_hooks "
-    "_get_zeros_like_grad_buckets _sampler_iter _get_default_store _auto_collation _modules _orig_mod "
-    "_get_closed_form_lr _milestones _schedulers "
-    "_val_check_time_interval _broadcast_sigterm_tensor _computed _forward_cache _update_count "
+    "_batch_sampler _closure _computed _forward_cache _orig_mod _update_count "
+    "_broadcast_sigterm_tensor _fsdp_param_group _fsdp_param_groups _in_order _last_val_time "
+    "_parse_time_interval_seconds _val_check_time_interval "
     # Those that an object has only once it is in use, and that are read with a default.
     "_class_path _experiment _fs _hparams _hparams_initial _should _sync "
     # TensorBoard's and tensorboardX's.
     "_ev_writer _file_name _get_file_writer "
     # Parts of names, and our own.
-    "_snaptune_pace _snaptune_steps_owed "
-    "_as_hook _batch_ _batches _loop _workers _is_built _plain _stays_on_host _Wrapped"
+    "_snaptune_pace _snaptune_steps_owed _asked_for _regrouped "
+    "_as_hook _batch_ _batches _loop _is_built _plain _stays_on_host _Wrapped"
 )
 SOURCES = [file for package in ("snapshot", "finders", "facades") for file in (ROOT / package).rglob("*.py")]
 
@@ -51,27 +47,15 @@ def pairs(table):
     return [(path, name) for path, names in table.items() for name in names.split()]
 
 
-@pytest.fixture(scope="module")
-def trainers():
-    return [importlib.import_module(namespace).Trainer(**QUIET) for namespace in NAMESPACES]
-
-
-@pytest.mark.parametrize(("path", "name"), pairs(contract.IN_MODULES))
-def test_a_name_in_a_module(path, name):
-    for namespace in NAMESPACES:
-        assert name in dir(importlib.import_module(f"{namespace}.{path}"))
-
-
-@pytest.mark.parametrize(("path", "name"), pairs(contract.ON_TRAINER))
-def test_a_name_on_a_trainer(trainers, path, name):
-    for trainer in trainers:
-        assert name in dir(operator.attrgetter(path)(trainer) if path else trainer)
-
-
-@pytest.mark.parametrize(("path", "name"), pairs(contract.ON_INSTANCES))
-def test_a_name_on_an_instance(trainers, path, name):
-    for trainer in trainers:
-        assert name in dir(contract.instance_of(trainer, path))
+@pytest.mark.parametrize("strategy", ["SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"])
+@pytest.mark.parametrize("namespace", NAMESPACES)
+def test_the_installed_lightning_and_torch_have_every_name(namespace, strategy, monkeypatch):
+    lightning = importlib.import_module(namespace)
+    trainer = lightning.Trainer(**QUIET)
+    monkeypatch.setattr(contract, "_passed", set())
+    trainer._accelerator_connector.strategy = getattr(lightning.strategies, strategy)()
+    contract.check_contract(trainer)
+    assert contract._passed == {type(trainer.strategy)}
 
 
 def private_names(file):
@@ -88,7 +72,9 @@ def private_names(file):
 def test_the_contract_lists_every_private_name_and_they_stand_only_where_they_may():
     tables = (contract.IN_MODULES, contract.ON_TRAINER, contract.ON_INSTANCES)
     listed = {part for table in tables for path, name in pairs(table) for part in (name, *path.split("."))}
-    assert set().union(*map(private_names, PRIVATE)) - listed <= set(NOT_REQUIRED.split())
+    tables = (contract.IN_TORCH, *contract.IN_TORCH_FOR.values())
+    of_torch = {part for table in tables for path, name in pairs(table) for part in (name, *re.split("[.:]", path))}
+    assert set().union(*map(private_names, PRIVATE)) - listed - of_torch <= set(NOT_REQUIRED.split())
     listed -= {"_iterator"}  # torch's loaders have one too
     assert {file.name: used for file in SOURCES if file not in PRIVATE and (used := private_names(file) & listed)} == {}
 
@@ -136,14 +122,6 @@ def test_lightning_keeps_in_variables_what_is_read_from_the_stack(namespace):
         assert set(names.split()) <= set(function.__code__.co_varnames), function
 
 
-def test_the_private_names_of_torchs_loaders():
-    loader = torch.utils.data.DataLoader(range(4), num_workers=1)
-    assert {"_get_iterator", "_index_sampler", "_iterator"} <= set(dir(loader))
-    names = "_base_seed _dataset_kind _get_data _num_yielded _sampler_iter _send_idx _shutdown_workers _task_info"
-    assert {*names.split(), "_tasks_outstanding"} <= set(dir(iter(loader)))
-    assert "_worker_info" in torch.utils.data.get_worker_info.__code__.co_names
-
-
 def test_the_call_stack_tells_the_hook_and_who_has_had_it():
     seen = []
 
@@ -177,3 +155,11 @@ def test_a_lightning_whose_names_have_moved_is_refused_before_anything_changes(m
         ):
             call(trainer, Classifier())
     assert vars(trainer) == before
+
+
+def test_a_torch_whose_names_have_moved_is_refused(monkeypatch):
+    monkeypatch.setattr(contract, "_passed", set())
+    monkeypatch.delattr(torch.utils.data.dataloader._BaseDataLoaderIter, "__init__")
+    monkeypatch.delattr(torch, "_foreach_norm")
+    with pytest.raises(snapshot.UsageError, match=r"torch 2.* lacks torch._foreach_norm, .*LoaderIter._base_seed"):
+        snapshot.capture(make_trainer(), Classifier())
