@@ -90,6 +90,8 @@ def fresh_id() -> str:
 
 @attrs.frozen
 class Folder:
+    """The folder of one snapshot."""
+
     url: str
     fs: fsspec.AbstractFileSystem = attrs.field(repr=False)
     path: str

@@ -97,16 +97,14 @@ def moment_of(trainer: Trainer) -> Moment:
     }.get(caller, order[-1] if caller == "between_hooks" else trainer.lightning_module)
     turn = next((index for index, other in enumerate(order) if other is owner), len(order))
     batches: Any = trainer.fit_loop.epoch_loop.batch_progress.current
+    is_in_batch = method == "fit" and trainer.training and batches.started > batches.processed
     return Moment(
         method,
         hook,
         calls[0][1]["hook_name"],
         tuple(order[: turn + 1]),
         tuple(variables.get("args", ())),
-        in_training_step=method == "fit"
-        and trainer.training
-        and batches.started > batches.processed
-        and not Moment(method, hook).is_ahead("on_train_epoch_start"),
+        in_training_step=is_in_batch and not Moment(method, hook).is_ahead("on_train_epoch_start"),
         in_sanity_check=trainer.sanity_checking,
         ckpt_path=ckpt_path,
     )

@@ -26,6 +26,8 @@ from snapshot.objects.rng import SavedGenerator, generators_in_use, host_generat
 
 @attrs.frozen(eq=False)
 class Job:
+    """A Trainer with its model and its data."""
+
     trainer: Trainer
     model: LightningModule | None = None
     datamodule: LightningDataModule | None = None

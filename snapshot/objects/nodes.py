@@ -8,7 +8,7 @@ import hashlib
 import math
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -109,6 +109,23 @@ def node_at(nodes: Sequence[Node], value: Value, *kinds: str) -> Node:
     if not isinstance(value, Ref) or nodes[value.index].kind not in kinds:
         raise ValueError(f"the manifest has no {kinds[0]} where one belongs")
     return nodes[value.index]
+
+
+def held_nodes(node: Node, but: Collection[str] = ()) -> list[int]:
+    """The numbers of the nodes that this one holds, except in the attributes `but`."""
+    attributes = [value for name, value in node.attributes.items() if name not in but]
+    return [value.index for value in (*attributes, *(node.keys or ()), *(node.items or ())) if type(value) is Ref]
+
+
+def reachable(nodes: Sequence[Node], roots: Iterable[Value]) -> list[int]:
+    """The numbers of the nodes that the roots lead to, nearest first."""
+    order = list(dict.fromkeys(root.index for root in roots if isinstance(root, Ref)))
+    seen = set(order)
+    for index in order:
+        fresh = [child for child in dict.fromkeys(held_nodes(nodes[index])) if child not in seen]
+        seen.update(fresh)
+        order.extend(fresh)
+    return order
 
 
 def qualified(cls: Any) -> str:

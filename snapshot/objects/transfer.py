@@ -18,7 +18,17 @@ import torch
 
 from snapshot.blobs import Reader
 from snapshot.objects.match import Devices, Match
-from snapshot.objects.nodes import Node, Ref, Value, dense_values, find_imported, place_in_base, qualified
+from snapshot.objects.nodes import (
+    Node,
+    Ref,
+    Value,
+    dense_values,
+    find_imported,
+    held_nodes,
+    place_in_base,
+    qualified,
+    reachable,
+)
 from snapshot.objects.rng import SavedGenerator
 from snapshot.objects.shapes import (
     CONTAINERS,
@@ -59,7 +69,7 @@ class Transfer:
         untangle(match.nodes, match.found)
         self._objects = dict(match.found)
         self._unfilled: Collection[int] = ()
-        self.reached = self._reach(roots)
+        self.reached = reachable(self._nodes, roots)
         self.unbuildable = {
             index
             for index in self.reached
@@ -113,15 +123,6 @@ class Transfer:
         for saved, generator in generators:
             saved.put_back(generator)
 
-    def _reach(self, roots: Iterable[Value]) -> list[int]:
-        order = list(dict.fromkeys(root.index for root in roots if isinstance(root, Ref)))
-        seen = set(order)
-        for index in order:
-            fresh = [child for child in dict.fromkeys(_refs(self._nodes[index])) if child not in seen]
-            seen.update(fresh)
-            order.extend(fresh)
-        return order
-
     def _spread(self, unbuildable: set[int]) -> set[int]:
         """The unbuildable nodes, and the new objects that hold them: half an object is worse than the old one."""
         holders = collections.defaultdict(list)
@@ -131,8 +132,8 @@ class Transfer:
                 cls = class_for(node, self._match, self._packages) if node.attributes else None
                 # A function that only shadows a method, as a scheduler's wrapper of `step` does, can go missing.
                 spare = [name for name in node.attributes if callable(getattr(cls, name, None))]
-                self.spare |= set(_refs(node)) - set(_refs(node, but=spare))
-                for child in _refs(node, but=spare):
+                self.spare |= set(held_nodes(node)) - set(held_nodes(node, but=spare))
+                for child in held_nodes(node, but=spare):
                     holders[child].append(index)
         lost, queue = set(unbuildable), list(unbuildable)
         for index in queue:
@@ -209,11 +210,6 @@ class Transfer:
             attributes = read_attributes(obj, shape)
         attributes.update({name: self.get(value) for name, value in node.attributes.items() if not self.is_lost(value)})
         write_attributes(obj, shape, attributes)
-
-
-def _refs(node: Node, but: Collection[str] = ()) -> list[int]:
-    attributes = [value for name, value in node.attributes.items() if name not in but]
-    return [value.index for value in (*attributes, *(node.keys or ()), *(node.items or ())) if type(value) is Ref]
 
 
 def class_for(node: Node, match: Match, packages: Collection[str]) -> Any:

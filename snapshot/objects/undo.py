@@ -16,7 +16,16 @@ from snapshot.blobs import Reader, reading
 from snapshot.errors import MOST_LISTED, StorageError, listing, warn
 from snapshot.objects.large import LargeData
 from snapshot.objects.rng import SavedGenerator
-from snapshot.objects.shapes import ATOM_TYPES, CONTAINERS, TORCH_RULES, Rules, Shape, write_attributes, write_items
+from snapshot.objects.shapes import (
+    ATOM_TYPES,
+    CONTAINERS,
+    TORCH_RULES,
+    Rules,
+    Shape,
+    Unwalked,
+    write_attributes,
+    write_items,
+)
 from snapshot.objects.tensors import SavedArray, SavedSequence, SavedTensor
 from snapshot.signals import uninterrupted
 
@@ -85,8 +94,10 @@ class Entry:
         return ""
 
 
-@attrs.define(eq=False, slots=False)
-class UndoLog:
+@attrs.define(eq=False, slots=False, repr=False)
+class UndoLog(Unwalked):
+    """Some objects as they were at one moment. As a context, it rewinds on every exit."""
+
     rules: Rules = TORCH_RULES
     stop_at: tuple[type, ...] = ()
     entries: dict[int, Entry] = attrs.Factory(dict)
@@ -96,6 +107,17 @@ class UndoLog:
     data: list[Entry] = attrs.Factory(list)  # too large to copy
     loose: list[tuple[Any, Any, Any]] = attrs.Factory(list)  # see `let_go`
     scripted_modes: list[tuple[Any, bool]] = attrs.Factory(list)
+
+    def __enter__(self) -> "UndoLog":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Put everything back, in place, and warn of large data that has changed."""
+        self.put_back()
+        self.warn_of_changes()
 
     def put_back(self) -> None:
         """Undo every change. Ctrl-C waits until that is done, and an object that fails does not stop the others."""
@@ -156,11 +178,14 @@ class UndoLog:
             for values in left:
                 values.is_left_out = False
 
+    def changed_data(self) -> list[str]:
+        """The paths of the large data that differs from what it was at the capture. It is all read to tell."""
+        with plain_torch():
+            return [entry.path for entry in self.data if entry.large and entry.large.has_changed(entry.obj)]
+
     def warn_of_changes(self) -> None:
         """Warn of large data that has changed since the capture, and was not copied."""
-        with plain_torch():
-            paths = [entry.path for entry in self.data if entry.large and entry.large.has_changed(entry.obj)]
-        if paths:
+        if paths := self.changed_data():
             warn(
                 f"{listing(paths)} changed after the capture, and cannot be put back: it was taken for data, and is "
                 "too large to be copied. If it is state, keep it in a buffer, or in an object that has a `state_dict`."

@@ -37,47 +37,6 @@ _STATE, _SHALLOW = Policy.STATE, Policy.SHALLOW  # looking up a member of an enu
 _BUILTIN_CONTAINERS = frozenset({dict, collections.OrderedDict, list, set})
 
 
-class Rewindable(Unwalked):
-    """Some objects as they were at one moment. As a context, it rewinds on every exit."""
-
-    def __init__(self, log: UndoLog) -> None:
-        self._log = log
-
-    def rewind(self) -> None:
-        """Put everything back, in place. Ctrl-C waits until that is done."""
-        self._log.put_back()
-        self._log.warn_of_changes()
-
-    def __enter__(self) -> "Rewindable":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.rewind()
-
-
-def rewindable(*objects: object) -> Rewindable:
-    """Remember modules, optimizers or any other objects, and the global random generators. It needs no Trainer.
-
-    >>> model = torch.nn.Linear(2, 1)
-    >>> optimizer, before = torch.optim.Adam(model.parameters()), model.weight.clone()
-    >>> with rewindable(model, optimizer):
-    ...     model(torch.rand(2)).backward()
-    ...     optimizer.step()
-    >>> torch.equal(model.weight, before), model.weight.grad, len(optimizer.state)
-    (True, None, 0)
-    """
-    roots = {f"objects[{number}]": each for number, each in enumerate(objects)}
-    # An array that is named outright is state, however large.
-    arrays = [
-        name for name, each in roots.items() if isinstance(each, torch.Tensor) or hasattr(each, "__array_interface__")
-    ]
-    # MPS does not tell whether it has been started.
-    generators = generators_in_use(torch.device("mps") if torch.backends.mps.is_available() else None)
-    log = Walk({"random": generators, **roots}, whole=arrays).in_memory()
-    log.warn_of_one_shots()
-    return Rewindable(log)
-
-
 class Walk(Unwalked):
     """Records in `log` what the roots hold. The caller must store the bytes in `sources` before anything changes."""
 
@@ -286,6 +245,31 @@ class Walk(Unwalked):
     def _lend(self, owner: object, sources: list[Source]) -> None:
         self.sources += sources
         self.owners += range(id(owner), id(owner) + len(sources))
+
+
+def rewindable(*objects: object) -> UndoLog:
+    """Remember modules, optimizers or any other objects, and the global random generators. It needs no Trainer.
+
+    Call `rewind()` on the result to go back. As a context, it also rewinds on every exit.
+
+    >>> model = torch.nn.Linear(2, 1)
+    >>> optimizer, before = torch.optim.Adam(model.parameters()), model.weight.clone()
+    >>> with rewindable(model, optimizer):
+    ...     model(torch.rand(2)).backward()
+    ...     optimizer.step()
+    >>> torch.equal(model.weight, before), model.weight.grad, len(optimizer.state)
+    (True, None, 0)
+    """
+    roots = {f"objects[{number}]": each for number, each in enumerate(objects)}
+    # An array that is named outright is state, however large.
+    arrays = [
+        name for name, each in roots.items() if isinstance(each, torch.Tensor) or hasattr(each, "__array_interface__")
+    ]
+    # MPS does not tell whether it has been started.
+    generators = generators_in_use(torch.device("mps") if torch.backends.mps.is_available() else None)
+    log = Walk({"random": generators, **roots}, whole=arrays).in_memory()
+    log.warn_of_one_shots()
+    return log
 
 
 def _is_mapped(array: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from snapshot.blobs import Blob, Source
-from snapshot.objects.nodes import Node, Ref, Value
+from snapshot.objects.nodes import Node, Ref, Value, reachable
 
 Slot = tuple[bool, Value]  # whether it is an attribute, and its name, key or position
 Edge = tuple[int, Slot]  # with the number of the node that has the slot
@@ -70,14 +70,7 @@ def _holding(node: Node, values: Mapping[Slot, Value]) -> Node:
 
 def without_unreachable(nodes: Sequence[Node], roots: Iterable[Value]) -> tuple[list[Node], set[Blob]]:
     """Blank the nodes that only withheld values led to. Also return the blobs that the others need."""
-    queue = list({root.index for root in roots if isinstance(root, Ref)})
-    reached = set(queue)
-    for index in queue:
-        node = nodes[index]
-        held = (*node.attributes.values(), *(node.keys or ()), *(node.items or ()))
-        fresh = {value.index for value in held if type(value) is Ref} - reached
-        reached |= fresh
-        queue += fresh
+    reached = set(reachable(nodes, roots))
     kept = [node if index in reached else _BLANK for index, node in enumerate(nodes)]
     return kept, {blob for node in kept for blob in blobs_of(node)}
 

@@ -107,16 +107,14 @@ class Replay:
     def __init__(self, trainer: Trainer, plan: Callable[[], Destination]) -> None:
         self._trainer, self._plan = trainer, plan
         self._patches = ExitStack()
+        _replaying.add(id(trainer))
+        self._patches.callback(_replaying.discard, id(trainer))
 
     def __enter__(self) -> None:
-        _replaying.add(id(self._trainer))
-        self._patches.callback(_replaying.discard, id(self._trainer))
         self._around(self._trainer._data_connector, "prepare_data", before=self._begin)
 
     def begin_in_setup(self, instead_of_checkpoint: Callable[[], None]) -> None:
         """Start the replay in a run that is at its `setup` hooks. The caller calls `__exit__` if that run fails."""
-        _replaying.add(id(self._trainer))
-        self._patches.callback(_replaying.discard, id(self._trainer))
         self._patch(
             self._trainer._checkpoint_connector,
             "_restore_modules_and_callbacks",
@@ -287,9 +285,8 @@ def moment_to_capture(trainer: Trainer, stored_at: str | None) -> Moment:
     moment, place = moment_of(trainer), None
     if (exception := interruption_of(trainer)) is not None:
         moment = moment_of_stop(trainer, exception) or Moment(None, "on_exception")
-        place = (
-            None if moment.method else f"on_exception, as the {type(exception).__name__} may have cut a step in half"
-        )
+        if moment.method is None:
+            place = f"on_exception, as the {type(exception).__name__} may have cut a step in half"
     if moment.method == "fit" and in_signal_handler():
         place = "a signal handler, which may have cut a step in half"
     elif moment.method == "fit" and not moment.hook and threading.current_thread() is not threading.main_thread():

@@ -1,7 +1,7 @@
 """The undo log of a whole job or of some of its objects, to come back to in this process."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import attrs
@@ -14,8 +14,9 @@ from snapshot.adapter.job import Job, generators_kept, global_generators
 from snapshot.adapter.loaders import passed_loaders
 from snapshot.adapter.loops import holders_of_workers
 from snapshot.blobs import Source, copy_to_memory, reading
+from snapshot.objects.shapes import Unwalked
 from snapshot.objects.undo import UndoLog, plain_torch
-from snapshot.objects.walk import Rewindable, Walk
+from snapshot.objects.walk import Walk
 from snapshot.signals import uninterrupted
 from snapshot.storage import Url, scratch_file
 from snapshot.trainer.archive import folder_at, write_progress
@@ -26,8 +27,8 @@ _WHOLE = {field.metadata["label"] for kind in KINDS for field in attrs.fields(ki
 ByKind = dict[str, dict[str, Any]]  # by kind, then by field
 
 
-class Savepoint(Rewindable):
-    """A Rewindable of a whole job, whose bytes are in memory or in a scratch file. As a context, it frees them."""
+class Savepoint(Unwalked):
+    """The undo log of a whole job, with its bytes in memory or in a scratch file. As a context, it frees them."""
 
     def __init__(self, job: Job, where: Callable[[int], Url | None], base: "Savepoint | None" = None) -> None:
         """Capture. `where` is given the size, and returns a folder to write below, or None for memory.
@@ -36,8 +37,7 @@ class Savepoint(Rewindable):
         be rewound last.
         """
         _, walk = walk_job(job, Moment(), checks=base is None)
-        super().__init__(walk.log)
-        self._job = job
+        self._job, self._log = job, walk.log
         self._blobs = {owner: blob for owner, (blob, _) in zip(walk.owners, walk.sources, strict=True)}
         with generators_kept(), plain_torch(), ExitStack() as files:
             sources = walk.sources if base is None else base._without_own(walk)
@@ -72,8 +72,7 @@ class Savepoint(Rewindable):
 
     def has_data_changed(self) -> bool:
         """Whether large data differs from what it was at the capture. It is all read to tell."""
-        with plain_torch():
-            return any(entry.large and entry.large.has_changed(entry.obj) for entry in self._log.data)
+        return bool(self._log.changed_data())
 
     def __enter__(self) -> "Savepoint":
         return self
@@ -139,15 +138,9 @@ def remember(trainer: Trainer, *objects: object, weights: bool = False, stop_at:
     return _walk(trainer, objects, stop_at, weights=weights, checks=False).in_memory()
 
 
-@contextmanager
-def undone(trainer: Trainer, *objects: object, checks: bool = False) -> Iterator[None]:
-    """Take back what a block does to the objects, apart from their weights, and to the global generators."""
-    log = _walk(trainer, (global_generators(trainer), *objects), (), weights=False, checks=checks).in_memory()
-    try:
-        yield
-    finally:
-        log.put_back()
-    log.warn_of_changes()
+def undone(trainer: Trainer, *objects: object, checks: bool = False) -> UndoLog:
+    """A context that takes back what its block does to the global generators and the objects, but not to weights."""
+    return _walk(trainer, (global_generators(trainer), *objects), (), weights=False, checks=checks).in_memory()
 
 
 def _walk(

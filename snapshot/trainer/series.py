@@ -58,6 +58,8 @@ if sys.platform != "win32":
 
 @attrs.define
 class Series:
+    """The folder at the `url` of an `AutoResume`: its snapshots by number, its notes and its lock."""
+
     folder: Folder
     damaged: list[int] = attrs.Factory(list)  # those that `newest` has passed over
 
@@ -68,9 +70,8 @@ class Series:
     def numbers(self, *, committed: bool) -> list[int]:
         """The snapshots' numbers, newest first. `committed=False` includes those of writes that never finished."""
         with self.folder.errors("list"):
-            found = sorted(
-                (int(each[1]) for each in map(_FOLDER_NAME.fullmatch, self.folder.names()) if each), reverse=True
-            )
+            names = filter(None, map(_FOLDER_NAME.fullmatch, self.folder.names()))
+            found = sorted((int(name[1]) for name in names), reverse=True)
             return [number for number in found if not committed or self.at(number).has_manifest()]
 
     def at(self, number: int) -> Folder:
