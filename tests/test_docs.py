@@ -9,7 +9,6 @@ import sys
 
 import optuna
 import pytest
-import pytorch_lightning as pl
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import facades
@@ -21,15 +20,20 @@ ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def examples_on(name):
+    return re.findall(r"^```python\n(.*?)^```", (ROOT / name).read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+WITH_EXAMPLES = [page for page in PAGES if examples_on(page) and page.name != "forecasting.md"]  # that has its own test
+
+
 @pytest.mark.integration
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_the_examples_on_a_page_run(page):
-    """A page may take these four names for granted."""
-    names = {"pl": pl, "LitModel": Classifier, "model": seeded(), "trainer": make_trainer(max_epochs=2)}
-    text = page.read_text(encoding="utf-8")
-    blocks = re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
-    for block in blocks if page.name != "forecasting.md" else ():  # test_forecasting.py runs those
-        exec(compile("\n" * text.count("\n", 0, block.start(1)) + block[1], page, "exec"), names)
+    """A page may take the first page's model and Trainer for granted. It gets a process, as it may limit the memory."""
+    granted = examples_on("docs/tuning.md")[0].partition("found = ")[0]
+    pathlib.Path("page.py").write_text("\n".join([granted, *examples_on(page)]), encoding="utf-8")
+    subprocess.run([sys.executable, "page.py"], env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -51,7 +55,7 @@ def test_the_yaml_example_runs():
 
 @pytest.mark.integration
 def test_two_processes_share_the_study_of_the_optuna_recipe():
-    recipe = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/compare.md").read_text(), re.DOTALL | re.MULTILINE)[-1]
+    recipe = examples_on("docs/compare.md")[-1]
     start = "import finders\nfrom tests.kit import *\nmodel, trainer = seeded(), make_trainer()\n"
     command, environment = [sys.executable, "-c", start + recipe], os.environ | {"PYTHONPATH": str(ROOT)}
     assert [each.wait() for each in [subprocess.Popen(command, env=environment) for _ in range(2)]] == [0, 0]
