@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import re
+import struct
 import sys
 import threading
 
@@ -31,7 +32,7 @@ def run(bar, inside):
 def terminal(monkeypatch):
     pty, termios = pytest.importorskip("pty"), pytest.importorskip("termios")
     screen, line = pty.openpty()
-    getattr(termios, "tcsetwinsize", lambda *_: None)(line, (24, 120))
+    pytest.importorskip("fcntl").ioctl(line, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
     shown = bytearray()
 
     def read():
