@@ -6,15 +6,14 @@ from typing import Any
 from snapshot import UsageError
 from snapshot.interface import AnyModule, AnyTrainer, check_namespace
 from snapshot.live.in_trial import running_finder
-from snapshot.recovery.closures import run_steps_through, steps_are_wrapped
-from snapshot.recovery.recovery import Recovery, check_can_recover
-from snapshot.recovery.splitting import Splitter
+from snapshot.recovery.pieces import PiecewiseEpoch, Splitter, check_can_recover
 
 
 class OutOfMemoryRecoveryBase:
     """When a training step runs out of memory, undo it and run the same batch in smaller pieces.
 
-    The loss may be a mean or a sum over the samples: a few forward passes after the first failure tell which.
+    The loss and each logged number may be a mean or a sum over the samples: a few forward passes in each epoch tell
+    which. A loss that is neither raises a `UsageError`, as pieces would give it a wrong update.
     It takes back logged values, metrics, small buffers, torch's generators and the LightningModule's own attributes,
     but no deeper state. With accumulation, a shared weight under reentrant checkpointing may miss part of a gradient.
 
@@ -27,8 +26,6 @@ class OutOfMemoryRecoveryBase:
     Attributes:
         piece_size: The size that worked, which later batches are cut to at once. None until a step has failed.
     """
-
-    _is_summed: bool | None = None
 
     def __init__(
         self, split: Callable[[Any, int], Any] | None = None, count: Callable[[Any], int] | None = None
@@ -47,8 +44,8 @@ class OutOfMemoryRecoveryBase:
 
     def on_train_batch_start(self, trainer: AnyTrainer, pl_module: AnyModule, batch: Any, batch_idx: int) -> None:
         # A search for the batch size must see the failures.
-        if running_finder() != "scale_batch_size" and (batch_idx == 0 or not steps_are_wrapped(trainer)):
-            run_steps_through(trainer, Recovery(trainer, Splitter(self._split, self._length), self))
+        if running_finder() != "scale_batch_size":
+            PiecewiseEpoch.begin(trainer, Splitter(self._split, self._length), self, is_new_epoch=batch_idx == 0)
 
     def teardown(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:
         """The patches lift themselves. This is here for subclasses that call it with no `stage`."""

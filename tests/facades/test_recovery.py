@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 import finders
 import snapshot
 from facades import OutOfMemoryRecovery
-from snapshot.recovery.splitting import length_of_batch, piece_of
+from snapshot.recovery.pieces import length_of_batch, piece_of
 from tests.kit import Blobs, Classifier, make_trainer, seeded, sizes
 from tests.limited import finishes, needs_rlimit, under_memory_limit
 
@@ -44,7 +44,8 @@ class Tight(Classifier):
         self.history.extend(y.tolist())
         self.accuracy.update(logits, y)
         self.log("loss", loss, on_step=False, on_epoch=True, batch_size=len(x))
-        if self.most is not None and len(x) > self.most and (batch_idx >= self.from_batch or self.current_epoch):
+        most = self.most if torch.is_grad_enabled() else self.most and 2 * self.most  # as no graph takes memory
+        if most is not None and len(x) > most and (batch_idx >= self.from_batch or self.current_epoch):
             self.fail() if self.where == "forward" else hidden.register_hook(self.fail)
         return {"loss": loss, "labels": y}
 
@@ -81,9 +82,7 @@ def test_the_run_equals_an_unlimited_one(where, accumulate, from_batch, most):
     assert (tight.samples, tight.history) == (free.samples, free.history)
     assert tight.accuracy.compute() == free.accuracy.compute()
     assert len([each for each in caught if "ran out" in str(each.message)]) == 1
-    assert (recovery.piece_size, len(FAILED)) == ((4, 1) if most == 5 else (1, 3 + (where == "forward"))), (
-        "it remembers the size"
-    )
+    assert (recovery.piece_size, len(FAILED)) == ((4, 1) if most == 5 else (1, 3)), "it remembers the size"
 
 
 class Sums(Classifier):
@@ -106,6 +105,69 @@ def test_a_summed_loss_gets_its_whole_update(most, accumulate):
     fit(free := seeded(Sums), **flags)
     fit(tight := seeded(Sums, limit=most), OutOfMemoryRecovery(), **flags)
     torch.testing.assert_close((tight.state_dict(), tight.last), (free.state_dict(), free.last))
+
+
+LOSSES = {
+    "a mean with a penalty": lambda each, penalty: each.mean() + 1000 * penalty,
+    "a mean with noise": lambda each, penalty: (each * torch.rand_like(each).mul(1e-3).add(1)).mean(),
+    "a sum with noise": lambda each, penalty: (each * torch.rand_like(each).mul(1e-3).add(1)).sum(),
+    "a sum with a large penalty": lambda each, penalty: each.sum() + 100 * penalty,
+    "a sum with a small penalty": lambda each, penalty: each.sum() + 0.1 * penalty,
+    "a sum and a mean": lambda each, penalty: each.sum() + each.square().mean(),
+    "a loss across samples": lambda each, penalty: each.logsumexp(0),
+}
+
+
+class Reduces(Sums):
+    def __init__(self, name, limit=None):
+        super().__init__(limit=limit)
+        self.name, self.seen = name, []
+
+    def training_step(self, batch, batch_idx):
+        if self.limit and len(batch[0]) > self.limit * (1 if torch.is_grad_enabled() else 2):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        each = nn.functional.cross_entropy(self.head[1](self.backbone(batch[0])), batch[1], reduction="none")
+        count = (batch[1] == 2).sum()
+        self.log_dict({"sum": each.sum(), "mean": each.mean(), "count": count.float()}, on_step=True, on_epoch=True)
+        self.log("total", each.sum(), on_step=False, on_epoch=True, reduce_fx="sum")
+        self.log("worst", each.max(), on_step=True, on_epoch=True, reduce_fx="max")
+        return {"loss": LOSSES[self.name](each, self.head[1].weight.square().mean()), "count": count}
+
+    def on_train_batch_end(self, outputs, *_):
+        self.seen.append((outputs, dict(self.trainer.callback_metrics)))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.001)
+
+
+@pytest.mark.parametrize("most", [5, 2, 1])
+@pytest.mark.parametrize("name", list(LOSSES)[:3])
+def test_the_update_the_outputs_and_the_logged_values_are_those_of_the_whole_batch(name, most):
+    def run(limit):
+        trainer, model = make_trainer(OutOfMemoryRecovery(), limit_val_batches=0), seeded(Reduces, name, limit)
+        trainer.fit(model, DataLoader(Blobs(), 8))
+        return model.state_dict(), model.seen, trainer.callback_metrics
+
+    torch.testing.assert_close(run(most), run(None), rtol=2e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("most", [5, 1])
+@pytest.mark.parametrize("name", list(LOSSES)[3:])
+def test_a_loss_that_pieces_cannot_make_up_is_refused_before_any_update(name, most):
+    with pytest.raises(snapshot.UsageError, match="neither a mean nor a sum"):
+        fit(model := seeded(Reduces, name, most), OutOfMemoryRecovery(), limit_val_batches=0)
+    torch.testing.assert_close(model.state_dict(), seeded(Reduces, name).state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("reduce", [torch.mean, torch.sum])
+def test_a_loss_that_is_mostly_noise_is_not_refused(reduce, monkeypatch):
+    monkeypatch.setitem(LOSSES, "noisy", lambda each, penalty: reduce(each * torch.rand_like(each)))
+    make_trainer(OutOfMemoryRecovery(), limit_val_batches=0, max_epochs=5).fit(seeded(Reduces, "noisy", 5))
+
+
+def test_a_step_that_cannot_run_two_samples_even_with_no_graph_is_refused():
+    with pytest.raises(snapshot.UsageError, match="cannot run two samples at once"):
+        fit(Classifier(limit=1), OutOfMemoryRecovery(), limit_val_batches=0)
 
 
 def test_steps_that_do_not_fail_are_untouched():
@@ -180,7 +242,7 @@ def test_a_batch_of_another_kind_needs_a_split_function():
     with pytest.raises(torch.OutOfMemoryError, match="`split` function"):
         fit(TakesRows(limit=3), OutOfMemoryRecovery(), limit_val_batches=0)
     fit(TakesRows(limit=3), OutOfMemoryRecovery(split), limit_val_batches=0)
-    assert sizes() == [2, 1, 1] + [2] * 8  # the first three tell a mean from a sum
+    assert sizes() == ([2, 1, 1] * 12 + [2] * 4) * 2  # the first passes of an epoch tell a mean from a sum
     with pytest.raises(snapshot.UsageError, match="every sample once"):
         fit(TakesRows(limit=3), OutOfMemoryRecovery(lambda batch, size: [batch]), limit_val_batches=0)
 

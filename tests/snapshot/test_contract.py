@@ -25,7 +25,7 @@ PRIVATE = [
     ROOT / "snapshot/resume/replay.py",
     *(ROOT / f"finders/trial/{name}.py" for name in ("epochs", "loops", "clock")),
     *(ROOT / f"snapshot/live/{name}.py" for name in ("aside", "loaders", "run_state")),
-    ROOT / "snapshot/recovery/closures.py",
+    ROOT / "snapshot/recovery/pieces.py",
     ROOT / "snapshot/restart/files.py",
     ROOT / "facades/announce.py",
 ]

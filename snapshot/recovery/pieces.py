@@ -1,0 +1,464 @@
+"""Survive a training step that runs out of memory: undo it, and run its batch again in pieces. The idea is toma's."""
+
+import collections
+import copy
+import dataclasses
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple, Protocol
+
+import attrs
+import torch
+from lightning_utilities import apply_to_collection
+
+from snapshot import UsageError
+from snapshot.adapter import RunPatch, module_for, patched
+from snapshot.interface import (
+    LightningModule,
+    TorchGenerator,
+    Trainer,
+    Unwalked,
+    global_generators,
+    require_strategy,
+    warn,
+)
+from snapshot.live.in_trial import in_trial
+from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of, release_memory
+
+LARGEST_BUFFER = 1 << 16  # bytes. Running statistics are smaller; masks and tables, which no step changes, are larger
+ROUNDS = 12  # of forward passes, which tell a sum from a mean in a step that draws random numbers
+_STEADIED = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
+_REMEDY = "Use BatchSizeFinder, with a `margin`."
+
+
+def check_can_recover(trainer: Trainer, model: LightningModule) -> None:
+    """Refuse a fit whose steps cannot be run again."""
+    reason = "The other ranks would wait for the one that retries."
+    require_strategy(trainer, "OutOfMemoryRecovery", ("single",), f"{reason} {_REMEDY}")
+    has_argument = module_for(trainer, "utilities.signature_utils").is_param_in_hook_signature
+    if not model.automatic_optimization or has_argument(model.training_step, "dataloader_iter", True):
+        raise UsageError(
+            f"OutOfMemoryRecovery cannot run a step of {type(model).__name__} again: under manual optimization, or "
+            f"with `dataloader_iter`, the step may already have updated weights or taken data. {_REMEDY}"
+        )
+
+
+class _Whole(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        is_record = dataclasses.is_dataclass(value) and not isinstance(value, type)
+        return _is_array(value) or _is_column(value) or is_record
+
+
+class _Part(metaclass=_Whole):
+    """What `apply_to_collection` is not to look into. It would refuse a frozen dataclass."""
+
+
+def length_of_batch(batch: object) -> int | None:
+    """The number of samples, or None if the arrays in the batch disagree, or there are none."""
+    lengths: set[int] = set()
+    _each_sequence(batch, lambda part: lengths.add(len(part)) if _is_array(part) else None)
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def piece_of(batch: object, length: int, start: int, stop: int) -> Any:
+    """Samples `start` to `stop`. Whatever is not per sample, such as a scalar or a name, goes to every piece."""
+    return _each_sequence(batch, lambda part: part[start:stop] if _is_array(part) or len(part) == length else part)
+
+
+def _each_sequence(batch: object, function: Callable[[Any], object]) -> Any:
+    """A copy of the batch, with the function applied to its arrays and columns."""
+
+    def apply(part: Any) -> object:
+        if not dataclasses.is_dataclass(part):
+            return function(part)
+        changed = copy.copy(part)
+        for field in dataclasses.fields(part):
+            object.__setattr__(changed, field.name, _each_sequence(getattr(part, field.name), function))
+        return changed
+
+    return apply_to_collection(batch, _Part, apply)
+
+
+def _is_array(value: Any) -> bool:
+    return getattr(value, "ndim", 0) > 0 and hasattr(value, "dtype")
+
+
+def _is_column(value: Any) -> bool:
+    """Whether this is a list of strings or numbers, one for each sample, as the default collator leaves them."""
+    kinds = str | bytes | int | float
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(each, kinds) for each in value)
+
+
+@attrs.frozen
+class Splitter:
+    """Counts and cuts batches, by the user's own functions where there are any."""
+
+    _split: Callable[[Any, int], Iterable[Any]] | None
+    _length: Callable[[Any], int] | None
+
+    def count(self, batch: Any) -> int | None:
+        if self._length is not None:
+            return self._length(batch)
+        length = length_of_batch(batch)
+        return len(batch) if length is None and self._split is not None and hasattr(batch, "__len__") else length
+
+    def pieces(self, batch: Any, length: int, size: int) -> list[tuple[Any, int]]:
+        """The pieces with their sizes, as even as they can be: a remainder of one sample would break BatchNorm."""
+        number = math.ceil(length / size)
+        if self._split is None:
+            bounds = itertools.pairwise(length * index // number for index in range(number + 1))
+            return [(piece_of(batch, length, start, stop), stop - start) for start, stop in bounds]
+        pieces = [(piece, self.count(piece) or 0) for piece in self._split(batch, math.ceil(length / number))]
+        counts = [count for _, count in pieces]
+        if sum(counts) != length or max(counts) >= length:
+            raise UsageError(
+                f"`split` cut a batch of {length} samples into pieces of {counts}, when asked for at most {size} each. "
+                "It must return smaller batches that hold every sample once; `count=` says how to count them."
+            )
+        return [(piece, count) for piece, count in pieces if count]
+
+    def wholes_and_halves(self, batch: Any, length: int, size: int) -> Iterator[tuple[Any, Any, Any]]:
+        """Batches of up to `size` samples, each with its halves. Where they can be, the halves are the same samples."""
+        if self._split is not None:
+            for whole, count in self.pieces(batch, length, size) if length > size else [(batch, length)]:
+                halves = [half for half, _ in self.pieces(whole, count, math.ceil(count / 2))] if count > 1 else []
+                yield from [(whole, *halves)] if len(halves) == 2 else ()
+            return
+        for half, count in self.pieces(batch, length, size // 2):
+
+            def doubled(part: Any, count: int = count) -> Any:
+                return part[list(range(count)) * 2] if _is_array(part) else part * (2 if len(part) == count else 1)
+
+            yield _each_sequence(half, doubled), half, half
+
+
+@attrs.frozen(eq=False)
+class Watch:
+    """What a step may change. Finding that walks the model, so it is done once an epoch."""
+
+    logged: Any  # the running sums behind `self.log`, by key
+    owners: list[Any]  # the LightningModule and its metrics
+    buffers: list[tuple[dict[str, Any], str]]
+    generators: list[Any]
+    parameters: list[torch.Tensor]
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "Watch":
+        modules = list(trainer.lightning_module.modules())
+        tables = [module._buffers for module in modules]
+        buffers = [(table, name) for table in tables for name, buffer in table.items() if _is_small_tensor(buffer)]
+        # Python's and NumPy's generators serve the data, not the step, and cost more to read than all the rest.
+        generators = [each for each in global_generators(trainer).values() if isinstance(each, TorchGenerator)]
+        owners = [modules[0], *(module for module in modules if hasattr(module, "add_state"))]
+        return cls(trainer.fit_loop.epoch_loop._results, owners, buffers, generators, list(modules[0].parameters()))
+
+
+class StepUndo:
+    """Takes back what a failed step has done. It is made before every step, so it is far leaner than a snapshot."""
+
+    def __init__(self, watch: Watch, *, keeps_gradients: bool = True) -> None:
+        self._watch = watch
+        self._logged = dict(watch.logged)
+        self._attributes = [(vars(each), vars(each).copy()) for each in (*watch.owners, *self._logged.values())]
+        model, *metrics = watch.owners
+        states = [vars(metric)[name] for metric in metrics for name in metric._defaults]
+        values = [*vars(model).values(), *states]
+        self._lengths = [(value, len(value)) for value in values if type(value) in (list, collections.deque)]
+        self._buffers = [table[name] for table, name in watch.buffers]
+        small = [each for each in values if _is_small_tensor(each) and each.is_leaf]
+        self._tensors = [*filter(torch.is_tensor, self._buffers), *small]
+        with torch.no_grad():
+            self._copies = [each.clone() for each in self._tensors]
+        self._generators = [each.get_state() for each in watch.generators]
+        # Copying the gradients would take the very memory that is short. Their versions tell which were added to.
+        self._versions = [_version(each) for each in watch.parameters] if keeps_gradients else None
+
+    def undo(self) -> list[torch.Tensor]:
+        """Put it back. Return the parameters whose gradient has the failed pass's share, which must stay."""
+        logged = self._watch.logged
+        for key in logged.keys() - self._logged.keys():
+            del logged[key]
+        for attributes, before in self._attributes:
+            attributes.clear()
+            attributes.update(before)
+        for container, length in self._lengths:
+            while len(container) > length:
+                container.pop()
+        for (table, name), buffer in zip(self._watch.buffers, self._buffers, strict=True):
+            table[name] = buffer
+        for tensor, saved in zip(self._tensors, self._copies, strict=True):
+            if tensor.shape == saved.shape and not torch.equal(tensor, saved):
+                tensor.data.copy_(saved)
+        for state, generator in zip(self._generators, self._watch.generators, strict=True):
+            generator.set_state(state)
+        reached = []
+        for parameter, version in zip(self._watch.parameters, self._versions or (), strict=False):
+            if version is None:
+                parameter.grad = None
+            elif version != _version(parameter):
+                reached.append(parameter)
+        return reached
+
+
+def _is_small_tensor(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout is torch.strided and value.nbytes <= LARGEST_BUFFER
+
+
+def _version(parameter: torch.Tensor) -> tuple[int, int] | None:
+    grad = parameter.grad
+    return None if grad is None else (id(grad), grad._version)
+
+
+class Piece(NamedTuple):
+    """The forward pass of some samples of a batch."""
+
+    size: int
+    result: Any  # Lightning's, with the `loss` and the `extra` outputs
+    logged: dict[str, tuple[Any, int]]  # by key, the value and the batch size that `self.log` was given
+
+    def numbers(self) -> dict[str, torch.Tensor]:
+        """Its lone numbers, of which each may be a mean or a sum: the loss, other outputs, and what it has logged."""
+        values = self.result.asdict() | {key: value for key, (value, _) in self.logged.items()}
+        tensors = {name: each for name, each in values.items() if isinstance(each, torch.Tensor)}
+        return {name: each.detach().clone() for name, each in tensors.items() if each.numel() == 1}
+
+
+def joined(values: Sequence[Any], sizes: list[int], *, is_sum: bool = False) -> Any:
+    """Join the pieces' values: samples end to end, lone numbers by their sum or mean, and else the last piece's."""
+    first = values[0]
+    if isinstance(first, Mapping) and all(isinstance(each, Mapping) and each.keys() == first.keys() for each in values):
+        return {key: joined([each[key] for each in values], sizes) for key in first}
+    if not all(isinstance(each, torch.Tensor) and each.shape[1:] == first.shape[1:] for each in values):
+        return values[-1]
+    if first.ndim and [len(each) for each in values] == sizes and not is_sum:
+        return torch.cat(list(values))
+    if first.numel() == 1 and (is_sum or first.is_floating_point()):
+        return sum(each if is_sum else each * (size / sum(sizes)) for each, size in zip(values, sizes, strict=True))
+    return values[-1]
+
+
+def reduction_of(values: list[float], rounding: float) -> tuple[bool, bool]:
+    """Whether a number is nearer to a sum than to a mean over the samples, and whether it is clearly one of the two.
+
+    `values` are for a batch and its two halves, in turns. A mean lies between the halves', however it is weighted.
+    """
+    series = values[0::3], values[1::3], values[2::3]
+    whole, first, second = map(statistics.fmean, series)
+    noise = math.hypot(*map(statistics.pstdev, series)) / math.sqrt(ROUNDS)
+    allowed = 8 * noise + rounding * max(abs(whole), 0.1)  # wide, as a refusal by chance would end a good run
+    off_sum, off_mean = abs(whole - first - second), abs(whole - (first + second) / 2)
+    may_be_mean = off_mean <= allowed + abs(first - second) / 2
+    return off_sum < (off_mean / 4 if may_be_mean else off_mean), may_be_mean or off_sum <= allowed
+
+
+class Owner(Protocol):
+    """What is needed of the OutOfMemoryRecovery callback. It lasts from one epoch to the next."""
+
+    piece_size: int | None
+    _has_warned: bool
+
+
+class StepInPieces(Unwalked):
+    """Stands in for the closure of one training step, and runs it whole, or in pieces if it runs out of memory."""
+
+    def __init__(self, epoch: "PiecewiseEpoch", closure: Any, kwargs: collections.OrderedDict[str, Any]) -> None:
+        self._closure, self._kwargs, self._trainer, self._watch = closure, kwargs, epoch.trainer, epoch.watch
+        self._splitter, self._owner, self._is_sum = epoch.splitter, epoch.callback, epoch.is_sum
+
+    def consume_result(self) -> Any:
+        return self._closure.consume_result()
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        owner, closure, batch = self._owner, self._closure, self._kwargs.get("batch")
+        has_share: list[torch.Tensor] = []
+        length = self._splitter.count(batch) if owner.piece_size is not None else None
+        if length is None or length <= (owner.piece_size or 0):
+            undo = StepUndo(self._watch, keeps_gradients=closure._zero_grad_fn is None)
+            try:
+                return closure()
+            except Exception as error:
+                length = self._splitter.count(batch)
+                has_share = self._after_failure(error, undo, length)
+        assert length is not None
+        if closure._zero_grad_fn is not None:
+            closure._zero_grad_fn()
+        self._measure(batch, length, {"loss"})
+        pieces = list(self._in_pieces(batch, length, length, has_share))
+        numbers = [pair for piece in pieces for pair in piece.numbers().items()]
+        self._measure(batch, length, {name for name, each in numbers if name not in self._is_sum and each.item()})
+        self._log(pieces)
+        closure._result = self._join(pieces)
+        if not owner._has_warned and not in_trial():
+            owner._has_warned = True
+            warn(
+                f"A training step ran out of memory. From step {self._trainer.global_step} on, batches run in pieces "
+                f"of at most {owner.piece_size} samples. BatchNorm sees the pieces."
+            )
+        return closure._result.loss
+
+    def _forward(self, batch: Any, size: int) -> Piece:
+        """Run `training_step`. What it logs is held back, to be logged once for the whole batch."""
+        results, logged = self._watch.logged, {}
+        results.batch, results.batch_size = batch, None  # `self.log` weighs its means by this
+        with patched(results, "update_metrics", lambda key, value, count: logged.update({key: (value, count)})):
+            optimization = self._trainer.fit_loop.epoch_loop.automatic_optimization
+            return Piece(size, optimization._training_step(self._kwargs | {"batch": batch}), logged)
+
+    def _in_pieces(self, batch: Any, length: int, total: int, has_share: list[torch.Tensor]) -> Iterator[Piece]:
+        """Run forward and backward on each piece. `has_share` already have their gradient, from a failed pass."""
+        for part, size in self._splitter.pieces(batch, length, self._owner.piece_size or 1):
+            reached: list[torch.Tensor] = []
+            if size <= (self._owner.piece_size or 1):
+                undo = StepUndo(self._watch)
+                try:
+                    piece = self._train_on(part, size, 1.0 if self._is_sum.get("loss") else size / total, has_share)
+                except Exception as error:
+                    reached = self._after_failure(error, undo, size)
+                else:
+                    yield piece
+                    continue
+            yield from self._in_pieces(part, size, total, [*has_share, *reached])
+
+    @torch.enable_grad()
+    def _train_on(self, batch: Any, size: int, weight: float, has_share: list[torch.Tensor]) -> Piece:
+        with ExitStack() as hooks:
+            for parameter in has_share:
+                hooks.callback(parameter.register_hook(torch.zeros_like).remove)
+            piece = self._forward(batch, size)
+            if piece.result.closure_loss is not None and self._closure._backward_fn is not None:
+                self._closure._backward_fn(piece.result.closure_loss * weight)
+        piece.result.closure_loss = None
+        return piece
+
+    def _log(self, pieces: list[Piece]) -> None:
+        """Log what the step would have logged for the whole batch."""
+        results = self._watch.logged
+        results.batch, results.batch_size = self._kwargs["batch"], None
+        for key in dict.fromkeys(key for piece in pieces for key in piece.logged):
+            having = [each for each in pieces if key in each.logged]
+            values, counts = zip(*(each.logged[key] for each in having), strict=True)
+            is_sum, meta = self._is_sum.get(key, False), results[key].meta
+            if results[key].is_tensor and (meta.is_max_reduction or meta.is_min_reduction) and not is_sum:
+                value = meta.reduce_fx(torch.stack(values))
+            else:
+                value = joined(values, [each.size for each in having], is_sum=is_sum)
+            results.update_metrics(key, value, sum(counts))
+
+    def _join(self, pieces: list[Piece]) -> Any:
+        """Lightning's result for the whole batch. A piece whose step has returned None has no part in it."""
+        having, outputs = [each for each in pieces if each.result.loss is not None], {}
+        try:
+            for name in having[0].result.asdict() if having else ():
+                values = [each.result.asdict().get(name) for each in having]
+                outputs[name] = joined(values, [each.size for each in having], is_sum=self._is_sum.get(name, False))
+        except RuntimeError as error:
+            _advise(error, "OutOfMemoryRecovery cannot join what the pieces returned. Return less, or on the CPU.")
+            raise
+        return type(pieces[0].result)(outputs.pop("loss", None), extra=outputs)
+
+    def _measure(self, batch: Any, length: int, names: set[str]) -> None:
+        """Find out which of these numbers are sums, and refuse a loss that pieces cannot make up."""
+        if names <= self._is_sum.keys():
+            return
+        size = self._owner.piece_size or 1
+        for trio in self._splitter.wholes_and_halves(batch, length, max(2, size)):
+            undo = StepUndo(self._watch)
+            try:
+                with torch.set_grad_enabled(size > 1):  # where one sample is all that fits, two still may with no graph
+                    passes = self._numbers_of(trio * ROUNDS)
+            except Exception as error:
+                if size == 1:
+                    raise self._why_unmeasured(error, trio[1]) from error
+                self._after_failure(error, undo, size)
+                self._measure(batch, length, names)
+                return
+            undo.undo()
+            self._note_reductions(passes)
+            if names <= self._is_sum.keys():
+                return
+        self._is_sum |= dict.fromkeys(names - self._is_sum.keys() - {"loss"}, False)
+
+    def _numbers_of(self, batches: Iterable[Any]) -> list[dict[str, torch.Tensor]]:
+        """Run forward on each, without dropout or a batch's statistics. Only the generators go on between passes."""
+        watch, passes = attrs.evolve(self._watch, generators=[]), []
+        with ExitStack() as stack:
+            for module in self._trainer.lightning_module.modules():
+                if isinstance(module, _STEADIED):
+                    stack.enter_context(patched(module, "training", False))
+            for batch in batches:
+                undo = StepUndo(watch)
+                passes.append(self._forward(batch, 0).numbers())
+                undo.undo()
+        return passes
+
+    def _note_reductions(self, passes: list[dict[str, torch.Tensor]]) -> None:
+        for name in set(passes[0]).intersection(*passes) - self._is_sum.keys():
+            values, sample = [each[name].item() for each in passes], passes[0][name]
+            if not any(values) or not math.isfinite(sum(values)):
+                continue  # other samples may tell
+            precision = torch.finfo(sample.dtype).eps if sample.is_floating_point() else 0.0
+            is_sum, is_clear = reduction_of(values, max(2 * precision, 1e-4 if sample.is_cpu else 1e-3))
+            if name == "loss" and not is_clear:
+                raise UsageError(
+                    "A training step ran out of memory, and OutOfMemoryRecovery cannot make up its update from pieces: "
+                    "the loss is neither a mean nor a sum over the samples. That is so for a sum with a penalty added, "
+                    f"and for a contrastive loss. Make the loss a mean, or use a batch size that fits. {_REMEDY}"
+                )
+            self._is_sum[name] = is_sum
+
+    def _why_unmeasured(self, error: Exception, sample: Any) -> Exception:
+        """The error for a step that has failed on two samples with no graph, unless it fails on one as well."""
+        let_go_of(error)
+        undo = StepUndo(self._watch)
+        try:
+            self._train_on(sample, 1, 0.0, [])
+        except Exception as alone:
+            self._after_failure(alone, undo, 1)
+        return UsageError(
+            "A training step ran out of memory, and OutOfMemoryRecovery cannot run two samples at once to see whether "
+            "the loss is their mean or their sum. Use a batch size of 1, with `accumulate_grad_batches`."
+        )
+
+    def _after_failure(self, error: Exception, undo: StepUndo, length: int | None) -> list[torch.Tensor]:
+        """Get ready to run in halves, or raise the error again."""
+        if not is_out_of_memory(error, smaller_has_run=True):
+            raise error
+        if length is None or length < 2:
+            advice = (
+                "OutOfMemoryRecovery cannot tell the samples of this batch apart. Give it a `split` function."
+                if length is None
+                else "OutOfMemoryRecovery: not even one sample fits. Use shorter samples or a smaller model."
+            )
+            _advise(error, advice)
+            raise error
+        let_go_of(error)
+        reached = undo.undo()
+        release_memory(self._trainer.strategy.root_device)
+        self._owner.piece_size = (length + 1) // 2
+        return reached
+
+
+def _advise(error: Exception, advice: str) -> None:
+    error.args = (f"{error.args[0] if error.args else ''}\n{advice}", *error.args[1:])
+
+
+@attrs.define(eq=False)
+class PiecewiseEpoch(RunPatch):
+    """Gives each training step a closure that can run it in pieces. Each epoch has a new one, which measures anew."""
+
+    splitter: Splitter
+    callback: Owner
+    watch: Watch
+    is_sum: dict[str, bool] = attrs.Factory(dict)  # by the name of a number that the step returns or logs
+
+    def __call__(self, kwargs: collections.OrderedDict[str, Any], *args: object) -> StepInPieces:
+        return StepInPieces(self, self.original(kwargs, *args), kwargs)
+
+    @classmethod
+    def begin(cls, trainer: Trainer, splitter: Splitter, callback: Owner, *, is_new_epoch: bool) -> None:
+        optimization = trainer.fit_loop.epoch_loop.automatic_optimization
+        if is_new_epoch or cls.on(optimization, "_make_closure") is None:
+            cls(trainer, optimization, "_make_closure", splitter, callback, Watch.of(trainer)).install()
