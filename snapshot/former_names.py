@@ -27,7 +27,7 @@ _MOVES = {
     "snapshot.live.freezing": ("Freezing Thaw", "facades.freezing finders.live.freezing"),
     "snapshot.live.optimizers": ("Drift", "finders.live.optimizers"),
     "snapshot.recovery.divergence": ("Course Diverged Rewind", "finders.live.divergence"),
-    "snapshot.recovery.spikes": ("History Peaks", "finders.live.spikes"),
+    "snapshot.recovery.health": ("History Peaks", "finders.live.spikes"),
 }
 _HOMES = {
     (former, name): home

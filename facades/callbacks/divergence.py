@@ -1,6 +1,7 @@
 """`DivergenceRecovery`."""
 
 import numbers
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from facades.signatures import arguments_checked
 from snapshot import UsageError
 from snapshot.interface import AnyModule, AnyTrainer, check_namespace, require_strategy, whole
 from snapshot.live.in_trial import in_trial, is_trial_or_replay
-from snapshot.recovery.divergence import Course, Diverged, Guard, Rewind
+from snapshot.recovery.divergence import Course, Diverged, Rewind, Rewinder, Stored
 
 __all__ = ["Diverged", "DivergenceRecoveryBase", "Rewind"]  # snapshots and pickles name the last two by this module
 
@@ -21,7 +22,7 @@ class DivergenceRecoveryBase:
 
     Args:
         every_n_steps: The optimizer steps between copies of the state. None spends 0.3% of the time on them, and
-            makes at least 20 in a run.
+            makes at least 10 in a run.
         max_retries: How many rewinds in a row there may be. One more divergence ends the run.
         lr_factor: Multiplies the rates at each rewind in a row but the first, and `max_retries - 1` times in all.
 
@@ -40,20 +41,20 @@ class DivergenceRecoveryBase:
         self.lr_factor: float = float(lr_factor)
         self.events: list[Rewind] = []
         self._course: Course = Course()
-        self._fit: Guard | None = None
+        self._fit: Rewinder | None = None
 
     def setup(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:
         check_namespace(trainer, self)
         if stage == "fit" and not in_trial():
             require_strategy(trainer, "DivergenceRecovery", ("single", "ddp"), "Use AutoResume, and restart by hand.")
             self._course = Course()  # a fit that continues a run writes that run's over it
-            self._fit = Guard(trainer)
+            self._fit = Rewinder(trainer, partial(searches_made, trainer), partial(_stored_run, trainer))
             # It goes first, so that no callback stores a bad step's weights. Lightning is still using the old list.
             vars(trainer)["callbacks"] = sorted(trainer.callbacks, key=lambda each: each is not self)
 
     def on_train_batch_start(self, trainer: AnyTrainer, pl_module: AnyModule, batch: Any, batch_idx: int) -> None:
         if self._fit is not None and not is_trial_or_replay(trainer):
-            self._fit.before_batch(self, searches_made(trainer))
+            self._fit.before_batch(self, batch_idx)
 
     def on_before_backward(self, trainer: AnyTrainer, pl_module: AnyModule, loss: torch.Tensor) -> None:
         if self._fit is not None and not is_trial_or_replay(trainer):
@@ -67,13 +68,21 @@ class DivergenceRecoveryBase:
         self, trainer: AnyTrainer, pl_module: AnyModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if self._fit is not None and not is_trial_or_replay(trainer):
-            keeper = next((each._fit for each in trainer.callbacks if isinstance(each, AutoResumeBase)), None)
-            self._fit.after_batch(outputs.get("loss") if isinstance(outputs, dict) else outputs, keeper)
+            self._fit.after_batch(outputs.get("loss") if isinstance(outputs, dict) else outputs)
+
+    def on_validation_start(self, trainer: AnyTrainer, pl_module: AnyModule) -> None:
+        if self._fit is not None:
+            self._fit.check_weights()
+
+    on_train_epoch_end = on_validation_start
 
     def teardown(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:
         if not in_trial():
             self._fit = None
 
     def on_exception(self, trainer: AnyTrainer, pl_module: AnyModule, exception: BaseException) -> None:
-        if not in_trial():
-            self._fit = None
+        DivergenceRecoveryBase.teardown(self, trainer, pl_module)
+
+
+def _stored_run(trainer: AnyTrainer) -> Stored | None:
+    return next((each._fit for each in trainer.callbacks if isinstance(each, AutoResumeBase)), None)

@@ -1,36 +1,39 @@
-"""Notice that a run has diverged, and take it back.
+"""Notice that a run has diverged, and take it back. Under accumulation, all batches of an update count as one.
 
 A high loss alone proves nothing: the batch may be hard, or a term may have been switched on. So a rewind needs weights
-that are not finite, or a high loss together with an update that has jolted the weights. A gradient that looks harmful
-has the state copied just before its update, so that a bad batch costs only itself.
+that are not finite, or a high loss together with an update that has jolted the weights. An ordinary update costs only
+the reading of its loss. The norms are read now and then, and whenever the loss is unusual. A gradient that looks
+harmful then has the state copied just before its update, so that a bad batch costs only itself.
 """
 
 import math
 import time
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol, cast
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, cast
 
 import attrs
 import torch
 
 from snapshot import Error, Snapshot
+from snapshot.adapter import RunPatch
 from snapshot.interface import Ranks, Trainer, Transient, warn
+from snapshot.live.in_trial import is_trial_or_replay
 from snapshot.live.length import length_of_run
-from snapshot.recovery.fallback import Point, cut_rates, load_weights, set_scale
-from snapshot.recovery.health import Health, are_lost, steps_done
-from snapshot.recovery.spikes import LASTING, NOT_FINITE, SUDDEN, SUSTAINED, History, Peaks
+from snapshot.live.run_state import is_accumulating
+from snapshot.recovery.copies import StateCopy, cut_rates, load_weights
+from snapshot.recovery.health import NOT_FINITE, RUINED, SUDDEN, Health, History, Peaks, Reading, are_lost, steps_done
 
 SHARE = 0.003  # of the run's time, for the copies
-FEWEST_COPIES = 20  # in a run, however short
-PROBATION = 10  # batches that a state must survive before it takes the place of the one before
-CALM = 200  # batches after which a run counts as recovered, however it diverges next
-READ_EVERY = 4  # updates between two readings of the weights, while nothing is unusual
-PATIENCE = 50  # bad batches in a row, after which the weights are suspected however calm they have been
-LONGEST_SHARD = 1000  # bad batches more than good ones, and at most an epoch of them
+FEWEST_COPIES = 10  # in a run, however short
+PROBATION = 10  # updates that a copy must survive before it takes the place of the one before
+CALM = 200  # updates after which a run counts as recovered, however it diverges next
+READ_EVERY = 50  # updates between two readings of the norms, while nothing is unusual
+PATIENCE = 53  # bad updates in a row, after which calm weights are suspected. Few shards end at so odd a number
+LONGEST_SHARD = 1000  # bad updates more than good ones, and at most an epoch of them
 JOLT = 3  # times the largest earlier update
 STEEP = 10  # times the largest earlier gradient or update: it may do harm
 POISON = 100  # likewise: it does, if only to an optimizer's running means
-RUINED = "has led to an update that has ruined the model"
+_UNREAD = Reading()
 
 
 class Diverged(Error, RuntimeError):
@@ -60,7 +63,7 @@ class Course:
     """How the run has gone so far. Unlike the states to go back to, it is stored with the run."""
 
     history: History = History()
-    healthy: int = 0  # batches since the last rewind
+    healthy: int = 0  # updates since the last rewind
     retries: int = 0  # rewinds in a row
     last_fault: str | None = None
     eager: float = math.inf  # a shorter interval between states, while the run keeps diverging
@@ -74,29 +77,8 @@ class Course:
         self.history, self.gradients, self.updates = History(), Peaks(), Peaks()
 
 
-@attrs.frozen
-class _Steep:
-    """The state before the update of a steep gradient."""
-
-    point: Point
-    statistics: Sequence[torch.Tensor]
-    was_calm: bool  # nothing had jolted the weights, so any harm is that batch's
-
-
-class _Batch(NamedTuple):
-    """How a batch went, as means over the ranks. A flag holds if it does on any."""
-
-    loss: float
-    has_loss: bool
-    is_ruined: bool
-    is_time_to_copy: bool
-    is_last: bool  # of the run
-    update: float
-    gradient: float
-
-
 class Owner(Protocol):
-    """What the guard needs of the DivergenceRecovery callback."""
+    """What is needed of the DivergenceRecovery callback."""
 
     every_n_steps: int | None
     max_retries: int
@@ -106,322 +88,345 @@ class Owner(Protocol):
 
 
 class Stored(Protocol):
-    """What the guard needs of AutoResume, whose snapshots are the last resort."""
+    """What is needed of a fit under AutoResume, whose snapshots are the last resort."""
+
+    check_weights: Callable[[], None]
 
     def note_sound_step(self) -> None: ...
     def earlier_snapshot(self) -> Snapshot | None: ...
 
 
-class Guard(Transient):
+@attrs.define(eq=False)
+class _CheckFirst(RunPatch):
+    check: Callable[[], None]
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        self.check()
+        return self.original(*args, **kwargs)
+
+
+class Rewinder(Transient):
     """One fit under DivergenceRecovery. Every rank goes by the same sums, and so makes the same decisions."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, searches: Callable[[], int], stored: Callable[[], Stored | None]) -> None:
+        """`searches` counts those that callbacks have made, and `stored` finds AutoResume's part in this fit."""
         self._trainer, self._ranks = trainer, Ranks(trainer, "callbacks")
-        self._every, self._next_time = math.inf, 0.0
-        self._trusted: Point | None = None
-        self._pending: Point | None = None  # on probation
-        self._steep: _Steep | None = None
-        self._layout: object = None
-        self._loss: float | None = None
-        self._losses: list[torch.Tensor] = []  # of this batch's backward passes, until they are read
-        self._early_norms: list[float] = []  # of the weights before this batch's update, if they have been read
-        self._scaler, self._world_size = trainer.scaler, trainer.world_size
-        self._bad_in_a_row = self._surplus = 0  # batches, and how many more have lately been bad than good
-        self._has_new_level = False  # a high loss has been taken for usual since the trusted state
+        self._count_searches, self._find_stored, self._scaler = searches, stored, trainer.scaler
+        self._trusted: StateCopy | None = None
+        self._pending: StateCopy | None = None  # on probation
+        self._suspect: StateCopy | None = None  # set aside while the trusted one is tried on the next batch
+        self._layout: tuple[object, ...] = ((),)
+        self._next_batch, self._is_copy_due, self._next_time, self._on_probation = 0, True, 0.0, 0
+        self._usual: list[float] = []  # the losses since the norms were read
+        self._ceiling, self._until_reading = -math.inf, 0
+        self._reads_every_gradient = self._ranks.is_shared  # as another rank's loss may be unusual
+        self._bad_in_a_row = self._surplus = 0  # updates, and how many more have lately been bad than good
+        self._has_new_level = False  # a high loss has been taken for usual since the trusted copy
         self._is_level_harmful = False
-        self._unread = 0  # updates since the weights were read
-        self._is_due, self._on_probation, self._since_steep = True, 0, 0
-        self._is_proven = False  # whether a step from the first state has gone well
+        self._is_proven = False  # whether a step from the first copy has gone well
+        self._begin_update()
+        _CheckFirst(trainer, trainer, "save_checkpoint", self.check_weights).install()
 
     @property
     def _course(self) -> Course:
         return self._owner._course
 
-    def before_batch(self, owner: Owner, searches: int) -> None:
+    def _begin_update(self) -> None:
+        self._losses: list[torch.Tensor] = []  # of the backward passes, until they are read
+        self._loss: float | None = None
+        self._reading: Reading | None = None  # from just before the update
+        self._undo: StateCopy | None = None  # likewise
+
+    def before_batch(self, owner: Owner, batch_idx: int) -> None:
         """Copy the state if that is due. `configure_callbacks` may have replaced the owner since the set-up."""
-        self._owner, trainer = owner, self._trainer
-        self._step, self._loss, self._gradient = steps_done(trainer), None, 0.0
-        self._losses, self._early_norms = [], []
-        # A state from before these changed would undo an unfreeze or a tuned value.
-        layout = [(id(each), len(each.param_groups)) for each in trainer.optimizers], searches
-        newest = self._pending or self._trusted
-        if layout != self._layout or (newest and newest.step > self._step):  # a restore has gone back
+        trainer, is_in_turn = self._trainer, batch_idx == self._next_batch
+        self._owner, self._next_batch = owner, batch_idx + 1
+        groups = [(id(each), len(each.param_groups)) for each in trainer.optimizers]
+        if is_in_turn and groups == self._layout[0] and not self._is_copy_due:
+            return
+        # A copy from before these changed would undo an unfreeze or a tuned value.
+        layout, newest = (groups, self._count_searches()), self._pending or self._trusted
+        if layout != self._layout or (newest and newest.step > steps_done(trainer)):  # a restore has gone back
             self._start_afresh(layout)
-        if self._is_due and not (self._bad_in_a_row and self._trusted):
-            self._keep_state()
+        if self._is_copy_due and not (self._bad_in_a_row and self._trusted):
+            began = time.perf_counter()
+            self._health.look_again()
+            self._trusted, self._pending = (self._trusted, self._copy()) if self._trusted else (self._copy(), None)
+            self._next_time = began + (time.perf_counter() - began) / SHARE
+            self._is_copy_due, self._on_probation = False, -len(self._usual)
+            self._plan_next_reading()
 
-    def _start_afresh(self, layout: object) -> None:
-        if self._trusted is not None:  # otherwise they are from before a restart, and may show a jolt
-            self._course.norms = ()
-        self._layout, self._is_due = layout, True
-        self._trusted = self._pending = self._steep = None
-        self._health = Health(self._trainer.lightning_module)
-        self._is_automatic = self._trainer.lightning_module.automatic_optimization
-        by_length = max(PROBATION, length_of_run(self._trainer).steps // FEWEST_COPIES)
+    def _start_afresh(self, layout: tuple[object, ...]) -> None:
+        trainer = self._trainer
+        self._health, self._stored = Health(trainer.lightning_module), self._find_stored()
+        if self._stored is not None:
+            self._stored.check_weights = self.check_weights
+        if self._trusted is not None or not self._course.norms:  # those from before a restart may show a jolt
+            self._course.norms = self._health.read().norms
+        self._layout, self._is_copy_due = layout, True
+        self._trusted = self._pending = self._suspect = None
+        by_length = max(PROBATION, length_of_run(trainer).steps // FEWEST_COPIES)
         self._every = self._owner.every_n_steps or min(self._ranks.gather(by_length))
+        self._note_sound_state()
+        self._begin_update()
 
-    def _keep_state(self) -> None:
-        began = time.perf_counter()
-        self._health.look_again()
-        norms = self._health.weight_norms()
-        self._course.updates = self._course.updates.after(self._update_to(norms))
-        self._note_sound_state(norms)
-        point = self._point(self._step)
-        now = time.perf_counter()
-        self._next_time = now + (now - began) / SHARE
-        if self._trusted is None:
-            self._trusted = point
+    def _copy(self, step: int | None = None) -> StateCopy:
+        course, step = self._course, steps_done(self._trainer) if step is None else step
+        return StateCopy.now(self._trainer, step, course.history.after(*self._usual), course.gradients, course.updates)
+
+    def _note_sound_state(self) -> None:
+        self._statistics = [each.clone() for each in self._health.running_statistics]
+        self._read_at = steps_done(self._trainer)
+
+    def _plan_next_reading(self) -> None:
+        """Read the norms at least when a copy falls due or ends its probation, and always after a start or a fault."""
+        assert self._trusted is not None
+        trainer, course = self._trainer, self._course
+        interval = min(self._every, course.eager)
+        if self._pending is None:
+            left = interval - (steps_done(trainer) - self._trusted.step)
         else:
-            self._pending = point
-        self._is_due, self._on_probation = False, 0
-
-    def _point(self, step: int) -> Point:
-        course = self._course
-        return Point.now(self._trainer, step, course.history, course.gradients, course.updates)
-
-    def _note_sound_state(self, norms: list[float]) -> None:
-        statistics = self._health.statistics
-        self._statistics = torch._foreach_add(statistics, 0) if statistics else ()
-        self._course.norms, self._unread = (norms, 1) if norms else (self._course.norms, self._unread + 1)
+            left = min(PROBATION, interval) - self._on_probation
+        # The last update of an epoch is read, or `check_weights` would wait for the device a second time.
+        batches = trainer.num_training_batches
+        of_epoch = (batches - self._next_batch or batches) / trainer.accumulate_grad_batches
+        self._until_reading = int(min(READ_EVERY, left, of_epoch)) if course.healthy >= PROBATION else 0
+        self._ceiling = course.history.ceiling
 
     def note_loss(self, loss: torch.Tensor) -> None:
-        """Keep the loss of a backward pass, to be read together with the gradient."""
+        """Keep the loss of a backward pass. It is read just before the update, with the one wait for the device."""
         own = loss.detach().sum() if loss.dim() else loss.detach()
         self._losses.append(own if self._scaler is None else own / self._scaler.scale(torch.ones_like(own)))
 
     def before_update(self) -> None:
-        """Copy the state if the gradient is steep enough to do harm, so that this update alone can be undone.
-
-        In an ordinary step, this is the one wait for the device.
-        """
+        """Read the loss. If it is unusual and its gradient steep, copy the state, so that this update can be undone."""
         if self._trusted is None:
             return
-        loss, gradient, norms = self._health.read(self._losses, gradients=True, weights=self._unread >= READ_EVERY)
-        self._losses, self._early_norms = [], norms or self._early_norms
-        if loss is not None:  # a closure that is called again replaces its loss, and a second optimizer's adds to it
-            self._loss = loss if self._is_automatic else loss + (self._loss or 0.0)
-        if not math.isfinite(gradient) and self._scaler is not None:  # which passes over the update
+        is_due = self._until_reading <= 1
+        if is_due or self._reads_every_gradient or len(self._losses) != 1:
+            reading = self._health.read(self._losses, gradients=is_due or self._reads_every_gradient, weights=is_due)
+            losses = reading.losses
+        else:  # as nearly always, so this must be quick
+            reading, losses = _UNREAD, [self._losses[0].item()]
+        if losses:  # a closure that is called again replaces its loss, and a second optimizer's adds to it
+            is_first = self._loss is None or self._trainer.lightning_module.automatic_optimization
+            self._loss, self._losses = sum(losses, 0.0 if is_first else self._loss or 0.0), []
+        is_usual = self._is_usual(self._loss) and not (reading.gradient and self._is_steep(reading.gradient))
+        if is_usual and not (is_due or self._reads_every_gradient):
             return
-        self._gradient = max(self._gradient, gradient) if math.isfinite(gradient) else math.inf
-        if not self._is_steep(self._gradient):
-            return
-        if self._steep is not None and (self._steep.point.step == self._step or self._is_jolted):
-            return  # of several in a row, the first has done the harm
-        if are_lost(norms := norms or self._health.weight_norms()):
-            return
-        updates, moved = self._course.updates, self._update_to(norms)
-        was_calm = not (self._is_jolted or updates.is_rising_by(JOLT) or updates.is_passed_by(moved, JOLT))
-        self._steep, self._since_steep = _Steep(self._point(self._step), self._statistics, was_calm), 0
+        if not is_usual and not is_due:
+            reading = self._health.read(gradients=True)
+        if self._reading is None or not reading.gradient <= self._reading.gradient:
+            self._reading = reading
+        stands_out = not is_usual and self._course.history.fault(self._loss or 0.0, is_wary=True)
+        if self._undo is None and (stands_out or self._is_steep(reading.gradient)) and not are_lost(reading.norms):
+            self._undo = self._copy()
+
+    def _is_usual(self, loss: float | None) -> bool:
+        return loss is not None and -math.inf < loss <= self._ceiling
 
     def _is_steep(self, gradient: float) -> bool:
-        return gradient == math.inf or self._course.gradients.is_passed_by(gradient, STEEP)
+        return not math.isfinite(gradient) or self._course.gradients.is_passed_by(gradient, STEEP)
 
-    @property
-    def _is_jolted(self) -> bool:
-        updates = self._course.updates
-        return updates.is_passed_by(max(updates.latest, default=0), JOLT)
-
-    def _update_to(self, norms: list[float]) -> float:
-        """How far the weights have moved since they were last read."""
-        before = self._course.norms
-        return math.dist(norms, before) if len(norms) == len(before) else 0.0
-
-    def after_batch(self, returned: object, stored: Stored | None) -> None:
-        """Judge the batch, and take the run back if it has diverged."""
+    def after_batch(self, returned: object) -> None:
+        """Judge the update, and take the run back if it has diverged."""
         if self._trusted is None:  # a resumed run may wake between the two hooks
             return
-        course, step, norms = self._course, steps_done(self._trainer), self._early_norms
-        has_stepped = step != self._step
         if self._loss is None:  # no update has gone through Lightning
-            losses = [returned.detach().float().mean()] if isinstance(returned, torch.Tensor) else self._losses
-            self._loss, _, norms = self._health.read(losses, weights=has_stepped)
-        batch = self._on_all_ranks(norms)
-        if self._is_unusual(batch):
-            norms = self._health.weight_norms() if has_stepped else norms
-            batch = self._on_all_ranks(norms, has_looked=True)
-            if fault := self._fault(batch):
-                self._recover(batch, fault, are_lost(norms), stored)
+            if is_accumulating(self._trainer):
                 return
-        self._note_healthy(batch.loss, batch.update if has_stepped else None, batch.gradient)
-        if has_stepped:
-            self._note_sound_state(norms)
-            is_old = step - self._trusted.step >= min(self._every, course.eager)
-            self._is_due = self._pending is None and (batch.is_time_to_copy or is_old)
-        if stored is not None and not course.retries and not self._is_jolted:
-            stored.note_sound_step()
+            losses = [returned.detach().float().mean()] if isinstance(returned, torch.Tensor) else self._losses
+            reading = self._health.read(losses, weights=self._until_reading <= 1)
+            self._loss = sum(reading.losses) if losses else None
+            self._reading = self._reading or (reading if reading.norms or self._ranks.is_shared else None)
+        self._until_reading -= 1
+        if self._reading is None and self._loss is not None and self._is_usual(self._loss):
+            self._usual.append(self._loss)
+        else:
+            self._judge()
+        self._begin_update()
 
-    def _is_unusual(self, batch: _Batch) -> bool:
-        """Whether the weights must be read after this update. Otherwise the next loss will show any harm."""
-        course = self._course
-        if batch.is_ruined or batch.is_last or not math.isfinite(batch.loss) or self._is_steep(batch.gradient):
-            return True
-        return course.healthy < PROBATION or course.history.fault(batch.loss, is_wary=True) is not None
+    def check_weights(self) -> None:
+        """Before they are validated or saved, see that no gradient that went unread has ruined them."""
+        if self._trusted is None or is_trial_or_replay(self._trainer) or self._loss is not None:
+            return
+        if self._ranks.is_shared:  # they have read every gradient, and this may be a call on one of them
+            return
+        with torch.inference_mode(False):
+            if self._usual and are_lost(self._health.read().norms):
+                self._rewind(self._usual[-1], RUINED)
+            elif self._losses and self._health.has_ruined_batch(self._trainer):  # in the midst of an accumulation
+                self._pass_over(math.nan, NOT_FINITE)
 
-    def _on_all_ranks(self, norms: list[float], *, has_looked: bool = False) -> _Batch:
-        trainer, loss, ranks = self._trainer, self._loss or 0.0, self._world_size
-        is_suspect = has_looked and not math.isfinite(loss)
-        is_ruined = are_lost(norms) or (is_suspect and self._health.has_ruined_batch(trainer))
+    def _judge(self) -> None:
+        trainer, course, reading = self._trainer, self._course, self._reading or _UNREAD
+        usual, self._usual = self._usual, []
+        self._note_healthy(usual)
+        # The weights wander, so their move since the last reading grows with the root of the steps.
+        moved = self._move_to(reading.norms) / math.sqrt(max(1, steps_done(trainer) - self._read_at))
         is_time = self._owner.every_n_steps is None and time.perf_counter() >= self._next_time
-        ends_last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
-        is_last = ends_last_epoch or self._step + 1 == trainer.max_steps
-        own = loss, self._loss is not None, is_ruined, is_time, is_last, self._update_to(norms), self._gradient
-        total, losses, ruined, due, last, update, gradient = self._ranks.totals(*own)
-        mean = total / losses if losses else math.nan
-        return _Batch(mean, bool(losses), bool(ruined), bool(due), bool(last), update / ranks, gradient / ranks)
+        own = self._loss or 0.0, self._loss is not None, reading.gradient, moved, is_time
+        total, losses, gradient, moved, is_time_on_any = self._ranks.totals(*own)
+        loss, gradient = total / losses if losses else math.nan, gradient / trainer.world_size
+        course.updates = course.updates.after(moved / trainer.world_size, len(usual))
+        was_calm, fault = not course.updates.has_leapt(JOLT), None
+        is_suspect = course.updates.has_leapt(STEEP)
+        if not self._is_usual(loss) or self._is_steep(gradient) or are_lost(reading.norms):
+            norms = self._health.read().norms
+            is_ruined = not math.isfinite(loss + gradient) and self._health.has_ruined_batch(trainer)
+            flags = are_lost(norms), is_ruined, self._move_to(norms), self._undo is None
+            lost, ruined, update, without_copy = self._ranks.totals(*flags)
+            self._bad_in_a_row += bool(losses) and not math.isfinite(loss)
+            course.updates = course.updates.after(update / trainer.world_size)
+            if fault := self._fault(loss if losses else None, gradient, is_ruined=bool(lost or ruined)):
+                self._bad_in_a_row += math.isfinite(loss)
+                has_good_weights = not without_copy or (fault == NOT_FINITE and not lost)
+                can_undo = has_good_weights and (was_calm or fault in (NOT_FINITE, RUINED))
+                self._recover(loss, fault, can_undo=can_undo, is_suspect=is_suspect)
+        if fault is None and self._suspect is not None:  # the trusted weights do well where those had failed
+            self._rewind(math.nan, NOT_FINITE)
+        elif fault is None:
+            course.gradients = course.gradients.after(gradient, len(usual))
+            self._note_healthy([loss] if math.isfinite(loss) else [])
+            self._renew_copies(has_read_weights=bool(reading.norms), is_time=bool(is_time_on_any))
 
-    def _fault(self, batch: _Batch) -> str | None:
+    def _move_to(self, norms: Sequence[float]) -> float:
+        """How far the weights have moved since they were last read. These norms are then the last."""
+        before = self._course.norms
+        self._course.norms = norms or before
+        return math.dist(norms, before) if len(norms) == len(before) else 0.0
+
+    def _fault(self, loss: float | None, gradient: float, *, is_ruined: bool) -> str | None:
         """How the run has diverged, or None if it has not."""
-        course, loss, gradient = self._course, batch.loss, batch.gradient
-        is_lost = batch.has_loss and not math.isfinite(loss)
-        self._bad_in_a_row += is_lost
-        if batch.is_ruined:
-            return NOT_FINITE if is_lost else RUINED
-        largest = max(batch.update, *course.updates.latest, 0)
-        is_poison = course.gradients.is_passed_by(gradient, POISON) and not self._trainer.gradient_clip_val
-        if not math.isfinite(loss):  # as for a batch with no labels, unless it has done harm
-            is_harmful = course.updates.is_passed_by(largest, POISON) or (is_poison and gradient < math.inf)
-            is_lasting = is_lost and self._bad_in_a_row >= (PATIENCE if self._scaler is None else LASTING)
-            return NOT_FINITE if is_harmful or is_lasting else None
-        is_wary = course.updates.is_passed_by(largest, STEEP) or (course.retries > 1 and course.healthy < PROBATION)
-        fault = course.history.fault(loss, is_wary=is_wary)
-        if fault is None:
-            return None
-        is_back_at_once = not course.healthy and course.last_fault in (SUDDEN, SUSTAINED)
-        if is_back_at_once and course.retries >= max(1, min(2, self._owner.max_retries)) and not self._is_level_harmful:
-            # The weights are good ones, so the loss itself has changed. If that proves harmful, it is a bad shard.
-            self._has_new_level = True
-            course.forget()
-            course.retries = 0
-            return None
-        is_jolted = course.updates.is_passed_by(largest, JOLT)
-        return fault if is_jolted or (is_poison and fault == SUDDEN) else None
-
-    def _note_healthy(self, loss: float, update: float | None, gradient: float) -> None:
         course = self._course
-        if math.isfinite(loss):
-            course.history = course.history.after(loss)
-            self._bad_in_a_row, self._surplus, self._is_level_harmful = 0, max(0, self._surplus - 1), False
-        if update is not None:
-            course.updates, course.gradients = course.updates.after(update), course.gradients.after(gradient)
-        course.healthy += 1
-        self._on_probation += not self._bad_in_a_row
-        self._since_steep += 1
-        if self._since_steep > 2 * LASTING:
-            self._steep = None
-        if course.healthy % CALM == 0:
+        is_poison = course.gradients.is_passed_by(gradient, POISON) and not self._trainer.gradient_clip_val
+        if loss is not None and not math.isfinite(loss):  # as for a batch with no labels, unless it has done harm
+            is_harmful = is_ruined or is_poison or not math.isfinite(gradient) or course.updates.has_leapt(POISON)
+            return NOT_FINITE if is_harmful or self._suspect or self._bad_in_a_row >= PATIENCE else None
+        if is_ruined or loss is None:
+            return RUINED if is_ruined else None
+        is_wary = course.updates.has_leapt(STEEP) or (course.retries > 1 and course.healthy < PROBATION)
+        fault = course.history.fault(loss, is_wary=is_wary)
+        return fault if course.updates.has_leapt(JOLT) or (is_poison and fault == SUDDEN) else None
+
+    def _note_healthy(self, losses: list[float]) -> None:
+        course = self._course
+        if losses:
+            self._bad_in_a_row, self._is_level_harmful = 0, False
+        course.history, self._surplus = course.history.after(*losses), max(0, self._surplus - len(losses))
+        if (course.healthy + len(losses)) // CALM > course.healthy // CALM:
             course.retries, course.eager = 0, course.eager * 2
-        if self._pending is not None and self._on_probation >= min(PROBATION, course.eager, self._every):
-            if not self._is_jolted and not self._is_worse():
+        course.healthy += len(losses)
+        self._on_probation += len(losses)
+
+    def _renew_copies(self, *, has_read_weights: bool, is_time: bool) -> None:
+        """After a healthy update, end the newest copy's probation, and see whether the next is due."""
+        assert self._trusted is not None
+        course = self._course
+        interval, is_calm = min(self._every, course.eager), not course.updates.has_leapt(JOLT)
+        if self._stored is not None and is_calm and not course.retries:
+            self._stored.note_sound_step()
+        if not has_read_weights:
+            return
+        if self._pending is not None and self._on_probation >= min(PROBATION, interval):
+            # Since a rewind, a copy with a higher loss than the trusted one's must not replace that.
+            good = max(self._trusted.history.recent[-PROBATION:] or course.history.first[:1])
+            if is_calm and not (course.retries and max(course.history.recent[-self._on_probation :]) > good):
                 self._trusted, self._is_proven, self._has_new_level = self._pending, True, False
             self._pending = None
+        is_old = steps_done(self._trainer) - self._trusted.step >= interval
+        self._is_copy_due = self._pending is None and (is_time or is_old)
+        self._note_sound_state()
+        self._plan_next_reading()
 
-    def _is_worse(self) -> bool:
-        """Whether the loss is above the trusted state's since a rewind. Such a state must not replace that one."""
-        course = self._course
+    def _recover(self, loss: float, fault: str, *, can_undo: bool, is_suspect: bool) -> None:
+        """Undo the update if its batch is to blame, and otherwise rewind. Where that is in doubt, try it out."""
         assert self._trusted is not None
-        if not course.retries or not course.history.recent:
-            return False
-        good = self._trusted.history.level if self._trusted.history.recent else course.history.first[0]
-        return max(course.history.recent[-self._on_probation :]) > good
-
-    def _recover(self, batch: _Batch, fault: str, has_lost_weights: bool, stored: Stored | None) -> None:
-        owner, course, trainer, loss = self._owner, self._course, self._trainer, batch.loss
-        verdicts = self._ranks.gather(self._blame(fault, has_lost_weights))
-        can_undo, is_by_itself = all(each[0] for each in verdicts), all(each[1] for each in verdicts)
-        self._surplus += 1
-        if can_undo and self._is_in_a_bad_shard(batch, fault):
+        course = self._course
+        is_spike = fault not in (NOT_FINITE, RUINED)
+        # A spike right after a rewind to the state that a restart began with puts that state in doubt.
+        is_in_doubt = is_spike and course.retries and not course.healthy and self._can_go_further_back
+        if is_spike and self._bad_in_a_row > 2 and not self._is_level_harmful:
+            # The weights are good ones, so the loss itself has changed. If that proves harmful, it is a bad shard.
+            self._pending, self._has_new_level = None, True
+            course.forget()
+            course.retries = self._bad_in_a_row = 0
+            self._plan_next_reading()
+        elif not can_undo or is_in_doubt or self._has_new_level or not self._owner.max_retries:
+            self._rewind(loss, fault)
+        elif self._suspect is None and self._bad_in_a_row == (1 if is_suspect else PATIENCE):
+            self._undo_update()
+            self._suspect = self._copy()
+            self._go_back_to(self._trusted)
+        else:
             self._pass_over(loss, fault)
-            return
-        can_undo = can_undo and self._bad_in_a_row != PATIENCE and not self._has_new_level
-        self._is_level_harmful, self._has_new_level = self._is_level_harmful or self._has_new_level, False
-        # A bad batch in each epoch is not one divergence that keeps coming back, unless most batches are bad.
-        if is_by_itself and course.healthy >= course.retries:
-            course.retries = 0
-        is_undone = can_undo and course.retries < max(1, owner.max_retries - 1)
-        to_step = self._undo_batch() if is_undone else self._rewind(stored)
+
+    @property
+    def _can_go_further_back(self) -> bool:
+        return bool(self._stored and self._trusted and self._trusted.step and not self._is_proven)
+
+    def _go_back_to(self, copy: StateCopy) -> None:
+        course = self._course
+        copy.put_back(self._trainer)
+        course.history, (course.gradients, course.updates) = copy.history, copy.peaks
+        course.norms, self._usual = self._health.read().norms, []
+        self._read_at, self._until_reading = steps_done(self._trainer), 0
+
+    def _undo_update(self) -> None:
+        """Go back to just before it, with the running statistics from before its forward passes."""
+        if copy := self._suspect or self._undo:
+            self._go_back_to(copy)
+        self._suspect, self._losses = None, []
+        self._trainer.lightning_module.zero_grad()
+        for live, sound in zip(self._health.running_statistics, self._statistics, strict=False):
+            live.copy_(sound)
+
+    def _pass_over(self, loss: float, fault: str) -> None:
+        """Undo a bad batch. A shard of them is one event, and costs no retry."""
+        trainer, course = self._trainer, self._course
+        to_step = self._undo.step if self._undo else steps_done(trainer)
+        self._undo_update()
+        self._surplus += 1
+        if course.healthy or course.last_fault is None:
+            self._record(loss, fault, to_step, 1.0)
+        if self._surplus > min(trainer.num_training_batches / trainer.accumulate_grad_batches, LONGEST_SHARD):
+            raise Diverged(
+                f"At step {steps_done(trainer)} the loss {fault} ({loss:.4g}), as it has for most batches of late, so "
+                "rewinds do not help. The model has its state from before them. Check the data and the loss."
+            )
+
+    def _rewind(self, loss: float, fault: str) -> None:
+        """Go back to the trusted copy, or to a stored snapshot if that has failed too."""
+        assert self._trusted is not None
+        owner, course, trainer = self._owner, self._course, self._trainer
         # The first loss after a rewind comes from good weights, so the rate cannot have raised it.
-        may_be_the_rate = course.healthy > 0 or fault == RUINED
-        course.healthy, course.last_fault = 0, fault
-        self._steep = None
-        self._note_sound_state(self._health.weight_norms())
-        step = steps_done(trainer)
+        may_be_the_rate = course.healthy or fault == RUINED or self._suspect
+        self._go_back_to(self._trusted)
+        if self._stored is not None and course.retries and self._can_go_further_back:
+            self._is_proven, earlier = True, self._stored.earlier_snapshot()
+            if earlier is not None and load_weights(trainer, earlier):
+                course.forget()
+                self._trusted = self._copy(cast(int, earlier.loops.global_step))
+        self._note_sound_state()
+        course.eager = max(1, course.healthy // 8)  # or a fault in every epoch could undo all that the epoch has learnt
+        self._pending, self._suspect, self._is_copy_due = None, None, False
+        self._is_level_harmful, self._has_new_level = self._is_level_harmful or self._has_new_level, False
+        self._reads_every_gradient = True  # so that the next bad gradient costs only its own update
         if course.retries >= owner.max_retries:
             raise Diverged(
-                f"At step {step} the loss {fault} ({loss:.4g}), and max_retries={owner.max_retries} rewinds in a row "
-                f"have not helped. The model has its state of step {to_step}. Check the data and the loss, lower the "
-                "learning rate, or raise `max_retries`."
+                f"At step {steps_done(trainer)} the loss {fault} ({loss:.4g}), and max_retries={owner.max_retries} "
+                f"rewinds in a row have not helped. The model has its state of step {self._trusted.step}. Check the "
+                "data and the loss, lower the learning rate, or raise `max_retries`."
             )
-        is_cut = course.retries and may_be_the_rate and not is_undone and course.cuts < owner.max_retries - 1
-        factor = owner.lr_factor if is_cut else 1.0
+        factor = owner.lr_factor if course.retries and may_be_the_rate and course.cuts < owner.max_retries - 1 else 1.0
         course.retries += 1
         if factor != 1:
             course.cuts += 1
             cut_rates(trainer, factor)
-        owner.events.append(Rewind(step, to_step, loss, fault, factor))
-        if trainer.is_global_zero:
-            warn(str(owner.events[-1]))
+        self._record(loss, fault, self._trusted.step, factor)
 
-    def _is_in_a_bad_shard(self, batch: _Batch, fault: str) -> bool:
-        """Whether good weights have met another batch that is bad by itself, right after the last."""
-        is_the_data = fault == NOT_FINITE or batch.gradient == math.inf or (fault == SUDDEN and self._is_level_harmful)
-        is_next = self._course.last_fault is not None and not self._course.healthy
-        return is_the_data and is_next and not self._is_jolted and self._bad_in_a_row != PATIENCE
-
-    def _pass_over(self, loss: float, fault: str) -> None:
-        """Undo one more batch of a bad shard. That is no new rewind, so it has no warning and costs no retry."""
-        to_step = self._undo_batch()
-        self._steep = None
-        self._note_sound_state(self._health.weight_norms())
-        if self._surplus > min(self._trainer.num_training_batches, LONGEST_SHARD):
-            raise Diverged(
-                f"At step {steps_done(self._trainer)} the loss {fault} ({loss:.4g}), as it has for most batches of "
-                f"late, so rewinds do not help. The model has its state of step {to_step}. Check the data and the loss."
-            )
-
-    def _blame(self, fault: str, has_lost_weights: bool) -> tuple[bool, bool]:
-        """Whether undoing a batch may be enough, and whether that batch has nothing to do with the last fault."""
-        steep, healthy = self._steep, self._course.healthy
-        if steep is None:
-            # A loss that stays NaN from the first steps on has no ordinary updates behind it to clear the weights.
-            is_early = healthy > 0 and self._bad_in_a_row >= LASTING >= len(self._course.history.recent)
-            is_calm = not (self._is_jolted or is_early)
-            has_only_statistics = fault == NOT_FINITE and not has_lost_weights and is_calm
-            return has_only_statistics, has_only_statistics and healthy > 0
-        is_this_batch = steep.point.step == self._step
-        can_undo = steep.was_calm or (is_this_batch and fault in (RUINED, NOT_FINITE))
-        return can_undo, can_undo and healthy >= (1 if is_this_batch else PROBATION)
-
-    def _go_back_to(self, point: Point) -> None:
-        point.put_back(self._trainer)
-        self._course.history = point.history
-        self._course.gradients, self._course.updates = point.peaks
-
-    def _undo_batch(self) -> int:
-        """Go back to just before the harmful batch. Return the step that the state is from."""
-        statistics: Sequence[torch.Tensor]
-        step, statistics = self._step, self._statistics
-        if (steep := self._steep) is not None:
-            self._go_back_to(steep.point)
-            step, statistics = steep.point.step, steep.statistics
-        elif self._trusted is not None:  # a scaler has halved its scale for each batch that it has passed over
-            set_scale(self._trainer, (self._pending or self._trusted).scale)
-        self._trainer.lightning_module.zero_grad()
-        for live, sound in zip(self._health.statistics, statistics, strict=False):
-            live.copy_(sound)
-        if self._pending is not None and self._pending.step > step:
-            self._pending = None
-        return step
-
-    def _rewind(self, stored: Stored | None) -> int:
-        """Go back to the trusted state, or to a stored one if that has failed too. Return its step."""
-        course, trainer = self._course, self._trainer
-        assert self._trusted is not None
-        self._go_back_to(self._trusted)
-        if stored is not None and course.retries and not self._is_proven and self._trusted.step:
-            self._is_proven, earlier = True, stored.earlier_snapshot()
-            if earlier is not None and load_weights(trainer, earlier):
-                course.forget()
-                self._trusted = self._point(cast(int, earlier.loops.global_step))
-        course.eager = max(1, course.healthy // 8)  # or a fault in every epoch could undo all that the epoch has learnt
-        self._pending, self._is_due = None, False
-        return self._trusted.step
+    def _record(self, loss: float, fault: str, to_step: int, factor: float) -> None:
+        self._course.healthy, self._course.last_fault = 0, fault
+        self._owner.events.append(Rewind(steps_done(self._trainer), to_step, loss, fault, factor))
+        if self._trainer.is_global_zero:
+            warn(str(self._owner.events[-1]))

@@ -79,6 +79,7 @@ class Keeper(Transient):
         # The newest snapshot, and the newest that a sound step has followed. DivergenceRecovery keeps that up.
         self._newest: int | None = None
         self._sound: int | None = None
+        self.check_weights: Callable[[], None] = lambda: None  # DivergenceRecovery puts its own here
 
     def hold_early_warnings(self, received: set[int]) -> None:
         """Keep a cluster's warning that comes during the set-up, as in a search, until there is a step to store."""
@@ -225,6 +226,7 @@ class Keeper(Transient):
         """Start writing a snapshot, unless the state is not finite. Return whether one was started."""
         trainer, owner = self._trainer, self._owner
         moment = moment_to_capture(trainer, str(owner.url))
+        self.check_weights()
         self._stored_at = time.monotonic()
         fault = self._health and self._health.fault(trainer)
         if fault := next(filter(None, self.ranks.gather(fault)), None):

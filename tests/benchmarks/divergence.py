@@ -49,7 +49,7 @@ def outcome(name, seed):
     make, fault = BROKEN.get(name) or (next(each for each in ORDINARY if each.__name__ == name), None)
     start, healthy, _ = trained(make, seed)
     unguarded = healthy if fault is None else trained(make, seed, fault)[1]
-    guard = DivergenceRecovery(every_n_steps=STEPS // 20)  # as by default, but at any speed of the machine
+    guard = DivergenceRecovery(every_n_steps=STEPS // 10)  # as by default, but at any speed of the machine
     _, guarded, has_ended = trained(make, seed, fault, guard)
     drop = abs(start - healthy)
     return Outcome((guarded - healthy) / drop, (unguarded - healthy) / drop, len(guard.events), has_ended)
@@ -66,9 +66,10 @@ def main():
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--jobs", nargs="+", default=[*(each.__name__ for each in ORDINARY), *BROKEN])
+    parser.add_argument("--processes", type=int, default=2)
     arguments = parser.parse_args()
     seeds, ordinary, broken = range(arguments.first_seed, arguments.first_seed + arguments.seeds), [], []
-    with ProcessPoolExecutor(2, initializer=_quietly) as pool:
+    with ProcessPoolExecutor(arguments.processes, initializer=_quietly) as pool:
         for name, futures in {name: [pool.submit(outcome, name, s) for s in seeds] for name in arguments.jobs}.items():
             runs = [each.result() for each in futures]
             (broken if name in BROKEN else ordinary).extend(runs)

@@ -22,6 +22,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from facades import AutoResume, DivergenceRecovery
+from facades.callbacks.divergence import DivergenceRecoveryBase
 
 QUIET = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False) | {"accelerator": "cpu"}
 SAVES = 5
@@ -95,7 +96,7 @@ def share_of_recovery(width, steps):
 
         return call
 
-    for name in ("on_train_batch_start", "on_before_backward", "on_before_optimizer_step", "on_train_batch_end"):
+    for name in (each for each in vars(DivergenceRecoveryBase) if each.startswith("on_")):
         setattr(recovery, name, timed(getattr(recovery, name)))
     trainer = pl.Trainer(max_steps=steps, callbacks=[recovery], enable_checkpointing=False, **QUIET)
     model, began = Mlp(width), time.perf_counter()

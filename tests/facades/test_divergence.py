@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import facades
 import snapshot
 from facades import AutoResume, DivergenceRecovery, LearningRateFinder
-from snapshot.recovery.spikes import History
+from snapshot.recovery.health import History
 from tests.benchmarks import divergence
 from tests.distributed.ranks import ddp_trainer, on_ranks
 from tests.kit import make_trainer, outcome, seeded
@@ -233,9 +233,43 @@ class NanGradient(Regression):
         return loss + (loss * 0).sqrt() if self.global_step == self.at else loss
 
 
-def test_one_bad_batch_costs_only_itself():
-    events = fitted(seeded(NanGradient), flags={"max_epochs": 2}, every_n_steps=1000)
-    assert [(each.step, each.to_step, each.lr_factor) for each in events] == [(31, 30, 1)]
+def test_a_nan_gradient_under_an_ordinary_loss_costs_a_rewind_and_the_next_only_itself():
+    class Twice(NanGradient):
+        at = property(lambda self: 33 if self.global_step < 40 else 53)
+
+    events = fitted(model := seeded(Twice), flags={"max_epochs": 3}, every_n_steps=10)
+    assert [(each.step, each.to_step, each.lr_factor) for each in events] == [(35, 20, 1), (54, 53, 1)]
+    assert model.error() < 0.2
+
+
+def test_no_checkpoint_and_no_snapshot_has_the_weights_of_a_nan_gradient(recwarn):
+    saver = pl.callbacks.ModelCheckpoint("saved", every_n_train_steps=1, save_top_k=-1)
+    for callback in (saver, AutoResume("runs", every_n_steps=1)):
+        flags = {"max_epochs": 2, "enable_checkpointing": callback is saver}
+        assert [each.step for each in fitted(seeded(NanGradient), callback, flags=flags)] == [31]
+    assert all(torch.load(each)["state_dict"]["net.0.weight"].isfinite().all() for each in Path("saved").iterdir())
+    assert not [each for each in recwarn if "stores nothing" in str(each.message)]
+
+
+@pytest.mark.parametrize("scaler", [False, True])
+@pytest.mark.parametrize("accumulate", [1, 4])
+@pytest.mark.parametrize("shard", [range(2, 9), range(9, 59), range(22, 30), range(41, 290)], ids=str)
+def test_a_shard_of_nan_costs_no_good_update_and_leaves_the_rate_alone(shard, accumulate, scaler):
+    class Sharded(Regression):
+        def train_dataloader(self):
+            rows = X.repeat(20, 1)
+            rows[16 * shard.start : 16 * shard.stop] = math.nan
+            return DataLoader(TensorDataset(rows, Y.repeat(20, 1)), 16)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            weights.append(self.net[0].weight.tolist())
+
+    weights, flags = [], {"max_epochs": 1, "accumulate_grad_batches": accumulate}
+    if scaler:
+        flags["plugins"] = pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=16))
+    (event,) = fitted(model := seeded(Sharded), AutoResume("runs", every_n_steps=50), flags=flags)
+    assert (event.to_step, event.lr_factor) == (shard.start // accumulate, 1)
+    assert weights[shard.stop] == weights[shard.start] and model.error() < 0.2
 
 
 def test_by_itself_auto_resume_stores_no_ruined_state():

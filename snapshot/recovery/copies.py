@@ -1,4 +1,4 @@
-"""Recent states of the model to go back to. The loops, the data and the schedules go on."""
+"""Copies of the model to go back to after a divergence. The loops, the data and the schedules go on."""
 
 import copy
 from collections.abc import Iterator
@@ -15,13 +15,14 @@ from snapshot import Snapshot
 from snapshot.adapter import hook_name_kept, module_for
 from snapshot.interface import Trainer, UndoLog, remember
 from snapshot.live.rates import scale_rates
-from snapshot.recovery.spikes import History, Peaks
+from snapshot.recovery.health import History, Peaks
 
 _LIGHTNING = ("pytorch_lightning.", "lightning.")
+_GOING_ON = (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler, data.DataLoader, data.Dataset, data.Sampler)
 
 
 @attrs.frozen
-class Point:
+class StateCopy:
     """A copy of the model and its optimizers, with what was usual for the run at that step."""
 
     log: UndoLog
@@ -31,43 +32,25 @@ class Point:
     peaks: tuple[Peaks, ...]  # of the gradients and of the updates
 
     @classmethod
-    def now(cls, trainer: Trainer, step: int, history: History, *peaks: Peaks) -> "Point":
+    def now(cls, trainer: Trainer, step: int, history: History, *peaks: Peaks) -> "StateCopy":
         model, lightning = trainer.lightning_module, module_for(trainer)
         derived = [part for callback in trainer.callbacks for part in _derived_in(callback, model)]
-        going_on = (
-            torch.optim.lr_scheduler.LRScheduler,
-            torch.amp.GradScaler,
-            data.DataLoader,
-            data.Dataset,
-            data.Sampler,
-        )
-        going_on += (lightning.LightningDataModule, lightning.Callback)  # type: ignore[assignment]
+        going_on = (*_GOING_ON, lightning.LightningDataModule, lightning.Callback)
         gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
         try:
             for parameter, _ in gradients:  # a rewind drops them anyway
                 parameter.grad = None
-            held = model, list(trainer.optimizers), derived
-            return cls(
-                remember(trainer, *held, weights=True, stop_at=going_on), scale_of(trainer), step, history, peaks
-            )
+            log = remember(trainer, model, list(trainer.optimizers), derived, weights=True, stop_at=going_on)
         finally:
             for parameter, gradient in gradients:
                 parameter.grad = gradient
+        return cls(log, None if trainer.scaler is None else trainer.scaler.state_dict(), step, history, peaks)
 
     def put_back(self, trainer: Trainer) -> None:
         with _schedule_kept(trainer):
             self.log.put_back()
-        set_scale(trainer, self.scale)
-        trainer.lightning_module.zero_grad()
-
-
-def scale_of(trainer: Trainer) -> dict[str, Any] | None:
-    return None if trainer.scaler is None else trainer.scaler.state_dict()
-
-
-def set_scale(trainer: Trainer, state: dict[str, Any] | None) -> None:
-    if state and trainer.scaler is not None:
-        trainer.scaler.load_state_dict(state)
+        if self.scale and trainer.scaler is not None:
+            trainer.scaler.load_state_dict(self.scale)
 
 
 def cut_rates(trainer: Trainer, factor: float) -> None:
@@ -87,7 +70,6 @@ def load_weights(trainer: Trainer, snapshot: Snapshot) -> bool:
         model.load_state_dict(weights)
         for optimizer, state in zip(trainer.optimizers, states, strict=True):
             optimizer.load_state_dict(state)
-    model.zero_grad()
     return True
 
 
@@ -127,6 +109,7 @@ def _schedule_kept(trainer: Trainer) -> Iterator[None]:
         parameter.requires_grad = requires_grad
     for module, training in modes:
         module.training = training
+    model.zero_grad()
 
 
 @contextmanager
