@@ -5,7 +5,10 @@ import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import attrs
+
 from snapshot.adapter.names import hyperparameters_of
+from snapshot.errors import without_passwords
 from snapshot.objects.nodes import Node, Ref
 from snapshot.objects.withheld import Edge, digest_of, mark, slots_of, with_marks
 from snapshot.trainer.record import Snapshot, contents_of, live_of
@@ -41,7 +44,22 @@ def without_secrets(snapshot: Snapshot) -> list[Node]:
     for root, owner in ((snapshot.model.module, job.model), (snapshot.data.datamodule, job.datamodule)):
         if isinstance(root, Ref):
             found |= {(root.index, (True, name)): text for name, text in left_out_strings(owner).items() if text}
-    return with_marks(contents.nodes, marks_for(found | copies_of(found.values(), contents.nodes), contents.id))
+    marks = marks_for(found | copies_of(found.values(), contents.nodes), contents.id)
+    return without_url_passwords(with_marks(contents.nodes, marks))
+
+
+def without_url_passwords(nodes: list[Node]) -> list[Node]:
+    """Put stars for the password in each ModelCheckpoint's URLs. A restore takes it from the callback's `dirpath`."""
+
+    def starred(value: Any) -> Any:
+        return without_passwords(value) if isinstance(value, str) and "://" in value else value
+
+    for index, node in enumerate(nodes):
+        if isinstance(scores := node.attributes.get("best_k_models"), Ref):
+            nodes[index] = attrs.evolve(node, attributes={key: starred(each) for key, each in node.attributes.items()})
+            if paths := nodes[scores.index].keys:
+                nodes[scores.index] = attrs.evolve(nodes[scores.index], keys=list(map(starred, paths)))
+    return nodes
 
 
 def copies_of(secrets: Iterable[str], nodes: Sequence[Node]) -> dict[Edge, str]:

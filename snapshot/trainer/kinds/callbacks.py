@@ -9,6 +9,7 @@ from snapshot.adapter.annotations import Trainer
 from snapshot.adapter.job import Job
 from snapshot.adapter.moments import Moment
 from snapshot.adapter.names import is_a
+from snapshot.errors import without_passwords
 from snapshot.objects.nodes import Value
 from snapshot.trainer.kinds.state import State, part
 
@@ -41,6 +42,15 @@ class CallbackState(State):
         for name, callback in by_name(job.trainer).items():
             if name in (values.get("timers") or ()):
                 callback.load_state_dict(values["timers"][name])
+            if is_a(callback, "ModelCheckpoint") and "://" in str(callback.dirpath):
+                _give_password_back(callback)
+
+
+def _give_password_back(saver: Any) -> None:
+    """A stored snapshot has stars for the password in the URLs of a ModelCheckpoint's files."""
+    starred, own = without_passwords(saver.dirpath), saver.dirpath
+    vars(saver).update({name: each.replace(starred, own) for name, each in vars(saver).items() if type(each) is str})
+    saver.best_k_models = {path.replace(starred, own): score for path, score in saver.best_k_models.items()}
 
 
 def by_name(trainer: Trainer) -> dict[str, Any]:
