@@ -21,7 +21,19 @@ from snapshot.live.in_trial import is_trial_or_replay
 from snapshot.live.length import length_of_run
 from snapshot.live.run_state import is_accumulating
 from snapshot.recovery.copies import StateCopy, cut_rates, load_weights
-from snapshot.recovery.health import NOT_FINITE, RUINED, SUDDEN, Health, History, Peaks, Reading, are_lost, steps_done
+from snapshot.recovery.health import (
+    LAG,
+    LASTING,
+    NOT_FINITE,
+    RUINED,
+    SUDDEN,
+    Health,
+    History,
+    Peaks,
+    Reading,
+    are_lost,
+    steps_done,
+)
 
 SHARE = 0.003  # of the run's time, for the copies
 FEWEST_COPIES = 10  # in a run, however short
@@ -262,13 +274,15 @@ class Rewinder(Transient):
         trainer, course, reading = self._trainer, self._course, self._reading or _UNREAD
         usual, self._usual = self._usual, []
         self._note_healthy(usual)
-        # The weights wander, so their move since the last reading grows with the root of the steps.
-        moved = self._move_to(reading.norms) / math.sqrt(max(1, steps_done(trainer) - self._read_at))
+        # The weights wander, so their move since the last reading grows with the root of the steps. Take it over a few.
+        moved = self._move_to(reading.norms) / math.sqrt(max(1, (steps_done(trainer) - self._read_at) / LASTING))
         is_time = self._owner.every_n_steps is None and time.perf_counter() >= self._next_time
         own = self._loss or 0.0, self._loss is not None, reading.gradient, moved, is_time
         total, losses, gradient, moved, is_time_on_any = self._ranks.totals(*own)
         loss, gradient = total / losses if losses else math.nan, gradient / trainer.world_size
         course.updates = course.updates.after(moved / trainer.world_size, len(usual))
+        if len(usual) >= LASTING and self._is_usual(loss):  # the loss shows that this move has done no harm
+            course.updates = course.updates.after(0.0, LAG)
         was_calm, fault = not course.updates.has_leapt(JOLT), None
         is_suspect = course.updates.has_leapt(STEEP)
         if not self._is_usual(loss) or self._is_steep(gradient) or are_lost(reading.norms):

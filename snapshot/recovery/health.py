@@ -17,7 +17,7 @@ LASTING = 5  # losses in a row: noise seldom stays high for so long, and damaged
 OUTLANDISH = 20  # times the scale of the loss: one such batch does harm by itself
 RUNAWAY = 1000  # times the first losses: for a rise too slow to stand out from the window
 WARY = 10  # times the first loss: a smaller blow-up than the last can still kill every ReLU
-LAG = 56  # updates after which a gradient or an update counts as usual
+LAG = 20  # updates after which a gradient or an update counts as usual
 FIRST_SPREAD = 5  # by which the first few of those may differ
 UNLEARNT = 0.25  # the share of all progress that a lasting rise must have undone
 

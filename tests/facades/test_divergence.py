@@ -323,7 +323,14 @@ def test_a_restart_from_damaged_weights_falls_back_on_the_snapshot_before():
 
 
 @pytest.mark.parametrize(
-    "name", ["a_heavy_head_switched_on", "a_loss_scaled_up_a_thousandfold", "batches_without_labels"]
+    "name",
+    [
+        "a_heavy_head_switched_on",
+        "a_loss_scaled_up_a_thousandfold",
+        "batches_without_labels",
+        "a_weight_in_cycles",
+        "a_rare_task_on_another_scale",
+    ],
 )
 def test_a_noisy_but_healthy_run_ends_no_worse(name):
     result = divergence.outcome(name, seed=0)

@@ -40,9 +40,11 @@ NOT_REQUIRED = (
     "_class_path _experiment _fs _hparams _hparams_initial _should _sync "
     # TensorBoard's and tensorboardX's.
     "_ev_writer _file_name _get_file_writer "
+    # torch's and torchmetrics', with which a failed step is undone.
+    "_BatchNorm _DropoutNd _buffers _defaults _version "
     # Parts of names, and our own.
     "_snaptune_pace _snaptune_steps_owed "
-    "_as_hook _batch_ _batches _loop _workers _is_built _plain _stays_on_host _Wrapped"
+    "_as_hook _batch_ _batches _loop _workers _is_built _plain _stays_on_host _has_warned"
 )
 SOURCES = [file for package in ("snapshot", "finders", "facades") for file in (ROOT / package).rglob("*.py")]
 
