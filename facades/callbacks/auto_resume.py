@@ -28,9 +28,8 @@ from snapshot.interface import (
 )
 from snapshot.live.in_trial import in_trial, is_trial_or_replay
 from snapshot.restart.baseline import Baseline
-from snapshot.restart.declared import Declared, plain
-from snapshot.restart.keeper import Keeper, notes_of, stored_state
-from snapshot.restart.signals import warning_signals, workers_sheltered
+from snapshot.restart.edits import Settings, plain
+from snapshot.restart.fit import ResumableFit, notes_of, stored_state, warning_signals, workers_sheltered
 
 
 @attrs.define
@@ -41,7 +40,7 @@ class _Script(Transient):
     signals: set[int] = attrs.Factory(set)
     # The model of its last fit, and what the first fit of that model began with.
     model: object = None
-    began: tuple[Declared, Baseline] | None = None
+    began: tuple[Settings, Baseline] | None = None
 
 
 class AutoResumeBase(SearchMemory):
@@ -73,7 +72,7 @@ class AutoResumeBase(SearchMemory):
         self._series()  # it refuses a URL that cannot be used
         self.every_n_steps = None if every_n_steps is None else whole("every_n_steps", every_n_steps, 1)
         self.every, self.keep = in_seconds(every, "every"), whole("keep", keep, 1)
-        self._fit: Keeper | None = None
+        self._fit: ResumableFit | None = None
         self._has_run = False
         self._answers: dict[str, Any] = {}  # of the searching callbacks
         self._tuned: list[list[Any]] = []  # the finder and the result of each search before the fit
@@ -119,7 +118,7 @@ class AutoResumeBase(SearchMemory):
         series, ranks = self._series(), Ranks(trainer, "callbacks")
         with generators_kept():
             newest = self._to_continue(trainer, series, ranks)
-            self._fit = Keeper(self, trainer, series, *self._beginning(trainer, notes_of(newest).get("salt")))
+            self._fit = ResumableFit(self, trainer, series, *self._beginning(trainer, notes_of(newest).get("salt")))
             self._fit.lock()
             self._fit.hold_early_warnings(self._this_script().signals)
             self._has_run = True
@@ -182,14 +181,16 @@ class AutoResumeBase(SearchMemory):
         self._script = self._script or _Script()
         return self._script
 
-    def _beginning(self, trainer: Trainer, salt: str | None) -> tuple[Declared, Baseline]:
+    def _beginning(self, trainer: Trainer, salt: str | None) -> tuple[Settings, Baseline]:
         """What the script begins with. A second fit goes by the model as it was before the first changed it."""
         script = self._this_script()
-        declared = Declared.of(trainer, script.untuned)
-        if script.began is None or script.model is not trainer.lightning_module:
-            script.model, script.began = trainer.lightning_module, (declared, Baseline(salt))
-        first, baseline = script.began
-        return attrs.evolve(declared, attributes=first.attributes, built=first.built, origin=first.origin), baseline
+        began = script.began if script.model is trainer.lightning_module else None
+        baseline = began[1] if began else Baseline(salt)
+        settings = Settings.of(trainer, script.untuned, baseline)
+        first = began[0] if began else settings
+        script.model, script.began = trainer.lightning_module, (first, baseline)
+        kept = {name: getattr(first, name) for name in ("attributes", "numbers", "built", "origin")}
+        return attrs.evolve(settings, **kept), baseline
 
     def _to_continue(self, trainer: Trainer, series: Series, ranks: Ranks) -> Snapshot | None:
         if is_replaying(trainer) and self._has_run:  # it goes on from its own last fit

@@ -4,27 +4,230 @@ A snapshot leaves such values out, and a restart takes them from the script. Onl
 the script started is stored although it never changes, as no later start could make it again.
 """
 
+import collections
+import enum
 import functools
+import math
 import os
+import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from snapshot import Snapshot
 from snapshot.adapter import module_for
 from snapshot.blobs import Source
-from snapshot.interface import LIGHTNING_RULES, Trainer, Transient
+from snapshot.interface import LIGHTNING_RULES, Trainer, Transient, is_a, stored_callbacks
+from snapshot.live.rates import GROUP_RATES, SCHEDULER_RATES
 from snapshot.objects.digests import Digests
-from snapshot.objects.large import LargeData
+from snapshot.objects.large import FEW, LargeData
 from snapshot.objects.nodes import Node, Numbering, Ref, Value, describe
+from snapshot.objects.paths import REGISTRIES, attribute, step
 from snapshot.objects.shapes import shape_of
 from snapshot.objects.undo import plain_torch
 from snapshot.objects.walk import Walk
-from snapshot.objects.withheld import Edge, digest_of, mark, slots_of, with_marks
-from snapshot.restart.whose import LOADERS, OPTIMIZERS, Listed, Place, Seen, Sorting, Whose, is_seeded
+from snapshot.objects.withheld import Edge, Slot, digest_of, mark, slots_of, with_marks
 from snapshot.trainer.record import contents_of
-from snapshot.trainer.secrets import copies_of, left_out_strings, marks_for
+from snapshot.trainer.secrets import copies_of, left_out_strings, marks_for, parameters_of, without_url_passwords
+
+OPTIMIZERS, LOADERS = ("optimizers", "schedulers"), ("train_loaders", "val_loaders")  # the roots that a fit builds
+
+_DEEPEST = 20
+_LONGEST_LIST, _WIDEST_DICT = 8, 100  # a larger container is one value
+_RATES = {*GROUP_RATES, *SCHEDULER_RATES, "last_epoch"}  # an edit scales them, as schedules keep changing them
+_OF_A_MODULE = (*REGISTRIES, "_non_persistent_buffers_set")  # `state_dict` is read from these
+_NOISE = re.compile(r"\{.*\}|\._(content|val|modules|buffers)\b")  # a callback's key, and the insides of holders
+# A name and its value. A tokenizer's tokens come in brackets, and the key of a column is short.
+_CREDENTIAL = re.compile(
+    r"(token|password|passwd|secret|credentials?|auth|authorization|(api|access|secret)_?key(_id)?)=[^<\[]|key=\S{20}",
+    re.IGNORECASE,
+)
+
+
+class Owner(enum.IntEnum):
+    """Whose a value is, for as long as the run has not changed it. A holder takes the highest of its parts."""
+
+    SCRIPT = 0  # and it is not stored
+    SCRIPT_BUT_STORED = 1
+    DRAWN = 2  # the run's, unless a restart shows that it has been edited
+    RUN = 3
+
+
+@attrs.frozen
+class Seen:
+    """One value as the script began with it."""
+
+    digest: str
+    owner: Owner
+    is_argument: bool  # it is among the hyperparameters, or kept under the name that a constructor gave it
+    is_data: bool
+    parts: dict[Slot, str]  # their paths
+    indices: list[int] | None  # the first few, if it is a list or array of distinct integers
+    text: Any  # the value itself, if it is a string, a path or a list with paths
+    first_path: str  # another than its own, if the same object has been met before
+
+    @property
+    def form(self) -> str:
+        return self.digest.rpartition("#")[0]
+
+
+class Listed(NamedTuple):
+    """A list of distinct records, which a script may have shuffled or split at random."""
+
+    live: list[Any]
+    order: list[str]  # the digests of its items
+
+
+def readable(path: str) -> str:
+    """A path as the user would write it."""
+    return re.sub(r"\['(\w+)'\]", r".\1", _NOISE.sub("", path))
+
+
+def is_seeded() -> bool:
+    """Whether the script has seeded torch, and NumPy if it has drawn from that. No one types a seed of 64 bits."""
+    numpy = sys.modules.get("numpy.random")
+    if numpy is None:
+        return torch.initial_seed() < 2**32
+    stream = numpy.get_bit_generator()
+    is_untouched = stream.state["bit_generator"] != "MT19937" or stream.state["state"]["key"][0] == 1 << 31
+    return torch.initial_seed() < 2**32 and (getattr(stream, "seed_seq", None) is None or bool(is_untouched))
+
+
+@attrs.frozen
+class Place:
+    path: str
+    name: str = ""  # in its holder
+    is_data: bool = False
+    is_argument: bool = False
+    is_in_bulk: bool = False  # inside a container that counts as one value
+    at_least: Owner = Owner.SCRIPT
+    depth: int = 0
+
+
+class OwnerFinder:
+    """Goes through the graph of the live objects, and tells whose each value is."""
+
+    def __init__(self, nodes: Sequence[Node], objects: list[Any], digests: Digests, is_seeded: bool | None) -> None:
+        self._nodes, self._objects, self._digests, self._is_seeded = nodes, objects, digests, is_seeded
+        self._owners: dict[int, Owner] = {}
+        self._indices: dict[Value, list[int]] = {}
+        self._paths: dict[Value, str] = {}
+        self.seen: dict[str, Seen] = {}
+        self.lists: dict[str, Listed] = {}
+
+    def visit(self, value: Value, place: Place) -> Owner:
+        parts: dict[Slot, str] = {}
+        if place.at_least is Owner.RUN or place.depth > _DEEPEST:
+            owner = Owner.RUN
+        elif not isinstance(value, Ref):
+            is_free = "seed" in place.name or not (place.is_argument or place.is_data or place.is_in_bulk)
+            owner = Owner.DRAWN if is_free and isinstance(value, int | float) and not _is_round(value) else Owner.SCRIPT
+        elif self._has_its_own_root(self._objects[value.index], place):
+            owner = Owner.RUN
+        elif value.index in self._owners:
+            owner = self._owners[value.index]
+        else:
+            self._owners[value.index] = Owner.RUN  # what a cycle gets
+            owner = self._owners[value.index] = self._of_node(value.index, place, parts)
+        owner = max(owner, place.at_least)
+        if not place.is_in_bulk:
+            first_path = self._paths.setdefault(value, place.path) if isinstance(value, Ref) else place.path
+            text = _if_text(self._objects[value.index] if isinstance(value, Ref) else value)
+            facts = place.is_argument, place.is_data, parts, self._indices.get(value), text, first_path
+            self.seen[place.path] = Seen(self._digests.of(value), owner, *facts)
+        return owner
+
+    def _has_its_own_root(self, obj: object, place: Place) -> bool:
+        if isinstance(obj, torch.optim.Optimizer | LRScheduler):
+            return not place.path.startswith(OPTIMIZERS)
+        return place.depth > 0 and is_a(obj, "Callback", "LightningDataModule")
+
+    def _of_node(self, index: int, place: Place, parts: dict[Slot, str]) -> Owner:
+        node, obj = self._nodes[index], self._objects[index]
+        if node.kind == "generator" or node.detail.get("parameter") or node.detail.get("requires_grad"):
+            return Owner.RUN
+        if node.kind == "reference":  # a restore goes on naming a lambda or a handle that it cannot bring back
+            return Owner.SCRIPT if "checksum" in node.detail or place.is_in_bulk else Owner.SCRIPT_BUT_STORED
+        kinds = set(map(type, node.items or ()))
+        is_long = len(node.items or ()) > (_LONGEST_LIST if node.keys is None else _WIDEST_DICT)
+        is_numbers = node.kind in ("list", "tuple") and kinds in ({int}, {float})
+        if node.kind in ("tensor", "array") or (is_numbers and (is_long or place.name == "indices")):
+            return self._of_array(index, place)
+        is_module = node.detail.get("module", False)
+        is_data = isinstance(obj, Dataset | DataLoader | Sampler) or is_a(obj, "LightningDataModule")
+        is_data = is_data or (place.is_data and not is_module)
+        is_bulk = is_long or node.kind in ("set", "frozenset") or Ref in map(type, node.keys or ())
+        is_bulk = place.is_in_bulk or (is_bulk and place.name not in REGISTRIES)
+        arguments = parameters_of(obj) | {"hparams", "hparams_initial"} if node.attributes and not is_bulk else ()
+        owner = Owner.SCRIPT_BUT_STORED if is_module else Owner.SCRIPT
+        slots = list(slots_of(node)) if node.attributes or Ref in kinds or not is_bulk else []
+        if isinstance(obj, DataLoader):  # its data set is to go by that name, and not by Lightning's copies of it
+            slots.sort(key=lambda pair: pair[0][1] != "dataset")
+        for slot, value in slots:
+            is_attribute, name = slot[0], str(slot[1])
+            path = "" if is_bulk else place.path + (attribute(name) if is_attribute else step(slot[1]))
+            is_argument = (place.is_argument and not is_module) or (is_attribute and name.lstrip("_") in arguments)
+            inner = Place(path, name, is_data, is_argument, is_bulk, _at_least(obj, name, place), place.depth + 1)
+            owner = max(owner, self.visit(value, inner))
+            if not is_bulk:
+                parts[slot] = path
+        if node.kind == "list" and is_long and is_data and owner is Owner.SCRIPT and not place.is_in_bulk:
+            order = [self._digests.of(each)[-12:] for each in node.items or ()]
+            self.lists |= {place.path: Listed(obj, order)} if len(set(order)) == len(order) else {}
+        return Owner.RUN if owner is Owner.DRAWN and not is_bulk else owner
+
+    def _of_array(self, index: int, place: Place) -> Owner:
+        if place.is_in_bulk:
+            return Owner.SCRIPT if place.is_data else Owner.DRAWN
+        numbers = _as_list(self._objects[index])
+        if (len(numbers) > _LONGEST_LIST or place.name == "indices") and _are_distinct_ints(numbers):
+            self._indices[Ref(index)] = numbers[:FEW]
+            return Owner.DRAWN
+        if place.is_data:
+            return Owner.SCRIPT if self._is_seeded else Owner.DRAWN
+        is_typed = 0 < len(numbers) <= FEW and all(type(each) is float and _is_round(each) for each in numbers)
+        return Owner.SCRIPT_BUT_STORED if is_typed else Owner.DRAWN
+
+
+def _at_least(holder: object, name: str, place: Place) -> Owner:
+    """Whose a part is because of where it is."""
+    if place.path.startswith(OPTIMIZERS):
+        return Owner.RUN if name in _RATES else Owner.SCRIPT
+    if isinstance(holder, DataLoader | Sampler) or place.name == "batch_sampler":
+        # The place in the epoch is found again by the old size. Lightning sets the epoch.
+        return Owner.RUN if name in ("batch_size", "epoch") else Owner.SCRIPT
+    return Owner.SCRIPT_BUT_STORED if name in _OF_A_MODULE else Owner.SCRIPT
+
+
+def _if_text(value: Any) -> Any:
+    if isinstance(value, list | tuple) and len(value) > _LONGEST_LIST:
+        names = [each for each in tree_leaves(value[0]) if isinstance(each, str | os.PathLike)]
+        return value if any(map(os.path.exists, names)) else None
+    return value if isinstance(value, str | os.PathLike) else None
+
+
+def _as_list(values: Any) -> list[Any]:
+    """The numbers of a list, or of a dense array of one dimension or none."""
+    if isinstance(values, list | tuple):
+        return list(values)
+    is_dense = getattr(values, "layout", torch.strided) is torch.strided and not getattr(values, "is_meta", False)
+    is_plain = type(values).__name__ in ("Tensor", "ndarray") and not getattr(values, "is_quantized", False)
+    return values.reshape(-1).tolist() if is_plain and is_dense and values.ndim < 2 else []
+
+
+def _are_distinct_ints(numbers: list[Any]) -> bool:
+    return bool(numbers) and type(numbers[0]) is int and len(set(numbers)) == len(numbers)
+
+
+def _is_round(number: float) -> bool:
+    """Whether a number looks typed, also as float32 holds it."""
+    return abs(number) > 1e300 or math.isclose(number, float(f"{number:.4g}"), rel_tol=1e-7)
 
 
 class Baseline(Transient):
@@ -58,8 +261,10 @@ class Baseline(Transient):
         new_roots = tuple(name for name in roots if name not in self.seen)
         new = {path: each for path, each in now.items() if path.startswith(new_roots) and path not in self.seen}
         self.seen |= new
+        texts = {readable(path): each.text for path, each in new.items() if isinstance(each.text, str)}
+        self.secrets |= {text for name, text in texts.items() if _is_credential(name, text)}
         for path in changed | {path for path, each in new.items() if each.digest in aliases}:
-            self.seen[path] = attrs.evolve(self.seen[path], whose=max(self.seen[path].whose, Whose.SCRIPT_BUT_STORED))
+            self.seen[path] = attrs.evolve(self.seen[path], owner=max(self.seen[path].owner, Owner.SCRIPT_BUT_STORED))
 
     def _look_at(self, trainer: Trainer, roots: Mapping[str, Any]) -> dict[str, Seen]:
         walk = Walk(roots, rules=LIGHTNING_RULES, stop_at=(module_for(trainer).Trainer,), checks=False)
@@ -71,11 +276,11 @@ class Baseline(Transient):
                     self._large[id(entry.obj)] = LargeData(entry.obj, shape, keeps_copies=False)
                 entry.large = self._large[id(entry.obj)]
             nodes = describe(walk.log, numbering)
-            sorting = Sorting(nodes, numbering.objects, Digests.lent(nodes, walk.sources, self.salt), self.is_seeded)
+            finder = OwnerFinder(nodes, numbering.objects, Digests.lent(nodes, walk.sources, self.salt), self.is_seeded)
             for name, value in values.items():
-                sorting.visit(value, Place(name, is_data=name in LOADERS))
-        self.lists |= {path: each for path, each in sorting.lists.items() if path not in self.seen}
-        return sorting.seen
+                finder.visit(value, Place(name, is_data=name in LOADERS))
+        self.lists |= {path: each for path, each in finder.lists.items() if path not in self.seen}
+        return finder.seen
 
     def key_of(self, path: str) -> str:
         """A path as it is stored. The keys of a dict may be as private as its values."""
@@ -102,16 +307,28 @@ class Baseline(Transient):
             for holder, value in queue:
                 for edge, path, held in parts_in(nodes, value, seen[holder]):
                     if (
-                        seen[path].whose is Whose.SCRIPT
+                        seen[path].owner is Owner.SCRIPT
                         and _tells(nodes, held)
                         and digests.of(held) == seen[path].digest
                     ):
                         marks[edge] = mark(seen[path].digest)
                     elif seen[path].parts:
                         queue.append((path, held))
-            return with_marks(nodes, marks)
+            return without_url_passwords(with_marks(nodes, marks))
 
         return nodes_of
+
+
+def callbacks_by_key(trainer: Trainer) -> dict[str, Any]:
+    """The callbacks by `state_key`, numbered where they share one. Those that only display are left out."""
+    counts, found = collections.Counter[str](), {}
+    for callback in stored_callbacks(trainer).values():
+        if not is_a(callback, "ModelSummary"):
+            key = str(callback.state_key).partition(", 'epochs': ")[0]  # a finder's are an argument like any other
+            key += "}" * (key.count("{") - key.count("}"))
+            counts[key] += 1
+            found[key if counts[key] == 1 else f"{key} {counts[key]}"] = callback
+    return found
 
 
 def roots_in(snapshot: Snapshot, callbacks: dict[str, str]) -> dict[str, Value]:
@@ -132,6 +349,10 @@ def parts_in(nodes: Sequence[Node], value: Value, seen: Seen) -> Iterator[tuple[
     if isinstance(value, Ref) and seen.parts:
         slots = dict(slots_of(nodes[value.index]))
         yield from (((value.index, slot), path, slots[slot]) for slot, path in seen.parts.items() if slot in slots)
+
+
+def _is_credential(name: str, text: str) -> bool:
+    return any(found.start() < len(name) for found in _CREDENTIAL.finditer(f"{name}={text[:20]}"))
 
 
 def _tells(nodes: Sequence[Node], value: Value) -> bool:

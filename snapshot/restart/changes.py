@@ -1,25 +1,34 @@
-"""Compare a start's baseline with the last one's, and take out of the snapshot what the script has edited."""
+"""Compare a start's baseline with the last one's: what has the script edited, and is it still the same run?"""
 
+import itertools
+import math
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import attrs
+import torch
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import Dataset, IterableDataset, Subset, SubsetRandomSampler
 
 from snapshot import Snapshot
 from snapshot.blobs import reading
+from snapshot.errors import without_passwords
+from snapshot.interface import length_of
 from snapshot.live.schedules import LENGTHS
 from snapshot.objects.digests import Digests
 from snapshot.objects.large import FEW
 from snapshot.objects.nodes import Node, Ref, Value
 from snapshot.objects.withheld import Edge, digest_of, is_mark, mark, slots_of, with_marks
-from snapshot.restart.baseline import Baseline, roots_in
-from snapshot.restart.whose import Seen, Whose
+from snapshot.restart.baseline import Baseline, Owner, Seen, readable, roots_in
 from snapshot.trainer.record import contents_of
 
 _ABSENT = Ref(-1)
 _OF_THE_LENGTH = (*LENGTHS, "_schedule_phases", "_milestones")
-_NOISE = re.compile(r"\{.*\}|\._(content|val|modules|buffers)\b")  # a callback's key, and the insides of holders
+_OF_A_RUN = re.compile(r"[._](k?fold|seed|random_state)(_(id|idx|index|no|num|number))?$", re.IGNORECASE)
+_MOST_HELD_OUT = 256  # samples, by which another fold is known
+_MOST_LISTED, _MOST_READ, _END_BYTES = 2000, 100, 1 << 18  # files of a folder, and bytes at each end of one
 
 
 class Change(NamedTuple):
@@ -31,7 +40,7 @@ class Change(NamedTuple):
     is_used: bool  # otherwise the run keeps its own
 
     def __str__(self) -> str:
-        name = re.sub(r"\['(\w+)'\]", r".\1", _NOISE.sub("", self.path))
+        name = readable(self.path)
         if self.old is None:
             return f"{name} is new"
         return name if "#" in self.old + self.new.digest else f"{name} from {self.old} to {self.new.digest}"
@@ -54,7 +63,7 @@ class Comparison:
 
         `has_its_seed` says that the script is seeded as it was at the last start.
         """
-        self._has_its_seed = has_its_seed
+        self._has_its_seed, self._meanings = has_its_seed, notes.get("meanings", {})
         self._snapshot, self._now, self._is_longer = snapshot, now, is_longer
         self._nodes: Sequence[Node] = contents_of(snapshot).nodes
         self._earlier = {path: notes.get("digests", {}).get(now.key_of(path)) for path in now.seen}
@@ -64,7 +73,7 @@ class Comparison:
         self._has_new_arguments = any(
             each.is_argument and not each.parts and self._differs(path) and not self.is_secret(each)
             for path, each in now.seen.items()
-            if each.whose < Whose.DRAWN
+            if each.owner < Owner.DRAWN
         )
         self._marks: dict[Edge, Node] = {}
         self._kept: list[str] = []
@@ -75,13 +84,20 @@ class Comparison:
                 if self._earlier.get(path) and self._differs(path):
                     self._compare_parts(path, value, is_used=False)
 
+    def of_another_fold_or_seed(self) -> list[Change]:
+        """The edits of arguments that name one run of several."""
+        edits = [each for each in self.changes if each.is_used and each.old is not None and each.new.is_argument]
+        return [each for each in edits if _OF_A_RUN.search(readable(each.path))]
+
     def of_another_run(self) -> list[Change]:
-        """The changes that a start of the very same script would not show."""
+        """The changes that a start of the same script would not show, even with its data moved or a token renewed."""
         return [each for each in self.changes if not self._is_incidental(each)]
 
     def _is_incidental(self, change: Change) -> bool:
-        new = change.new
-        if new.whose is Whose.DRAWN and not change.is_used:
+        new, meaning = change.new, self._meanings.get(self._now.key_of(change.path))
+        if meaning and new.text is not None and meaning == _meaning_of(new.text, self._now):
+            return True
+        if new.owner is Owner.DRAWN and not change.is_used:
             is_chosen = new.indices == sorted(new.indices) if new.indices else new.is_data
             return "#" not in new.digest or not (self._now.is_seeded or is_chosen)
         is_own_text = new.digest.startswith("#") and not (new.is_argument or new.is_data)  # such as a name for the run
@@ -109,13 +125,15 @@ class Comparison:
         shown = {now.seen[path].digest for path in dealt}
         others = [each for path, each in now.seen.items() if each.is_data and not each.parts and self._differs(path)]
         # Labels beside the records must go back with them, and can only if they are stored.
-        is_whole = all(each.digest in shown or each.whose > Whose.SCRIPT or not _rows(each) for each in others)
+        is_whole = all(each.digest in shown or each.owner > Owner.SCRIPT or not _rows(each) for each in others)
         return dealt if old == new and is_whole else {}
 
     def _differs(self, path: str) -> bool:
         return self._earlier[path] != self._now.seen[path].digest
 
-    def _compare_parts(self, holder: str, value: Value, *, is_used: bool) -> None:
+    def _compare_parts(self, holder: str, value: Value, *, is_used: bool) -> bool:
+        """Note the changes inside a value. Return whether any was found, if only as the alias of another."""
+        has_found = False
         node = self._nodes[value.index] if isinstance(value, Ref) and value != _ABSENT else None
         slots = dict(slots_of(node)) if node else {}
         for slot, path in self._now.seen[holder].parts.items():
@@ -126,23 +144,25 @@ class Comparison:
             has_room = node is not None and (slot in slots or (node.keys is not None and not slot[0]))
             if is_scripts and not is_used and has_room and isinstance(value, Ref):
                 self._marks[value.index, slot] = mark(new.digest)
-            count = len(self.changes)
-            is_alike = old is not None and old.rpartition("#")[0] == new.form
-            if is_alike:
-                self._compare_parts(path, held, is_used=is_scripts)
-            is_a_copy = "__pl_saved" in path  # Lightning's note of how a loader was built
-            if len(self.changes) == count and (new.whose is not Whose.RUN or is_scripts) and not is_a_copy:
+            count, is_alike = len(self.changes), old is not None and old.rpartition("#")[0] == new.form
+            is_explained = is_alike and self._compare_parts(path, held, is_used=is_scripts)
+            is_an_alias = new.first_path != path and new.first_path in self._earlier and self._differs(new.first_path)
+            is_a_copy = is_an_alias or "__pl_saved" in path  # Lightning's note of how a loader was built
+            if not (is_explained or is_a_copy) and (new.owner is not Owner.RUN or is_scripts):
                 self.changes.append(Change(path, old, new, is_scripts))
-            if any(not each.is_used and each.new.whose is not Whose.DRAWN for each in self.changes[count:]):
+            has_found |= is_explained or is_an_alias or len(self.changes) > count
+            kept = [each for each in self.changes[count:] if not each.is_used and each.new.owner is not Owner.DRAWN]
+            if kept or (is_an_alias and new.first_path in self._kept):
                 self._kept.append(path)
+        return has_found
 
     def _is_scripts(self, holder: str, path: str, held: Value) -> bool:
         if held == _ABSENT:
             return self._earlier[path] is None
         if isinstance(held, Ref) and is_mark(self._nodes[held.index]):
             return "same_as" not in self._nodes[held.index].detail or self._digests.of(held) == self._earlier[path]
-        whose = self._now.seen[path].whose
-        if whose is Whose.RUN or (whose is Whose.DRAWN and self._may_be_drawn(holder, path)):
+        owner = self._now.seen[path].owner
+        if owner is Owner.RUN or (owner is Owner.DRAWN and self._may_be_drawn(holder, path)):
             return False
         return self._digests.of(held) == self._earlier[path]
 
@@ -157,13 +177,122 @@ class Comparison:
         beside = [each for each in others if _rows(self._now.seen[each]) == _rows(new)]
         if new.indices:  # a column of ids must go with the rows that it names
             edited = (each for each in beside if self._differs(each) and each not in self._dealt)
-            return not any(self._now.seen[each].whose < Whose.DRAWN for each in edited)
+            return not any(self._now.seen[each].owner < Owner.DRAWN for each in edited)
         if not (new.is_data or _rows(new) > FEW):  # such as class weights, which the same seed would draw alike
             return not (self._has_its_seed and "," not in new.form)
-        drawn = [each for each in beside if each in self._dealt or self._now.seen[each].whose is Whose.DRAWN]
+        drawn = [each for each in beside if each in self._dealt or self._now.seen[each].owner is Owner.DRAWN]
         return drawn == beside and all(map(self._differs, beside))
 
 
 def _rows(seen: Seen) -> int:
     found = re.search(r"\[(\d+)", seen.form)
     return int(found[1]) if found else 0
+
+
+def meanings_of(baseline: Baseline) -> dict[str, str]:
+    """For the last snapshot of a run: what its strings and paths stand for."""
+    texts = {path: each.text for path, each in baseline.seen.items() if each.text is not None}
+    by_id = {id(text): text for text in texts.values()}  # so that a folder is read once, however many hold its path
+    meanings = {key: _meaning_of(text, baseline) for key, text in by_id.items()}
+    return {baseline.key_of(path): meanings[id(text)] for path, text in texts.items()}
+
+
+def _meaning_of(value: Any, baseline: Baseline) -> str:
+    """A digest that leaves out secrets, and has a path's files in place of the path."""
+    parts = []
+    for number, leaf in enumerate(tree_leaves(value)):
+        text = without_passwords(os.fspath(leaf) if isinstance(leaf, str | os.PathLike) else repr(leaf))
+        files = list(itertools.islice(_files_at(text), _MOST_LISTED)) if number < _MOST_READ else []
+        for secret in filter(None, baseline.secrets):
+            text = text.replace(secret, "")
+        parts.append(files or (text if number < _MOST_READ else os.path.basename(text)))
+    return digest_of(repr(parts), baseline.salt)
+
+
+def _files_at(place: str) -> Iterator[tuple[str, int, str]]:
+    """The name and size of each file, and a digest of the ends of the first few."""
+    count = 0
+    for folder, folders, names in [("", [], [place])] if os.path.isfile(place) else os.walk(place):
+        folders.sort()
+        for path in (os.path.join(folder, name) for name in sorted(names)):
+            size, ends = os.path.getsize(path) if os.path.isfile(path) else 0, b""
+            if (count := count + 1) <= _MOST_READ and size and os.access(path, os.R_OK):
+                with open(path, "rb") as file:
+                    ends = file.read(_END_BYTES)
+                    file.seek(max(0, size - _END_BYTES))
+                    ends += file.read(_END_BYTES)
+            yield os.path.relpath(path, place), size, digest_of(ends, "")
+
+
+@attrs.frozen
+class Split:
+    """The samples that a start trains on, and those that it holds out. Each are given as columns, such as indices."""
+
+    _trained: list[Any]
+    _held_out: list[Any]
+    _salt: str
+
+    @classmethod
+    def of(cls, train_loader: Any, val_loader: Any, salt: str) -> "Split":
+        trained, held_out = _indices_of(train_loader), _indices_of(val_loader)
+        if trained is None:
+            return cls(_columns_of(train_loader), _columns_of(val_loader), salt)
+        if held_out is None:  # it holds out what the indices leave out
+            pool, taken = length_of(getattr(train_loader.dataset, "dataset", train_loader.dataset)), set(trained)
+            held_out = [each for each in range(min(pool, 2 * len(taken))) if each not in taken]
+        return cls([trained], [held_out], salt)
+
+    def notes(self) -> dict[str, Any]:
+        sizes = [len(columns[0]) if columns else 0 for columns in (self._trained, self._held_out)]
+        return {"held_out": list(itertools.islice(self._keys(self._held_out), _MOST_HELD_OUT)), "sizes": sizes}
+
+    def is_another_fold(self, earlier: dict[str, Any], *, is_seeded: bool) -> bool:
+        """Whether this start trains on all that an earlier one held out, as a split that is drawn anew seldom would."""
+        now, samples, (trained, held_out) = self.notes(), earlier["held_out"], earlier["sizes"]
+        has_more_data = now["sizes"][0] > trained + held_out / 2
+        if not samples or not now["held_out"] or has_more_data or not set(samples).isdisjoint(now["held_out"]):
+            return False
+        wanted = set(samples)
+        found = [key for key in self._keys(self._trained) if key in wanted]
+        is_in_order = found == samples and len(samples) > 4
+        is_unlikely = (trained / (trained + held_out)) ** len(samples) < 1e-3
+        return set(found) == wanted and (is_seeded or is_in_order or is_unlikely)
+
+    def _keys(self, columns: list[Any]) -> Iterator[str]:
+        for number in range(len(columns[0]) if columns else 0):
+            yield digest_of(repr([_thinned(column[number]) for column in columns]), self._salt)
+
+
+def _thinned(value: Any) -> Any:
+    """A few of an array's numbers, which tell it from other samples."""
+    if not hasattr(value, "reshape") or getattr(value, "layout", torch.strided) is not torch.strided:
+        return value
+    numbers = value.reshape(-1)
+    return numbers[:: len(numbers) // FEW + 1].tolist()
+
+
+def _indices_of(loader: Any) -> list[int] | None:
+    """Those of a SubsetRandomSampler or a Subset."""
+    for holder in (getattr(loader, "sampler", None), getattr(loader, "dataset", None)):
+        if isinstance(holder, Subset | SubsetRandomSampler):
+            return holder.indices.tolist() if hasattr(holder.indices, "tolist") else list(holder.indices)
+    return None
+
+
+def _columns_of(loader: Any) -> list[Any]:
+    """The lists, arrays and tables in a loader's data set that have one item for each sample."""
+    dataset = getattr(loader, "dataset", None)
+    length = math.inf if isinstance(dataset, IterableDataset) else length_of(dataset)
+    queue: list[Any] = [dataset] if length < math.inf else []
+    columns = []
+    for each in itertools.islice(queue, 1000):  # data sets may hold each other
+        is_dense = getattr(each, "layout", torch.strided) is torch.strided and getattr(each, "ndim", 1) != 0
+        if isinstance(each, Subset) and len(each) == length:  # inside a data set that transforms its samples
+            columns.append(each.indices)
+        elif isinstance(each, Dataset) and not isinstance(each, IterableDataset) and length_of(each) == length:
+            queue += getattr(each, "__dict__", {}).values()
+        elif type(each).__name__ in ("list", "Tensor", "ndarray", "DataFrame") and is_dense and len(each) == length:
+            columns.append(each.to_numpy() if hasattr(each, "to_numpy") else each)
+        elif type(each) is tuple:  # of a TensorDataset
+            queue += each[:FEW]
+    return columns

@@ -1,35 +1,159 @@
-"""Have a restarted run follow the edits of its script, or refuse them before anything changes."""
+"""Have a restarted run follow the edits of its script, or refuse them before anything changes.
 
+A value that the run never changed needs nothing here, as the snapshot leaves it alone. An edit of the Trainer's
+settings, a rate or a size needs more than a new value, so those are kept as plain `Settings` beside the digests.
+"""
+
+import math
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import attrs
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+import torch
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from snapshot import Snapshot, UsageError, override
 from snapshot.adapter import SETTINGS
 from snapshot.errors import without_passwords
-from snapshot.interface import Moment, Ranks, Trainer, has_batches_left, listing, warn
+from snapshot.interface import (
+    Moment,
+    Ranks,
+    Trainer,
+    batch_size_of,
+    has_batches_left,
+    length_of,
+    listing,
+    stored_callbacks,
+    warn,
+)
 from snapshot.live.apply import Accumulation, Size, apply
 from snapshot.live.attribute import Attribute, numbers_held
 from snapshot.live.loaders import before_next_epoch, is_stuck_in_epoch
-from snapshot.live.rates import USUAL_NAMES, nominal_rates, scale_rates, schedulers_of
+from snapshot.live.rates import USUAL_NAMES, factors_of, nominal_rates, scale_rates, schedulers_of
 from snapshot.live.request import request_for
 from snapshot.live.resizing import resize_stage
-from snapshot.live.run_state import change_setting, logger_for, settings_of
+from snapshot.live.run_state import change_setting, loaders_of, logger_for, settings_of
 from snapshot.live.schedules import align_lambdas, follow_new_limits, left_of_run, warn_of_spent_lambdas
-from snapshot.restart.baseline import Baseline
-from snapshot.restart.changes import Change, Comparison
-from snapshot.restart.declared import Declared, Values, callbacks_by_key
+from snapshot.objects.withheld import digest_of
+from snapshot.restart.baseline import Baseline, callbacks_by_key
+from snapshot.restart.changes import Change, Comparison, Split
 from snapshot.restart.files import follow_lower_top_k
+from snapshot.trainer.secrets import parameters_of
 
+Values = dict[str, Any]
+RATE_AND_SIZE = (*USUAL_NAMES, "batch_size")
 _LIMITS = ("max_epochs", "max_steps", "limit_train_batches")
 _CLIPPING = ("gradient_clip_val", "gradient_clip_algorithm")
 _ACCUMULATION = "accumulate_grad_batches"
 _OF_THE_TRAINING = (*_CLIPPING, _ACCUMULATION, "limit_train_batches", "precision")
+_LARGEST_TYPED_SEED = 10**8  # a larger one may come from the clock, or from a draw
 _BETWEEN_EPOCHS = Moment("fit", "on_train_end")
+
+
+@attrs.define
+class Settings:
+    attributes: Values  # that a search may replace, by the paths that `Attribute` takes
+    trainer: Values
+    callbacks: dict[str, Values]  # by key: its `name` in a snapshot, its `state_key`, and its numeric `arguments`
+    # What the fit has built, before a checkpoint or a snapshot is written over it.
+    rates: Values = attrs.Factory(dict)
+    configured: Values = attrs.Factory(dict)  # the rates as `configure_optimizers` gave them, before any search
+    sizes: Values = attrs.Factory(dict)
+    built: Values = attrs.Factory(dict)  # what a run cannot change to
+    lengths: Values = attrs.Factory(dict)  # of the data
+    factors: Values = attrs.Factory(dict)  # of each LambdaLR at some steps, which show whether its function is new
+    origin: Values = attrs.Factory(dict)  # the seed and the first weights, of a script that is seeded
+    edited: Values = attrs.Factory(dict)  # the attributes whose edits replace the answers of a search
+    numbers: Values = attrs.Factory(dict)  # all that a callback's search may replace, by the digests of their paths
+    split: Values = attrs.Factory(dict)  # which shows another fold
+
+    @classmethod
+    def of(cls, trainer: Trainer, untuned: Values, baseline: Baseline) -> "Settings":
+        """Read the settings as the fit sets up. `untuned` has the values that a search has replaced since."""
+        settings = {name: plain(value) for name, value in settings_of(trainer).items()}
+        names = {id(callback): name for name, callback in stored_callbacks(trainer).items()}
+        callbacks = {
+            key: {"name": names[id(each)], "state_key": str(each.state_key), "arguments": _numeric_arguments(each)}
+            for key, each in callbacks_by_key(trainer).items()
+        }
+        usual = {name: Attribute(name, trainer.lightning_module, trainer.datamodule).read() for name in RATE_AND_SIZE}
+        attributes = {name: plain(value) for name, value in usual.items() if value is not None} | untuned
+        held = numbers_held(trainer.lightning_module, trainer.datamodule)
+        numbers = {baseline.key_of(name): plain(value) for name, value in held.items()}
+        return cls(attributes, settings | {"precision": trainer.precision}, callbacks, numbers=numbers)
+
+    @property
+    def names_of_callbacks(self) -> dict[str, str]:
+        return {key: each["name"] for key, each in self.callbacks.items()}
+
+    def read_model(self, trainer: Trainer, *, is_seeded: bool) -> None:
+        """A later fit of the same model keeps what its first has read, as the run has changed the model since."""
+        weights = list(trainer.lightning_module.parameters())
+        self.built.setdefault("the number of frozen parameters", sum(not each.requires_grad for each in weights))
+        if is_seeded and not self.origin:
+            dense = [each for each in weights if type(each) is torch.nn.Parameter and not each.is_meta]
+            sample = [
+                each.detach().flatten()[:8].tolist() for each in dense[:: len(dense) // 16 + 1] if not each.is_sparse
+            ]
+            self.origin |= {"the seed": torch.initial_seed(), "the first weights": digest_of(repr(sample), "")}
+
+    def read_optimizers(self, trainer: Trainer, *, has_checkpoint: bool) -> None:
+        for number, optimizer in enumerate(trainer.optimizers):
+            name = f"optimizer {number}" if trainer.optimizers[1:] else "the optimizer"
+            self.built.setdefault(f"the class of {name}", type(optimizer).__name__)
+            schedule = [type(each).__name__ for each in schedulers_of(trainer, optimizer)]
+            self.built.setdefault(f"the schedule of {name}", schedule)
+            if not has_checkpoint:  # from which finetuning callbacks have added groups by now
+                groups = [len(each["params"]) for each in optimizer.param_groups]
+                self.built.setdefault(f"the parameters in each group of {name}", groups)
+        self.rates = rates_of(trainer)
+        self.built.setdefault("the number of optimizers", len(trainer.optimizers))
+
+    def read_loaders(self, trainer: Trainer, baseline: Baseline) -> None:
+        self.split = split_of(trainer, baseline).notes()
+        for stage in ("train", "val"):
+            if stage not in self.sizes and (loaders := loaders_of(trainer, stage)) is not None:
+                self.lengths[stage] = [plain(length_of(getattr(each, "dataset", each))) for each in loaders]
+                self.sizes[stage] = batch_size_of(loaders)
+        for number, config in enumerate(trainer.lr_scheduler_configs):
+            if isinstance(config.scheduler, LambdaLR) and loaders_of(trainer, "train") is not None:
+                end = trainer.estimated_stepping_batches if config.interval == "step" else trainer.max_epochs or 0
+                steps = (2**power for power in range(40) if 2**power < end < math.inf)
+                self.factors.setdefault(str(number), factors_of(config.scheduler, steps))
+
+
+def rates_of(trainer: Trainer) -> Values:
+    """By the numbers of the optimizer and of the group."""
+    rates = [nominal_rates(trainer, each) for each in trainer.optimizers]
+    return {f"{number} {index}": plain(rate) for number, own in enumerate(rates) for index, rate in enumerate(own)}
+
+
+def split_of(trainer: Trainer, baseline: Baseline) -> Split:
+    """That of the first loaders. A run that reloads its data may move samples between them itself, and so has none."""
+    is_fixed = not getattr(trainer, "reload_dataloaders_every_n_epochs", 0)
+    train, val = (next(iter((is_fixed and loaders_of(trainer, stage)) or ()), None) for stage in ("train", "val"))
+    return Split.of(train, val, baseline.salt)
+
+
+def plain(value: Any) -> Any:
+    """A setting as JSON takes it, the same in every process."""
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value)
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    if value is None or type(value) in (bool, int, str):
+        return value
+    return f"a {type(value).__name__}" if " at 0x" in str(value) else str(value)
+
+
+def _numeric_arguments(callback: object) -> Values:
+    names, left_out = parameters_of(callback), getattr(callback, "_process_local", ())
+    own = {name.lstrip("_"): value for name, value in vars(callback).items() if name not in left_out}
+    return {
+        name: plain(value) for name, value in own.items() if name in names and isinstance(value, int | float | None)
+    }
 
 
 class Edit(NamedTuple):
@@ -48,15 +172,15 @@ def say(trainer: Trainer, text: str) -> None:
 
 
 class Edits:
-    """The edits of one restart. Values that the run never changed need nothing here: the snapshot leaves them alone."""
+    """The edits of one restart."""
 
-    def __init__(self, trainer: Trainer, snapshot: Snapshot, notes: Values, now: Declared, searched: set[str]) -> None:
-        """`searched` has the finders that the run's callbacks have called. Their answers are no edits."""
+    def __init__(self, trainer: Trainer, snapshot: Snapshot, notes: Values, now: Settings, searched: set[str]) -> None:
+        """`searched` has the finders whose answers the script does not hold. Those are no edits."""
         self._trainer, self._snapshot, self._notes, self._now, self._searched = trainer, snapshot, notes, now, searched
-        self._earlier = earlier = Declared(**notes["declared"])
+        self._earlier = earlier = Settings(**notes["declared"])
         self._callbacks = callbacks_by_key(trainer)
         self._gone = [key for key in earlier.callbacks if key not in now.callbacks]
-        self._settings = _edits(earlier.trainer, now.trainer)
+        self._flags = _edits(earlier.trainer, now.trainer)
         self._attributes = _edits(earlier.attributes, now.attributes)
         self._arguments = {
             key: _edits(earlier.callbacks.get(key, each)["arguments"], each["arguments"])
@@ -79,15 +203,23 @@ class Edits:
         stoppers = {key: states.get(name) or {} for key, name in self._earlier.names_of_callbacks.items()}
         stoppers = {key: state for key, state in stoppers.items() if _has_stopped_early(state)}
         if not stoppers:
-            return bool(any(self._arguments.values()) or self._gone or "max_time" in self._settings)
+            return bool(any(self._arguments.values()) or self._gone or "max_time" in self._flags)
         return all(key in self._gone or self._is_relaxed(key, state) for key, state in stoppers.items())
 
     def _is_relaxed(self, key: str, state: Values) -> bool:
         edits = self._arguments[key]
         return bool(edits["patience"].new > state["wait_count"] if edits.keys() == {"patience"} else edits)
 
-    def before_building(self) -> None:
-        """Write edited attributes over the stored answers of searches, which have just been applied again."""
+    @contextmanager
+    def around_recall(self, baseline: Baseline) -> Iterator[None]:
+        """Let the block apply the stored answers of searches again, and write edited attributes over them."""
+        owners = self._trainer.lightning_module, self._trainer.datamodule
+        before = numbers_held(*owners)
+        yield
+        for name in _edits(before, numbers_held(*owners)).keys() - self._now.attributes.keys():
+            if (old := self._earlier.numbers.get(baseline.key_of(name))) is not None:
+                self._now.attributes[name] = before[name]
+                self._attributes |= _edits({name: old}, before)
         names = (self._earlier.edited | self._attributes).keys() & self._now.attributes.keys()
         self._now.edited = {name: self._now.attributes[name] for name in names}
         self._write(self._now.edited)
@@ -98,8 +230,8 @@ class Edits:
         trainer, earlier, now = self._trainer, self._earlier, self._now
         settings, rates, sizes = settings_of(trainer), self._rates(), self._sizes()
         has_new_data = "train" in _edits(earlier.lengths, now.lengths)
-        has_new_limits = has_new_data or not self._settings.keys().isdisjoint(_LIMITS)
-        is_longer = has_new_limits or bool(sizes) or _ACCUMULATION in self._settings
+        has_new_limits = has_new_data or not self._flags.keys().isdisjoint(_LIMITS)
+        is_longer = has_new_limits or bool(sizes) or _ACCUMULATION in self._flags
         has_its_seed = bool(now.origin) and now.origin == earlier.origin
         comparison = Comparison(
             self._snapshot,
@@ -114,7 +246,7 @@ class Edits:
             f"the rate of group {key[2:]}" if now.rates.keys() - {key} else "the rate": rates[key] for key in rates
         }
         with Ranks(trainer, "callbacks").together(UsageError):
-            self._check(url, comparison, built, is_over=is_over)
+            self._check(url, comparison, built, baseline, is_over=is_over)
         comparison.leave_to_the_script()
         yield
         if is_over:  # it stays as it has ended, for a later start that raises its limits
@@ -123,10 +255,10 @@ class Edits:
         moment = Moment("fit", str(self._snapshot.loops.hook))
         self._use_callbacks()
         self._use_rates(rates)
-        for name in self._settings.keys() & _CLIPPING:
+        for name in self._flags.keys() & _CLIPPING:
             change_setting(trainer, name, settings[name])
         if has_new_limits:
-            with override(trainer, **{name: self._settings[name].old for name in _LIMITS if name in self._settings}):
+            with override(trainer, **{name: self._flags[name].old for name in _LIMITS if name in self._flags}):
                 before = self._notes.get("left") or left_of_run(trainer, moment)
             follow_new_limits(trainer, before, left_of_run(trainer, moment))
         is_postponed = "train" in sizes and is_stuck_in_epoch(trainer, moment) and has_batches_left(trainer)
@@ -138,29 +270,42 @@ class Edits:
         self._announce(url, comparison.changes, built, is_postponed=is_postponed)
 
     def _rates(self) -> dict[str, Edit]:
+        """A tuned rate holds until the script's own is edited, and so the rates in use are handed on."""
+        earlier, now = self._earlier, self._now
         if "lr_find" in self._searched and self._attributes.keys().isdisjoint(USUAL_NAMES):
-            return {}
-        return _edits(self._earlier.rates, self._now.rates)
+            own = {key: each.new for key, each in _edits(earlier.configured, now.configured).items()}
+            now.rates = {key: own.get(key, earlier.rates.get(key, rate)) for key, rate in now.rates.items()}
+        return _edits(earlier.rates, now.rates)
 
     def _sizes(self) -> dict[str, Edit]:
         if "scale_batch_size" in self._searched and "batch_size" not in self._attributes:
             return {}
         return {stage: each for stage, each in _edits(self._earlier.sizes, self._now.sizes).items() if all(each)}
 
-    def _check(self, url: str, comparison: Comparison, built: dict[str, Edit], *, is_over: bool) -> None:
+    def _check(
+        self, url: str, comparison: Comparison, built: dict[str, Edit], baseline: Baseline, *, is_over: bool
+    ) -> None:
         if unusable := _edits(self._earlier.built, self._now.built):
             raise UsageError(
                 f"The run in {url} cannot go on with these edits: {_said([], unusable)}. Undo them, or give AutoResume "
                 "another `url` for a new run."
             )
-        if not is_over:
-            return
-        built = built | {name: each for name, each in self._settings.items() if name in _OF_THE_TRAINING}
         origin = _edits(self._earlier.origin, self._now.origin)
-        if others := _said(comparison.of_another_run(), self._attributes | built | origin):
+        if is_over:
+            built = built | {name: each for name, each in self._flags.items() if name in _OF_THE_TRAINING}
+            others = _said(comparison.of_another_run(), self._attributes | built | origin)
+        else:
+            is_typed = "the seed" in origin and max(origin["the seed"]) < _LARGEST_TYPED_SEED
+            others = _said(comparison.of_another_fold_or_seed(), {"the seed": origin["the seed"]} if is_typed else {})
+        if not others and self._earlier.split:
+            is_seeded = bool(self._now.origin) and not origin
+            if split_of(self._trainer, baseline).is_another_fold(self._earlier.split, is_seeded=is_seeded):
+                others = "its fold, as it trains on the samples that the stored run holds out"
+        if others:
+            remedy = "raise the limit or the patience that has stopped it" if is_over else "undo that"
             raise UsageError(
-                f"{url} holds a finished run, and this is another: it differs in {others}. Give each run a `url` of "
-                "its own. To go on with the stored one, raise the limit or the patience that has stopped it."
+                f"{url} holds {'a finished' if is_over else 'an unfinished'} run, and this is another: it differs in "
+                f"{others}. Give each run a `url` of its own. To go on with the stored one, {remedy}."
             )
 
     def _use_callbacks(self) -> None:
@@ -204,8 +349,8 @@ class Edits:
         trainer = self._trainer
         self._write({name: each.new for name, each in self._attributes.items() if name == "batch_size"})
         values: dict[Any, int] = {Size(None, stage == "val"): each.new for stage, each in sizes.items()}
-        if _ACCUMULATION in self._settings:
-            values[Accumulation()] = self._settings[_ACCUMULATION].new
+        if _ACCUMULATION in self._flags:
+            values[Accumulation()] = self._flags[_ACCUMULATION].new
         if "val" in sizes:
             resize_stage(trainer, "val", sizes["val"].new)
         request = request_for(trainer, trainer.lightning_module)
@@ -221,7 +366,7 @@ class Edits:
             Attribute(name, self._trainer.lightning_module, self._trainer.datamodule).write(value, in_trial=True)
 
     def _announce(self, url: str, changes: list[Change], built: dict[str, Edit], *, is_postponed: bool) -> None:
-        trainer, edits = self._trainer, self._attributes | built | self._settings
+        trainer, edits = self._trainer, self._attributes | built | self._flags
         new = [f"{key} is new" for key in self._now.callbacks if key not in self._earlier.callbacks]
         if used := "; ".join(filter(None, [_said([each for each in changes if each.is_used], edits), *new])):
             later = " These loaders get their new size with the next epoch." if is_postponed else ""

@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 import snapshot
-from facades import AutoResume, LearningRateFinder, Tuner
+from facades import AutoResume, LearningRateFinder, Trainer, Tuner
 from tests.facades.test_auto_resume import At, Crash, crash
 from tests.kit import Blobs, Classifier, make_trainer, outcome, seeded, sizes
 
@@ -111,6 +111,33 @@ def test_a_tuned_rate_is_no_edit_and_gives_way_to_one(start, how):
     assert run(1e-5, 7) == tuned != 1e-5 and not start.announced
     assert run(3e-3, 10) == pytest.approx(3e-3) and start.announced
     assert run(3e-3, None) == pytest.approx(3e-3) and not start.announced
+
+
+@pytest.mark.parametrize("plateau", [False, True])
+@pytest.mark.parametrize("how", ["callback", "later", "tuner", "named"])
+def test_a_tuned_rate_gives_way_to_an_edit_of_a_literal_or_of_another_attribute(how, plateau):
+    def run(rate, step):
+        class Literal(Model):
+            def configure_optimizers(self):
+                optimizer = torch.optim.Adam(self.parameters(), self.eta if how == "named" else rate)
+                schedule = {"scheduler": lr_scheduler.ReduceLROnPlateau(optimizer), "monitor": "val_loss"}
+                return {"optimizer": optimizer} | ({"lr_scheduler": schedule} if plateau else {})
+
+        At.step, At.action, model = step, crash, seeded(Literal)
+        del model.hparams["lr"]
+        options = {"later": {"epochs": [1]}, "named": {"attr_name": "eta"}}.get(how, {})
+        model.eta = rate if how == "named" else None
+        finder = [] if how == "tuner" else [LearningRateFinder(min_lr=1e-2, num_training_steps=5, **options)]
+        trainer = make_trainer(At(), *finder, AutoResume("runs", every_n_steps=1), cls=Trainer)
+        if how == "tuner":
+            trainer.tune(model)
+        with contextlib.suppress(Crash):
+            trainer.fit(model)
+        return RATES[-1]
+
+    tuned = run(1e-5, 7)
+    assert run(1e-5, 9) == tuned > 1e-4
+    assert [run(3e-3, 11), run(3e-3, 13), run(1e-5, None)] == pytest.approx([3e-3, 3e-3, 1e-5])
 
 
 def test_half_the_size_and_twice_the_accumulation_go_on_with_the_epochs_other_rows(start):

@@ -89,6 +89,48 @@ def test_an_mlflow_run_keeps_its_first_parameters():
     assert (trainer.global_step, logged) == (10, {"lr": 0.01})
 
 
+def test_a_real_mlflow_run_goes_on_with_an_edited_rate(tmp_path, monkeypatch):
+    mlflow = pytest.importorskip("mlflow")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    store = (tmp_path / "mlruns").as_uri()
+    first = MLFlowLogger(tracking_uri=store)
+    make_trainer(AutoResume("runs"), logger=first, max_epochs=1).fit(seeded())
+    again = MLFlowLogger(tracking_uri=store, run_id=first.run_id)
+    trainer = make_trainer(AutoResume("runs"), logger=again, max_epochs=2)
+    with pytest.warns(UserWarning, match="MLflow"):
+        trainer.fit(seeded(lr=0.5))
+    client = mlflow.MlflowClient(store)
+    assert client.get_run(first.run_id).data.params["lr"] == "0.01"
+    assert sorted(each.step for each in client.get_metric_history(first.run_id, "train_loss_step")) == list(range(10))
+
+
+@pytest.mark.parametrize("has_dirpath", [True, False])
+def test_the_password_in_the_url_of_checkpoints_and_logs_is_not_stored(has_dirpath, tmp_path):
+    def trained(name, *crashes):
+        root = f"memory://ann:made-up@store/{tmp_path.name}/{name}"
+        for At.step in (*crashes, None):
+            At.action = crash
+            saver = ModelCheckpoint(f"{root}/saved" if has_dirpath else None, monitor="val_loss", save_last=True)
+            flags = {"logger": TensorBoardLogger(root, version=0), "enable_checkpointing": True, "max_epochs": 5}
+            trainer = make_trainer(At(), saver, AutoResume(name, every_n_steps=7), default_root_dir=root, **flags)
+            with contextlib.suppress(Crash):
+                trainer.fit(seeded())
+            assert not any(b"made-up" in each.read_bytes() for each in Path(name).rglob("*") if each.is_file())
+        saved = fsspec.filesystem("memory").ls(saver.dirpath, detail=False)
+        return trainer, [
+            each.replace(name, "") for each in (saver.best_model_path, *saver.best_k_models, *sorted(saved))
+        ]
+
+    trainer, paths = trained("disturbed", 13, 22, None)
+    assert paths == trained("calm")[1] and "made-up" in paths[0]
+    snapshot.capture(trainer, url="by_hand")
+    assert not any(b"made-up" in each.read_bytes() for each in Path("by_hand").iterdir())
+    saver = ModelCheckpoint(trainer.checkpoint_callback.dirpath, monitor="val_loss", save_last=True)
+    snapshot.restore("by_hand", make_trainer(At(), saver, AutoResume("other"), enable_checkpointing=True), seeded())
+    assert saver.best_model_path == trainer.checkpoint_callback.best_model_path
+
+
 def test_the_best_checkpoint_is_found_after_the_folder_has_moved():
     run("calm")
     run("old", 13)

@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import logging
 import random
+import shutil
 import uuid
 import warnings
 from pathlib import Path
@@ -14,7 +15,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from omegaconf import OmegaConf
-from torch.utils.data import DataLoader, Subset, TensorDataset, random_split
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset, random_split
 
 import snapshot
 from facades import AutoResume
@@ -181,6 +182,132 @@ def test_a_second_fold_is_refused(is_seeded):
     fold(0)
     with pytest.raises(snapshot.UsageError, match=r"finished run.*indices"):
         fold(1)
+
+
+def stored_files():
+    return {path: path.read_bytes() for path in Path("runs").rglob("*") if path.is_file()}
+
+
+def loaders_of_fold(way, number, order):
+    held = order[10 * number : 10 * number + 10]
+    rest, rows = [each for each in order if each not in held], Blobs()
+    make = {
+        "subsets": lambda indices: DataLoader(Subset(rows, indices), 8),
+        "samplers": lambda indices: DataLoader(rows, 8, sampler=SubsetRandomSampler(indices)),
+        "tensors": lambda indices: DataLoader(TensorDataset(rows.x[indices], rows.y[indices]), 8),
+        "records": lambda indices: DataLoader(Records([records()[each] for each in indices]), 8),
+    }[way]
+    return make(rest), make(held)
+
+
+@pytest.mark.parametrize("is_seeded", [True, False])
+@pytest.mark.parametrize("order", [list(range(40)), random.Random(0).sample(range(40), 40)], ids=["sorted", "shuffled"])
+@pytest.mark.parametrize("way", ["subsets", "samplers", "tensors", "records"])
+def test_another_fold_does_not_take_over_an_unfinished_run(way, order, is_seeded):
+    def run(model, number, crash_at):
+        is_seeded or torch.seed()
+        At.step, At.action = crash_at, crash
+        with contextlib.suppress(Crash):
+            make_trainer(At(), AutoResume("runs", every_n_steps=1)).fit(model, *loaders_of_fold(way, number, order))
+
+    run(seeded(), 0, 5)
+    before, other = stored_files(), seeded()
+    with pytest.raises(snapshot.UsageError, match="unfinished run, and this is another: it differs in its fold"):
+        run(other, 2, None)
+    assert stored_files() == before and weights(other) == weights(seeded())
+    run(seeded(), 0, None)
+    assert len(steps()) == 7
+
+
+class Folds(Data):
+    def __init__(self, fold):
+        super().__init__(Blobs(seed=fold))
+        self.fold = fold
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        (lambda number: (seeded(seed=number), None), "the seed from 0 to 1"),
+        (lambda number: (seeded(), Folds(number)), "datamodule.fold from 0 to 1"),
+        (lambda number: (seeded(), DataLoader(Subset(Blobs(), range(number, 40, 2)), 4)), "its fold"),
+    ],
+)
+@pytest.mark.parametrize("crash_at", [7, None], ids=["unfinished", "finished, and given more epochs"])
+def test_another_seed_or_fold_is_refused_where_the_run_could_go_on(script, words, crash_at):
+    start(*script(0), crash_at=crash_at)
+    with pytest.raises(snapshot.UsageError, match=words):
+        start(*script(1), max_epochs=5)
+
+
+def test_a_script_that_takes_its_seed_from_the_clock_goes_on():
+    expected = weights(start(seeded(seed=1_700_000_000), url=None))
+    start(seeded(seed=1_700_000_000), crash_at=7)
+    assert weights(start(seeded(seed=1_700_000_600))) == expected
+
+
+class Saves(Classifier):
+    def __init__(self, **config):
+        super().__init__()
+        self.hparams.update(config)
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "is_same_run"),
+    [
+        ("hf_token", "hf_{}", True),
+        ("wandb_key", "0123456789abcdef01234{}", True),
+        ("database", "postgres://ann:{}@host/table", True),
+        ("database", "postgres://ann:secret@host/{}", False),
+        ("pad_token", "<{}>", False),
+        ("label_key", "{}", False),
+    ],
+)
+def test_a_renewed_credential_among_the_hyperparameters_makes_no_other_run(name, pattern, is_same_run):
+    expected = weights(start(seeded(Saves, **{name: pattern.format("old")})))
+    with contextlib.nullcontext() if is_same_run else pytest.raises(snapshot.UsageError, match=name):
+        assert weights(start(seeded(Saves, **{name: pattern.format("new")}))) == expected and not steps()
+
+
+class OnDisk(pl.LightningDataModule):
+    def __init__(self, data_dir):
+        super().__init__()
+        self.data_dir = data_dir
+
+    def train_dataloader(self):
+        return DataLoader(Files([(str(each), 0) for each in sorted(Path(self.data_dir).iterdir())]), 4)
+
+
+class Files(Records):
+    def __getitem__(self, index):
+        return torch.full((5,), float(Path(self.records[index][0]).read_text())), self.records[index][1]
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_a_finished_run_knows_its_data_in_another_folder(kind):
+    Path("old").mkdir()
+    for number in range(12):
+        Path(f"old/{number}.txt").write_text(str(number % 10))
+    expected = weights(start(seeded(), OnDisk(kind("old"))))
+    shutil.move("old", "new")
+    assert weights(start(seeded(), OnDisk(kind("new")))) == expected and not steps()
+    Path("new/3.txt").write_text("7")
+    with pytest.raises(snapshot.UsageError, match="data_dir"):
+        start(seeded(), OnDisk(kind("new")))
+
+
+@pytest.mark.parametrize("holder", ["datamodule", "loader", "model"])
+def test_an_edit_is_named_once_and_by_no_alias(holder, caplog):
+    caplog.set_level(logging.INFO)
+    for label, crash_at in ((0, 7), (1, None)):
+        model, rows = seeded(), labelled(label)
+        if holder == "model":
+            model.train_set = rows
+        start(model, {"datamodule": Data(rows), "loader": DataLoader(rows, 8, True)}.get(holder), crash_at)
+    path = {"datamodule": "datamodule.rows", "loader": "train_loaders[0].dataset", "model": "model.train_set"}[holder]
+    assert [each for each in caplog.messages if "The run" in each] == [
+        f"The run goes on with these edits: {path}.tensors[1]."
+    ]
 
 
 @dataclasses.dataclass(frozen=True)

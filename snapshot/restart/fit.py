@@ -1,16 +1,30 @@
 """One fit under AutoResume: go on from the newest snapshot, and store new ones as they fall due."""
 
+import functools
 import json
+import os
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from multiprocessing import forkserver, resource_tracker
+from multiprocessing.process import BaseProcess
 from typing import Any, Protocol
 
 import attrs
 
 from snapshot import Snapshot, StorageError, UsageError
-from snapshot.adapter import Stage, moment_of
+from snapshot.adapter import (
+    NextFitsOptimizers,
+    Stage,
+    before_next,
+    before_signal_handlers,
+    do_nothing,
+    moment_of,
+    patched,
+    requeue_signal,
+)
 from snapshot.adapter.hooks import before_checkpoint_loads
 from snapshot.interface import (
     HeldSignals,
@@ -30,23 +44,21 @@ from snapshot.live.loaders import before_next_epoch
 from snapshot.live.run_state import loaders_of
 from snapshot.live.schedules import left_of_run
 from snapshot.recovery.health import Health, steps_done
-from snapshot.restart.baseline import Baseline
-from snapshot.restart.checkpoints import Checkpoints
-from snapshot.restart.declared import Declared, Values, callbacks_by_key
-from snapshot.restart.edits import Edits, say
-from snapshot.restart.files import event_files, follow_moves, keep_logged_parameters, read_logs, write_logs
-from snapshot.restart.signals import ending_signals, hold_until_lightning_handles, workers_sheltered
-from snapshot.restart.whose import LOADERS, OPTIMIZERS
+from snapshot.restart.baseline import LOADERS, OPTIMIZERS, Baseline, callbacks_by_key
+from snapshot.restart.changes import meanings_of
+from snapshot.restart.edits import Edits, Settings, Values, rates_of, say
+from snapshot.restart.files import Checkpoints, event_files, follow_moves, keep_logged_parameters, read_logs, write_logs
 
 
-class Owner(Protocol):
-    """What the keeper needs of the AutoResume callback. A snapshot holds its attributes, and so its notes."""
+class ResumeCallback(Protocol):
+    """What is needed of the AutoResume callback. A snapshot holds its attributes, and so its notes."""
 
     url: Any
     every_n_steps: int | None
     every: float | None
     keep: int
     _notes: str
+    _answers: Values
 
     def _before_storing(self, trainer: Trainer) -> None: ...
 
@@ -61,15 +73,22 @@ def notes_of(snapshot: Snapshot | None) -> Values:
     return json.loads(stored_state(snapshot)[0].get("_notes") or "{}")
 
 
-class Keeper(Transient):
+def _searches_in(answers: Values, finder: str) -> int:
+    """How often the callbacks have called a finder, by their stored answers."""
+    return sum(len(each.get(finder, {}).get("results", ())) for each in answers.values())
+
+
+class ResumableFit(Transient):
     """Decides when to store, and continues a stored run. With several ranks, all must make each call."""
 
-    def __init__(self, owner: Owner, trainer: Trainer, series: Series, declared: Declared, baseline: Baseline) -> None:
+    def __init__(
+        self, owner: ResumeCallback, trainer: Trainer, series: Series, settings: Settings, baseline: Baseline
+    ) -> None:
         self._owner, self._trainer, self._series = owner, trainer, series
         self.ranks = Ranks(trainer, "callbacks")
         self._writer = Writer(series, owner.keep, Ranks(trainer, "writer"))
         self._checkpoints = Checkpoints(trainer, series)
-        self._declared, self._baseline = declared, baseline
+        self._settings, self._baseline = settings, baseline
         self._ckpt_path = str(moment_of(trainer).ckpt_path or "")
         self._begun_from = baseline.key_of(self._ckpt_path)
         self.signals, self._patches = HeldSignals(), ExitStack()
@@ -79,7 +98,7 @@ class Keeper(Transient):
         # The newest snapshot, and the newest that a sound step has followed. DivergenceRecovery keeps that up.
         self._newest: int | None = None
         self._sound: int | None = None
-        self.check_weights: Callable[[], None] = lambda: None  # DivergenceRecovery puts its own here
+        self.check_weights: Callable[[], None] = do_nothing  # DivergenceRecovery puts its own here
 
     def hold_early_warnings(self, received: set[int]) -> None:
         """Keep a cluster's warning that comes during the set-up, as in a search, until there is a step to store."""
@@ -98,6 +117,17 @@ class Keeper(Transient):
         self._baseline.forget(*OPTIMIZERS, *LOADERS)
         before_checkpoint_loads(self._trainer, self._read_model, self._read_optimizers)
         before_next_epoch(self._trainer, self.read_loaders)
+        if tuning := self._rate_from_tuner():  # it scales the optimizers as soon as they are made
+            before_next(self._trainer, tuning, "_action", self._read_own_rates)
+        else:
+            before_next(self._trainer, self._trainer.strategy, "setup_precision_plugin", self._read_own_rates)
+
+    def _rate_from_tuner(self) -> NextFitsOptimizers | None:
+        """What will give the optimizers a rate that was tuned before the fit, if no attribute holds that."""
+        return NextFitsOptimizers.on(self._trainer.strategy, "setup_optimizers")
+
+    def _read_own_rates(self) -> None:
+        self._settings.configured = rates_of(self._trainer)
 
     def _owners(self) -> Values:
         trainer = self._trainer
@@ -106,19 +136,19 @@ class Keeper(Transient):
 
     def _read_model(self) -> None:
         self._baseline.read(self._trainer, self._owners())
-        self._declared.read_model(self._trainer, is_seeded=bool(self._baseline.is_seeded))
+        self._settings.read_model(self._trainer, is_seeded=bool(self._baseline.is_seeded))
 
     def _read_optimizers(self) -> None:
         trainer = self._trainer
         self._baseline.read(trainer, {"optimizers": trainer.optimizers, "schedulers": trainer.lr_scheduler_configs})
-        self._declared.read_optimizers(trainer, has_checkpoint=bool(self._ckpt_path))
+        self._settings.read_optimizers(trainer, has_checkpoint=bool(self._ckpt_path))
 
     def read_loaders(self) -> None:
         """Read the loaders that have been built since the last call. Those of validation may come late."""
         built = {name: loaders_of(self._trainer, name.removesuffix("_loaders")) for name in LOADERS}
         if new := {name: each for name, each in built.items() if each is not None and name not in self._baseline.seen}:
             self._baseline.read(self._trainer, self._owners() | new)
-            self._declared.read_loaders(self._trainer)
+            self._settings.read_loaders(self._trainer, self._baseline)
 
     def continue_from(self, snapshot: Snapshot, recall: Callable[[Values], None]) -> None:
         """Have this fit go on from a snapshot. `recall` applies what the searching callbacks had found."""
@@ -126,14 +156,14 @@ class Keeper(Transient):
         answers, notes, edits = own.get("_answers", {}), notes_of(snapshot), None
         self._check_ckpt_path(notes)
         if notes:  # an older snaptune took none
-            searched = {name for each in answers.values() for name, record in each.items() if record}
-            edits = Edits(self._trainer, snapshot, notes, self._declared, searched)
+            searched = {name for name in ("lr_find", "scale_batch_size") if _searches_in(answers, name)}
+            searched |= {"lr_find"} if self._rate_from_tuner() else set()
+            edits = Edits(self._trainer, snapshot, notes, self._settings, searched)
             answers = {edits.renamed_keys().get(key, key): each for key, each in answers.items()}
 
         def after_setup() -> None:
-            recall(answers)
-            if edits is not None:
-                edits.before_building()
+            with nullcontext() if edits is None else edits.around_recall(self._baseline):
+                recall(answers)
 
         @contextmanager
         def around_restore() -> Iterator[None]:
@@ -179,7 +209,7 @@ class Keeper(Transient):
         for path in event_files(self._trainer) if self._has_started else ():
             self._checkpoints.note_saving(path)
 
-    def start_training(self, owner: Owner) -> None:
+    def start_training(self, owner: ResumeCallback) -> None:
         """Get ready to store. A second call only notes the step and the owner, which `keep_optimizers` may swap."""
         self._owner, trainer = owner, self._trainer
         self._step = steps_done(trainer)
@@ -222,7 +252,7 @@ class Keeper(Transient):
             for number in signals:
                 self.signals.pass_on(number)
 
-    def store(self) -> bool:
+    def store(self, *, is_last: bool = False) -> bool:
         """Start writing a snapshot, unless the state is not finite. Return whether one was started."""
         trainer, owner = self._trainer, self._owner
         moment = moment_to_capture(trainer, str(owner.url))
@@ -233,15 +263,20 @@ class Keeper(Transient):
             self._warn_of_ruin(fault)
             return False
         self.wait()
-        notes: Values = {"declared": attrs.asdict(self._declared), "sound": self._sound, "begun_from": self._begun_from}
-        notes |= self._baseline.notes()
-        notes |= {"left": left_of_run(trainer, moment), "checkpoints": self._checkpoints.current}
-        with generators_kept(), self.ranks.together(StorageError):
-            notes |= {"logs": read_logs(trainer), "events": event_files(trainer)}
+        rate_searches = _searches_in(owner._answers, "lr_find")
         owner._before_storing(trainer)
+        if _searches_in(owner._answers, "lr_find") > rate_searches:  # an edit is to replace the rate that it has found
+            self._settings.rates = rates_of(trainer)
+        notes: Values = {"declared": attrs.asdict(self._settings), "sound": self._sound, "begun_from": self._begun_from}
+        notes |= self._baseline.notes()
+        notes |= {"left": left_of_run(trainer, moment), "checkpoints": self._checkpoints.to_store()}
+        with generators_kept(), self.ranks.together(StorageError):
+            events = {os.path.basename(url): size for url, size in event_files(trainer).items()}
+            notes |= {"logs": read_logs(trainer), "events": events}
+            notes |= {"meanings": meanings_of(self._baseline)} if is_last else {}
         owner._notes = json.dumps(notes)
         try:
-            withholding = self._baseline.withholding(self._declared.names_of_callbacks)
+            withholding = self._baseline.withholding(self._settings.names_of_callbacks)
             self._newest = self._writer.store(trainer, moment, withholding, self._sound)
         finally:
             owner._notes = ""
@@ -259,7 +294,7 @@ class Keeper(Transient):
 
     def finish(self) -> None:
         self._sound = None
-        self.store()
+        self.store(is_last=True)
         self.wait()
 
     def note_sound_step(self) -> None:
@@ -270,8 +305,11 @@ class Keeper(Transient):
         trainer, found = self._trainer, None
         self.wait()
         if self._sound is not None:
-            with generators_kept(), suppress(StorageError):
-                found = self._series.read(self._sound, trainer.global_rank, trainer.world_size)
+            try:
+                with generators_kept():
+                    found = self._series.read(self._sound, trainer.global_rank, trainer.world_size)
+            except StorageError as error:
+                warn(f"The rewind cannot go further back, to an earlier snapshot. {error}")
         return found if all(self.ranks.gather(found is not None)) else None
 
     def close(self) -> None:
@@ -299,3 +337,75 @@ class Keeper(Transient):
                 "snapshots stay. Add DivergenceRecovery, or start again with a lower rate."
             )
         self._has_warned = True
+
+
+def warning_signals(trainer: Trainer) -> list[int]:
+    """The signals that a cluster sends some time before SIGTERM."""
+    wanted = getattr(signal, "SIGUSR1", None), requeue_signal(trainer)
+    return [number for number in dict.fromkeys(wanted) if number not in (None, signal.SIGTERM) and number]
+
+
+def ending_signals(trainer: Trainer) -> list[int]:
+    return [signal.SIGTERM, *warning_signals(trainer)]
+
+
+def hold_until_lightning_handles(trainer: Trainer, signals: HeldSignals) -> None:
+    """Hold the warning signals while a fit sets up. Lightning adds no handler where it finds one, so let go by then."""
+    signals.hold(warning_signals(trainer))
+    before_signal_handlers(trainer, signals.release)
+
+
+@contextmanager
+def workers_sheltered(trainer: Trainer) -> Iterator[None]:
+    """Have workers that start in the block outlive those signals, so that the run can get to its next snapshot.
+
+    Each loader library starts its workers by code of its own, and all of them as daemons of `multiprocessing`.
+    """
+    start, numbers = BaseProcess.start, ending_signals(trainer)
+
+    def start_sheltered(process: Any) -> None:
+        with ExitStack() as stack:
+            if process.daemon and process._target is not None and os.name == "posix":
+                process._target = functools.partial(_sheltered, numbers, os.getpid(), process._target)
+                if hasattr(signal, "sigwaitinfo"):
+                    connect = functools.partial(_connect_to_own_server, numbers)
+                    stack.enter_context(patched(forkserver, "connect_to_new_process", connect))
+            start(process)
+
+    with patched(BaseProcess, "start", start_sheltered):
+        yield
+
+
+def _connect_to_own_server(numbers: list[int], descriptors: list[int]) -> tuple[int, int]:
+    """Fork a worker from a server that blocks the signals. From Python 3.14, workers end with their server."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    try:
+        resource_tracker.ensure_running()
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)  # that has let SIGTERM through again
+        return _own_server(os.getpid()).connect_to_new_process(descriptors)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@functools.cache
+def _own_server(process: int) -> forkserver.ForkServer:
+    """A fork server for loader workers alone, as the user's other processes must go on obeying signals."""
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload(forkserver._forkserver._preload_modules)  # type: ignore[attr-defined]
+    return server
+
+
+def _sheltered(numbers: list[int], parent: int, work: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+    os.setpgid(0, 0)  # torchrun and `timeout` signal the process group
+    if hasattr(signal, "sigwaitinfo"):  # systemd and SLURM signal each process
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+        threading.Thread(target=_obey_only, args=(parent, numbers), daemon=True).start()
+    work(*args, **kwargs)
+
+
+def _obey_only(parent: int, numbers: list[int]) -> None:
+    """Swallow the signals, apart from a SIGTERM from the parent, which is how that ends a worker."""
+    while True:
+        received = signal.sigwaitinfo(numbers)
+        if received.si_signo == signal.SIGTERM and received.si_pid == parent:
+            os._exit(0)
