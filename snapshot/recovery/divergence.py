@@ -163,6 +163,7 @@ class Rewinder(Transient):
         if self._is_copy_due and not (self._bad_in_a_row and self._trusted):
             began = time.perf_counter()
             self._health.look_again()
+            self._note_statistics()
             self._trusted, self._pending = (self._trusted, self._copy()) if self._trusted else (self._copy(), None)
             self._next_time = began + (time.perf_counter() - began) / SHARE
             self._is_copy_due, self._on_probation = False, -len(self._usual)
@@ -173,22 +174,26 @@ class Rewinder(Transient):
         self._health, self._stored = Health(trainer.lightning_module), self._find_stored()
         if self._stored is not None:
             self._stored.check_weights = self.check_weights
-        if self._trusted is not None or not self._course.norms:  # those from before a restart may show a jolt
+        self._read_at = steps_done(trainer)
+        if self._trusted is None and self._course.norms:  # those from before a restart may show a jolt
+            self._read_at -= READ_EVERY
+        else:
             self._course.norms = self._health.read().norms
         self._layout, self._is_copy_due = layout, True
         self._trusted = self._pending = self._suspect = None
         by_length = max(PROBATION, length_of_run(trainer).steps // FEWEST_COPIES)
         self._every = self._owner.every_n_steps or min(self._ranks.gather(by_length))
-        self._note_sound_state()
+        self._note_statistics()
         self._begin_update()
 
     def _copy(self, step: int | None = None) -> StateCopy:
         course, step = self._course, steps_done(self._trainer) if step is None else step
         return StateCopy.now(self._trainer, step, course.history.after(*self._usual), course.gradients, course.updates)
 
-    def _note_sound_state(self) -> None:
-        self._statistics = [each.clone() for each in self._health.running_statistics]
-        self._read_at = steps_done(self._trainer)
+    def _note_statistics(self) -> None:
+        """Copy BatchNorm's running statistics, which a bad batch ruins before its loss can be seen."""
+        statistics = self._health.running_statistics
+        self._statistics = torch._foreach_add(statistics, 0) if statistics else ()
 
     def _plan_next_reading(self) -> None:
         """Read the norms at least when a copy falls due or ends its probation, and always after a start or a fault."""
@@ -256,21 +261,29 @@ class Rewinder(Transient):
             self._usual.append(self._loss)
         else:
             self._judge()
+        if self._statistics and self._suspect is None:
+            self._note_statistics()
         self._begin_update()
 
     def check_weights(self) -> None:
-        """Before they are validated or saved, see that no gradient that went unread has ruined them."""
+        """Before they are validated or saved, see that they are the run's, and that no unread gradient ruined them."""
         if self._trusted is None or is_trial_or_replay(self._trainer) or self._loss is not None:
             return
-        if self._ranks.is_shared:  # they have read every gradient, and this may be a call on one of them
-            return
         with torch.inference_mode(False):
-            if self._usual and are_lost(self._health.read().norms):
+            if self._suspect is not None and self._bad_in_a_row == PATIENCE:  # calm weights stay until they are tried
+                self._undo_update()
+                self._bad_in_a_row -= 1
+            elif self._suspect is not None:
+                self._rewind(math.nan, NOT_FINITE)
+            elif self._ranks.is_shared:  # they have read every gradient
+                return
+            elif self._usual and are_lost(self._health.read().norms):
                 self._rewind(self._usual[-1], RUINED)
             elif self._losses and self._health.has_ruined_batch(self._trainer):  # in the midst of an accumulation
                 self._pass_over(math.nan, NOT_FINITE)
 
     def _judge(self) -> None:
+        """Take in the usual losses since the last reading, and then this update's loss and norms."""
         trainer, course, reading = self._trainer, self._course, self._reading or _UNREAD
         usual, self._usual = self._usual, []
         self._note_healthy(usual)
@@ -279,30 +292,37 @@ class Rewinder(Transient):
         is_time = self._owner.every_n_steps is None and time.perf_counter() >= self._next_time
         own = self._loss or 0.0, self._loss is not None, reading.gradient, moved, is_time
         total, losses, gradient, moved, is_time_on_any = self._ranks.totals(*own)
-        loss, gradient = total / losses if losses else math.nan, gradient / trainer.world_size
+        loss, gradient = total / losses if losses else None, gradient / trainer.world_size
         course.updates = course.updates.after(moved / trainer.world_size, len(usual))
         if len(usual) >= LASTING and self._is_usual(loss):  # the loss shows that this move has done no harm
             course.updates = course.updates.after(0.0, LAG)
-        was_calm, fault = not course.updates.has_leapt(JOLT), None
-        is_suspect = course.updates.has_leapt(STEEP)
-        if not self._is_usual(loss) or self._is_steep(gradient) or are_lost(reading.norms):
-            norms = self._health.read().norms
-            is_ruined = not math.isfinite(loss + gradient) and self._health.has_ruined_batch(trainer)
-            flags = are_lost(norms), is_ruined, self._move_to(norms), self._undo is None
-            lost, ruined, update, without_copy = self._ranks.totals(*flags)
-            self._bad_in_a_row += bool(losses) and not math.isfinite(loss)
-            course.updates = course.updates.after(update / trainer.world_size)
-            if fault := self._fault(loss if losses else None, gradient, is_ruined=bool(lost or ruined)):
-                self._bad_in_a_row += math.isfinite(loss)
-                has_good_weights = not without_copy or (fault == NOT_FINITE and not lost)
-                can_undo = has_good_weights and (was_calm or fault in (NOT_FINITE, RUINED))
-                self._recover(loss, fault, can_undo=can_undo, is_suspect=is_suspect)
-        if fault is None and self._suspect is not None:  # the trusted weights do well where those had failed
+        is_unusual = not self._is_usual(loss) or self._is_steep(gradient) or are_lost(reading.norms)
+        if is_unusual and self._recover_from_harm(loss, gradient):
+            return
+        if self._suspect is not None:  # the trusted weights do well where those had failed
             self._rewind(math.nan, NOT_FINITE)
-        elif fault is None:
-            course.gradients = course.gradients.after(gradient, len(usual))
-            self._note_healthy([loss] if math.isfinite(loss) else [])
-            self._renew_copies(has_read_weights=bool(reading.norms), is_time=bool(is_time_on_any))
+            return
+        course.gradients = course.gradients.after(gradient, len(usual))
+        self._note_healthy([loss] if loss is not None and math.isfinite(loss) else [])
+        self._renew_copies(has_read_weights=bool(reading.norms), is_time=bool(is_time_on_any))
+
+    def _recover_from_harm(self, loss: float | None, gradient: float) -> bool:
+        """Read the weights after an unusual update. Return whether it has done harm, which is then taken back."""
+        trainer, course, number = self._trainer, self._course, math.nan if loss is None else loss
+        was_calm, is_suspect = not course.updates.has_leapt(JOLT), course.updates.has_leapt(STEEP)
+        norms = self._health.read().norms
+        is_ruined = not math.isfinite(number + gradient) and self._health.has_ruined_batch(trainer)
+        own = are_lost(norms), is_ruined, self._move_to(norms), self._undo is None
+        lost, ruined, update, without_copy = self._ranks.totals(*own)
+        course.updates = course.updates.after(update / trainer.world_size)
+        is_not_finite = loss is not None and not math.isfinite(loss)
+        fault = self._fault(loss, gradient, is_ruined=bool(lost or ruined))
+        self._bad_in_a_row += bool(fault) or is_not_finite
+        if fault is not None:
+            has_good_weights = not without_copy or (fault == NOT_FINITE and not lost)
+            can_undo = has_good_weights and (was_calm or fault in (NOT_FINITE, RUINED))
+            self._recover(number, fault, can_undo=can_undo, is_suspect=is_suspect)
+        return fault is not None
 
     def _move_to(self, norms: Sequence[float]) -> float:
         """How far the weights have moved since they were last read. These norms are then the last."""
@@ -316,7 +336,7 @@ class Rewinder(Transient):
         is_poison = course.gradients.is_passed_by(gradient, POISON) and not self._trainer.gradient_clip_val
         if loss is not None and not math.isfinite(loss):  # as for a batch with no labels, unless it has done harm
             is_harmful = is_ruined or is_poison or not math.isfinite(gradient) or course.updates.has_leapt(POISON)
-            return NOT_FINITE if is_harmful or self._suspect or self._bad_in_a_row >= PATIENCE else None
+            return NOT_FINITE if is_harmful or self._suspect or self._bad_in_a_row + 1 >= PATIENCE else None
         if is_ruined or loss is None:
             return RUINED if is_ruined else None
         is_wary = course.updates.has_leapt(STEEP) or (course.retries > 1 and course.healthy < PROBATION)
@@ -350,7 +370,7 @@ class Rewinder(Transient):
             self._pending = None
         is_old = steps_done(self._trainer) - self._trusted.step >= interval
         self._is_copy_due = self._pending is None and (is_time or is_old)
-        self._note_sound_state()
+        self._read_at = steps_done(self._trainer)
         self._plan_next_reading()
 
     def _recover(self, loss: float, fault: str, *, can_undo: bool, is_suspect: bool) -> None:
@@ -421,7 +441,7 @@ class Rewinder(Transient):
             if earlier is not None and load_weights(trainer, earlier):
                 course.forget()
                 self._trusted = self._copy(cast(int, earlier.loops.global_step))
-        self._note_sound_state()
+        self._note_statistics()
         course.eager = max(1, course.healthy // 8)  # or a fault in every epoch could undo all that the epoch has learnt
         self._pending, self._suspect, self._is_copy_due = None, None, False
         self._is_level_harmful, self._has_new_level = self._is_level_harmful or self._has_new_level, False

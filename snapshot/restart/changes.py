@@ -27,6 +27,7 @@ from snapshot.trainer.record import contents_of
 _ABSENT = Ref(-1)
 _OF_THE_LENGTH = (*LENGTHS, "_schedule_phases", "_milestones")
 _OF_A_RUN = re.compile(r"[._](k?fold|seed|random_state)(_(id|idx|index|no|num|number))?$", re.IGNORECASE)
+_COLUMNS = ("list", "Tensor", "ndarray", "memmap", "DataFrame")
 _MOST_HELD_OUT = 256  # samples, by which another fold is known
 _MOST_LISTED, _MOST_READ, _END_BYTES = 2000, 100, 1 << 18  # files of a folder, and bytes at each end of one
 
@@ -100,8 +101,7 @@ class Comparison:
         if new.owner is Owner.DRAWN and not change.is_used:
             is_chosen = new.indices == sorted(new.indices) if new.indices else new.is_data
             return "#" not in new.digest or not (self._now.is_seeded or is_chosen)
-        is_own_text = new.digest.startswith("#") and not (new.is_argument or new.is_data)  # such as a name for the run
-        return not (change.is_used or change.path in self._dealt) or is_own_text or self.is_secret(new)
+        return not (change.is_used or change.path in self._dealt) or _is_own_text(new) or self.is_secret(new)
 
     def is_secret(self, seen: Seen) -> bool:
         return seen.digest in self._secrets
@@ -184,6 +184,11 @@ class Comparison:
         return drawn == beside and all(map(self._differs, beside))
 
 
+def _is_own_text(seen: Seen) -> bool:
+    """Whether this is a string that the script has made up, such as a name for the run."""
+    return seen.digest.startswith("#") and not (seen.is_argument or seen.is_data)
+
+
 def _rows(seen: Seen) -> int:
     found = re.search(r"\[(\d+)", seen.form)
     return int(found[1]) if found else 0
@@ -191,7 +196,8 @@ def _rows(seen: Seen) -> int:
 
 def meanings_of(baseline: Baseline) -> dict[str, str]:
     """For the last snapshot of a run: what its strings and paths stand for."""
-    texts = {path: each.text for path, each in baseline.seen.items() if each.text is not None}
+    given = {path: each for path, each in baseline.seen.items() if not _is_own_text(each)}
+    texts = {path: each.text for path, each in given.items() if each.text is not None}
     by_id = {id(text): text for text in texts.values()}  # so that a folder is read once, however many hold its path
     meanings = {key: _meaning_of(text, baseline) for key, text in by_id.items()}
     return {baseline.key_of(path): meanings[id(text)] for path, text in texts.items()}
@@ -202,7 +208,8 @@ def _meaning_of(value: Any, baseline: Baseline) -> str:
     parts = []
     for number, leaf in enumerate(tree_leaves(value)):
         text = without_passwords(os.fspath(leaf) if isinstance(leaf, str | os.PathLike) else repr(leaf))
-        files = list(itertools.islice(_files_at(text), _MOST_LISTED)) if number < _MOST_READ else []
+        is_path = number < _MOST_READ and text.strip("./") and os.path.exists(text)  # and no separator
+        files = list(itertools.islice(_files_at(text), _MOST_LISTED)) if is_path else []
         for secret in filter(None, baseline.secrets):
             text = text.replace(secret, "")
         parts.append(files or (text if number < _MOST_READ else os.path.basename(text)))
@@ -215,13 +222,20 @@ def _files_at(place: str) -> Iterator[tuple[str, int, str]]:
     for folder, folders, names in [("", [], [place])] if os.path.isfile(place) else os.walk(place):
         folders.sort()
         for path in (os.path.join(folder, name) for name in sorted(names)):
-            size, ends = os.path.getsize(path) if os.path.isfile(path) else 0, b""
-            if (count := count + 1) <= _MOST_READ and size and os.access(path, os.R_OK):
-                with open(path, "rb") as file:
-                    ends = file.read(_END_BYTES)
-                    file.seek(max(0, size - _END_BYTES))
-                    ends += file.read(_END_BYTES)
-            yield os.path.relpath(path, place), size, digest_of(ends, "")
+            count += 1
+            try:
+                yield os.path.relpath(path, place), os.path.getsize(path), _ends_of(path) if count <= _MOST_READ else ""
+            except OSError as error:  # so the folder equals no other, and a run that has moved it is refused by name
+                yield path, 0, str(error)
+
+
+def _ends_of(path: str) -> str:
+    if not os.path.isfile(path):  # a pipe would never end
+        return ""
+    with open(path, "rb") as file:
+        first = file.read(_END_BYTES)
+        file.seek(max(0, os.path.getsize(path) - _END_BYTES))
+        return digest_of(first + file.read(_END_BYTES), "")
 
 
 @attrs.frozen
@@ -259,6 +273,7 @@ class Split:
         return set(found) == wanted and (is_seeded or is_in_order or is_unlikely)
 
     def _keys(self, columns: list[Any]) -> Iterator[str]:
+        columns = [each.to_numpy() if hasattr(each, "to_numpy") else each for each in columns]
         for number in range(len(columns[0]) if columns else 0):
             yield digest_of(repr([_thinned(column[number]) for column in columns]), self._salt)
 
@@ -291,8 +306,8 @@ def _columns_of(loader: Any) -> list[Any]:
             columns.append(each.indices)
         elif isinstance(each, Dataset) and not isinstance(each, IterableDataset) and length_of(each) == length:
             queue += getattr(each, "__dict__", {}).values()
-        elif type(each).__name__ in ("list", "Tensor", "ndarray", "DataFrame") and is_dense and len(each) == length:
-            columns.append(each.to_numpy() if hasattr(each, "to_numpy") else each)
+        elif type(each).__name__ in _COLUMNS and is_dense and len(each) == length:
+            columns.append(each)
         elif type(each) is tuple:  # of a TensorDataset
             queue += each[:FEW]
     return columns

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import facades
 import snapshot
 from facades import AutoResume, DivergenceRecovery, LearningRateFinder
+from snapshot.recovery.divergence import PATIENCE
 from snapshot.recovery.health import History
 from tests.benchmarks import divergence
 from tests.distributed.ranks import ddp_trainer, on_ranks
@@ -270,6 +271,19 @@ def test_a_shard_of_nan_costs_no_good_update_and_leaves_the_rate_alone(shard, ac
     (event,) = fitted(model := seeded(Sharded), AutoResume("runs", every_n_steps=50), flags=flags)
     assert (event.to_step, event.lr_factor) == (shard.start // accumulate, 1)
     assert weights[shard.stop] == weights[shard.start] and model.error() < 0.2
+
+
+def test_a_run_that_ends_just_as_its_weights_are_suspected_keeps_them():
+    class EndsBadly(Regression):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * (math.nan if self.global_step >= 100 else 1)
+
+        def train_dataloader(self):
+            return DataLoader(TensorDataset(X.repeat(10, 1), Y.repeat(10, 1)), 16)
+
+    make_trainer(max_steps=100).fit(good := seeded(EndsBadly))
+    fitted(model := seeded(EndsBadly), flags={"max_steps": 100 + PATIENCE}, every_n_steps=1000)
+    assert model.error() == good.error()
 
 
 def test_by_itself_auto_resume_stores_no_ruined_state():
