@@ -168,5 +168,7 @@ class History(NamedTuple):
         usual, last = self.recent[: -2 * LASTING], (*self.recent[1 - LASTING :], loss)
         if len(usual) < 2 * LASTING or min(last) <= self.ceiling:
             return None
+        if loss - self.ceiling < (max(self.recent[-2 * LASTING :]) - self.ceiling) / 2:
+            return None  # it is well on its way down, as when the model learns targets that have changed
         middle = statistics.median(usual)
         return SUSTAINED if min(last) > middle + UNLEARNT * max(max(self.first) - middle, abs(middle)) else None

@@ -343,6 +343,7 @@ def test_a_restart_from_damaged_weights_falls_back_on_the_snapshot_before():
         "a_loss_scaled_up_a_thousandfold",
         "batches_without_labels",
         "a_weight_in_cycles",
+        "targets_that_shift",
         "a_rare_task_on_another_scale",
     ],
 )
