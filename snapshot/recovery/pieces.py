@@ -29,7 +29,7 @@ from snapshot.live.in_trial import in_trial
 from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of, release_memory
 
 LARGEST_BUFFER = 1 << 16  # bytes. Running statistics are smaller; masks and tables, which no step changes, are larger
-ROUNDS = 12  # of forward passes, which tell a sum from a mean in a step that draws random numbers
+ROUNDS, MOST_ROUNDS = 12, 240  # of forward passes. A step that draws random numbers may need many to show a sum
 _STEADIED = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
 _REMEDY = "Use BatchSizeFinder, with a `margin`."
 
@@ -240,18 +240,41 @@ def joined(values: Sequence[Any], sizes: list[int], *, is_sum: bool = False) -> 
     return values[-1]
 
 
-def reduction_of(values: list[float], rounding: float) -> tuple[bool, bool]:
-    """Whether a number is nearer to a sum than to a mean over the samples, and whether it is clearly one of the two.
+class Reduction(NamedTuple):
+    """The value of a number for a batch and for its two halves, as means over rounds, and the noise that is left."""
 
-    `values` are for a batch and its two halves, in turns. A mean lies between the halves', however it is weighted.
-    """
-    series = values[0::3], values[1::3], values[2::3]
-    whole, first, second = map(statistics.fmean, series)
-    noise = math.hypot(*map(statistics.pstdev, series)) / math.sqrt(ROUNDS)
-    allowed = 8 * noise + rounding * max(abs(whole), 0.1)  # wide, as a refusal by chance would end a good run
-    off_sum, off_mean = abs(whole - first - second), abs(whole - (first + second) / 2)
-    may_be_mean = off_mean <= allowed + abs(first - second) / 2
-    return off_sum < (off_mean / 4 if may_be_mean else off_mean), may_be_mean or off_sum <= allowed
+    whole: float
+    first: float
+    second: float
+    noise: float
+
+    @classmethod
+    def of(cls, values: list[float]) -> "Reduction":
+        series = values[0::3], values[1::3], values[2::3]
+        whole, first, second = map(statistics.fmean, series)
+        return cls(whole, first, second, math.hypot(*map(statistics.pstdev, series)) / math.sqrt(len(series[0])))
+
+    @property
+    def off_sum(self) -> float:
+        return abs(self.whole - self.first - self.second)
+
+    @property
+    def off_mean(self) -> float:
+        """A mean lies between the halves' values, however it is weighted."""
+        return max(0.0, min(self.first, self.second) - self.whole, self.whole - max(self.first, self.second))
+
+    def is_neither(self, rounding: float) -> bool:
+        allowed = 8 * self.noise + rounding * max(abs(self.whole), 0.1)  # wide, as a refusal by chance would end a run
+        return min(self.off_sum, self.off_mean) > allowed
+
+
+def _is_too_noisy(passes: list[dict[str, torch.Tensor]]) -> bool:
+    """Whether more rounds are needed to tell if the loss is a sum or a mean."""
+    losses = [each["loss"].item() if "loss" in each else math.nan for each in passes]
+    if not math.isfinite(sum(losses)) or len(passes) >= 3 * MOST_ROUNDS:
+        return False
+    found = Reduction.of(losses)
+    return 10 * found.noise > abs(found.first + found.second) / 2
 
 
 class Owner(Protocol):
@@ -369,6 +392,8 @@ class StepInPieces(Unwalked):
             try:
                 with torch.set_grad_enabled(size > 1):  # where one sample is all that fits, two still may with no graph
                     passes = self._numbers_of(trio * ROUNDS)
+                    while _is_too_noisy(passes):
+                        passes += self._numbers_of(trio * ROUNDS)
             except Exception as error:
                 if size == 1:
                     raise self._why_unmeasured(error, trio[1]) from error
@@ -400,14 +425,14 @@ class StepInPieces(Unwalked):
             if not any(values) or not math.isfinite(sum(values)):
                 continue  # other samples may tell
             precision = torch.finfo(sample.dtype).eps if sample.is_floating_point() else 0.0
-            is_sum, is_clear = reduction_of(values, max(2 * precision, 1e-4 if sample.is_cpu else 1e-3))
-            if name == "loss" and not is_clear:
+            found = Reduction.of(values)
+            if name == "loss" and found.is_neither(max(2 * precision, 1e-4 if sample.is_cpu else 1e-3)):
                 raise UsageError(
                     "A training step ran out of memory, and OutOfMemoryRecovery cannot make up its update from pieces: "
                     "the loss is neither a mean nor a sum over the samples. That is so for a sum with a penalty added, "
                     f"and for a contrastive loss. Make the loss a mean, or use a batch size that fits. {_REMEDY}"
                 )
-            self._is_sum[name] = is_sum
+            self._is_sum[name] = found.off_sum < found.off_mean
 
     def _why_unmeasured(self, error: Exception, sample: Any) -> Exception:
         """The error for a step that has failed on two samples with no graph, unless it fails on one as well."""

@@ -160,9 +160,12 @@ def test_a_loss_that_pieces_cannot_make_up_is_refused_before_any_update(name, mo
 
 
 @pytest.mark.parametrize("reduce", [torch.mean, torch.sum])
-def test_a_loss_that_is_mostly_noise_is_not_refused(reduce, monkeypatch):
-    monkeypatch.setitem(LOSSES, "noisy", lambda each, penalty: reduce(each * torch.rand_like(each)))
-    make_trainer(OutOfMemoryRecovery(), limit_val_batches=0, max_epochs=5).fit(seeded(Reduces, "noisy", 5))
+def test_a_loss_that_is_mostly_noise_gets_the_right_weight_in_every_epoch(reduce, monkeypatch):
+    monkeypatch.setitem(LOSSES, "noisy", lambda each, penalty: reduce(each * 0 + torch.rand_like(each) ** 3))
+    model = seeded(Reduces, "noisy", 20)
+    make_trainer(OutOfMemoryRecovery(), limit_val_batches=0, max_epochs=8).fit(model, DataLoader(Blobs(128), 128))
+    expected = reduce(torch.full((128,), 0.25)).item()
+    assert [outputs["loss"].item() for outputs, _ in model.seen] == pytest.approx([expected] * 8, rel=0.4)
 
 
 def test_a_step_that_cannot_run_two_samples_even_with_no_graph_is_refused():
