@@ -17,6 +17,7 @@ from snapshot.adapter.job import Job, generators_kept
 from snapshot.adapter.loops import fetcher_of, live_iterators, logged_results, on_host, weakly
 from snapshot.adapter.patches import patched
 from snapshot.blobs import Source
+from snapshot.errors import without_passwords
 from snapshot.objects.nodes import Node, Numbering, Ref
 from snapshot.objects.shapes import Unwalked
 from snapshot.objects.undo import hold_weakly, plain_torch
@@ -132,7 +133,22 @@ def without_secrets(snapshot: Snapshot) -> list[Node]:
     for root, owner in ((snapshot.model.module, job.model), (snapshot.data.datamodule, job.datamodule)):
         if isinstance(root, Ref):
             found |= {(root.index, (True, name)): text for name, text in left_out_strings(owner).items() if text}
-    return with_marks(contents.nodes, marks_for(found | copies_of(found.values(), contents.nodes), contents.id))
+    marks = marks_for(found | copies_of(found.values(), contents.nodes), contents.id)
+    return without_url_passwords(with_marks(contents.nodes, marks))
+
+
+def without_url_passwords(nodes: list[Node]) -> list[Node]:
+    """Put stars for the password in each ModelCheckpoint's URLs. A restore takes it from the callback's `dirpath`."""
+
+    def starred(value: Any) -> Any:
+        return without_passwords(value) if isinstance(value, str) and "://" in value else value
+
+    for index, node in enumerate(nodes):
+        if isinstance(scores := node.attributes.get("best_k_models"), Ref):
+            nodes[index] = attrs.evolve(node, attributes={key: starred(each) for key, each in node.attributes.items()})
+            if paths := nodes[scores.index].keys:
+                nodes[scores.index] = attrs.evolve(nodes[scores.index], keys=list(map(starred, paths)))
+    return nodes
 
 
 def copies_of(secrets: Iterable[str], nodes: Sequence[Node]) -> dict[Edge, str]:

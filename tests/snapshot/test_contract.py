@@ -23,13 +23,13 @@ PRIVATE = [
     ROOT / "snapshot/resume/replay.py",
     *(ROOT / f"finders/trial/{name}.py" for name in ("epochs", "loops", "clock")),
     *(ROOT / f"snapshot/live/{name}.py" for name in ("aside", "loaders", "run_state")),
-    ROOT / "snapshot/recovery/closures.py",
+    ROOT / "snapshot/recovery/pieces.py",
     ROOT / "snapshot/restart/files.py",
     ROOT / "facades/announce.py",
 ]
 # Names on objects that only a run makes, and those that only some versions have, which the code checks for.
 NOT_REQUIRED = (
-    "_batch_sampler _closure _computed _forward_cache _orig_mod _update_count "
+    "_batch_sampler _closure _computed _defaults _forward_cache _orig_mod _update_count "
     "_broadcast_sigterm_tensor _fsdp_param_group _fsdp_param_groups _in_order _last_val_time "
     "_parse_time_interval_seconds _val_check_time_interval "
     # Those that an object has only once it is in use, and that are read with a default.
@@ -38,7 +38,7 @@ NOT_REQUIRED = (
     "_ev_writer _file_name _get_file_writer "
     # Parts of names, and our own.
     "_snaptune_pace _snaptune_steps_owed _asked_for _regrouped "
-    "_as_hook _batch_ _batches _loop _is_built _plain _stays_on_host _Wrapped"
+    "_as_hook _batch_ _batches _loop _is_built _plain _stays_on_host _has_warned"
 )
 SOURCES = [file for package in ("snapshot", "finders", "facades") for file in (ROOT / package).rglob("*.py")]
 
