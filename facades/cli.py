@@ -1,4 +1,4 @@
-"""A LightningCLI with a `tune` subcommand."""
+"""A LightningCLI with a `tune` subcommand, and the config files that it reads and writes."""
 
 import contextlib
 import functools
@@ -6,27 +6,26 @@ import inspect
 import operator
 import os
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import chardet
 import fsspec
 import yaml
 from fsspec.implementations.local import LocalFileSystem
 
-from facades.asking import FLAGS, KINDS, REFINEMENTS, advice_on, is_skipped, searches_for
-from facades.config import MOST_BYTES, check_depth, decoded, places_of
 from facades.trainer import TrainerBase, complete
 from facades.tuner import TrainersOwnTuner
-from facades.tuning import run_searches
-from finders.options import Aims, in_seconds
+from facades.tuning import FLAGS, KINDS, REFINEMENTS, advice_on, is_skipped, run_searches, searches_for
 from finders.results import answer_of, before_of
+from finders.search import Aims, in_seconds
 from snapshot import UsageError
 from snapshot.adapter import SETTINGS, module_for
 from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer
 from snapshot.live.attribute import Attribute, numbers_held
-from snapshot.live.rate_change import ready_made_optimizers
-from snapshot.live.request import Request, request_for
+from snapshot.live.optimizers import ready_made_optimizers
+from snapshot.live.run_state import Request, request_for
 
 _TUNE_ONLY = (
     *(f"{name}_kwargs" for name in KINDS),
@@ -208,3 +207,49 @@ def cli_for(trainer_class: type, module: str) -> type:
     base = module_for(object.__new__(trainer_class), "cli").LightningCLI
     attributes = {"_trainer_class": trainer_class, "__doc__": TunerCLIBase.__doc__, "__module__": module}
     return type("TunerCLI", (TunerCLIBase, base), attributes)
+
+
+MOST_BYTES = 16 << 20
+MOST_DEPTH = 100
+_WRAPPERS = ("init_args", "dict_kwargs")  # where the arguments are, if a class is chosen by `class_path`
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]  # as `docs/cli.md` promises
+
+
+def decoded(data: bytes) -> str:
+    if len(data) > MOST_BYTES:
+        raise ValueError(f"it is larger than the limit of {MOST_BYTES} bytes")
+    encoding = chardet.detect(data.rstrip(b"\x1a"), max_bytes=MOST_BYTES, include_encodings=_ENCODINGS)["encoding"]
+    if encoding is None:
+        raise ValueError("it is not text in any of the encodings that are read")
+    return data.decode(encoding).rstrip("\x1a")  # DOS ends a file with Ctrl-Z
+
+
+def check_depth(text: str) -> None:
+    depth = 0
+    try:
+        for event in yaml.parse(text):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MOST_DEPTH:
+                raise ValueError(f"it is nested deeper than the limit of {MOST_DEPTH} levels")
+    except yaml.YAMLError:
+        return  # the parser proper reports this, or reads it as another format
+
+
+def places_of(config: dict[str, Any], name: str, sections: tuple[str, ...]) -> list[tuple[dict[str, Any], str, str]]:
+    """Where a setting is in a config: the dict, the key and the path. A key at the top may be linked to a section's."""
+    parts = name.removeprefix("hparams.").split(".")
+    found = [place for section in sections for place in _find(config.get(section), parts, section)]
+    if "model" in sections and parts[-1] in config:
+        found.append((config, parts[-1], parts[-1]))
+    return found
+
+
+def _find(node: Any, parts: list[str], path: str) -> Iterator[tuple[dict[str, Any], str, str]]:
+    if not isinstance(node, dict):
+        return
+    for wrapper in _WRAPPERS:
+        yield from _find(node.get(wrapper), parts, f"{path}.{wrapper}")
+    if parts[0] in node and len(parts) == 1:
+        yield node, parts[0], f"{path}.{parts[0]}"
+    elif parts[0] in node:
+        yield from _find(node[parts[0]], parts[1:], f"{path}.{parts[0]}")

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from finders.errors import UnknownArgument
+from finders.results import UnknownArgument
 from snapshot.interface import did_you_mean
 
 Constructor = TypeVar("Constructor", bound=Callable[..., None])

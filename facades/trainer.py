@@ -3,10 +3,10 @@
 import inspect
 from typing import Any
 
-from facades.asking import FLAGS
 from facades.signatures import shown_as
 from facades.tuner import TrainersOwnTuner, Tuner, tune
-from finders.options import TimeLimit
+from facades.tuning import FLAGS
+from finders.search import TimeLimit
 from snapshot import UsageError
 from snapshot.adapter import Assignable, environment_defaults, job_of
 from snapshot.interface import (

@@ -3,20 +3,17 @@
 import weakref
 from typing import Any
 
-from facades.asking import advice_on, is_skipped, search_for, searches_for
-from facades.tuning import run_searches
+from facades.tuning import advice_on, is_skipped, run_searches, search_for, searches_for
 from finders.batch_size.find import SIZE_DEFAULTS, SizeOptions
-from finders.comparison.candidates import Candidates
-from finders.comparison.find import CompareOptions
-from finders.comparison.result import Comparison
+from finders.candidates import Candidates
+from finders.comparison import CompareOptions, Comparison
 from finders.learning_rate.find import RATE_DEFAULTS, RateOptions
 from finders.learning_rate.result import LearningRateResult
 from finders.num_workers.find import WORKER_DEFAULTS, WorkerOptions
-from finders.options import Aims, TimeLimit, in_seconds
+from finders.search import Aims, TimeLimit, in_seconds
 from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, check_trainer
-from snapshot.live.in_trial import is_trial_or_replay
-from snapshot.live.request import request_for
-from snapshot.live.run_state import logger_for
+from snapshot.live.run_state import logger_for, request_for
+from snapshot.live.side_effects import is_trial_or_replay
 
 # By Trainer. On the Trainer itself, results would travel with it to spawned ranks, which a user's own rule may not.
 _found = weakref.WeakKeyDictionary[object, dict[str, Any]]()

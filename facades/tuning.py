@@ -1,33 +1,167 @@
-"""The one routine behind every facade: search, apply, and say so."""
+"""The one routine behind every facade: see which searches a call asks for, run them, apply the answers, and say so."""
 
 import functools
+import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
-from facades.announce import Outcome, log_answer, say
-from facades.asking import Search
 from finders.batch_size.find import SizeOptions
-from finders.comparison.find import CompareOptions
+from finders.batch_size.search import MODES
+from finders.comparison import CompareOptions
 from finders.learning_rate.find import RateOptions
-from finders.options import Aims, Call, Options
-from finders.results import Report, found_with, summary_of
+from finders.num_workers.find import WorkerOptions
+from finders.results import (
+    Report,
+    aligned,
+    answer_of,
+    before_of,
+    deciding_runs_of,
+    figure_of,
+    found_with,
+    has_matplotlib,
+    portable,
+    shown,
+    summary_of,
+)
+from finders.search import Aims, Call, Options
 from finders.settings import pointing_at_settings
-from finders.trial.progress import telling_if_interrupted
-from finders.trial.stopping import Deadline
+from finders.trial.output import telling_if_interrupted
+from finders.trial.ranks import Deadline
 from snapshot import UsageError
-from snapshot.interface import Trainer, has_pending_resume, listing, remember
+from snapshot.interface import (
+    Trainer,
+    generators_kept,
+    has_pending_resume,
+    hyperparameters_of,
+    is_a,
+    listing,
+    remember,
+    warn,
+    whole,
+)
 from snapshot.live.apply import Applied, apply, name_of
-from snapshot.live.attribute import Attribute
-from snapshot.live.constructors import used_up
-from snapshot.live.in_trial import is_trial_or_replay
-from snapshot.live.rate_change import ready_made_optimizers
+from snapshot.live.attribute import Attribute, used_up
+from snapshot.live.optimizers import ready_made_optimizers
 from snapshot.live.rates import USUAL_NAMES
-from snapshot.live.request import Request
-from snapshot.live.run_state import has_checkpoint_pending
+from snapshot.live.run_state import Request, has_checkpoint_pending, logger_for
+from snapshot.live.side_effects import is_trial_or_replay
+
+# By name, in the order in which they run.
+KINDS: dict[str, type[Options]] = {
+    each.name: each for each in (SizeOptions, RateOptions, CompareOptions, WorkerOptions)
+}
+FLAGS = {"auto_scale_batch_size": "scale_batch_size", "auto_lr_find": "lr_find"}
+# The arguments of `tune` that refine a search and choose none: the finder, and its own name for each.
+REFINEMENTS = {
+    "attr_name": ("lr_find", "attr_name"),
+    "batch_arg_name": ("scale_batch_size", "batch_arg_name"),
+    "max_batch_size": ("scale_batch_size", "max_val"),
+}
+_BARE_TUNE: dict[str, dict[str, str]] = {"scale_batch_size": {"mode": "efficient"}, "lr_find": {}}
+# In the warning for `fast_dev_run`, which Lightning's users filter by.
+_LIGHTNINGS_TITLES = {"scale_batch_size": "batch size scaler", "lr_find": "learning rate finder"}
+
+
+@attrs.frozen
+class Search:
+    """A finder's arguments, and what is to become of its answer."""
+
+    options: Options
+    applies: bool = True
+    is_bare: bool = False  # nobody asked for it by name, so it leaves what it cannot change safely
+
+    @property
+    def name(self) -> str:
+        return self.options.name
+
+
+def search_for(name: str, arguments: object, where: str, method: str | None = "fit") -> Search:
+    """One search, from a dict of the user's arguments, which errors call `where`."""
+    kind, applies = KINDS[name], True
+    if kind is not SizeOptions and method != "fit":
+        raise UsageError(f"method={method!r} trains nothing. method='fit' is the only valid one for a {kind.title}.")
+    if kind is RateOptions and isinstance(arguments, Mapping):
+        arguments = dict(arguments)
+        applies = bool(arguments.pop("update_attr", True))
+    return Search(kind.of(arguments, where), applies)
+
+
+def searches_for(trainer: Trainer, given: Mapping[str, Any], method: str) -> list[Search]:
+    """The searches that the Trainer's flags and the `<name>_kwargs` in `given` ask for, or else a bare `tune`'s."""
+    flagged = _from_flags(trainer)
+    named: dict[str, Any] = {}
+    for name in KINDS:
+        arguments = given.get(f"{name}_kwargs")
+        if arguments is not None and not hasattr(arguments, "keys"):
+            search_for(name, arguments, f"{name}_kwargs")  # which refuses it by name
+        if arguments is not None or name in flagged:
+            named[name] = flagged.get(name, {}) | dict(arguments or {})
+    asked = _refined(named or _bare(method), given)
+    searches = [search_for(name, each, f"{name}_kwargs", method) for name, each in asked.items()]
+    return [attrs.evolve(each, is_bare=not named and method == "fit") for each in searches]
+
+
+def _refined(asked: dict[str, dict[str, Any]], given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    asked = dict(asked)
+    for argument, (name, own_name) in REFINEMENTS.items():
+        if (value := given.get(argument)) is None:
+            continue
+        value = whole(argument, value, 1) if argument == "max_batch_size" else value
+        if name not in asked:
+            raise UsageError(
+                f"{argument}={value!r} is for the {KINDS[name].title}, which this call does not tune. Drop it."
+            )
+        if asked[name].get(own_name, value) != value:
+            raise UsageError(
+                f"{argument}={value!r} contradicts {own_name}={asked[name][own_name]!r}. Give one of them."
+            )
+        asked[name] = asked[name] | {own_name: value}
+    return asked
+
+
+def _from_flags(trainer: Trainer) -> dict[str, dict[str, str]]:
+    """The finders' arguments by the Trainer's `auto_*` flags. A flag that is text names a mode or an attribute."""
+    found: dict[str, dict[str, str]] = {}
+    for flag, name in FLAGS.items():
+        value = getattr(trainer, flag, False)
+        if not value:
+            continue
+        if not isinstance(value, str):
+            found[name] = {}
+        elif name == "lr_find":
+            found[name] = {"attr_name": value}
+        else:
+            found[name] = {"mode" if value in MODES else "batch_arg_name": value}
+    return found
+
+
+def _bare(method: str) -> dict[str, dict[str, str]]:
+    return {name: each for name, each in _BARE_TUNE.items() if method == "fit" or name == SizeOptions.name}
+
+
+def advice_on(searches: Sequence[Search], method: str) -> str:
+    """A hint at what is left to tune, for a call that runs only some of the finders of a bare `tune`."""
+    names = [search.name for search in searches]
+    left = [f"`{name}_kwargs={json.dumps(each)}`" for name, each in _bare(method).items() if name not in names]
+    if not left:
+        return ""
+    found = " and the ".join(search.options.title for search in searches)
+    verb = "were" if len(searches) > 1 else "was"
+    return f"Only the {found} {verb} tuned. For more, add {' and '.join(left)}."
+
+
+def is_skipped(trainer: Trainer, finder: str | None = None) -> bool:
+    if trainer.fast_dev_run:
+        what = (
+            "tuning" if finder is None else _LIGHTNINGS_TITLES.get(finder, f"the search for the {KINDS[finder].title}")
+        )
+        warn(f"Skipping {what} since `fast_dev_run` is enabled.")
+    return bool(trainer.fast_dev_run)
+
 
 _USUAL = ("batch_size", *USUAL_NAMES)
 
@@ -174,3 +308,89 @@ def _memory_of(request: Request) -> SearchMemory | None:
     if request.live.method is not None:
         return None
     return next((each for each in request.trainer.callbacks if isinstance(each, SearchMemory)), None)
+
+
+_TITLES = {
+    "lr": "learning rate",
+    "batch_size": "batch size",
+    "val_batch_size": "validation batch size",
+    "accumulate_grad_batches": "accumulation",
+}
+
+
+class Outcome(NamedTuple):
+    result: Report
+    applied: Applied
+    is_applied: bool
+
+
+def say(trainer: Trainer, outcomes: Sequence[Outcome]) -> None:
+    """Give the settings as a table, then the scores of the runs that decided, and then the reasons."""
+    settings = [("setting", "yours", "new", "written to"), *(row for each in outcomes for row in _rows_of(each))]
+    tables = [settings, *filter(None, (deciding_runs_of(each.result) for each in outcomes))]
+    reasons = [" ".join(filter(None, (summary_of(each.result), each.applied.advice))) for each in outcomes]
+    if trainer.is_global_zero:
+        logger_for(trainer).info("%s", "\n\n".join([*map(aligned, tables), "\n".join(reasons)]))
+    for warning in filter(None, (each.applied.warning for each in outcomes)):
+        warn(warning)
+
+
+def _rows_of(outcome: Outcome) -> list[tuple[str, ...]]:
+    before, answer = before_of(outcome.result), answer_of(outcome.result)
+    changed = [name for name, value in answer.items() if portable(value) != portable(before.get(name))]
+    changed = [name for name in changed if name != "batch_size" or answer[name]]  # 0 is a size that cannot be told
+    places: dict[str, list[str]] = {name: [] for name in changed}
+    for place in outcome.applied.places if changed else ():
+        places[next((name for name in changed if place.endswith(f".{name}")), changed[0])].append(place)
+    rows: list[tuple[str, ...]] = []
+    for name in (name for name in answer if name in changed or before.get(name) is not None):
+        own = "-" if before.get(name) is None else shown(before[name])
+        new = (shown(answer[name]), ", ".join(places[name]) or "nowhere") if name in changed else ("unchanged", "")
+        rows.append((_TITLES.get(name, name), own, *new))
+    return rows
+
+
+def log_answer(request: Request, result: Report) -> None:
+    """Send an answer and its plot to the loggers. One that fails must not cost the user the answer, or the run."""
+    trainer = request.trainer
+    if not trainer.is_global_zero:
+        return
+    values = answer_of(result)
+    name = next(iter(values))
+    metrics = {f"tuned/{key}": float(value) for key, value in values.items() if isinstance(value, int | float)}
+    with generators_kept():
+        for logger in trainer.loggers:
+            try:
+                logger.log_metrics(metrics, step=trainer.global_step)
+                if has_matplotlib():
+                    _log_figure(logger, f"tuned/{name}", result, trainer.global_step)
+                if not request.moment.is_ahead("on_fit_start") and request.method == "fit":
+                    _log_hyperparameters(request, logger)
+                if not is_a(logger, "TensorBoardLogger"):  # which would write its hparams file, once and for all
+                    logger.save()
+            except Exception as error:
+                warn(f"{type(logger).__name__} could not log the tuned {name}: {type(error).__name__}: {error}")
+
+
+def _log_figure(logger: Any, tag: str, result: Report, step: int) -> None:
+    if is_a(logger, "MLFlowLogger"):
+        logger.experiment.log_figure(logger.run_id, figure_of(result), f"{tag}-{step}.png")
+    elif is_a(logger, "CometLogger"):
+        logger.experiment.log_figure(tag, figure_of(result), step=step)
+    elif hasattr(type(logger), "log_image"):
+        logger.log_image(tag, [figure_of(result)])
+    elif hasattr(experiment := getattr(logger, "experiment", None), "add_figure"):
+        experiment.add_figure(tag, figure_of(result), step)  # type: ignore[union-attr]
+
+
+def _log_hyperparameters(request: Request, logger: Any) -> None:
+    """Log the hyperparameters again: those that Lightning logged as the fit began are out of date."""
+    if is_a(logger, "MLFlowLogger") or not getattr(request.trainer, "enable_autolog_hparams", True):
+        return  # MLflow refuses a second value for a parameter
+    merged: dict[str, Any] = {}
+    for owner in (request.model, request.datamodule):
+        if getattr(owner, "_log_hyperparams", False):
+            merged |= hyperparameters_of(owner)[1] or {}
+    merged.pop("_class_path", None)
+    if merged:
+        logger.log_hyperparams(merged)

@@ -2,17 +2,15 @@
 
 from finders.batch_size.find import scale_batch_size
 from finders.batch_size.result import BatchSizeResult
-from finders.comparison.find import compare
-from finders.comparison.result import Comparison
-from finders.comparison.trial_runs import trial_runs
-from finders.errors import SearchError
+from finders.candidates import trial_runs
+from finders.comparison import Comparison, compare
 from finders.learning_rate.find import lr_find
 from finders.learning_rate.result import LearningRateResult
-from finders.num_workers.find import find_num_workers
-from finders.num_workers.result import NumWorkersResult
+from finders.num_workers.find import NumWorkersResult, find_num_workers
+from finders.results import SearchError
 from snapshot.former_names import let_pickle_find_them
-from snapshot.live.in_trial import in_trial
-from snapshot.live.resizing import with_batch_size
+from snapshot.live.loaders import with_batch_size
+from snapshot.live.side_effects import in_trial
 
 __all__ = [
     "BatchSizeResult",

@@ -1,17 +1,150 @@
-"""`search`: all that a finder needs around its policy. That is the ranks, the session, the time limit and Ctrl-C."""
+"""What all finders share: the record of their arguments, and `search`, which runs a finder's policy."""
 
+import datetime
 import math
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+import numbers
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any, ClassVar, TypeVar
 
-from finders.options import Aims, Options
-from finders.results import Report, cut_short, found_with, summary_of
-from finders.trial.progress import progress_bar, telling_if_interrupted
+import attrs
+
+from finders.results import Report, Stored, cut_short, found_with, summary_of
+from finders.trial.output import progress_bar, telling_if_interrupted
+from finders.trial.ranks import Deadline, OutOfTime
 from finders.trial.session import Session
-from finders.trial.stopping import Deadline, OutOfTime
+from snapshot import UsageError
 from snapshot.adapter import do_nothing, on_every_rank
-from snapshot.interface import Trainer
-from snapshot.live.request import Request, check_moment
+from snapshot.interface import Trainer, Url, did_you_mean
+from snapshot.live.apply import Values
+from snapshot.live.run_state import Request, check_moment
+
+TimeLimit = float | str | datetime.timedelta | dict[str, int] | None
+OwnOptions = TypeVar("OwnOptions", bound="Options")
+
+
+def checked(check: Callable[..., Any], name: str, default: Any, *rules: Any) -> Any:
+    """A field of a record of arguments, which goes through `check(name, value, *rules)`. It may stay at None."""
+
+    def convert(value: object) -> Any:
+        return None if value is None and default is None else check(name, value, *rules)
+
+    return attrs.field(default=default, converter=convert)
+
+
+def positive(name: str, value: object) -> float | None:
+    """Check that a value is a number above zero, or None."""
+    if value is None:
+        return None
+    if not isinstance(value, numbers.Real) or isinstance(value, bool) or not 0 < float(value) < math.inf:
+        raise UsageError(f"{name}={value!r} cannot be used. Give a number above 0, or None.")
+    return float(value)
+
+
+def in_seconds(value: object, name: str = "time_limit") -> float | None:
+    """Seconds, or what `Trainer(max_time=)` takes. The days may be left out of "DD:HH:MM:SS"."""
+    length = value
+    with suppress(TypeError, ValueError, OverflowError):
+        if isinstance(value, str) and (found := re.fullmatch(r"(?:(\d+):)?(\d+):(\d\d):(\d\d)", value.strip())):
+            length = dict(zip(("days", "hours", "minutes", "seconds"), map(int, found.groups("0")), strict=True))
+        elif isinstance(value, str):
+            length = float(value)
+        length = datetime.timedelta(**length) if hasattr(length, "keys") else length  # type: ignore[arg-type]
+    length = length.total_seconds() if isinstance(length, datetime.timedelta) else length
+    if value is None:
+        return None
+    if not isinstance(length, numbers.Real) or isinstance(length, bool) or not float(length) > 0:
+        raise UsageError(
+            f"{name}={value!r} cannot be used. Give a time above zero: seconds, 'DD:HH:MM:SS', a timedelta, or a "
+            "dict of a timedelta's arguments."
+        )
+    return float(length)
+
+
+def _name(value: object) -> Any:
+    if value is not None and not (isinstance(value, str) and value):
+        raise UsageError(f"monitor={value!r} cannot be used. Give the name of a value that the model logs.")
+    return value
+
+
+def _direction(value: object) -> Any:
+    if value is not None and not isinstance(value, bool):
+        raise UsageError(f"maximize={value!r} cannot be used. Give True, False or None.")
+    return value
+
+
+@attrs.frozen
+class Aims:
+    """What a search may cost, in runs, and what judges it. None leaves each to the run."""
+
+    budget: float | None = checked(positive, "budget", None)
+    monitor: str | None = attrs.field(default=None, converter=_name)
+    maximize: bool | None = attrs.field(default=None, converter=_direction)
+
+    def judged_by(self, monitor: str | None, maximize: bool | None) -> "Aims":
+        """These aims, with a finder's own judge if it was given one."""
+        return self if monitor is None and maximize is None else Aims(self.budget, monitor, maximize)
+
+
+@attrs.frozen
+class Call:
+    """What a finder knows of the call that it is a part of."""
+
+    aims: Aims = Aims()
+    applies: bool = False  # whether the answer will be applied. One with nowhere to go is refused before any step
+    is_bare: bool = False  # a `tune()` that names no search, and leaves what it cannot change safely
+    rate_options: Any = None  # those of the call's search for a rate, if it has one
+    applies_rate: bool = False
+    memory_limit: int | float | None = None  # that of the call's search for a size
+    within: frozenset[str] | None = None  # the attributes that a bare `tune()` may choose from. None is all
+
+
+@attrs.frozen(kw_only=True)
+class Options(Stored):
+    """What every search takes. A finder's own record adds the rest, and is the one place for its defaults."""
+
+    name: ClassVar[str]  # its key among results. `tune` takes these options as `<name>_kwargs`
+    title: ClassVar[str]  # what it finds
+    result_class: ClassVar[Any]
+
+    time_limit: float | None = attrs.field(default=None, converter=in_seconds)
+    ckpt_path: Url | None = None
+    snapshot_url: Url | None = None
+
+    def find(self, request: Request, call: Call) -> Any:
+        """Search, and return the result. Nothing is applied."""
+        raise NotImplementedError
+
+    def values(self, result: Any) -> Values:
+        """What `apply` needs to give a run the result."""
+        raise NotImplementedError
+
+    def attributes(self, request: Request) -> dict[str, str]:
+        """The attributes that its answers are for, by the names under which the answers are logged."""
+        raise NotImplementedError
+
+    @property
+    def has_a_budget(self) -> bool:
+        """Whether the search takes `budget=`."""
+        return False
+
+    @classmethod
+    def among(cls, variables: Mapping[str, object]) -> dict[str, Any]:
+        """The options in the `locals()` of a public function, whose parameters are named as the fields are."""
+        return {name: variables[name] for name in attrs.fields_dict(cls) if name in variables}
+
+    @classmethod
+    def of(cls: type[OwnOptions], arguments: object, where: str) -> OwnOptions:
+        """Make the options from a dict of the user's, which errors call `where`."""
+        if not isinstance(arguments, Mapping):
+            raise UsageError(f"{where}={arguments!r} cannot be used. Give a dict of the finder's arguments.")
+        known = attrs.fields_dict(cls)
+        for name in arguments:
+            if name not in known:
+                raise UsageError(f"{where} has the unknown argument `{name}`. {did_you_mean(str(name), known)}")
+        return cls(**arguments)
+
 
 Result = TypeVar("Result", bound=Report)
 # It yields its best answer so far, and does so before the time limit can end it. It is pickled to spawn ranks.

@@ -8,18 +8,24 @@ import attrs
 
 from finders.batch_size.efficient import EfficientSize
 from finders.batch_size.result import BatchSizeResult
-from finders.budget import Budget
-from finders.decide import Choice, Decision, best_of, decide
-from finders.learning_rate.find import RATE_DEFAULTS, RateOptions
+from finders.decide import Budget, Choice, Decision, best_of, decide
+from finders.learning_rate.find import (
+    ENDED_EARLY,
+    ENOUGH,
+    RATE_DEFAULTS,
+    RateOptions,
+    as_estimate,
+    decided,
+    propose,
+    why_yours_stay,
+)
 from finders.learning_rate.probe import RateProbe
-from finders.learning_rate.proposal import ENDED_EARLY, ENOUGH, as_estimate, decided, propose, why_yours_stay
 from finders.learning_rate.result import LearningRateResult
-from finders.options import Call
-from finders.reach import Reach
-from finders.search import INTERRUPTIONS, Policy
+from finders.search import INTERRUPTIONS, Call, Policy
+from finders.settings import Reach
 from finders.trial.session import Session
 from snapshot.live.apply import Values
-from snapshot.live.request import Request
+from snapshot.live.run_state import Request
 
 if TYPE_CHECKING:
     from finders.batch_size.find import SizeOptions

@@ -33,8 +33,8 @@ def imports_frozen():
 @pytest.fixture
 def brief_timings(monkeypatch):
     """For searches for the number of workers whose answer is plain after a few batches."""
-    monkeypatch.setattr("finders.num_workers.timing._FEWEST_BATCHES", 6)
-    monkeypatch.setattr("finders.num_workers.timing._FEWEST_SECONDS", 0)
+    monkeypatch.setattr("finders.num_workers.search._FEWEST_BATCHES", 6)
+    monkeypatch.setattr("finders.num_workers.search._FEWEST_SECONDS", 0)
     monkeypatch.setattr("finders.num_workers.search._TIMINGS", 2)
 
 

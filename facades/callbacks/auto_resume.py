@@ -9,8 +9,8 @@ import attrs
 from facades.callbacks.searching import answers_of, recall_first
 from facades.signatures import arguments_checked
 from facades.tuning import SearchMemory
-from finders.options import Options, TimeLimit, in_seconds
 from finders.results import Report
+from finders.search import Options, TimeLimit, in_seconds
 from snapshot import Snapshot, StorageError, UsageError
 from snapshot.interface import (
     AnyModule,
@@ -26,7 +26,7 @@ from snapshot.interface import (
     is_replaying,
     whole,
 )
-from snapshot.live.in_trial import in_trial, is_trial_or_replay
+from snapshot.live.side_effects import in_trial, is_trial_or_replay
 from snapshot.restart.baseline import Baseline
 from snapshot.restart.declared import Declared, plain
 from snapshot.restart.keeper import Keeper, notes_of, stored_state

@@ -10,7 +10,7 @@ from facades.callbacks.searching import searches_made
 from facades.signatures import arguments_checked
 from snapshot import UsageError
 from snapshot.interface import AnyModule, AnyTrainer, check_namespace, require_strategy, whole
-from snapshot.live.in_trial import in_trial, is_trial_or_replay
+from snapshot.live.side_effects import in_trial, is_trial_or_replay
 from snapshot.recovery.divergence import Course, Diverged, Guard, Rewind
 
 __all__ = ["Diverged", "DivergenceRecoveryBase", "Rewind"]  # snapshots and pickles name the last two by this module

@@ -5,7 +5,7 @@ from typing import Any
 
 from snapshot import UsageError
 from snapshot.interface import AnyModule, AnyTrainer, check_namespace
-from snapshot.live.in_trial import running_finder
+from snapshot.live.side_effects import running_finder
 from snapshot.recovery.closures import run_steps_through, steps_are_wrapped
 from snapshot.recovery.recovery import Recovery, check_can_recover
 from snapshot.recovery.splitting import Splitter

@@ -7,8 +7,7 @@ from typing import Any
 
 import attrs
 
-from facades.asking import KINDS, Search, is_skipped
-from facades.tuning import run_searches
+from facades.tuning import KINDS, Search, is_skipped, run_searches
 from snapshot.interface import (
     AnyModule,
     AnyTrainer,
@@ -21,9 +20,8 @@ from snapshot.interface import (
     send_to_parent,
 )
 from snapshot.live.apply import Values, apply, write
-from snapshot.live.in_trial import is_trial_or_replay
-from snapshot.live.request import Request, request_for
-from snapshot.live.run_state import is_resuming
+from snapshot.live.run_state import Request, is_resuming, request_for
+from snapshot.live.side_effects import is_trial_or_replay
 
 
 @attrs.define

@@ -11,15 +11,14 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from finders.batch_size.modes import Answer
 from finders.batch_size.result import BatchSizeResult
+from finders.batch_size.search import Answer
 from finders.batch_size.sizing import FEW_STEPS, Sizing
-from finders.budget import Budget, OverBudget
-from finders.decide import Choice
-from finders.records import RunTrial, details_of, early_and_late, finite, quality_trial
-from finders.trial.probes import loss_curve
+from finders.decide import Budget, Choice, OverBudget
+from finders.results import RunTrial, details_of, early_and_late, finite, quality_trial
+from finders.trial.ranks import OutOfTime
+from finders.trial.run import loss_curve
 from finders.trial.session import Session
-from finders.trial.stopping import OutOfTime
 from snapshot.interface import batch_size_of, is_a
 from snapshot.live.apply import Size, Values, size_in_use
 from snapshot.live.run_state import saves_by_step

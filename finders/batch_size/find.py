@@ -6,11 +6,10 @@ from collections.abc import Iterator
 
 import attrs
 
-from finders.batch_size.modes import MODES
 from finders.batch_size.result import BatchSizeResult
+from finders.batch_size.search import MODES
 from finders.batch_size.sizing import Sizing
-from finders.options import Call, Options, TimeLimit, checked
-from finders.search import search
+from finders.search import Call, Options, TimeLimit, checked, search
 from finders.settings import pointing_at_settings
 from finders.trial.memory import meter_for, parse_limit
 from finders.trial.session import Session
@@ -31,10 +30,9 @@ from snapshot.interface import (
 )
 from snapshot.live.apply import Accumulation, Size, Values, size_in_use
 from snapshot.live.attribute import Attribute
-from snapshot.live.in_trial import WHY_UNTRIED, is_trial_or_replay
-from snapshot.live.loaders import is_stuck_in_epoch
-from snapshot.live.request import Request, check_moment, request_for
-from snapshot.live.resizing import resized_sources
+from snapshot.live.loaders import is_stuck_in_epoch, resized_sources
+from snapshot.live.run_state import Request, check_moment, request_for
+from snapshot.live.side_effects import WHY_UNTRIED, is_trial_or_replay
 from snapshot.recovery.out_of_memory import check_can_run_out_of_memory
 
 SNAPSHOT_SHARE = 0.005  # of the room: a larger snapshot would show in the answer, so it goes to disk

@@ -6,9 +6,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from finders.batch_size.search import SizeTrial
-from finders.plots import draw_quality, quality_table
-from finders.records import QualityTrial
-from finders.results import Report, Table, aligned, cut_short, mark_for
+from finders.results import QualityTrial, Report, Table, aligned, cut_short, draw_quality, mark_for, quality_table
 from finders.trial.memory import in_units
 
 if TYPE_CHECKING:

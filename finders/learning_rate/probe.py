@@ -7,24 +7,21 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from finders.errors import SearchError
-from finders.learning_rate.evidence import NEVER_FINITE, NO_LOSS, USUAL_RATE, Plan, Run, Stop, Sweep, Verdict
 from finders.learning_rate.result import LearningRateResult
-from finders.learning_rate.route import Route, RouteFinder
-from finders.learning_rate.schedule import Shape
-from finders.records import details_of
-from finders.trial import epochs, loops
-from finders.trial.divergence import has_lost_weights, is_divergence
-from finders.trial.probes import Probe
-from finders.trial.progress import rate_on_trial
+from finders.learning_rate.route import Route, RouteFinder, Shape
+from finders.learning_rate.trials import NEVER_FINITE, NO_LOSS, USUAL_RATE, Plan, Run, Stop, Sweep, Verdict
+from finders.results import SearchError, details_of
+from finders.trial import loops
+from finders.trial.output import rate_on_trial
+from finders.trial.run import Probe
 from finders.trial.session import Session
-from finders.trial.trial import Trial
+from finders.trial.trial import Trial, has_lost_weights, is_divergence
 from snapshot import UsageError
 from snapshot.interface import Loader, listing, warn
 from snapshot.live.apply import Values
-from snapshot.live.aside import make_optimizers
 from snapshot.live.attribute import Attribute
 from snapshot.live.rates import nominal_rates, reference_rate, set_rate
+from snapshot.live.run_state import make_optimizers
 
 if TYPE_CHECKING:
     from finders.learning_rate.find import RateOptions
@@ -139,7 +136,7 @@ class RateProbe(Probe):
         session, losses, is_lost = self._session, self._losses, False
         _start(trial, new_optimizers=self.route.rebuilds)
         steering = _Steering(trial, self.route, self._run.schedules, self._built_at, self._neutral)
-        steps = trial.steps(epochs.without_end(trial.trainer, ends_epochs=self._ends_epochs))
+        steps = trial.steps(loops.without_end(trial.trainer, ends_epochs=self._ends_epochs))
         can_be_lost = not has_lost_weights(trial.model, session.ranks)  # it may hold infinities, as masks
         for rate in self._rates:
             steering.rate, session.rate_on_trial = rate, max(session.rate_on_trial, rate)

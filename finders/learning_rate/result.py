@@ -6,12 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from finders.errors import SearchError
-from finders.learning_rate.evidence import RateTrial, Sweep
-from finders.learning_rate.rules import RULES
-from finders.plots import beside, draw_quality, draw_scores, quality_table
-from finders.records import QualityTrial
-from finders.results import Report, Table, aligned
+from finders.learning_rate.sweep import RULES
+from finders.learning_rate.trials import RateTrial, Sweep
+from finders.results import (
+    QualityTrial,
+    Report,
+    SearchError,
+    Table,
+    aligned,
+    beside,
+    draw_quality,
+    draw_scores,
+    quality_table,
+)
 from snapshot.interface import warn, whole
 
 if TYPE_CHECKING:

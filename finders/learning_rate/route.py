@@ -8,25 +8,24 @@
 import functools
 import math
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import attrs
-from torch.optim import LBFGS
+import torch
+from torch.optim import LBFGS, Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LambdaLR
 
-from finders.learning_rate.schedule import schedule_shapes
-from finders.learning_rate.step_growth import steady, step_growth_of
 from finders.trial.session import Session
 from finders.trial.trial import Trial
 from snapshot import UsageError
 from snapshot.interface import Trainer
 from snapshot.live.attribute import Attribute
-from snapshot.live.built import Built, ByGroup, read_built
-from snapshot.live.length import length_of_run
-from snapshot.live.rate_change import Rate
-from snapshot.live.rates import nominal_rates, reference_among, schedulers_of
+from snapshot.live.optimizers import LOOK_AHEAD, Built, ByGroup, Rate, end_of_run, read_built, run_schedules
+from snapshot.live.rates import factors_of, nominal_rates, reference_among, schedulers_of
+from snapshot.live.run_state import RunLength, length_of_run
 
 if TYPE_CHECKING:
     from finders.learning_rate.find import RateOptions
@@ -258,3 +257,112 @@ def _powers(first: ByGroup, second: ByGroup, ratio: float) -> ByGroup:
         return round(math.log(after / before) / math.log(ratio), 6) if before > 0 and after > 0 else 0.0
 
     return [[power(*pair) for pair in zip(*rows, strict=True)] for rows in zip(first, second, strict=True)]
+
+
+class Shape(NamedTuple):
+    peak: float  # as a multiple of the nominal rate
+    decays: bool  # it ends below half of that
+
+
+def schedule_shapes(trainer: Trainer, length: RunLength) -> list[Shape]:
+    """Return the shape of each optimizer's schedule: its peak, and whether it decays."""
+    nominal = [nominal_rates(trainer, optimizer) for optimizer in trainer.optimizers]
+    unknown = [number for number, each in enumerate(trainer.optimizers) if not _is_known(trainer, each)]
+    courses = run_schedules(trainer) if unknown else []
+    shapes = [_known_shape(trainer, optimizer, length) for optimizer in trainer.optimizers]
+    for number in unknown:
+        if not nominal[number] or not nominal[number][0] > 0:
+            continue
+        course = courses[number][0]
+        peak = max(course, default=0.0) / nominal[number][0]
+        # One that is still rising, or is past its peak already, says nothing of a lower one.
+        if peak > 1.05 or (0 < peak < 0.95 and course[-1] < max(course) and not trainer.global_step):
+            shapes[number] = shapes[number]._replace(peak=peak)
+    return shapes
+
+
+def _is_known(trainer: Trainer, optimizer: Optimizer) -> bool:
+    """Whether an optimizer has at most one scheduler, and that is torch's. Several may multiply their rates."""
+    own = [
+        each.scheduler
+        for each in trainer.lr_scheduler_configs
+        if getattr(each.scheduler, "optimizer", None) is optimizer
+    ]
+    return len(own) < 2 and all(type(each).__module__ == lr_scheduler.__name__ for each in own)
+
+
+def _known_shape(trainer: Trainer, optimizer: Optimizer, length: RunLength) -> Shape:
+    """Read the shape off torch's schedulers. Only a `LambdaLR` can peak elsewhere than at the nominal rate."""
+    peak, decays = 1.0, False
+    intervals = {id(config.scheduler): config.interval for config in trainer.lr_scheduler_configs}
+    usual = "epoch" if set(intervals.values()) == {"epoch"} else "step"
+    for scheduler in schedulers_of(trainer, optimizer):
+        interval = intervals.get(id(scheduler), usual)
+        end = end_of_run(trainer, interval, length)
+        if isinstance(scheduler, lr_scheduler.LambdaLR):
+            factors = factors_of(scheduler, range(min(end, LOOK_AHEAD))) or [1.0]
+            highest = max(factors)
+            if id(scheduler) in intervals and factors[-1] < highest:
+                peak = highest
+            decays |= (factors_of(scheduler, [end - 1]) or factors)[-1] < highest / 2
+        elif hasattr(scheduler, "_get_closed_form_lr"):
+            scheduler.last_epoch = end
+            decays |= float(scheduler._get_closed_form_lr()[0]) < float(scheduler.base_lrs[0]) / 2
+        else:
+            cycles = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR, lr_scheduler.CosineAnnealingWarmRestarts)
+            decays |= isinstance(scheduler, cycles)
+    return Shape(peak, decays)
+
+
+_MOST_STEPS = 2000  # the usual momenta and warm-ups have settled by then
+_SIGNAL = 0.05  # of the noise in a gradient: in training, too, most of it is noise
+_MOST_CHANGE = 8.0  # an optimizer that chooses its own step size would give any figure
+_OWN = ("params", "param_names")
+_DEVICE_OPTIONS = ("fused", "capturable", "foreach")
+
+
+def steady(steps: int) -> float:
+    return 1.0
+
+
+def step_growth_of(optimizer: torch.optim.Optimizer, rate: float, planned_steps: int) -> Callable[[int], float]:
+    """Return a function of `steps`: the optimizer's mean move over the run, divided by that of its first `steps`."""
+    cls, group = type(optimizer), optimizer.param_groups[0]
+    device = group["params"][0].device if group["params"] else None
+    options = {name: value for name, value in group.items() if name not in _OWN}
+    options |= {name: False for name in _DEVICE_OPTIONS if name in options}
+
+    @functools.cache  # only a search that reaches a verdict asks
+    def travel() -> list[float]:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return _travel(cls, options | {"lr": rate}, device, min(planned_steps, _MOST_STEPS))
+        except Exception:  # one that wraps another, or needs a closure or sparse gradients, is taken to be steady
+            return [0.0]
+
+    def growth(steps: int) -> float:
+        is_known = 0 < travel()[-1] < float("inf")
+        return _ratio(travel(), steps) if is_known else 1.0
+
+    return growth
+
+
+def _travel(cls: Any, options: dict[str, Any], device: torch.device | None, steps: int) -> list[float]:
+    weight = torch.nn.Parameter(torch.zeros(16, 16, dtype=torch.float32, device=device))
+    twin = cls([options | {"params": [weight]}], lr=options["lr"])
+    noise = torch.randn(steps, 8, 16, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    step, moves = type(twin).step, []
+    step = step.__wrapped__ if hasattr(step, "hooked") else step  # past torch's global hooks
+    for gradient in (torch.cat([noise, -noise], 1) - _SIGNAL).to(weight.device):  # mirrored, so the noise cancels
+        weight.grad = gradient
+        step(twin)
+        moves.append(weight.detach().mean())
+        weight.data.zero_()
+    return torch.stack(moves).cumsum(0).tolist()
+
+
+def _ratio(travel: list[float], steps: int) -> float:
+    steps = min(steps, len(travel))
+    early = travel[steps - 1] / steps
+    return min(max(travel[-1] / len(travel) / early, 1 / _MOST_CHANGE), _MOST_CHANGE) if early > 0 else 1.0

@@ -2,16 +2,15 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
-from finders.learning_rate.evidence import Plan, Stop, Sweep, Train, Verdict
-from finders.learning_rate.rounds import PATIENCE, ROUNDING, broke_down
+from finders.learning_rate.trials import PATIENCE, ROUNDING, Plan, Stop, Sweep, Train, Verdict, broke_down
 
 # fastai's range. It holds the useful rates of the common optimizers on a loss that is a mean.
 _RANGE = (1e-7, 10.0)
 # Beside a verdict, the plot needs the flat start, the fall and the rise: two decades either side of the usable range.
-_MARGIN = 100.0
+_AROUND = 100.0
 # Beside a verdict the sweep decides nothing. It gets a fifth of `num_training`, and fewer steps in a short run.
 _BRIEF_SHARE, _RUN_SHARE = 0.2, 1 / 16
 _BRIEF_FEWEST = 6
@@ -63,16 +62,16 @@ def sweep_length(plan: Plan, brief: bool) -> int:
 
 
 def _range(plan: Plan, around: Verdict | None) -> tuple[float, float]:
-    low, high = (around.usable[0] / _MARGIN, around.usable[1] * _MARGIN) if around else _RANGE
+    low, high = (around.usable[0] / _AROUND, around.usable[1] * _AROUND) if around else _RANGE
     if plan.mode == "linear":
         high /= 10  # even spacing spends nine steps in ten on the top decade, where the loss has long diverged
     # A single given bound may lie beyond the other's default.
     if plan.min_lr is not None:
-        low, high = plan.min_lr, max(high, plan.min_lr * _MARGIN)
+        low, high = plan.min_lr, max(high, plan.min_lr * _AROUND)
     if plan.max_lr is not None:
         high = plan.max_lr
         if plan.min_lr is None:
-            low = min(low, high / _MARGIN)
+            low = min(low, high / _AROUND)
     return low, high
 
 
@@ -115,3 +114,73 @@ def _smoothed(raw: Sequence[float], steps: int) -> tuple[float, ...]:
             mean += (loss - mean) / weight
         smoothed.append(mean if math.isfinite(loss) else math.inf)
     return tuple(smoothed)
+
+
+# A slope needs a neighbour on each side.
+_FEWEST_POINTS = 3
+
+
+def steepest(rates: Sequence[float], losses: Sequence[float]) -> float | None:
+    """The rate at which the loss falls fastest from step to step."""
+    rates, losses = _descent(rates, losses)
+    if not rates:
+        return None
+    return rates[min(range(len(rates)), key=_slopes(losses).__getitem__)]
+
+
+def valley(rates: Sequence[float], losses: Sequence[float]) -> float | None:
+    """The rate two thirds of the way down the longest chain of falling losses."""
+    rates, losses = _descent(rates, losses)
+    if not rates:
+        return None
+    chains: list[list[int]] = []
+    for end, loss in enumerate(losses):
+        before = max((chain for chain in chains if losses[chain[-1]] > loss), key=len, default=[])
+        chains.append([*before, end])
+    longest = max(chains, key=len)
+    return rates[longest[0] + 2 * (longest[-1] - longest[0]) // 3]
+
+
+def slide(rates: Sequence[float], losses: Sequence[float]) -> float | None:
+    """The rate at the left end of a window slid down from the minimum until the slopes at its two ends agree."""
+    width = max(1, len(rates) * 15 // 100)  # fastai's window: 15 steps of 100
+    rates, losses = _descent(rates, losses)
+    if not rates:
+        return None
+    slopes = _slopes(losses)
+    # fastai's tolerance is a fixed number; a share of the steepest slope means the same at any scale of loss.
+    tolerance = abs(min(slopes)) / 4
+    right = len(rates) - 1
+    while right > width and abs(slopes[right] - slopes[right - width]) > tolerance:
+        right -= 1
+    return rates[max(0, right - width)]
+
+
+def minimum(rates: Sequence[float], losses: Sequence[float]) -> float | None:
+    """A tenth of the rate at the lowest loss, but no less than the first rate, which may be the user's bound."""
+    rates, _ = _descent(rates, losses)
+    return max(rates[0], rates[-1] / 10) if rates else None
+
+
+RULES: dict[str, Callable[[Sequence[float], Sequence[float]], float | None]] = {
+    "steepest": steepest,
+    "valley": valley,
+    "slide": slide,
+    "minimum": minimum,
+}
+
+
+def _descent(rates: Sequence[float], losses: Sequence[float]) -> tuple[list[float], list[float]]:
+    """The finite points up to the lowest loss. Past it, a fall is only the recovery from a spike."""
+    points = [(rate, loss) for rate, loss in zip(rates, losses, strict=True) if math.isfinite(loss)]
+    if len(points) < _FEWEST_POINTS:
+        return [], []
+    lowest = min(range(len(points)), key=lambda i: points[i][1])
+    kept = points[: lowest + 1] if lowest else []
+    return [rate for rate, _ in kept], [loss for _, loss in kept]
+
+
+def _slopes(losses: Sequence[float]) -> list[float]:
+    last = len(losses) - 1
+    spans = ((max(0, i - 1), min(last, i + 1)) for i in range(len(losses)))
+    return [(losses[right] - losses[left]) / (right - left) for left, right in spans]

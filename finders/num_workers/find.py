@@ -1,32 +1,132 @@
-"""`find_num_workers`: its arguments, and its policy."""
+"""`find_num_workers`: its arguments, its policy and its result."""
 
 import functools
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import attrs
 import torch
 from torch.utils.data import DataLoader
 
-from finders.num_workers.limits import Cpus, cpu_limit, cpus_for_each, memory_limit, shared_memory_limit
 from finders.num_workers.probe import TimingProbe
-from finders.num_workers.reason import result_of
-from finders.num_workers.result import NumWorkersResult
-from finders.num_workers.search import CountSearch, Limit
+from finders.num_workers.search import (
+    NO_WAIT,
+    CountSearch,
+    Cpus,
+    Limit,
+    WorkerTrial,
+    cpu_limit,
+    cpus_for_each,
+    epoch_of,
+    memory_limit,
+    shared_memory_limit,
+)
 from finders.num_workers.streams import Streams
-from finders.options import Aims, Call, Options, TimeLimit, checked
-from finders.search import INTERRUPTIONS, search
-from finders.trial import host
-from finders.trial.memory import meter_for
+from finders.results import Report, Table, mark_for
+from finders.search import INTERRUPTIONS, Aims, Call, Options, TimeLimit, checked, search
+from finders.trial import memory
+from finders.trial.loaders import is_stream
+from finders.trial.memory import in_units, meter_for
 from finders.trial.session import Session
-from finders.trial.workers import is_stream
 from snapshot import UsageError
 from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Url, plain_loaders_in, whole
 from snapshot.live.apply import Values, WorkerCount
 from snapshot.live.attribute import Attribute
-from snapshot.live.in_trial import WHY_UNTRIED, is_trial_or_replay
-from snapshot.live.request import Request, request_for
+from snapshot.live.run_state import Request, request_for
+from snapshot.live.side_effects import WHY_UNTRIED, is_trial_or_replay
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_PARTS = {"training": "tab:green", "waiting for data": "tab:orange", "starting the workers": "tab:gray"}
+
+
+@attrs.frozen(repr=False)
+class NumWorkersResult(Report):
+    """A number of workers for each rank's training loader, and the evidence for it.
+
+    Attributes:
+        reason: Why this number, in a few sentences.
+        tried: False if this number was not run.
+        trials: The numbers that were timed, from the lowest.
+        waiting: The share of a step that is spent waiting for data, at this number.
+        limited_by: What ruled out more, if the step still waits: "cpus", "max_workers", "memory", "shared_memory",
+            "repeats", "may_repeat", "data", "failure" or "time".
+        persistent_workers: Whether turning that argument of the DataLoader on would pay.
+        cut_short: Whether `time_limit` ended the search.
+        previous: The number that the run had.
+    """
+
+    _count: int
+    reason: str
+    tried: bool = True
+    trials: tuple[WorkerTrial, ...] = ()
+    waiting: float | None = None
+    limited_by: str | None = None
+    persistent_workers: bool = False
+    cut_short: bool = False
+    previous: int | None = None
+
+    def suggestion(self) -> int:
+        """The number of workers."""
+        return self._count
+
+    def _answer(self) -> dict[str, float | None]:
+        return {"num_workers": self._count}
+
+    def _before(self) -> dict[str, int | None]:
+        return {"num_workers": self.previous}
+
+    def _summary(self) -> str:
+        mark = mark_for(cut_short=self.cut_short, tried=self.tried)
+        return f"num_workers={self._count}{mark}. {self.reason}"
+
+    def _table(self) -> Table:
+        rows = map(_row_of, self.trials)
+        return [("workers", "an epoch", "a batch", "waiting", "starting", "memory"), *rows]
+
+    def _draw(self, ax: "Axes", suggest: bool) -> None:
+        _draw_counts(ax, self.trials, self._count if suggest else None)
+
+
+def in_time(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms"
+    return f"{seconds:.3g} s" if seconds < 600 else f"{seconds / 60:.0f} min"
+
+
+def _row_of(trial: WorkerTrial) -> tuple[str, ...]:
+    if trial.batch_seconds is None:
+        return str(trial.workers), "failed", "-", "-", "-", "-"
+    epoch, batch = in_time(trial.epoch_seconds or 0.0), in_time(trial.batch_seconds)
+    starting = in_time(trial.start_seconds) if trial.start_seconds else "-"
+    memory = in_units(trial.memory) if trial.memory else "-"
+    return str(trial.workers), epoch, batch, f"{trial.waiting:.0%}", starting, memory
+
+
+def _draw_counts(ax: "Axes", trials: Sequence[WorkerTrial], answer: int | None) -> None:
+    places, parts = range(len(trials)), [_parts_of(trial) for trial in trials]
+    if trials:
+        for row, (label, color) in enumerate(_PARTS.items()):
+            bottoms = [sum(each[:row]) for each in parts]
+            ax.bar(places, [each[row] for each in parts], 0.7, bottoms, label=label, color=color)
+    ax.set_xticks(places, [f"{trial.workers}\nfailed" if trial.failure else str(trial.workers) for trial in trials])
+    ax.set(xlabel="Workers", ylabel="Seconds an epoch", ylim=(0, 1.25 * max(map(sum, parts), default=0) or 1))
+    if trials:
+        ax.legend(fontsize="small")
+    if answer is not None:
+        ax.set_title(f"Suggestion: {answer}", color="tab:red", fontsize="medium")
+        for place in (place for place in places if trials[place].workers == answer):
+            ax.axvline(place, color="tab:red", linestyle="--")
+
+
+def _parts_of(trial: WorkerTrial) -> tuple[float, float, float]:
+    starting = trial.start_seconds or 0.0
+    rest = (trial.epoch_seconds or 0.0) - starting
+    training = min(rest, trial.batches * (trial.batch_seconds or 0.0) * (1 - (trial.waiting or 0.0)))
+    return training, rest - training, starting
 
 
 @attrs.frozen(kw_only=True)
@@ -186,7 +286,7 @@ class _Policy:
         """Return each rank's tightest limit from memory, the data and `max_workers`. All ranks get the same list."""
         probe, most, batches = self._probe, self._options.max_workers, self._probe.epoch_batches
         measured = [each.memory / each.workers for each in self._search.trials if each.workers]
-        free = host.free_shared_memory() / self._session.trainer.num_devices
+        free = memory.free_shared_memory() / self._session.trainer.num_devices
         own = [
             memory_limit(probe.room, max(measured, default=0) + self._ahead * probe.batch_bytes),
             shared_memory_limit(free, probe.batch_bytes, self._ahead),
@@ -200,3 +300,70 @@ class _Policy:
 
 def _workers_of(loader: object) -> int:
     return loader.num_workers if isinstance(loader, DataLoader) else 0
+
+
+_WORTH_SAYING = 0.1  # of an epoch or a step
+
+
+def result_of(
+    search: CountSearch, current: int, cut_short: bool, has_end: bool, repeats: Limit | None
+) -> NumWorkersResult:
+    """Make the result. It tells of `repeats` even if that did not decide, as the user may raise the number."""
+    trials, answer = search.trials, search.answer
+    if answer is None or (not search.has_climbed and current > trials[-1].workers):
+        reason = "It is the current number: the time was up before the search had come to it."
+        return NumWorkersResult(current, reason, False, trials, limited_by="time", cut_short=True)
+    more = [each for each in trials if each.workers > answer.workers and not each.failure]
+    start = _cost_of_starting(answer, more[0]) if more else ""
+    # One worker that gains nothing does not show that more would not.
+    is_inconclusive = not more or (more[-1].workers == 1 and not start)
+    limit = search.limit if is_inconclusive else None
+    noticeable_wait = _WORTH_SAYING if answer.workers else NO_WAIT
+    sentences = [_waiting(answer, trials[0])]
+    if not has_end:
+        sentences.append(f"The search did not reach the data's end, so an epoch counts as {answer.batches:,} batches.")
+    if limit is not None:
+        sentences.append(f"There can be no more than {limit.most}: {limit.why}.")
+    elif (answer.waiting or 0.0) > noticeable_wait and search.has_climbed:
+        sentences.append(f"{'More' if answer.workers else 'Workers'} would not make an epoch clearly shorter{start}.")
+    if repeats is not None and repeats != limit:
+        sentences.append(f"Do not raise it above {repeats.most}: {repeats.why}.")
+    if trials[0].failure:
+        sentences.append(f"The loader does not work without workers ({trials[0].failure}).")
+    advice = _persistence(answer, trials)
+    if advice:
+        sentences.append(advice)
+    limited_by = limit.kind if limit else None
+    if cut_short:
+        limited_by = "time"
+    return NumWorkersResult(
+        answer.workers, " ".join(sentences), True, trials, answer.waiting, limited_by, bool(advice), cut_short
+    )
+
+
+def _waiting(answer: WorkerTrial, without: WorkerTrial) -> str:
+    waits, epoch = f"{answer.waiting:.0%} of a step is spent waiting for data", in_time(epoch_of(answer))
+    if answer is without or without.failure:
+        return f"{waits}, and an epoch takes about {epoch}."
+    return (
+        f"{waits}, against {without.waiting:.0%} without workers, and an epoch takes about {epoch} instead of "
+        f"{in_time(epoch_of(without))}."
+    )
+
+
+def _cost_of_starting(answer: WorkerTrial, larger: WorkerTrial) -> str:
+    if (larger.start_seconds or 0.0) - (answer.start_seconds or 0.0) < _WORTH_SAYING * epoch_of(answer):
+        return ""
+    return f": starting {larger.workers} takes {in_time(larger.start_seconds or 0.0)} of each"
+
+
+def _persistence(answer: WorkerTrial, trials: tuple[WorkerTrial, ...]) -> str:
+    def kept(trial: WorkerTrial) -> float:
+        return epoch_of(trial) - (trial.restart_seconds or 0.0)
+
+    best = min((each for each in trials if each.restart_seconds), key=kept, default=answer)
+    best = answer if answer.restart_seconds and kept(answer) < kept(best) + NO_WAIT * epoch_of(answer) else best
+    if (saving := 1 - kept(best) / epoch_of(answer)) < _WORTH_SAYING:
+        return ""
+    count = "" if best is answer else f" with num_workers={best.workers}"
+    return f"persistent_workers=True{count} would make an epoch about {saving:.0%} shorter."

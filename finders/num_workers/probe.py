@@ -1,30 +1,133 @@
 """Running the start of an epoch with so many workers: the effect that the pure search is handed."""
 
+import collections
+import itertools
 import math
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import attrs
 import torch
+from torch.utils.data import DataLoader
 
-from finders.num_workers.loaders import Timed, further_on, with_timeout, with_workers
-from finders.num_workers.search import WorkerTrial
-from finders.num_workers.timing import Mark, Timing, ends_a_round, is_enough, whole_epoch
-from finders.trial import epochs, host, loops
+from finders.num_workers.search import Mark, Timing, WorkerTrial, ends_a_round, is_enough, whole_epoch
+from finders.trial import loops, memory
+from finders.trial.loaders import is_shuffling, is_stream, stop_workers
 from finders.trial.memory import USABLE_SHARE, Meter, NoMeter, in_units
-from finders.trial.probes import Probe
+from finders.trial.run import Probe
 from finders.trial.session import Session
 from finders.trial.trial import Trial
 from snapshot import UsageError
-from snapshot.interface import Loader, length_of, look_at
-from snapshot.live.length import RunLength, length_of_run
-from snapshot.live.run_state import settings_of
+from snapshot.interface import Loader, Transient, length_of, look_at
+from snapshot.live.loaders import altered
+from snapshot.live.run_state import RunLength, length_of_run, settings_of
 from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of
 
 _WARM_UP = 3  # batches
 _TRIALS_TO_COME = 3  # for the estimate of the time left
 _STALLED = 300.0  # seconds without a batch, beyond the time that one takes to load
+
+
+_USUAL_PREFETCH = 2  # torch's
+_HALF_A_TRIAL, _MOST_SKIPPED = 16, 10_000  # batches
+_SECONDS_A_LOOK = 1.0
+_DRIFT = 0.03  # of an epoch
+_MOST_PASSES = 1000  # of a sampler in one trial: one that has run dry must not be asked for ever
+
+
+def with_workers(loader: Loader, count: int) -> Loader:
+    """A copy of a ready-made loader, with the arguments that go with that count."""
+    if not isinstance(loader, DataLoader):
+        return loader
+    if count:
+        return altered(loader, num_workers=count, prefetch_factor=loader.prefetch_factor or _USUAL_PREFETCH)
+    return altered(loader, num_workers=0, prefetch_factor=None, persistent_workers=False, timeout=0)
+
+
+def with_timeout(loader: Loader, seconds: float) -> Loader:
+    """Return the loader with a timeout, as a worker may never answer after a fork beside a thread with a lock."""
+    has_workers = isinstance(loader, DataLoader) and loader.num_workers
+    return altered(loader, timeout=min(loader.timeout or seconds, seconds)) if has_workers else loader
+
+
+def further_on(loader: Loader, loaded: int, epoch_batches: float) -> Loader:
+    """A copy that passes over the batches that earlier trials have `loaded`, as those would come from a cache.
+
+    Data in a fixed order may grow heavier as it goes, so there all trials stay near the middle of the epoch.
+    """
+    is_plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
+    if not is_plain or is_stream(loader) or not 0 < (length := length_of(loader.batch_sampler)) < math.inf:
+        return loader
+    if not is_shuffling(getattr(loader.batch_sampler, "sampler", None)):
+        length = min(length, epoch_batches)
+        loaded = int(min(max(0, length // 2 - _HALF_A_TRIAL), _MOST_SKIPPED) + min(loaded, length * _DRIFT))
+    return altered(loader, batch_sampler=_Rotated(loader.batch_sampler, loaded))
+
+
+def _look_for_dead_workers(iterator: Any) -> None:
+    """Make the iterator check its workers every second. torch checks only when a wait, up to the timeout, ends."""
+    if not hasattr(type(iterator), "_try_get_data"):
+        return
+    own: Any = weakref.proxy(iterator)
+
+    def wait(timeout: float = _SECONDS_A_LOOK) -> tuple[bool, Any]:
+        end = time.monotonic() + timeout
+        while True:
+            has_come, data = own.__class__._try_get_data(own, min(timeout, _SECONDS_A_LOOK))
+            if has_come or time.monotonic() >= end:
+                return has_come, data
+
+    iterator._try_get_data = wait
+
+
+class _Rotated:
+    def __init__(self, sampler: Any, skipped: int) -> None:
+        self._length = len(sampler)
+        self._batches = itertools.chain.from_iterable(itertools.repeat(sampler, _MOST_PASSES))
+        collections.deque(itertools.islice(self._batches, skipped % self._length), maxlen=0)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self._batches, self._length)
+
+
+class Timed(Transient):
+    """Stands in for a loader, and counts the time spent waiting for it. No worker starts until a batch is asked for."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._iterators = loader, list[Iterator[Any]]()
+        self.waited, self.last_batch = 0.0, None
+        self.ending: float | None = None  # the time that it took to say that the data has ended, and stop its workers
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or "state_dict" in name:
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        asked = time.perf_counter()
+        self._iterators.append(iter(self._loader))
+        _look_for_dead_workers(self._iterators[-1])
+        for batch in self._iterators[-1]:
+            self.waited, self.last_batch = self.waited + time.perf_counter() - asked, batch
+            yield batch
+            asked = time.perf_counter()
+        self.ending = time.perf_counter() - asked
+
+    def stop(self) -> None:
+        """End the workers, and begin the count again."""
+        while self._iterators:
+            stop_workers(self._iterators.pop())
+        self._loader = altered(self._loader) if isinstance(self._loader, DataLoader) else self._loader
+        self.waited, self.ending = 0.0, None
 
 
 class TimingProbe(Probe):
@@ -109,7 +212,7 @@ class TimingProbe(Probe):
 
     def _batches(self, trial: Trial) -> Iterator[None]:
         trial.on_batch_start = lambda: setattr(self, "_has_had_a_batch", True)
-        for _ in epochs.without_end(self._trainer, ends_epochs=False):
+        for _ in loops.without_end(self._trainer, ends_epochs=False):
             self._session.check_time()
             yield
         raise UsageError("The train loader is empty, so there is nothing to time. Give it batches.")
@@ -127,7 +230,7 @@ class TimingProbe(Probe):
 
     def _measure(self, trial: Trial, timed: list[Timed], count: int) -> WorkerTrial:
         self._meter.begin()
-        self._workers_memory = others = host.memory_of_workers()
+        self._workers_memory = others = memory.memory_of_workers()
         trial.start_fit()
         if not count and any(getattr(each, "num_workers", 0) for each in timed):
             return WorkerTrial(count, failure=f"it has some even if `{self._name}` is 0")
@@ -135,19 +238,19 @@ class TimingProbe(Probe):
             _stop(timed)
             loops.restart_batches(self._trainer)
         marks = self._train(trial, timed, count)
-        reading, in_use = self._meter.end(), host.memory_of_workers()
-        spare = USABLE_SHARE * host.free_physical() / self._trainer.num_devices
+        reading, in_use = self._meter.end(), memory.memory_of_workers()
+        spare = USABLE_SHARE * memory.free_physical() / self._trainer.num_devices
         self.room = (reading.budget - reading.peak if reading else spare) + in_use - others
         is_persistent = all(each.persistent_workers for each in timed if getattr(each, "num_workers", 0))
         timing = Timing(count, marks, _stop(timed), is_persistent)
         self._loaded += trial.batches + 3 * count  # with those that the workers had loaded ahead
-        memory = max(self._workers_memory, in_use) - others if count else 0
-        if memory > max(0, self.room):
-            return WorkerTrial(count, memory=memory, failure=f"no room for the {in_units(memory)} that they take")
+        taken = max(self._workers_memory, in_use) - others if count else 0
+        if taken > max(0, self.room):
+            return WorkerTrial(count, memory=taken, failure=f"no room for the {in_units(taken)} that they take")
         outcome = whole_epoch(timing, self.epoch_batches, self._epochs_of_a_loader(), self._load_seconds)
         if not count:
             self._load_seconds = (outcome.waiting or 0.0) * (outcome.batch_seconds or 0.0)
-        return attrs.evolve(outcome, memory=memory)
+        return attrs.evolve(outcome, memory=taken)
 
     def _train(self, trial: Trial, timed: list[Timed], count: int) -> list[Mark]:
         ranks, device = self._session.ranks, NoMeter(self._trainer.strategy.root_device)
@@ -164,7 +267,7 @@ class TimingProbe(Probe):
                 device.wait()
                 marks.append(now())
             if is_stream and trial.batches == 1:  # its workers may have ended by the last batch
-                self._workers_memory = host.memory_of_workers()
+                self._workers_memory = memory.memory_of_workers()
                 began = time.perf_counter() - marks[0].seconds
             if is_stream and ranks.mean(all(each.ending is not None for each in timed)):
                 self.epoch_batches = trial.batches

@@ -6,9 +6,14 @@ halved. Counts that came close are timed again, and so is the one below the answ
 
 import collections
 import math
+import socket
 from collections.abc import Callable
+from typing import NamedTuple
 
 import attrs
+
+from finders.trial import memory
+from finders.trial.memory import in_units
 
 _AS_GOOD = 1.05  # an epoch up to this many times the shortest is no reason for more workers
 NO_WAIT = 0.04  # of a step: no count could gain more
@@ -154,3 +159,101 @@ def _batch_of(trial: WorkerTrial) -> float:
 
 def epoch_of(trial: WorkerTrial) -> float:
     return math.inf if trial.epoch_seconds is None else trial.epoch_seconds
+
+
+# Workers deliver in rounds of one batch each, so batches are timed over whole rounds. The first is left out.
+_FEWEST_ROUNDS = 3
+_FEWEST_BATCHES, _FEWEST_SECONDS = 24, 0.4
+_ENOUGH_SECONDS = 5.0  # for slow steps, in place of that many batches
+_USUAL_BATCHES = 1000  # in an epoch that shows no end
+
+
+class Mark(NamedTuple):
+    """The batches done, the seconds passed and the seconds waited for data, since the epoch began."""
+
+    batches: int
+    seconds: float
+    waited: float
+
+
+@attrs.frozen
+class Timing:
+    count: int
+    marks: list[Mark]  # after the first batch, the first round and the last batch
+    stopping: float  # the seconds that the workers took to end
+    is_persistent: bool
+
+
+def ends_a_round(batches: int, count: int, fewest: int = _FEWEST_ROUNDS) -> bool:
+    rounds, rest = divmod(batches - 1, max(1, count))
+    return not rest and rounds >= fewest
+
+
+def is_enough(batches: int, seconds: float) -> bool:
+    return seconds >= (_FEWEST_SECONDS if batches > _FEWEST_BATCHES else _ENOUGH_SECONDS)
+
+
+def whole_epoch(timing: Timing, epoch_batches: float, epochs: float, load_seconds: float) -> WorkerTrial:
+    """Extend a timing to a whole epoch. A loader serves `epochs`; a batch takes `load_seconds` without workers."""
+    count, first, last = timing.count, timing.marks[0], timing.marks[-1]
+    start = max((each for each in timing.marks if 2 * each.batches <= last.batches), default=Mark(0, 0.0, 0.0))
+    per_batch = (last.seconds - start.seconds) / (last.batches - start.batches)
+    waiting = (last.waited - start.waited) / (last.seconds - start.seconds)
+    batches = _USUAL_BATCHES if epoch_batches == math.inf else int(epoch_batches)
+    epoch = last.seconds + (batches - last.batches) * per_batch
+    if not count:
+        return WorkerTrial(count, batches, epoch, per_batch, waiting, 0.0, 0.0)
+    # Workers that are running need as long for an epoch's first batch, and to finish one before they stop.
+    load = min(first.waited, count * per_batch, load_seconds)
+    stopping = timing.stopping if last.batches == epoch_batches else max(0.0, timing.stopping - load)
+    start_up = first.waited - load + stopping
+    needless = start_up * (1 - 1 / epochs)
+    saved = needless if timing.is_persistent else 0.0
+    return WorkerTrial(count, batches, epoch + stopping - saved, per_batch, waiting, start_up - saved, needless - saved)
+
+
+_SHARED_SHARE = 0.8  # of the free shared memory: batches differ in size, and validation's come through it too
+_ANY = 1e9  # stands for no limit
+_IN_USE = 2  # batches in shared memory beside those that are loaded ahead: the step's, and the one before
+
+
+@attrs.frozen
+class Cpus:
+    """What one rank may run on."""
+
+    machine: str = attrs.Factory(socket.gethostname)
+    numbers: set[int] = attrs.Factory(memory.usable_cpus)
+    quotas: dict[str, float] = attrs.Factory(memory.cpu_quotas)
+
+
+def cpus_for_each(ranks: list[Cpus]) -> float:
+    """Return the fewest CPUs that any rank has. Ranks that share a CPU, or a control group, divide it."""
+    users = collections.Counter((rank.machine, each) for rank in ranks for each in (*rank.numbers, *rank.quotas))
+    by_affinity = [sum(1 / users[rank.machine, number] for number in rank.numbers) for rank in ranks]
+    by_quota = [quota / users[rank.machine, group] for rank in ranks for group, quota in rank.quotas.items()]
+    return round(min(by_affinity + by_quota), 6)
+
+
+def cpu_limit(cpus: float, ranks: int, loaders: int) -> Limit:
+    who = "each rank" if ranks > 1 else "the process"
+    shared = f" for {loaders} loaders" if loaders > 1 else ""
+    why = (
+        f"{who} may use {cpus:.3g} CPU{'s' * (cpus != 1)}{shared}. If the loader waits on a disk or a network, "
+        "allow more with `max_workers=`"
+    )
+    return Limit(max(1, int(cpus / loaders)), "cpus", why)
+
+
+def memory_limit(room: float, for_each: float) -> Limit:
+    why = f"each worker takes {in_units(for_each)} of memory, and there is room for {in_units(max(0, room))}"
+    return Limit(max(0, int(min(room / max(1, for_each), _ANY))), "memory", why)
+
+
+def shared_memory_limit(free: float, batch: int, ahead: int) -> Limit:
+    """Return the most workers whose batches fit in shared memory, if each loads `ahead` batches in advance."""
+    batches = min(_SHARED_SHARE * free / max(1, batch), _ANY)
+    why = (
+        f"each worker keeps {ahead} batches of {in_units(batch)} in shared memory, of which {in_units(free)} is free. "
+        "Enlarge /dev/shm, as with Docker's --shm-size"
+    )
+    return Limit(max(0, int((batches - _IN_USE) / ahead)), "shared_memory", why)

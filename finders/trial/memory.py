@@ -1,16 +1,24 @@
 """How much memory a process uses and may use, on the host and on an accelerator."""
 
+import ctypes
+import functools
+import math
+import multiprocessing
 import numbers
+import os
 import re
+import shutil
 import sys
+import types
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, Protocol
 
 import attrs
 import psutil
 import torch
 
-from finders.trial import host
-from finders.trial.allocators import statistics_of
 from snapshot import UsageError
 
 USABLE_SHARE = 0.9  # of free host memory: the kernel starts to kill before the last byte is gone
@@ -177,31 +185,31 @@ class HostMeter:
     """The resident memory of this process and its loaders' workers, as Linux counts it."""
 
     def __init__(self, limit: int | float | None, sharing: int) -> None:
-        host.trim_heap()
-        self._budget = int(host.in_use() + USABLE_SHARE * host.free_physical() / sharing)
+        trim_heap()
+        self._budget = int(in_use() + USABLE_SHARE * free_physical() / sharing)
         if limit is not None:
-            given = limit * host.total_physical() / sharing if isinstance(limit, float) else limit
+            given = limit * total_physical() / sharing if isinstance(limit, float) else limit
             self._budget = int(min(self._budget, given))
-        self._at_start = host.in_use(), host.allocated()
+        self._at_start = in_use(), allocated()
         self._earlier_peak: int | None = None  # where it could not be reset
         self._heap = 0  # the most that malloc has held on to after a trial
 
     def room(self) -> float:
-        return min(self._budget - host.in_use(), host.below_rlimits())
+        return min(self._budget - in_use(), below_rlimits())
 
     def begin(self) -> None:
         self.release()
-        self._earlier_peak = None if host.reset_peak() else host.peak()
-        self._at_start = host.in_use(), host.allocated()
+        self._earlier_peak = None if reset_peak() else peak_in_use()
+        self._at_start = in_use(), allocated()
 
     def end(self, queued: int = 0) -> Reading | None:
         """The trial's reading, if it can be told. `queued` is the shared memory that no process has mapped."""
-        most, used, room = host.peak(), host.in_use(), host.below_rlimits()
+        most, used, room = peak_in_use(), in_use(), below_rlimits()
         if most == self._earlier_peak:
             return None  # this trial's is hidden below it
-        workers = host.memory_of_workers()
-        host.trim_heap()
-        resident = host.in_use()
+        workers = memory_of_workers()
+        trim_heap()
+        resident = in_use()
         self._heap = max(self._heap, used - resident)
         peak = most + workers + queued + int(FRAGMENTS * self._heap)
         # Under a resource limit the allocator fails, so whatever ran was within it.
@@ -214,9 +222,175 @@ class HostMeter:
         return 0  # from one batch to the next, the heap's noise hides what a step keeps
 
     def release(self) -> None:
-        host.free_workspaces()
-        host.trim_heap()
+        free_workspaces()
+        trim_heap()
 
     def has_leaked(self) -> bool:
         self.release()
-        return host.in_use() > self._at_start[0] + LEAK or host.allocated() > self._at_start[1] + LEAK
+        return in_use() > self._at_start[0] + LEAK or allocated() > self._at_start[1] + LEAK
+
+
+_COUNTS = (
+    "memory_allocated",
+    "memory_reserved",
+    "max_memory_allocated",
+    "max_memory_reserved",
+    "reset_peak_memory_stats",
+)
+
+
+def statistics_of(device: torch.device) -> Any:
+    """An object with the memory functions of `torch.cuda`, for this device. None if it reports no memory."""
+    if device.type == "cpu":
+        return None
+    if device.type == "mps":
+        return _metal()
+    own = getattr(torch, device.type, None)
+    if all(hasattr(own, name) for name in (*_COUNTS, "mem_get_info")):
+        return own
+    generic = vars(torch.accelerator)
+    try:
+        generic["get_memory_info"](device)
+    except (KeyError, RuntimeError):  # an older torch, or a back end without such an allocator
+        return None
+    return types.SimpleNamespace(**generic, mem_get_info=generic["get_memory_info"])
+
+
+def _metal() -> Any:
+    """The statistics of MPS. It keeps no peak, but holds on to freed memory, so what it holds stands for one."""
+    mps = torch.mps
+
+    def held(device: torch.device) -> int:
+        return mps.driver_allocated_memory()
+
+    return types.SimpleNamespace(
+        **dict.fromkeys(("memory_reserved", "max_memory_allocated", "max_memory_reserved"), held),
+        memory_allocated=lambda device: mps.current_allocated_memory(),
+        mem_get_info=lambda device: (mps.recommended_max_memory() - held(device), mps.recommended_max_memory()),
+        reset_peak_memory_stats=lambda device: None,
+        synchronize=lambda device: mps.synchronize(),
+        empty_cache=mps.empty_cache,
+    )
+
+
+_PROC, _CGROUP, _SHARED = Path("/proc"), Path("/sys/fs/cgroup"), Path("/dev/shm")
+
+
+def free_host_memory() -> float:
+    """What this process could still take, container and resource limits included."""
+    return min(free_physical(), below_rlimits())
+
+
+def free_physical() -> int:
+    return min([psutil.virtual_memory().available, *(limit - used for limit, used in _container_limits())])
+
+
+def total_physical() -> int:
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _container_limits())])
+
+
+def in_use() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def allocated() -> int:
+    """The bytes that this process has asked for, whether it has touched them or not. Only on Linux."""
+    return psutil.Process().memory_info().data
+
+
+def peak_in_use() -> int:
+    """The most memory that this process has had in use. Only on Linux, and some sandboxes keep no peak."""
+    found = re.search(r"VmHWM:\s*(\d+) kB", (_PROC / "self/status").read_text())
+    return int(found[1]) * 1024 if found else in_use()
+
+
+def _control_groups(controller: str) -> Iterator[tuple[Path, bool]]:
+    """The folder of each control group that this process is in, and whether it is of version 1."""
+    with suppress(OSError):
+        for line in (_PROC / "self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                root, own = _CGROUP / controller if controllers else _CGROUP, Path(path.lstrip("/"))
+                yield from ((root / part, bool(controllers)) for part in (own, *own.parents))
+
+
+def _container_limits() -> Iterator[tuple[int, int]]:
+    """The limit and the use of each control group. Cached files are given back on demand."""
+    for group, is_old in _control_groups("memory"):
+        if is_old:
+            limit, use, prefix = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
+        else:
+            limit, use, prefix = "memory.max", "memory.current", ""
+        with suppress(OSError, ValueError):  # not mounted here, or without a limit
+            stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+            cached = sum(int(stat.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
+            yield int((group / limit).read_text()), int((group / use).read_text()) - cached
+
+
+def cpu_quotas() -> dict[str, float]:
+    """By control group, the CPUs' worth of time that all its processes get together."""
+    quotas: dict[str, float] = {}
+    for group, is_old in _control_groups("cpu"):
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_old else ("cpu.max",)
+        with suppress(OSError, ValueError):
+            quota, period = (int(word) for name in names for word in (group / name).read_text().split())
+            if quota > 0:
+                quotas[str(group)] = quota / period
+    return quotas
+
+
+def usable_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def free_shared_memory() -> float:
+    """The free bytes of /dev/shm, through which workers send batches. Only Linux limits it by itself."""
+    return shutil.disk_usage(_SHARED).free if _SHARED.is_dir() else math.inf
+
+
+def below_rlimits() -> float:
+    if not psutil.LINUX:
+        return math.inf
+    process = psutil.Process()
+    used = {psutil.RLIMIT_DATA: allocated(), psutil.RLIMIT_AS: process.memory_info().vms}
+    limits = ((process.rlimit(resource)[0], use) for resource, use in used.items())
+    return min((limit - use for limit, use in limits if limit != psutil.RLIM_INFINITY), default=math.inf)
+
+
+def reset_peak() -> bool:
+    """Have Linux count the peak afresh. Return whether that could be done."""
+    try:
+        (_PROC / "self/clear_refs").write_text("5")
+    except OSError:
+        return False
+    return True
+
+
+def memory_of_workers() -> int:
+    """The bytes that loader workers alone use. The ranks that Lightning starts are not counted."""
+    total = 0
+    for child in multiprocessing.active_children():
+        with suppress(psutil.Error):
+            total += psutil.Process(child.pid).memory_full_info().uss
+    return total
+
+
+def trim_heap() -> None:
+    """Have malloc give back its free memory, which would pass for memory in use."""
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def free_workspaces() -> None:
+    """Free what MKL keeps for each size of matrix that it has seen. A run at one size would not hold that."""
+    if (free := _mkl_free_buffers()) is not None:
+        free()
+
+
+@functools.cache
+def _mkl_free_buffers() -> Callable[[], None] | None:
+    try:
+        library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libtorch_cpu.so"), os.RTLD_NOLOAD | os.RTLD_LAZY)
+        return library.mkl_serv_free_buffers
+    except (OSError, AttributeError):
+        return None

@@ -11,44 +11,43 @@ import logging
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
+import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from finders.options import Aims, Options
-from finders.records import RunTrial, shown
+from finders.results import RunTrial, shown
 from finders.trial import loops
-from finders.trial.conditions import as_in_training, compiler_left_alone, seed_generators
-from finders.trial.divergence import device_assert_error, is_device_assert
-from finders.trial.host import free_host_memory
-from finders.trial.judge import judge_of
-from finders.trial.lengths import Lengths
-from finders.trial.lockstep import Lockstep, PeerFailed, share_weights
-from finders.trial.memory import in_units
-from finders.trial.one_shots import Replays
-from finders.trial.probes import Probe, Settling, TheRun, Until
-from finders.trial.progress import Progress
-from finders.trial.silence import quiet_lightning, silence_callbacks
-from finders.trial.stopping import Deadline, OutOfTime, sigterm_held
-from finders.trial.trial import Trial
-from finders.trial.workers import Workers
+from finders.trial.loaders import Replays, Workers, seed_generators
+from finders.trial.memory import free_host_memory, in_units
+from finders.trial.output import Progress, quiet_lightning, silence_callbacks
+from finders.trial.ranks import Deadline, Lockstep, OutOfTime, PeerFailed, share_weights, sigterm_held
+from finders.trial.run import Lengths, Probe, Settling, TheRun, Until, judge_of
+from finders.trial.trial import Trial, device_assert_error, is_device_assert
 from snapshot import Error, UsageError
 from snapshot.adapter import do_nothing, family_of, loader_classes_kept, patch, patched
-from snapshot.interface import Loader, Moment, Savepoint, Url, look_at, warn_of_rnn_dropout
-from snapshot.live import aside, run_state
+from snapshot.interface import (
+    Loader,
+    Moment,
+    Savepoint,
+    Trainer,
+    Url,
+    look_at,
+    warn_of_rnn_dropout,
+)
+from snapshot.live import run_state
 from snapshot.live.apply import Size, Values, apply, name_of, write
 from snapshot.live.attribute import Attribute
-from snapshot.live.files import WrittenFiles
-from snapshot.live.in_trial import searching
-from snapshot.live.loaders import drawing_nothing, uses_its_first_iterator
-from snapshot.live.loggers import silence_loggers, trackers_muted
-from snapshot.live.rate_change import Rate
-from snapshot.live.request import Request
-from snapshot.live.resizing import altered, use_resized
-from snapshot.live.run_state import logger_for
+from snapshot.live.loaders import altered, drawing_nothing, use_resized, uses_its_first_iterator
+from snapshot.live.optimizers import Rate
+from snapshot.live.run_state import Request, logger_for
+from snapshot.live.side_effects import WrittenFiles, searching, silence_loggers, trackers_muted
 from snapshot.recovery.out_of_memory import first_line_of, is_out_of_memory, let_go_of, release_memory
+
+if TYPE_CHECKING:
+    from finders.search import Aims, Options
 
 SHORTEST = 1e-9  # a share at which a trial has its fewest steps
 ROOM_TO_TRAIN = 4  # a snapshot stays in memory if this many fit: gradients and optimizer state are yet to come
@@ -65,7 +64,7 @@ class Session:
     """
 
     def __init__(
-        self, request: Request, finder: str, options: Options, aims: Aims, deadline: Deadline, most_in_memory: float
+        self, request: Request, finder: str, options: "Options", aims: "Aims", deadline: Deadline, most_in_memory: float
     ) -> None:
         self.request, self.trainer, self.model = request, request.trainer, request.model
         self._finder, self._options, self._aims, self._most_in_memory = finder, options, aims, most_in_memory
@@ -331,8 +330,8 @@ class Session:
     def _set_aside(self) -> None:
         trainer, request = self.trainer, self.request
         loops.leave_evaluation(trainer, request.live)
-        aside.set_aside(trainer, self.model, request.method)
-        aside.attach(trainer, self.model, request.datamodule, request.sources)
+        run_state.set_aside(trainer, self.model, request.method)
+        run_state.attach(trainer, self.model, request.datamodule, request.sources)
         silence_loggers(request.job, self._scratch)
         if request.live.method is None:
             trainer.strategy.setup_environment()
@@ -406,3 +405,57 @@ class Session:
                 f"as only {in_units(free)} of memory is free" if too_large else "out of the memory that it measures",
             )
         return self._scratch
+
+
+@contextmanager
+def as_in_training(trainer: Trainer) -> Iterator[None]:
+    """Leave the inference mode and the autocast of an evaluation hook."""
+    device = trainer.strategy.root_device.type
+    with torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
+        if torch.amp.is_autocast_available(device):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        stack.enter_context(_outside_autocast_blocks())
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))  # divergence is expected here
+        yield
+
+
+@contextmanager
+def _outside_autocast_blocks() -> Iterator[None]:
+    """Step out of any autocast block. It keeps its casts of the weights, so trials would see no update."""
+    depth = torch.autocast_increment_nesting() - 1
+    for _ in range(depth + 1):
+        torch.autocast_decrement_nesting()
+    torch.clear_autocast_cache()
+    try:
+        yield
+    finally:
+        for _ in range(depth):
+            torch.autocast_increment_nesting()
+
+
+@contextmanager
+def compiler_left_alone() -> Iterator[Callable[[], None]]:
+    """Keep trials from changing what `torch.compile` makes for the real run, by the shapes that it has seen.
+
+    If nothing has been compiled yet, trials compile as the run will, and that is forgotten afterwards. Otherwise they
+    use what is there, and run the rest eagerly. So they do once the sizes on trial have used up Dynamo's limit on
+    recompiling, which under `fullgraph` is an error: call what the block is given before each trial.
+    """
+    from torch._dynamo import config, convert_frame  # slow to import, but every optimizer does
+
+    limit = config.cache_size_limit
+    with ExitStack() as stack:
+
+        def stop_compiling() -> None:
+            stack.enter_context(torch.compiler.set_stance("eager_on_recompile"))
+
+        def stop_at_the_limit() -> None:
+            if max(convert_frame.FRAME_COMPILE_COUNTER.values(), default=0) >= limit:
+                stop_compiling()
+
+        if convert_frame.input_codes.seen:
+            stop_compiling()
+        else:
+            stack.callback(lambda: torch.compiler.reset() if convert_frame.input_codes.seen else None)
+            stack.enter_context(config.patch(cache_size_limit=2 * limit))  # room for the trial that passes it
+        yield stop_at_the_limit

@@ -2,24 +2,37 @@
 
 import collections
 import math
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from finders.trial import epochs, loops
-from finders.trial.lockstep import Lockstep, average_gradients
-from finders.trial.silence import hold_finetuning, hold_weight_averaging, silence_early_stopping
-from finders.trial.stopping import Deadline, OutOfTime
-from snapshot.adapter import Local, Stage, abandon_step, do_nothing, family_of, module_for, trainable_parameters
+from finders.results import SearchError
+from finders.trial import loops
+from finders.trial.output import hold_finetuning, hold_weight_averaging, silence_early_stopping
+from finders.trial.ranks import Deadline, Lockstep, OutOfTime, average_gradients
+from snapshot import Error
+from snapshot.adapter import (
+    Local,
+    Stage,
+    abandon_step,
+    do_nothing,
+    family_of,
+    held_where_raised,
+    module_for,
+    trainable_parameters,
+)
 from snapshot.interface import LightningModule, Trainer
-from snapshot.live import aside, run_state
-from snapshot.live.loggers import silence_trackers
-from snapshot.live.request import Request
+from snapshot.live import run_state
+from snapshot.live.run_state import LOST, Request
+from snapshot.live.side_effects import silence_trackers
+from snapshot.recovery.out_of_memory import is_out_of_memory
 
 MOST_BATCHES_PER_STEP = 64  # under manual optimization: when to stop waiting for an optimizer to be stepped
 
@@ -79,7 +92,7 @@ class Trial:
         `share` is that of the run which the trial stands for. With none, the schedules stand still.
         """
         if new_optimizers or self._moment.is_ahead("configure_optimizers"):
-            aside.make_optimizers(self.trainer)
+            run_state.make_optimizers(self.trainer)
         if share < 1:
             silence_early_stopping(self.trainer)
         if not share:
@@ -89,7 +102,7 @@ class Trial:
             run_state.hold_schedules(self.trainer)
             hold_finetuning(self.trainer)
         elif self._moment.hook == "on_train_epoch_end":
-            epochs.start_next_epoch(self.trainer)
+            loops.start_next_epoch(self.trainer)
             self.has_left_the_epoch = True
         self.on_started()
         silence_trackers(self.model)
@@ -139,7 +152,7 @@ class Trial:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        aside.let_go(self.trainer)
+        run_state.let_go(self.trainer)
         abandon_step(self.model)
         self._held, self._returned = [], None
 
@@ -228,3 +241,67 @@ class Trial:
 def _identity(optimizer: Optimizer) -> int:
     """A key that is the same for an optimizer and for one that wraps it, as Lookahead does."""
     return next((id(parameter) for group in optimizer.param_groups for parameter in group["params"]), 0)
+
+
+_BLOWN_UP = 1e6  # a norm of the weights this large is the work of the rate: no model is initialised or trained to it
+_NUMERICAL = (ValueError, RuntimeError, ArithmeticError, AssertionError)
+_BUGS = (LookupError, TypeError, AttributeError, NameError, ImportError, OSError)
+# torch's distributions, factorisations and some losses raise on a bad value, where other code would return NaN.
+_BY_TORCH = re.compile(r"to satisfy the constraint|not positive.definite|should be between 0 and 1|`inf`, `nan`")
+_NOT_FINITE = re.compile(r"\b(nan|inf|infinity|(not |non-)finite)\b", re.IGNORECASE)
+
+
+def weight_norm(model: LightningModule) -> float:
+    """The norm of the trainable weights, or NaN if one is NaN. The largest value would take ten times as long."""
+    weights = [getattr(each, "_local_tensor", each) for each in model.parameters() if each.requires_grad]
+    dense = [each.detach() for each in weights if not is_lazy(each) and each.numel() and each.layout is torch.strided]
+    return float(torch.nn.utils.get_total_norm(dense))
+
+
+def has_lost_weights(model: LightningModule, ranks: Lockstep) -> bool:
+    """Whether any rank's weights are huge or NaN. In another step, some kernels would then kill the device."""
+    return ranks.mean(not weight_norm(model) < LOST) > 0
+
+
+def is_divergence(error: Exception, model: LightningModule) -> bool:
+    """Whether an error after a trial's first step comes from the rate, and not from the data or the code.
+
+    A message that speaks of NaN is not enough: the code that raised it must also hold such a number.
+    """
+    if isinstance(error, (Error, *_BUGS)) or is_device_assert(error) or is_out_of_memory(error, smaller_has_run=False):
+        return False
+    if isinstance(error, _NUMERICAL) and (_BY_TORCH.search(str(error)) or not weight_norm(model) < _BLOWN_UP):
+        return True
+    gradients = [each.grad for each in model.parameters()]
+    return bool(_NOT_FINITE.search(str(error))) and any(map(_is_not_finite, [*held_where_raised(error), *gradients]))
+
+
+def _is_not_finite(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        value = getattr(value, "_local_tensor", value)
+        return value.layout is torch.strided and not value.is_meta and not value.isfinite().all()
+    if getattr(getattr(value, "dtype", None), "kind", "") == "f":  # NumPy's
+        return not math.isfinite(value.sum())
+    return isinstance(value, float) and not math.isfinite(value)
+
+
+def is_device_assert(error: BaseException | None) -> bool:
+    """Whether an assert in a kernel is behind this error. CUDA then refuses every call, the clean-up's too."""
+    while error is not None and "device-side assert" not in str(error):
+        error = error.__context__
+    return error is not None
+
+
+def device_assert_error(rate: float) -> SearchError:
+    """The error to raise for such an assert. `rate` is the trial's highest, or 0 if its weights did not move."""
+    cause = (
+        f"while training at a rate of {rate:.3g}. The usual cause is a NaN from a diverged model in "
+        f"`binary_cross_entropy`. Search with max_lr={rate / 10:.1g}, or use `binary_cross_entropy_with_logits`"
+        if rate
+        else "at no raised rate, so the cause is in the data or the model, such as a label out of range. Run a few "
+        "steps on the CPU to see the line"
+    )
+    return SearchError(
+        f"A trial hit a device-side assert {cause}. The device is of no more use to this process, and the run could "
+        "not be restored: start it again."
+    )

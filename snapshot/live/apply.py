@@ -1,24 +1,21 @@
 """`apply`: the one way to give a run another rate, size or setting, before it starts or while it goes on."""
 
 import functools
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
 
-from snapshot.interface import LightningDataModule, LightningModule, batch_size_of, listing, undone
-from snapshot.live import loaders
-from snapshot.live.aside import make_optimizers
-from snapshot.live.attribute import Attribute
-from snapshot.live.constructors import saved_as
-from snapshot.live.derived import follow_setup
-from snapshot.live.in_trial import in_trial
-from snapshot.live.optimizers import drift_of, rebuild_optimizers
-from snapshot.live.rate_change import Rate, RateChange
-from snapshot.live.request import Request
-from snapshot.live.resizing import resized_sources, use_resized
-from snapshot.live.run_state import is_inside_epoch, loaders_of
-from snapshot.live.schedules import follow_new_end, heed_loaded_paces, left_of_run
+from snapshot.adapter import do_nothing, module_for
+from snapshot.interface import LightningDataModule, LightningModule, Savepoint, batch_size_of, listing, undone, warn
+from snapshot.live import loaders, run_state
+from snapshot.live.attribute import Attribute, saved_as
+from snapshot.live.loaders import resized_sources, use_resized
+from snapshot.live.optimizers import Rate, RateChange, drift_of, rebuild_optimizers
+from snapshot.live.rates import follow_new_end, heed_loaded_paces, left_of_run
+from snapshot.live.run_state import Request, is_inside_epoch, loaders_of, make_optimizers
+from snapshot.live.side_effects import in_trial, searching, silence_loggers
 
 
 @attrs.frozen
@@ -180,3 +177,66 @@ def _follow_in_loaders(request: Request, new: Values, places: list[str]) -> Appl
         loaders.update_progress_bar(trainer)
     is_too_late = moment.method != "fit" and moment.has_started
     return Applied(following, places if is_too_late else [*places, "the loaders"], advice, warning)
+
+
+Numbers = dict[tuple[int, str], float]  # by the number of the owner and the name of the attribute
+
+
+def follow_setup(request: Request, names: list[str], write: Callable[[], object]) -> list[str]:
+    """As a fit starts, give those numbers the values that `setup` gives after `write`. Return their paths."""
+    moment = request.moment
+    if moment.method != "fit" or moment.is_ahead("setup") or not moment.is_ahead("on_fit_start"):
+        return []
+    is_overridden = module_for(request.trainer, "utilities.model_helpers").is_overridden
+    owners = [each for each in (request.datamodule, request.model) if is_overridden("setup", each)]
+    if not owners:
+        return []
+    try:
+        with searching("setup"):
+            changed = _changed_by(request, owners, write, [name.rpartition(".")[2] for name in names])
+    except Exception as error:
+        warn(
+            f"`setup` failed when it was run again with the tuned `{listing(names)}` ({type(error).__name__}: "
+            f"{error}). If it works out anything from that, the run keeps the old result. Tune before the fit, with "
+            "`tune()`."
+        )
+        return []
+    for (number, attribute), value in changed.items():
+        setattr(owners[number], attribute, value)
+    return [f"{type(owners[number]).__name__}.{attribute}" for number, attribute in changed]
+
+
+def _changed_by(request: Request, owners: list[Any], write: Callable[[], object], settings: list[str]) -> Numbers:
+    live = _numbers(owners)
+    with Savepoint(request.job, lambda size: None) as before:
+        new = _after_setup(request, owners, before, write)
+        others = {key: value for key, value in new.items() if key[1] not in settings}
+        changed = {key: value for key, value in others.items() if live.get(key, value) != value}
+        # A count of calls or a random number differs without the setting too.
+        old = _after_setup(request, owners, before, do_nothing) if changed else {}
+    return {key: value for key, value in changed.items() if old.get(key) == live[key]}
+
+
+def _after_setup(request: Request, owners: list[Any], before: Savepoint, write: Callable[[], object]) -> Numbers:
+    trainer = request.trainer
+    try:
+        with tempfile.TemporaryDirectory(prefix="snaptune-") as folder:
+            write()
+            run_state.set_aside(trainer, request.model, "fit")
+            run_state.attach(trainer, request.model, request.datamodule, request.sources)
+            silence_loggers(request.job, folder)
+            for owner in owners:
+                owner.setup(stage=trainer.state.fn)
+            run_state.let_go(trainer)
+        return _numbers(owners)
+    finally:
+        before.rewind()
+
+
+def _numbers(owners: list[Any]) -> Numbers:
+    return {
+        (number, name): value
+        for number, owner in enumerate(owners)
+        for name, value in vars(owner).items()
+        if isinstance(value, int | float)
+    }

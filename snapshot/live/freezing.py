@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from snapshot import UsageError
 from snapshot.adapter import module_for, patched, rewrap
 from snapshot.interface import LightningModule, Trainer, global_generators, is_whole, listing, remember, warn
-from snapshot.live.schedules import follow_new_groups
+from snapshot.live.rates import follow_new_groups
 
 _FORMS = "'no_freeze', 'freeze', ('freeze_unfreeze', epoch), ('unfreeze_milestones', ((first, second), layers))"
 

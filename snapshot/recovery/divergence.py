@@ -15,7 +15,7 @@ import torch
 
 from snapshot import Error, Snapshot
 from snapshot.interface import Ranks, Trainer, Transient, warn
-from snapshot.live.length import length_of_run
+from snapshot.live.run_state import length_of_run
 from snapshot.recovery.fallback import Point, cut_rates, load_weights, set_scale
 from snapshot.recovery.health import Health, are_lost, steps_done
 from snapshot.recovery.spikes import LASTING, NOT_FINITE, SUDDEN, SUSTAINED, History, Peaks

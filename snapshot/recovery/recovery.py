@@ -10,7 +10,7 @@ import torch
 from snapshot import UsageError
 from snapshot.adapter import module_for, patched
 from snapshot.interface import LightningModule, Trainer, Unwalked, require_strategy, warn
-from snapshot.live.in_trial import in_trial
+from snapshot.live.side_effects import in_trial
 from snapshot.recovery.closures import Step
 from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of, release_memory
 from snapshot.recovery.splitting import Splitter, joined

@@ -8,7 +8,7 @@ import attrs
 
 from snapshot import Snapshot
 from snapshot.blobs import reading
-from snapshot.live.schedules import LENGTHS
+from snapshot.live.rates import LENGTHS
 from snapshot.objects.digests import Digests
 from snapshot.objects.large import FEW
 from snapshot.objects.nodes import Node, Ref, Value

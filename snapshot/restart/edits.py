@@ -14,12 +14,18 @@ from snapshot.errors import without_passwords
 from snapshot.interface import Moment, Ranks, Trainer, has_batches_left, listing, warn
 from snapshot.live.apply import Accumulation, Size, apply
 from snapshot.live.attribute import Attribute, numbers_held
-from snapshot.live.loaders import before_next_epoch, is_stuck_in_epoch
-from snapshot.live.rates import USUAL_NAMES, nominal_rates, scale_rates, schedulers_of
-from snapshot.live.request import request_for
-from snapshot.live.resizing import resize_stage
-from snapshot.live.run_state import change_setting, logger_for, settings_of
-from snapshot.live.schedules import align_lambdas, follow_new_limits, left_of_run, warn_of_spent_lambdas
+from snapshot.live.loaders import before_next_epoch, is_stuck_in_epoch, resize_stage
+from snapshot.live.rates import (
+    USUAL_NAMES,
+    align_lambdas,
+    follow_new_limits,
+    left_of_run,
+    nominal_rates,
+    scale_rates,
+    schedulers_of,
+    warn_of_spent_lambdas,
+)
+from snapshot.live.run_state import change_setting, logger_for, request_for, settings_of
 from snapshot.restart.baseline import Baseline
 from snapshot.restart.changes import Change, Comparison
 from snapshot.restart.declared import Declared, Values, callbacks_by_key

@@ -27,8 +27,8 @@ from snapshot.interface import (
     warn,
 )
 from snapshot.live.loaders import before_next_epoch
+from snapshot.live.rates import left_of_run
 from snapshot.live.run_state import loaders_of
-from snapshot.live.schedules import left_of_run
 from snapshot.recovery.health import Health, steps_done
 from snapshot.restart.baseline import Baseline
 from snapshot.restart.checkpoints import Checkpoints

@@ -20,7 +20,7 @@ import finders
 import snapshot
 from snapshot.storage.folder import Folder
 from tests.distributed.ranks import ddp_trainer, on_ranks, rank
-from tests.finders.workers.jobs import SLOW, Job
+from tests.finders.num_workers.jobs import SLOW, Job
 from tests.kit import JOURNAL, Classifier, make_trainer, outcome, seeded, sizes
 from tests.limited import M_MMAP_THRESHOLD, limit_memory, needs_rlimit
 

@@ -15,7 +15,7 @@ from pytorch_lightning.cli import LightningCLI
 
 import facades
 import snapshot
-from facades.config import decoded
+from facades.cli import decoded
 from tests.kit import JOURNAL, no_steps, outcome, sizes
 from tests.scripts.cli_app import Data, Model
 

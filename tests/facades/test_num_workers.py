@@ -11,7 +11,7 @@ import facades
 import finders
 import snapshot
 from tests.finders.helpers import At
-from tests.finders.workers.jobs import SLOW, Job, Slow
+from tests.finders.num_workers.jobs import SLOW, Job, Slow
 from tests.kit import QUIET, make_trainer, no_steps, outcome, seeded, sizes
 
 pytestmark = pytest.mark.usefixtures("brief_timings")

@@ -23,18 +23,18 @@ OF_TORCH = ("cursors", "insides", "sharding")
 PRIVATE = [
     *(file for file in (ROOT / "snapshot/adapter").glob("*.py") if file.stem not in OF_TORCH),
     ROOT / "snapshot/resume/replay.py",
-    *(ROOT / f"finders/trial/{name}.py" for name in ("epochs", "loops", "clock")),
-    *(ROOT / f"snapshot/live/{name}.py" for name in ("aside", "loaders", "run_state")),
+    ROOT / "finders/trial/loops.py",
+    *(ROOT / f"snapshot/live/{name}.py" for name in ("loaders", "run_state")),
     ROOT / "snapshot/recovery/closures.py",
     ROOT / "snapshot/restart/files.py",
-    ROOT / "facades/announce.py",
+    ROOT / "facades/tuning.py",
 ]
 # Names of torch and Python, and those that only newer Lightnings have, which the code checks for.
 NOT_REQUIRED = (
     "_batch_sampler _closure _get_ddp_logging_data _has_rebuilt_buckets _last_val_time _module_parameters "
     "_num_yielded _parse_time_interval_seconds _rebuild_buckets _remove_autograd_hooks "
     "_get_zeros_like_grad_buckets _sampler_iter _get_default_store _auto_collation _modules _orig_mod "
-    "_get_closed_form_lr _milestones _schedulers "
+    "_get_closed_form_lr _get_iterator _milestones _schedulers "
     "_val_check_time_interval _broadcast_sigterm_tensor _computed _forward_cache _update_count "
     # Those that an object has only once it is in use, and that are read with a default.
     "_class_path _experiment _fs _hparams _hparams_initial _should _sync "
@@ -42,7 +42,7 @@ NOT_REQUIRED = (
     "_ev_writer _file_name _get_file_writer "
     # Parts of names, and our own.
     "_snaptune_pace _snaptune_steps_owed "
-    "_as_hook _batch_ _batches _loop _workers _is_built _plain _stays_on_host _Wrapped"
+    "_as_hook _batch_ _batches _dataloader _kwargs _loop _workers _is_built _plain _stays_on_host _Wrapped"
 )
 SOURCES = [file for package in ("snapshot", "finders", "facades") for file in (ROOT / package).rglob("*.py")]
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import snapshot
-from finders.trial import host, memory
+from finders.trial import memory
 
 GB = 1 << 30
 
@@ -56,9 +56,9 @@ def test_container_limits(files, free, total, tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.setattr("psutil.virtual_memory", lambda: mock.Mock(total=16 * GB, available=8 * GB))
-    monkeypatch.setattr(host, "_PROC", tmp_path / "proc")
-    monkeypatch.setattr(host, "_CGROUP", tmp_path / "cgroup")
-    assert (host.free_physical(), host.total_physical()) == (free * GB, total * GB)
+    monkeypatch.setattr(memory, "_PROC", tmp_path / "proc")
+    monkeypatch.setattr(memory, "_CGROUP", tmp_path / "cgroup")
+    assert (memory.free_physical(), memory.total_physical()) == (free * GB, total * GB)
 
 
 def test_where_memory_cannot_be_measured_a_limit_is_refused(monkeypatch):

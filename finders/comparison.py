@@ -1,0 +1,466 @@
+"""`compare`: its arguments, the race between its candidates, and its result."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from finders.candidates import (
+    Candidates,
+    changes_in,
+    checked_candidates,
+    current_values,
+    refuse_a_finished_run,
+    refuse_idle_settings,
+)
+from finders.decide import Budget, Decision, OverBudget
+from finders.results import (
+    ROLES,
+    Line,
+    Report,
+    RunTrial,
+    SearchError,
+    Table,
+    draw_curves,
+    in_trials_of,
+    label_of,
+    mark_for,
+    percent,
+    portable,
+    shown,
+)
+from finders.search import INTERRUPTIONS, Aims, Call, Options, TimeLimit, search
+from finders.trial.session import Session
+from snapshot import UsageError
+from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Url, listing
+from snapshot.live.apply import Values
+from snapshot.live.attribute import Attribute
+from snapshot.live.run_state import Request, is_inside_epoch, request_for
+from snapshot.live.side_effects import WHY_UNTRIED, is_trial_or_replay
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@attrs.frozen(repr=False)
+class Comparison(Report):
+    """The best of some settings, and the evidence for it.
+
+    Attributes:
+        current: The values that the settings had.
+        changes: Those that the answer gives another value. Empty if the current ones are as good as any.
+        reason: Why this answer, in a sentence or two.
+        tried: False if no other values were run.
+        trials: In the order in which they were run. Scores compare only at an equal `share`.
+        cut_short: Whether `time_limit` ended the search.
+        monitor: What the trials were judged by, if not the training loss.
+        noise: How far the gap between the current values and the best others shrank on other batches, and at least a
+            tenth of how far the score itself did.
+        within_noise: Whether that gap is no larger than this.
+        verified: Whether whole runs decided. If not, a change is an estimate.
+    """
+
+    current: dict[str, Any]
+    changes: dict[str, Any]
+    reason: str
+    tried: bool = True
+    trials: tuple[RunTrial, ...] = ()
+    cut_short: bool = False
+    monitor: str | None = None
+    maximize: bool = False
+    noise: float | None = None
+    within_noise: bool = False
+    verified: bool = False
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "Comparison":
+        result: Comparison = super().from_dict(fields)
+        worst = -math.inf if result.maximize else math.inf
+        trials = (each if math.isfinite(each.score) else attrs.evolve(each, score=worst) for each in result.trials)
+        return attrs.evolve(result, trials=tuple(trials))
+
+    def suggestion(self) -> dict[str, Any]:
+        """A value for each setting that was compared."""
+        return self.current | self.changes
+
+    def _answer(self) -> dict[str, Any]:
+        return self.suggestion()
+
+    def _before(self) -> dict[str, Any]:
+        return self.current
+
+    def _deciding_runs(self) -> Table:
+        heading, *rows = self._table()
+        return [heading, *(row for row in rows if row[len(self.current)] == rows[0][len(self.current)])] if rows else []
+
+    def _summary(self) -> str:
+        mark = mark_for(cut_short=self.cut_short, tried=self.tried)
+        return f"Settings: {label_of(self.suggestion())}{mark}. {self.reason}"
+
+    def _table(self) -> Table:
+        sign = -1 if self.maximize else 1
+        rows = []
+        for each in sorted(self.trials, key=lambda trial: (-trial.share, trial.diverged, sign * trial.score)):
+            values = [shown(each.settings[name]) for name in self.current]
+            score = "diverged" if each.diverged else f"{each.score:.5g}"
+            rows.append((*values, percent(each.share), str(each.steps), score, ROLES.get(self._role(each), "")))
+        return [(*self.current, "share", "steps", self.monitor or "training loss", ""), *rows]
+
+    def _draw(self, ax: "Axes", suggest: bool) -> None:
+        """Draw the curve of every trial, with the last round's leaders in colour."""
+        share = max((each.share for each in self.trials), default=0)
+        finalists = [each for each in self.trials if each.share == share and not self._role(each)]
+        sign = -1 if self.maximize else 1
+        runner_up = min(finalists, key=lambda each: sign * each.score, default=None)
+        lines = []
+        for each in self.trials:
+            role = self._role(each) if each.share == share else ""
+            if each is runner_up:
+                role = "next"
+            lines.append(Line(label_of(each.settings), each.curve, role))
+        draw_curves(ax, lines, self.monitor, f"Suggestion: {label_of(self.suggestion())}" if suggest else "")
+
+    def _role(self, trial: RunTrial) -> str:
+        if portable(trial.settings) == portable(self.current):
+            return "yours"
+        return "best" if portable(trial.settings) == portable(self.suggestion()) else ""
+
+
+_SHORTEST = 1e-6  # a share at which a trial has its fewest steps
+_THIRD = 3
+_FINALISTS = 3  # with the user's values
+_REMATCH = 2  # trials
+
+RunCandidate = Callable[[int, float, bool], float]  # (candidate, share, on other batches) -> its score, as a loss
+Cost = Callable[[float], float]  # of a trial of that share
+
+
+@attrs.frozen
+class Round:
+    count: int
+    share: float
+
+
+def rounds_for(count: int, budget: float, cost: Cost) -> list[Round] | None:
+    """Plan the rounds with the longest trials that the budget allows. None if even the shortest cost too much."""
+    counts = [count]
+    while counts[-1] > _FINALISTS:
+        counts.append(max(_FINALISTS, math.ceil(counts[-1] / _THIRD)))
+    for plan in (counts, counts[:1]):
+        first_share = 1.0
+        while cost_of(rounds := _rounds(plan, first_share), cost) > budget and first_share > _SHORTEST:
+            first_share *= 0.95
+        if cost_of(rounds, cost) <= budget:
+            return rounds
+    return None
+
+
+def least_budget(count: int, cost: Cost) -> float:
+    return cost_of([Round(count, _SHORTEST)], cost)
+
+
+def cost_of(rounds: Sequence[Round], cost: Cost) -> float:
+    return sum(each.count * cost(each.share) for each in rounds) + _REMATCH * cost(rounds[-1].share)
+
+
+def _rounds(counts: Sequence[int], share: float) -> list[Round]:
+    rounds = [Round(counts[0], share)]
+    for count in counts[1:]:
+        if rounds[-1].share < 1:
+            rounds.append(Round(count, min(1.0, rounds[-1].share * _THIRD)))
+    return rounds
+
+
+class Race:
+    """Runs the rounds and ranks the candidates by the evidence so far, so a stopped race has an answer too."""
+
+    def __init__(self, run: RunCandidate) -> None:
+        self._run = run
+        self.losses: dict[int, float] = {}  # of the last round that has ended, or of what there is of the first
+        self.share = 0.0
+        self._second_lead: float | None = None
+        self._luck = 0.0
+
+    def run(self, rounds: Sequence[Round]) -> None:
+        for each in rounds:
+            runners = [0, *self._ranked()[: each.count - 1]] if self.losses else range(each.count)
+            losses = {} if self.losses else self.losses
+            self.share = self.share or each.share
+            for number in runners:
+                losses[number] = self._run(number, each.share, False)
+            self.losses, self.share = losses, each.share
+        if self.rival is not None and math.isfinite(self.lead):
+            again = self._run(0, self.share, True), self._run(self.rival, self.share, True)
+            if again != (self.losses[0], self.losses[self.rival]):  # or nothing in this run is random
+                self._second_lead = again[0] - again[1]
+                self._luck = abs(again[0] - self.losses[0]) / 10  # a gap far below a seed's luck is not worth having
+
+    @property
+    def rival(self) -> int | None:
+        """The best candidate that is not the user's values, unless all have diverged."""
+        return next(iter(self._ranked()), None)
+
+    @property
+    def noise(self) -> float | None:
+        if self._second_lead is None:
+            return None
+        shrinking = math.copysign(1, self.lead) * (self.lead - self._second_lead)
+        return math.inf if math.isnan(shrinking) else max(shrinking, self._luck)
+
+    @property
+    def is_within_noise(self) -> bool:
+        return self.noise is not None and abs(self.lead) <= self.noise
+
+    @property
+    def best(self) -> int:
+        if self.rival is None or not self.lead > 0:
+            return 0
+        # Where the user's values diverge on other batches, the lead is infinite there.
+        return self.rival if not self.is_within_noise or self._second_lead == math.inf else 0
+
+    @property
+    def lead(self) -> float:
+        """How much lower the rival's loss is than that of the user's values. NaN if there is no rival."""
+        return math.nan if self.rival is None else self.losses[0] - self.losses[self.rival]
+
+    def _ranked(self) -> list[int]:
+        others = (number for number, loss in self.losses.items() if number and loss < math.inf)
+        return sorted(others, key=self.losses.__getitem__)
+
+
+_STEPS_TO_MATTER = 100  # that a setting gets to show an effect, or a third of the run if that is less
+
+
+@attrs.frozen(kw_only=True)
+class CompareOptions(Options):
+    """The arguments of a comparison, checked."""
+
+    name, title, result_class = "compare", "best settings", Comparison
+
+    candidates: tuple[dict[str, Any], ...] = attrs.field(default=None, converter=checked_candidates)
+    monitor: str | None = None
+    maximize: bool | None = None
+    budget: float | None = None
+
+    def __attrs_post_init__(self) -> None:
+        Aims(self.budget, self.monitor, self.maximize)
+
+    @property
+    def has_a_budget(self) -> bool:
+        return True
+
+    def attributes(self, request: Request) -> dict[str, str]:
+        return {name: name for each in self.candidates for name in each}
+
+    def values(self, result: Comparison) -> Values:
+        """The changes as the user gave them. A stored result has a list for a tuple, and text for a class."""
+        given = [pair for each in self.candidates for pair in each.items()]
+        return {
+            name: next((each for key, each in given if key == name and portable(each) == portable(value)), value)
+            for name, value in result.changes.items()
+        }
+
+    def find(self, request: Request, call: Call) -> Comparison:
+        attributes = [Attribute(name, request.model, request.datamodule) for name in self.attributes(request)]
+        current = {each.name: each.value() for each in attributes if each.exists}
+        if is_trial_or_replay(request.trainer):
+            return Comparison(current, {}, f"They are the current values: {WHY_UNTRIED}", tried=False)
+        aims = attrs.evolve(call.aims.judged_by(self.monitor, self.maximize), budget=self.budget or call.aims.budget)
+        return search(request, functools.partial(_Policy, self, current, aims.budget, call.applies), self, aims)
+
+
+def compare(
+    trainer: AnyTrainer,
+    model: AnyModule,
+    candidates: Candidates,
+    train_dataloaders: Loaders | AnyDataModule | None = None,
+    val_dataloaders: Loaders | None = None,
+    *,
+    datamodule: AnyDataModule | None = None,
+    monitor: str | None = None,
+    maximize: bool | None = None,
+    budget: float | None = None,
+    time_limit: TimeLimit = None,
+    ckpt_path: Url | None = None,
+    snapshot_url: Url | None = None,
+) -> Comparison:
+    """Race some settings against the current ones, and drop the losers early. It applies nothing, and leaves no trace.
+
+    >>> import pytorch_lightning as pl, torch
+    >>> from pytorch_lightning.demos.boring_classes import BoringModel
+    >>> class Model(BoringModel):
+    ...     lr = 1e-5
+    ...     def configure_optimizers(self):
+    ...         return torch.optim.SGD(self.parameters(), lr=self.lr)
+    >>> trainer = pl.Trainer(max_epochs=2, logger=False, enable_progress_bar=False)
+    >>> compare(trainer, Model(), {"lr": [1e-6, 1e-2]}).suggestion()
+    {'lr': 0.01}
+
+    Args:
+        trainer: Before a run, or inside one, where the trials are the rest of that run.
+        model: The LightningModule.
+        candidates: A grid, with a list of values for each attribute, or a list of dicts. An attribute may be a path,
+            such as "encoder.dropout.p". The current values always take part.
+        train_dataloaders: As for `fit`.
+        val_dataloaders: As for `fit`.
+        datamodule: As for `fit`.
+        monitor: The logged value that judges. By default that of a ModelCheckpoint or an EarlyStopping, or else the
+            validation loss, or else the training loss.
+        maximize: Whether more of the monitor is better. By default, as that callback or its name has it.
+        budget: The most that the comparison may cost, in runs. By default 4, and 10,000 steps for a long run.
+        time_limit: End with the best so far after this many seconds, or a time as `max_time` takes it.
+        ckpt_path: Compare from this checkpoint on.
+        snapshot_url: Where the search keeps its snapshot. By default in memory, or on disk if it does not fit.
+
+    Raises:
+        UsageError: For a bad argument, an attribute that does not exist, or one that changes nothing.
+        SearchError: If every trial diverges.
+    """
+    options = CompareOptions(**CompareOptions.among(locals()))
+    request = request_for(trainer, model, train_dataloaders, val_dataloaders, None, datamodule)
+    return options.find(request, Call())
+
+
+class _Policy:
+    """Checks the candidates, races them in shortened runs, and has the best meet the user's values in whole ones."""
+
+    def __init__(
+        self, options: CompareOptions, known: dict[str, Any], runs: float | None, applies: bool, session: Session
+    ) -> None:
+        self._session, self._runs = session, runs
+        self._current = current_values(session, options.candidates, known)
+        changes = [{}, *(changes_in(each, self._current) for each in options.candidates)]
+        self._candidates = list({repr(portable(each)): each for each in changes}.values())  # the user's come first
+        if len(self._candidates) < 2:
+            raise UsageError(f"The candidates are only the current values, {label_of(self._current)}. Add others.")
+        if applies:
+            self._check_can_apply(options, [name for name in self._current if name not in known])
+        self._race, self._trials = Race(self._run), list[RunTrial]()
+        self._decision: Decision[int] | None = None
+
+    def __iter__(self) -> Iterator[Comparison]:
+        session, race = self._session, self._race
+        yield self._result("the time ran out")
+        refuse_a_finished_run(session)
+        self._budget = budget = Budget(session, {}, self._runs, is_racing=True)
+        self._plan()  # a budget that is too small is refused before it is spent
+        refuse_idle_settings(session.run, self._candidates, min(1 / 3, _STEPS_TO_MATTER / budget.steps))
+        self._decision = Decision(budget, session.judge, self._candidates.__getitem__, 0)
+        rounds = self._plan()
+        plan = ", then ".join(f"{each.count} for {percent(each.share)}" for each in rounds)
+        budget.announce(f"Comparing candidates, {plan} of the run,")
+        try:
+            with suppress(OverBudget):  # a run that stops early may take longer than the user's own
+                race.run(rounds)
+            with suppress(OverBudget):
+                if race.rival is not None and race.share < 1 and budget.whole_runs() >= 2:
+                    self._run(0, 1.0, False)
+                    self._run(race.rival, 1.0, False)
+        except INTERRUPTIONS:
+            yield self._result("the time ran out")
+            raise
+        if self._trials and all(each.diverged for each in self._trials):
+            raise SearchError("Every trial diverged, that of the current values too. Check the rate and the data.")
+        yield self._result(budget.why_unverified)
+
+    def _check_can_apply(self, options: CompareOptions, made_by_setup: list[str]) -> None:
+        session = self._session
+        if session.is_resumed:
+            raise UsageError(
+                f"ckpt_path={options.ckpt_path!r} would overwrite the answer in the optimizer when the fit "
+                "resumes. Call `Tuner.compare` from `on_train_epoch_start` of that fit, or use `finders.compare`."
+            )
+        if made_by_setup:
+            raise UsageError(
+                f"{listing(made_by_setup)} exists only after `setup`, so an answer could not be applied before "
+                "the fit. Have `setup` read it from an attribute, and name that one."
+            )
+        is_half_done = is_inside_epoch(session.request.moment) and session.lengths.into_epoch < 1
+        if is_half_done and len({session.lengths.of(each).epoch for each in self._candidates}) > 1:
+            raise UsageError(
+                "The candidates differ in the batches of an epoch, and this epoch is half done. Compare them in "
+                "`on_train_epoch_start`."
+            )
+
+    def _plan(self) -> list[Round]:
+        """The rounds of the race. They leave room for two whole runs, unless they end with such runs themselves."""
+        budget, count = self._budget, len(self._candidates)
+        least = least_budget(count, budget.cost)
+        if self._runs is None:
+            budget.runs = max(budget.runs, budget.spent() + 1.01 * least)
+        rounds = rounds_for(count, budget.left(), budget.cost)
+        if rounds is None:
+            raise UsageError(
+                f"budget={budget.runs:g} is too small for {count} candidates, the current values among them. Give "
+                f"{math.ceil(101 * (budget.spent() + 2 * least)) / 100:g} or more, or fewer candidates."
+            )
+        if rounds[-1].share < 1 and budget.whole_runs(spare=least) >= 2:
+            rounds = rounds_for(count, budget.left() - budget.to_spare_for(2), budget.cost) or rounds
+        if not budget.has_an_end:  # a whole trial would never end
+            rounds = [attrs.evolve(each, share=min(each.share, 0.999)) for each in rounds]
+        return rounds
+
+    def _run(self, number: int, share: float, on_other_batches: bool) -> float:
+        if share == 1 and not on_other_batches and self._decision is not None:
+            trial, loss = self._decision.run(number), self._decision.loss(number)
+        else:
+            trial = self._budget.shortened(self._candidates[number], share, 1 if on_other_batches else None)
+            loss = self._session.judge.as_loss(trial.score)
+        if not on_other_batches:
+            self._trials.append(attrs.evolve(trial, settings=self._current | trial.settings))
+        return loss
+
+    def _result(self, why_unverified: str) -> Comparison:
+        race, judge, decision = self._race, self._session.judge, self._decision
+        best, reason = race.best, self._reason()
+        is_verified = decision is not None and judge.monitor is not None and decision.rival is not None
+        if decision is not None and is_verified and race.share < 1:
+            is_clear = decision.lead > 0 and not (race.is_within_noise and decision.lead <= (race.noise or 0.0))
+            best = (decision.rival or 0) if is_clear else 0
+            reason = " ".join([decision.reason(best), *self._on_the_noise()])
+        elif best and not is_verified:
+            reason += f" It is an estimate, and may do worse than yours, as {why_unverified}."
+        return Comparison(
+            self._current,
+            self._candidates[best],
+            reason + judge.excuse,
+            tried=race.rival is not None or len(self._trials) > 1,
+            trials=tuple(self._trials),
+            monitor=judge.monitor,
+            maximize=judge.maximize,
+            noise=race.noise,
+            within_noise=race.is_within_noise and not best,
+            verified=is_verified,
+        )
+
+    def _reason(self) -> str:
+        race, judge = self._race, self._session.judge
+        if race.rival is None:
+            return "Yours stay, as the others diverged." if race.losses.keys() - {0} else "No other values were tried."
+        own, other, trials = race.losses[0], race.losses[race.rival], in_trials_of(race.share)
+        if race.best:
+            verdict = f"{trials.capitalize()}: {judge.versus(other, own)} with yours."
+        else:
+            scores = f"{judge.versus(own, other)} with {label_of(self._candidates[race.rival])}"
+            verdict = f"Yours are as good as any tried: {scores}, {trials}."
+        return " ".join([verdict, *self._on_the_noise()])
+
+    def _on_the_noise(self) -> Iterator[str]:
+        race = self._race
+        if race.noise is None:
+            if race.losses[0] < math.inf:
+                yield "The noise was not measured."
+        elif race.noise == math.inf:
+            yield "On other batches, one of the two diverged."
+        else:
+            verdict = "within" if race.is_within_noise else "more than"
+            gap = f"The gap of {abs(race.lead):.3g} {in_trials_of(race.share)}"
+            yield f"{gap} is {verdict} the noise of {race.noise:.3g}, as other batches show."
+            others = (each for each in race.losses if each not in (0, race.rival))
+            close = [each for each in others if race.losses[each] - race.losses[race.best] <= race.noise]
+            if close:
+                labels = (label_of(self._current | self._candidates[each]) for each in close)
+                yield f"Also within the noise of the answer: {'; '.join(labels)}."

@@ -1,1 +1,0 @@
-"""Try any settings on the run itself, and compare them."""

@@ -1,0 +1,212 @@
+"""What a search shows, which is one progress bar, and what it keeps its trials from reporting."""
+
+import functools
+import logging
+import math
+import re
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from finders.trial.ranks import Deadline
+from snapshot.adapter import Local, do_nothing, module_for, patch
+from snapshot.interface import Trainer, is_a
+from snapshot.live.run_state import logger_for, place_average
+
+Draw = Callable[[float, str], None]  # the share that is done, and the status
+_MARGIN = 0.05  # a search that outlasts its estimate is taken to need this share more
+_SECONDS_A_LINE = 30.0  # where no bar can be drawn
+
+
+class Progress:
+    """How far a search has come. Work is counted in any one unit, and the time left follows from the time taken."""
+
+    def __init__(self, draw: Draw, deadline: Deadline) -> None:
+        self._draw, self._deadline, self._began = draw, deadline, time.monotonic()
+        self._phase, self._done, self._total = "", 0.0, 0.0
+
+    def begin(self, phase: str, work_left: float) -> None:
+        """Start a phase. `work_left` is an estimate for the whole search, this phase included."""
+        self._phase, self._total = phase, self._done + work_left
+
+    @contextmanager
+    def aside(self, phase: str, work_left: float) -> Iterator[None]:
+        """A phase inside another, which needs at least this much more."""
+        before, self._phase, self._total = self._phase, phase, max(self._total, self._done + work_left)
+        yield
+        self._phase = before
+
+    def advance(self, value: str, work: float = 1.0) -> None:
+        self._done += work
+        share = self._done / max(self._total, self._done * (1 + _MARGIN), 1e-9)
+        left = (time.monotonic() - self._began) * (1 / share - 1) if share else math.inf
+        left = min(left, self._deadline.seconds_left)
+        estimate = "" if left == math.inf else f", {as_a_clock(left)} left"
+        self._draw(share, f"{self._phase}, {value}{estimate}")
+
+
+def as_a_clock(seconds: float) -> str:
+    return "{}:{:02}".format(*divmod(math.ceil(seconds), 60))
+
+
+def rate_on_trial(rate: float) -> str:
+    return f"rate {rate:.2g}" if rate else "baseline"
+
+
+@contextmanager
+def progress_bar(trainer: Trainer, title: str, deadline: Deadline) -> Iterator[Progress]:
+    with _display(trainer, title) as draw:
+        yield Progress(draw, deadline)
+
+
+@contextmanager
+def telling_if_interrupted(trainer: Trainer, best_so_far: Callable[[], str | None]) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        summary = best_so_far() if trainer.is_global_zero else None
+        if summary:
+            print(f"Interrupted, and not applied. The best so far: {summary}", flush=True)
+        raise
+
+
+@contextmanager
+def _display(trainer: Trainer, title: str) -> Iterator[Draw]:
+    bar = trainer.progress_bar_callback
+    if not trainer.is_global_zero:
+        yield do_nothing
+    elif bar is None or not getattr(bar, "is_enabled", True):
+        yield _lines(trainer, title)
+    elif not (sys.stdout.isatty() or "ipykernel" in sys.modules):
+        print(f"{title} ...", flush=True)  # a bar would fill a file with redrawn lines
+        yield _lines(trainer, title)
+    elif is_a(bar, "RichProgressBar"):
+        yield from _rich(bar, title)
+    else:
+        yield from _tqdm(title)
+
+
+def _lines(trainer: Trainer, title: str) -> Draw:
+    said_at = time.monotonic()
+
+    def draw(share: float, status: str) -> None:
+        nonlocal said_at
+        if time.monotonic() - said_at >= _SECONDS_A_LINE:
+            said_at = time.monotonic()
+            logger_for(trainer).info("%s: %.0f%%, %s", title, 100 * share, status)
+
+    return draw
+
+
+def _tqdm(title: str) -> Iterator[Draw]:
+    from tqdm.auto import tqdm
+
+    layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
+    with tqdm(desc=title, total=1.0, bar_format=layout, leave=False, file=sys.stdout, dynamic_ncols=True) as bar:
+        bar.miniters, bar.dynamic_miniters = -1, False  # the share may fall, when the estimate grows
+
+        def draw(share: float, status: str) -> None:
+            bar.set_postfix_str(status, refresh=not bar.postfix)
+            bar.update(share - bar.n)
+
+        yield draw
+
+
+def _rich(callback: Any, title: str) -> Iterator[Draw]:
+    from rich import progress
+
+    live = callback.progress  # a console shows one display at a time, so join the Trainer's while it is on
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+    )
+    is_joined = live is not None and live.live.is_started
+    display = live if is_joined else progress.Progress(*columns, transient=True)
+    task = display.add_task(title, total=100)
+
+    def draw(share: float, status: str) -> None:
+        display.update(task, completed=int(100 * share), description=f"{title}: {status}")
+        if is_joined:
+            callback.refresh()
+
+    if not is_joined:
+        display.start()
+    try:
+        yield draw
+    finally:
+        display.refresh()
+        display.remove_task(task)
+        if not is_joined:
+            display.stop()
+
+
+# They stay in `trainer.callbacks`, where user code may look them up, but get no hooks.
+REPORTERS = (
+    *("Checkpoint", "ProgressBar", "Timer", "ModelSummary", "SaveConfigCallback", "SpikeDetection"),
+    *("LearningRateMonitor", "DeviceStatsMonitor", "ThroughputMonitor", "BasePredictionWriter"),
+    *("LearningRateFinder", "BatchSizeFinder"),
+)
+_OF_OTHER_TUNERS = re.compile("PyTorchLightningPruningCallback|(Tune|RayTrain)(Report(Checkpoint)?)?Callback")
+
+
+def is_reporter(callback: object) -> bool:
+    return is_a(callback, *REPORTERS) or any(_OF_OTHER_TUNERS.fullmatch(cls.__name__) for cls in type(callback).__mro__)
+
+
+def silence_callbacks(trainer: Trainer, folder: str) -> None:
+    """Mute the callbacks that report, apart from EarlyStopping, which ends a whole trial."""
+    for callback in trainer.callbacks:
+        if is_a(callback, "EarlyStopping"):
+            callback.verbose = False
+        elif is_reporter(callback):
+            _silence(trainer, callback)
+            if is_a(callback, "ModelCheckpoint") and callback.dirpath is None:  # `setup` would have chosen one
+                callback.dirpath = folder
+
+
+def silence_early_stopping(trainer: Trainer) -> None:
+    for callback in trainer.callbacks:
+        if is_a(callback, "EarlyStopping"):
+            _silence(trainer, callback)
+
+
+def hold_finetuning(trainer: Trainer) -> None:
+    """Keep what trains as it is now. A later unfreeze has a search of its own, and may need a smaller batch."""
+    for callback in trainer.callbacks:
+        if is_a(callback, "BaseFinetuning") or is_our_own(callback):
+            patch(callback, "on_train_epoch_start", do_nothing)
+
+
+def is_our_own(callback: object) -> bool:
+    return type(callback).__module__.startswith("facades.")
+
+
+def hold_weight_averaging(trainer: Trainer) -> None:
+    """Keep StochasticWeightAveraging from taking over the rate. Its memory still counts."""
+    for callback in trainer.callbacks:
+        if is_a(callback, "StochasticWeightAveraging"):
+            patch(callback, "on_train_epoch_start", Local(functools.partial(place_average, callback)))
+
+
+def _silence(trainer: Trainer, callback: object) -> None:
+    hooks = [name for name in vars(module_for(trainer).Callback) if name.startswith("on_")]
+    setup = () if is_a(callback, "ProgressBar") else ("setup",)  # a bar's settings need its Trainer
+    for name in (*hooks, *setup, "load_state_dict"):
+        patch(callback, name, do_nothing)
+
+
+@contextmanager
+def quiet_lightning(trainer: Trainer) -> Iterator[None]:
+    """Hide Lightning's messages and warnings, which the real run gives once and each trial would repeat."""
+    logger = module_for(trainer, "utilities.rank_zero").rank_zero_module.log  # that of the Lightning imported last
+    level = logger.level
+    logger.setLevel(max(logging.WARNING, logger.getEffectiveLevel()))
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"(pytorch_lightning|lightning)\.")
+            yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,96 @@
+"""The pure search, on made-up memory."""
+
+import bisect
+import math
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from finders.batch_size.search import MODES, Cap, Goal, Prober, SizeTrial
+
+MB = 1 << 20
+BASE, BUDGET = 400 * MB, 1400 * MB
+SHAPES = {
+    "linear": lambda size: size * MB,
+    "steep": lambda size: size * 70 * MB,
+    "quadratic": lambda size: size * size * MB // 200,
+    "steeply quadratic": lambda size: size * size * 2 * MB,
+    "fixed cost": lambda size: 600 * MB + size * MB // 2,
+    "under the optimizer's peak": lambda size: max(300 * MB, 100 * MB + size * MB),
+}
+
+
+def machine(shape, fails_above=math.inf, is_measured=True, speed=float):
+    def try_size(size):
+        peak = BASE + shape(size)
+        if size > fails_above or (not is_measured and peak > BUDGET):
+            return SizeTrial(size, False, failure="out of memory")
+        return SizeTrial(size, peak <= BUDGET, *((peak, BASE, BUDGET) if is_measured else (None,) * 3), speed(size))
+
+    return Prober(try_size)
+
+
+def cap(size):
+    return Cap(size, "max_val", "")
+
+
+def limit_of(shape):
+    return bisect.bisect_right(range(1, 9000), BUDGET - BASE, key=shape)
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from(list(MODES)),
+    st.sampled_from(list(SHAPES)),
+    st.integers(0, 3000),
+    st.booleans(),
+    st.builds(Goal, st.integers(1, 2000), st.integers(1, 5000).map(cap), st.sampled_from([0, 0.05, 0.5])),
+)
+def test_no_search_returns_a_size_that_fails(mode, shape, fails_above, is_measured, goal):
+    prober = machine(SHAPES[shape], fails_above, is_measured)
+    size, most = MODES[mode](prober, goal).size, min(limit_of(SHAPES[shape]), fails_above, goal.cap.size)
+    assert size <= max([0, *(trial.size for trial in prober.trials if trial.fits)]) <= most
+    assert len(prober.trials) <= 30
+    if mode == "binsearch":
+        assert size >= int(most * (1 - goal.margin) * (1 - goal.margin / 2)) - 1
+    elif mode == "power":
+        assert size == max([0, *(each for each in goal.sizes() if each <= most)])
+
+
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+def test_measured_memory_leads_to_the_limit_without_passing_it(shape):
+    prober = machine(shape)
+    size = MODES["binsearch"](prober, Goal(2, cap(8192), 0.05)).size
+    assert 0.92 * limit_of(shape) - 1 <= size <= 0.96 * limit_of(shape)
+    assert all(trial.fits for trial in prober.trials)
+    assert sum(trial.size > size / 2 for trial in prober.trials) <= 3
+
+
+def test_a_limit_that_cannot_be_measured_is_found_exactly():
+    assert MODES["binsearch"](machine(lambda size: 0, 777), Goal(2, cap(8192), 0.05)).size == int(777 * 0.95)
+
+
+def test_throughput_stops_where_the_speed_levels_off():
+    prober = machine(SHAPES["linear"], speed=lambda size: 100 * size / (size + 1))
+    assert MODES["throughput"](prober, Goal(2, cap(8192))).size == 16
+    assert max(trial.size for trial in prober.trials) <= 128
+
+
+def test_throughput_repeats_on_a_machine_with_slow_spells():
+    def answer(seed):
+        source, pace = random.Random(seed), [1.0]
+
+        def speed(size):
+            pace[0] = source.choice([1.0, 0.8]) if source.random() < 0.1 else pace[0]
+            return 100 * min(1, size / 256) * pace[0] * source.uniform(0.9, 1.0)
+
+        return MODES["throughput"](machine(lambda size: 0, speed=speed), Goal(2, cap(8192))).size
+
+    assert {answer(seed) for seed in range(30)} == {256}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_answer_divides_an_effective_batch_size(mode):
+    assert MODES[mode](machine(lambda size: 0, 45), Goal(2, cap(360), 0.05, divides=360)).size in (40, 45)

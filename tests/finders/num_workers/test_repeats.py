@@ -1,0 +1,106 @@
+"""Which iterable data sets may have several workers."""
+
+import functools
+import itertools
+import random
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from finders.num_workers import streams
+from finders.num_workers.streams import Verdict, look_into, verdict_on
+
+LONG = 2000
+
+
+class Stream(IterableDataset):
+    def __init__(self, length, split=None, shuffle=None, noise=None, classes=None):
+        self.ids, self.split, self.shuffle, self.noise = list(range(length)), split, shuffle, noise
+        self.classes = classes or length
+
+    def over(self, ids):
+        self.ids, self.classes = ids, len(ids)
+        return self
+
+    def __iter__(self):
+        ids = list(self.ids)
+        if self.split is not None:
+            ids = ids[get_worker_info().id % self.split :: min(self.split, get_worker_info().num_workers)]
+        if self.shuffle:
+            self.shuffle().shuffle(ids)
+        noise = self.noise() if self.noise else None
+        for each in ids:
+            yield {"x": torch.full((3,), each % self.classes + (noise.random() if noise else 0.0))}
+
+
+class ShufflesFirst(Stream):
+    def __iter__(self):
+        (self.shuffle or seeded)().shuffle(self.ids)
+        return iter(Stream(0, self.split).over(self.ids))
+
+
+class Fresh(IterableDataset):
+    def __iter__(self):
+        return (torch.rand(3) for _ in itertools.count())
+
+
+def seeded():
+    return random
+
+
+def by_worker():
+    return random.Random(get_worker_info().id)
+
+
+def take_a_share(worker):
+    info = get_worker_info()
+    info.dataset.ids = info.dataset.ids[worker :: info.num_workers]
+
+
+ALL = 99
+CASES = {
+    "plain": (Stream(20), Verdict.REPEATS),
+    "plain and long": (Stream(LONG), Verdict.REPEATS),
+    "augmented where no seed reaches": (Stream(20, noise=random.Random), Verdict.REPEATS),
+    "shuffled and long": (Stream(LONG // 2, shuffle=seeded), Verdict.REPEATS),
+    "shuffled by the worker's number": (Stream(LONG // 2, shuffle=by_worker), Verdict.REPEATS),
+    "shuffled before the split": (ShufflesFirst(40, ALL), Verdict.REPEATS),
+    "shuffled before the split, and long": (ShufflesFirst(200_000, ALL), Verdict.REPEATS),
+    "shuffled alike before the split": (ShufflesFirst(LONG, ALL, lambda: random.Random(0)), Verdict.SPLITS),
+    "shuffled after the split": (Stream(400, ALL, seeded), Verdict.SPLITS),
+    "split": (Stream(21, ALL), Verdict.SPLITS),
+    "split, with equal samples": (Stream(20, ALL, classes=1), Verdict.SPLITS),
+    "split and long": (Stream(LONG, ALL), Verdict.SPLITS),
+    "split and long, with few kinds": (Stream(LONG, ALL, by_worker, classes=7), Verdict.SPLITS),
+    "split, shuffled and augmented": (Stream(LONG, ALL, random.Random, random.Random), Verdict.SPLITS),
+    "augmented and long": (Stream(LONG, noise=seeded), Verdict.UNKNOWN),
+    "augmented where no seed reaches, and long": (Stream(LONG, noise=random.Random), Verdict.UNKNOWN),
+    "fresh samples": (Fresh(), Verdict.UNKNOWN),
+}
+
+
+@pytest.fixture(autouse=True)
+def short_looks(monkeypatch):
+    monkeypatch.setattr(streams, "_MOST_SAMPLES", 150)
+
+
+def verdict(data, workers=2, **arguments):
+    alone = look_into(DataLoader(data, num_workers=1, **arguments), 60, 60, True)
+    return verdict_on(alone, functools.partial(look_into, DataLoader(data, num_workers=workers, **arguments), 60, 60))
+
+
+@pytest.mark.parametrize(("data", "expected"), CASES.values(), ids=CASES)
+def test_the_verdict(data, expected):
+    assert verdict(data) is expected
+
+
+@pytest.mark.parametrize("length", [20, LONG])
+def test_a_split_in_the_workers_start_function_counts(length):
+    assert verdict(Stream(length), worker_init_fn=take_a_share) is Verdict.SPLITS
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize("length", [40, LONG])
+def test_a_split_for_two_repeats_with_four(length):
+    assert (verdict(Stream(length, 2)), verdict(Stream(length, 2), 4)) == (Verdict.SPLITS, Verdict.REPEATS)
