@@ -44,7 +44,7 @@ from snapshot.interface import (
     whole,
 )
 from snapshot.live.apply import Applied, apply, name_of
-from snapshot.live.attribute import Attribute, used_up
+from snapshot.live.attribute import Attribute, missing_rate, used_up
 from snapshot.live.optimizers import ready_made_optimizers
 from snapshot.live.rates import USUAL_NAMES
 from snapshot.live.run_state import Request, has_checkpoint_pending, logger_for
@@ -294,7 +294,7 @@ def _give_a_rate_to_start_with(request: Request, later: Sequence[Search]) -> Non
         if attribute is not None and attribute.read() is None:
             attribute.write(options.min_lr or 1e-3)
         elif attribute is None and is_unbuilt and not search.is_bare and not ready_made_optimizers(request).optimizers:
-            raise Attribute("lr", request.model).missing("attr_name", "`lr` or `learning_rate`")
+            raise missing_rate(request.model)
 
 
 def _note_untuned(request: Request, names: list[str]) -> None:

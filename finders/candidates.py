@@ -84,7 +84,7 @@ def current_values(
     current = dict(known)
     pairs = [pair for each in candidates for pair in each.items()]
     if missing := [session.attribute(name) for name in dict(pairs) if name not in current]:
-        with session.prepared({}, needs_weights=False):
+        with session.probe({}, needs_weights=False):
             for attribute in missing:
                 if not attribute.exists:
                     raise attribute.unknown()
@@ -149,6 +149,10 @@ def no_effect(names: Iterable[str]) -> UsageError:
     )
 
 
+class _TrialOptions(Options):
+    name = "trial_runs"
+
+
 class Run(Protocol):
     def __call__(self, settings: Mapping[str, Any], share: float = 1.0) -> RunTrial: ...
 
@@ -178,7 +182,7 @@ def trial_runs(
     ...     run({}).steps, run({}, share=0.25).steps
     (128, 32)
     """
-    aims, options = Aims(None, monitor, maximize), Options(ckpt_path=ckpt_path, snapshot_url=snapshot_url)
+    aims, options = Aims(None, monitor, maximize), _TrialOptions(ckpt_path=ckpt_path, snapshot_url=snapshot_url)
     request = request_for(trainer, model, train_dataloaders, val_dataloaders, None, datamodule)
     if is_trial_or_replay(trainer):
         yield lambda settings, share=1.0: RunTrial(dict(settings), math.nan, (), 0, share)
@@ -190,7 +194,7 @@ def trial_runs(
             "or use `compare`."
         )
     start_ranks(trainer)
-    with Session(request, "trial_runs", options, aims, Deadline(), math.inf) as session:
+    with Session(request, options, aims, Deadline()) as session:
         run = _Run(session)
         try:
             yield run

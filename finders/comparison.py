@@ -16,7 +16,7 @@ from finders.candidates import (
     refuse_a_finished_run,
     refuse_idle_settings,
 )
-from finders.decide import Budget, Decision, OverBudget
+from finders.decide import Budget, Decision, OverBudget, estimate_as
 from finders.results import (
     ROLES,
     Line,
@@ -398,7 +398,7 @@ class _Policy:
                 f"{math.ceil(101 * (budget.spent() + 2 * least)) / 100:g} or more, or fewer candidates."
             )
         if rounds[-1].share < 1 and budget.whole_runs(spare=least) >= 2:
-            rounds = rounds_for(count, budget.left() - budget.to_spare_for(2), budget.cost) or rounds
+            rounds = rounds_for(count, budget.left() - budget.to_spare_for(2, least), budget.cost) or rounds
         if not budget.has_an_end:  # a whole trial would never end
             rounds = [attrs.evolve(each, share=min(each.share, 0.999)) for each in rounds]
         return rounds
@@ -422,7 +422,7 @@ class _Policy:
             best = (decision.rival or 0) if is_clear else 0
             reason = " ".join([decision.reason(best), *self._on_the_noise()])
         elif best and not is_verified:
-            reason += f" It is an estimate, and may do worse than yours, as {why_unverified}."
+            reason += f" {estimate_as(why_unverified)}"
         return Comparison(
             self._current,
             self._candidates[best],

@@ -4,25 +4,31 @@ A whole trial scores what the fit will. So an answer that has beaten the user's 
 """
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from finders.results import Curve, QualityTrial, RunTrial, details_of, in_trials_of, quality_trial
+from finders.results import Curve, Details, QualityTrial, RunTrial, details_of, in_trials_of
 from finders.trial.loops import steps_of_share, validations_of_share
+from finders.trial.output import tell
 from finders.trial.ranks import Deadline
 from finders.trial.run import Judge, Until
 from finders.trial.session import Session
 from snapshot.live.apply import Values
-from snapshot.live.run_state import logger_for
 
-MOST_STEPS = 10_000  # that a search may spend, unless it is given a budget
+Candidate = TypeVar("Candidate", bound=Hashable)
+_MOST_STEPS = 10_000  # that a search may spend, unless it is given a budget
 _MOST_RUNS, _RUNS_UNJUDGED = 4.0, 1.0  # likewise: where a monitor can judge whole runs, and where none can
 _FEWEST_STEPS = 100  # for short trials, however short the run
 _FEWEST_TO_COMPARE = 16  # steps of a shortened run that is judged by a monitor
 _VALIDATED = 1 / 3  # what a validated sample costs beside one that is trained on, unless it is timed to cost far more
 _SLOW_VALIDATION = 0.5  # seconds: a quicker one cannot be timed well
 _FOLLOWED = 1 / 3  # of the budget or the time, for following the user's run until it stops early
+_FEWEST_BESIDE = 24  # steps that whole runs leave to the short trials
+_ALIKE = 1.3  # rates within this factor train alike, and only luck would choose between them
+_CORRECTION = 2.5  # short trials favour high rates, by about this much more than `lr_find` allows for
+_LEAST_SHARE = 0.1  # of its rate, for a proposal that overfits
+_RISES = 3  # validations in a row above the best, after which a curve may have turned
 
 
 class OverBudget(Exception):
@@ -39,27 +45,25 @@ class Budget:
     """
 
     def __init__(
-        self, session: Session, own: Values, runs: float | None, most_steps: int = MOST_STEPS, is_racing: bool = False
+        self, session: Session, own: Values, runs: float | None = None, *, steps: int = 0, is_racing: bool = False
     ) -> None:
-        """`runs` is the user's budget. With none, one that `is_racing` has as many runs with or without a monitor."""
-        self._session, self._own, lengths = session, own, session.lengths
-        self.length = lengths.measure(own)
+        """The budget is in `runs` or in `steps`. With neither, one that `is_racing` needs no monitor to get four."""
+        self._session, self._own = session, own
+        self.length = session.lengths.measure(own)
         first = session.first_look(own)
         self._details = details = details_of(first)
         self.own_run: RunTrial | None = None
         samples_a_step = details.trained / first.steps
-        weight = _VALIDATED
-        if details.validation_seconds > _SLOW_VALIDATION and details.validated:
-            timed = details.validation_seconds / details.validated * samples_a_step / max(details.step_seconds, 1e-9)
-            weight = 2.0 ** round(math.log2(timed)) if timed > 1 else weight  # rounded, so that answers seldom vary
-        costs = max(session.ranks.gather((samples_a_step, weight, details.validated)))
-        self._samples_a_step, self._weight, self._validated = costs
+        costs = samples_a_step, _cost_of_validating(details, samples_a_step), details.validated
+        self._samples_a_step, self._weight, self._validated = max(session.ranks.gather(costs))
         if self.length.patience is not None and self.can_judge_whole_runs and (runs or math.inf) >= 2:
-            self._follow(math.inf if runs else _FOLLOWED * most_steps)
-        self.steps = lengths.steps(self.length)
-        is_judged = self.can_judge_whole_runs or is_racing
-        usual = max(_MOST_RUNS if is_judged else _RUNS_UNJUDGED, 2 * is_judged + _FEWEST_STEPS / self.steps)
-        self.runs = runs or min(usual if most_steps == MOST_STEPS else math.inf, most_steps / self.steps)
+            self._follow(math.inf if runs else _FOLLOWED * (steps or _MOST_STEPS))
+        self.steps = session.lengths.steps(self.length)
+        if self.can_judge_whole_runs or is_racing:
+            usual = max(_MOST_RUNS, 2 + _FEWEST_STEPS / self.steps)
+        else:
+            usual = max(_RUNS_UNJUDGED, _FEWEST_STEPS / self.steps)
+        self.runs = runs or steps / self.steps or min(usual, _MOST_STEPS / self.steps)
 
     @property
     def has_an_end(self) -> bool:
@@ -91,10 +95,6 @@ class Budget:
             return "whole runs do not fit in the time limit"
         return f"whole runs do not fit in a budget of {self.runs:.2g} runs"
 
-    @property
-    def steps_taken(self) -> int:
-        return self._session.steps
-
     def spent(self) -> float:
         session = self._session
         return max(session.ranks.gather(session.trained + self._weight * session.validated)) / self._samples_of(1.0)
@@ -110,10 +110,11 @@ class Budget:
         if cost > self.left() - spare + 1e-9:
             raise OverBudget
 
-    def to_spare_for(self, whole_runs: int) -> float:
-        """What so many whole runs will cost, the user's own among them. Short of two, half is for parts."""
-        if whole_runs > 1:
-            return whole_runs - (self.own_run is not None)
+    def to_spare_for(self, most_runs: int, beside: float | None = None) -> float:
+        """The cost of up to so many whole runs that fit `beside` the short trials. Short of two, half is for parts."""
+        count = min(most_runs, self.whole_runs(_FEWEST_BESIDE / self.steps if beside is None else beside))
+        if count > 1:
+            return count - (self.own_run is not None)
         return 0.0 if self._session.judge.monitor is None else self.left() / 2
 
     def share_for_each(self, count: int) -> float:
@@ -133,12 +134,15 @@ class Budget:
         """Run the whole run, as far as the budget goes. A part of one tells something only if its best is kept."""
         if settings == self._own and self.own_run is not None:
             return self.own_run
-        session, left = self._session, self.left()
-        if left < (0.5 if session.judge.keeps_best else 0.95):
+        left = self.left()
+        if left < (0.5 if self._session.judge.keeps_best else 0.95):
             raise OverBudget
-        length = session.lengths.of(settings)
-        most = max(left, 1.0 if left >= 0.95 else 0.0) * session.lengths.steps(length)
-        trial = session.run(settings, until=lambda steps, curve: steps > most or bool(until and until(steps, curve)))
+        most = max(left, 1.0) if left >= 0.95 else left
+
+        def is_over(steps: int, planned: int, curve: Curve) -> bool:
+            return steps > most * planned or (until is not None and until(steps, planned, curve))
+
+        trial = self._session.run(settings, until=is_over)
         if settings == self._own and not trial.stopped:
             self.own_run = trial
         return trial
@@ -147,10 +151,9 @@ class Budget:
         """Say what is about to be done, and what it may cost."""
         session, judge = self._session, self._session.judge
         session.progress.begin("trials", max(0.0, self.left()) * self.steps)
-        if session.trainer.is_global_zero:
-            better = "higher" if judge.maximize else "lower"
-            cost = f"A run is {self.steps:,} steps, and this costs at most {self.runs:.3g} run{'s' * (self.runs != 1)}."
-            logger_for(session.trainer).info("%s", f"{plan} by {judge.name}, where {better} is better. {cost}")
+        better, unit = "higher" if judge.maximize else "lower", "run" if self.runs == 1 else "runs"
+        cost = f"A run is {self.steps:,} steps, and this costs at most {self.runs:.3g} {unit}."
+        tell(session.trainer, f"{plan} by {judge.name}, where {better} is better. {cost}")
 
     def _runs_in_time(self) -> float:
         """How many runs there is time left for. The quickest step has been timed, and others take longer."""
@@ -169,18 +172,23 @@ class Budget:
             return
         end = Deadline.after(_FOLLOWED * session.deadline.seconds_left)
         session.progress.begin("your run", 4 * self.length.steps)
-        trial = session.run(self._own, until=lambda steps, _: steps > most_steps or end.has_passed(session.ranks))
+        trial = session.run(self._own, until=lambda steps, *_: steps > most_steps or end.has_passed(session.ranks))
         if trial.stopped:
             session.lengths.stops_after = max(self.length.steps, 2 * trial.steps)
         else:
             self.own_run, session.lengths.stops_after = trial, self.length.steps if trial.diverged else trial.steps
 
 
-Candidate = TypeVar("Candidate", bound=Hashable)
-_ALIKE = 1.3  # rates within this factor train alike, and only luck would choose between them
-_CORRECTION = 2.5  # short trials favour high rates, by about this much more than `lr_find` allows for
-_LEAST_SHARE = 0.1  # of its rate, for a proposal that overfits
-_RISES = 3  # validations in a row above the best, after which a curve may have turned
+def _cost_of_validating(details: Details, samples_a_step: float) -> float:
+    """What a validated sample costs, beside one that is trained on."""
+    if details.validation_seconds <= _SLOW_VALIDATION or not details.validated:
+        return _VALIDATED
+    timed = details.validation_seconds / details.validated * samples_a_step / max(details.step_seconds, 1e-9)
+    return 2.0 ** round(math.log2(timed)) if timed > 1 else _VALIDATED  # rounded, so that answers seldom vary
+
+
+def estimate_as(why: str) -> str:
+    return f"It is an estimate, and may do worse than yours, as {why}."
 
 
 class Choice(NamedTuple):
@@ -235,11 +243,6 @@ class Decision(Generic[Candidate]):
             return math.nan
         return self.loss(self.own) - self.loss(self.rival)
 
-    @property
-    def steps_taken(self) -> int:
-        """Those of the whole search."""
-        return self._budget.steps_taken
-
     def reason(self, best: Candidate) -> str:
         """A sentence whose first score is that of the answer."""
         judge, where = self.judge, in_trials_of(self.share).capitalize()
@@ -253,7 +256,7 @@ class Decision(Generic[Candidate]):
             return f"Yours are as good as any tried: {scores} for the best of the others, {how}."
         return f"{where}: {judge.versus(self.loss(best), self.loss(self.own))} with yours."
 
-    def _has_turned(self, steps: int, curve: Curve) -> bool:
+    def _has_turned(self, steps: int, planned: int, curve: Curve) -> bool:
         """Whether a rival has gone on as long again since its best, and is both clearly worse and losing."""
         losses = [self.judge.as_loss(value) for _, value in curve]
         if len(losses) <= 2 * _RISES or steps != curve[-1][0] + 1:
@@ -292,9 +295,13 @@ def best_of(decision: Decision[Choice]) -> Choice | None:
     return rival if decision.lead > 0 or (decision.lead == 0 and is_faster) else own
 
 
-def runs_of(decision: Decision[Choice], best: Choice) -> tuple[QualityTrial, ...]:
-    roles = {best: "best", decision.own: "yours"}
-    return tuple(quality_trial(*choice, trial, roles.get(choice, "")) for choice, trial in decision.trials.items())
+def quality_trials(trials: Mapping[Choice, RunTrial], role_of: Callable[[Choice], Any]) -> tuple[QualityTrial, ...]:
+    """The trials of some choices, as a result keeps them."""
+    records = []
+    for choice, trial in trials.items():
+        size, rest = choice.size or 0, (trial.share, trial.curve, role_of(choice) or "", trial.stopped)
+        records.append(QualityTrial(size, choice.rate, trial.steps, trial.score, 0.0, size, *rest))
+    return tuple(records)
 
 
 def _correction(decision: Decision[Choice], trial: RunTrial) -> float:

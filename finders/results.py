@@ -108,11 +108,6 @@ class QualityTrial(Stored):
     stopped: bool = False
 
 
-def quality_trial(size: int | None, rate: float, trial: RunTrial, role: str = "") -> QualityTrial:
-    size = size or 0
-    return QualityTrial(size, rate, trial.steps, trial.score, 0.0, size, trial.share, trial.curve, role, trial.stopped)
-
-
 def finite(losses: Sequence[float]) -> list[float]:
     return [loss for loss in losses if math.isfinite(loss)]
 
@@ -131,8 +126,8 @@ def spread(values: Sequence[float]) -> float:
     return math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) - 1)
 
 
-def label_of(settings: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name} {shown(value)}" for name, value in settings.items())
+def label_of(settings: Mapping[str, Any], between: str = " ") -> str:
+    return ", ".join(f"{name}{between}{shown(value)}" for name, value in settings.items())
 
 
 def percent(share: float) -> str:

@@ -22,6 +22,10 @@ from snapshot.live.run_state import Request, check_moment
 
 TimeLimit = float | str | datetime.timedelta | dict[str, int] | None
 OwnOptions = TypeVar("OwnOptions", bound="Options")
+Result = TypeVar("Result", bound=Report)
+# It yields its best answer so far, and does so before the time limit can end it. It is pickled to spawn ranks.
+Policy = Callable[[Session], Iterable[Result]]
+INTERRUPTIONS = (OutOfTime, KeyboardInterrupt)  # a policy may catch these, to yield once more before it raises them
 
 
 def checked(check: Callable[..., Any], name: str, default: Any, *rules: Any) -> Any:
@@ -62,25 +66,19 @@ def in_seconds(value: object, name: str = "time_limit") -> float | None:
     return float(length)
 
 
-def _name(value: object) -> Any:
-    if value is not None and not (isinstance(value, str) and value):
-        raise UsageError(f"monitor={value!r} cannot be used. Give the name of a value that the model logs.")
-    return value
-
-
-def _direction(value: object) -> Any:
-    if value is not None and not isinstance(value, bool):
-        raise UsageError(f"maximize={value!r} cannot be used. Give True, False or None.")
-    return value
-
-
 @attrs.frozen
 class Aims:
     """What a search may cost, in runs, and what judges it. None leaves each to the run."""
 
     budget: float | None = checked(positive, "budget", None)
-    monitor: str | None = attrs.field(default=None, converter=_name)
-    maximize: bool | None = attrs.field(default=None, converter=_direction)
+    monitor: str | None = None
+    maximize: bool | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.monitor, str | None) or self.monitor == "":
+            raise UsageError(f"monitor={self.monitor!r} cannot be used. Give the name of a value that the model logs.")
+        if not isinstance(self.maximize, bool | None):
+            raise UsageError(f"maximize={self.maximize!r} cannot be used. Give True, False or None.")
 
     def judged_by(self, monitor: str | None, maximize: bool | None) -> "Aims":
         """These aims, with a finder's own judge if it was given one."""
@@ -104,8 +102,8 @@ class Call:
 class Options(Stored):
     """What every search takes. A finder's own record adds the rest, and is the one place for its defaults."""
 
-    name: ClassVar[str]  # its key among results. `tune` takes these options as `<name>_kwargs`
-    title: ClassVar[str]  # what it finds
+    name: ClassVar[str] = "a search"  # its key among results. `tune` takes these options as `<name>_kwargs`
+    title: ClassVar[str] = "attribute"  # what it finds
     result_class: ClassVar[Any]
 
     time_limit: float | None = attrs.field(default=None, converter=in_seconds)
@@ -146,12 +144,6 @@ class Options(Stored):
         return cls(**arguments)
 
 
-Result = TypeVar("Result", bound=Report)
-# It yields its best answer so far, and does so before the time limit can end it. It is pickled to spawn ranks.
-Policy = Callable[[Session], Iterable[Result]]
-INTERRUPTIONS = (OutOfTime, KeyboardInterrupt)  # a policy may catch these, to yield once more before it raises them
-
-
 def search(
     request: Request,
     policy: Policy[Result],
@@ -170,7 +162,7 @@ def search(
             return on_every_rank(trainer, search, request, policy, options, aims, most_in_memory, title, deadline)
     answers: list[Result] = []
     with (
-        Session(request, options.name, options, aims, deadline, most_in_memory) as session,
+        Session(request, options, aims, deadline, most_in_memory) as session,
         telling_if_interrupted(trainer, lambda: _in_words(cut_short(answers[-1])) if answers[1:] else ""),
         progress_bar(trainer, f"Finding the {title or options.title}", deadline) as session.progress,
     ):
@@ -181,10 +173,10 @@ def search(
     return answers[-1]
 
 
-def _in_words(result: Report) -> str:
-    return " ".join(map(summary_of, (result, *found_with(result).values())))
-
-
 def start_ranks(trainer: Trainer) -> None:
     """Start the other ranks. Only where they run the same script, and so come to this line by themselves."""
     on_every_rank(trainer, do_nothing)
+
+
+def _in_words(result: Report) -> str:
+    return " ".join(map(summary_of, (result, *found_with(result).values())))

@@ -5,12 +5,13 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
+from finders.learning_rate.find import RATE_DEFAULTS
 from finders.search import Aims, Call, Options, search
 from finders.trial.ranks import OutOfTime
 from finders.trial.session import Session
@@ -22,10 +23,6 @@ from snapshot.live.optimizers import LOOK_AHEAD, end_of_run, read_built, ready_m
 from snapshot.live.rates import USUAL_NAMES, factors_of, nominal_rates
 from snapshot.live.run_state import Request, length_of_run, settings_of
 
-if TYPE_CHECKING:
-    from finders.batch_size.find import SizeOptions
-    from finders.learning_rate.find import RateOptions
-
 Numbers = Mapping[str, float]  # by path, as they are before `setup`
 _MOST_TRIED = 12  # attributes, for each kind of candidate
 _LIKE_A_RATE = re.compile("(?<![a-z])lr|lr(?![a-z])|learning_?rate|step_?size", re.IGNORECASE)
@@ -36,7 +33,7 @@ def rate_holders(session: Session, held: Numbers) -> list[str]:
     """The attributes that a rate is proportional to. One with a usual name rules out the others."""
 
     def rates(by_schedule: bool, settings: Numbers) -> list[float]:
-        with session.setting_up(), session.prepared(settings) as trial:
+        with session.setting_up(), session.probe(settings) as trial:
             trial.start_fit(new_optimizers=True)
             if by_schedule:
                 return [rate for row in read_built(trial.trainer, 0, by_schedule=True).tops for rate in row]
@@ -58,7 +55,7 @@ def rate_holders(session: Session, held: Numbers) -> list[str]:
 def rate_holder(session: Session, held: Numbers) -> str | None:
     found = rate_holders(session, held)
     for path in found[:] if len(found) > 1 else ():  # a config may interpolate one from another
-        with session.prepared({path: held[path] / 2}, needs_weights=False):
+        with session.probe({path: held[path] / 2}, needs_weights=False):
             moved = [each for each in found if each != path and session.attribute(each).read() != held[each]]
         found = [each for each in found if each not in moved] if path in found else found
     if len(found) > 1:
@@ -73,7 +70,7 @@ def size_holder(session: Session, held: Numbers) -> str | None:
     """The attribute that the size of the first stage's batches follows."""
 
     def size(settings: Numbers) -> int | None:
-        with session.setting_up(), session.prepared(settings, needs_weights=False) as trial:
+        with session.setting_up(), session.probe(settings, needs_weights=False) as trial:
             return batch_size_of(trial.new_loaders(session.request.stage))
 
     usual = ["batch_size"] if held.get("batch_size") else []
@@ -109,9 +106,7 @@ def _tried(look: Callable[[Numbers], Any], path: str, value: float) -> Any:
 
 def _equal(held: Numbers, values: list[float], telling: re.Pattern[str]) -> list[str]:
     """The paths that hold one of these values. Those with a telling name come first."""
-    paths = [
-        path for path in held if held[path] and any(math.isclose(held[path], each, rel_tol=1e-6) for each in values)
-    ]
+    paths = [path for path in held if any(math.isclose(held[path], each, rel_tol=1e-6) for each in values if each)]
     return sorted(paths, key=lambda path: not telling.search(path))
 
 
@@ -125,52 +120,43 @@ def pointing_at_settings(request: Request) -> Iterator[None]:
     try:
         yield
     except MissingSetting as error:
-        for argument, holders in (("attr_name", rate_holders), ("batch_arg_name", size_holder)):
-            if f"`{argument}=`" in str(error) and (argument == "batch_arg_name" or request.method == "fit"):
-                policy = functools.partial(_look, holders, numbers_held(request.model, request.datamodule))
-                if paths := search(request, policy, _Looking(), Aims()):  # type: ignore[type-var]
-                    calls = " or ".join(f'`{argument}="{path}"`' for path in paths)
-                    error.args = (f"{error} The run takes it from another attribute: try {calls}.",)
+        held = numbers_held(request.model, request.datamodule)
+        for argument in ("attr_name", "batch_arg_name") if request.method == "fit" else ("batch_arg_name",):
+            if f"`{argument}=`" not in str(error):
+                continue
+            if paths := search(request, functools.partial(_holders, argument, held), Options(), Aims()):
+                calls = " or ".join(f'`{argument}="{path}"`' for path in paths)
+                error.args = (f"{error} The run takes it from another attribute: try {calls}.",)
         raise
 
 
-class _Looking(Options):
-    name, title = "a search", "attribute"
+def _holders(argument: str, held: Numbers, session: Session) -> Iterator[Any]:
+    yield rate_holders(session, held) if argument == "attr_name" else list(filter(None, [size_holder(session, held)]))
 
 
-def _look(holders: Callable[[Session, Numbers], Any], held: Numbers, session: Session) -> Iterator[list[str]]:
-    found = holders(session, held)
-    yield [found] if isinstance(found, str) else found
-
-
-@attrs.frozen
 class Reach:
-    """Made before the search, where `setup` has not added attributes that an answer could not be written to."""
+    """What `tune` can change safely, and why it leaves the rest.
 
-    _call: Call
-    _held: Numbers
-    _rate_name: str | None  # as it was named, or else the usual one
-    _size_name: str
-    _finds_rate: bool  # by its effect
-    _finds_size: bool
-    _is_ready_made: bool  # the optimizer, so that it follows no attribute
+    It is made before the search, where `setup` has not added attributes that an answer could not be written to.
+    """
 
-    @classmethod
-    def of(cls, request: Request, options: "SizeOptions", rates: "RateOptions", call: Call) -> "Reach":
+    def __init__(self, request: Request, size_name: str, call: Call) -> None:
         if 0 in (settings_of(request.trainer)[name] for name in ("max_epochs", "max_steps")):
             raise UsageError("The run has no steps, so there is nothing to tune. Raise `max_epochs` or `max_steps`.")
         held = numbers_held(request.model, request.datamodule)
-        held = {path: value for path, value in held.items() if call.within is None or path in call.within}
-        attribute, size_name = rates.attribute(request), options.batch_arg_name
-        finds_rate, finds_size = call.is_bare and not rates.attr_name, call.is_bare and size_name == "batch_size"
-        is_ready_made = finds_rate and bool(ready_made_optimizers(request).optimizers)
-        return cls(call, held, attribute.name if attribute else None, size_name, finds_rate, finds_size, is_ready_made)
+        self._held = {path: value for path, value in held.items() if call.within is None or path in call.within}
+        self.rate_options = attrs.evolve(call.rate_options or RATE_DEFAULTS, rule="trials")
+        attribute = self.rate_options.attribute(request)
+        self._call, self._size_name, self._rate_name = call, size_name, attribute.name if attribute else None
+        self._finds_rate = call.is_bare and not self.rate_options.attr_name  # by its effect
+        self._finds_size = call.is_bare and size_name == "batch_size"
+        # Such an optimizer follows no attribute.
+        self._is_ready_made = self._finds_rate and bool(ready_made_optimizers(request).optimizers)
 
     def rate(self, session: Session) -> tuple[str | None, str]:
         """The attribute that holds the rate, if any does, and why the rate stays, if it must."""
-        is_tuned_next = session.request.live.method == "fit" and any(
-            is_a(each, "LearningRateFinder", "Finetuning") for each in session.trainer.callbacks
-        )
+        has_finder = any(is_a(each, "LearningRateFinder", "Finetuning") for each in session.trainer.callbacks)
+        is_tuned_next = has_finder and session.request.live.method == "fit"
         if self._call.applies and not (self._call.applies_rate or is_tuned_next):
             return self._rate_name, "this call applies only the size"
         if not self._finds_rate or (self._rate_name and not self._held.get(self._rate_name, True)):
@@ -182,7 +168,9 @@ class Reach:
         """The attribute for the size, or None if the loaders cannot be resized, and why the size stays, if it must."""
         request, name = session.request, self._size_name
         if request.has_ready_made_loaders:
-            if not _can_be_resized(request):
+            try:
+                resized_sources(request.sources, 1)
+            except UsageError:
                 return None, "the loader that was passed has no batch size that can be changed"
             is_left_behind = self._call.applies_rate and request.moment.method is None
             return name, "the loader was passed in, and `fit` will use it as it is" if is_left_behind else ""
@@ -201,11 +189,3 @@ def _why_fixed(session: Session, name: str) -> str:
     if paths := used_up(session.attribute(name)):
         return f"`__init__` has worked out {listing(paths)} from `{name}`. To have it tuned, do that in `setup`"
     return ""
-
-
-def _can_be_resized(request: Request) -> bool:
-    try:
-        resized_sources(request.sources, 1)
-    except UsageError:
-        return False
-    return True

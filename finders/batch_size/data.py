@@ -10,7 +10,7 @@ import random
 import time
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import attrs
@@ -22,13 +22,28 @@ from finders.batch_size.search import Cap
 from finders.trial.loaders import Around, Collate, is_shuffling, is_stream, share_workers
 from finders.trial.ranks import ASKED
 from finders.trial.session import Session
-from finders.trial.trial import Trial
 from snapshot import UsageError
-from snapshot.interface import Loader, batch_size_of, length_of
+from snapshot.interface import Loader, batch_size_of, length_of, warn
+from snapshot.live.apply import Values
 from snapshot.live.loaders import MOST_SAMPLES, altered, batches_plainly, first_batches, largest_batch
+from snapshot.live.run_state import lift_batch_limits
 from snapshot.recovery.out_of_memory import first_line_of
 
+T = TypeVar("T")
 _DEEPEST, _DEEPEST_IN_OBJECT = 8, 3  # an object of unknown class may lead to the whole data set
+_MOST_ELEMENTS, _MOST_SECONDS = (
+    500_000_000,
+    30.0,
+)  # the effort for one loader, beside MOST_SAMPLES: whichever ends first
+_SCAN_SHARE = 0.25  # of the time left, for looking through one loader
+_MANY_EPOCHS = 1000  # assumed of a run with no limit on them
+_MOST_COUNTED = 4096  # batches of a loader that has no length: at the usual first size, as far as the usual `max_val`
+_MOST_DRAWS = 100_000  # of a shuffled run's samples, among which its heaviest batch is looked for
+_MAY_NOT_FIT = "the largest samples may be missed, and may not fit in memory at the size that is found."
+_CHUNK = 64  # samples that are loaded together
+_STREAM_CHUNK = 8  # fewer, as the size of a sample cannot be looked up first
+_CHUNK_ELEMENTS = 1_000_000  # a chunk is smaller than this, so that the scan itself takes little memory
+_WHOLE = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler, data.WeightedRandomSampler)
 
 
 def weigh(batch: Any) -> int:
@@ -42,18 +57,19 @@ def bytes_in(batch: Any) -> int:
 
 
 def _leaves(value: Any, depth: int) -> Iterator[tuple[Any, int]]:
-    """Each part of a batch of any type, with its number of elements. This is only an aid, so it never raises."""
-    with suppress(Exception):
+    """Each part of a batch of any type, with its number of elements."""
+    try:
         elements = _elements_of(value)
-        if elements is not None:
-            yield value, elements
-        elif not depth:
-            yield None, 1
-        else:
-            is_container = isinstance(value, Mapping | list | tuple) or dataclasses.is_dataclass(value)
-            depth = depth if is_container else min(depth, _DEEPEST_IN_OBJECT)
-            for part in _parts_of(value):
-                yield from _leaves(part, depth - 1)
+        parts = list(_parts_of(value)) if elements is None and depth else None
+    except Exception as error:
+        warn(f"A {type(value).__name__} in the data cannot be measured ({type(error).__name__}), so {_MAY_NOT_FIT}")
+        return
+    if parts is None:
+        yield value, 1 if elements is None else elements
+        return
+    is_container = isinstance(value, Mapping | list | tuple) or dataclasses.is_dataclass(value)
+    for part in parts:
+        yield from _leaves(part, (depth if is_container else min(depth, _DEEPEST_IN_OBJECT)) - 1)
 
 
 def _elements_of(value: Any) -> int | None:
@@ -84,19 +100,6 @@ def _parts_of(value: Any) -> Iterable[Any]:
     return [part for name, part in getattr(value, "__dict__", {}).items() if "parent" not in name] or [0]
 
 
-T = TypeVar("T")
-
-# The effort that one loader gets, beside MOST_SAMPLES: whichever ends first.
-MOST_ELEMENTS = 500_000_000
-MOST_SECONDS = 30.0
-
-_MOST_DRAWS = 100_000  # of a shuffled run's samples, among which its heaviest batch is looked for
-_CHUNK = 64  # samples that are loaded together
-_STREAM_CHUNK = 8  # fewer, as the size of a sample cannot be looked up first
-_CHUNK_ELEMENTS = 1_000_000  # a chunk is smaller than this, so that the scan itself takes little memory
-_WHOLE = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler, data.WeightedRandomSampler)
-
-
 @attrs.frozen
 class LargestSamples:
     """What was seen of one loader. All but the counts are empty if every sample weighs the same."""
@@ -111,43 +114,37 @@ class LargestSamples:
     error: str = ""  # that ended the scan
 
 
-def weigh_sample(collate: Collate, sample: Any) -> int:
+def _weigh_sample(collate: Collate, sample: Any) -> int:
     """Return the weight of two copies of a sample, collated. It is two, as a collator may need more than one."""
     if collate is not data.default_collate:
-        with suppress(Exception):  # if the fault is real, a trial will meet it
+        try:
             return weigh(collate([sample, sample]))
+        except Exception as error:  # if the fault is real, a trial will meet it
+            warn(f"The `collate_fn` refuses a batch of two ({type(error).__name__}), so {_MAY_NOT_FIT}")
     return 2 * weigh(sample)
 
 
-def largest_samples(
-    loader: DataLoader, epochs: int, seconds: float = math.inf, most: float = math.inf
-) -> LargestSamples:
+def _largest_samples(loader: DataLoader, epochs: int, seconds: float, most: int) -> LargestSamples:
     """Scan up to `most` samples for the largest. A loader with no batch sampler is not looked into."""
-    if not isinstance(loader, data.DataLoader) or loader.batch_sampler is None:
+    if not isinstance(loader, DataLoader) or loader.batch_sampler is None:
         return LargestSamples()
-    most = int(min(most, MOST_SAMPLES))
     try:
-        return (
-            _scan_stream(loader, seconds, most) if is_stream(loader) else _scan_indices(loader, epochs, seconds, most)
-        )
-    except Exception as error:  # it may be the scan's own small batches that the data set refuses
+        if is_stream(loader):
+            return _scan_stream(loader, seconds, most)
+        return _scan_indices(loader, epochs, seconds, most)
+    except Exception as error:  # the run may never meet it, or only the scan's small batches do. The result has a note
         return LargestSamples(error=first_line_of(error))
 
 
-def bounded(
+def _bounded(
     weighed: Iterable[tuple[list[int], T]], seconds: float = math.inf, most: int = MOST_SAMPLES
 ) -> Iterator[tuple[list[int], T]]:
     """Yield from `weighed` until the limit on samples, elements or seconds is reached, or the search is stopped."""
-    samples, elements, began = 0, 0, time.monotonic()
+    samples, elements, end = 0, 0, time.monotonic() + min(seconds, _MOST_SECONDS)
     for weights, rest in weighed:
         yield weights, rest
         samples, elements = samples + len(weights), elements + sum(weights) // 2
-        if (
-            ASKED.is_set()
-            or samples >= most
-            or elements >= MOST_ELEMENTS
-            or time.monotonic() - began > min(seconds, MOST_SECONDS)
-        ):
+        if samples >= most or elements >= _MOST_ELEMENTS or time.monotonic() > end or ASKED.is_set():
             return
 
 
@@ -174,7 +171,7 @@ def _scan_indices(loader: Any, epochs: int, seconds: float, most: int) -> Larges
     chunks = [indices[number * step : (number + 1) * step] for number in numbers]
     weights = {
         index: weight
-        for own, chunk in bounded(weighed(chunks), seconds, most)
+        for own, chunk in _bounded(weighed(chunks), seconds, most)
         for index, weight in zip(chunk, own, strict=False)
     }
     if len(set(weights.values())) < 2:
@@ -192,7 +189,7 @@ def _scan_stream(loader: DataLoader, seconds: float, most_samples: int) -> Large
     chunks = iter(_plain(loader, batch_size=_STREAM_CHUNK, collate_fn=collate))
     weights, most, heaviest = list[int](), -1, None
     by_worker = collections.Counter[int]()
-    for own, (sample, worker) in bounded(chunks, seconds, most_samples):
+    for own, (sample, worker) in _bounded(chunks, seconds, most_samples):
         weights += own
         by_worker[worker] += len(own)
         if max(own) > most:
@@ -234,11 +231,11 @@ def _weigh_chunk(collate: Collate, samples: Any) -> list[int]:
     if not isinstance(samples, list):  # `__getitems__` has batched them already, so they cannot be told apart
         return [0]
     if collate is not data.default_collate and len(set(map(weigh, samples))) == 1:
-        first, last = weigh_sample(collate, samples[0]), weigh_sample(collate, samples[-1])
-        with suppress(Exception):
+        first, last = _weigh_sample(collate, samples[0]), _weigh_sample(collate, samples[-1])
+        with suppress(Exception):  # this is only a short cut
             if first == last and 2 * weigh(collate(list(samples))) == first * len(samples):
                 return [first] * len(samples)
-    return [weigh_sample(collate, sample) for sample in samples]
+    return [_weigh_sample(collate, sample) for sample in samples]
 
 
 def _with_heaviest(collate: Collate, samples: list[Any]) -> tuple[list[int], Any]:
@@ -251,7 +248,7 @@ def _is_key(index: Any) -> bool:
 
 
 def _known(length: Any) -> int | None:
-    return None if length == float("inf") else int(length)
+    return None if length == math.inf else int(length)
 
 
 def at_its_heaviest(loader: DataLoader, found: LargestSamples) -> Any:
@@ -325,19 +322,13 @@ def _fill(size: int, heaviest: tuple[Any, ...], target: float, collate: Collate,
     """Collate a full, heavy batch of a stream. That has no indices, so its heaviest sample replaces others."""
     samples = list(itertools.islice(itertools.cycle(samples), size))
     if heaviest:
-        most, weights = weigh_sample(collate, heaviest[0]), [weigh_sample(collate, sample) for sample in samples]
+        most, weights = _weigh_sample(collate, heaviest[0]), [_weigh_sample(collate, sample) for sample in samples]
         total = sum(weights)
         for index, weight in enumerate(weights):
             samples[index], total = heaviest[0], total + most - weight
             if total >= target:
                 break
     return collate(samples)
-
-
-TrialAt = Callable[[int], AbstractContextManager[Trial]]  # with its loaders at this size
-MANY_EPOCHS = 1000  # assumed of a run with no limit on them
-SCAN_SHARE = 0.25  # of the time left, for looking through one loader
-MOST_COUNTED = 4096  # batches of a loader that has no length: at the usual first size, as far as the usual `max_val`
 
 
 @attrs.frozen
@@ -357,63 +348,60 @@ class LoaderFacts:
 class DataLimits:
     scans: dict[str, list[LargestSamples]]
     caps: dict[str, list[Cap]]  # by stage: the sizes above which its data or its flags give out, and why
-    follows: dict[str, bool]
+    follows: bool  # whether a loader of the first stage follows the size
     kept_whole: list[float]  # the lengths of the first stage's data that end on a short batch. inf is unknown
     samples: float  # the size at which one batch is a whole epoch of the first stage
     start: int  # a size from which the loaders follow
     counts_samples: bool  # the first stage's loaders have a batch size, and no budget of another kind
 
-    def last_batches(self, size: int) -> list[int]:
-        return [int(length % size) or size for length in self.kept_whole if length != math.inf]
+    def ends_on_one_sample(self, size: int) -> bool:
+        return any((length % size or size) == 1 for length in self.kept_whole if length != math.inf)
 
 
 def data_limits(
-    trial_at: TrialAt,
+    session: Session,
+    settings: Callable[[int], Values],
     stages: tuple[str, ...],
     size: int,
     flags: dict[str, Any],
-    session: Session,
     most_samples: float,
 ) -> DataLimits:
     """Learn the limits from loaders built at two sizes, and from up to `most_samples` of each.
 
-    `flags` are the Trainer's settings, which trials lift.
+    `settings` gives the loaders a size. `flags` are the Trainer's settings, which trials lift.
     """
-    is_one_shot = session.is_one_shot
 
     def each_loader(size: int, look: Callable[[Any, str], T]) -> dict[str, list[T]]:
-        with trial_at(size) as trial:
+        with session.probe(settings(size), needs_weights=False) as trial:
+            lift_batch_limits(session.trainer)
             return {stage: [look(loader, stage) for loader in trial.loaders(stage)] for stage in stages}
 
-    def look_through(loader: Loader, stage: str) -> LargestSamples:
-        if is_one_shot(loader):
+    def scan(loader: Loader, stage: str) -> LargestSamples:
+        if session.is_one_shot(loader):
             return LargestSamples()
-        epochs = 1
-        if stage in ("train", "val"):
-            epochs = flags["max_epochs"] if (flags["max_epochs"] or 0) > 0 else MANY_EPOCHS
-        return largest_samples(loader, epochs, SCAN_SHARE * session.deadline.seconds_left, most_samples)
+        epochs = flags["max_epochs"] if (flags["max_epochs"] or 0) > 0 else _MANY_EPOCHS
+        seconds, most = _SCAN_SHARE * session.deadline.seconds_left, int(min(most_samples, MOST_SAMPLES))
+        return _largest_samples(loader, epochs if stage in ("train", "val") else 1, seconds, most)
 
-    small = each_loader(size, lambda loader, _: _look(loader, is_one_shot(loader), counting=True))
-    large = each_loader(2 * size, lambda loader, _: _look(loader, is_one_shot(loader), counting=False))
-    scans = each_loader(size, look_through)
-    if all(0 in (facts.samples, found.total) for facts, found in zip(small[stages[0]], scans[stages[0]], strict=True)):
+    small = each_loader(size, lambda loader, _: _look(loader, session.is_one_shot(loader), counting=True))
+    large = each_loader(2 * size, lambda loader, _: _look(loader, session.is_one_shot(loader), counting=False))
+    scans = each_loader(size, scan)
+    first = list(zip(small[stages[0]], scans[stages[0]], strict=True))
+    if all(0 in (facts.samples, found.total) for facts, found in first):
         raise UsageError(f"The {stages[0]} loader is empty, so there is nothing to search on. Give it batches.")
-    caps, follows, lengths = {}, {}, {}
+    moving: dict[str, list[tuple[float, LoaderFacts]]] = {stage: [] for stage in stages}
     for stage in stages:
-        moving = [
-            (_largest_size(before, after, found, size), before)
-            for before, after, found in zip(small[stage], large[stage], scans[stage], strict=True)
-            if _follows(before, after, size)
-        ]
-        follows[stage] = bool(moving)
-        lengths[stage] = max((largest for largest, _ in moving), default=math.inf)
-        caps[stage] = list(_caps(stage, moving, flags)) if moving else []
-    counts_samples = all(facts.says_size for facts in small[stages[0]])
+        for before, after, found in zip(small[stage], large[stage], scans[stage], strict=True):
+            if _follows(before, after, size):
+                moving[stage].append((_largest_size(before, after, found, size), before))
+    caps = {stage: list(_caps(stage, moving[stage], flags)) for stage in stages}
     kept_whole: list[float] = []
-    for facts, found in zip(small[stages[0]], scans[stages[0]], strict=True):
+    for facts, found in first:
         if facts.says_size and not facts.drops_last:
             kept_whole += found.shares or [facts.samples if facts.shards == 1 else math.inf]
-    return DataLimits(scans, caps, follows, kept_whole, lengths[stages[0]], size, counts_samples)
+    samples = max((largest for largest, _ in moving[stages[0]]), default=math.inf)
+    counts_samples = all(facts.says_size for facts, _ in first)
+    return DataLimits(scans, caps, bool(moving[stages[0]]), kept_whole, samples, size, counts_samples)
 
 
 def whole_data(length: float) -> Cap:
@@ -433,7 +421,7 @@ def _look(loader: Loader, is_one_shot: bool, *, counting: bool) -> LoaderFacts:
         return LoaderFacts(size, batches, samples, drops_last, True, shards, arrived)
     weighed = (([2 * weigh(batch)], None) for batch in loader)
     counting = counting and not is_one_shot and batches == math.inf
-    weights = [weight for (weight,), _ in itertools.islice(bounded(weighed), MOST_COUNTED if counting else 1)]
+    weights = [weight for (weight,), _ in itertools.islice(_bounded(weighed), _MOST_COUNTED if counting else 1)]
     if counting and next(weighed, None) is None:
         batches = len(weights)
     return LoaderFacts(sum(weights[:1]), batches, batches if weights else 0, False, False)
@@ -444,7 +432,8 @@ def _follows(before: LoaderFacts, after: LoaderFacts, size: int) -> bool:
         return before.arrived is None or before.arrived != after.arrived or before.samples <= before.batch
     if before.says_size:  # a hook may cut the size down to the length of the data
         return before.samples == before.batch <= size
-    return before.batches == 1 or math.inf != after.batches != before.batches
+    has_other_length = after.batches not in (math.inf, before.batches)
+    return has_other_length or before.batches == 1
 
 
 def _largest_size(before: LoaderFacts, after: LoaderFacts, found: LargestSamples, size: int) -> float:
@@ -459,7 +448,7 @@ def _largest_size(before: LoaderFacts, after: LoaderFacts, found: LargestSamples
 
 def _caps(stage: str, moving: list[tuple[float, LoaderFacts]], flags: dict[str, Any]) -> Iterator[Cap]:
     """Yield the caps on a stage's size: the length of its data, and any size past which Lightning would not start."""
-    longest = max(largest for largest, _ in moving)
+    longest = max((largest for largest, _ in moving), default=math.inf)
     if longest != math.inf and stage != "val":
         yield whole_data(longest)
     needs = list(_batches_needed(stage, flags))

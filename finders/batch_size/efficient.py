@@ -4,7 +4,7 @@ A size changes only if the whole run follows it. Otherwise it stays, and the res
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from statistics import fmean
 from typing import TYPE_CHECKING
@@ -14,13 +14,14 @@ import attrs
 from finders.batch_size.result import BatchSizeResult
 from finders.batch_size.search import Answer
 from finders.batch_size.sizing import FEW_STEPS, Sizing
-from finders.decide import Budget, Choice, OverBudget
-from finders.results import RunTrial, details_of, early_and_late, finite, quality_trial
+from finders.decide import Budget, Choice, OverBudget, quality_trials
+from finders.learning_rate.find import RateFinder
+from finders.results import RunTrial, details_of, early_and_late, finite
 from finders.trial.ranks import OutOfTime
 from finders.trial.run import loss_curve
 from finders.trial.session import Session
 from snapshot.interface import batch_size_of, is_a
-from snapshot.live.apply import Size, Values, size_in_use
+from snapshot.live.apply import Values, size_in_use
 from snapshot.live.run_state import saves_by_step
 from snapshot.recovery.out_of_memory import first_line_of, let_go_of
 
@@ -41,94 +42,58 @@ class EfficientSize:
     Attributes:
         own: The size that the run has, if it can be told.
         first: That size, or the next below it that fits and is allowed.
+        start: That size again, with the rate that was proposed for it.
         why_it_stays: What rules out any other size, to follow "as".
-        error: What the user's code has raised at another size.
     """
 
     def __init__(self, session: Session, options: "SizeOptions", name: str | None, why_it_stays: str) -> None:
         """`name` is that of the attribute, or None if the loaders cannot be resized."""
-        self._session, self._options, self._key = session, options, Size(name or options.batch_arg_name)
-        self.why_it_stays, self.error = why_it_stays, ""
+        self._session, self.why_it_stays = session, why_it_stays
+        self._options = attrs.evolve(options, batch_arg_name=name or options.batch_arg_name)
         self._sizing: Sizing | None = None
         self._trials: dict[Choice, RunTrial] = {}
-        self._reason, self._limit = "", ""
+        self._error = ""  # what the user's code has raised at another size
+        self._reason, self._limit, self._missed_by = "", "", 0.0  # of the size that was turned down
         self._steps: dict[int | None, int] = {}  # of the run, by size
         session.rewind()
-        self.own = self.first = size_in_use(session.request, self._key) if name else self._size_of_the_loader()
-        self._can_resize = name is not None
-
-    def find_one_that_fits(self) -> None:
-        """Look at about as much of the data as the run takes, and lower `first` until it fits."""
-        if not self._can_resize:
-            return
-        session, sizing = self._session, None
-        options = attrs.evolve(self._options, batch_arg_name=str(self._key.name))
-        with session.beyond_the_deadline():
-            most_samples = math.inf
-            if self.own and session.lengths.seconds_left == math.inf:
-                with session.prepared({}) as trial:
-                    trial.start_fit()
-                    samples_a_step = self.own * session.trainer.accumulate_grad_batches
-                    most_samples = session.lengths.of_trial(trial).cap * samples_a_step
-            with self.at_another_size():
-                sizing = Sizing(session, options, most_samples)
-                size = sizing.prober.largest(sizing.goal.up_to(self.own or _USUAL_SIZE), sizing.goal.start).fits
-        if sizing is None or self.error:
-            return
-        if not size:
-            raise sizing.nothing_fits(sizing.prober)
-        self._sizing = sizing
-        is_all_the_data = size >= sizing.data.samples and (self.own or math.inf) <= options.max_val
-        if size != self.own and not is_all_the_data:
-            self.first = sizing.without_a_last_batch_of_one(Answer(size, "")).size
+        if name is None:
+            with session.probe({}, needs_weights=False) as trial:
+                self.own = self.first = batch_size_of(trial.new_loaders("train"))
+        else:
+            self.own = self.first = size_in_use(session.request, self._options.key)
+            self._find_one_that_fits()
 
     def settings(self, size: int | None) -> Values:
-        return {} if size == self.own else {self._key: size}
+        return {} if size == self.own else {self._options.key: size}
 
-    def propose(
-        self,
-        budget: Budget,
-        spare: float,
-        start: Choice,
-        settings_of: Callable[[Choice], Values],
-        within: Callable[[float], float],
-    ) -> Choice:
-        """Try other sizes from `start`, with the rate scaled by the root of the change. `spare` runs are left over."""
-        self._budget, self._spare, self._settings_of, self._within = budget, spare, settings_of, within
+    def settings_of(self, choice: Choice) -> Values:
+        return {**self._rates.route.settings(choice.rate), **self.settings(choice.size)}
+
+    def propose(self, rates: RateFinder, budget: Budget, spare: float) -> Choice:
+        """Try other sizes, with the proposed rate scaled by the root of the change. `spare` runs are left over."""
+        self._rates, self._budget, self._spare = rates, budget, spare
         self._share = min(_SHARE, max(0.0, budget.left() - spare) / _USUAL_TRIALS)
-        self.chosen, self._start = start, start
-        self._steps[start.size] = budget.steps
+        self._chosen = self.start = Choice(self.first, rates.allowed(rates.result.suggestion()))
+        self._steps[self.first] = budget.steps
         self.why_it_stays = self.why_it_stays or _cannot_follow(self._session)
-        if self._sizing is None or self.why_it_stays:
-            return start
-        prober, goal = self._sizing.prober, self._sizing.goal
-        factors = [1 / 4] if budget.steps < FEW_STEPS else [4, 2]
-        with suppress(OverBudget), self.at_another_size():
-            while factors:
-                choice = self._next(factors[0])
-                if choice is not None and choice.size and choice.size > (self.chosen.size or 0):
-                    fits = prober.largest(goal.up_to(choice.size), goal.start).fits == choice.size
-                    choice, self._limit = (choice, self._limit) if fits else (None, "memory")
-                if choice is None:
-                    factors.pop(0)
+        if self._sizing is not None and not self.why_it_stays:
+            with suppress(OverBudget), self.at_another_size():
+                factor = 1 / 4 if budget.steps < FEW_STEPS else 4
+                while self._move_by(self._sizing, factor):
                     continue
-                gap = self._shortfall(self._run(self.chosen), self._run(choice), choice)
-                if gap <= (_TOLERANCE if factors[0] > 1 else -2 * _TOLERANCE):
-                    self.chosen = choice
-                else:
-                    self._limit = "quality"
-                if self.chosen != choice or factors[0] == 2:
-                    factors = factors[1:] if self.chosen != choice and gap < 2.5 * _TOLERANCE else []
-        return self.chosen
+                if factor > 1 and self._missed_by < 2.5 * _TOLERANCE:
+                    self._move_by(self._sizing, 2)
+        rates.update(rate=self._chosen.rate)
+        return self._chosen
 
     @property
     def times_fewer_steps(self) -> float:
         """How many times fewer steps the run takes at the proposed size than at the first."""
-        return self._steps[self.first] / self._steps[self.chosen.size]
+        return self._steps[self.first] / self._steps[self._chosen.size]
 
     @contextmanager
     def at_another_size(self) -> Iterator[None]:
-        """End a block, and keep the error, if the user's code fails in it. At their own size, it raises."""
+        """End a block if the user's code fails in it. The result tells of the error, unless no size is left to keep."""
         try:
             yield
         except (OutOfTime, OverBudget):
@@ -137,109 +102,133 @@ class EfficientSize:
             if not self.own:
                 raise
             let_go_of(error)
-            self.error = min(self._session.ranks.gather(first_line_of(error)))
+            self._error = min(self._session.ranks.gather(first_line_of(error)))
 
     def result(self, size: int | None, rate: float, verdict: str = "") -> BatchSizeResult:
         """The result for the size that has won. `verdict` is what whole runs have to say of it."""
-        sizing, answer = self._sizing, Answer(size or 0, self._reason_for(size, verdict), self._limited_by(size))
-        if sizing is None:
-            result = BatchSizeResult(
-                answer.size, answer.reason, self._options.mode, tried=bool(self.error), previous=self.own
-            )
+        reason = self._reason_for(size, verdict)
+        if self._sizing is None:
+            result = BatchSizeResult(size or 0, reason, self._options.mode, tried=bool(self._error), previous=self.own)
         else:
-            result = sizing.result(answer)
-        has_an_end = bool(self._steps) and self._budget.has_an_end
-        if self._steps and not has_an_end:
+            result = self._sizing.result(Answer(size or 0, reason, self._limited_by(size)))
+        notes, steps = result.notes, self._steps.get(size)
+        if self._steps and not self._budget.has_an_end:
             note = f"The run has no set end, and was taken to be {self._budget.steps:,} steps long."
-            result = attrs.evolve(result, notes=(*result.notes, note))
-        roles = {size: "best", self.own: "yours"}
-        scored = (
-            (choice, attrs.evolve(trial, score=_late(trial), curve=loss_curve(details_of(trial).losses)))
+            notes, steps = (*notes, note), None
+        by_loss = {
+            choice: attrs.evolve(trial, score=_late(trial), curve=loss_curve(details_of(trial).losses))
             for choice, trial in self._trials.items()
-        )
+        }
         return attrs.evolve(
             result,
-            quality_trials=tuple(quality_trial(*choice, trial, roles.get(choice.size, "")) for choice, trial in scored),
+            notes=notes,
+            quality_trials=quality_trials(by_loss, lambda choice: {size: "best", self.own: "yours"}.get(choice.size)),
             learning_rate=rate,
-            planned_steps=self._steps.get(size) if has_an_end else None,
-            attr_name=self._key.name if sizing else None,
-            error=self.error or None,
+            planned_steps=steps,
+            attr_name=self._options.batch_arg_name if self._sizing else None,
+            error=self._error or None,
         )
 
-    def _size_of_the_loader(self) -> int | None:
-        with self._session.prepared({}, needs_weights=False) as trial:
-            return batch_size_of(trial.new_loaders("train"))
+    def _find_one_that_fits(self) -> None:
+        """Look at about as much of the data as the run takes, and lower `first` until it fits."""
+        session, most_samples = self._session, math.inf
+        if self.own and session.lengths.seconds_left == math.inf:
+            most_samples = session.lengths.of({}).cap * self.own * session.trainer.accumulate_grad_batches
+        with self.at_another_size():
+            sizing = Sizing(session, self._options, most_samples)
+            size = sizing.search.largest_up_to(self.own or _USUAL_SIZE)
+        if self._error:
+            return
+        if not size:
+            raise sizing.nothing_fits(sizing.search)
+        self._sizing = sizing
+        is_all_the_data = size >= sizing.data.samples and (self.own or math.inf) <= self._options.max_val
+        if size != self.own and not is_all_the_data:
+            self.first = sizing.without_a_last_batch_of_one(Answer(size)).size
 
-    def _next(self, factor: float) -> Choice | None:
-        """The size by this factor from the chosen one, unless it changes no steps, or cannot be judged."""
-        sizing, lengths, (size, rate) = self._sizing, self._session.lengths, self.chosen
-        assert sizing is not None and size is not None
-        sizes = [each for each in sizing.goal.sizes() if 1 < each <= max(2, size * factor)]
-        other = sizing.without_a_last_batch_of_one(Answer(sizes[-1], "")).size if sizes else size
+    def _move_by(self, sizing: Sizing, factor: float) -> bool:
+        """Choose the size by this factor from the chosen one, if it fits and trains well enough. Return whether."""
+        size = self._chosen.size or 0
+        if not (other := self._next_size(sizing, size, factor)):
+            return False
+        if other > size and sizing.search.largest_up_to(other) != other:
+            self._limit = "memory"
+            return False
+        choice = Choice(other, self._rates.allowed(self._chosen.rate * math.sqrt(other / size)))
+        gap = self._shortfall(choice)
+        if gap <= (_TOLERANCE if other > size else -2 * _TOLERANCE):  # a smaller size must train clearly better
+            self._chosen = choice
+            return True
+        self._limit, self._missed_by = "quality", gap
+        return False
+
+    def _next_size(self, sizing: Sizing, size: int, factor: float) -> int | None:
+        """The size by this factor from `size`, unless it changes no steps, or cannot be judged."""
+        sizes = [each for each in sizing.search.sizes() if 1 < each <= max(2, size * factor)]
+        other = sizing.without_a_last_batch_of_one(Answer(sizes[-1])).size if sizes else size
         is_tried = any(each.size == other for each in self._trials)
         if other == size or (other > size) != (factor > 1) or is_tried:
             return None
-        before, after = self._steps[size], lengths.steps(lengths.of(self.settings(other)))
-        self._steps[other] = after
-        if after == before or (factor < 1 and before >= FEW_STEPS):
-            self._reason = self._reason or "Another size would not change the number of steps." * (after == before)
-            return None
-        if factor > 1 and after * self._share < _FEWEST_STEPS:
+        lengths, before = self._session.lengths, self._steps[size]
+        self._steps[other] = after = lengths.steps(lengths.of(self.settings(other)))
+        if after == before:
+            self._reason = self._reason or "Another size would not change the number of steps."
+        elif factor > 1 and after * self._share < _FEWEST_STEPS:
             self._reason = self._reason or "A larger one leaves too few steps to judge it by."
-            return None
-        return Choice(other, self._within(rate * math.sqrt(other / size)))
+        elif factor > 1 or before < FEW_STEPS:
+            return other
+        return None
 
-    def _run(self, choice: Choice) -> RunTrial:
-        if choice not in self._trials:
-            self._trials[choice] = self._budget.shortened(self._settings_of(choice), self._share, spare=self._spare)
-        return self._trials[choice]
-
-    def _shortfall(self, before: RunTrial, trial: RunTrial, choice: Choice) -> float:
-        """The share of the best trial's drop in the training loss that this one gives up. Infinite if unknown."""
-        base = self._trials[self._start]
-        first = max(finite([*details_of(base).losses[:1], early_and_late(details_of(base).losses)[0]]), default=0.0)
+    def _shortfall(self, choice: Choice) -> float:
+        """Try a choice. Return the share of the best drop in the training loss that it gives up, or inf if unknown."""
+        for each in (self._chosen, choice):
+            if each not in self._trials:
+                self._trials[each] = self._budget.shortened(self.settings_of(each), self._share, spare=self._spare)
+        losses = details_of(self._trials[self.start]).losses
+        first = max(finite([*losses[:1], early_and_late(losses)[0]]), default=0.0)
         best = min(self._per_sample(each) for each in self._trials if each != choice)
         if not first - best > _LEAST_DROP * abs(first):
             self._reason = "The training loss moved too little in short trials to compare sizes by."
             return math.inf
-        if not _have_one_schedule(before, trial):
+        if not _have_one_schedule(self._trials[self._chosen], self._trials[choice]):
             self._reason = "The schedule has a length in steps, which would not follow another size."
             return math.inf
         return (self._per_sample(choice) - best) / (first - best)
 
     def _per_sample(self, choice: Choice) -> float:
         """A trial's late training loss. One that is a sum over the batch is brought to the first size."""
-        ratio = (choice.size or 1) / (self._start.size or 1)
-        own, base = (early_and_late(details_of(self._trials[each]).losses[:1])[0] for each in (choice, self._start))
+        ratio = (choice.size or 1) / (self.first or 1)
+        own, base = (early_and_late(details_of(self._trials[each]).losses[:1])[0] for each in (choice, self.start))
         is_a_sum = ratio != 1 and 0 < own * base < math.inf and math.log(own / base) / math.log(ratio) > 0.75
         return _late(self._trials[choice]) / (ratio if is_a_sum else 1.0)
 
     def _limited_by(self, size: int | None) -> str | None:
-        if self._sizing is not None and (size or 0) >= self._sizing.goal.cap.size:
-            return self._sizing.goal.cap.limit
+        if self._sizing is not None and (size or 0) >= self._sizing.search.cap.size:
+            return self._sizing.search.cap.limit
         return "memory" if self.first != self.own and self.own else self._limit or None
 
     def _reason_for(self, size: int | None, verdict: str) -> str:
-        if self.error:
-            failure = f"your code fails at another size ({self.error})"
+        if self._error:
+            failure = f"your code fails at another size ({self._error})"
             return f"It stays, as {failure}." if size == self.own else f"No more was tried, as {failure}."
         if size == self.own and self.why_it_stays:
             return f"It stays, as {self.why_it_stays}."
-        sentences = ["It stays." if size == self.own else f"Yours, {self.own}, cannot be used." * bool(self.own)]
         if size != self.first:
             how = "about as well as" if (size or 0) > (self.first or 0) else "better than"
-            steps = self._steps[size], self._steps[self.first]
-            sentences = [
-                f"It trains {how} {self.first} in short trials, in {steps[0]:,} steps instead of {steps[1]:,}."
-            ]
+            steps = f"{self._steps[size]:,} steps instead of {self._steps[self.first]:,}"
+            why = f"It trains {how} {self.first} in short trials, in {steps}."
+        elif size == self.own:
+            why = "It stays."
+        else:
+            why = f"Yours, {self.own}, cannot be used." if self.own else ""
         limit = self._limited_by(size)
         if limit == "memory":
-            sentences.append("A larger one does not fit in memory.")
+            why_no_more = "A larger one does not fit in memory."
         elif self._sizing is not None and limit not in (None, "quality"):
-            sentences.append(f"No more was tried: {self._sizing.goal.cap.reason}.")
+            why_no_more = f"No more was tried: {self._sizing.search.cap.reason}."
         else:
-            sentences.append(verdict or self._reason or "The next that was tried trains worse." * bool(limit))
-        return " ".join(filter(None, sentences))
+            why_no_more = verdict or self._reason or ("The next that was tried trains worse." if limit else "")
+        return f"{why} {why_no_more}".strip()
 
 
 def _late(trial: RunTrial) -> float:
@@ -251,10 +240,10 @@ def _have_one_schedule(first: RunTrial, second: RunTrial) -> bool:
     short, long = sorted((details_of(each).rates for each in (first, second)), key=len)
     if not short or not max(short) or first.diverged or second.diverged:
         return True
-    peak = max(matching := [long[number * len(long) // len(short)] for number in range(len(short))]) or 1.0
-    return (
-        fmean(abs(one / max(short) - other / peak) for one, other in zip(short, matching, strict=True)) < _SAME_SCHEDULE
-    )
+    matching = [long[number * len(long) // len(short)] for number in range(len(short))]
+    peaks = max(short), max(matching) or 1.0
+    gaps = (abs(one / peaks[0] - other / peaks[1]) for one, other in zip(short, matching, strict=True))
+    return fmean(gaps) < _SAME_SCHEDULE
 
 
 def _cannot_follow(session: Session) -> str:

@@ -10,10 +10,10 @@ from finders.batch_size.result import BatchSizeResult
 from finders.batch_size.search import MODES
 from finders.batch_size.sizing import Sizing
 from finders.search import Call, Options, TimeLimit, checked, search
-from finders.settings import pointing_at_settings
+from finders.settings import Reach, pointing_at_settings
 from finders.trial.memory import meter_for, parse_limit
 from finders.trial.session import Session
-from finders.tune import tuning_policy
+from finders.tune import tune
 from snapshot import UsageError
 from snapshot.interface import (
     AnyDataModule,
@@ -35,7 +35,7 @@ from snapshot.live.run_state import Request, check_moment, request_for
 from snapshot.live.side_effects import WHY_UNTRIED, is_trial_or_replay
 from snapshot.recovery.out_of_memory import check_can_run_out_of_memory
 
-SNAPSHOT_SHARE = 0.005  # of the room: a larger snapshot would show in the answer, so it goes to disk
+_SNAPSHOT_SHARE = 0.005  # of the room: a larger snapshot would show in the answer, so it goes to disk
 
 
 def _margin(value: object) -> float:
@@ -98,31 +98,31 @@ class SizeOptions(Options):
         untried = functools.partial(BatchSizeResult, mode=self.mode, method=request.method, tried=False)
         if is_trial_or_replay(trainer):
             return untried(size_in_use(request, self.key) or self.init_val, f"It is the current size: {WHY_UNTRIED}")
-        is_joint = self.has_a_budget and request.method == "fit"
-        _check_request(request, self, needs_a_size=not (is_joint and call.is_bare))
+        is_tune = self.has_a_budget and request.method == "fit"
+        _check_request(request, self, needs_a_size=not (is_tune and call.is_bare))
         if call.applies:
             _check_not_in_mid_epoch(request, self)
         if not self.max_trials:
-            per_rank = (self.effective_batch_size or 0) // data_ranks(trainer)
-            if per_rank % self.init_val:
-                raise UsageError(
-                    f"init_val={self.init_val} does not divide effective_batch_size. Allow some `max_trials`."
-                )
-            accumulation = per_rank // self.init_val or None
-            return untried(
-                self.init_val, "It is `init_val`, as `max_trials` is 0.", accumulate_grad_batches=accumulation
-            )
+            size, per_rank = self.init_val, (self.effective_batch_size or 0) // data_ranks(trainer)
+            if per_rank % size:
+                raise UsageError(f"init_val={size} does not divide effective_batch_size. Allow some `max_trials`.")
+            reason = "It is `init_val`, as `max_trials` is 0."
+            return untried(size, reason, accumulate_grad_batches=per_rank // size or None)
         room = meter_for(trainer.strategy.root_device, self.memory_limit, trainer.num_devices).room()
-        policy = tuning_policy(request, self, call) if is_joint else functools.partial(_policy, self)
-        result = search(
-            request, policy, self, call.aims, max(0.0, room) * SNAPSHOT_SHARE, "batch size and the rate" * is_joint
-        )
-        if result.starves_the_run and not is_joint and trainer.is_global_zero:
+        most_in_memory = max(0.0, room) * _SNAPSHOT_SHARE
+        if is_tune:
+            policy = functools.partial(tune, self, Reach(request, self.batch_arg_name, call), call)
+            return search(request, policy, self, call.aims, most_in_memory, "batch size and the rate")
+        result = search(request, self._by_mode, self, call.aims, most_in_memory)
+        if result.starves_the_run and trainer.is_global_zero:
             warn(
                 f"A batch size of {result.suggestion()} leaves the run only {result.planned_steps} optimizer steps, "
                 'which may be too few to train. mode="efficient" finds the largest size that still trains well.'
             )
         return result
+
+    def _by_mode(self, session: Session) -> Iterator[BatchSizeResult]:
+        return Sizing(session, self).by_mode()
 
 
 SIZE_DEFAULTS = SizeOptions()
@@ -197,31 +197,24 @@ def scale_batch_size(
         return options.find(request, Call())
 
 
-def _policy(options: SizeOptions, session: Session) -> Iterator[BatchSizeResult]:
-    return Sizing(session, options).by_mode()
-
-
 def _check_request(request: Request, options: SizeOptions, *, needs_a_size: bool) -> None:
-    trainer, target = request.trainer, options.effective_batch_size
+    trainer, name, target = request.trainer, options.batch_arg_name, options.effective_batch_size
     check_can_run_out_of_memory(trainer)
-    check_moment(request, "scale_batch_size")
-    for argument in ("batch_arg_name", "val_batch_arg_name"):
-        name = getattr(options, argument)
-        is_needed = argument == "val_batch_arg_name" or not request.has_ready_made_loaders
-        is_needed &= needs_a_size or name != SIZE_DEFAULTS.batch_arg_name
-        if name and is_needed and not (attribute := Attribute(name, request.model, request.datamodule)).exists:
+    check_moment(request, options.name)
+    is_needed = not request.has_ready_made_loaders and (needs_a_size or name != SIZE_DEFAULTS.batch_arg_name)
+    needed = {"batch_arg_name": name if is_needed else None, "val_batch_arg_name": options.val_batch_arg_name}
+    for argument, path in needed.items():
+        if path and not (attribute := Attribute(path, request.model, request.datamodule)).exists:
             raise attribute.missing(argument)
     if needs_a_size:
-        resized_sources(request.sources, 1)
-    for name in ("effective_batch_size", "val_batch_arg_name"):
-        if getattr(options, name) is not None and request.method != "fit":
-            raise UsageError(f"{name}={getattr(options, name)!r} is for method='fit', not {request.method!r}. Drop it.")
-    if options.val_batch_arg_name == options.batch_arg_name:
-        raise UsageError(f"val_batch_arg_name={options.batch_arg_name!r} is the size for training too. Drop it.")
-    if target is not None and target % data_ranks(trainer):
-        raise UsageError(
-            f"effective_batch_size={target} cannot be split over {data_ranks(trainer)} ranks. Use a multiple."
-        )
+        resized_sources(request.sources, 1)  # which refuses loaders that cannot be resized
+    for argument in ("effective_batch_size", "val_batch_arg_name"):
+        if (value := getattr(options, argument)) is not None and request.method != "fit":
+            raise UsageError(f"{argument}={value!r} is for method='fit', not {request.method!r}. Drop it.")
+    if options.val_batch_arg_name == name:
+        raise UsageError(f"val_batch_arg_name={name!r} is the size for training too. Drop it.")
+    if target is not None and target % (ranks := data_ranks(trainer)):
+        raise UsageError(f"effective_batch_size={target} cannot be split over {ranks} ranks. Use a multiple.")
     if target is not None and not request.model.automatic_optimization:
         raise UsageError(
             f"effective_batch_size={target} needs the Trainer to accumulate, which it does not under manual "

@@ -1,7 +1,8 @@
-"""The largest size that fits: predicted from measured memory and then run, or else found by bisection.
+"""The pure search for a size, which is handed the function that runs one.
 
-On a CPU the kernel kills a process that takes too much, so only sizes that are expected to fit are run. The first trial
-is blind, and a jump in memory cannot be foreseen.
+The largest size that fits is predicted from measured memory and then run, or else found by bisection. On a CPU the
+kernel kills a process that takes too much, so only sizes that are expected to fit are run. The first trial is blind,
+and a jump in memory cannot be foreseen.
 """
 
 import bisect
@@ -13,6 +14,7 @@ from typing import NamedTuple
 
 import attrs
 
+MODES = ("power", "binsearch", "throughput", "efficient")
 FIRST_SIZE = 8  # the search starts no higher, since the first trial is made blind
 MOST_GROWTH = 8  # from one trial to the next
 NOISE = 1 << 20  # bytes by which two readings of the same work may differ
@@ -21,6 +23,12 @@ TRUSTED_SHARE = 0.25  # of the room: once a trial takes this much, the trend may
 AIM = 0.8  # of the margin below the predicted limit: one trial there both confirms the answer and corrects the limit
 CLOSE = 0.2  # of the margin: so small a gain is not worth another large trial
 BEND = 1.1  # a slope that has grown by this factor is a curve, not noise
+PATIENCE = 2  # doublings without a gain, after which throughput is taken to have levelled off
+CONTENDERS = 5  # the largest sizes so far: the speed levelled off among them
+NEAR_BEST = 0.95  # of the best samples a second
+_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 20
+_KNOWN = 0.015  # of the best speed: the rounds go on until the answer's standard error is this small
+_ERROR_OF_A_MEDIAN = 1.86  # times the median deviation, over the root of the count, for normal noise
 
 
 @attrs.frozen
@@ -38,7 +46,24 @@ class SizeTrial:
     failure: str = ""
 
 
-TrySize = Callable[[int], SizeTrial]
+class Cap(NamedTuple):
+    """An upper limit on the answer, and the reason for it."""
+
+    size: int
+    limit: str  # for `limited_by`
+    reason: str
+
+
+class Answer(NamedTuple):
+    size: int  # 0 if nothing fits
+    reason: str = ""
+    limited_by: str | None = None
+
+
+class Bracket(NamedTuple):
+    fits: int  # the largest size that has run; 0 if none has
+    limit: float  # the largest that is believed to fit; inf if every candidate does
+    is_predicted: bool = False
 
 
 def first_size(init_val: int) -> int:
@@ -49,73 +74,170 @@ def first_size(init_val: int) -> int:
     return size
 
 
-@attrs.frozen
-class Bracket:
-    fits: int  # the largest size that has run; 0 if none has
-    limit: float  # the largest that is believed to fit; inf if every candidate does
-    is_predicted: bool = False
+@attrs.define
+class SizeSearch:
+    """Finds the size that a mode asks for. It keeps one trial for each size, in the order in which they ran."""
 
+    _try_size: Callable[[int], SizeTrial]
+    init_val: int
+    cap: Cap
+    start: int  # the size to try first
+    margin: float = 0.0
+    divides: int | None = None  # the answer must divide this
+    trials: dict[int, SizeTrial] = attrs.Factory(dict)
 
-class Prober:
-    """Runs each size at most once, and remembers what it has seen."""
+    def answer(self, mode: str) -> Answer:
+        """Search by a mode. Where nothing is trained, "efficient" is "power". For a fit, `tune.py` has it."""
+        if mode == "throughput":
+            return self._fastest()
+        return self._with_margin() if mode == "binsearch" else self._largest_power()
 
-    def __init__(self, try_size: TrySize) -> None:
-        self._try_size = try_size
-        self.trials: list[SizeTrial] = []
+    def so_far(self) -> Answer:
+        """The answer of a search that was stopped. It runs nothing."""
+        fitted = self._fitted()
+        size = self._up_to(fitted[-1].size)[-1] if fitted else 0
+        return Answer(size, "It is the largest that had been seen to fit.", "time")
 
-    def run(self, size: int) -> SizeTrial:
-        if not any(trial.size == size for trial in self.trials):
-            self.trials.append(self._try_size(size))
-        return next(trial for trial in self.trials if trial.size == size)
+    def sizes(self) -> list[int]:
+        """Return the sizes to choose from: the divisors of `divides`, or `init_val` halved and doubled and the cap."""
+        if self.divides is not None:
+            small = [size for size in range(1, math.isqrt(self.divides) + 1) if self.divides % size == 0]
+            return sorted(size for size in {*small, *(self.divides // size for size in small)} if size <= self.cap.size)
+        halved = (self.init_val >> shift for shift in range(self.init_val.bit_length()))
+        doubled = (self.init_val << shift for shift in range(self.cap.size.bit_length()))
+        return sorted({size for size in (*halved, *doubled) if size < self.cap.size} | {self.cap.size})
+
+    def largest_up_to(self, most: int) -> int:
+        """The largest size that fits among `most` and the sizes below it, or 0."""
+        return self._largest(self._up_to(most)).fits
 
     def at_the_limit(self) -> SizeTrial:
-        """Return the trial of the smallest size that has failed, or else that of the largest size."""
-        failed = [trial for trial in self.trials if not trial.fits]
-        return min(failed, key=_size) if failed else max(self.trials, key=_size)
+        """The trial of the smallest size that has failed, or else that of the largest size."""
+        return self.trials[int(min(self._smallest_failure(), max(self.trials)))]
 
-    def run_again(self, size: int) -> SizeTrial:
-        """Run a size for another timing, and do not record the trial."""
-        return self._try_size(size)
+    def _largest_power(self) -> Answer:
+        found = self._largest(self.sizes())
+        if found.limit == math.inf:
+            return self._capped(found.fits)
+        larger = next(size for size in self.sizes() if size > found.fits)
+        verdict = "would exceed the memory budget" if found.is_predicted else "does not"
+        return Answer(found.fits, f"It fits, and {larger} {verdict}.", "memory")
 
-    def largest(self, sizes: Sequence[int], start: int, margin: float = 0.0) -> Bracket:
+    def _with_margin(self) -> Answer:
+        fits, limit, is_predicted = self._largest(range(1, self.cap.size + 1), self.margin)
+        if limit == math.inf:
+            answer = self._capped(fits)
+        else:
+            limit = int(limit)
+            size = min(fits, max(1, int(limit * (1 - self.margin))))
+            seen = f"{fits} ran, and the memory budget ends at about {limit}" if is_predicted else f"{limit} fits"
+            answer = Answer(size, f"{seen}; the margin is {self.margin:.0%}.", "memory")
+        return answer._replace(size=self._up_to(answer.size)[-1]) if answer.size else answer
+
+    def _fastest(self) -> Answer:
+        sizes, speeds = self.sizes(), dict[int, float]()
+        first = max(0, bisect.bisect_right(sizes, max(self.init_val, 2)) - 1)
+        for end in range(first, len(sizes)):
+            size = self._largest(sizes[: end + 1]).fits
+            if not size:
+                return Answer(0)
+            speeds[size] = self.trials[size].samples_per_second or 0.0
+            earlier = list(speeds.values())[:-PATIENCE]
+            is_last = size < sizes[end] or size == sizes[-1]
+            if is_last or (earlier and max(earlier) >= NEAR_BEST * max(speeds.values())):
+                # Single timings only suggest that it has levelled off.
+                best, share, error = self._race(list(speeds)[-CONTENDERS:])
+                speeds = {size: self.trials[size].samples_per_second or 0.0 for size in speeds}
+                if is_last or best in list(speeds)[:-PATIENCE]:
+                    break
+        doubt = f": {share:.0%} of its speed in paired timings, give or take {2 * error:.0%}" if share < 1 else ""
+        return Answer(best, f"It is the smallest that is not clearly slower than the best{doubt}.", "throughput")
+
+    def _race(self, sizes: Sequence[int]) -> tuple[int, float, float]:
+        """Find the smallest size that is about as fast as the best, its speed over that one's, and the error of that.
+
+        Timing in rounds lets a slow spell of the machine hit all sizes alike. Their trials get the median speeds.
+        """
+        timings: dict[int, list[float]] = {size: [] for size in sizes}
+        left = sorted(sizes)
+        for turn in range(1, _MOST_ROUNDS + 1):
+            for size in sorted(left, reverse=bool(turn % 2)):
+                timings[size].append(self._try_size(size).samples_per_second or 0.0)
+            shares = _shares_of_the_best({size: timings[size] for size in left})
+            if turn >= _FEWEST_ROUNDS:
+                left = [size for size, (share, error) in shares.items() if share + 2 * error >= NEAR_BEST]
+            if len(left) == 1 or (turn >= _FEWEST_ROUNDS and max(shares[size][1] for size in left[:2]) <= _KNOWN):
+                break
+        for size, speeds in timings.items():
+            self.trials[size] = attrs.evolve(self.trials[size], samples_per_second=median(speeds))
+        return left[0], *shares[left[0]]
+
+    def _capped(self, size: int) -> Answer:
+        cap = self.cap
+        reason = f"It fits, and no more was tried: {cap.reason}."
+        if self.divides is not None and self.divides % cap.size:
+            reason = f"It is the largest that divides {self.divides}, up to {cap.size}: {cap.reason}."
+        return Answer(size, reason, cap.limit)
+
+    def _up_to(self, most: int) -> list[int]:
+        """The sizes up to `most`, with `most` itself if that is allowed. If there are none, the smallest."""
+        own = [most] if most <= self.cap.size and self.divides is None else []
+        return sorted({*(size for size in self.sizes() if size <= most), *own}) or self.sizes()[:1]
+
+    def _smallest_failure(self) -> float:
+        return min((size for size, trial in self.trials.items() if not trial.fits), default=math.inf)
+
+    def _fitted(self) -> list[SizeTrial]:
+        """The trials below the smallest failure, from the smallest."""
+        return [self.trials[size] for size in sorted(self.trials) if size < self._smallest_failure()]
+
+    def _run(self, size: int) -> None:
+        if size not in self.trials:
+            self.trials[size] = self._try_size(size)
+
+    def _largest(self, sizes: Sequence[int], margin: float = 0.0) -> Bracket:
         """Find the largest of the ascending `sizes` that fits. Costly ones within `margin` of the limit are spared."""
         while True:
-            failed = min((trial.size for trial in self.trials if not trial.fits), default=math.inf)
-            fitted = sorted((each for each in self.trials if each.fits and each.size < failed), key=_size)
-            low = max((each.size for each in fitted if _index(sizes, each.size) is not None), default=0)
-            first, end = bisect.bisect_right(sizes, low), bisect.bisect_left(sizes, failed)
-            if first >= end:
+            failed, fitted = self._smallest_failure(), self._fitted()
+            low = max((each.size for each in fitted if each.size in sizes), default=0)
+            untried = sizes[bisect.bisect_right(sizes, low) : bisect.bisect_left(sizes, failed)]
+            if not untried:
                 return Bracket(low, math.inf if low == sizes[-1] else low)
             if not fitted:
-                self.run(sizes[max(first, bisect.bisect_right(sizes, min(start, failed / 2)) - 1)])
+                self._run(_at_most(min(self.start, failed / 2), untried))
                 continue
             outlook = _outlook(fitted)
-            limit = min(outlook.limit, _crossing(fitted[-1], next((t for t in self.trials if t.size == failed), None)))
+            limit = min(outlook.limit, _crossing(fitted[-1], self.trials.get(failed)))  # type: ignore[call-overload]
             reach = min(outlook.reach, limit)
-            if limit < sizes[first] <= outlook.at_most and fitted[-1].size + 1 <= 0.9 * reach:
-                self.run(int(reach))  # the bend that rules out the next size may be a mere kink
+            may_be_a_kink = limit < untried[0] <= outlook.at_most  # only a bend in the readings rules out the next size
+            if may_be_a_kink and fitted[-1].size + 1 <= 0.9 * reach:
+                self._run(int(reach))
                 continue
             has_margin = low >= limit * (1 - margin) * (1 - CLOSE * margin) and limit < sizes[-1]
-            if limit < sizes[first] or (has_margin and limit < failed):
+            if limit < untried[0] or (has_margin and limit < failed):
                 return Bracket(low, max(low, limit), True)
             if limit < 2 * low and failed - 1 <= low * (1 + margin / 4):
                 return Bracket(low, low)
             aim = min(reach, limit if limit >= sizes[-1] else limit * (1 - AIM * margin))
             if limit >= failed and aim >= failed * (1 - margin):
                 aim = self._step_back(low, failed, limit, margin)
-            self.run(sizes[min(end - 1, max(first, bisect.bisect_right(sizes, aim) - 1))])
+            self._run(_at_most(aim, untried))
 
     def _step_back(self, low: int, failed: float, limit: float, margin: float) -> float:
         """Return the size to try after an unexpected failure. If that was near the predicted limit, stay near it."""
         middle = math.sqrt(max(low, 1) * failed) if failed > 4 * low else (low + failed) / 2
         if failed < 0.8 * limit or not margin:
             return middle
-        misses = sum(not trial.fits for trial in self.trials)
+        misses = sum(not trial.fits for trial in self.trials.values())
         return max(middle, failed * (1 - margin * 2 ** (misses - 3)))
 
 
-@attrs.frozen
-class _Outlook:
+def _at_most(aim: float, sizes: Sequence[int]) -> int:
+    """The largest of the ascending sizes up to `aim`, or else the smallest."""
+    return sizes[max(0, bisect.bisect_right(sizes, aim) - 1)]
+
+
+class _Outlook(NamedTuple):
     limit: float  # as predicted
     reach: float  # the largest size that is safe to try next, where overshooting means being killed
     at_most: float  # the limit if memory bends no further
@@ -175,160 +297,6 @@ def _further(points: list[tuple[int, int]], room: int) -> tuple[float, bool]:
             return (math.sqrt(tangent**2 + 4 * bend * room) - tangent) / (2 * bend), False
         return room / slope, slope * BEND**2 > earlier
     return room / slope, False
-
-
-def _size(trial: SizeTrial) -> int:
-    return trial.size
-
-
-def _index(sizes: Sequence[int], size: int) -> int | None:
-    index = bisect.bisect_left(sizes, size)
-    return index if index < len(sizes) and sizes[index] == size else None
-
-
-PATIENCE = 2  # doublings without a gain, after which throughput is taken to have levelled off
-CONTENDERS = 5  # the largest sizes so far: the speed levelled off among them
-
-
-class Cap(NamedTuple):
-    """An upper limit on the answer, and the reason for it."""
-
-    size: int
-    limit: str  # for `limited_by`
-    reason: str
-
-
-@attrs.frozen
-class Goal:
-    init_val: int
-    cap: Cap
-    margin: float = 0.0
-    divides: int | None = None  # the answer must divide this
-    start: int = attrs.Factory(lambda self: first_size(self.init_val), takes_self=True)
-
-    def sizes(self) -> list[int]:
-        """Return the sizes to choose from: the divisors of `divides`, or `init_val` halved and doubled and the cap."""
-        if self.divides is not None:
-            small = [size for size in range(1, math.isqrt(self.divides) + 1) if self.divides % size == 0]
-            return sorted(size for size in {*small, *(self.divides // size for size in small)} if size <= self.cap.size)
-        halved = (self.init_val >> shift for shift in range(self.init_val.bit_length()))
-        doubled = (self.init_val << shift for shift in range(self.cap.size.bit_length()))
-        return sorted({size for size in (*halved, *doubled) if size < self.cap.size} | {self.cap.size})
-
-    def up_to(self, most: float) -> list[int]:
-        """Return the sizes up to `most`, with `most` itself if that is allowed. If there are none, the smallest."""
-        sizes = self.sizes()
-        own = [int(most)] if most <= self.cap.size and self.divides is None else []
-        return sorted({*(size for size in sizes if size <= most), *own}) or sizes[:1]
-
-
-@attrs.frozen
-class Answer:
-    size: int  # 0 if nothing fits
-    reason: str
-    limited_by: str | None = None
-    speeds: Mapping[int, float] = attrs.Factory(dict)  # where they were measured more than once
-
-
-def power(prober: Prober, goal: Goal) -> Answer:
-    sizes = goal.sizes()
-    found = prober.largest(sizes, goal.start)
-    if found.limit == math.inf:
-        return _capped(found, goal)
-    larger = next(size for size in sizes if size > found.fits)
-    verdict = "would exceed the memory budget" if found.is_predicted else "does not"
-    return Answer(found.fits, f"It fits, and {larger} {verdict}.", "memory")
-
-
-def binsearch(prober: Prober, goal: Goal) -> Answer:
-    found = prober.largest(range(1, goal.cap.size + 1), goal.start, goal.margin)
-    if found.limit == math.inf:
-        answer = _capped(found, goal)
-    else:
-        limit = int(found.limit)
-        size = min(found.fits, max(1, int(limit * (1 - goal.margin))))
-        seen = (
-            f"{found.fits} ran, and the memory budget ends at about {limit}" if found.is_predicted else f"{limit} fits"
-        )
-        answer = Answer(size, f"{seen}; the margin is {goal.margin:.0%}.", "memory")
-    if goal.divides is None or not answer.size:
-        return answer
-    return attrs.evolve(answer, size=max(size for size in goal.sizes() if size <= answer.size))
-
-
-def throughput(prober: Prober, goal: Goal) -> Answer:
-    sizes = goal.sizes()
-    speeds: dict[int, float] = {}
-    first = max([0, *(index for index, size in enumerate(sizes) if size <= max(goal.init_val, 2))])
-    for end in range(first, len(sizes)):
-        size = prober.largest(sizes[: end + 1], goal.start).fits
-        if not size:
-            return Answer(0, "", "memory")
-        speeds[size] = prober.run(size).samples_per_second or 0.0
-        earlier = list(speeds.values())[:-PATIENCE]
-        is_last = size < sizes[end] or size == sizes[-1]
-        if is_last or (earlier and max(earlier) >= NEAR_BEST * max(speeds.values())):
-            # Single timings only suggest that it has levelled off.
-            found = race(list(speeds)[-CONTENDERS:], lambda size: prober.run_again(size).samples_per_second or 0.0)
-            speeds |= found.speeds
-            if is_last or found.size in list(speeds)[:-PATIENCE]:
-                break
-    doubt = f": {found.share:.0%} of its speed in paired timings, give or take {2 * found.error:.0%}"
-    reason = f"It is the smallest that is not clearly slower than the best{doubt if found.share < 1 else ''}."
-    return Answer(found.size, reason, "throughput", speeds)
-
-
-def so_far(prober: Prober, goal: Goal) -> Answer:
-    """The answer of a search that was stopped. It runs nothing."""
-    failed = min((trial.size for trial in prober.trials if not trial.fits), default=math.inf)
-    fitted = [trial.size for trial in prober.trials if trial.fits and trial.size < failed]
-    most = max(fitted, default=0)
-    size = goal.up_to(most)[-1] if most else 0
-    return Answer(size, "It is the largest that had been seen to fit.", "time")
-
-
-def _capped(found: Bracket, goal: Goal) -> Answer:
-    reason = f"It fits, and no more was tried: {goal.cap.reason}."
-    if goal.divides is not None and goal.divides % goal.cap.size:
-        reason = f"It is the largest that divides {goal.divides}, up to {goal.cap.size}: {goal.cap.reason}."
-    return Answer(found.fits, reason, goal.cap.limit)
-
-
-MODES: dict[str, Callable[[Prober, Goal], Answer]] = {
-    "power": power,
-    "binsearch": binsearch,
-    "throughput": throughput,
-    "efficient": power,  # where nothing is trained. For a fit, it is the search of `tune.py`
-}
-
-
-NEAR_BEST = 0.95  # of the best samples a second
-_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 20
-_KNOWN = 0.015  # of the best speed: the rounds go on until the answer's standard error is this small
-_ERROR_OF_A_MEDIAN = 1.86  # times the median deviation, over the root of the count, for normal noise
-
-
-@attrs.frozen
-class Race:
-    size: int  # the smallest that is not clearly slower than the best
-    share: float  # its speed over the best
-    error: float
-    speeds: Mapping[int, float]
-
-
-def race(sizes: Sequence[int], speed: Callable[[int], float]) -> Race:
-    """Find the smallest size that is about as fast as the best. Timing in rounds lets a slow spell hit all alike."""
-    timings: dict[int, list[float]] = {size: [] for size in sizes}
-    left = sorted(sizes)
-    for turn in range(1, _MOST_ROUNDS + 1):
-        for size in sorted(left, reverse=bool(turn % 2)):
-            timings[size].append(speed(size))
-        shares = _shares_of_the_best({size: timings[size] for size in left})
-        if turn >= _FEWEST_ROUNDS:
-            left = [size for size, (share, error) in shares.items() if share + 2 * error >= NEAR_BEST]
-        if len(left) == 1 or (turn >= _FEWEST_ROUNDS and max(shares[size][1] for size in left[:2]) <= _KNOWN):
-            break
-    return Race(left[0], *shares[left[0]], {size: median(each) for size, each in timings.items()})
 
 
 def _shares_of_the_best(timings: Mapping[int, Sequence[float]]) -> dict[int, tuple[float, float]]:

@@ -5,7 +5,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -14,209 +14,189 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from finders.batch_size.data import DataLimits, LargestSamples, at_its_heaviest, bytes_in, data_limits, whole_data
 from finders.batch_size.result import BatchSizeResult
-from finders.batch_size.search import MODES, Answer, Cap, Goal, Prober, SizeTrial, first_size, so_far
+from finders.batch_size.search import Answer, Cap, SizeSearch, SizeTrial, first_size
 from finders.results import SearchError
-from finders.search import INTERRUPTIONS
-from finders.trial import loops, memory
-from finders.trial.memory import USABLE_SHARE, Meter, Reading, in_units, meter_for
+from finders.trial import memory
+from finders.trial.memory import USABLE_SHARE, Reading, in_units, meter_for
 from finders.trial.ranks import OutOfTime
-from finders.trial.run import Probe
 from finders.trial.session import Session
 from finders.trial.trial import MOST_BATCHES_PER_STEP, Trial
 from snapshot import UsageError
 from snapshot.interface import Loader, Trainer, data_ranks, is_a, length_of
-from snapshot.live.apply import Size, Values, size_in_use
+from snapshot.live.apply import Values, size_in_use
 from snapshot.live.loaders import batches_plainly
-from snapshot.live.run_state import (
-    STAGES_OF,
-    kept_predictions,
-    lift_batch_limits,
-    loaders_of,
-    running_stage,
-    settings_of,
-)
+from snapshot.live.run_state import STAGES_OF, kept_predictions, lift_batch_limits, loaders_of, settings_of
 from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of, release_memory
 
 if TYPE_CHECKING:
     from finders.batch_size.find import SizeOptions
 
-
-class Queues:
-    """The shared memory that prefetched batches take, whatever the device. This machine's `ranks` divide it."""
-
-    def __init__(self, ranks: int) -> None:
-        self._shared_room = USABLE_SHARE * memory.free_shared_memory() / ranks
-        self._host_room = USABLE_SHARE * memory.free_physical() / ranks
-        self._by_stage: dict[str, int] = {}
-
-    @property
-    def total(self) -> int:
-        """The bytes of the watched trial's queues, once they are full."""
-        return sum(self._by_stage.values())
-
-    def watch(self, trial: Trial) -> None:
-        trainer = trial.trainer
-
-        def note(batch: Any) -> None:
-            stage = running_stage(trainer)
-            if depth := max(map(_depth_of, loaders_of(trainer, stage) or ()), default=0):
-                self._by_stage[stage] = max(self._by_stage.get(stage, 0), depth * bytes_in(batch))
-
-        self._by_stage, trial.on_batch = {}, note
-
-    def shortage(self) -> str:
-        """Why the full queues would not fit, or "" if there is room."""
-        room = min(self._shared_room, self._host_room)
-        if self.total <= room:
-            return ""
-        where = "/dev/shm" if room == self._shared_room else "the host's memory"
-        return f"the batches that workers prefetch take {in_units(self.total)}, and {where} has {in_units(room)}"
+FEW_STEPS = 50  # of a whole run. The jobs that need the fewest, such as a linear model, lose a few percent below this
+_LEAST_UPDATES = 2  # the optimizer's state appears in the first, so only the second shows the whole cost
+_MOST_SKIPPED_UPDATES = 24  # a gradient scaler halves its scale from 2**16 until gradients are finite
+_GROWTH_TO_COME = 4  # for the estimate of the time left: the trials to come, as a multiple of the one at hand
+_MOST_ACCUMULATED = 4  # further batches of one optimizer step take no more memory than these
+_CLOSE_TO_FULL = 0.95  # of the memory that is there for a step
+_STEPS_TO_TIME = 6  # the quickest of fewer steps is too noisy to tell 5% apart
+_ONE_SAMPLE = "more than 1 value per channel"  # BatchNorm's refusal
 
 
-def _depth_of(loader: Loader) -> int:
-    depth = (getattr(loader, "num_workers", 0) or 0) * (getattr(loader, "prefetch_factor", 0) or 0)
-    return int(min(depth, length_of(loader))) if depth else 0
-
-
-LEAST_UPDATES = 2  # the optimizer's state appears in the first, so only the second shows the whole cost
-MOST_SKIPPED_UPDATES = 24  # a gradient scaler halves its scale from 2**16 until gradients are finite
-GROWTH_TO_COME = 4  # for the estimate of the time left: the trials to come, as a multiple of the one at hand
-MOST_ACCUMULATED = 4  # further batches of one optimizer step take no more memory than these
-
-
-@attrs.frozen
-class Load:
-    """What one trial runs."""
-
-    size: int
-    stages: tuple[str, ...]
-    val_size: int | None = None  # where validation has a size of its own
-    accumulation: int | None = None
-
-
-class MemoryProbe(Probe):
+class MemoryProbe:
     """A few steps of each stage, with the batch limits lifted, and each batch the heaviest that the run may meet."""
 
-    def __init__(self, session: Session, meter: Meter, size: Size, val_size: Size | None, steps: int) -> None:
-        self._session, self._trainer, self._meter = session, session.trainer, meter
-        self._size, self._val_size, self._steps = size, val_size, max(steps, LEAST_UPDATES)
+    def __init__(self, session: Session, options: "SizeOptions") -> None:
+        self._session, self._trainer, self._options = session, session.trainer, options
+        ranks = self._trainer.num_devices
+        self._meter = meter_for(self._trainer.strategy.root_device, options.memory_limit, ranks)
+        session.at_exit.callback(self._meter.release)
+        self._steps = max(options.steps_per_trial, _STEPS_TO_TIME if options.mode == "throughput" else _LEAST_UPDATES)
         self.flags = settings_of(self._trainer)  # before any is lifted
         self.scans: dict[str, list[LargestSamples]] = {}
         self.doubtful_error: Exception | None = None
-        self.trains_batch_norm = self.has_frozen_weights = False
-        self.retries: dict[tuple[str, int], int] = {}  # the allocator's, by stage and size
-        self.kept_outputs: dict[tuple[str, int], float] = {}  # the bytes that an epoch would leave, likewise
-        self._kept_bytes = 0.0
-        self._queues = Queues(self._trainer.num_devices)
+        self.trains_batch_norm = self._has_frozen_weights = False
+        self._signs: dict[tuple[str, int], tuple[int, float]] = {}  # by stage and size: retries, and the kept bytes
+        self._kept_bytes = 0.0  # that an epoch would leave on the device
+        self._queued: dict[str, int] = {}  # by stage, the bytes of the workers' full queues
+        rooms = {"/dev/shm": memory.free_shared_memory(), "the host's memory": memory.free_physical()}
+        self._queues_place = min(rooms, key=rooms.__getitem__)
+        self._queues_room = USABLE_SHARE * rooms[self._queues_place] / ranks
         self._smallest_that_ran = math.inf
 
     def settings(self, size: int, val_size: int | None = None) -> Values:
-        return {self._size: size} | ({self._val_size: val_size or size} if self._val_size else {})
+        key, val_key = self._options.key, self._options.val_key
+        return {key: size, val_key: val_size or size} if val_key else {key: size}
 
-    @contextmanager
-    def loaders_at(self, size: int, val_size: int | None = None) -> Iterator[Trial]:
-        with self._session.prepared(self.settings(size, val_size), needs_weights=False) as trial:
-            lift_batch_limits(self._trainer)
-            yield trial
+    def run(
+        self, stages: tuple[str, ...], size: int, accumulation: int | None, val_size: int | None = None
+    ) -> SizeTrial:
+        """Run one size on all ranks, and return the outcome of the rank with the least memory to spare.
 
-    def adapt(self, stage: str, number: int, loader: Loader) -> Any:
-        scans = self.scans.get(stage, [])
-        return at_its_heaviest(loader, scans[number]) if number < len(scans) else loader
-
-    def run(self, load: Callable[[int], Load], label: str, size: int) -> SizeTrial:
-        """Run one size on all ranks, and return the outcome of the rank with the least memory to spare."""
-        session, self._load, work = self._session, load(size), size * self._steps
-        settings = self.settings(self._load.size, self._load.val_size)
+        The size on trial is `val_size`, if that is given.
+        """
+        session, device = self._session, self._trainer.strategy.root_device
+        stage, rank = "val" if val_size else session.request.method, self._trainer.global_rank
+        failed = outcome = SizeTrial(val_size or size, False, stage=stage, rank=rank)
+        settings, work = self.settings(size, val_size), failed.size * self._steps
         # cuDNN tries huge workspaces once for each shape, and the run needs none, so only a second trial counts.
-        is_tuned = torch.backends.cudnn.benchmark and self._trainer.strategy.root_device.type == "cuda"
+        count = 2 if torch.backends.cudnn.benchmark and device.type == "cuda" else 1
         # An answer has always run, so the time ends no search before a size has fitted.
         limit = session.beyond_the_deadline() if self._smallest_that_ran == math.inf else nullcontext()
-        with limit, session.progress.aside("memory", GROWTH_TO_COME * work):
-            session.progress.advance(f"size {size}", 0)
-            for _ in range(1 + is_tuned):
-                self._outcome = SizeTrial(size, False, stage=label, rank=self._trainer.global_rank)
-                session.run(settings, probe=self)
-                if self.has_failed:  # where another rank has, the size fits as far as this one knows
-                    self._outcome = attrs.evolve(self._outcome, fits=not self.failure, failure=self.failure)
+        with limit, session.progress.aside("memory", _GROWTH_TO_COME * work):
+            session.progress.advance(f"size {failed.size}", 0)
+            for _ in range(count):
+                with session.tolerating(functools.partial(self._is_out_of_memory, failed.size)) as attempt:
+                    outcome = self._measure(failed, settings, stages, accumulation)
+                if attempt.has_failed:  # where another rank has, the size fits as far as this one knows
+                    outcome = attrs.evolve(failed, fits=not attempt.failure, failure=attempt.failure)
                     break
-            session.progress.advance(f"size {size}", work)
-        worst = min(session.ranks.gather(self._outcome), key=_headroom)
+            session.progress.advance(f"size {failed.size}", work)
+        worst = min(session.ranks.gather(outcome), key=_headroom)
         if worst.fits:
-            self._smallest_that_ran = min(self._smallest_that_ran, size)
+            self._smallest_that_ran = min(self._smallest_that_ran, worst.size)
         elif worst.failure:
-            self._recover(bool(self._outcome.failure))
+            session.rewind()
+            release_memory(device, collect=False)
+            if outcome.failure and self._meter.has_leaked():  # only then, as a garbage collection is slow
+                release_memory(device)
         return worst
 
-    def tolerates(self, error: Exception) -> bool:
-        """Whether an error counts as out of memory. A doubtful one does too, and is raised later if nothing fits."""
+    def notes(self, trial: SizeTrial, limited_by: str | None) -> Iterator[str]:
+        """What may still go wrong at a size that has fitted in this trial."""
+        peak, resident, budget = trial.peak or 0, trial.resident or 0, trial.budget or 0
+        signs = self._session.ranks.gather(self._signs.get((trial.stage, trial.size), (0, 0.0)))
+        retries, kept = max(each[0] for each in signs), max(each[1] for each in signs)
+        left, has_margin = in_units(budget - peak), self._options.mode == "binsearch"
+        # Over a long run, an allocator's free memory breaks into pieces, and a size that only just fitted fails.
+        if retries or (not has_margin and peak - resident > _CLOSE_TO_FULL * (budget - resident)):
+            sign = f"the allocator had to retry {retries} times" if retries else f"only {left} is left"
+            remedy = "a larger `margin`" if has_margin else "mode='binsearch', which keeps a margin"
+            yield f"This is close to the limit ({sign}), and fragmentation may end a long run. Consider {remedy}."
+        if kept > budget - peak:
+            yield (
+                f"Each batch leaves more on the device, which may come to {in_units(kept)} by the end of the epoch, "
+                f"and only {left} is left. Keep outputs on the CPU, or leave them room with `memory_limit`."
+            )
+        if limited_by == "memory" and self._has_frozen_weights:
+            yield "Some weights are frozen. If they are to thaw, search again then, as `Finetuning` can."
+
+    def _is_out_of_memory(self, size: int, error: Exception) -> bool:
+        """A doubtful error counts too, and is raised later if nothing fits."""
         if not is_out_of_memory(error, smaller_has_run=True):
             return False
         let_go_of(error)
-        if not is_out_of_memory(error, smaller_has_run=self._smallest_that_ran < self._outcome.size):
+        if not is_out_of_memory(error, smaller_has_run=self._smallest_that_ran < size):
             self.doubtful_error = self.doubtful_error or error
         return True
 
-    def take_steps(self, trial: Trial) -> None:
-        load, seconds, self._kept_bytes = self._load, {}, 0.0
-        lift_batch_limits(self._trainer)
-        self._meter.begin()
-        self._queues.watch(trial)
-        for stage in load.stages:
-            seconds[stage] = self._train(trial, load) if stage == "train" else self._evaluate(trial, stage)
-        reading = self._meter.end(self._queues.total)
-        if reading is not None and load.stages == ("predict",):
-            reading = self._with_all_predictions(trial, reading)
-        self._outcome = self._read(self._outcome, reading, seconds["val" if load.val_size else load.stages[0]])
+    def _heaviest(self, stage: str, number: int, loader: Loader) -> Any:
+        scans = self.scans.get(stage, [])
+        return at_its_heaviest(loader, scans[number]) if number < len(scans) else loader
 
-    def _read(self, outcome: SizeTrial, reading: Reading | None, timed: list[float]) -> SizeTrial:
-        if not timed:
-            raise SearchError(
-                f"The {self._load.stages[0]} loader gave no batch at size {outcome.size}, so nothing shows that it "
-                "fits. Give the search data that can be read more than once, or lower `max_val`."
+    def _measure(
+        self, failed: SizeTrial, settings: Values, stages: tuple[str, ...], accumulation: int | None
+    ) -> SizeTrial:
+        """Run the stages, and return the record of a failed trial with what they show instead."""
+        self._kept_bytes, self._queued = 0.0, {}
+        with self._session.trial(settings, self._heaviest) as trial:
+            lift_batch_limits(self._trainer)
+            self._meter.begin()
+            seconds = [
+                self._train(trial, accumulation) if each == "train" else self._evaluate(trial, each) for each in stages
+            ]
+            queued = sum(self._queued.values())
+            reading = self._meter.end(queued)
+            if reading is not None and stages == ("predict",):
+                reading = self._with_all_predictions(trial, reading)
+            if not (timed := seconds[-1 if failed.stage == "val" else 0]):
+                raise SearchError(
+                    f"The {stages[0]} loader gave no batch at size {failed.size}, so nothing shows that it fits. Give "
+                    "the search data that can be read more than once, or lower `max_val`."
+                )
+        if queued > self._queues_room:
+            room = f"{self._queues_place} has {in_units(self._queues_room)}"
+            return attrs.evolve(
+                failed, failure=f"the batches that workers prefetch take {in_units(queued)}, and {room}"
             )
         # Noise only ever adds time. The first batch also pays for starting workers and choosing kernels.
-        speed = outcome.size / max(min(timed[1:] or timed), 1e-9)
-        if shortage := self._queues.shortage():
-            return attrs.evolve(outcome, failure=shortage)
+        ran = attrs.evolve(failed, fits=True, samples_per_second=failed.size / max(min(timed[1:] or timed), 1e-9))
         if reading is None:
-            return attrs.evolve(outcome, fits=True, samples_per_second=speed)
-        fits = reading.peak <= reading.budget
-        self.retries[outcome.stage, outcome.size] = reading.retries
-        self.kept_outputs[outcome.stage, outcome.size] = self._kept_bytes
-        memory: dict[str, Any] = {"peak": reading.peak, "resident": reading.resident, "budget": reading.budget}
-        return attrs.evolve(outcome, fits=fits, samples_per_second=speed, **memory)
+            return ran
+        self._signs[ran.stage, ran.size] = reading.retries, self._kept_bytes
+        peak, budget = reading.peak, reading.budget
+        return attrs.evolve(ran, fits=peak <= budget, peak=peak, resident=reading.resident, budget=budget)
 
-    def _train(self, trial: Trial, load: Load) -> list[float]:
+    def _train(self, trial: Trial, accumulation: int | None) -> list[float]:
         """Train a few optimizer steps, and return the seconds that a batch took in each."""
         trainer = self._trainer
         trial.start_fit()
-        accumulation = load.accumulation or _most_accumulation(trainer)
-        trainer.accumulate_grad_batches = min(accumulation, MOST_ACCUMULATED)
+        trial.on_batch_end = functools.partial(self._note_queues, "train")
+        trainer.accumulate_grad_batches = min(accumulation or _most_accumulation(trainer), _MOST_ACCUMULATED)
         # Other loaders take turns between their two heaviest batches, or may end on a short one.
-        least = max(self._steps, LEAST_UPDATES + (not all(map(batches_plainly, trial.loaders("train")))))
+        least = max(self._steps, _LEAST_UPDATES + (not all(map(batches_plainly, trial.loaders("train")))))
         marks, held = [(self._now(), 0)], []
-        for count, _ in enumerate(trial.steps(loops.without_end(trainer, ends_epochs=False)), 1):
+        for count, _ in enumerate(trial.steps(), 1):
             marks.append((self._now(), trial.batches))
             held.append(self._meter.held())
             if count >= least and not self._awaits_state(trial, count):
                 break
-        self.has_frozen_weights = any(not each.requires_grad for each in trial.model.parameters())
+        self._has_frozen_weights = any(not each.requires_grad for each in trial.model.parameters())
         self._count_kept_outputs(trial, "train", held, trial.batches)
         self.trains_batch_norm = any(isinstance(each, _BatchNorm) and each.training for each in trial.model.modules())
         return [(end - start) / (after - before) for (start, before), (end, after) in itertools.pairwise(marks)]
 
     def _awaits_state(self, trial: Trial, steps: int) -> bool:
-        if trial.fewest_updates >= LEAST_UPDATES:
+        if trial.fewest_updates >= _LEAST_UPDATES or steps >= _MOST_SKIPPED_UPDATES:
             return False
         if not trial.model.automatic_optimization:  # one optimizer may be stepped more rarely than another
-            return steps < MOST_SKIPPED_UPDATES and trial.batches < LEAST_UPDATES * MOST_BATCHES_PER_STEP
-        return self._trainer.scaler is not None and steps < MOST_SKIPPED_UPDATES
+            return trial.batches < _LEAST_UPDATES * MOST_BATCHES_PER_STEP
+        return self._trainer.scaler is not None
 
     def _evaluate(self, trial: Trial, stage: str) -> list[float]:
         """Run a few batches of an evaluation stage, and return the seconds that each took."""
         marks, held = [self._now()], list[int]()
 
-        def mark() -> None:
+        def mark(batch: Any) -> None:
+            self._note_queues(stage, batch)
             marks.append(self._now())
             held.append(self._meter.held())
 
@@ -226,6 +206,13 @@ class MemoryProbe(Probe):
         trial.evaluate(stage, self._steps, keep_gradients=mid_epoch and _most_accumulation(self._trainer) > 1)
         self._count_kept_outputs(trial, stage, held, len(held))
         return [end - start for start, end in itertools.pairwise(marks)]
+
+    def _note_queues(self, stage: str, batch: Any) -> None:
+        """Count the batches that workers keep ready. A trial of a few steps ends before their queue has filled."""
+        for loader in loaders_of(self._trainer, stage) or ():
+            if depth := (getattr(loader, "num_workers", 0) or 0) * (getattr(loader, "prefetch_factor", 0) or 0):
+                full = int(min(depth, length_of(loader))) * bytes_in(batch)
+                self._queued[stage] = max(self._queued.get(stage, 0), full)
 
     def _count_kept_outputs(self, trial: Trial, stage: str, held: list[int], batches: int) -> None:
         """Add to `_kept_bytes` the memory that the rest of the epoch would keep, if every step so far kept more.
@@ -259,13 +246,6 @@ class MemoryProbe(Probe):
         self._meter.wait()
         return time.perf_counter()
 
-    def _recover(self, failed_here: bool) -> None:
-        """Rewind and free memory after a failure. Garbage collection is slow, so it runs only after a leak."""
-        self._session.rewind()
-        release_memory(self._trainer.strategy.root_device, collect=False)
-        if failed_here and self._meter.has_leaked():
-            release_memory(self._trainer.strategy.root_device)
-
 
 def _most_accumulation(trainer: Trainer) -> int:
     plans = (each.scheduling for each in trainer.callbacks if is_a(each, "GradientAccumulationScheduler"))
@@ -277,95 +257,50 @@ def _headroom(trial: SizeTrial) -> tuple[bool, float]:
     return trial.fits, -math.inf if trial.failure else (trial.budget or math.inf) - (trial.peak or 0)
 
 
-CLOSE_TO_FULL = 0.95  # of the memory that is there for a step
-
-
-def memory_notes(session: Session, probe: MemoryProbe, prober: Prober, answer: Answer, mode: str) -> list[str]:
-    # A size with a margin has not run itself: the next above it vouches for it.
-    fitted = sorted((each for each in prober.trials if each.fits), key=lambda each: each.size)
-    own = next((each for each in fitted if each.size >= answer.size), fitted[-1])
-    peak, resident, budget = own.peak or 0, own.resident or 0, own.budget or 0
-    left = budget - peak
-    retries = max(session.ranks.gather(probe.retries.get((own.stage, own.size), 0)))
-    kept = max(session.ranks.gather(probe.kept_outputs.get((own.stage, own.size), 0)))
-    has_margin = mode == "binsearch"
-    notes = []
-    # Over a long run, an allocator's free memory breaks into pieces, and a size that only just fitted fails.
-    if retries or (not has_margin and peak - resident > CLOSE_TO_FULL * (budget - resident)):
-        sign = f"the allocator had to retry {retries} times" if retries else f"only {in_units(left)} is left"
-        remedy = "a larger `margin`" if has_margin else "mode='binsearch', which keeps a margin"
-        notes.append(f"This is close to the limit ({sign}), and fragmentation may end a long run. Consider {remedy}.")
-    if kept > left:
-        notes.append(
-            f"Each batch leaves more on the device, which may come to {in_units(kept)} by the end of the epoch, and "
-            f"only {in_units(left)} is left. Keep outputs on the CPU, or leave them room with `memory_limit`."
-        )
-    if answer.limited_by == "memory" and probe.has_frozen_weights:
-        notes.append("Some weights are frozen. If they are to thaw, search again then, as `Finetuning` can.")
-    return notes
-
-
-def batch_norm_notes(before: Any, size: int, accumulation: int | None, found: DataLimits) -> list[str]:
-    notes = []
-    if accumulation is not None and accumulation > 1:
-        notes = [f"BatchNorm will see {size} samples at a time, not the effective batch (ghost batch normalisation)."]
-    elif before not in (None, size):
-        notes = [f"BatchNorm will see {size} samples at a time instead of {before}."]
-    if 1 in found.last_batches(size) or (math.inf in found.kept_whole and size != before):
-        verb = "will" if 1 in found.last_batches(size) else "of this stream may"
-        notes.append(f"An epoch {verb} end on a batch of one sample, which BatchNorm may refuse: use `drop_last=True`.")
-    return notes
-
-
-STEPS_TO_TIME = 6  # the quickest of fewer steps is too noisy to tell 5% apart
-FEW_STEPS = 50  # of a whole run. The jobs that need the fewest, such as a linear model, lose a few percent below this
-_ONE_SAMPLE = "more than 1 value per channel"  # BatchNorm's refusal
-
-
 class Sizing:
     """Looks at the data as it is made, and then probes sizes as it is asked. All ranks must make each call.
 
     Attributes:
         own: The size that the run has, if it has one.
-        goal: The sizes to choose from, for the first stage.
+        search: The sizes to choose from for the first stage, and their trials.
     """
 
     def __init__(self, session: Session, options: "SizeOptions", most_samples: float = math.inf) -> None:
-        self._session, self._options, request, trainer = session, options, session.request, session.trainer
+        self._session, self._options = session, options
         session.rewind()
-        own = size_in_use(request, options.key)
+        own = size_in_use(session.request, options.key)
         self.own = own if isinstance(own, int) and own > 0 else None
-        self._all_stages = STAGES_OF[request.method]
+        self._all_stages = STAGES_OF[session.request.method]
         self._stages = self._all_stages[:1] if options.val_batch_arg_name else self._all_stages
-        self._per_rank = (options.effective_batch_size or 0) // data_ranks(trainer)
-        meter = meter_for(trainer.strategy.root_device, options.memory_limit, trainer.num_devices)
-        session.at_exit.callback(meter.release)
-        steps = max(options.steps_per_trial, STEPS_TO_TIME if options.mode == "throughput" else 0)
-        self._probe = MemoryProbe(session, meter, options.key, options.val_key, steps)
+        self._per_rank = (options.effective_batch_size or 0) // data_ranks(session.trainer)
+        self._probe = MemoryProbe(session, options)
         session.progress.begin("data", 1)
         session.progress.advance("looking for the largest samples", 0)
         self.data = self._data_limits(most_samples)
         self._probe.scans = self.data.scans
         caps = [cap for stage in self._stages for cap in self.data.caps[stage]]
-        self.goal = attrs.evolve(self._goal(caps, self._per_rank or None), start=self.data.start)
-        self.prober = Prober(functools.partial(self._probe.run, self._load, request.method))
+        if self._per_rank:
+            caps.append(Cap(self._per_rank, "effective_batch_size", "that is the effective batch size"))
 
-    def largest_up_to(self, size: int) -> int:
-        """The largest size up to this one that fits, or 0."""
-        return self.prober.largest(self.goal.up_to(size), self.goal.start).fits
+        def try_size(size: int) -> SizeTrial:
+            return self._probe.run(self._stages, size, math.ceil(self._per_rank / size) or None)
+
+        cap, divides = self._lowest(caps), self._per_rank or None
+        self.search = SizeSearch(try_size, options.init_val, cap, self.data.start, options.margin, divides)
 
     def by_mode(self) -> Iterator[BatchSizeResult]:
         """Yield the answer of a mode that goes by memory or speed."""
         try:
-            answer = self._answer(self.prober, self.goal)
-        except INTERRUPTIONS as error:
-            if isinstance(error, OutOfTime) and so_far(self.prober, self.goal).size < (self.own or 0):
+            answer = self._answer(self.search)
+        except KeyboardInterrupt:
+            if (answer := self.search.so_far()).size:
+                yield self.result(answer)
+            raise
+        except OutOfTime:
+            if self.own and self.search.so_far().size < self.own:
                 with self._session.beyond_the_deadline():  # rather than lower a size that works
-                    self.largest_up_to(self.own or 0)
-            if not (answer := so_far(self.prober, self.goal)).size:
-                raise
-            yield self.result(answer)
-            if not isinstance(error, OutOfTime):
+                    self.search.largest_up_to(self.own)
+            if not (answer := self.search.so_far()).size:
                 raise
         with self._session.beyond_the_deadline():
             result = self.result(self.without_a_last_batch_of_one(answer))
@@ -374,29 +309,20 @@ class Sizing:
         yield self._with_val_size(result) if self._options.val_batch_arg_name else result
 
     def result(self, answer: Answer) -> BatchSizeResult:
-        session, accumulation = self._session, self._per_rank // answer.size or None
-        notes = memory_notes(session, self._probe, self.prober, answer, self._options.mode)
-        if accumulation not in (None, 1):
-            notes.append(f"The loss still sees {answer.size} at a time, so a contrastive one gets no more negatives.")
-        if self._probe.trains_batch_norm:
-            notes += batch_norm_notes(self.own, answer.size, accumulation, self.data)
-        speeds = {each.size: each.samples_per_second for each in self.prober.trials} | dict(answer.speeds)
         scans = [scan for stage in self._all_stages for scan in self.data.scans[stage]]
-        for error in {scan.error for scan in scans} - {""}:
-            notes.append(f"The data could not be looked through ({error}), so its largest samples may not fit.")
         totals = [scan.total for scan in scans if scan.total is not None]
-        is_one_ranks_limit = session.trainer.world_size > 1 and answer.limited_by == "memory"
+        is_one_ranks_limit = self._session.trainer.world_size > 1 and answer.limited_by == "memory"
         return BatchSizeResult(
             answer.size,
             answer.reason,
             mode=self._options.mode,
-            method=session.request.method,
-            trials=tuple(attrs.evolve(each, samples_per_second=speeds[each.size]) for each in self.prober.trials),
-            accumulate_grad_batches=accumulation,
+            method=self._session.request.method,
+            trials=tuple(self.search.trials.values()),
+            accumulate_grad_batches=self._per_rank // answer.size or None,
             samples_seen=sum(scan.seen for scan in scans),
             samples_total=sum(totals) if len(totals) == len(scans) else None,
-            limiting_rank=self.prober.at_the_limit().rank if is_one_ranks_limit else None,
-            notes=tuple(notes),
+            limiting_rank=self.search.at_the_limit().rank if is_one_ranks_limit else None,
+            notes=tuple(self._notes(answer, scans)),
             limited_by=answer.limited_by,
             cut_short=answer.limited_by == "time",
             previous=self.own,
@@ -404,24 +330,23 @@ class Sizing:
 
     def without_a_last_batch_of_one(self, answer: Answer) -> Answer:
         """Lower the size if an epoch would end on one sample and BatchNorm refuses that, which only a trial tells."""
-        ranks, last_batches = self._session.ranks, self.data.last_batches
-        is_at_risk = self._probe.trains_batch_norm and answer.size > 1 and 1 in last_batches(answer.size)
+        ranks, ends_on_one = self._session.ranks, self.data.ends_on_one_sample
+        is_at_risk = self._probe.trains_batch_norm and answer.size > 1 and ends_on_one(answer.size)
         if not any(ranks.gather(is_at_risk)):
             return answer
         try:
-            self._probe.run(lambda size: Load(size, self._stages[:1]), "fit", 1)
+            self._probe.run(self._stages[:1], 1, None)
+            return answer
         except (ValueError, SearchError) as error:
             if _ONE_SAMPLE not in str(error):
                 raise
-        else:
-            return answer
         sizes = (size for size in range(answer.size - 1, 1, -1) if self._per_rank % size == 0)
-        size = min(ranks.gather(next((size for size in sizes if 1 not in last_batches(size)), 0)))
+        size = min(ranks.gather(next((size for size in sizes if not ends_on_one(size)), 0)))
         why = f"It is the next below {answer.size}, which would end an epoch on one sample, and BatchNorm refuses that."
-        return attrs.evolve(answer, size=size, reason=why) if size else answer
+        return Answer(size, why, answer.limited_by) if size else answer
 
-    def nothing_fits(self, prober: Prober) -> Exception:
-        last = prober.trials[-1]
+    def nothing_fits(self, search: SizeSearch) -> Exception:
+        last = search.at_the_limit()
         over = f"it takes {in_units(last.peak or 0)} in all, and the budget is {in_units(last.budget or 0)}"
         where = f", on rank {last.rank}" if self._session.trainer.world_size > 1 else ""
         return self._probe.doubtful_error or SearchError(
@@ -429,21 +354,39 @@ class Sizing:
             "smaller model, shorter samples or a lower precision, or allow more memory."
         )
 
-    def _load(self, size: int) -> Load:
-        return Load(size, self._stages, None, -(-self._per_rank // size) or None)
-
-    def _answer(self, prober: Prober, goal: Goal) -> Answer:
+    def _answer(self, search: SizeSearch) -> Answer:
         try:
-            answer = MODES[self._options.mode](prober, goal)
+            answer = search.answer(self._options.mode)
         except (ValueError, SearchError) as error:
-            if _ONE_SAMPLE not in str(error) or any(each.fits for each in prober.trials):
+            if _ONE_SAMPLE not in str(error) or any(each.fits for each in search.trials.values()):
                 raise
-            if prober.trials:
-                raise self.nothing_fits(prober) from None
+            if search.trials:
+                raise self.nothing_fits(search) from None
             raise UsageError("The search may try no size but 1, which BatchNorm refuses. Allow larger ones.") from None
         if not answer.size:
-            raise self.nothing_fits(prober)
+            raise self.nothing_fits(search)
         return answer
+
+    def _notes(self, answer: Answer, scans: list[LargestSamples]) -> Iterator[str]:
+        size, has_batch_norm = answer.size, self._probe.trains_batch_norm
+        # A size with a margin has not run itself: the next above it vouches for it.
+        fitted = [trial for _, trial in sorted(self.search.trials.items()) if trial.fits]
+        yield from self._probe.notes(
+            next((each for each in fitted if each.size >= size), fitted[-1]), answer.limited_by
+        )
+        accumulates = self._per_rank // size > 1
+        if accumulates:
+            yield f"The loss still sees {size} at a time, so a contrastive one gets no more negatives."
+        if has_batch_norm and accumulates:
+            yield f"BatchNorm will see {size} samples at a time, not the effective batch (ghost batch normalisation)."
+        elif has_batch_norm and self.own not in (None, size):
+            yield f"BatchNorm will see {size} samples at a time instead of {self.own}."
+        is_sure = self.data.ends_on_one_sample(size)
+        if has_batch_norm and (is_sure or (math.inf in self.data.kept_whole and size != self.own)):
+            verb = "will" if is_sure else "of this stream may"
+            yield f"An epoch {verb} end on a batch of one sample, which BatchNorm may refuse: use `drop_last=True`."
+        for error in {scan.error for scan in scans} - {""}:
+            yield f"The data could not be looked through ({error}), so its largest samples may not fit."
 
     def _with_steps(self, result: BatchSizeResult) -> BatchSizeResult:
         """Add the number of steps that the run has at this size to the result, and whether that is too few.
@@ -461,59 +404,34 @@ class Sizing:
 
     def _with_val_size(self, result: BatchSizeResult) -> BatchSizeResult:
         """Find and add validation's own size. It runs beside the optimizer's state, but no training activations."""
+        options, start = self._options, first_size(self._options.init_val)
         lengths = [whole_data(scan.total) for scan in self.data.scans["val"] if scan.total]
-        goal = self._goal(self.data.caps["val"] + sorted(lengths)[-1:], None)
-        small = min(result.suggestion(), goal.start)
-
-        def load(size: int) -> Load:
-            return Load(small, self._all_stages, size, result.accumulate_grad_batches)
-
-        prober = Prober(functools.partial(self._probe.run, load, "val"))
+        cap = self._lowest(self.data.caps["val"] + sorted(lengths)[-1:])
+        training = min(result.suggestion(), start), result.accumulate_grad_batches
+        try_size = functools.partial(self._probe.run, self._all_stages, *training)
+        search = SizeSearch(try_size, options.init_val, cap, start, options.margin)
         try:
             with self._session.beyond_the_deadline():
-                prober.largest(goal.up_to(goal.start), goal.start)
-            answer = self._answer(prober, goal)
+                search.largest_up_to(start)
+            answer = self._answer(search)
         except OutOfTime:
-            answer = so_far(prober, goal)
+            answer = search.so_far()
         return attrs.evolve(
             result,
             val_batch_size=answer.size,
-            trials=(*result.trials, *prober.trials),
+            trials=(*result.trials, *search.trials.values()),
             notes=(f"Validation batch size {answer.size}. {answer.reason}", *result.notes),
             cut_short=result.cut_short or answer.limited_by == "time",
         )
 
     def _data_limits(self, most_samples: float) -> DataLimits:
-        session, probe, options = self._session, self._probe, self._options
-        start = first_size(options.init_val)
-
-        def limits_of(stages: tuple[str, ...], sizes: Callable[[int], tuple[int, ...]]) -> DataLimits | None:
-            """Return the data's limits, or None if the loaders do not follow the size.
-
-            A budget of nodes or tokens may mean nothing while it is small, so the user's own value is tried next.
-            """
-            too_small = None
-            for size in sorted({start, own := max(start, self.own or 0)}):
-                try:
-                    arguments = stages, size, probe.flags, session, most_samples
-                    found = data_limits(lambda each: probe.loaders_at(*sizes(each)), *arguments)
-                except Exception as error:
-                    if size == own:
-                        raise
-                    too_small = error
-                    continue
-                if too_small is not None and found.counts_samples:
-                    raise too_small
-                if any(session.ranks.gather(found.follows[stages[0]])):
-                    return found
-            return None
-
-        for _ in session.ways_to_set_up():
+        options, settings, start = self._options, self._probe.settings, first_size(self._options.init_val)
+        for _ in self._session.ways_to_set_up():
             stage, argument = self._stages[0], "batch_arg_name"
-            found = limits_of(self._stages, lambda size: (size,))
+            found = self._limits_of(self._stages, settings, most_samples)
             if found is not None and options.val_batch_arg_name:
                 stage, argument = "val", "val_batch_arg_name"
-                val = limits_of(("val",), lambda size: (start, size))
+                val = self._limits_of(("val",), functools.partial(settings, start), most_samples)
                 found = val and attrs.evolve(found, scans=found.scans | val.scans, caps=found.caps | val.caps)
             if found is not None:
                 return found
@@ -523,14 +441,34 @@ class Sizing:
             "sampler that plans its batches must be built there too."
         )
 
-    def _goal(self, caps: list[Cap], divides: int | None) -> Goal:
+    def _limits_of(self, stages: tuple[str, ...], settings: Callable[[int], Values], most: float) -> DataLimits | None:
+        """Return the data's limits, or None if the loaders do not follow the size.
+
+        A budget of nodes or tokens may mean nothing while it is small, so the user's own value is tried next.
+        """
+        start, too_small = first_size(self._options.init_val), None
+        own = max(start, self.own or 0)
+        for size in sorted({start, own}):
+            try:
+                found = data_limits(self._session, settings, stages, size, self._probe.flags, most)
+            except Exception as error:
+                if size == own:
+                    raise
+                too_small = error
+                continue
+            if too_small is not None and found.counts_samples:
+                raise too_small
+            if any(self._session.ranks.gather(found.follows)):
+                return found
+        return None
+
+    def _lowest(self, caps: list[Cap]) -> Cap:
+        """The lowest of these caps on any rank, and of the user's own."""
         options = self._options
         doublings = min(options.max_trials - 1, options.max_val.bit_length())
         caps = [
             *caps,
-            *([Cap(divides, "effective_batch_size", "that is the effective batch size")] if divides else []),
             Cap(options.max_val, "max_val", "that is `max_val`, or `max_batch_size`"),
             Cap(options.init_val << doublings, "max_trials", f"max_trials={options.max_trials} allows no more"),
         ]
-        cap = min((cap for each in self._session.ranks.gather(caps) for cap in each), key=lambda cap: cap.size)
-        return Goal(options.init_val, cap, options.margin, divides)
+        return min((cap for each in self._session.ranks.gather(caps) for cap in each), key=lambda cap: cap.size)

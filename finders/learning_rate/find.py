@@ -1,23 +1,25 @@
-"""`lr_find`: its arguments, and its policy."""
+"""`lr_find`: its arguments, and its policy. Short trials propose a rate, and whole runs decide where they can."""
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import attrs
 
-from finders.decide import Budget, Choice, Decision, OverBudget, are_alike, best_of, decide, runs_of
+from finders.decide import Budget, Choice, Decision, OverBudget, best_of, decide, estimate_as, quality_trials
 from finders.learning_rate.probe import RateProbe
 from finders.learning_rate.result import LearningRateResult, Rule, rate_by_rule
+from finders.learning_rate.route import Route
 from finders.learning_rate.sweep import RULES, Sweeper, sweep_length
-from finders.learning_rate.trials import Plan, RateSearch, Sweep, Verdict
+from finders.learning_rate.trials import RateSearch, Sweep, Verdict
 from finders.results import SearchError
 from finders.search import INTERRUPTIONS, Call, Options, TimeLimit, checked, positive, search
+from finders.trial.ranks import OutOfTime
 from finders.trial.session import Session
 from snapshot import UsageError
-from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Trainer, Url, one_of, spawns, whole
+from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Trainer, Url, one_of, whole
 from snapshot.live.apply import Values
 from snapshot.live.attribute import Attribute
 from snapshot.live.optimizers import Rate
@@ -26,9 +28,9 @@ from snapshot.live.run_state import Request, request_for
 from snapshot.live.side_effects import WHY_UNTRIED, is_trial_or_replay
 from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of
 
-SPACINGS = ("exponential", "linear")
-_ALIASES = {"minimum/10": "minimum", "steep": "steepest"}
 _FOR_WHOLE_RUNS = 25  # times `num_training`, in steps
+_ALIASES = {"minimum/10": "minimum", "steep": "steepest"}  # fastai's names
+ENDED_EARLY = "the search ended before whole runs could check it"
 
 
 def _rule(rule: Any) -> Any:
@@ -44,7 +46,7 @@ class RateOptions(Options):
     min_lr: float | None = checked(positive, "min_lr", None)
     max_lr: float | None = checked(positive, "max_lr", None)
     num_training: int = checked(whole, "num_training", 100, 1)
-    mode: str = checked(one_of, "mode", "exponential", SPACINGS)
+    mode: str = checked(one_of, "mode", "exponential", ("exponential", "linear"))
     early_stop_threshold: float | None = checked(positive, "early_stop_threshold", 4.0)
     attr_name: str = ""
     rule: str | Rule = attrs.field(default="trials", converter=_rule)
@@ -53,25 +55,18 @@ class RateOptions(Options):
     maximize: bool | None = None
 
     def __attrs_post_init__(self) -> None:
-        if self.min_lr is not None and self.max_lr is not None and self.min_lr >= self.max_lr:
-            raise UsageError(
-                f"min_lr={self.min_lr!r} is not below max_lr={self.max_lr!r}. Swap them, or leave one out."
-            )
-        if not isinstance(self.maximize, bool | None) or (self.maximize and self.monitor is None):
+        low, high, monitor = self.min_lr, self.max_lr, self.monitor
+        if low is not None and high is not None and low >= high:
+            raise UsageError(f"min_lr={low!r} is not below max_lr={high!r}. Swap them, or leave one out.")
+        if not isinstance(self.maximize, bool | None) or (self.maximize and monitor is None):
             raise UsageError(
                 f"maximize={self.maximize!r} cannot be used. Give True together with `monitor=`, the name of a score."
             )
-        if self.monitor is not None and self.rule != "trials":
-            raise UsageError(
-                f"monitor={self.monitor!r} judges trials, and this rule reads the sweep. Use rule='trials'."
-            )
+        if monitor is not None and self.rule != "trials":
+            raise UsageError(f"monitor={monitor!r} judges trials, and this rule reads the sweep. Use rule='trials'.")
 
     def within(self, rate: float) -> float:
         return min(max(rate, self.min_lr or 0.0), self.max_lr or math.inf)
-
-    def rounded(self, rate: float) -> float:
-        """The rate within the bounds, in the three digits that messages show."""
-        return self.within(float(f"{rate:.3g}"))
 
     def attribute(self, request: Request) -> Attribute | None:
         """The attribute that holds the rate: `attr_name`, which must exist, or else the first usual one that does."""
@@ -96,13 +91,13 @@ class RateOptions(Options):
             reason = f"It is the current rate: {WHY_UNTRIED}"
             return LearningRateResult(_current_rate(trainer, attribute), reason, tried=False, confident=False)
         aims = call.aims.judged_by(self.monitor, self.maximize if self.monitor else None)
-        options = attrs.evolve(self, monitor=aims.monitor) if self.rule == "trials" else self
-        is_sent = callable(self.rule) and spawns(trainer)  # the user's own rule may not survive the way there and back
-        policy = functools.partial(
-            _policy, attrs.evolve(options, rule=_first_rate) if is_sent else options, call, attribute and attribute.name
-        )
-        result = search(request, policy, self, aims)
-        return with_rule_applied(result, self) if is_sent else result
+        name = attribute.name if attribute else None
+        if self.rule == "trials":
+            options = attrs.evolve(self, monitor=aims.monitor)
+            return search(request, functools.partial(_by_trials, options, name, call.applies), options, aims)
+        options = attrs.evolve(self, rule="trials")  # the user's own rule may not survive the way to spawned ranks
+        result = search(request, functools.partial(_sweep, options, name, call.applies), options, aims)
+        return _read_sweep(result, self)
 
 
 RATE_DEFAULTS = RateOptions()
@@ -173,115 +168,181 @@ def lr_find(
     return options.find(request, Call())
 
 
-def _policy(options: RateOptions, call: Call, name: Any, session: Session) -> Iterator[LearningRateResult]:
-    probe = RateProbe(session, options, name)
-    if call.applies:
-        probe.check_can_apply()
-    yield probe.untried()
-    for result in propose(probe, options, probe.plan(), sweeps=True):
-        yield result
-    if options.rule != "trials":
-        return
-    yield as_estimate(result, ENDED_EARLY)
+class RateFinder:
+    """Takes a result from the current rate to the one that short trials propose. All ranks must make each call.
+
+    Attributes:
+        result: The answer so far.
+        verdict: What the short trials have shown.
+        why_it_stays: What rules out any other rate, to follow "as".
+    """
+
+    def __init__(
+        self, session: Session, options: RateOptions, name: str | None, others: Values, why_it_stays: str = ""
+    ) -> None:
+        self._session, self.options, self.why_it_stays = session, options, why_it_stays
+        self.route = route = Route(session, options, name, others)
+        self.probe = RateProbe(session, options, route)
+        self.verdict: Verdict | None = None
+        self.result = LearningRateResult(
+            options.within(route.current),
+            "It is the current rate: the search ended before rates could be compared.",
+            tried=False,
+            confident=False,
+            mode=options.mode,
+            steps=session.steps,
+            attr_name=route.key.name,
+            optimizers=route.optimizers,
+            reconfigures=route.key.follows,
+            previous=route.current if route.has_rate else None,
+        )
+
+    @property
+    def own(self) -> float | None:
+        """The user's rate, if it may be the answer."""
+        rate = self.result.previous
+        return rate if rate is not None and self.allowed(rate) == rate else None
+
+    def allowed(self, rate: float) -> float:
+        """The nearest rate that may be the answer. A new one has the three digits that messages show."""
+        if self.why_it_stays:
+            return self.route.current
+        return self.options.within(rate if rate == self.route.current else float(f"{rate:.3g}"))
+
+    def update(self, **fields: Any) -> LearningRateResult:
+        self.result = attrs.evolve(self.result, **fields)
+        return self.result
+
+    def propose(self, num_training: int, *, sweeps: bool) -> Iterator[LearningRateResult]:
+        """Yield the proposed rate, even if the trials are stopped. A sweep is only for `results` and the plot."""
+        progress, plan = self._session.progress, self.probe.plan(num_training)
+        sweep_steps = sweep_length(plan, brief=True) if sweeps else 0
+        trials = RateSearch(self.probe.train, plan, lambda name, left: progress.begin(name, left + sweep_steps))
+        sweeper = Sweeper(self.probe.train, plan)
+        try:
+            trials.run()
+            self.verdict = trials.verdict()
+            if sweeps:
+                progress.begin("sweep", sweep_steps)
+                sweeper.run(brief=True, around=self.verdict)
+        except (OverBudget, *INTERRUPTIONS) as error:
+            with suppress(SearchError):  # a part of the trials may point to no rate, and the result is then untried
+                self.verdict = trials.verdict()
+            yield self._proposed(sweeper.curve if sweeps else None, is_complete=False)
+            if not isinstance(error, OverBudget):
+                raise
+        else:
+            yield self._proposed(sweeper.curve if sweeps else None, is_complete=True)
+
+    def _proposed(self, sweep: Sweep | None, *, is_complete: bool) -> LearningRateResult:
+        self.update(steps=self._session.steps, monitor=self.options.monitor)
+        if (verdict := self.verdict) is None:
+            return self.result
+        return self.update(
+            **{name: getattr(verdict, name) for name in ("rate", "reason", "usable", "trials", "untrained")},
+            tried=True,
+            confident=verdict.confident and is_complete,
+            sweep=sweep or _as_a_sweep(verdict),
+        )
+
+    def estimate(self, why: str) -> LearningRateResult:
+        """The result, with the warning that no whole run has checked it."""
+        result = self.result
+        if not result.tried or result.suggestion() == result.previous:
+            return result
+        return attrs.evolve(result, reason=f"{result.reason} {estimate_as(why)}")
+
+    def adopt(self, decision: Decision[Choice]) -> LearningRateResult:
+        """Take over the rate that has won, and the runs that show it."""
+        result, best = self.result, best_of(decision)
+        if best is None:
+            return self.estimate("no whole run came to its end")
+        low, high = result.usable or (best.rate, best.rate)
+        is_verified = decision.share == 1 and decision.rival is not None
+        return self.update(
+            rate=best.rate,
+            reason=decision.reason(best) + decision.judge.excuse,
+            tried=result.tried or decision.rival is not None,
+            verified=is_verified,
+            confident=result.confident or is_verified,
+            usable=(min(low, best.rate), max(high, best.rate)),
+            steps=self._session.steps,
+            monitor=decision.judge.monitor,
+            trials_monitor=result.monitor or "",
+            quality_trials=quality_trials(decision.trials, {best: "best", decision.own: "yours"}.get),
+        )
+
+
+def _by_trials(options: RateOptions, name: str | None, applies: bool, session: Session) -> Iterator[LearningRateResult]:
+    rates = RateFinder(session, options, name, {})
+    if applies:
+        rates.route.check_can_apply()
+    yield rates.result
+    yield from rates.propose(options.num_training, sweeps=True)
+    yield rates.estimate(ENDED_EARLY)
     try:
-        yield from _decided(result, probe, options, session)
+        yield from _by_whole_runs(rates, session)
     except Exception as error:
         if not any(session.ranks.gather(is_out_of_memory(error, smaller_has_run=False))):
             raise
         let_go_of(error)  # the real run may have a search for the size ahead of it, which no trial makes
-        yield as_estimate(result, "the rest of the run does not fit in memory at this batch size")
+        yield rates.estimate("the rest of the run does not fit in memory at this batch size")
 
 
-def _decided(
-    result: LearningRateResult, probe: RateProbe, options: RateOptions, session: Session
-) -> Iterator[LearningRateResult]:
-    most_steps, current = _FOR_WHOLE_RUNS * options.num_training, result.previous
+def _by_whole_runs(rates: RateFinder, session: Session) -> Iterator[LearningRateResult]:
+    most_steps = _FOR_WHOLE_RUNS * rates.options.num_training
     if not session.lengths.validates and session.judge.monitor is None:
-        yield as_estimate(result, "the run does not validate")
+        yield rates.estimate("the run does not validate")
         return
     if 2 * session.lengths.own.fewest_steps > most_steps:
-        yield as_estimate(result, f"two whole runs take more than {_FOR_WHOLE_RUNS} times `num_training` steps")
+        yield rates.estimate(f"two whole runs take more than {_FOR_WHOLE_RUNS} times `num_training` steps")
         return
-    budget = Budget(session, probe.own_settings, None, most_steps + session.steps)
+    budget = Budget(session, rates.route.own_settings, steps=most_steps + session.steps)
     if budget.whole_runs() < 2:
-        yield as_estimate(result, budget.why_unverified)
+        yield rates.estimate(budget.why_unverified)
         return
-    own = Choice(None, current) if current and options.within(current) == current else None
-    decision = Decision[Choice](budget, session.judge, lambda each: probe.settings(each.rate), own)
+    own = Choice(None, rates.own) if rates.own else None
+    decision = Decision[Choice](budget, session.judge, lambda each: rates.route.settings(each.rate), own)
     session.progress.begin("whole runs", min(3, budget.whole_runs()) * budget.steps)
     try:
-        decide(decision, Choice(None, result.suggestion()), options.rounded)
+        decide(decision, Choice(None, rates.result.suggestion()), rates.allowed)
     except INTERRUPTIONS:
         if decision.rival is not None:
-            yield decided(result, decision)
+            yield rates.adopt(decision)
         raise
-    yield decided(result, decision)
+    yield rates.adopt(decision)
 
 
-def _first_rate(rates: Sequence[float], losses: Sequence[float]) -> float | None:
-    return rates[0] if rates else None
-
-
-def _current_rate(trainer: Trainer, attribute: Attribute | None) -> float | None:
-    value = attribute.read() if attribute else None
-    current = reference_rate(trainer, trainer.optimizers, value) if value is None else value
-    return None if math.isnan(current) else current
-
-
-ENDED_EARLY = "the search ended before whole runs could check it"
-ENOUGH = "Short trials nearly solved the job, so this rate is enough for the run, and a higher one would add noise."
-_FAR_OFF = 30  # times the proposal: such a rate is a placeholder, and a doubtful answer is still better
-
-
-def propose(probe: RateProbe, options: "RateOptions", plan: Plan, *, sweeps: bool) -> Iterator[LearningRateResult]:
-    """Yield the proposed rate, even if it is stopped. Beside trials, a sweep is only for `results` and the plot."""
-    progress, by_trials = probe.progress, options.rule == "trials"
-    sweep_steps = sweep_length(plan, by_trials) if sweeps else 0
-    trials = RateSearch(probe.train, plan, lambda name, left: progress.begin(name, left + sweep_steps))
+def _sweep(options: RateOptions, name: str | None, applies: bool, session: Session) -> Iterator[LearningRateResult]:
+    rates = RateFinder(session, options, name, {})
+    if applies:
+        rates.route.check_can_apply()
+    yield rates.result
+    probe, plan = rates.probe, rates.probe.plan(options.num_training)
+    session.progress.begin("sweep", plan.num_training)
     sweeper = Sweeper(probe.train, plan)
-
-    def result(read_verdict: Callable[[], Verdict | None], *, is_complete: bool) -> LearningRateResult:
-        verdict = None
-        with suppress(*(() if is_complete else (SearchError,))):  # a part of the trials may point to no rate
-            verdict = read_verdict()
-        untried = attrs.evolve(probe.untried(), sweep=sweeper.curve, mode=options.mode, monitor=options.monitor)
-        if verdict is None:
-            return untried if by_trials else with_rule_applied(untried, options, is_complete=is_complete)
-        answer = {name: getattr(verdict, name) for name in ("rate", "reason", "usable", "trials", "untrained")}
-        sweep = sweeper.curve if sweeps else _as_a_sweep(verdict)
-        probe.verdict = verdict
-        return attrs.evolve(untried, tried=True, confident=verdict.confident and is_complete, sweep=sweep, **answer)
-
     try:
-        if by_trials:
-            trials.run()
-        if sweeps:
-            progress.begin("sweep", sweep_steps)
-            sweeper.run(brief=by_trials, around=trials.verdict())
-        if probe.most_steps is not None and not by_trials:  # it was cut off before its high rates
+        sweeper.run(brief=False)
+        if probe.most_steps is not None:  # it was cut off before its high rates
             sweeper = Sweeper(probe.train, attrs.evolve(plan, num_training=probe.most_steps))
             sweeper.run(brief=False)
-    except (OverBudget, *INTERRUPTIONS) as error:
-        yield result(trials.verdict, is_complete=False)
-        if isinstance(error, OverBudget):
-            return
+    except OutOfTime:
+        yield rates.update(sweep=sweeper.curve, steps=session.steps)
         raise
-    if not by_trials:
-        probe.check_sweep(sweeper.curve)
-    yield result(trials.verdict, is_complete=True)
+    probe.check_sweep(sweeper.curve)
+    yield rates.update(sweep=sweeper.curve, steps=session.steps)
 
 
-def with_rule_applied(
-    result: LearningRateResult, options: "RateOptions", *, is_complete: bool = True
-) -> LearningRateResult:
-    if not result.sweep.rates:
-        return result
+def _read_sweep(result: LearningRateResult, options: RateOptions) -> LearningRateResult:
+    """The result with the rate that the rule reads off its sweep. One that was cut short may show none."""
     rule = options.rule
     name, function = (getattr(rule, "__name__", "custom"), rule) if callable(rule) else (rule, RULES[rule])
+    if not result.sweep.rates:
+        return result
     try:
         rate = rate_by_rule(function, name, result.sweep, None, None)
     except SearchError:
-        if result.cut_short or not is_complete:
+        if result.cut_short:
             return result
         raise
     return attrs.evolve(
@@ -290,46 +351,8 @@ def with_rule_applied(
         reason=f"The rule {name!r} chose it from one sweep of {len(result.sweep.rates)} steps.",
         rule=name,
         tried=True,
-        confident=is_complete and not result.cut_short,
+        confident=not result.cut_short,
         own_rule=rule if callable(rule) else None,
-    )
-
-
-def why_yours_stay(own: Choice, proposal: Choice, verdict: Verdict) -> str:
-    """A reason to keep the user's rate where no run can check the proposal, to follow "as". It is "" for none."""
-    if verdict.is_blind and proposal.rate / _FAR_OFF < own.rate < proposal.rate * _FAR_OFF:
-        return "the training loss does not fall as the training goes on, and nothing else is logged to judge by"
-    return "short trials point to about the same" if are_alike(own, proposal) else ""
-
-
-def as_estimate(result: LearningRateResult, why: str) -> LearningRateResult:
-    is_new = result.tried and result.suggestion() != result.previous
-    return (
-        attrs.evolve(result, reason=f"{result.reason} It is an estimate, and may do worse than yours, as {why}.")
-        if is_new
-        else result
-    )
-
-
-def decided(result: LearningRateResult, decision: Decision[Choice]) -> LearningRateResult:
-    """The result with the rate that has won, and the runs that show it."""
-    if (best := best_of(decision)) is None:
-        return as_estimate(result, "no whole run came to its end")
-    runs = runs_of(decision, best)
-    low, high = result.usable or (best.rate, best.rate)
-    is_verified = decision.share == 1 and decision.rival is not None
-    return attrs.evolve(
-        result,
-        rate=best.rate,
-        reason=decision.reason(best) + decision.judge.excuse,
-        tried=result.tried or decision.rival is not None,
-        verified=is_verified,
-        confident=result.confident or is_verified,
-        usable=(min(low, best.rate), max(high, best.rate)),
-        steps=decision.steps_taken,
-        monitor=decision.judge.monitor,
-        trials_monitor=result.monitor or "",
-        quality_trials=runs,
     )
 
 
@@ -337,3 +360,9 @@ def _as_a_sweep(verdict: Verdict) -> Sweep:
     longest = max(trial.steps for trial in verdict.trials)
     rates, scores = zip(*((each.rate, each.score) for each in verdict.trials if each.steps == longest), strict=True)
     return Sweep(rates, scores, scores)
+
+
+def _current_rate(trainer: Trainer, attribute: Attribute | None) -> float | None:
+    value = attribute.read() if attribute else None
+    current = reference_rate(trainer, trainer.optimizers, value) if value is None else value
+    return None if math.isnan(current) else current

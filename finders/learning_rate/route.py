@@ -1,203 +1,239 @@
-"""Find out, without a step, how a rate reaches the optimizers. There are three routes:
-
-- rebuild: the run has not begun, and `configure_optimizers` reads the attribute. So it is set, and that is called.
-- follow: the optimizers have a state. Their groups are moved as `configure_optimizers` would move new ones.
-- scale: no attribute leads to the rates. All groups are multiplied by one factor.
-"""
+"""Find out, without a step, how a rate reaches the optimizers, and what their schedules make of it."""
 
 import functools
 import math
 import re
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import attrs
 import torch
 from torch.optim import LBFGS, Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LambdaLR
 
+from finders.learning_rate.trials import USUAL_RATE, steady
+from finders.results import SearchError, details_of
+from finders.trial.output import tell
 from finders.trial.session import Session
 from finders.trial.trial import Trial
 from snapshot import UsageError
-from snapshot.interface import Trainer
-from snapshot.live.attribute import Attribute
+from snapshot.interface import Trainer, listing, warn
+from snapshot.live.apply import Values
+from snapshot.live.attribute import missing_rate
 from snapshot.live.optimizers import LOOK_AHEAD, Built, ByGroup, Rate, end_of_run, read_built, run_schedules
 from snapshot.live.rates import factors_of, nominal_rates, reference_among, schedulers_of
-from snapshot.live.run_state import RunLength, length_of_run
+from snapshot.live.run_state import RunLength, length_of_run, make_optimizers
+from snapshot.recovery.out_of_memory import first_line_of
 
 if TYPE_CHECKING:
     from finders.learning_rate.find import RateOptions
 
-# A trial with the attribute at a value, if one is given. It is started if asked, or else only has its optimizers.
-Prepared = Callable[[float | None, bool], AbstractContextManager[Trial]]
 Members = list[list[set[int]]]  # the ids of the parameters, by optimizer and group
 _NAME_OF_A_RATE = re.compile("lr|rate|step_?size", re.IGNORECASE)
+UNRESPONSIVE = (
+    "The loss responds to no learning rate: {cause}. The parameters may be frozen (`requires_grad=False`), or the "
+    "loss detached from them. Check `configure_optimizers` and `training_step`."
+)
+_MOST_STEPS = 2000  # the usual momenta and warm-ups have settled by then
+_SIGNAL = 0.05  # of the noise in a gradient: in training, too, most of it is noise
+_MOST_CHANGE = 8.0  # an optimizer that chooses its own step size would give any figure
 
 
-@attrs.frozen(kw_only=True)
+class Shape(NamedTuple):
+    peak: float  # as a multiple of the nominal rate
+    decays: bool  # it ends below half of that
+
+
 class Route:
-    name: Literal["rebuild", "follow", "scale"]
-    attribute: Attribute | None  # the one that the answer is a value for
-    optimizers: tuple[int, ...]
-    powers: ByGroup  # 1 if the rate follows the one being tuned, 0 if it is fixed
-    current: float  # the rate that the run would have without a search
-    built: Built | None = None  # at the attribute's present value, where optimizers that exist are to be changed
-    reference: float | None = None  # the value of the attribute that their rates stand for
-    fixed: Sequence[str] = ()  # groups that are scaled with the others, though the user's code would not move them
+    """The way by which a rate reaches the optimizers. There are three:
 
-    @property
-    def rebuilds(self) -> bool:
-        return self.name == "rebuild"
+    - The run has not begun, and `configure_optimizers` reads the attribute. So it is set, and that is called.
+    - The optimizers have a state. Their groups are moved as `configure_optimizers` would move new ones.
+    - No attribute leads to the rates. All groups are multiplied by one factor.
+
+    Attributes:
+        rebuilds: Whether it is the first of these.
+        attribute: The one that the answer is a value for.
+        optimizers: The numbers of those that are tuned.
+        powers: 1 for a group whose rate follows the one being tuned, 0 for one that is fixed.
+        current: The rate that the run would have without a search.
+        has_rate: False if that is only a stand-in, as the attribute holds none.
+        neutral: An ordinary rate, for when the user's code needs some.
+        built: What is built at the attribute's present value, where optimizers that exist are to be changed.
+        reference: The value of the attribute that their rates stand for.
+    """
+
+    def __init__(self, session: Session, options: "RateOptions", name: str | None, others: Values) -> None:
+        """`name` is that of the attribute, if any. All trials have the `others`, such as a batch size that fits."""
+        session.rewind()
+        self._session, self._trainer, self._options, self._others = session, session.trainer, options, others
+        self.attribute = attribute = session.attribute(name) if name else None
+        self._name, self._value = name, attribute.read() if attribute else None
+        self.has_rate = attribute is None or bool(self._value) or session.has_trained
+        self.neutral = options.min_lr or min(USUAL_RATE, (options.max_lr or 1.0) / 10)
+        self._higher = options.within(10 * self.neutral)
+        self._had_optimizers = bool(self._trainer.optimizers)
+        self._may_rebuild = attribute is not None and not session.has_trained
+        self.rebuilds, self._follows, self._fixed = False, False, list[str]()
+        self.built: Built | None = None
+        self.reference: float | None = None
+        self._read_the_run()
+        self._choose()
 
     @property
     def key(self) -> Rate:
-        follows = self.rebuilds or (self.name == "follow" and self.built is not None)
-        return Rate(self.attribute.name if self.attribute else None, self.optimizers, follows)
+        return Rate(self.attribute.name if self.attribute else None, self.optimizers, self._follows)
 
+    def settings(self, rate: float) -> Values:
+        """What gives the run this rate."""
+        is_own = self.has_rate and rate == self.current
+        return dict(self._others) if is_own else {**self._others, self.key: rate}
 
-class RouteFinder:
-    """Looks at the run's optimizers and schedules. `find` then builds more, at other values of the attribute."""
+    @property
+    def own_settings(self) -> Values:
+        """Those of the user's run. Another rate stands in for one that is missing, or out of bounds."""
+        return self.settings(self._options.within(self.current))
 
-    def __init__(
-        self,
-        session: Session,
-        prepared: Prepared,
-        attribute: Attribute | None,
-        options: "RateOptions",
-        probes: tuple[float, float],
-    ) -> None:
-        """Start one trial, and read its optimizers and schedules. `probes` are two rates to build them at."""
-        trainer = session.trainer
-        self._trainer, self._prepared = trainer, prepared
-        self._attribute, self._probes, self._chosen = attribute, probes, options.optimizer
-        self._is_named = bool(options.attr_name)
-        self._value = attribute.read() if attribute else None
-        self._had_optimizers = bool(trainer.optimizers)
-        is_at_start = session.request.moment.is_ahead("on_fit_start") and not session.is_resumed
-        self._may_rebuild = attribute is not None and is_at_start
+    def written(self, value: float | None) -> Values:
+        """The settings of a probe whose attribute has this value, if one is given."""
+        return {**self._others, self._name: value} if self._name and value else self._others
+
+    def check_can_apply(self) -> None:
+        """Raise, before any step, if the answer could not be applied. Warn if it would move fixed groups too."""
+        session, name = self._session, self._name
+        has_optimizers = self._is_ready_made or not session.request.moment.is_ahead("configure_optimizers")
+        if not (self.rebuilds or has_optimizers or (session.is_resumed and self.attribute)):
+            if name is None:
+                raise missing_rate(session.model)
+            raise UsageError(
+                f"`configure_optimizers` does not take the rate to tune from `{name}` alone, so setting that would not "
+                "apply the answer. Read it there, and not in `__init__`; name the attribute that is read with "
+                "`attr_name=`; or use a bare `tune()` or the LearningRateFinder callback, which change the optimizer."
+            )
+        if self.built is not None and self.built.is_by_schedule and not self.rebuilds:
+            for cls in (cls for number in self.optimizers for cls in self._schedulers[number]):
+                if not issubclass(cls, LambdaLR):
+                    raise UsageError(
+                        f"The rate reaches the optimizer through {cls.__name__}, which cannot be changed in mid-run. "
+                        "Give the optimizer the rate as `lr=`, or tune before the fit."
+                    )
+        if self._fixed and self.attribute and self._trainer.is_global_zero:
+            warn(
+                f"`configure_optimizers` does not take the rate of {listing(self._fixed)} from `{name}`, but in "
+                f"mid-run it is scaled with the others. To leave it as it is, pass attr_name={name!r}."
+            )
+
+    def allow_for_hooks(self) -> None:
+        """The model may raise the rate as an epoch ends. Then what it was built with is only the start of a warm-up."""
+        highest = max(details_of(self._session.first_look(self.own_settings)).rates, default=0.0)
+        with self._built_at(self.current):
+            nominal = _rates(self._trainer)[0][0]
+        if nominal > 0 and highest / nominal > 1.05 * self.schedules[0].peak:
+            self.schedules[0] = self.schedules[0]._replace(peak=highest / nominal)
+
+    @contextmanager
+    def _built_at(self, value: float) -> Iterator[None]:
+        with self._session.probe(self.written(value), self._session.replayed):
+            make_optimizers(self._trainer)
+            yield
+
+    def _rates_at(self, value: float) -> ByGroup:
+        """The rates that a run starts with, after its start hooks too."""
+        with self._session.probe(self.written(value), self._session.replayed) as trial:
+            start_to_train(trial, new_optimizers=True)
+            return _rates(self._trainer)
+
+    def _read_the_run(self) -> None:
+        """Start one trial, and read its optimizers and schedules."""
+        session, trainer, chosen = self._session, self._trainer, self._options.optimizer
         if self._may_rebuild:
-            session.set_up_if_it_matters(functools.partial(self._rates_at, probes[1]))
-        with prepared(probes[0] if self._may_rebuild else None, True) as trial:
+            session.set_up_if_it_matters(lambda: self._rates_at(self._higher))
+        with session.probe(self.written(self.neutral if self._may_rebuild else None), session.replayed) as trial:
+            start_to_train(trial, new_optimizers=self._may_rebuild)
             if not trial.loaders("train") or trainer.num_training_batches == 0:
                 raise UsageError("The training loader is empty, so there is nothing to search on. Give it batches.")
-            self._rates = _rates(trainer)
-            self._members = _members(trainer)
-            self._numbers = _check_optimizers(self._rates, self._chosen)
+            self._rates, self._members = _rates(trainer), _members(trainer)
+            self.optimizers = _check_optimizers(self._rates, chosen)
             session.lengths.read_from(trial)
             length = length_of_run(trainer, session.lengths.into_epoch)
             # The optimizers were there before the search, and so will be after it.
-            self.is_ready_made = all(map(session.before.holds, trainer.optimizers))
+            self._is_ready_made = all(map(session.before.holds, trainer.optimizers))
             self.step_growth: Callable[[int], float] = steady
-            if is_at_start or not trainer.global_step:
-                self.step_growth = step_growth_of(trainer.optimizers[self._numbers[0]], probes[0], length.steps)
-            self.schedules = schedule_shapes(trainer, length)
+            if not (session.has_trained and trainer.global_step):
+                first = trainer.optimizers[self.optimizers[0]]
+                self.step_growth = step_growth_of(first, self.neutral, length.steps, functools.partial(tell, trainer))
+            self.schedules = _schedule_shapes(trainer, length)
             self.is_lbfgs = [isinstance(each, LBFGS) for each in trainer.optimizers]
             self._schedulers = [list(map(type, schedulers_of(trainer, each))) for each in trainer.optimizers]
 
-    def find(self) -> Route:
+    def _choose(self) -> None:
         built, powers = self._what_follows()
         moved = tuple(number for number, row in enumerate(powers) if any(row))
-        if not moved or not set(moved) <= set(self._numbers):
-            return self._scale(moved, fixed=[])
-        if self._may_rebuild:
-            return self._through_attribute("rebuild", moved, powers, built)
-        # In mid-run, all groups keep their ratios unless the user has named the attribute.
-        fixed = _fixed_groups(powers, self._numbers)
-        if fixed and not self._is_named:
-            return self._scale(moved, fixed)
-        return self._through_attribute("follow", moved, powers, built)
-
-    def check_schedules_can_follow(self, route: Route) -> None:
-        if route.built is None or not route.built.is_by_schedule or route.rebuilds:
-            return
-        for cls in (cls for number in route.optimizers for cls in self._schedulers[number]):
-            if not issubclass(cls, LambdaLR):
-                raise UsageError(
-                    f"The rate reaches the optimizer through {cls.__name__}, which cannot be changed in mid-run. "
-                    "Give the optimizer the rate as `lr=`, or tune before the fit."
-                )
-
-    def _rates_at(self, value: float) -> ByGroup:
-        with self._prepared(value, True):
-            return _rates(self._trainer)
-
-    def _through_attribute(
-        self, name: Literal["rebuild", "follow"], moved: tuple[int, ...], powers: ByGroup, built: Built | None
-    ) -> Route:
-        reference = None
-        if built is not None and (built.is_by_schedule or name == "follow"):
+        if not moved or not set(moved) <= set(self.optimizers):
+            return self._scale_all(moved)
+        if not (self._may_rebuild or self._options.attr_name):  # in mid-run, all groups then keep their ratios
+            self._fixed = _fixed_groups(powers, self.optimizers)
+        if self._fixed:
+            return self._scale_all(moved)
+        self.rebuilds, self._follows = self._may_rebuild, self._may_rebuild or built is not None
+        self.optimizers, self.powers, self.built = moved, powers, built
+        if built is not None and (built.is_by_schedule or not self.rebuilds):
             number = moved[0]
             group = next(index for index, power in enumerate(powers[number]) if power)
             drift = built.drift(number, group, self._rates[number][group])
-            reference = built.value * drift ** (1 / powers[number][group])
-        return Route(
-            name=name,
-            attribute=self._attribute,
-            optimizers=moved,
-            powers=powers,
-            current=reference or self._value or self._live_rate(moved),
-            built=built,
-            reference=reference,
-        )
+            self.reference = built.value * drift ** (1 / powers[number][group])
+        self.current: float = self.reference or self._value or self._live_rate()
 
-    def _scale(self, moved: tuple[int, ...], fixed: list[str]) -> Route:
-        numbers, attribute = self._numbers, self._attribute
-        if self._chosen is None and self._is_named and self._value:  # `lr_d` says which optimizer is meant
-            numbers = tuple(number for number in numbers if self._value in self._rates[number]) or numbers
-        is_one_of_several = self._chosen is not None and len(self._rates) > 1
-        if is_one_of_several and not fixed and (moved or not self._is_named):
-            attribute = None  # it is not this optimizer's alone
-        return Route(
-            name="scale",
-            attribute=attribute,
-            optimizers=numbers,
-            powers=[[float(number in numbers)] * len(row) for number, row in enumerate(self._rates)],
-            current=self._live_rate(numbers),
-            fixed=fixed,
-        )
+    def _scale_all(self, moved: tuple[int, ...]) -> None:
+        chosen, is_named = self._options.optimizer, bool(self._options.attr_name)
+        if chosen is None and is_named and self._value:  # `lr_d` says which optimizer is meant
+            having_it = tuple(number for number in self.optimizers if self._value in self._rates[number])
+            self.optimizers = having_it or self.optimizers
+        is_one_of_several = chosen is not None and len(self._rates) > 1
+        if is_one_of_several and not self._fixed and (moved or not is_named):
+            self.attribute = None  # it is not this optimizer's alone
+        self.powers = [[float(number in self.optimizers)] * len(row) for number, row in enumerate(self._rates)]
+        self.current = self._live_rate()
 
-    def _live_rate(self, numbers: Sequence[int]) -> float:
-        return reference_among([rate for number in numbers for rate in self._rates[number]], self._value)
+    def _live_rate(self) -> float:
+        return reference_among([rate for number in self.optimizers for rate in self._rates[number]], self._value)
 
     def _what_follows(self) -> tuple[Built | None, ByGroup]:
         """Return what the user's code builds, if needed, and the power by which each group follows the attribute."""
-        attribute, (low, high) = self._attribute, self._probes
         powers: ByGroup = []
         if self._may_rebuild:
-            powers = _powers(self._rates, self._rates_at(high), high / low)
-        if attribute is None or not (self._value or self._may_rebuild):
+            powers = _powers(self._rates, self._rates_at(self._higher), self._higher / self.neutral)
+        if not (self._value or self._may_rebuild) or (_any(powers) and not self._had_optimizers):
             return None, powers
-        if _any(powers) and not self._had_optimizers:
-            return None, powers
-        built, asked = self._ask(attribute, self._value or low)
-        if not _any(powers):
-            powers = asked
+        built, asked = self._halve(self._value or self.neutral)
+        powers = powers if _any(powers) else asked
         is_in_use = any(self._value in row for row in self._rates)
-        if self._is_named and not (_any(powers) or is_in_use or _NAME_OF_A_RATE.search(attribute.name)):
-            raise _not_a_rate(attribute, "no rate follows it")
+        named = self._options.attr_name
+        if named and not (_any(powers) or is_in_use or _NAME_OF_A_RATE.search(named)):
+            raise _not_a_rate(named, "no rate follows it")
         return built, powers
 
-    def _ask(self, attribute: Attribute, value: float) -> tuple[Built | None, ByGroup]:
+    def _halve(self, value: float) -> tuple[Built | None, ByGroup]:
         """Call `configure_optimizers` at a value and at its half. If no rate follows, the schedule may supply it."""
         trainer = self._trainer
         for by_schedule in (False, True):
             try:
-                with self._prepared(value, False):
+                with self._built_at(value):
                     whole = read_built(trainer, value, by_schedule=by_schedule)
-                with self._prepared(value / 2, False):
-                    members = _members(trainer)
-                    has_schedule = bool(trainer.lr_scheduler_configs)
+                with self._built_at(value / 2):
+                    members, has_schedule = _members(trainer), bool(trainer.lr_scheduler_configs)
                     half = read_built(trainer, value / 2, by_schedule=by_schedule)
                 powers = _powers(whole.tops, half.tops, 0.5)
-            except Exception:  # it cannot be called again in mid-run, so only the live groups are known
+            except Exception as error:
+                failure = f"`configure_optimizers` failed when it was called again ({first_line_of(error)})"
+                tell(trainer, f"{failure}, so the search goes by the groups that the run has.")
                 return None, []
             if _any(powers) or not has_schedule:
                 break
         others = [path for path, each in whole.settings.items() if half.settings.get(path, each) != each]
-        if self._is_named and others and not _any(powers):
-            raise _not_a_rate(attribute, f"it sets {others[0]}, and no rate")
+        if self._options.attr_name and others and not _any(powers):
+            raise _not_a_rate(self._options.attr_name, f"it sets {others[0]}, and no rate")
         return self._for_live_groups(whole, powers, members)
 
     def _for_live_groups(self, built: Built, powers: ByGroup, members: Members) -> tuple[Built | None, ByGroup]:
@@ -215,6 +251,15 @@ class RouteFinder:
         return built if are_alike else None, rows
 
 
+def start_to_train(trial: Trial, *, new_optimizers: bool) -> None:
+    try:
+        trial.start_fit(new_optimizers=new_optimizers)
+    except ValueError as error:
+        if "empty parameter list" in str(error):
+            raise SearchError(UNRESPONSIVE.format(cause="the optimizer got no parameters")) from error
+        raise
+
+
 def _are_alike(new: list[set[int]], live: list[set[int]]) -> bool:
     """Whether an optimizer's first live groups are those that the user's code builds now."""
     return len(new) <= len(live) and all(own & old or not old for own, old in zip(new, live, strict=False))
@@ -228,10 +273,10 @@ def _fixed_groups(powers: ByGroup, numbers: Sequence[int]) -> list[str]:
     return [f"group {n} of optimizer {each}" for each in numbers for n, power in enumerate(powers[each]) if not power]
 
 
-def _not_a_rate(attribute: Attribute, why: str) -> UsageError:
+def _not_a_rate(name: str, why: str) -> UsageError:
     return UsageError(
-        f"attr_name={attribute.name!r} is not a learning rate: in `configure_optimizers`, {why}. Name the attribute "
-        "that the optimizer gets as `lr=`."
+        f"attr_name={name!r} is not a learning rate: in `configure_optimizers`, {why}. Name the attribute that the "
+        "optimizer gets as `lr=`."
     )
 
 
@@ -259,20 +304,13 @@ def _powers(first: ByGroup, second: ByGroup, ratio: float) -> ByGroup:
     return [[power(*pair) for pair in zip(*rows, strict=True)] for rows in zip(first, second, strict=True)]
 
 
-class Shape(NamedTuple):
-    peak: float  # as a multiple of the nominal rate
-    decays: bool  # it ends below half of that
-
-
-def schedule_shapes(trainer: Trainer, length: RunLength) -> list[Shape]:
-    """Return the shape of each optimizer's schedule: its peak, and whether it decays."""
-    nominal = [nominal_rates(trainer, optimizer) for optimizer in trainer.optimizers]
+def _schedule_shapes(trainer: Trainer, length: RunLength) -> list[Shape]:
+    """The shape of each optimizer's schedule. This moves the schedulers, so it is for a trial."""
+    nominal = _rates(trainer)
     unknown = [number for number, each in enumerate(trainer.optimizers) if not _is_known(trainer, each)]
     courses = run_schedules(trainer) if unknown else []
     shapes = [_known_shape(trainer, optimizer, length) for optimizer in trainer.optimizers]
-    for number in unknown:
-        if not nominal[number] or not nominal[number][0] > 0:
-            continue
+    for number in (each for each in unknown if nominal[each] and nominal[each][0] > 0):
         course = courses[number][0]
         peak = max(course, default=0.0) / nominal[number][0]
         # One that is still rising, or is past its peak already, says nothing of a lower one.
@@ -283,11 +321,8 @@ def schedule_shapes(trainer: Trainer, length: RunLength) -> list[Shape]:
 
 def _is_known(trainer: Trainer, optimizer: Optimizer) -> bool:
     """Whether an optimizer has at most one scheduler, and that is torch's. Several may multiply their rates."""
-    own = [
-        each.scheduler
-        for each in trainer.lr_scheduler_configs
-        if getattr(each.scheduler, "optimizer", None) is optimizer
-    ]
+    schedulers = (config.scheduler for config in trainer.lr_scheduler_configs)
+    own = [each for each in schedulers if getattr(each, "optimizer", None) is optimizer]
     return len(own) < 2 and all(type(each).__module__ == lr_scheduler.__name__ for each in own)
 
 
@@ -314,23 +349,18 @@ def _known_shape(trainer: Trainer, optimizer: Optimizer, length: RunLength) -> S
     return Shape(peak, decays)
 
 
-_MOST_STEPS = 2000  # the usual momenta and warm-ups have settled by then
-_SIGNAL = 0.05  # of the noise in a gradient: in training, too, most of it is noise
-_MOST_CHANGE = 8.0  # an optimizer that chooses its own step size would give any figure
-_OWN = ("params", "param_names")
-_DEVICE_OPTIONS = ("fused", "capturable", "foreach")
+def step_growth_of(
+    optimizer: Optimizer, rate: float, planned_steps: int, report: Callable[[str], None] = print
+) -> Callable[[int], float]:
+    """Return a function of `steps`: the optimizer's mean move over the run, divided by that of its first `steps`.
 
-
-def steady(steps: int) -> float:
-    return 1.0
-
-
-def step_growth_of(optimizer: torch.optim.Optimizer, rate: float, planned_steps: int) -> Callable[[int], float]:
-    """Return a function of `steps`: the optimizer's mean move over the run, divided by that of its first `steps`."""
+    RAdam warms itself up, Adagrad slows down, and a long momentum takes hundreds of steps to build. A trial sees only
+    the start of that. So a new optimizer of the same kind is fed noisy gradients for a few numbers.
+    """
     cls, group = type(optimizer), optimizer.param_groups[0]
     device = group["params"][0].device if group["params"] else None
-    options = {name: value for name, value in group.items() if name not in _OWN}
-    options |= {name: False for name in _DEVICE_OPTIONS if name in options}
+    options = {name: value for name, value in group.items() if name not in ("params", "param_names")}
+    options |= {name: False for name in ("fused", "capturable", "foreach") if name in options}
 
     @functools.cache  # only a search that reaches a verdict asks
     def travel() -> list[float]:
@@ -338,12 +368,16 @@ def step_growth_of(optimizer: torch.optim.Optimizer, rate: float, planned_steps:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 return _travel(cls, options | {"lr": rate}, device, min(planned_steps, _MOST_STEPS))
-        except Exception:  # one that wraps another, or needs a closure or sparse gradients, is taken to be steady
+        except Exception:  # it wraps another, or needs a closure or sparse gradients
+            report(f"{cls.__name__} cannot be run on its own, so its steps are taken to keep their size over the run.")
             return [0.0]
 
     def growth(steps: int) -> float:
-        is_known = 0 < travel()[-1] < float("inf")
-        return _ratio(travel(), steps) if is_known else 1.0
+        whole, steps = travel(), min(steps, len(travel()))
+        early = whole[steps - 1] / steps
+        if not (early > 0 and 0 < whole[-1] < math.inf):
+            return 1.0
+        return min(max(whole[-1] / len(whole) / early, 1 / _MOST_CHANGE), _MOST_CHANGE)
 
     return growth
 
@@ -360,9 +394,3 @@ def _travel(cls: Any, options: dict[str, Any], device: torch.device | None, step
         moves.append(weight.detach().mean())
         weight.data.zero_()
     return torch.stack(moves).cumsum(0).tolist()
-
-
-def _ratio(travel: list[float], steps: int) -> float:
-    steps = min(steps, len(travel))
-    early = travel[steps - 1] / steps
-    return min(max(travel[-1] / len(travel) / early, 1 / _MOST_CHANGE), _MOST_CHANGE) if early > 0 else 1.0

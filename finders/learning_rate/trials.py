@@ -12,8 +12,11 @@ USUAL_RATE = 1e-3  # within a few decades of the best rate for the common optimi
 NEVER_FINITE = "The loss is not finite even before any update. Check the data and the loss function."
 NO_LOSS = "None of {steps} training steps returned a loss. Return it from `training_step`, or use `manual_backward`."
 
-Stop = Callable[[Sequence[float]], bool]
-"""Shown the losses so far after each step; True ends the run."""
+Stop = Callable[[Sequence[float]], bool]  # is shown the losses so far after each step. True ends the run
+
+
+def steady(steps: int) -> float:
+    return 1.0
 
 
 @frozen
@@ -45,7 +48,7 @@ class Plan:
     planned_steps: int  # optimizer steps left in the real run
     decays: bool = False  # the real run has a scheduler, whose peak rate the trials hold constant
     # How much further the optimizer moves for each step of the real run than for each of a trial of so many steps.
-    step_growth: Callable[[int], float] = lambda steps: 1.0
+    step_growth: Callable[[int], float] = steady
     maximize: bool = False  # the monitor is a score, which `Run.validation` holds negated
     first_rate: float = USUAL_RATE
 

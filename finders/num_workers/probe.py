@@ -16,8 +16,7 @@ from torch.utils.data import DataLoader
 from finders.num_workers.search import Mark, Timing, WorkerTrial, ends_a_round, is_enough, whole_epoch
 from finders.trial import loops, memory
 from finders.trial.loaders import is_shuffling, is_stream, stop_workers
-from finders.trial.memory import USABLE_SHARE, Meter, NoMeter, in_units
-from finders.trial.run import Probe
+from finders.trial.memory import USABLE_SHARE, Meter, in_units
 from finders.trial.session import Session
 from finders.trial.trial import Trial
 from snapshot import UsageError
@@ -29,28 +28,12 @@ from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of
 _WARM_UP = 3  # batches
 _TRIALS_TO_COME = 3  # for the estimate of the time left
 _STALLED = 300.0  # seconds without a batch, beyond the time that one takes to load
-
-
 _USUAL_PREFETCH = 2  # torch's
 _HALF_A_TRIAL, _MOST_SKIPPED = 16, 10_000  # batches
-_SECONDS_A_LOOK = 1.0
+_SECONDS_A_LOOK = 1.0  # for workers that have died
 _DRIFT = 0.03  # of an epoch
 _MOST_PASSES = 1000  # of a sampler in one trial: one that has run dry must not be asked for ever
-
-
-def with_workers(loader: Loader, count: int) -> Loader:
-    """A copy of a ready-made loader, with the arguments that go with that count."""
-    if not isinstance(loader, DataLoader):
-        return loader
-    if count:
-        return altered(loader, num_workers=count, prefetch_factor=loader.prefetch_factor or _USUAL_PREFETCH)
-    return altered(loader, num_workers=0, prefetch_factor=None, persistent_workers=False, timeout=0)
-
-
-def with_timeout(loader: Loader, seconds: float) -> Loader:
-    """Return the loader with a timeout, as a worker may never answer after a fork beside a thread with a lock."""
-    has_workers = isinstance(loader, DataLoader) and loader.num_workers
-    return altered(loader, timeout=min(loader.timeout or seconds, seconds)) if has_workers else loader
+_STUCK = ("Too many open files", "DataLoader timed out", "exited unexpectedly")  # in torch's errors
 
 
 def further_on(loader: Loader, loaded: int, epoch_batches: float) -> Loader:
@@ -130,7 +113,7 @@ class Timed(Transient):
         self.waited, self.ending = 0.0, None
 
 
-class TimingProbe(Probe):
+class TimingProbe:
     """Times the start of an epoch with a given number of workers. `meter` measures the host's memory."""
 
     def __init__(self, session: Session, name: str, meter: Meter) -> None:
@@ -154,36 +137,44 @@ class TimingProbe(Probe):
     def loaders_at(self, count: int, stage: str) -> Iterator[list[Loader]]:
         """Yield a stage's loaders at this number of workers, as the user's hook gives them, without starting them."""
         self._count = count
-        with self._session.prepared({self._name: count}, needs_weights=False) as trial:
+        with self._session.probe({self._name: count}, needs_weights=False) as trial:
             yield [self._with_count(stage, each) for each in trial.new_loaders(stage)]
 
     def run(self, count: int) -> WorkerTrial:
         """Time a count, and return the outcome of the rank that waits most. The others wait for it in their steps."""
-        self._count, self._outcome = count, WorkerTrial(count)
-        self._session.progress.begin("timing", _TRIALS_TO_COME)
-        self._session.progress.advance(f"{count} workers", 0)
-        for _ in range(1 if self._loaded else 2):  # the very first is a warm-up
-            self._has_had_a_batch, self._timed = False, []
-            self._session.run({self._name: count}, probe=self)
-            if self.has_failed:
-                break
-        self._session.progress.advance(f"{count} workers")
-        own = WorkerTrial(count, failure=self.failure) if self.failure else self._outcome
-        self._loaded = min(self._session.ranks.gather(self._loaded))
-        worst = max(self._session.ranks.gather(own), key=lambda each: (bool(each.failure), each.waiting or 0.0))
+        session, self._count, own = self._session, count, WorkerTrial(count)
+        session.progress.begin("timing", _TRIALS_TO_COME)
+        session.progress.advance(f"{count} workers", 0)
+        with session.tolerating(self._is_the_workers_fault) as attempt:
+            if not self._loaded:
+                with self._trial() as trial:
+                    self._warm_up(trial)
+            with self._trial() as trial:
+                own = self._measure(trial)
+        session.progress.advance(f"{count} workers")
+        own = WorkerTrial(count, failure=attempt.failure) if attempt.failure else own
+        self._loaded = min(session.ranks.gather(self._loaded))
+        worst = max(session.ranks.gather(own), key=lambda each: (bool(each.failure), each.waiting or 0.0))
         if worst.failure:  # the workers may only have been slow
-            self._session.check_time()
+            session.check_time()
         return worst
 
-    def tolerates(self, error: Exception) -> bool:
+    @contextmanager
+    def _trial(self) -> Iterator[Trial]:
+        self._has_had_a_batch, self._timed = False, []
+        with self._session.trial({self._name: self._count}, self._timed_copy) as trial:
+            try:
+                yield trial
+            finally:
+                _stop(self._timed)
+
+    def _is_the_workers_fault(self, error: Exception) -> bool:
         """Whether the number of workers caused an error: any before the first batch, or a stall or shortage later.
 
         Some loaders work only with workers, and some only without. Other errors are in the data or the step.
         """
         is_full = is_out_of_memory(error, smaller_has_run=True) and not isinstance(error, torch.OutOfMemoryError)
-        is_stuck = any(
-            each in str(error) for each in ("Too many open files", "DataLoader timed out", "exited unexpectedly")
-        )
+        is_stuck = any(each in str(error) for each in _STUCK)
         if self._has_had_a_batch and not (self._count > 0 and (is_full or is_stuck)):
             return False
         let_go_of(error)
@@ -191,24 +182,21 @@ class TimingProbe(Probe):
         return True
 
     def _with_count(self, stage: str, loader: Loader) -> Loader:
-        is_ready_made = stage == "train" and self._session.request.has_ready_made_loaders
-        return with_workers(loader, self._count) if is_ready_made else loader
+        """A copy of a ready-made loader, with the arguments that go with the count. Others have it from their hook."""
+        if not (stage == "train" and self._session.request.has_ready_made_loaders and isinstance(loader, DataLoader)):
+            return loader
+        if self._count:
+            return altered(loader, num_workers=self._count, prefetch_factor=loader.prefetch_factor or _USUAL_PREFETCH)
+        return altered(loader, num_workers=0, prefetch_factor=None, persistent_workers=False, timeout=0)
 
-    def adapt(self, stage: str, number: int, loader: Loader) -> Loader:
+    def _timed_copy(self, stage: str, number: int, loader: Loader) -> Loader:
         if stage != "train":
             return loader
-        loader = with_timeout(self._with_count(stage, loader), self.patience)
+        loader = self._with_count(stage, loader)
+        if isinstance(loader, DataLoader) and loader.num_workers:  # one may never answer, after a fork beside a lock
+            loader = altered(loader, timeout=min(loader.timeout or math.inf, self.patience))
         self._timed.append(Timed(further_on(loader, self._loaded, self.epoch_batches)))
         return self._timed[-1]
-
-    def take_steps(self, trial: Trial) -> None:
-        try:
-            if self._loaded:
-                self._outcome = self._measure(trial, self._timed, self._count)
-            else:
-                self._warm_up(trial, self._timed)
-        finally:
-            _stop(self._timed)
 
     def _batches(self, trial: Trial) -> Iterator[None]:
         trial.on_batch_start = lambda: setattr(self, "_has_had_a_batch", True)
@@ -217,18 +205,19 @@ class TimingProbe(Probe):
             yield
         raise UsageError("The train loader is empty, so there is nothing to time. Give it batches.")
 
-    def _warm_up(self, trial: Trial, timed: list[Timed]) -> None:
+    def _warm_up(self, trial: Trial) -> None:
         """Run a few untimed batches, as first steps compile and choose kernels. Note the epoch's and a batch's size."""
         trial.start_fit()
         self._length = length_of_run(self._trainer)
         own = min(self._trainer.num_training_batches, self._length.cap * self._trainer.accumulate_grad_batches)
         self.epoch_batches = min(self._session.ranks.gather(own))
         for _ in zip(range(_WARM_UP), self._batches(trial), strict=False):
-            tensors = look_at(self._trainer, [each.last_batch for each in timed]).objects(torch.Tensor)
+            tensors = look_at(self._trainer, [each.last_batch for each in self._timed]).objects(torch.Tensor)
             self.batch_bytes = max(self.batch_bytes, sum(each.numel() * each.element_size() for each in tensors))
         self._loaded = _WARM_UP
 
-    def _measure(self, trial: Trial, timed: list[Timed], count: int) -> WorkerTrial:
+    def _measure(self, trial: Trial) -> WorkerTrial:
+        timed, count = self._timed, self._count
         self._meter.begin()
         self._workers_memory = others = memory.memory_of_workers()
         trial.start_fit()
@@ -253,7 +242,7 @@ class TimingProbe(Probe):
         return attrs.evolve(outcome, memory=taken)
 
     def _train(self, trial: Trial, timed: list[Timed], count: int) -> list[Mark]:
-        ranks, device = self._session.ranks, NoMeter(self._trainer.strategy.root_device)
+        ranks, device = self._session.ranks, Meter(self._trainer.strategy.root_device)
         self.epoch_batches = min(ranks.gather(self.epoch_batches))  # one may have seen its stream end
         is_stream = math.inf in map(length_of, timed)
         began, marks = time.perf_counter(), list[Mark]()

@@ -1,4 +1,4 @@
-"""Loader workers that start once, and serve every trial of a search.
+"""The same batches for every trial: by seeds, by recordings, and from workers that start once for a whole search.
 
 Each trial builds its own loaders. The order and the size of the batches are decided in this process, so the workers of
 an earlier loader can load them. Each task carries its seed, so that trials see the same augmentations.
@@ -30,6 +30,7 @@ from snapshot.interface import (
 Collate = Callable[[Any], Any]
 Step = Callable[[Collate, Any], Any]  # given the user's collator and the samples
 
+_GET_ITERATOR = DataLoader._get_iterator
 _step: Step | None = None  # in a worker: that of the task at hand
 
 
@@ -141,9 +142,6 @@ def stop_workers(iterator: object) -> None:
     getattr(iterator, "_shutdown_workers", do_nothing)()
 
 
-_GET_ITERATOR = DataLoader._get_iterator
-
-
 @attrs.frozen(eq=False)
 class _Served(Transient):
     """Stands in for a loader's `_get_iterator`. No worker starts until a batch is asked for."""
@@ -219,20 +217,9 @@ def _sizes_in(loader: DataLoader) -> object:
     return type(loader.dataset), length_of(loader.dataset), [value for value in values if type(value) is int]
 
 
-class Replays:
-    """Stands a recording in for each one-shot loader, the same in every trial."""
+class Recording(Transient):
+    """Stands in for a loader that gives each batch only once, and gives the same batches in every trial."""
 
-    def __init__(self, is_one_shot: Callable[[Any], bool]) -> None:
-        self._is_one_shot = is_one_shot
-        self._recordings: dict[tuple[str, int], _Recording] = {}
-
-    def __call__(self, stage: str, number: int, loader: Loader) -> Any:
-        if (stage, number) not in self._recordings and self._is_one_shot(loader):
-            self._recordings[stage, number] = _Recording(loader)
-        return self._recordings.get((stage, number), loader)
-
-
-class _Recording(Transient):
     def __init__(self, loader: Loader) -> None:
         self._source, self._seen = iter(loader), list[Any]()
 

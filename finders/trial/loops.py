@@ -18,6 +18,11 @@ from snapshot.live import run_state
 from snapshot.live.loaders import drawing_nothing
 from snapshot.live.run_state import RunLength
 
+Note = Callable[[bool], None]  # is called where a monitor may have a new value, with whether an epoch has ended
+_FEWEST_STEPS = 4  # of a shortened run
+_MOST_STEPPED = 64  # a scheduler that has further to go jumps there, if it can
+_BY_POSITION = ("LambdaLR", "OneCycleLR", "CyclicLR", "CosineAnnealingWarmRestarts")  # they need no closed form to jump
+
 
 def leave_evaluation(trainer: Trainer, moment: Moment) -> None:
     """Give the modules the modes that they will have when the live evaluation is over."""
@@ -106,7 +111,7 @@ def restart_batches(trainer: Trainer) -> None:
         iter(fetcher)
 
 
-def evaluate(trainer: Trainer, stage: str, moment: Moment, batches: int | None, keep_gradients: bool = False) -> None:
+def evaluate(trainer: Trainer, stage: str, moment: Moment, batches: int, keep_gradients: bool) -> None:
     """Run the first batches of each loader of a stage, with the hooks that start it and none that end it."""
     loop, model = Stage(trainer, stage).loop, trainer.lightning_module
     if stage == "val":
@@ -115,9 +120,8 @@ def evaluate(trainer: Trainer, stage: str, moment: Moment, batches: int | None, 
             module_for(trainer, "trainer.call")._call_lightning_module_hook(trainer, "on_validation_model_zero_grad")
         moment = Moment()
     Stage(trainer, stage).build()
-    if batches is not None:
-        counts = loop.max_batches if stage == "predict" else loop._max_batches
-        counts[:] = [min(count, batches) for count in counts]
+    counts = loop.max_batches if stage == "predict" else loop._max_batches
+    counts[:] = [min(count, batches) for count in counts]
 
     def start() -> None:
         set_mode, *hooks = START["validate" if stage == "val" else stage]
@@ -180,14 +184,10 @@ def _call(trainer: Trainer, moment: Moment, hook: str, **kwargs: Any) -> None:
             _as_hook(trainer.lightning_module, hook, method, trainer, **kwargs)
 
 
-def _as_hook(
-    model: LightningModule, hook_name: str, method: Callable[..., Any], trainer: Trainer, **kwargs: Any
-) -> None:
+def _as_hook(model: LightningModule, hook_name: str, method: Any, trainer: Trainer, **kwargs: Any) -> None:
+    """Call a callback's hook. `calling_hook` knows this frame by its name, and reads `hook_name` from it."""
     with patched(model, "_current_fx_name", hook_name):  # `self.log` goes by this name
         method(trainer, model, **kwargs)
-
-
-Note = Callable[[bool], None]  # is called where a monitor may have a new value, with whether an epoch has ended
 
 
 def whole_run(trainer: Trainer, moment: Moment, note: Note) -> Iterator[None]:
@@ -277,13 +277,8 @@ def _stand_after_last_batch(trainer: Trainer) -> None:
     loop._data_fetcher.fetched += progress.current.processed
 
 
-FEWEST_STEPS = 4  # of a shortened run
-_MOST_STEPPED = 64  # a scheduler that has further to go jumps there, if it can
-_BY_POSITION = ("LambdaLR", "OneCycleLR", "CyclicLR", "CosineAnnealingWarmRestarts")  # they need no closed form to jump
-
-
 def steps_of_share(total: int, share: float) -> int:
-    return min(total, max(FEWEST_STEPS, round(share * total)))
+    return min(total, max(_FEWEST_STEPS, round(share * total)))
 
 
 def validations_of_share(length: RunLength, total: int, share: float) -> int:
@@ -317,18 +312,19 @@ def shortened_run(
 
 
 class _Clock:
-    """Where the real run would be: its schedules, its `global_step` and its epochs. `epoch` is the steps of one."""
+    """The fast clock of a shortened run: where the real run's schedules, `global_step` and epochs would be."""
 
     def __init__(self, trainer: Trainer, epoch: float, into_epoch: float) -> None:
         self._trainer, self._epoch = trainer, int(min(epoch, 2**62))
         self._steps = self._offset = round(into_epoch % 1 * self._epoch)  # since the start of the first epoch
         self._steps_before = trainer.global_step - self._steps
-        self._configs: list[Any] = (
-            trainer.lr_scheduler_configs if trainer.lightning_module.automatic_optimization else []
-        )
+        self._configs = trainer.lr_scheduler_configs if trainer.lightning_module.automatic_optimization else []
         stepped = [config.scheduler for config in self._configs]
-        others = [each for each in run_state.schedulers_in(trainer) if each not in stepped and not _waits(each)]
-        self._stepped_by_user = {each: each.last_epoch for each in others if hasattr(each, "last_epoch")}
+        self._stepped_by_user = {
+            each: each.last_epoch
+            for each in run_state.schedulers_in(trainer)
+            if each not in stepped and hasattr(each, "last_epoch") and not is_a(each, "ReduceLROnPlateau")
+        }
         self._has_news = False  # for the schedulers that wait for a plateau
         patch(trainer.fit_loop.epoch_loop, "update_lr_schedulers", do_nothing)
 
@@ -344,10 +340,7 @@ class _Clock:
             for config in self._due("step", on_a_plateau=False):
                 # Lightning counts a frequency in the batches of an epoch, and steps only where the optimizer does.
                 every = config.frequency // math.gcd(config.frequency, trainer.accumulate_grad_batches)
-                before, after = (
-                    at // self._epoch * (self._epoch // every) + at % self._epoch // every for at in (old, new)
-                )
-                self._advance(config.scheduler, after - before)
+                self._advance(config.scheduler, self._times_due(new, every) - self._times_due(old, every))
             self._step_on_a_plateau([each for each in self._due("step", on_a_plateau=True) if each.frequency == 1])
         return new // self._epoch - old // self._epoch
 
@@ -366,8 +359,7 @@ class _Clock:
         if overrides(trainer, "on_train_epoch_start"):
             for epoch in range(first + 1, first + count):
                 set_epoch(trainer, epoch)
-                for call in ("_call_callback_hooks", "_call_lightning_module_hook"):
-                    getattr(module_for(trainer, "trainer.call"), call)(trainer, "on_train_epoch_start")
+                _call(trainer, Moment(), "on_train_epoch_start")
         set_epoch(trainer, first + count - 1)
         for config in self._due("epoch", on_a_plateau=False):
             self._advance(config.scheduler, (first + count) // config.frequency - first // config.frequency)
@@ -377,6 +369,10 @@ class _Clock:
         set_epoch(trainer, first + count)
         trainer.fit_loop.on_advance_start()
         self._repeat_users_steps(0)
+
+    def _times_due(self, steps: int, every: int) -> int:
+        epochs, rest = divmod(steps, self._epoch)
+        return epochs * (self._epoch // every) + rest // every
 
     def _due(self, interval: str, *, on_a_plateau: bool) -> list[Any]:
         return [each for each in self._configs if (each.interval, each.reduce_on_plateau) == (interval, on_a_plateau)]
@@ -401,10 +397,6 @@ class _Clock:
                 return
         for _ in range(count):
             step()
-
-
-def _waits(scheduler: object) -> bool:
-    return isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
 
 
 def _jump(scheduler: Any, position: int) -> bool:

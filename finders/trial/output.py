@@ -1,4 +1,4 @@
-"""What a search shows, which is one progress bar, and what it keeps its trials from reporting."""
+"""What a search shows, which is one progress bar of the Trainer's kind, and what it keeps its trials from reporting."""
 
 import functools
 import logging
@@ -8,7 +8,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from finders.trial.ranks import Deadline
@@ -19,6 +19,30 @@ from snapshot.live.run_state import logger_for, place_average
 Draw = Callable[[float, str], None]  # the share that is done, and the status
 _MARGIN = 0.05  # a search that outlasts its estimate is taken to need this share more
 _SECONDS_A_LINE = 30.0  # where no bar can be drawn
+# They stay in `trainer.callbacks`, where user code may look them up, but get no hooks.
+_REPORTERS = (
+    *("Checkpoint", "ProgressBar", "Timer", "ModelSummary", "SaveConfigCallback", "SpikeDetection"),
+    *("LearningRateMonitor", "DeviceStatsMonitor", "ThroughputMonitor", "BasePredictionWriter"),
+    *("LearningRateFinder", "BatchSizeFinder"),
+)
+_OF_OTHER_TUNERS = re.compile("PyTorchLightningPruningCallback|(Tune|RayTrain)(Report(Checkpoint)?)?Callback")
+
+
+def tell(trainer: Trainer, message: str, level: int = logging.INFO) -> None:
+    """Log a message, once for all ranks."""
+    if trainer.is_global_zero:
+        logger_for(trainer).log(level, "%s", message)
+
+
+@contextmanager
+def telling_if_interrupted(trainer: Trainer, best_so_far: Callable[[], str | None]) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        summary = best_so_far() if trainer.is_global_zero else None
+        if summary:
+            print(f"Interrupted, and not applied. The best so far: {summary}", flush=True)
+        raise
 
 
 class Progress:
@@ -44,49 +68,23 @@ class Progress:
         share = self._done / max(self._total, self._done * (1 + _MARGIN), 1e-9)
         left = (time.monotonic() - self._began) * (1 / share - 1) if share else math.inf
         left = min(left, self._deadline.seconds_left)
-        estimate = "" if left == math.inf else f", {as_a_clock(left)} left"
+        estimate = "" if left == math.inf else ", {}:{:02} left".format(*divmod(math.ceil(left), 60))
         self._draw(share, f"{self._phase}, {value}{estimate}")
-
-
-def as_a_clock(seconds: float) -> str:
-    return "{}:{:02}".format(*divmod(math.ceil(seconds), 60))
-
-
-def rate_on_trial(rate: float) -> str:
-    return f"rate {rate:.2g}" if rate else "baseline"
 
 
 @contextmanager
 def progress_bar(trainer: Trainer, title: str, deadline: Deadline) -> Iterator[Progress]:
-    with _display(trainer, title) as draw:
-        yield Progress(draw, deadline)
-
-
-@contextmanager
-def telling_if_interrupted(trainer: Trainer, best_so_far: Callable[[], str | None]) -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        summary = best_so_far() if trainer.is_global_zero else None
-        if summary:
-            print(f"Interrupted, and not applied. The best so far: {summary}", flush=True)
-        raise
-
-
-@contextmanager
-def _display(trainer: Trainer, title: str) -> Iterator[Draw]:
     bar = trainer.progress_bar_callback
-    if not trainer.is_global_zero:
-        yield do_nothing
-    elif bar is None or not getattr(bar, "is_enabled", True):
-        yield _lines(trainer, title)
+    display: AbstractContextManager[Draw]
+    if not trainer.is_global_zero or bar is None or not getattr(bar, "is_enabled", True):
+        display = nullcontext(_lines(trainer, title))
     elif not (sys.stdout.isatty() or "ipykernel" in sys.modules):
         print(f"{title} ...", flush=True)  # a bar would fill a file with redrawn lines
-        yield _lines(trainer, title)
-    elif is_a(bar, "RichProgressBar"):
-        yield from _rich(bar, title)
+        display = nullcontext(_lines(trainer, title))
     else:
-        yield from _tqdm(title)
+        display = _rich(bar, title) if is_a(bar, "RichProgressBar") else _tqdm(title)
+    with display as draw:
+        yield Progress(draw, deadline)
 
 
 def _lines(trainer: Trainer, title: str) -> Draw:
@@ -96,11 +94,12 @@ def _lines(trainer: Trainer, title: str) -> Draw:
         nonlocal said_at
         if time.monotonic() - said_at >= _SECONDS_A_LINE:
             said_at = time.monotonic()
-            logger_for(trainer).info("%s: %.0f%%, %s", title, 100 * share, status)
+            tell(trainer, f"{title}: {share:.0%}, {status}")
 
     return draw
 
 
+@contextmanager
 def _tqdm(title: str) -> Iterator[Draw]:
     from tqdm.auto import tqdm
 
@@ -115,45 +114,35 @@ def _tqdm(title: str) -> Iterator[Draw]:
         yield draw
 
 
+@contextmanager
 def _rich(callback: Any, title: str) -> Iterator[Draw]:
     from rich import progress
 
     live = callback.progress  # a console shows one display at a time, so join the Trainer's while it is on
-    columns = (
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-    )
     is_joined = live is not None and live.live.is_started
-    display = live if is_joined else progress.Progress(*columns, transient=True)
-    task = display.add_task(title, total=100)
+    columns = progress.TextColumn("{task.description}", markup=False), progress.BarColumn()
+    with nullcontext(live) if is_joined else progress.Progress(*columns, transient=True) as display:
+        task = display.add_task(title, total=100)
 
-    def draw(share: float, status: str) -> None:
-        display.update(task, completed=int(100 * share), description=f"{title}: {status}")
-        if is_joined:
-            callback.refresh()
+        def draw(share: float, status: str) -> None:
+            display.update(task, completed=int(100 * share), description=f"{title}: {status}")
+            if is_joined:
+                callback.refresh()
 
-    if not is_joined:
-        display.start()
-    try:
-        yield draw
-    finally:
-        display.refresh()
-        display.remove_task(task)
-        if not is_joined:
-            display.stop()
-
-
-# They stay in `trainer.callbacks`, where user code may look them up, but get no hooks.
-REPORTERS = (
-    *("Checkpoint", "ProgressBar", "Timer", "ModelSummary", "SaveConfigCallback", "SpikeDetection"),
-    *("LearningRateMonitor", "DeviceStatsMonitor", "ThroughputMonitor", "BasePredictionWriter"),
-    *("LearningRateFinder", "BatchSizeFinder"),
-)
-_OF_OTHER_TUNERS = re.compile("PyTorchLightningPruningCallback|(Tune|RayTrain)(Report(Checkpoint)?)?Callback")
+        try:
+            yield draw
+        finally:
+            display.refresh()
+            display.remove_task(task)
 
 
 def is_reporter(callback: object) -> bool:
-    return is_a(callback, *REPORTERS) or any(_OF_OTHER_TUNERS.fullmatch(cls.__name__) for cls in type(callback).__mro__)
+    is_of_a_tuner = any(_OF_OTHER_TUNERS.fullmatch(cls.__name__) for cls in type(callback).__mro__)
+    return is_of_a_tuner or is_a(callback, *_REPORTERS)
+
+
+def is_our_own(callback: object) -> bool:
+    return type(callback).__module__.startswith("facades.")
 
 
 def silence_callbacks(trainer: Trainer, folder: str) -> None:
@@ -178,10 +167,6 @@ def hold_finetuning(trainer: Trainer) -> None:
     for callback in trainer.callbacks:
         if is_a(callback, "BaseFinetuning") or is_our_own(callback):
             patch(callback, "on_train_epoch_start", do_nothing)
-
-
-def is_our_own(callback: object) -> bool:
-    return type(callback).__module__.startswith("facades.")
 
 
 def hold_weight_averaging(trainer: Trainer) -> None:

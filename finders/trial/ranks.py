@@ -1,4 +1,4 @@
-"""Keep ranks from waiting for one that has failed.
+"""Keep ranks from waiting for one that has failed, and end a search on all at once: at its time limit, or on SIGTERM.
 
 Before every collective in a search, the ranks tell each other that they are still going, and which one comes next. A
 rank that fails sends its news in place of the next such message, whichever collective the others have come to.
@@ -32,6 +32,7 @@ _COLLECTIVES = (
     *("reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single", "scatter"),
 )
 _FUNCTIONAL = ("all_reduce", "all_gather_tensor", "all_gather_single", "reduce_scatter_tensor", "reduce_scatter_single")
+ASKED = threading.Event()  # by SIGTERM to any rank
 _BUCKET = 25 << 20  # DDP's own size for a message
 
 
@@ -171,9 +172,6 @@ def _average(bucket: list[torch.Tensor]) -> None:
         bucket.clear()
 
 
-ASKED = threading.Event()  # by SIGTERM to any rank
-
-
 class OutOfTime(Exception):
     """Ends a search between two batches."""
 
@@ -190,7 +188,7 @@ class Deadline:
     def seconds_left(self) -> float:
         return max(0.0, self.at - time.monotonic())
 
-    def has_passed(self, ranks: "Lockstep") -> bool:
+    def has_passed(self, ranks: Lockstep) -> bool:
         """Whether the time is up on any rank. All must ask."""
         return self.at != math.inf and ranks.mean(float(not self.seconds_left)) > 0
 

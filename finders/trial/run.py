@@ -11,20 +11,24 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from finders.results import Curve, Details, RunTrial, early_and_late, finite
+from finders.results import Curve, Details, RunTrial, early_and_late, finite, label_of
 from finders.trial import loops
-from finders.trial.loops import shortened_run
 from finders.trial.ranks import Deadline
-from finders.trial.trial import Trial, has_lost_weights, is_divergence
+from finders.trial.trial import Trial, is_divergence
 from snapshot import UsageError
 from snapshot.adapter import timer_of
-from snapshot.interface import Loader, Trainer, batch_size_of, did_you_mean, is_a
+from snapshot.interface import Trainer, batch_size_of, did_you_mean, is_a
 from snapshot.live.apply import Values, name_of
 from snapshot.live.run_state import RunLength, length_of_run, schedulers_in, share_of_epoch_done
 
 if TYPE_CHECKING:
     from finders.trial.session import Session
 
+# Is shown the steps so far, those of the whole run, and the curve. All ranks must get the same answer.
+Until = Callable[[int, int, Curve], bool]
+_LOSS_POINTS = 16  # of a curve of the training loss
+_STEPS_TO_TIME = 3  # the first pays for starting up
+_MOST_COUNTED, _SECONDS_TO_COUNT = 4096, 30.0  # batches of a loader that has no length
 _COUNTERS = ("step", "global_step", "epoch")  # a ModelCheckpoint monitors these to keep the latest few
 _LIKE_A_LOSS = re.compile(r"loss|err|nll|perplexity|ppl|(?<![a-z])(r?mse|mae|s?mape)(?![a-z])", re.IGNORECASE)
 _LIKE_A_SCORE = re.compile("acc|f1|auc|auroc|iou|dice|bleu|rouge|psnr|ssim|precision|recall|reward", re.IGNORECASE)
@@ -103,59 +107,103 @@ def judge_of(trainer: Trainer, monitor: str | None, maximize: bool | None) -> Ju
     return Judge(name, maximize, any(each.monitor == name for each in checkpoints), monitor is not None)
 
 
-Until = Callable[[int, Curve], bool]  # is shown the steps and the curve so far. All ranks must get the same answer
-_LOSS_POINTS = 16  # of a curve of the training loss
-_MOST_TO_SETTLE = 64  # steps, in which a gradient scaler finds its scale
+class Lengths:
+    """Measures the run with the user's settings once, and works out its length with any others. All ranks must call.
 
+    The Trainer's limits do not give it for a stream, under `max_time` or under EarlyStopping.
 
-class Probe:
-    """Takes the steps of one trial, and keeps what it measures. Its trial gives up some likeness for speed.
-
-    `setup` runs once for all such trials, they share their loaders' workers, and the generators are seeded from the
-    step and the rank, so that every facade gets the same answer.
+    Attributes:
+        own: What is left of the user's run, once `measure` has been called.
+        stops_after: The steps that it takes, once it has been seen to stop early or to go on.
+        is_counted: False if a stream's epoch is only known to be at least as long as `own` has it.
     """
 
-    is_the_run = False  # True: do just what a fit does
-    has_failed = False  # on any rank, with an error that it tolerates
-    failure = ""  # that of this rank
-
-    def adapt(self, stage: str, number: int, loader: Loader) -> Any:
-        """The loader that the trial uses in place of one of the run's."""
-        return loader
-
-    def tolerates(self, error: Exception) -> bool:
-        """Whether this error ends only the trial, and not the search."""
-        return False
-
-    def take_steps(self, trial: Trial) -> None:
-        raise NotImplementedError
-
-    def record(self, settings: Values) -> RunTrial:
-        return RunTrial(dict(settings), math.nan, (), 0, 0.0, self.has_failed)
-
-
-class Settling(Probe):
-    """Finds a gradient scaler's scale. A new scaler skips steps until it has, which would be most of a short trial."""
-
     def __init__(self, session: "Session") -> None:
-        self.adapt = session.replays  # type: ignore[method-assign]
-        self.scale: float | None = None
+        self._session, timer = session, timer_of(session.trainer)
+        self.into_epoch = share_of_epoch_done(session.trainer, session.request.moment)
+        left = timer and timer.time_remaining()
+        self.seconds_left = math.inf if left is None else max(0.0, left)  # under `max_time`
+        self.own, self.stops_after, self.is_counted = RunLength(), math.inf, True
+        self.validates = self.is_over = self._has_measured = self._has_counted = False
+        self._steps_in_time = self._stream_samples = math.inf
 
-    def take_steps(self, trial: Trial) -> None:
-        trial.start_fit()
-        scaler: Any = trial.trainer.scaler
-        first = scale = scaler.get_scale()
-        for loss in itertools.islice(trial.steps(loops.without_end(trial.trainer, ends_epochs=False)), _MOST_TO_SETTLE):
-            before, scale = scale, scaler.get_scale()
-            if math.isfinite(loss) and scale >= before:
-                self.scale = scale / 2 if scale < first else None  # half leaves room for a harder batch
-                return
+    def measure(self, settings: Values, *, counts: bool = True) -> RunLength:
+        """Return the length of the user's run. Without `counts`, a stream is not read to find its end."""
+        if self._has_measured and (self._has_counted or not counts):
+            return self.own
+        with self._session.probe(settings, self._session.replayed) as trial:
+            trial.start_fit()
+            self._look_at(trial)
+            if self.seconds_left < math.inf and not self._has_measured:
+                self._steps_in_time = self.seconds_left / _seconds_a_step(trial)
+            if counts:
+                self._count_stream(trial)
+            self.own = self.of_trial(trial)
+        self._has_measured, self._has_counted = True, counts
+        return self.own
+
+    def read_from(self, trial: Trial) -> None:
+        """Take the length from a trial that has started anyway, which saves a rewind. A timed run needs its own."""
+        if not self._has_measured and self.seconds_left == math.inf:
+            self._look_at(trial)
+            self.own, self._has_measured = self.of_trial(trial), True
+
+    def of(self, settings: Values) -> RunLength:
+        with self._session.probe(settings) as trial:
+            trial.start_fit()
+            return self.of_trial(trial)
+
+    def of_trial(self, trial: Trial) -> RunLength:
+        """The length of the run that a trial has started, the same on every rank."""
+        length = length_of_run(trial.trainer, 0.0 if trial.has_left_the_epoch else self.into_epoch)
+        epoch = length.epoch
+        if epoch == math.inf > self._stream_samples:
+            epoch = max(1, math.ceil(self._stream_samples / _samples_a_step(trial)))
+        length = attrs.evolve(length, epoch=epoch, most_steps=min(length.most_steps, self._steps_in_time))
+        return min(self._session.ranks.gather(length), key=lambda each: (each.cap, each.epoch))  # data may be uneven
+
+    def steps(self, length: RunLength) -> int:
+        """The steps of a run of this length. One that stops early is taken to need as many epochs as the user's."""
+        if self.stops_after == math.inf:
+            return length.steps
+        ratio = length.epoch / self.own.epoch if max(length.epoch, self.own.epoch) < math.inf else 1.0
+        return round(min(length.cap, max(1, self.stops_after * ratio)))
+
+    def _look_at(self, trial: Trial) -> None:
+        trainer = trial.trainer
+        self.validates = bool(trial.loaders("val"))
+        epochs_done = trainer.current_epoch + self.into_epoch
+        self.is_over = 0 <= (trainer.max_epochs or 0) <= epochs_done or 0 <= trainer.max_steps <= trainer.global_step
+
+    def _count_stream(self, trial: Trial) -> None:
+        """Read a stream to its end, if the run's length depends on that and it does not take too long."""
+        session, length, accumulation = self._session, self.of_trial(trial), trial.trainer.accumulate_grad_batches
+        goes_by_steps = length.most_steps < math.inf and length.epochs == math.inf
+        if length.epoch < math.inf or goes_by_steps or session.has_one_shots:
+            return
+        most = min(_MOST_COUNTED, length.most_steps * accumulation)
+        end = time.monotonic() + min(_SECONDS_TO_COUNT, session.deadline.seconds_left / 4)
+        batches, has_ended = 0, True
+        for batches, _ in enumerate(loops.training_data(trial.trainer), 1):
+            if batches >= most or time.monotonic() > end:
+                has_ended = False
+                break
+        batches, has_ended = min(session.ranks.gather((batches, has_ended)))
+        if has_ended or length.most_steps == math.inf:
+            self._stream_samples, self.is_counted = batches * _samples_a_step(trial) / accumulation, has_ended
 
 
-class TheRun(Probe):
+def _samples_a_step(trial: Trial) -> int:
+    return (batch_size_of(trial.loaders("train")) or 1) * trial.trainer.accumulate_grad_batches
+
+
+def _seconds_a_step(trial: Trial) -> float:
+    marks = [time.perf_counter(), *(time.perf_counter() for _ in itertools.islice(trial.steps(), _STEPS_TO_TIME))]
+    return max(1e-9, min((end - start for start, end in itertools.pairwise(marks)), default=0.0))
+
+
+class TheRun:
     """Plays the run or a share of it, and records its losses and its monitor."""
-
-    is_the_run = True
 
     def __init__(self, session: "Session", share: float, until: Until | None) -> None:
         self._session, self._trainer, self._share, self._until = session, session.trainer, share, until
@@ -165,38 +213,36 @@ class TheRun(Probe):
         self._logged: dict[str, Any] = {}  # a tensor stays among the metrics until there is a new one
         self._has_validated = self._has_diverged = self._is_stopped = False
 
-    def adapt(self, stage: str, number: int, loader: Loader) -> Any:
-        return self._session.replays(stage, number, loader)
-
-    def tolerates(self, error: Exception) -> bool:
+    def is_divergence(self, error: Exception) -> bool:
         return bool(self._losses) and is_divergence(error, self._session.model)
 
     def take_steps(self, trial: Trial) -> None:
         session, trainer = self._session, self._trainer
-        trial.start_fit(share=self._share)
+        trial.start_fit()
         self._trial, self._losses, self._logged = trial, trial.losses, dict(trainer.callback_metrics)
-        length = session.lengths.of_trial(trial)
-        self._planned = session.lengths.steps(length)
+        length, label = session.lengths.of_trial(trial), label_of(by_name(session.on_trial), "=")
+        planned = session.lengths.steps(length)
         options, quickest, began = _options_of(trainer), math.inf, time.perf_counter()
         trial.on_batch_start = self._note_rate
-        can_be_lost = not has_lost_weights(session.model, session.ranks)  # it may hold infinities, as masks
+        can_be_lost = not trial.has_lost_weights()  # it may hold infinities, as masks
         try:
-            for _ in trial.steps(self._whole() if self._share == 1 else self._shortened(length)):
+            for _ in trial.steps(self._whole() if self._share == 1 else self._shortened(length, planned)):
                 quickest, began = min(quickest, time.perf_counter() - began), time.perf_counter()
-                session.progress.advance(session.label)
-                self._has_diverged = can_be_lost and has_lost_weights(session.model, session.ranks)
-                self._is_stopped = bool(self._until and self._until(len(self._losses), tuple(self._curve.items())))
+                session.progress.advance(label)
+                self._has_diverged = can_be_lost and trial.has_lost_weights()
+                if self._until is not None:
+                    self._is_stopped = self._until(len(self._losses), planned, tuple(self._curve.items()))
                 if self._has_diverged or self._is_stopped:
                     break
         finally:
             samples, seconds = min(trial.validations, key=lambda each: each[1], default=(0, 0.0))
             rates = () if any(each.reduce_on_plateau for each in trainer.lr_scheduler_configs) else self._rates
-            costs = self._planned, trial.trained, samples, quickest, seconds
+            costs = planned, trial.trained, samples, quickest, seconds
             self._details = Details(tuple(self._losses), tuple(rates), options, *costs)
 
-    def record(self, settings: Values) -> RunTrial:
-        session, diverged = self._session, self._has_diverged or self.has_failed
-        if session.judge.monitor is not None and not (self._curve or diverged or self._is_stopped):
+    def record(self, settings: Values, has_failed: bool) -> RunTrial:
+        session, diverged, stopped = self._session, self._has_diverged or has_failed, self._is_stopped
+        if session.judge.monitor is not None and not (self._curve or diverged or stopped):
             session.judge = session.judge.without_its_monitor([])
         judge, curve = session.judge, tuple(self._curve.items())
         if judge.monitor is None:
@@ -206,10 +252,10 @@ class TheRun(Probe):
             values = list(self._curve.values())
             last_or_best = judge.score(values[-1:] if self._share == 1 else values)
             score = last_or_best if None in kept else fmean(each or 0.0 for each in kept)
-        diverged |= not (math.isfinite(score) or self._is_stopped)
-        named = {name_of(key) or "lr": value for key, value in settings.items()}
+        diverged |= not (math.isfinite(score) or stopped)
         score = judge.worst if diverged else score
-        return RunTrial(named, score, curve, len(self._losses), self._share, diverged, self._is_stopped, self._details)
+        steps = len(self._losses)
+        return RunTrial(by_name(settings), score, curve, steps, self._share, diverged, stopped, self._details)
 
     def _whole(self) -> Iterator[None]:
         session, trainer, monitor = self._session, self._trainer, self._session.judge.monitor
@@ -223,11 +269,11 @@ class TheRun(Probe):
             loops.validate(trainer)
             self._note(False)
 
-    def _shortened(self, length: RunLength) -> Iterator[None]:
-        session, lengths = self._session, self._session.lengths
-        if lengths.into_epoch >= 1 and session.request.moment.hook != "on_train_epoch_end":
+    def _shortened(self, length: RunLength, planned: int) -> Iterator[None]:
+        into_epoch = self._session.lengths.into_epoch
+        if into_epoch >= 1 and not self._trial.has_left_the_epoch:
             loops.start_next_epoch(self._trainer)
-        return shortened_run(self._trainer, length, self._planned, self._share, lengths.into_epoch, self._note)
+        return loops.shortened_run(self._trainer, length, planned, self._share, into_epoch, self._note)
 
     def _note_rate(self) -> None:
         groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
@@ -256,6 +302,10 @@ class TheRun(Probe):
             session.judge = judge.without_its_monitor(list(metrics))
 
 
+def by_name(settings: Values) -> dict[str, Any]:
+    return {name_of(key) or "lr": value for key, value in settings.items()}
+
+
 def _options_of(trainer: Trainer) -> str:
     holders = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
     holders += map(vars, schedulers_in(trainer))
@@ -271,105 +321,3 @@ def loss_curve(losses: Sequence[float]) -> Curve:
     ends = sorted({math.ceil(len(losses) * number / _LOSS_POINTS) for number in range(_LOSS_POINTS + 1)})
     stretches = {end: finite(losses[start:end]) for start, end in itertools.pairwise(ends)}
     return tuple((end, fmean(each)) for end, each in stretches.items() if each)
-
-
-_STEPS_TO_TIME = 3  # the first pays for starting up
-_MOST_COUNTED, _SECONDS_TO_COUNT = 4096, 30.0  # batches of a loader that has no length
-
-
-class Lengths(Probe):
-    """Measures the run with the user's settings once, and works out its length with any others. All ranks must call.
-
-    Attributes:
-        own: What is left of the user's run, once `measure` has been called.
-        stops_after: The steps that it takes, once it has been seen to stop early or to go on.
-        is_counted: False if a stream's epoch is only known to be at least as long as `own` has it.
-    """
-
-    def __init__(self, session: "Session") -> None:
-        self._session, trainer = session, session.trainer
-        self.into_epoch = share_of_epoch_done(trainer, session.request.moment)
-        left = (timer := timer_of(trainer)) and timer.time_remaining()
-        self.seconds_left = math.inf if left is None else max(0.0, left)  # under `max_time`
-        self.own, self.stops_after = RunLength(), math.inf
-        self.validates = self.is_over = self._counts = False
-        self.is_counted, self._has_measured = True, False
-        self._steps_in_time = self._stream_samples = math.inf
-
-    def measure(self, settings: Values, *, counts: bool = True) -> RunLength:
-        """Return the length of the user's run. Without `counts`, a stream is not read to find its end."""
-        if not self._has_measured or (counts and not self._counts):
-            self._counts = counts
-            self._session.run(settings, probe=self)
-            self._has_measured = True
-        return self.own
-
-    def of(self, settings: Values) -> RunLength:
-        with self._session.prepared(settings) as trial:
-            trial.start_fit()
-            return self.of_trial(trial)
-
-    def of_trial(self, trial: Trial) -> RunLength:
-        """The length of the run that a trial has started, the same on every rank."""
-        length = length_of_run(trial.trainer, 0.0 if trial.has_left_the_epoch else self.into_epoch)
-        epoch = length.epoch
-        if epoch == math.inf > self._stream_samples:
-            epoch = max(1, math.ceil(self._stream_samples / _samples_a_step(trial)))
-        length = attrs.evolve(length, epoch=epoch, most_steps=min(length.most_steps, self._steps_in_time))
-        return min(self._session.ranks.gather(length), key=lambda each: (each.cap, each.epoch))  # data may be uneven
-
-    def steps(self, length: RunLength) -> int:
-        """The steps of a run of this length. One that stops early is taken to need as many epochs as the user's."""
-        if self.stops_after == math.inf:
-            return length.steps
-        ratio = length.epoch / self.own.epoch if max(length.epoch, self.own.epoch) < math.inf else 1.0
-        return round(min(length.cap, max(1, self.stops_after * ratio)))
-
-    def adapt(self, stage: str, number: int, loader: object) -> object:
-        return self._session.replays(stage, number, loader)
-
-    def take_steps(self, trial: Trial) -> None:
-        trainer = trial.trainer
-        trial.start_fit()
-        self._look_at(trial)
-        if self.seconds_left < math.inf and not self._has_measured:
-            marks = [time.perf_counter()]
-            for _ in itertools.islice(trial.steps(loops.without_end(trainer, ends_epochs=False)), _STEPS_TO_TIME):
-                marks.append(time.perf_counter())
-            quickest = min((end - start for start, end in itertools.pairwise(marks)), default=0.0)
-            self._steps_in_time = self.seconds_left / max(quickest, 1e-9)
-        length = self.of_trial(trial)
-        if self._counts and length.epoch == math.inf and (length.most_steps == math.inf or length.epochs < math.inf):
-            self._count_stream(trial, length)
-        self.own = self.of_trial(trial)
-
-    def read_from(self, trial: Trial) -> None:
-        """Take the length from a trial that has started anyway, which saves a rewind. A timed run needs its own."""
-        if not self._has_measured and self.seconds_left == math.inf:
-            self._look_at(trial)
-            self.own, self._has_measured = self.of_trial(trial), True
-
-    def _look_at(self, trial: Trial) -> None:
-        trainer = trial.trainer
-        self.validates = bool(trial.loaders("val"))
-        epochs_done = trainer.current_epoch + self.into_epoch
-        self.is_over = 0 <= (trainer.max_epochs or 0) <= epochs_done or 0 <= trainer.max_steps <= trainer.global_step
-
-    def _count_stream(self, trial: Trial, length: RunLength) -> None:
-        session, accumulation = self._session, trial.trainer.accumulate_grad_batches
-        if session.has_one_shots:
-            return
-        most = min(_MOST_COUNTED, length.most_steps * accumulation)
-        end = time.monotonic() + min(_SECONDS_TO_COUNT, session.deadline.seconds_left / 4)
-        batches, has_ended = 0, True
-        for batches, _ in enumerate(loops.training_data(trial.trainer), 1):
-            if batches >= most or time.monotonic() > end:
-                has_ended = False
-                break
-        batches, has_ended = min(session.ranks.gather((batches, has_ended)))
-        if has_ended or length.most_steps == math.inf:
-            self._stream_samples, self.is_counted = batches * _samples_a_step(trial) / accumulation, has_ended
-
-
-def _samples_a_step(trial: Trial) -> int:
-    return (batch_size_of(trial.loaders("train")) or 1) * trial.trainer.accumulate_grad_batches

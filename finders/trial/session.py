@@ -1,4 +1,4 @@
-"""`Session`: a search from its capture to its restore, and `run`, the one way to train in it.
+"""`Session`: a search from its capture to its restore. `trial` is the one way to train in it, and `run` plays the run.
 
 - Each trial starts from the same state. `prepare_data` runs once, and start hooks in each, unless the live run has had
   them.
@@ -7,7 +7,9 @@
 
 import collections
 import copy
+import itertools
 import logging
+import math
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -18,39 +20,41 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from finders.results import RunTrial, shown
+from finders.results import RunTrial, label_of
 from finders.trial import loops
-from finders.trial.loaders import Replays, Workers, seed_generators
+from finders.trial.loaders import Recording, Workers, seed_generators
 from finders.trial.memory import free_host_memory, in_units
-from finders.trial.output import Progress, quiet_lightning, silence_callbacks
+from finders.trial.output import Progress, quiet_lightning, silence_callbacks, tell
 from finders.trial.ranks import Deadline, Lockstep, OutOfTime, PeerFailed, share_weights, sigterm_held
-from finders.trial.run import Lengths, Probe, Settling, TheRun, Until, judge_of
+from finders.trial.run import Lengths, TheRun, Until, by_name, judge_of
 from finders.trial.trial import Trial, device_assert_error, is_device_assert
 from snapshot import Error, UsageError
 from snapshot.adapter import do_nothing, family_of, loader_classes_kept, patch, patched
-from snapshot.interface import (
-    Loader,
-    Moment,
-    Savepoint,
-    Trainer,
-    Url,
-    look_at,
-    warn_of_rnn_dropout,
-)
+from snapshot.interface import Loader, Moment, Savepoint, Trainer, Url, look_at, warn_of_rnn_dropout
 from snapshot.live import run_state
-from snapshot.live.apply import Size, Values, apply, name_of, write
+from snapshot.live.apply import Size, Values, apply, write
 from snapshot.live.attribute import Attribute
 from snapshot.live.loaders import altered, drawing_nothing, use_resized, uses_its_first_iterator
 from snapshot.live.optimizers import Rate
-from snapshot.live.run_state import Request, logger_for
+from snapshot.live.run_state import Request
 from snapshot.live.side_effects import WrittenFiles, searching, silence_loggers, trackers_muted
 from snapshot.recovery.out_of_memory import first_line_of, is_out_of_memory, let_go_of, release_memory
 
 if TYPE_CHECKING:
     from finders.search import Aims, Options
 
+Adapt = Callable[[str, int, Loader], Any]  # from a loader, with its stage and its number, to the one that a trial uses
 SHORTEST = 1e-9  # a share at which a trial has its fewest steps
-ROOM_TO_TRAIN = 4  # a snapshot stays in memory if this many fit: gradients and optimizer state are yet to come
+_ROOM_TO_TRAIN = 4  # a snapshot stays in memory if this many fit: gradients and optimizer state are yet to come
+_MOST_TO_SETTLE = 64  # steps, in which a gradient scaler finds its scale
+
+
+@attrs.define
+class Attempt:
+    """How a block has ended that may fail."""
+
+    has_failed: bool = False  # on any rank
+    failure: str = ""  # of this rank
 
 
 class Session:
@@ -60,24 +64,27 @@ class Session:
         judge: What scores the trials. The first trial that validates may settle it.
         steps: The optimizer steps that all trials have taken.
         trained, validated: The samples that all trials have taken.
+        on_trial, highest_rate: The settings of the trial at hand, and the highest rate that it was given.
         at_exit: For what must follow the restore.
     """
 
     def __init__(
-        self, request: Request, finder: str, options: "Options", aims: "Aims", deadline: Deadline, most_in_memory: float
+        self, request: Request, options: "Options", aims: "Aims", deadline: Deadline, most_in_memory: float = math.inf
     ) -> None:
         self.request, self.trainer, self.model = request, request.trainer, request.model
-        self._finder, self._options, self._aims, self._most_in_memory = finder, options, aims, most_in_memory
+        self._options, self._aims, self._most_in_memory = options, aims, most_in_memory
         self.deadline, self.progress = deadline, Progress(do_nothing, deadline)
-        self.lengths, self.replays, self.at_exit = Lengths(self), Replays(self.is_one_shot), ExitStack()
+        self.lengths, self.at_exit = Lengths(self), ExitStack()
         self.steps = self.trained = self.validated = 0
-        self.label, self.rate_on_trial = "", 0.0  # for the progress bar, and for errors
+        self.on_trial: Values = {}
+        self.highest_rate = 0.0
         self._workers = collections.defaultdict[tuple[str, int], Workers](Workers)
+        self._recordings: dict[tuple[str, int], Recording] = {}
         self._has_ddp_buffers = isinstance(self.trainer.strategy.model, DistributedDataParallel)
         self._has_drawn = request.moment.method == "fit" and uses_its_first_iterator(self.trainer, request.moment)
         self._probes_set_up = False  # whether `setup` must see their settings
-        self._is_untouched, self._is_resized = True, False
-        self._settling: Settling | None = None
+        self._is_untouched = True
+        self._scaler_state: dict[str, float] | None = None
         self._first_look: RunTrial | None = None
         self._setup_changes_data: bool | None = None
 
@@ -94,10 +101,10 @@ class Session:
             self.before = stack.enter_context(Savepoint(request.job, self._place_for))
             self.has_one_shots = self.before.warn_of_one_shots()
             stack.callback(self.before.warn_of_changes)
-            stack.enter_context(searching(self._finder))
+            stack.enter_context(searching(self._options.name))
             stack.enter_context(quiet_lightning(trainer))
-            stack.enter_context(as_in_training(trainer))
-            self._limit_compiling = stack.enter_context(compiler_left_alone())
+            stack.enter_context(_as_in_training(trainer))
+            self._limit_compiling = stack.enter_context(_compiler_left_alone())
             self._files = WrittenFiles(self._scratch, request.job)
             stack.callback(self._files.put_back)  # after the rewind, which closes the files that a trial has opened
             stack.callback(self.before.rewind)
@@ -116,44 +123,96 @@ class Session:
             self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         try:
-            if isinstance(error[1], Exception) and not isinstance(error[1], Error):
-                self._note_values(error[1])
-            if error[1] is not None and is_out_of_memory(error[1], smaller_has_run=False):
-                let_go_of(error[1])  # the restore needs room for the gradients that the trial dropped
+            if isinstance(error, Exception) and not isinstance(error, Error):
+                self._note_values(error)
+            if error is not None and is_out_of_memory(error, smaller_has_run=False):
+                let_go_of(error)  # the restore needs room for the gradients that the trial dropped
                 release_memory(self.trainer.strategy.root_device)
-            self._stack.__exit__(*error)
+            self._stack.__exit__(kind, error, trace)
         finally:  # after such an assert, the restore fails too, and must not hide the cause
-            if error[1] is not None and is_device_assert(error[1]):
-                raise device_assert_error(self.rate_on_trial) from error[1]
+            if is_device_assert(error):
+                raise device_assert_error(self.highest_rate) from error
 
     def run(
-        self,
-        settings: Values,
-        share: float = 1.0,
-        *,
-        seed: int | None = None,
-        until: Until | None = None,
-        probe: Probe | None = None,
+        self, settings: Values, share: float = 1.0, *, seed: int | None = None, until: Until | None = None
     ) -> RunTrial:
-        """Train with these settings: the whole run, a share of it by a fast clock, or what a `probe` asks for.
+        """Play the whole run with these settings, or a share of it by a fast clock.
 
         A `seed` gives other batches, and `until` may end the run early.
         """
-        if probe is None and share < 1:
+        if share < 1:
             self.lengths.measure({})
             self.settle_scaler(settings)
-        probe = probe or TheRun(self, share, until)
-        with self.tolerating(probe), self._trial(settings, probe, seed, is_whole=share == 1) as trial:
-            probe.take_steps(trial)
-        return probe.record(settings)
+        run = TheRun(self, share, until)
+        with self.tolerating(run.is_divergence) as attempt, self.trial(settings, self.replayed, share, seed) as trial:
+            run.take_steps(trial)
+        return run.record(settings, attempt.has_failed)
 
     @contextmanager
-    def prepared(self, settings: Values, probe: Probe | None = None, *, needs_weights: bool = True) -> Iterator[Trial]:
-        """A trial to look at, with no step taken. Without `needs_weights`, none are sent to the device for it."""
-        probe = probe or Probe()
-        with self.tolerating(probe), self._trial(settings, probe, needs_weights=needs_weights) as trial:
+    def trial(
+        self,
+        settings: Values,
+        adapt: Adapt | None = None,
+        share: float = 0.0,
+        seed: int | None = None,
+        needs_weights: bool = True,
+    ) -> Iterator[Trial]:
+        """A trial from the saved state, for a block inside `tolerating`. It stands for a `share` of the run.
+
+        One with no share is a probe, which gives up some likeness for speed. `setup` runs once for all probes, and they
+        share their loaders' workers. Their generators are seeded from the step, so that all facades get one answer.
+        """
+        self.on_trial = settings
+        self.highest_rate = next((value for key, value in settings.items() if isinstance(key, Rate)), 0.0)
+        is_probe = not share
+        waits = not is_probe and self.has_trained  # until the trial has the run's optimizers and loaders
+        with self._running_their_code():
+            self._start_with({} if waits else settings, is_probe, needs_weights)
+            self._files.put_back()
+            if seed is not None or is_probe:
+                seed_generators(self.trainer, seed or 0)
+            self._serve_loaders(adapt, is_probe)
+            self._limit_compiling()
+            if self._scaler_state and share < 1:
+                scaler: Any = self.trainer.scaler
+                scaler.load_state_dict(scaler.state_dict() | self._scaler_state)
+            with closing(Trial(self.request, share, self.ranks, self.deadline, self._has_ddp_buffers)) as trial:
+                if self._has_drawn and not is_probe:
+                    trial.while_building = drawing_nothing(self.trainer)
+                if waits:
+                    between_epochs = attrs.evolve(self.request, live=Moment("fit", "on_train_start"))
+                    trial.on_started = lambda: apply(between_epochs, settings)
+                try:
+                    yield trial
+                finally:
+                    self.steps += len(trial.losses)
+                    self.trained += trial.trained
+                    self.validated += trial.validated
+        self.on_trial, self.highest_rate = {}, 0.0
+
+    @contextmanager
+    def tolerating(self, is_expected: Callable[[Exception], bool] = lambda error: False) -> Iterator[Attempt]:
+        """An expected error ends the block on all ranks, and any other is raised on all."""
+        attempt, unexpected = Attempt(), None
+        try:
+            yield attempt
+        except (PeerFailed, OutOfTime):
+            attempt.has_failed = True
+        except Exception as error:
+            if is_expected(error):
+                attempt.has_failed, attempt.failure = True, first_line_of(error)
+            else:
+                unexpected = error
+        self.ranks.fail_together(unexpected)
+        if attempt.has_failed:
+            self.check_time()
+
+    @contextmanager
+    def probe(self, settings: Values, adapt: Adapt | None = None, *, needs_weights: bool = True) -> Iterator[Trial]:
+        """A probe that expects no error. Without `needs_weights`, none are sent to the device for it."""
+        with self.tolerating(), self.trial(settings, adapt, needs_weights=needs_weights) as trial:
             yield trial
 
     def first_look(self, settings: Values) -> RunTrial:
@@ -164,28 +223,25 @@ class Session:
         return self._first_look
 
     def settle_scaler(self, settings: Values) -> None:
-        """Have the trials that follow start at the scale that a gradient scaler finds. Whole runs find their own."""
-        scaler = self.trainer.scaler
-        if self._settling is None and scaler is not None and scaler.is_enabled():
-            self.run(settings, probe=(settling := Settling(self)))
-            self._settling = settling
+        """Have short trials start at the scale that a gradient scaler finds, as it skips steps until it has."""
+        if self._scaler_state is not None or self.trainer.scaler is None or not self.trainer.scaler.is_enabled():
+            return
+        self._scaler_state = {}
+        with self.probe(settings, self.replayed) as trial:
+            trial.start_fit()
+            scaler: Any = self.trainer.scaler
+            first = scale = scaler.get_scale()
+            for loss in itertools.islice(trial.steps(), _MOST_TO_SETTLE):
+                before, scale = scale, scaler.get_scale()
+                if math.isfinite(loss) and scale >= before:
+                    self._scaler_state = {"scale": scale / 2} if scale < first else {}  # room for a harder batch
+                    break
 
-    @contextmanager
-    def tolerating(self, probe: Probe) -> Iterator[None]:
-        """An error that the probe tolerates ends the block on all ranks, and any other is raised on all."""
-        probe.failure, probe.has_failed, unexpected = "", False, None
-        try:
-            yield
-        except (PeerFailed, OutOfTime):
-            probe.has_failed = True
-        except Exception as error:
-            if probe.tolerates(error):
-                probe.failure, probe.has_failed = first_line_of(error), True
-            else:
-                unexpected = error
-        self.ranks.fail_together(unexpected)
-        if probe.has_failed:
-            self.check_time()
+    def replayed(self, stage: str, number: int, loader: Loader) -> Any:
+        """The loader, or a recording of one that gives each batch only once. Paired trials need the same batches."""
+        if (stage, number) not in self._recordings and self.is_one_shot(loader):
+            self._recordings[stage, number] = Recording(loader)
+        return self._recordings.get((stage, number), loader)
 
     def check_time(self) -> None:
         """Raise OutOfTime on all ranks once the time limit has passed on any."""
@@ -240,51 +296,14 @@ class Session:
         self._files.put_back()
 
     @contextmanager
-    def _trial(
-        self,
-        settings: Values,
-        probe: Probe,
-        seed: int | None = None,
-        is_whole: bool = False,
-        needs_weights: bool = True,
-    ) -> Iterator[Trial]:
-        self.label = ", ".join(f"{name_of(key) or 'lr'}={shown(value)}" for key, value in settings.items())
-        self._is_resized = any(isinstance(key, Size) for key in settings)
-        self.rate_on_trial = next((value for key, value in settings.items() if isinstance(key, Rate)), 0.0)
-        waits = probe.is_the_run and self.has_trained  # until the trial has the run's optimizers and loaders
-        give = self._apply if probe.is_the_run else self._write
-        with self._running_their_code():
-            sets_up = self._probes_set_up or probe.is_the_run
-            self._start_with({} if waits else settings, give, sets_up, needs_weights)
-            self._files.put_back()
-            if seed is not None or not probe.is_the_run:
-                seed_generators(self.trainer, seed or 0)
-            self._serve_loaders(probe)
-            self._limit_compiling()
-            if self._settling and self._settling.scale and not (is_whole and probe.is_the_run):
-                scaler: Any = self.trainer.scaler
-                scaler.load_state_dict(scaler.state_dict() | {"scale": self._settling.scale})
-            with closing(Trial(self.request, self.ranks, self.deadline, self._has_ddp_buffers)) as trial:
-                if probe.is_the_run and self._has_drawn:
-                    trial.while_building = drawing_nothing(self.trainer)
-                if waits:
-                    between_epochs = attrs.evolve(self.request, live=Moment("fit", "on_train_start"))
-                    trial.on_started = lambda: apply(between_epochs, settings)
-                try:
-                    yield trial
-                finally:
-                    self.steps += len(trial.losses)
-                    self.trained += trial.trained
-                    self.validated += trial.validated
-        self.label, self.rate_on_trial, self._is_resized = "", 0.0, False
-
-    @contextmanager
     def _running_their_code(self) -> Iterator[None]:
         with self.ranks.guarded(), loader_classes_kept(), trackers_muted(self._scratch), self._files.watched():
             yield
 
-    def _start_with(self, settings: Values, give: Callable[[Values], None], sets_up: bool, needs_weights: bool) -> None:
-        """Go back to just after the set-up, with these settings. If it `sets_up`, `setup` runs again and sees them."""
+    def _start_with(self, settings: Values, is_probe: bool, needs_weights: bool) -> None:
+        """Go back to just after the set-up, with these settings. Where `setup` must see them, it runs again."""
+        give = self._write if is_probe else self._apply
+        sets_up = self._probes_set_up or not is_probe
         is_untouched, self._is_untouched = self._is_untouched, False
         early: Values = {}
         if self._before_setup is not None and (self._after_setup is None or (sets_up and settings)):
@@ -352,8 +371,9 @@ class Session:
             share_weights(self.model)
         self.is_resumed = run_state.has_checkpoint_pending(trainer)
 
-    def _serve_loaders(self, probe: Probe) -> None:
+    def _serve_loaders(self, adapt: Adapt | None, is_probe: bool) -> None:
         trainer = self.trainer
+        own, seen = trainer.strategy.process_dataloader, collections.Counter[tuple[str, int]]()
 
         def process(loader: Loader) -> Any:
             if isinstance(loader, DataLoader):
@@ -361,18 +381,18 @@ class Session:
             stage = run_state.running_stage(trainer)
             number = seen[stage, trainer.current_epoch]  # a later epoch may build its loaders again
             seen[stage, trainer.current_epoch] += 1
-            loader = probe.adapt(stage, number, loader)
-            if not probe.is_the_run:
+            loader = adapt(stage, number, loader) if adapt else loader
+            if is_probe:
                 self._workers[stage, number].serve(loader)
             return own(loader)
 
-        own, seen = trainer.strategy.process_dataloader, collections.Counter[tuple[str, int]]()
         patch(trainer.strategy, "process_dataloader", process)
 
     def _note_values(self, error: Exception) -> None:
         """Add the values on trial to an error of the user's code, which may work well with their own."""
-        note = f"This happened in a trial of {self._finder}{' at ' if self.label else ''}{self.label}."
-        if self._is_resized:
+        values = f" at {label_of(by_name(self.on_trial), '=')}" if self.on_trial else ""
+        note = f"This happened in a trial of {self._options.name}{values}."
+        if any(isinstance(key, Size) for key in self.on_trial):
             note += " If that batch size is the cause, bound the search with `max_val`."
         vars(error).setdefault("__notes__", []).append(note)  # `add_note` came with Python 3.11
 
@@ -389,52 +409,40 @@ class Session:
             workers.close()
 
     def _place_for(self, size: int) -> Url | None:
+        """Where a snapshot of so many bytes goes. None is in memory."""
         if self._options.snapshot_url is not None:
             return self._options.snapshot_url
         free = free_host_memory()
-        too_large = size * ROOM_TO_TRAIN > free
-        if not too_large and size <= self._most_in_memory:
+        if size * _ROOM_TO_TRAIN > free:
+            level, why = logging.WARNING, f"as only {in_units(free)} of memory is free"
+        elif size > self._most_in_memory:
+            level, why = logging.INFO, "out of the memory that it measures"
+        else:
             return None
-        if self.trainer.is_global_zero:
-            logger_for(self.trainer).log(
-                logging.WARNING if too_large else logging.INFO,
-                "The search keeps its snapshot of %s on disk, in the temporary folder %s, %s. "
-                "Pass `snapshot_url=` for another place.",
-                in_units(size),
-                self._scratch,
-                f"as only {in_units(free)} of memory is free" if too_large else "out of the memory that it measures",
-            )
+        place = f"The search keeps its snapshot of {in_units(size)} on disk, in the temporary folder {self._scratch}"
+        tell(self.trainer, f"{place}, {why}. Pass `snapshot_url=` for another place.", level)
         return self._scratch
 
 
 @contextmanager
-def as_in_training(trainer: Trainer) -> Iterator[None]:
-    """Leave the inference mode and the autocast of an evaluation hook."""
+def _as_in_training(trainer: Trainer) -> Iterator[None]:
+    """Leave the inference mode and the autocast of the hook that the search is called from."""
     device = trainer.strategy.root_device.type
     with torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
         if torch.amp.is_autocast_available(device):
             stack.enter_context(torch.autocast(device, enabled=False))
-        stack.enter_context(_outside_autocast_blocks())
+        # An autocast block keeps its casts of the weights, so trials inside one would see no update.
+        torch.autocast_increment_nesting()  # only a change of the depth tells it
+        for _ in range(torch.autocast_decrement_nesting()):
+            torch.autocast_decrement_nesting()
+            stack.callback(torch.autocast_increment_nesting)
+        torch.clear_autocast_cache()
         stack.enter_context(torch.autograd.set_detect_anomaly(False))  # divergence is expected here
         yield
 
 
 @contextmanager
-def _outside_autocast_blocks() -> Iterator[None]:
-    """Step out of any autocast block. It keeps its casts of the weights, so trials would see no update."""
-    depth = torch.autocast_increment_nesting() - 1
-    for _ in range(depth + 1):
-        torch.autocast_decrement_nesting()
-    torch.clear_autocast_cache()
-    try:
-        yield
-    finally:
-        for _ in range(depth):
-            torch.autocast_increment_nesting()
-
-
-@contextmanager
-def compiler_left_alone() -> Iterator[Callable[[], None]]:
+def _compiler_left_alone() -> Iterator[Callable[[], None]]:
     """Keep trials from changing what `torch.compile` makes for the real run, by the shapes that it has seen.
 
     If nothing has been compiled yet, trials compile as the run will, and that is forgotten afterwards. Otherwise they
@@ -446,15 +454,12 @@ def compiler_left_alone() -> Iterator[Callable[[], None]]:
     limit = config.cache_size_limit
     with ExitStack() as stack:
 
-        def stop_compiling() -> None:
-            stack.enter_context(torch.compiler.set_stance("eager_on_recompile"))
-
         def stop_at_the_limit() -> None:
             if max(convert_frame.FRAME_COMPILE_COUNTER.values(), default=0) >= limit:
-                stop_compiling()
+                stack.enter_context(torch.compiler.set_stance("eager_on_recompile"))
 
         if convert_frame.input_codes.seen:
-            stop_compiling()
+            stack.enter_context(torch.compiler.set_stance("eager_on_recompile"))
         else:
             stack.callback(lambda: torch.compiler.reset() if convert_frame.input_codes.seen else None)
             stack.enter_context(config.patch(cache_size_limit=2 * limit))  # room for the trial that passes it

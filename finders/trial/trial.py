@@ -1,6 +1,7 @@
-"""One trial: real steps, through Lightning's own loops, with the user's precision, accumulation and clipping."""
+"""One trial: real steps, through Lightning's own loops, and the signs that they have diverged."""
 
 import collections
+import functools
 import math
 import re
 import time
@@ -35,13 +36,21 @@ from snapshot.live.side_effects import silence_trackers
 from snapshot.recovery.out_of_memory import is_out_of_memory
 
 MOST_BATCHES_PER_STEP = 64  # under manual optimization: when to stop waiting for an optimizer to be stepped
+_BLOWN_UP = 1e6  # a norm of the weights this large is the work of the rate: no model is initialised or trained to it
+_NUMERICAL = (ValueError, RuntimeError, ArithmeticError, AssertionError)
+_BUGS = (LookupError, TypeError, AttributeError, NameError, ImportError, OSError)
+# torch's distributions, factorisations and some losses raise on a bad value, where other code would return NaN.
+_BY_TORCH = re.compile(r"to satisfy the constraint|not positive.definite|should be between 0 and 1|`inf`, `nan`")
+_NOT_FINITE = re.compile(r"\b(nan|inf|infinity|(not |non-)finite)\b", re.IGNORECASE)
 
 
 class Trial:
     """Takes steps on the fresh loops of one trial. Set the `on_*` attributes to watch or steer it."""
 
-    def __init__(self, request: Request, ranks: Lockstep, deadline: Deadline, has_ddp_buffers: bool) -> None:
-        self.trainer, self.model = request.trainer, request.model
+    def __init__(
+        self, request: Request, share: float, ranks: Lockstep, deadline: Deadline, has_ddp_buffers: bool
+    ) -> None:
+        self.trainer, self.model, self._share = request.trainer, request.model, share
         self._moment, self._ranks, self._deadline = request.moment, ranks, deadline
         self._averages = ranks.is_shared and family_of(self.trainer) == "ddp"
         self._needs_buffers = self._averages and not has_ddp_buffers
@@ -50,8 +59,7 @@ class Trial:
         self.on_batch_start: Callable[[], None] = do_nothing
         self.on_before_backward: Callable[[torch.Tensor], None] = do_nothing
         self.on_before_update: Callable[[], None] = do_nothing  # at least once between backward and the update
-        self.on_batch_end: Callable[[], None] = do_nothing
-        self.on_batch: Callable[[Any], None] = do_nothing  # is given each batch of any stage, as it ends
+        self.on_batch_end: Callable[[Any], None] = do_nothing  # is given each batch of any stage, as it ends
         self.has_left_the_epoch = False  # that the live run is ending
         self.batches = 0  # of training
         self.trained = self.validated = 0  # samples
@@ -63,7 +71,6 @@ class Trial:
         self._returned: Any = None
         self._backward_losses: list[tuple[torch.Tensor, torch.Tensor | float]] = []  # each with its scale
         self._stepped: list[Any] = []
-        self._is_repeat = False
         self._held: list[Any] = []
         self._hooks = (
             register_optimizer_step_pre_hook(self._before_update),
@@ -86,19 +93,19 @@ class Trial:
             return []
         return Stage(self.trainer, stage).ask()
 
-    def start_fit(self, *, new_optimizers: bool = False, share: float = 0.0) -> None:
+    def start_fit(self, *, new_optimizers: bool = False) -> None:
         """Make the optimizers, unless the live run has them, and run the start hooks that it has not had.
 
-        `share` is that of the run which the trial stands for. With none, the schedules stand still.
+        In a probe, the schedules stand still.
         """
         if new_optimizers or self._moment.is_ahead("configure_optimizers"):
             run_state.make_optimizers(self.trainer)
-        if share < 1:
+        if self._share < 1:
             silence_early_stopping(self.trainer)
-        if not share:
+        if not self._share:
             hold_weight_averaging(self.trainer)
-        loops.start_fit(self.trainer, self._moment, share == 1, self.while_building)
-        if not share:
+        loops.start_fit(self.trainer, self._moment, self._share == 1, self.while_building)
+        if not self._share:
             run_state.hold_schedules(self.trainer)
             hold_finetuning(self.trainer)
         elif self._moment.hook == "on_train_epoch_end":
@@ -110,27 +117,28 @@ class Trial:
             self._held = [torch.zeros_like(parameter) for parameter in trainable_parameters(self.model)]
         first = self._watcher(
             on_after_backward=self._average,
-            on_before_optimizer_step=self._before_step,
+            on_before_optimizer_step=lambda trainer, model, optimizer: self._stepped.append(optimizer),
             on_validation_start=self._validation_start,
         )
         last = self._watcher(
             on_train_batch_start=self._batch_start,
             on_before_backward=self._before_backward,
             on_after_backward=lambda *_: self.on_before_update(),
-            on_train_batch_end=self._batch_end,
-            on_validation_batch_end=self._count_validated,
+            on_train_batch_end=self._train_batch_end,
+            on_validation_batch_end=functools.partial(self._evaluation_batch_end, "val"),
             on_validation_end=self._validation_end,
         )
         self.trainer.callbacks[:] = [first, *self.trainer.callbacks, last]
 
-    def steps(self, training: Iterator[None]) -> Iterator[float]:
+    def steps(self, training: Iterator[None] | None = None) -> Iterator[float]:
         """Take optimizer steps for as long as asked, and yield the loss of each, averaged over batches and ranks.
 
-        It is inf for a loss that is not finite, and nan for a step without one. `training` is one of `epochs`.
+        It is inf for a loss that is not finite, and nan for a step without one. `training` takes the batches,
+        and by default goes round the data with no validation.
         """
         pending: list[Callable[[], float]] = []  # reading one waits for the device, so that is left to the step's end
         updates, batches = self._updates.total(), self.batches
-        for _ in training:
+        for _ in training or loops.without_end(self.trainer, ends_epochs=False):
             if (loss := self._take_loss()) is not None:
                 pending.append(loss)
             if self.model.automatic_optimization:
@@ -143,11 +151,17 @@ class Trial:
                 yield self.losses[-1]
                 pending, updates, batches = [], self._updates.total(), self.batches
 
-    def evaluate(self, stage: str, batches: int | None, *, keep_gradients: bool = False) -> None:
+    def evaluate(self, stage: str, batches: int, *, keep_gradients: bool) -> None:
+        """Run the first batches of a stage. The watchers of `start_fit` see those of a fit's validation."""
+        if stage != "val":
+            hook = f"on_{'validation' if stage == 'validate' else stage}_batch_end"
+            self.trainer.callbacks.append(self._watcher(**{hook: functools.partial(self._evaluation_batch_end, stage)}))
         if self.loaders(stage):
-            hook = f"on_{'validation' if stage.startswith('val') else stage}_batch_end"
-            self.trainer.callbacks.append(self._watcher(**{hook: self._evaluation_batch_end}))
             loops.evaluate(self.trainer, stage, self._moment, batches, keep_gradients)
+
+    def has_lost_weights(self) -> bool:
+        """Whether any rank's weights are huge or NaN. In another step, some kernels would then kill the device."""
+        return self._ranks.mean(not weight_norm(self.model) < LOST) > 0
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -163,21 +177,12 @@ class Trial:
             raise OutOfTime
 
     def _watcher(self, **hooks: Callable[..., object]) -> Any:
-        return module_for(self.trainer, "callbacks").LambdaCallback(
-            **{name: Local(each) for name, each in hooks.items()}
-        )
-
-    def _evaluation_batch_end(
-        self, trainer: Trainer, model: LightningModule, outputs: Any, batch: Any, *_: object, **__: object
-    ) -> None:
-        self.on_batch(batch)
-        self.on_batch_end()
-        self._check_if_ended()
+        callback = module_for(self.trainer, "callbacks").LambdaCallback
+        return callback(**{name: Local(each) for name, each in hooks.items()})
 
     def _take_loss(self) -> Callable[[], float] | None:
         returned, backward = self._returned, self._backward_losses
-        self._returned, self._is_repeat = None, False
-        self._backward_losses, self._stepped = [], []
+        self._returned, self._backward_losses, self._stepped = None, [], []
         # What is returned can be from a closure's last call, made after the weights were fitted to this batch.
         loss = returned.get("loss") if isinstance(returned, dict) else returned
         if isinstance(loss, torch.Tensor) and not (self.model.automatic_optimization and backward):
@@ -190,13 +195,11 @@ class Trial:
 
     def _before_backward(self, trainer: Trainer, model: LightningModule, loss: torch.Tensor) -> None:
         self.on_before_backward(loss)
-        if not (self._stepped and (model.automatic_optimization or self._is_repeat)):
+        # A closure that an optimizer calls again gives a loss from inside the update.
+        is_repeat = self._stepped and (model.automatic_optimization or isinstance(self._stepped[-1], torch.optim.LBFGS))
+        if not is_repeat:
             scale = 1.0 if trainer.scaler is None else trainer.scaler.scale(torch.ones((), device=loss.device))
             self._backward_losses.append((loss.detach().float().sum(), scale))
-
-    def _before_step(self, trainer: Trainer, model: LightningModule, optimizer: Optimizer) -> None:
-        self._is_repeat = isinstance(optimizer, torch.optim.LBFGS)
-        self._stepped.append(optimizer)
 
     def _average(self, trainer: Trainer, model: LightningModule) -> None:
         if self._averages and not run_state.is_accumulating(trainer):
@@ -207,27 +210,26 @@ class Trial:
         self._check_if_ended()
         self.on_batch_start()
 
-    def _batch_end(self, trainer: Trainer, model: LightningModule, outputs: Any, batch: Any, *_: object) -> None:
+    def _train_batch_end(self, trainer: Trainer, model: LightningModule, outputs: Any, batch: Any, *_: object) -> None:
         self._returned = outputs
         self.batches += 1
         self.trained += run_state.samples_in(trainer, "train", batch)
-        self.on_batch(batch)
-        self.on_batch_end()
+        self.on_batch_end(batch)
 
-    def _count_validated(
-        self, trainer: Trainer, model: LightningModule, outputs: Any, batch: Any, *_: object, **__: object
+    def _evaluation_batch_end(
+        self, stage: str, trainer: Trainer, model: Any, outputs: Any, batch: Any, *_: Any, **__: Any
     ) -> None:
-        self.validated += run_state.samples_in(trainer, "val", batch)
+        self.validated += run_state.samples_in(trainer, stage, batch)
+        self.on_batch_end(batch)
         self._check_if_ended()
 
     def _validation_start(self, trainer: Trainer, model: LightningModule) -> None:
         self._before_validation = dict(trainer.callback_metrics), self.validated, time.perf_counter()
 
     def _validation_end(self, trainer: Trainer, model: LightningModule) -> None:
-        metrics, validated, began = self._before_validation
-        self.validation_names = [
-            name for name, each in trainer.callback_metrics.items() if each is not metrics.get(name)
-        ]
+        before, validated, began = self._before_validation
+        metrics = trainer.callback_metrics
+        self.validation_names = [name for name, each in metrics.items() if each is not before.get(name)]
         self.validations.append((self.validated - validated, time.perf_counter() - began))
 
     def _before_update(self, *_: object) -> None:
@@ -243,24 +245,11 @@ def _identity(optimizer: Optimizer) -> int:
     return next((id(parameter) for group in optimizer.param_groups for parameter in group["params"]), 0)
 
 
-_BLOWN_UP = 1e6  # a norm of the weights this large is the work of the rate: no model is initialised or trained to it
-_NUMERICAL = (ValueError, RuntimeError, ArithmeticError, AssertionError)
-_BUGS = (LookupError, TypeError, AttributeError, NameError, ImportError, OSError)
-# torch's distributions, factorisations and some losses raise on a bad value, where other code would return NaN.
-_BY_TORCH = re.compile(r"to satisfy the constraint|not positive.definite|should be between 0 and 1|`inf`, `nan`")
-_NOT_FINITE = re.compile(r"\b(nan|inf|infinity|(not |non-)finite)\b", re.IGNORECASE)
-
-
 def weight_norm(model: LightningModule) -> float:
     """The norm of the trainable weights, or NaN if one is NaN. The largest value would take ten times as long."""
     weights = [getattr(each, "_local_tensor", each) for each in model.parameters() if each.requires_grad]
     dense = [each.detach() for each in weights if not is_lazy(each) and each.numel() and each.layout is torch.strided]
     return float(torch.nn.utils.get_total_norm(dense))
-
-
-def has_lost_weights(model: LightningModule, ranks: Lockstep) -> bool:
-    """Whether any rank's weights are huge or NaN. In another step, some kernels would then kill the device."""
-    return ranks.mean(not weight_norm(model) < LOST) > 0
 
 
 def is_divergence(error: Exception, model: LightningModule) -> bool:

@@ -77,9 +77,8 @@ class Attribute:
                         _force(twin, self._key, value)
         return [f"{label}.{self.name}" for label, _ in holders]
 
-    def missing(self, argument: str, names: str | None = None) -> MissingSetting:
-        owners = f"{type(self.model).__name__}, its hparams nor the datamodule"
-        return MissingSetting(f"{names or f'`{self.name}`'} is on neither {owners}. Add it, or pass `{argument}=`.")
+    def missing(self, argument: str) -> MissingSetting:
+        return _missing(f"`{self.name}`", self.model, argument)
 
     def unknown(self) -> MissingSetting:
         """The error for a name that leads nowhere, with the nearest one that does."""
@@ -115,6 +114,15 @@ class Attribute:
                     holder = _get(holder, part) if _has(holder, part) else None
                 if holder is not None:
                     yield label, holder
+
+
+def missing_rate(model: LightningModule) -> MissingSetting:
+    return _missing("`lr` or `learning_rate`", model, "attr_name")
+
+
+def _missing(names: str, model: LightningModule, argument: str) -> MissingSetting:
+    owners = f"{type(model).__name__}, its hparams nor the datamodule"
+    return MissingSetting(f"{names} is on neither {owners}. Add it, or pass `{argument}=`.")
 
 
 def numbers_held(model: LightningModule, datamodule: LightningDataModule | None) -> dict[str, float]:

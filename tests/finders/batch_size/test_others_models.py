@@ -88,7 +88,7 @@ def test_a_prime_effective_size_is_named_as_the_cause():
     assert result.suggestion() == 1 and "the largest that divides 97, up to 40" in result.reason
 
 
-def test_weighing_never_raises():
+def test_a_part_of_a_batch_that_cannot_be_weighed_is_named_and_passed_over():
     @dataclasses.dataclass
     class Kind:
         layout: str
@@ -101,7 +101,8 @@ def test_weighing_never_raises():
         def values(self):
             raise RuntimeError
 
-    assert weigh([Graph(), Hostile(), Kind("coo")]) == 12 + 1 + 3
+    with pytest.warns(UserWarning, match="A Hostile in the data cannot be measured"):
+        assert weigh([Graph(), Hostile(), Kind("coo")]) == 12 + 1 + 3
     assert bytes_in({"x": torch.zeros(3, dtype=torch.float64)}) == 24
 
 

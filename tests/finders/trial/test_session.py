@@ -119,7 +119,7 @@ def test_a_snapshot_that_does_not_fit_goes_to_disk(search, temporary, monkeypatc
     files = []
     looks = At("on_train_batch_start", lambda *_: files.extend(temporary.rglob("*.bin")))
     trainer, model = kit.make_trainer(looks), kit.seeded()
-    logger = session.logger_for(trainer)
+    logger = logging.getLogger("pytorch_lightning.snaptune")
     monkeypatch.setattr(logger, "handlers", [caplog.handler])
     with caplog.at_level(logging.WARNING), unchanged(trainer, model):
         search(trainer, model)
