@@ -17,8 +17,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from facades.trainer import TrainerBase, complete
 from facades.tuner import TrainersOwnTuner
-from facades.tuning import FLAGS, KINDS, REFINEMENTS, advice_on, is_skipped, run_searches, searches_for
-from finders.results import answer_of, before_of
+from facades.tuning import FLAGS, advice_on, is_skipped, run_searches, searches_for
 from finders.search import Aims, in_seconds
 from snapshot import UsageError
 from snapshot.adapter import SETTINGS, module_for
@@ -27,17 +26,12 @@ from snapshot.live.attribute import Attribute, numbers_held
 from snapshot.live.optimizers import ready_made_optimizers
 from snapshot.live.run_state import Request, request_for
 
-_TUNE_ONLY = (
-    *(f"{name}_kwargs" for name in KINDS),
-    *REFINEMENTS,
-    "method",
-    "time_limit",
-    "budget",
-    "monitor",
-    "maximize",
-    "output",
-)
+_TUNE_ONLY = {*inspect.signature(TrainerBase.tune).parameters, "output"} - {"model"}
 _FROM_FIT = {"ckpt_path": str, "weights_only": bool, "keep_optimizers": bool}
+MOST_BYTES = 16 << 20
+MOST_DEPTH = 100
+_WRAPPERS = ("init_args", "dict_kwargs")  # where the arguments are, if a class is chosen by `class_path`
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]  # as `docs/cli.md` promises
 Places = list[tuple[dict[str, Any], str, str]]
 
 
@@ -127,7 +121,7 @@ class TunerCLIBase:
         if advice := advice_on(searches, method):
             print(advice)
         for result in results.values():
-            answer, before = answer_of(result), before_of(result)
+            answer, before = result._answer(), result._before()
             for value in (each for each in answer if each in names):
                 name = getattr(result, "attr_name", None) or names[value]
                 is_left = searches[0].is_bare and answer[value] == (before.get(value) or 0)
@@ -149,9 +143,10 @@ def _places(config: dict[str, Any], request: Request, value: str, name: str, ans
         # A one-cycle schedule takes no notice of the optimizer's own rate.
         places += places_of(config, "max_lr", ("lr_scheduler",)) or places_of(config, "lr", ("optimizer",))
     if not places:
+        tuned = f"the tuned value, {answer}," if answer else "the tuned value"
         raise UsageError(
-            f"The config has no `{name}` under `model` or `data`, so the tuned value{f', {answer},' * bool(answer)} "
-            "could not be written to it. Make it an argument of that name in the constructor."
+            f"The config has no `{name}` under `model` or `data`, so {tuned} could not be written to it. Make it an "
+            "argument of that name in the constructor."
         )
     return places
 
@@ -207,12 +202,6 @@ def cli_for(trainer_class: type, module: str) -> type:
     base = module_for(object.__new__(trainer_class), "cli").LightningCLI
     attributes = {"_trainer_class": trainer_class, "__doc__": TunerCLIBase.__doc__, "__module__": module}
     return type("TunerCLI", (TunerCLIBase, base), attributes)
-
-
-MOST_BYTES = 16 << 20
-MOST_DEPTH = 100
-_WRAPPERS = ("init_args", "dict_kwargs")  # where the arguments are, if a class is chosen by `class_path`
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]  # as `docs/cli.md` promises
 
 
 def decoded(data: bytes) -> str:

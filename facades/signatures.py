@@ -5,10 +5,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from finders.results import UnknownArgument
+from snapshot import UsageError
 from snapshot.interface import did_you_mean
 
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
+
+
+class UnknownArgument(UsageError, TypeError):
+    """A callback was given an argument that it lacks. It is also the TypeError that Python would raise."""
 
 
 def shown_as(original: Any, function: Any, annotations: dict[str, Any]) -> Any:

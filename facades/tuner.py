@@ -10,7 +10,7 @@ from finders.comparison import CompareOptions, Comparison
 from finders.learning_rate.find import RATE_DEFAULTS, RateOptions
 from finders.learning_rate.result import LearningRateResult
 from finders.num_workers.find import WORKER_DEFAULTS, WorkerOptions
-from finders.search import Aims, TimeLimit, in_seconds
+from finders.search import Aims, Options, TimeLimit, in_seconds
 from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, check_trainer
 from snapshot.live.run_state import logger_for, request_for
 from snapshot.live.side_effects import is_trial_or_replay
@@ -63,7 +63,7 @@ class Tuner:
         """Find a batch size, apply it and return it. It takes all the arguments of `finders.scale_batch_size`."""
         arguments = SizeOptions.among(locals()) | more
         data = train_dataloaders, val_dataloaders, dataloaders, datamodule
-        result = self._run("scale_batch_size", arguments, model, data, method)
+        result = self._run(SizeOptions, arguments, model, data, method)
         return None if result is None else result.suggestion()
 
     def lr_find(
@@ -87,7 +87,7 @@ class Tuner:
         arguments = RateOptions.among(locals()) | more
         data = train_dataloaders, val_dataloaders, dataloaders, datamodule
         arguments["update_attr"] = self._updates_by_default if update_attr is None else update_attr
-        return self._run("lr_find", arguments, model, data, method)
+        return self._run(RateOptions, arguments, model, data, method)
 
     def find_num_workers(
         self,
@@ -102,7 +102,7 @@ class Tuner:
     ) -> int | None:
         """Find the training loader's number of workers, apply it and return it. See `finders.find_num_workers`."""
         arguments = WorkerOptions.among(locals()) | more
-        result = self._run("num_workers", arguments, model, (train_dataloaders, None, None, datamodule), "fit")
+        result = self._run(WorkerOptions, arguments, model, (train_dataloaders, None, None, datamodule), "fit")
         return None if result is None else result.suggestion()
 
     def compare(
@@ -121,16 +121,18 @@ class Tuner:
     ) -> Comparison | None:
         """Race some settings against the current ones, and apply the best. See `finders.compare`."""
         arguments = CompareOptions.among(locals()) | more
-        return self._run("compare", arguments, model, (train_dataloaders, val_dataloaders, None, datamodule), "fit")
+        return self._run(
+            CompareOptions, arguments, model, (train_dataloaders, val_dataloaders, None, datamodule), "fit"
+        )
 
-    def _run(
-        self, name: str, arguments: object, model: AnyModule, data: tuple[Any, Any, Any, Any], method: str | None
-    ) -> Any:
-        search = search_for(name, arguments, name, method)
-        if is_skipped(self._trainer, name):
+    def _run(self, kind: type[Options], arguments: object, model: AnyModule, data: Any, method: str | None) -> Any:
+        search = search_for(kind, arguments, kind.name, method)
+        if is_skipped(self._trainer, kind):
             return None
-        self.results |= run_searches(request_for(self._trainer, model, *data, method), [search])
-        return self.results[name]
+        train, val, others, datamodule = data
+        request = request_for(self._trainer, model, train, val, others, datamodule, method)
+        self.results |= run_searches(request, [search])
+        return self.results[kind.name]
 
 
 class TrainersOwnTuner(Tuner):

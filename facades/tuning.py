@@ -1,5 +1,6 @@
 """The one routine behind every facade: see which searches a call asks for, run them, apply the answers, and say so."""
 
+import collections
 import functools
 import json
 import math
@@ -14,19 +15,7 @@ from finders.batch_size.search import MODES
 from finders.comparison import CompareOptions
 from finders.learning_rate.find import RateOptions
 from finders.num_workers.find import WorkerOptions
-from finders.results import (
-    Report,
-    aligned,
-    answer_of,
-    before_of,
-    deciding_runs_of,
-    figure_of,
-    found_with,
-    has_matplotlib,
-    portable,
-    shown,
-    summary_of,
-)
+from finders.results import Report, aligned, has_matplotlib, portable, shown
 from finders.search import Aims, Call, Options
 from finders.settings import pointing_at_settings
 from finders.trial.output import telling_if_interrupted
@@ -50,20 +39,15 @@ from snapshot.live.rates import USUAL_NAMES
 from snapshot.live.run_state import Request, has_checkpoint_pending, logger_for
 from snapshot.live.side_effects import is_trial_or_replay
 
-# By name, in the order in which they run.
-KINDS: dict[str, type[Options]] = {
-    each.name: each for each in (SizeOptions, RateOptions, CompareOptions, WorkerOptions)
+Arguments = dict[type[Options], dict[str, Any]]  # for each search of a call
+FLAGS = ("auto_scale_batch_size", "auto_lr_find")
+_USUAL = ("batch_size", *USUAL_NAMES)
+_TITLES = {
+    "lr": "learning rate",
+    "batch_size": "batch size",
+    "val_batch_size": "validation batch size",
+    "accumulate_grad_batches": "accumulation",
 }
-FLAGS = {"auto_scale_batch_size": "scale_batch_size", "auto_lr_find": "lr_find"}
-# The arguments of `tune` that refine a search and choose none: the finder, and its own name for each.
-REFINEMENTS = {
-    "attr_name": ("lr_find", "attr_name"),
-    "batch_arg_name": ("scale_batch_size", "batch_arg_name"),
-    "max_batch_size": ("scale_batch_size", "max_val"),
-}
-_BARE_TUNE: dict[str, dict[str, str]] = {"scale_batch_size": {"mode": "efficient"}, "lr_find": {}}
-# In the warning for `fast_dev_run`, which Lightning's users filter by.
-_LIGHTNINGS_TITLES = {"scale_batch_size": "batch size scaler", "lr_find": "learning rate finder"}
 
 
 @attrs.frozen
@@ -79,9 +63,9 @@ class Search:
         return self.options.name
 
 
-def search_for(name: str, arguments: object, where: str, method: str | None = "fit") -> Search:
+def search_for(kind: type[Options], arguments: object, where: str, method: str | None = "fit") -> Search:
     """One search, from a dict of the user's arguments, which errors call `where`."""
-    kind, applies = KINDS[name], True
+    applies = True
     if kind is not SizeOptions and method != "fit":
         raise UsageError(f"method={method!r} trains nothing. method='fit' is the only valid one for a {kind.title}.")
     if kind is RateOptions and isinstance(arguments, Mapping):
@@ -91,62 +75,53 @@ def search_for(name: str, arguments: object, where: str, method: str | None = "f
 
 
 def searches_for(trainer: Trainer, given: Mapping[str, Any], method: str) -> list[Search]:
-    """The searches that the Trainer's flags and the `<name>_kwargs` in `given` ask for, or else a bare `tune`'s."""
-    flagged = _from_flags(trainer)
-    named: dict[str, Any] = {}
-    for name in KINDS:
-        arguments = given.get(f"{name}_kwargs")
+    """The searches that the Trainer's flags and the arguments of `tune` ask for, in the order in which they run."""
+    flagged, named = _from_flags(trainer), Arguments()
+    for kind in (SizeOptions, RateOptions, CompareOptions, WorkerOptions):
+        arguments = given.get(f"{kind.name}_kwargs")
         if arguments is not None and not hasattr(arguments, "keys"):
-            search_for(name, arguments, f"{name}_kwargs")  # which refuses it by name
-        if arguments is not None or name in flagged:
-            named[name] = flagged.get(name, {}) | dict(arguments or {})
-    asked = _refined(named or _bare(method), given)
-    searches = [search_for(name, each, f"{name}_kwargs", method) for name, each in asked.items()]
+            search_for(kind, arguments, f"{kind.name}_kwargs")  # which refuses it by name
+        if arguments is not None or kind in flagged:
+            named[kind] = flagged.get(kind, {}) | dict(arguments or {})
+    asked, most = named or _bare(method), given.get("max_batch_size")
+    _refine(asked, RateOptions, "attr_name", "attr_name", given.get("attr_name"))
+    _refine(asked, SizeOptions, "batch_arg_name", "batch_arg_name", given.get("batch_arg_name"))
+    _refine(asked, SizeOptions, "max_batch_size", "max_val", None if most is None else whole("max_batch_size", most, 1))
+    searches = [search_for(kind, each, f"{kind.name}_kwargs", method) for kind, each in asked.items()]
     return [attrs.evolve(each, is_bare=not named and method == "fit") for each in searches]
 
 
-def _refined(asked: dict[str, dict[str, Any]], given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    asked = dict(asked)
-    for argument, (name, own_name) in REFINEMENTS.items():
-        if (value := given.get(argument)) is None:
-            continue
-        value = whole(argument, value, 1) if argument == "max_batch_size" else value
-        if name not in asked:
-            raise UsageError(
-                f"{argument}={value!r} is for the {KINDS[name].title}, which this call does not tune. Drop it."
-            )
-        if asked[name].get(own_name, value) != value:
-            raise UsageError(
-                f"{argument}={value!r} contradicts {own_name}={asked[name][own_name]!r}. Give one of them."
-            )
-        asked[name] = asked[name] | {own_name: value}
-    return asked
+def _bare(method: str) -> Arguments:
+    sizes: Arguments = {SizeOptions: {"mode": "efficient"}}
+    return sizes | {RateOptions: {}} if method == "fit" else sizes
 
 
-def _from_flags(trainer: Trainer) -> dict[str, dict[str, str]]:
+def _refine(asked: Arguments, kind: type[Options], argument: str, own_name: str, value: object) -> None:
+    """Pass on an argument of `tune` that refines a search and chooses none, under the finder's own name for it."""
+    if value is None:
+        return
+    if kind not in asked:
+        raise UsageError(f"{argument}={value!r} is for the {kind.title}, which this call does not tune. Drop it.")
+    if asked[kind].setdefault(own_name, value) != value:
+        raise UsageError(f"{argument}={value!r} contradicts {own_name}={asked[kind][own_name]!r}. Give one of them.")
+
+
+def _from_flags(trainer: Trainer) -> Arguments:
     """The finders' arguments by the Trainer's `auto_*` flags. A flag that is text names a mode or an attribute."""
-    found: dict[str, dict[str, str]] = {}
-    for flag, name in FLAGS.items():
-        value = getattr(trainer, flag, False)
-        if not value:
-            continue
-        if not isinstance(value, str):
-            found[name] = {}
-        elif name == "lr_find":
-            found[name] = {"attr_name": value}
-        else:
-            found[name] = {"mode" if value in MODES else "batch_arg_name": value}
+    found = Arguments()
+    if size := getattr(trainer, "auto_scale_batch_size", False):
+        found[SizeOptions] = {"mode" if size in MODES else "batch_arg_name": size} if isinstance(size, str) else {}
+    if rate := getattr(trainer, "auto_lr_find", False):
+        found[RateOptions] = {"attr_name": rate} if isinstance(rate, str) else {}
     return found
-
-
-def _bare(method: str) -> dict[str, dict[str, str]]:
-    return {name: each for name, each in _BARE_TUNE.items() if method == "fit" or name == SizeOptions.name}
 
 
 def advice_on(searches: Sequence[Search], method: str) -> str:
     """A hint at what is left to tune, for a call that runs only some of the finders of a bare `tune`."""
     names = [search.name for search in searches]
-    left = [f"`{name}_kwargs={json.dumps(each)}`" for name, each in _bare(method).items() if name not in names]
+    left = [
+        f"`{kind.name}_kwargs={json.dumps(each)}`" for kind, each in _bare(method).items() if kind.name not in names
+    ]
     if not left:
         return ""
     found = " and the ".join(search.options.title for search in searches)
@@ -154,16 +129,13 @@ def advice_on(searches: Sequence[Search], method: str) -> str:
     return f"Only the {found} {verb} tuned. For more, add {' and '.join(left)}."
 
 
-def is_skipped(trainer: Trainer, finder: str | None = None) -> bool:
+def is_skipped(trainer: Trainer, kind: type[Options] | None = None) -> bool:
+    """Whether `fast_dev_run` rules out a search. The warning has Lightning's words, which users filter by."""
     if trainer.fast_dev_run:
-        what = (
-            "tuning" if finder is None else _LIGHTNINGS_TITLES.get(finder, f"the search for the {KINDS[finder].title}")
-        )
+        lightnings: dict[Any, str] = {SizeOptions: "batch size scaler", RateOptions: "learning rate finder"}
+        what = lightnings.get(kind, f"the search for the {kind.title}") if kind else "tuning"
         warn(f"Skipping {what} since `fast_dev_run` is enabled.")
     return bool(trainer.fast_dev_run)
-
-
-_USUAL = ("batch_size", *USUAL_NAMES)
 
 
 class SearchMemory:
@@ -198,7 +170,7 @@ def run_searches(
     with (
         ExitStack() as undo,
         pointing_at_settings(request),
-        telling_if_interrupted(trainer, lambda: " ".join(map(summary_of, results.values()))),
+        telling_if_interrupted(trainer, lambda: " ".join(each._summary() for each in results.values())),
     ):
         if len(searches) > 1:
             undo.callback(remember(trainer, request.model, request.datamodule, trainer).put_back)
@@ -222,7 +194,7 @@ def _way_to_find(
     """A result comes from an earlier search of this call, from an earlier start of the script, or from a search."""
     left = min(max(deadline.seconds_left, 1e-9), search.options.time_limit or math.inf)
     options = attrs.evolve(search.options, time_limit=None if left == math.inf else left)
-    known = next((found_with(each)[search.name] for each in earlier.values() if search.name in found_with(each)), None)
+    known = collections.ChainMap(*(each._found_too() for each in earlier.values())).get(search.name)
     find = functools.partial(options.find, request, call) if known is None else lambda: known
     memory = _memory_of(request)
     if memory is None or not search.applies or request.method != "fit":
@@ -310,14 +282,6 @@ def _memory_of(request: Request) -> SearchMemory | None:
     return next((each for each in request.trainer.callbacks if isinstance(each, SearchMemory)), None)
 
 
-_TITLES = {
-    "lr": "learning rate",
-    "batch_size": "batch size",
-    "val_batch_size": "validation batch size",
-    "accumulate_grad_batches": "accumulation",
-}
-
-
 class Outcome(NamedTuple):
     result: Report
     applied: Applied
@@ -327,8 +291,8 @@ class Outcome(NamedTuple):
 def say(trainer: Trainer, outcomes: Sequence[Outcome]) -> None:
     """Give the settings as a table, then the scores of the runs that decided, and then the reasons."""
     settings = [("setting", "yours", "new", "written to"), *(row for each in outcomes for row in _rows_of(each))]
-    tables = [settings, *filter(None, (deciding_runs_of(each.result) for each in outcomes))]
-    reasons = [" ".join(filter(None, (summary_of(each.result), each.applied.advice))) for each in outcomes]
+    tables = [settings, *filter(None, (each.result._deciding_runs() for each in outcomes))]
+    reasons = [" ".join(filter(None, (each.result._summary(), each.applied.advice))) for each in outcomes]
     if trainer.is_global_zero:
         logger_for(trainer).info("%s", "\n\n".join([*map(aligned, tables), "\n".join(reasons)]))
     for warning in filter(None, (each.applied.warning for each in outcomes)):
@@ -336,7 +300,7 @@ def say(trainer: Trainer, outcomes: Sequence[Outcome]) -> None:
 
 
 def _rows_of(outcome: Outcome) -> list[tuple[str, ...]]:
-    before, answer = before_of(outcome.result), answer_of(outcome.result)
+    before, answer = outcome.result._before(), outcome.result._answer()
     changed = [name for name, value in answer.items() if portable(value) != portable(before.get(name))]
     changed = [name for name in changed if name != "batch_size" or answer[name]]  # 0 is a size that cannot be told
     places: dict[str, list[str]] = {name: [] for name in changed}
@@ -355,7 +319,7 @@ def log_answer(request: Request, result: Report) -> None:
     trainer = request.trainer
     if not trainer.is_global_zero:
         return
-    values = answer_of(result)
+    values = result._answer()
     name = next(iter(values))
     metrics = {f"tuned/{key}": float(value) for key, value in values.items() if isinstance(value, int | float)}
     with generators_kept():
@@ -374,13 +338,13 @@ def log_answer(request: Request, result: Report) -> None:
 
 def _log_figure(logger: Any, tag: str, result: Report, step: int) -> None:
     if is_a(logger, "MLFlowLogger"):
-        logger.experiment.log_figure(logger.run_id, figure_of(result), f"{tag}-{step}.png")
+        logger.experiment.log_figure(logger.run_id, result._figure(), f"{tag}-{step}.png")
     elif is_a(logger, "CometLogger"):
-        logger.experiment.log_figure(tag, figure_of(result), step=step)
+        logger.experiment.log_figure(tag, result._figure(), step=step)
     elif hasattr(type(logger), "log_image"):
-        logger.log_image(tag, [figure_of(result)])
+        logger.log_image(tag, [result._figure()])
     elif hasattr(experiment := getattr(logger, "experiment", None), "add_figure"):
-        experiment.add_figure(tag, figure_of(result), step)  # type: ignore[union-attr]
+        experiment.add_figure(tag, result._figure(), step)  # type: ignore[union-attr]
 
 
 def _log_hyperparameters(request: Request, logger: Any) -> None:

@@ -6,10 +6,10 @@ import numbers
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 from finders.results import RunTrial, details_of, label_of, portable
-from finders.search import Aims, Options, start_ranks
+from finders.search import Aims, Options, is_positive, start_ranks
 from finders.trial.output import progress_bar
 from finders.trial.ranks import Deadline
 from finders.trial.session import SHORTEST, Session
@@ -19,7 +19,10 @@ from snapshot.live.run_state import check_moment, request_for
 from snapshot.live.side_effects import is_trial_or_replay
 
 Candidates = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
-MOST_CANDIDATES = 1000
+_MOST_CANDIDATES = 1000
+_MOST_TRIED = 4  # of a setting's values, to see whether it has an effect
+_ROUNDING = 1e-6  # of a loss
+_CLEARLY = 10  # times the gap between two trials of the same settings, which a GPU's kernels make
 _FORMS = 'Give a grid, such as {"weight_decay": [0, 0.1]}, or a list of dicts of settings.'
 
 
@@ -32,13 +35,6 @@ def checked_settings(settings: object, called: str) -> dict[str, Any]:
             "once with each value, inside `snapshot.override`."
         )
     return dict(settings)
-
-
-def _check_value(name: str, value: object, current: object) -> None:
-    if isinstance(value, str) and isinstance(current, numbers.Number):
-        raise UsageError(f"`{name}` is a number, {current}, and {value!r} is text. Give a number.")
-    if isinstance(value, numbers.Number) and isinstance(current, tuple | list):
-        raise UsageError(f"`{name}` is {current!r}, and {value!r} is one number. Give whole values.")
 
 
 def changes_in(settings: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,10 +66,10 @@ def _values(name: str, given: Any) -> list[Any]:
 
 
 def _check_count(count: int) -> None:
-    if count > MOST_CANDIDATES:
+    if count > _MOST_CANDIDATES:
         raise UsageError(
-            f"There are {count:,} candidates, and `compare` takes up to {MOST_CANDIDATES:,}. For a space so large, let "
-            "Optuna choose what `finders.trial_runs` tries."
+            f"There are {count:,} candidates, and `compare` takes up to {_MOST_CANDIDATES:,}. For a space so large, "
+            "let Optuna choose what `finders.trial_runs` tries."
         )
 
 
@@ -90,7 +86,10 @@ def current_values(
                     raise attribute.unknown()
                 current[attribute.name] = attribute.value()
     for name, value in pairs:
-        _check_value(name, value, current[name])
+        if isinstance(value, str) and isinstance(current[name], numbers.Number):
+            raise UsageError(f"`{name}` is a number, {current[name]}, and {value!r} is text. Give a number.")
+        if isinstance(value, numbers.Number) and isinstance(current[name], tuple | list):
+            raise UsageError(f"`{name}` is {current[name]!r}, and {value!r} is one number. Give whole values.")
     return current
 
 
@@ -100,39 +99,34 @@ def refuse_a_finished_run(session: Session) -> None:
         raise UsageError("The run is over, so there is nothing to try. Raise `max_epochs` or `max_steps`.")
 
 
-RunSettings = Callable[[Mapping[str, Any], float], RunTrial]
-_MOST_TRIED = 4  # of a setting's values
-_ROUNDING = 1e-6  # of a loss
-_CLEARLY = 10  # times the gap between two trials of the same settings, which a GPU's kernels make
+def refuse_idle_settings(session: Session, candidates: Sequence[dict[str, Any]], longer: float) -> None:
+    """Refuse a setting that changes nothing, as two trials that differ only in it go alike.
 
-
-def refuse_idle_settings(run: RunSettings, candidates: Sequence[dict[str, Any]], longer: float) -> None:
-    """Try each setting for a few steps. It may only matter late, so it gets a `longer` share before it is refused."""
+    Each is tried for a few steps. It may only matter late, so it gets a `longer` share before it is refused.
+    """
     trials: dict[str, RunTrial] = {}
 
     def once(settings: Mapping[str, Any], share: float, number: int = 0) -> RunTrial:
         if (key := repr((settings, share, number))) not in trials:
-            trials[key] = run(settings, share)
+            trials[key] = session.run(settings, share)
         return trials[key]
 
     def matters(name: str, candidate: dict[str, Any], share: float) -> bool:
         without = {other: value for other, value in candidate.items() if other != name}
-        gap = distance(once(candidate, share), once(without, share))
+        gap = _distance(once(candidate, share), once(without, share))
         if gap == math.inf or gap <= _ROUNDING:
             return gap == math.inf
-        return gap > _CLEARLY * distance(once(without, share), once(without, share, 1))
+        return gap > _CLEARLY * _distance(once(without, share), once(without, share, 1))
 
     for name in dict.fromkeys(name for each in candidates for name in each):
-        setting_it = list({repr(each[name]): each for each in reversed(candidates) if name in each}.values())
-        ends = setting_it[:1] + setting_it[1:][-1:]
-        tries = [(each, SHORTEST) for each in [*ends, *setting_it[1:-1]][:_MOST_TRIED]] + [
-            (each, longer) for each in ends
-        ]
-        if not any(matters(name, *each) for each in tries):
-            raise no_effect([name])
+        first, *others = {repr(each[name]): each for each in reversed(candidates) if name in each}.values()
+        ends = [first, *others[-1:]]
+        matters_soon = any(matters(name, each, SHORTEST) for each in [*ends, *others[:-1]][:_MOST_TRIED])
+        if not (matters_soon or any(matters(name, each, longer) for each in ends)):
+            raise _no_effect([name])
 
 
-def distance(first: RunTrial, second: RunTrial) -> float:
+def _distance(first: RunTrial, second: RunTrial) -> float:
     """How far apart two trials went, as a share of their values. A value that reaches the optimizer is in use."""
     one, other = ([*details_of(each).losses, *(value for _, value in each.curve)] for each in (first, second))
     if details_of(first).options != details_of(second).options or len(one) != len(other) or first.diverged:
@@ -141,7 +135,7 @@ def distance(first: RunTrial, second: RunTrial) -> float:
     return max((math.inf if math.isnan(gap) else gap for gap in gaps), default=0.0)
 
 
-def no_effect(names: Iterable[str]) -> UsageError:
+def _no_effect(names: Iterable[str]) -> UsageError:
     return UsageError(
         f"Setting {listing([f'`{name}`' for name in names])} changed nothing: the trials went alike. `__init__` may "
         "have used it up, or the loader or the optimizer may be ready-made. Read it where it is needed, or name the "
@@ -151,10 +145,6 @@ def no_effect(names: Iterable[str]) -> UsageError:
 
 class _TrialOptions(Options):
     name = "trial_runs"
-
-
-class Run(Protocol):
-    def __call__(self, settings: Mapping[str, Any], share: float = 1.0) -> RunTrial: ...
 
 
 @contextmanager
@@ -169,7 +159,7 @@ def trial_runs(
     maximize: bool | None = None,
     ckpt_path: Url | None = None,
     snapshot_url: Url | None = None,
-) -> Iterator[Run]:
+) -> Iterator[Callable[..., RunTrial]]:
     """A context that gives `run(settings, share=1.0)`, which tries settings from where the run stands.
 
     Before a fit, a whole trial scores exactly what a fit with those values would. Afterwards there is no trace. The
@@ -195,14 +185,16 @@ def trial_runs(
         )
     start_ranks(trainer)
     with Session(request, options, aims, Deadline()) as session:
-        run = _Run(session)
+        run = _OneAtATime(session)
         try:
             yield run
         finally:
             run.thread = None
 
 
-class _Run:
+class _OneAtATime:
+    """The `run` that `trial_runs` gives."""
+
     def __init__(self, session: Session) -> None:
         self._session, self._current, self._trials = session, dict[str, Any](), list[RunTrial]()
         self._matter = set[str]()  # the settings that have been seen to
@@ -214,7 +206,7 @@ class _Run:
         if self.thread is not threading.current_thread():
             raise UsageError("`run` works only inside its `with` block, and in that thread. For more, start processes.")
         session, settings = self._session, checked_settings(settings, "settings")
-        if not isinstance(share, numbers.Real) or isinstance(share, bool) or not 0 < float(share) <= 1:
+        if not is_positive(share) or share > 1:
             raise UsageError(f"share={share!r} cannot be used. Give a share of the run above 0 and up to 1.")
         title = f"Trying {label_of(settings) or 'your values'}"
         # A block that draws its settings at random must not get the same draws again after each trial.
@@ -233,9 +225,9 @@ class _Run:
         gaps = []
         for other in (each for each in self._trials if each.share == trial.share):
             names = set(changes_in(self._current | trial.settings, self._current | other.settings))
-            gaps.append((names, distance(trial, other)))
+            gaps.append((names, _distance(trial, other)))
         self._matter.update(*(names for names, gap in gaps if gap and len(names) == 1))
         for names, gap in gaps:
             if names and not gap and names.isdisjoint(self._matter):
-                raise no_effect(sorted(names))
+                raise _no_effect(sorted(names))
         self._trials.append(trial)

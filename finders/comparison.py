@@ -1,10 +1,16 @@
-"""`compare`: its arguments, the race between its candidates, and its result."""
+"""`compare`: its arguments, the race between its candidates, and its result.
+
+The race is by successive halving (Li et al., 2018): short trials for all candidates, and longer ones for the best
+third. Candidate 0, the user's values, is in every round. At the end, it and the best of the others meet again on other
+batches. How far the gap between them shrinks there is the noise, and a lead has to be larger than that.
+"""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
 
@@ -27,7 +33,6 @@ from finders.results import (
     draw_curves,
     in_trials_of,
     label_of,
-    mark_for,
     percent,
     portable,
     shown,
@@ -43,6 +48,14 @@ from snapshot.live.side_effects import WHY_UNTRIED, is_trial_or_replay
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+RunCandidate = Callable[[int, float, bool], float]  # (candidate, share, on other batches) -> its score, as a loss
+Cost = Callable[[float], float]  # of a trial of that share
+_SHORTEST = 1e-6  # a share at which a trial has its fewest steps
+_THIRD = 3
+_FINALISTS = 3  # with the user's values
+_REMATCH = 2  # trials
+_STEPS_TO_MATTER = 100  # that a setting gets to show an effect, or a third of the run if that is less
 
 
 @attrs.frozen(repr=False)
@@ -97,141 +110,35 @@ class Comparison(Report):
         return [heading, *(row for row in rows if row[len(self.current)] == rows[0][len(self.current)])] if rows else []
 
     def _summary(self) -> str:
-        mark = mark_for(cut_short=self.cut_short, tried=self.tried)
-        return f"Settings: {label_of(self.suggestion())}{mark}. {self.reason}"
+        return f"Settings: {label_of(self.suggestion())}{self._mark}. {self.reason}"
 
     def _table(self) -> Table:
-        sign = -1 if self.maximize else 1
-        rows = []
-        for each in sorted(self.trials, key=lambda trial: (-trial.share, trial.diverged, sign * trial.score)):
+        rows = [(*self.current, "share", "steps", self.monitor or "training loss", "")]
+        for each in self._ranked():
             values = [shown(each.settings[name]) for name in self.current]
             score = "diverged" if each.diverged else f"{each.score:.5g}"
             rows.append((*values, percent(each.share), str(each.steps), score, ROLES.get(self._role(each), "")))
-        return [(*self.current, "share", "steps", self.monitor or "training loss", ""), *rows]
+        return rows
 
     def _draw(self, ax: "Axes", suggest: bool) -> None:
         """Draw the curve of every trial, with the last round's leaders in colour."""
-        share = max((each.share for each in self.trials), default=0)
-        finalists = [each for each in self.trials if each.share == share and not self._role(each)]
-        sign = -1 if self.maximize else 1
-        runner_up = min(finalists, key=lambda each: sign * each.score, default=None)
-        lines = []
-        for each in self.trials:
-            role = self._role(each) if each.share == share else ""
-            if each is runner_up:
-                role = "next"
-            lines.append(Line(label_of(each.settings), each.curve, role))
+        ranked = self._ranked()
+        roles = [self._role(each) for each in ranked if each.share == ranked[0].share]
+        if "" in roles:
+            roles[roles.index("")] = "next"
+        pairs = itertools.zip_longest(ranked, roles)
+        lines = [Line(label_of(each.settings), each.curve, role or "") for each, role in pairs]
         draw_curves(ax, lines, self.monitor, f"Suggestion: {label_of(self.suggestion())}" if suggest else "")
+
+    def _ranked(self) -> list[RunTrial]:
+        """The trials from the longest, and among those of one length from the best."""
+        sign = -1 if self.maximize else 1
+        return sorted(self.trials, key=lambda trial: (-trial.share, trial.diverged, sign * trial.score))
 
     def _role(self, trial: RunTrial) -> str:
         if portable(trial.settings) == portable(self.current):
             return "yours"
         return "best" if portable(trial.settings) == portable(self.suggestion()) else ""
-
-
-_SHORTEST = 1e-6  # a share at which a trial has its fewest steps
-_THIRD = 3
-_FINALISTS = 3  # with the user's values
-_REMATCH = 2  # trials
-
-RunCandidate = Callable[[int, float, bool], float]  # (candidate, share, on other batches) -> its score, as a loss
-Cost = Callable[[float], float]  # of a trial of that share
-
-
-@attrs.frozen
-class Round:
-    count: int
-    share: float
-
-
-def rounds_for(count: int, budget: float, cost: Cost) -> list[Round] | None:
-    """Plan the rounds with the longest trials that the budget allows. None if even the shortest cost too much."""
-    counts = [count]
-    while counts[-1] > _FINALISTS:
-        counts.append(max(_FINALISTS, math.ceil(counts[-1] / _THIRD)))
-    for plan in (counts, counts[:1]):
-        first_share = 1.0
-        while cost_of(rounds := _rounds(plan, first_share), cost) > budget and first_share > _SHORTEST:
-            first_share *= 0.95
-        if cost_of(rounds, cost) <= budget:
-            return rounds
-    return None
-
-
-def least_budget(count: int, cost: Cost) -> float:
-    return cost_of([Round(count, _SHORTEST)], cost)
-
-
-def cost_of(rounds: Sequence[Round], cost: Cost) -> float:
-    return sum(each.count * cost(each.share) for each in rounds) + _REMATCH * cost(rounds[-1].share)
-
-
-def _rounds(counts: Sequence[int], share: float) -> list[Round]:
-    rounds = [Round(counts[0], share)]
-    for count in counts[1:]:
-        if rounds[-1].share < 1:
-            rounds.append(Round(count, min(1.0, rounds[-1].share * _THIRD)))
-    return rounds
-
-
-class Race:
-    """Runs the rounds and ranks the candidates by the evidence so far, so a stopped race has an answer too."""
-
-    def __init__(self, run: RunCandidate) -> None:
-        self._run = run
-        self.losses: dict[int, float] = {}  # of the last round that has ended, or of what there is of the first
-        self.share = 0.0
-        self._second_lead: float | None = None
-        self._luck = 0.0
-
-    def run(self, rounds: Sequence[Round]) -> None:
-        for each in rounds:
-            runners = [0, *self._ranked()[: each.count - 1]] if self.losses else range(each.count)
-            losses = {} if self.losses else self.losses
-            self.share = self.share or each.share
-            for number in runners:
-                losses[number] = self._run(number, each.share, False)
-            self.losses, self.share = losses, each.share
-        if self.rival is not None and math.isfinite(self.lead):
-            again = self._run(0, self.share, True), self._run(self.rival, self.share, True)
-            if again != (self.losses[0], self.losses[self.rival]):  # or nothing in this run is random
-                self._second_lead = again[0] - again[1]
-                self._luck = abs(again[0] - self.losses[0]) / 10  # a gap far below a seed's luck is not worth having
-
-    @property
-    def rival(self) -> int | None:
-        """The best candidate that is not the user's values, unless all have diverged."""
-        return next(iter(self._ranked()), None)
-
-    @property
-    def noise(self) -> float | None:
-        if self._second_lead is None:
-            return None
-        shrinking = math.copysign(1, self.lead) * (self.lead - self._second_lead)
-        return math.inf if math.isnan(shrinking) else max(shrinking, self._luck)
-
-    @property
-    def is_within_noise(self) -> bool:
-        return self.noise is not None and abs(self.lead) <= self.noise
-
-    @property
-    def best(self) -> int:
-        if self.rival is None or not self.lead > 0:
-            return 0
-        # Where the user's values diverge on other batches, the lead is infinite there.
-        return self.rival if not self.is_within_noise or self._second_lead == math.inf else 0
-
-    @property
-    def lead(self) -> float:
-        """How much lower the rival's loss is than that of the user's values. NaN if there is no rival."""
-        return math.nan if self.rival is None else self.losses[0] - self.losses[self.rival]
-
-    def _ranked(self) -> list[int]:
-        others = (number for number, loss in self.losses.items() if number and loss < math.inf)
-        return sorted(others, key=self.losses.__getitem__)
-
-
-_STEPS_TO_MATTER = 100  # that a setting gets to show an effect, or a third of the run if that is less
 
 
 @attrs.frozen(kw_only=True)
@@ -269,7 +176,7 @@ class CompareOptions(Options):
         if is_trial_or_replay(request.trainer):
             return Comparison(current, {}, f"They are the current values: {WHY_UNTRIED}", tried=False)
         aims = attrs.evolve(call.aims.judged_by(self.monitor, self.maximize), budget=self.budget or call.aims.budget)
-        return search(request, functools.partial(_Policy, self, current, aims.budget, call.applies), self, aims)
+        return search(request, functools.partial(_Comparing, self, current, aims.budget, call.applies), self, aims)
 
 
 def compare(
@@ -324,7 +231,7 @@ def compare(
     return options.find(request, Call())
 
 
-class _Policy:
+class _Comparing:
     """Checks the candidates, races them in shortened runs, and has the best meet the user's values in whole ones."""
 
     def __init__(
@@ -347,10 +254,10 @@ class _Policy:
         refuse_a_finished_run(session)
         self._budget = budget = Budget(session, {}, self._runs, is_racing=True)
         self._plan()  # a budget that is too small is refused before it is spent
-        refuse_idle_settings(session.run, self._candidates, min(1 / 3, _STEPS_TO_MATTER / budget.steps))
+        refuse_idle_settings(session, self._candidates, min(1 / 3, _STEPS_TO_MATTER / budget.steps))
         self._decision = Decision(budget, session.judge, self._candidates.__getitem__, 0)
         rounds = self._plan()
-        plan = ", then ".join(f"{each.count} for {percent(each.share)}" for each in rounds)
+        plan = ", then ".join(f"{each.candidates} for {percent(each.share)}" for each in rounds)
         budget.announce(f"Comparing candidates, {plan} of the run,")
         try:
             with suppress(OverBudget):  # a run that stops early may take longer than the user's own
@@ -385,10 +292,10 @@ class _Policy:
                 "`on_train_epoch_start`."
             )
 
-    def _plan(self) -> list[Round]:
+    def _plan(self) -> list["Round"]:
         """The rounds of the race. They leave room for two whole runs, unless they end with such runs themselves."""
         budget, count = self._budget, len(self._candidates)
-        least = least_budget(count, budget.cost)
+        least = cost_of([Round(count, _SHORTEST)], budget.cost)
         if self._runs is None:
             budget.runs = max(budget.runs, budget.spent() + 1.01 * least)
         rounds = rounds_for(count, budget.left(), budget.cost)
@@ -400,7 +307,7 @@ class _Policy:
         if rounds[-1].share < 1 and budget.whole_runs(spare=least) >= 2:
             rounds = rounds_for(count, budget.left() - budget.to_spare_for(2, least), budget.cost) or rounds
         if not budget.has_an_end:  # a whole trial would never end
-            rounds = [attrs.evolve(each, share=min(each.share, 0.999)) for each in rounds]
+            rounds = [each._replace(share=min(each.share, 0.999)) for each in rounds]
         return rounds
 
     def _run(self, number: int, share: float, on_other_batches: bool) -> float:
@@ -464,3 +371,91 @@ class _Policy:
             if close:
                 labels = (label_of(self._current | self._candidates[each]) for each in close)
                 yield f"Also within the noise of the answer: {'; '.join(labels)}."
+
+
+class Race:
+    """Runs the rounds and ranks the candidates by the evidence so far, so a stopped race has an answer too."""
+
+    def __init__(self, run: RunCandidate) -> None:
+        self._run = run
+        self.losses: dict[int, float] = {}  # of the last round that has ended, or of what there is of the first
+        self.share = 0.0
+        self._second_lead: float | None = None
+        self._luck = 0.0
+
+    def run(self, rounds: Sequence["Round"]) -> None:
+        for each in rounds:
+            runners = [0, *self._ranked()[: each.candidates - 1]] if self.losses else range(each.candidates)
+            losses = {} if self.losses else self.losses
+            self.share = self.share or each.share
+            for number in runners:
+                losses[number] = self._run(number, each.share, False)
+            self.losses, self.share = losses, each.share
+        if self.rival is not None and math.isfinite(self.lead):
+            again = self._run(0, self.share, True), self._run(self.rival, self.share, True)
+            if again != (self.losses[0], self.losses[self.rival]):  # or nothing in this run is random
+                self._second_lead = again[0] - again[1]
+                self._luck = abs(again[0] - self.losses[0]) / 10  # a gap far below a seed's luck is not worth having
+
+    @property
+    def rival(self) -> int | None:
+        """The best candidate that is not the user's values, unless all have diverged."""
+        return next(iter(self._ranked()), None)
+
+    @property
+    def noise(self) -> float | None:
+        if self._second_lead is None:
+            return None
+        shrinking = math.copysign(1, self.lead) * (self.lead - self._second_lead)
+        return math.inf if math.isnan(shrinking) else max(shrinking, self._luck)
+
+    @property
+    def is_within_noise(self) -> bool:
+        return self.noise is not None and abs(self.lead) <= self.noise
+
+    @property
+    def best(self) -> int:
+        if self.rival is None or not self.lead > 0:
+            return 0
+        # Where the user's values diverge on other batches, the lead is infinite there.
+        return self.rival if not self.is_within_noise or self._second_lead == math.inf else 0
+
+    @property
+    def lead(self) -> float:
+        """How much lower the rival's loss is than that of the user's values. NaN if there is no rival."""
+        return math.nan if self.rival is None else self.losses[0] - self.losses[self.rival]
+
+    def _ranked(self) -> list[int]:
+        others = (number for number, loss in self.losses.items() if number and loss < math.inf)
+        return sorted(others, key=self.losses.__getitem__)
+
+
+class Round(NamedTuple):
+    candidates: int
+    share: float
+
+
+def rounds_for(count: int, budget: float, cost: Cost) -> list[Round] | None:
+    """Plan the rounds with the longest trials that the budget allows. None if even the shortest cost too much."""
+    counts = [count]
+    while counts[-1] > _FINALISTS:
+        counts.append(max(_FINALISTS, math.ceil(counts[-1] / _THIRD)))
+    for plan in (counts, counts[:1]):
+        first_share = 1.0
+        while cost_of(rounds := _rounds(plan, first_share), cost) > budget and first_share > _SHORTEST:
+            first_share *= 0.95
+        if cost_of(rounds, cost) <= budget:
+            return rounds
+    return None
+
+
+def cost_of(rounds: Sequence[Round], cost: Cost) -> float:
+    return sum(each.candidates * cost(each.share) for each in rounds) + _REMATCH * cost(rounds[-1].share)
+
+
+def _rounds(counts: Sequence[int], share: float) -> list[Round]:
+    rounds = [Round(counts[0], share)]
+    for count in counts[1:]:
+        if rounds[-1].share < 1:
+            rounds.append(Round(count, min(1.0, rounds[-1].share * _THIRD)))
+    return rounds

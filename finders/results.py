@@ -1,16 +1,9 @@
-"""What a search returns or raises: the records of its trials, and its result as text, JSON and a plot."""
+"""What a search returns or raises: the records of its trials, and its result as text, JSON, HTML and a plot."""
 
-import base64
-import html
-import importlib.util
-import io
-import json
 import math
-import types
-import typing
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import attrs
 
@@ -19,16 +12,28 @@ from snapshot import Error, UsageError
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+import base64
+import html
+import importlib.util
+import io
+import json
+import types
+import typing
+
+Curve = tuple[tuple[int, float], ...]  # steps taken, and the value there
+Table = Sequence[Sequence[str]]  # the first row is the heading
+_FIGURE_SIZE = (9, 4.5)
+_BLOWN_UP = 20  # times the answer's values
+COLOURS = {"yours": "black", "best": "tab:red", "next": "tab:orange"}
+ROLES = {"yours": "yours", "best": "answer", "next": "runner-up"}
+
 
 class SearchError(Error, RuntimeError):
     """The trials ran, and show that there is no answer. All state is back."""
 
 
-class UnknownArgument(UsageError, TypeError):
-    """A callback was given an argument that it lacks. It is also the TypeError that Python would raise."""
-
-
-Curve = tuple[tuple[int, float], ...]  # steps taken, and the value there
+class MatplotlibMissing(UsageError, ImportError):
+    """Plots are an extra."""
 
 
 class Stored:
@@ -90,8 +95,7 @@ class QualityTrial(Stored):
 
     Attributes:
         loss: Its score: the monitored value that the run would keep, or the training loss of its last quarter.
-        shortfall: The part of the best trial's progress that it gives up, among trials of its `share`.
-        stands_for: The same as `size`.
+        shortfall, stands_for: Only results that an earlier release has stored tell anything by these.
         role: "yours", "best" for the answer, or "".
         stopped: Whether it was ended early, as it was losing or the budget was spent.
     """
@@ -108,100 +112,28 @@ class QualityTrial(Stored):
     stopped: bool = False
 
 
-def finite(losses: Sequence[float]) -> list[float]:
-    return [loss for loss in losses if math.isfinite(loss)]
-
-
-def early_and_late(losses: Sequence[float]) -> tuple[float, float]:
-    """The means of the first eighth and of the last quarter. Infinite where there is no finite loss."""
-    early, late = losses[: max(1, len(losses) // 8)], losses[-max(1, len(losses) // 4) :]
-    return fmean(finite(early) or [math.inf]), fmean(finite(late) or [math.inf])
-
-
-def spread(values: Sequence[float]) -> float:
-    """The sample standard deviation, by `hypot`, which does not overflow on a loss that has blown up."""
-    if len(values) < 2:
-        return 0.0
-    mean = fmean(values)
-    return math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) - 1)
-
-
-def label_of(settings: Mapping[str, Any], between: str = " ") -> str:
-    return ", ".join(f"{name}{between}{shown(value)}" for name, value in settings.items())
-
-
-def percent(share: float) -> str:
-    return f"{100 * share:.2g}%" if share < 0.995 else "100%"
-
-
-def in_trials_of(share: float) -> str:
-    return "in whole runs" if share == 1 else f"in trials of {percent(share)} of the run"
-
-
-def shown(value: object) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else getattr(value, "__name__", str(value))
-
-
-Table = Sequence[Sequence[str]]  # the first row is the heading
-_FIGURE_SIZE = (9, 4.5)
-
-
-class MatplotlibMissing(UsageError, ImportError):
-    """Plots are an extra."""
-
-
 class Report(Stored):
-    """A result gives `_answer`, `_summary`, `_table` and `_draw`. It gets the rest."""
+    """The base of the results. A subclass gives `_setting`, `_summary`, `_table` and `_draw`, and gets the rest.
+
+    The methods with an underscore are for this package and the facades, and no promise to users.
+    """
 
     __slots__ = ()
+    _setting: ClassVar[str]  # the name under which the suggestion is logged
 
     def suggestion(self) -> Any:
-        return next(iter(self._answer().values()))
-
-    def _answer(self) -> dict[str, Any]:
-        """Each value that is applied, by the name under which it is logged. The suggestion comes first."""
-        raise NotImplementedError
-
-    def _before(self) -> dict[str, Any]:
-        """The user's own values by the same names, as far as they are known."""
-        return {}
-
-    def _deciding_runs(self) -> Table:
-        """The scores of the runs that chose between those and the answer."""
-        return []
-
-    def _found_too(self) -> dict[str, "Report"]:
-        """The results of other finders, by name, that the same search has given."""
-        return {}
-
-    def _cut_short(self) -> Any:
-        """This answer so far, as the answer of a search that ends here."""
-        record: Any = self
-        return attrs.evolve(record, cut_short=True)
-
-    def _summary(self) -> str:
-        raise NotImplementedError
-
-    def _table(self) -> Table:
-        raise NotImplementedError
-
-    def _draw(self, ax: "Axes", suggest: bool) -> None:
         raise NotImplementedError
 
     def to_dict(self) -> dict[str, Any]:
         """All of it as plain data."""
-        record: Any = self
-        fields = attrs.asdict(record, filter=lambda field, _: not field.name.startswith("_"))
-        return dict(portable({"suggestion": self.suggestion(), **fields}))
+        fields = attrs.asdict(self._record, filter=lambda field, _: not field.name.startswith("_"))
+        return portable({"suggestion": self.suggestion(), **fields})
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> Any:
         """The inverse of `to_dict`. A result's first field is its suggestion."""
         record: Any = cls
         return _from_plain(cls, {attrs.fields(record)[0].name: fields["suggestion"], **fields})
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__}: {self._summary()}>"
 
     def to_json(self) -> str:
         """Strict JSON: a number that is not finite is null."""
@@ -220,70 +152,70 @@ class Report(Stored):
             pyplot.show()
         return ax.figure
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {self._summary()}>"
+
     def __str__(self) -> str:
         table = self._table()
         return self._summary() if len(table) < 2 else f"{self._summary()}\n{aligned(table)}"
 
     def _repr_html_(self) -> str:
         heading, *rows = self._table()
-        lines = [_row("th", heading), *(_row("td", row) for row in rows)]
-        text = f"<p>{html.escape(self._summary())}</p>"
-        if not rows:
-            return text + _image(self)
-        return f"{text}<table>{''.join(lines)}</table>{_image(self)}"
+        page = f"<p>{html.escape(self._summary())}</p>"
+        if rows:
+            page += f"<table>{_row('th', heading)}{''.join(_row('td', row) for row in rows)}</table>"
+        if has_matplotlib():
+            self._figure().savefig(image := io.BytesIO(), format="png", dpi=90)
+            page += f'<img alt="The trials" src="data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}">'
+        return page
 
+    def _figure(self) -> Any:
+        """A figure that pyplot does not know of, so that no window or notebook shows it."""
+        from matplotlib.figure import Figure
 
-def mark_for(*, cut_short: bool, tried: bool) -> str:
-    """What follows the answer in a summary, if the search did not run to its end."""
-    if cut_short:
-        return " (cut short)"
-    return "" if tried else " (untried)"
+        figure = Figure(figsize=_FIGURE_SIZE, layout="constrained")
+        self._draw(figure.subplots(), True)
+        return figure
 
+    @property
+    def _record(self) -> Any:
+        return self
 
-def aligned(table: Table) -> str:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    rows = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in table)
-    return "\n".join(row.rstrip() for row in rows)
+    @property
+    def _mark(self) -> str:
+        """What follows the answer in a summary, if the search did not run to its end."""
+        if self._record.cut_short:
+            return " (cut short)"
+        return "" if self._record.tried else " (untried)"
 
+    def _answer(self) -> dict[str, Any]:
+        """Each value that is applied, by the name under which it is logged. The suggestion comes first."""
+        return {self._setting: self.suggestion()}
 
-def has_matplotlib() -> bool:
-    try:
-        return importlib.util.find_spec("matplotlib") is not None
-    except (ImportError, ValueError):
-        return False
+    def _before(self) -> dict[str, Any]:
+        """The user's own values by the same names, as far as they are known."""
+        return {self._setting: self._record.previous}
 
+    def _deciding_runs(self) -> Table:
+        """The scores of the runs that chose between those and the answer."""
+        return []
 
-def summary_of(report: Report) -> str:
-    return report._summary()
+    def _found_too(self) -> dict[str, "Report"]:
+        """The results of other finders, by name, that the same search has given."""
+        return {}
 
+    def _cut_short(self) -> Any:
+        """This answer so far, as the answer of a search that ends here."""
+        return attrs.evolve(self._record, cut_short=True)
 
-def answer_of(report: Report) -> dict[str, Any]:
-    return report._answer()
+    def _summary(self) -> str:
+        raise NotImplementedError
 
+    def _table(self) -> Table:
+        raise NotImplementedError
 
-def before_of(report: Report) -> dict[str, Any]:
-    return report._before()
-
-
-def deciding_runs_of(report: Report) -> Table:
-    return report._deciding_runs()
-
-
-def cut_short(report: Report) -> Any:
-    return report._cut_short()
-
-
-def found_with(report: Report) -> dict[str, Report]:
-    return report._found_too()
-
-
-def figure_of(report: Report) -> Any:
-    """A figure that pyplot does not know of, so that no window or notebook shows it."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=_FIGURE_SIZE, layout="constrained")
-    report._draw(figure.subplots(), True)
-    return figure
+    def _draw(self, ax: "Axes", suggest: bool) -> None:
+        raise NotImplementedError
 
 
 def portable(value: object) -> Any:
@@ -314,27 +246,40 @@ def _from_plain(kind: Any, value: Any) -> Any:
     return value
 
 
+def finite(losses: Sequence[float]) -> list[float]:
+    return [loss for loss in losses if math.isfinite(loss)]
+
+
+def early_and_late(losses: Sequence[float]) -> tuple[float, float]:
+    """The means of the first eighth and of the last quarter. Infinite where there is no finite loss."""
+    early, late = losses[: max(1, len(losses) // 8)], losses[-max(1, len(losses) // 4) :]
+    return fmean(finite(early) or [math.inf]), fmean(finite(late) or [math.inf])
+
+
+def label_of(settings: Mapping[str, Any], between: str = " ") -> str:
+    return ", ".join(f"{name}{between}{shown(value)}" for name, value in settings.items())
+
+
+def shown(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else getattr(value, "__name__", str(value))
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.2g}%" if share < 0.995 else "100%"
+
+
+def in_trials_of(share: float) -> str:
+    return "in whole runs" if share == 1 else f"in trials of {percent(share)} of the run"
+
+
+def aligned(table: Table) -> str:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    rows = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in table)
+    return "\n".join(row.rstrip() for row in rows)
+
+
 def _row(tag: str, cells: Sequence[str]) -> str:
     return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-
-def _image(report: Report) -> str:
-    if not has_matplotlib():
-        return ""
-    buffer = io.BytesIO()
-    figure_of(report).savefig(buffer, format="png", dpi=90)
-    return f'<img alt="The trials" src="data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}">'
-
-
-_BLOWN_UP = 20  # times the answer's values
-COLOURS = {"yours": "black", "best": "tab:red", "next": "tab:orange"}
-ROLES = {"yours": "yours", "best": "answer", "next": "runner-up"}
-
-
-class Line(NamedTuple):
-    label: str
-    curve: Curve
-    role: str
 
 
 def quality_table(trials: Sequence[QualityTrial], monitor: str | None) -> Sequence[Sequence[str]]:
@@ -347,21 +292,36 @@ def quality_table(trials: Sequence[QualityTrial], monitor: str | None) -> Sequen
     return table if any(each.size for each in trials) else [(row[0], *row[2:]) for row in table]
 
 
-def draw_scores(ax: "Axes", trials: Sequence[QualityTrial], monitor: str | None) -> None:
-    """Draw each run's score against its rate."""
-    for each in trials:
-        if math.isfinite(each.loss):
-            ax.plot(each.rate, each.loss, "o", color=COLOURS.get(each.role, "gray"))
-            size = f"batch size {each.size}" * (len({trial.size for trial in trials}) > 1)
-            text = "\n".join(filter(None, (f"{each.loss:.4g}", size, "stopped early" * each.stopped)))
-            ax.annotate(text, (each.rate, each.loss), (5, 5), textcoords="offset points", fontsize="small")
-        else:
-            ax.plot(each.rate, 0.97, "x", color="gray", transform=ax.get_xaxis_transform(), label="diverged")
-    ax.set(xscale="log", ylabel=_as_text(monitor or "training loss"))
-    ax.set_xticks([each.rate for each in trials], [f"{each.rate:.3g}" for each in trials], rotation=30)
-    ax.minorticks_off()
-    ax.set_title("The score of each run", fontsize="medium")
-    ax.margins(x=0.35, y=0.25)
+def has_matplotlib() -> bool:
+    try:
+        return importlib.util.find_spec("matplotlib") is not None
+    except (ImportError, ValueError):
+        return False
+
+
+def draw_points(ax: "Axes", points: Mapping[Any, float], label: str, failed: Sequence[float], failure: str) -> None:
+    """Draw a measurement against the value on trial. The values that have `failed` are marked along the top."""
+    ax.plot(sorted(points), [points[each] for each in sorted(points)], "o-", color="tab:blue", label=label)
+    if failed:
+        ax.plot(failed, [0.97] * len(failed), "x", color="tab:red", transform=ax.get_xaxis_transform(), label=failure)
+    ax.margins(x=0.15, y=0.12)
+
+
+def draw_choice(ax: "Axes", yours: float | None, answer: float | None) -> None:
+    """Mark the user's value and the answer, and add the legend."""
+    if yours is not None and yours != answer:
+        ax.axvline(yours, color="black", linestyle="--", label=f"yours: {shown(yours)}")
+    if answer is not None:
+        whose = "yours, and the answer" if yours == answer else "answer"
+        ax.axvline(answer, color="tab:red", linestyle="--", label=f"{whose}: {shown(answer)}")
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(fontsize="small")
+
+
+class Line(NamedTuple):
+    label: str
+    curve: Curve
+    role: str
 
 
 def draw_quality(ax: "Axes", trials: Sequence[QualityTrial], monitor: str | None) -> None:
@@ -374,21 +334,24 @@ def draw_quality(ax: "Axes", trials: Sequence[QualityTrial], monitor: str | None
 
 def draw_curves(ax: "Axes", lines: Sequence[Line], monitor: str | None, title: str) -> None:
     """Draw the trials. Those with a role are in colour and set the scale, so that a blow-up does not flatten them."""
-    others = [line for line in lines if line.role not in COLOURS]
-    for line in sorted(lines, key=lambda each: each.role not in COLOURS):
+    others = [line for line in lines if not line.role]
+    for line in sorted(lines, key=lambda each: not each.role):
         steps, values = [step for step, _ in line.curve], [value for _, value in line.curve]
-        if line.role in COLOURS:
-            label = _as_text(f"{ROLES[line.role]}: {line.label}")
+        if line.role:
+            label = as_text(f"{ROLES[line.role]}: {line.label}")
             ax.plot(steps, values, ".-", color=COLOURS[line.role], label=label, zorder=3)
+        elif len(others) < 3:
+            style = ".--" if line is others[0] else ".:"
+            ax.plot(steps, values, style, color="gray", linewidth=0.8, label=as_text(line.label))
         else:
-            label = _as_text(line.label) if len(others) < 3 else "others" * (line is others[0])
-            ax.plot(steps, values, ".--" if line is others[0] else ".:", color="gray", linewidth=0.8, label=label)
-    in_view = _in_view(lines)
+            ax.plot(steps, values, ".:", color="gray", linewidth=0.8, label="others" if line is others[0] else "")
+    best = finite([value for line in lines if line.role == "best" for _, value in line.curve])
+    most = _BLOWN_UP * (max(map(abs, best), default=0) or math.inf)
+    in_view = finite([value for line in lines if line.role for _, value in line.curve if abs(value) <= most])
     if (span := max(in_view, default=0) - min(in_view, default=0)) > 0:
         ax.set_ylim(min(in_view) - 0.15 * span, max(in_view) + 0.15 * span)
-    ax.set(xlabel="Step", ylabel=_as_text(monitor or "training loss"))
-    ax.set_title(_as_text(title), fontsize="medium")
-    ax.set_xlim(left=0)
+    ax.set(xlabel="Step", ylabel=as_text(monitor or "training loss"), xlim=(0, None))
+    ax.set_title(as_text(title), fontsize="medium")
     if lines:
         ax.legend(fontsize="small")
 
@@ -402,13 +365,6 @@ def beside(ax: "Axes") -> "Axes | None":
     return ax.figure.add_subplot(halves[1])
 
 
-def _in_view(lines: Sequence[Line]) -> list[float]:
-    best = finite([value for line in lines if line.role == "best" for _, value in line.curve])
-    most = _BLOWN_UP * (max(map(abs, best), default=0) or math.inf)
-    values = finite([value for line in lines if line.role for _, value in line.curve])
-    return [value for value in values if abs(value) <= most]
-
-
-def _as_text(label: str) -> str:
+def as_text(label: str) -> str:
     """Escape a label: matplotlib would take what stands between two dollar signs for a formula."""
     return label.replace("$", r"\$")

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 
 import attrs
 
-from finders.results import Report, Stored, cut_short, found_with, summary_of
+from finders.results import Report, Stored
 from finders.trial.output import progress_bar, telling_if_interrupted
 from finders.trial.ranks import Deadline, OutOfTime
 from finders.trial.session import Session
@@ -28,37 +28,38 @@ Policy = Callable[[Session], Iterable[Result]]
 INTERRUPTIONS = (OutOfTime, KeyboardInterrupt)  # a policy may catch these, to yield once more before it raises them
 
 
-def checked(check: Callable[..., Any], name: str, default: Any, *rules: Any) -> Any:
+def checked(check: Callable[..., Any], name: str, default: Any, *rules: Any, takes_none: bool = False) -> Any:
     """A field of a record of arguments, which goes through `check(name, value, *rules)`. It may stay at None."""
 
     def convert(value: object) -> Any:
-        return None if value is None and default is None else check(name, value, *rules)
+        return None if value is None and (takes_none or default is None) else check(name, value, *rules)
 
     return attrs.field(default=default, converter=convert)
 
 
-def positive(name: str, value: object) -> float | None:
-    """Check that a value is a number above zero, or None."""
-    if value is None:
-        return None
-    if not isinstance(value, numbers.Real) or isinstance(value, bool) or not 0 < float(value) < math.inf:
+def positive(name: str, value: Any) -> float:
+    if not is_positive(value) or value == math.inf:
         raise UsageError(f"{name}={value!r} cannot be used. Give a number above 0, or None.")
     return float(value)
 
 
+def is_positive(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) > 0
+
+
 def in_seconds(value: object, name: str = "time_limit") -> float | None:
     """Seconds, or what `Trainer(max_time=)` takes. The days may be left out of "DD:HH:MM:SS"."""
-    length = value
-    with suppress(TypeError, ValueError, OverflowError):
+    if value is None:
+        return None
+    length: Any = value
+    with suppress(TypeError, ValueError, OverflowError):  # it is then refused below
         if isinstance(value, str) and (found := re.fullmatch(r"(?:(\d+):)?(\d+):(\d\d):(\d\d)", value.strip())):
             length = dict(zip(("days", "hours", "minutes", "seconds"), map(int, found.groups("0")), strict=True))
         elif isinstance(value, str):
             length = float(value)
-        length = datetime.timedelta(**length) if hasattr(length, "keys") else length  # type: ignore[arg-type]
+        length = datetime.timedelta(**length) if hasattr(length, "keys") else length
     length = length.total_seconds() if isinstance(length, datetime.timedelta) else length
-    if value is None:
-        return None
-    if not isinstance(length, numbers.Real) or isinstance(length, bool) or not float(length) > 0:
+    if not is_positive(length):
         raise UsageError(
             f"{name}={value!r} cannot be used. Give a time above zero: seconds, 'DD:HH:MM:SS', a timedelta, or a "
             "dict of a timedelta's arguments."
@@ -163,13 +164,13 @@ def search(
     answers: list[Result] = []
     with (
         Session(request, options, aims, deadline, most_in_memory) as session,
-        telling_if_interrupted(trainer, lambda: _in_words(cut_short(answers[-1])) if answers[1:] else ""),
+        telling_if_interrupted(trainer, lambda: _in_words(answers[-1]._cut_short()) if answers[1:] else ""),
         progress_bar(trainer, f"Finding the {title or options.title}", deadline) as session.progress,
     ):
         try:
             answers.extend(policy(session))
         except OutOfTime:
-            return cut_short(answers[-1])
+            return answers[-1]._cut_short()
     return answers[-1]
 
 
@@ -179,4 +180,4 @@ def start_ranks(trainer: Trainer) -> None:
 
 
 def _in_words(result: Report) -> str:
-    return " ".join(map(summary_of, (result, *found_with(result).values())))
+    return " ".join(each._summary() for each in (result, *result._found_too().values()))

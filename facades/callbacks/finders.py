@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from facades.callbacks.searching import Record, Searching
+from facades.callbacks.searching import Finder, Record, Searching
 from facades.signatures import arguments_checked
-from facades.tuning import KINDS, Search, search_for
-from finders.batch_size.find import SIZE_DEFAULTS
+from facades.tuning import Search, search_for
+from finders.batch_size.find import SIZE_DEFAULTS, SizeOptions
 from finders.batch_size.result import BatchSizeResult
 from finders.batch_size.search import MODES
-from finders.learning_rate.find import RATE_DEFAULTS
+from finders.learning_rate.find import RATE_DEFAULTS, RateOptions
 from finders.learning_rate.result import LearningRateResult
 from finders.results import Report
 from finders.search import TimeLimit
@@ -25,7 +25,7 @@ Epochs = int | list[int] | Callable[[int], bool] | None
 class ByEpoch(Searching):
     """Knows whether a search is due. With `epochs=None`, one is due as the fit starts and never again."""
 
-    _finder: str
+    _finder: Finder
 
     def __init__(self, epochs: Epochs) -> None:
         self.epochs = _checked(epochs)
@@ -43,7 +43,7 @@ class ByEpoch(Searching):
                 f"will not search in {late}. Epochs count from 0."
             )
 
-    def _records(self) -> dict[str, Record]:
+    def _records(self) -> dict[Finder, Record]:
         return {self._finder: self._record}
 
     def _is_due_at_start(self, trainer: Trainer) -> bool:
@@ -117,7 +117,7 @@ class _Finder(ByEpoch):
             self._record.load_state_dict(plain, self._finder)
             self._record.is_from_checkpoint = plain["is_from_checkpoint"]
             if "shown" in plain:
-                vars(self)[self._shown_as] = KINDS[self._finder].result_class.from_dict(plain["shown"])
+                vars(self)[self._shown_as] = self._finder.result_class.from_dict(plain["shown"])
 
     def _arguments(self, *names: str) -> dict[str, Any]:
         """The search's arguments. They are kept under Lightning's names, which subclasses change between searches."""
@@ -151,7 +151,7 @@ class LearningRateFinderBase(_Finder):
         snapshot_url: Where the search keeps its snapshot.
     """
 
-    _finder, _shown_as, _turn = "lr_find", "optimal_lr", 2
+    _finder, _shown_as, _turn = RateOptions, "optimal_lr", 2
 
     @arguments_checked
     def __init__(
@@ -197,12 +197,12 @@ class LearningRateFinderBase(_Finder):
         if self._is_due_at_start(trainer):
             self.lr_find(trainer, pl_module)
 
-    def _search_if_due(self, finder: str, trainer: Trainer) -> None:
+    def _search_if_due(self, finder: Finder, trainer: Trainer) -> None:
         if self._is_postponed or self._is_due_now(trainer):
             self.lr_find(trainer, trainer.lightning_module)
         self._is_postponed = False
 
-    def _search_of(self, finder: str) -> Search:
+    def _search_of(self, finder: Finder) -> Search:
         names = "min_lr", "max_lr", "num_training_steps", "mode", "early_stop_threshold", "attr_name", "update_attr"
         return search_for(finder, self._arguments(*names) | self._more, type(self).__name__)
 
@@ -230,8 +230,8 @@ class BatchSizeFinderBase(_Finder):
         snapshot_url: Where the search keeps its snapshot.
     """
 
-    SUPPORTED_MODES: Any = tuple(MODES)
-    _finder, _shown_as, _turn = "scale_batch_size", "result", 0
+    SUPPORTED_MODES: Any = MODES
+    _finder, _shown_as, _turn = SizeOptions, "result", 0
 
     @arguments_checked
     def __init__(
@@ -299,11 +299,11 @@ class BatchSizeFinderBase(_Finder):
 
     on_predict_start = on_test_start
 
-    def _search_if_due(self, finder: str, trainer: Trainer) -> None:
+    def _search_if_due(self, finder: Finder, trainer: Trainer) -> None:
         if self._is_due_now(trainer):
             self.scale_batch_size(trainer, trainer.lightning_module)
 
-    def _search_of(self, finder: str) -> Search:
+    def _search_of(self, finder: Finder) -> Search:
         arguments = self._arguments(
             "mode", "steps_per_trial", "init_val", "max_trials", "batch_arg_name", "margin", "max_val"
         )

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import pytorch_lightning
 
-from facades.callbacks.searching import Record, Searching, search_where_due
+from facades.callbacks.searching import Finder, Record, Searching, search_where_due
 from facades.signatures import arguments_checked, shown_as
 from facades.tuning import Search
 from finders.batch_size.find import SIZE_DEFAULTS, SizeOptions
@@ -73,9 +73,9 @@ class Unfreezing(Searching):
         self._note_layout(trainer)
         if not from_checkpoint and not is_trial_or_replay(trainer):
             self._is_size_due = self._is_rate_due = True
-            self._search_if_due("scale_batch_size", trainer)
+            self._search_if_due(SizeOptions, trainer)
             if not is_resuming(trainer):  # or it waits for the checkpoint's optimizers
-                self._search_if_due("lr_find", trainer)
+                self._search_if_due(RateOptions, trainer)
             self._note_layout(trainer)
 
     def on_train_epoch_start(self, trainer: AnyTrainer, pl_module: AnyModule) -> None:
@@ -93,13 +93,13 @@ class Unfreezing(Searching):
             "epoch": self._epoch,
             "layout": self._layout,
             "wrapped": {} if self._wrapped is None else self._wrapped.state_dict(),
-            **{name: record.state_dict() for name, record in self._applied().items()},
+            **{finder.name: record.state_dict() for finder, record in self._applied().items()},
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._thawed, self._epoch, self._layout = (state_dict[key] for key in ("thawed", "epoch", "layout"))
-        for name, record in self._applied().items():
-            record.load_state_dict(state_dict.get(name, {}), name)
+        for finder, record in self._applied().items():
+            record.load_state_dict(state_dict.get(finder.name, {}), finder)
         if self._wrapped is not None and state_dict["wrapped"]:
             self._wrapped.load_state_dict(state_dict["wrapped"])
 
@@ -116,10 +116,10 @@ class Unfreezing(Searching):
         if self._layout["trainable"] != before.get("trainable"):
             self._is_size_due = self._is_rate_due = True
 
-    def _search_if_due(self, finder: str, trainer: Trainer) -> None:
+    def _search_if_due(self, finder: Finder, trainer: Trainer) -> None:
         """Run a search that is due. It stays due after SIGTERM, and a size does while it cannot be applied."""
         model = trainer.lightning_module
-        if finder == "lr_find":
+        if finder is RateOptions:
             if self._is_rate_due and self._rate_options is not None:
                 self._search(finder, trainer, model)
             self._is_rate_due = False
@@ -137,8 +137,8 @@ class Unfreezing(Searching):
             with finetuning_mended(trainer, train_bn=self._train_bn):
                 getattr(self._wrapped, hook)(trainer, *args, **kwargs)
 
-    def _records(self) -> dict[str, Record]:
-        return {"scale_batch_size": self._sizes, "lr_find": self._rates}
+    def _records(self) -> dict[Finder, Record]:
+        return {SizeOptions: self._sizes, RateOptions: self._rates}
 
 
 def _look_for_changes(trainer: Trainer) -> None:
@@ -187,13 +187,13 @@ class FinetuningBase(Unfreezing):
     def results(self) -> dict[int, dict[str, Any]]:
         """By epoch, the results of the searches made in it, under "scale_batch_size" and "lr_find"."""
         found: dict[int, dict[str, Any]] = {}
-        for name, record in self._records().items():
+        for finder, record in self._records().items():
             for epoch, result in record.results.items():
-                found.setdefault(epoch, {})[name] = result
+                found.setdefault(epoch, {})[finder.name] = result
         return dict(sorted(found.items()))
 
-    def _search_of(self, finder: str) -> Search:
-        if finder == "lr_find":
+    def _search_of(self, finder: Finder) -> Search:
+        if finder is RateOptions:
             return Search(self._rate_options or RATE_DEFAULTS, self._updates_rate)
         return Search(self._sizing or SIZE_DEFAULTS)
 

@@ -7,7 +7,10 @@ from typing import Any
 
 import attrs
 
-from facades.tuning import KINDS, Search, is_skipped, run_searches
+from facades.tuning import Search, is_skipped, run_searches
+from finders.batch_size.find import SizeOptions
+from finders.learning_rate.find import RateOptions
+from finders.search import Options
 from snapshot.interface import (
     AnyModule,
     AnyTrainer,
@@ -22,6 +25,8 @@ from snapshot.interface import (
 from snapshot.live.apply import Values, apply, write
 from snapshot.live.run_state import Request, is_resuming, request_for
 from snapshot.live.side_effects import is_trial_or_replay
+
+Finder = type[Options]  # a finder is known by the class of its arguments
 
 
 @attrs.define
@@ -46,8 +51,8 @@ class Record:
         results = {epoch: result.to_dict() for epoch, result in self.results.items()}
         return {"results": results, "first": self.first and self.first.to_dict()} if results else {}
 
-    def load_state_dict(self, state: dict[str, Any], finder: str) -> None:
-        rebuilt = KINDS[finder].result_class.from_dict
+    def load_state_dict(self, state: dict[str, Any], finder: Finder) -> None:
+        rebuilt = finder.result_class.from_dict
         self.results.clear()
         self.results.update({int(epoch): rebuilt(fields) for epoch, fields in state.get("results", {}).items()})
         self.first = rebuilt(state["first"]) if state.get("first") else None
@@ -71,40 +76,40 @@ class Searching:
     def teardown(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:
         """The patches lift themselves. This is here for subclasses that call it with no `stage`."""
 
-    def _records(self) -> dict[str, Record]:
-        """This callback's records, by the name of the finder."""
+    def _records(self) -> dict[Finder, Record]:
+        """This callback's records, by finder."""
         raise NotImplementedError
 
-    def _search_of(self, finder: str) -> Search:
+    def _search_of(self, finder: Finder) -> Search:
         raise NotImplementedError
 
-    def _search_if_due(self, finder: str, trainer: Trainer) -> None:
+    def _search_if_due(self, finder: Finder, trainer: Trainer) -> None:
         """Called before each epoch, for each of its finders."""
         raise NotImplementedError
 
     def _prepare_epoch(self, trainer: Trainer) -> None:
         """Called before any callback's searches for the epoch."""
 
-    def _search(self, finder: str, trainer: Trainer, model: AnyModule) -> Any:
+    def _search(self, finder: Finder, trainer: Trainer, model: AnyModule) -> Any:
         """The result, or None if no search is to run here."""
         record = self._records()[finder]
         if is_trial_or_replay(trainer) or is_skipped(trainer, finder):
             return None
         if is_resuming(trainer) and record.is_from_checkpoint:
             return None
-        request = request_for(trainer, model, method=None if finder == "scale_batch_size" else "fit")
-        result = run_searches(request, [self._search_of(finder)])[finder]
+        request = request_for(trainer, model, method=None if finder is SizeOptions else "fit")
+        result = run_searches(request, [self._search_of(finder)])[finder.name]
         if request.method == "fit":
             record.add(request, result)
             send_to_parent(trainer, f"snaptune {self.state_key}", _receive, self.state_key, self._states())
         return result
 
     def _states(self) -> dict[str, Any]:
-        return {name: each.state_dict() for name, each in self._records().items()}
+        return {finder.name: each.state_dict() for finder, each in self._records().items()}
 
-    def _applied(self) -> dict[str, Record]:
+    def _applied(self) -> dict[Finder, Record]:
         """The records of the finders whose answers are applied, and so go into checkpoints."""
-        return {name: record for name, record in self._records().items() if self._search_of(name).applies}
+        return {finder: record for finder, record in self._records().items() if self._search_of(finder).applies}
 
     def _recall(self, which: str, trainer: Trainer) -> None:
         """Apply recorded answers to the attributes and loaders. The optimizers have theirs from the checkpoint."""
@@ -114,10 +119,10 @@ class Searching:
     def _values(self, which: str) -> Values:
         """What the "first" answers have set, or all up to the "latest", of which the last may have changed nothing."""
         values: dict[Any, Any] = {}
-        for name, record in self._applied().items():
+        for finder, record in self._applied().items():
             results = [record.first] if which == "first" else [record.results[each] for each in sorted(record.results)]
             for result in filter(None, results):
-                values |= self._search_of(name).options.values(result)
+                values |= self._search_of(finder).options.values(result)
         return values
 
     def _adopt(self) -> None:
@@ -157,8 +162,8 @@ def searches_made(trainer: Trainer) -> int:
 def recall_first(trainer: Trainer, answers: dict[str, Any]) -> None:
     """Have a fit that continues a run make its schedules for the values that the run made them for."""
     for callback in (each for each in _searching(trainer) if each.state_key in answers):
-        for name, record in callback._records().items():
-            record.load_state_dict(answers[callback.state_key].get(name, {}), name)
+        for finder, record in callback._records().items():
+            record.load_state_dict(answers[callback.state_key].get(finder.name, {}), finder)
         between_hooks(trainer, "on_load_checkpoint", functools.partial(callback._recall, "first", trainer))
 
 
@@ -179,8 +184,8 @@ def _recall_latest(trainer: Trainer) -> None:
 def _receive(trainer: Trainer, datamodule: LightningDataModule | None, key: str, states: dict[str, Any]) -> None:
     """Take over the ranks' answers, in the process that spawned them."""
     for callback in (each for each in _searching(trainer) if each.state_key == key):
-        for name, record in callback._records().items():
-            record.load_state_dict(states[name], name)
+        for finder, record in callback._records().items():
+            record.load_state_dict(states[finder.name], finder)
         callback._adopt()
         write(callback._values("latest"), trainer.lightning_module, datamodule)
 
@@ -188,7 +193,7 @@ def _receive(trainer: Trainer, datamodule: LightningDataModule | None, key: str,
 def search_where_due(trainer: Trainer, callbacks: Sequence[Searching]) -> None:
     for callback in callbacks:
         callback._prepare_epoch(trainer)
-    for finder, callback in itertools.product(KINDS, callbacks):
+    for finder, callback in itertools.product((SizeOptions, RateOptions), callbacks):  # a rate is for a size
         if finder in callback._records():
             callback._search_if_due(finder, trainer)
 

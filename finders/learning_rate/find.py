@@ -10,10 +10,10 @@ import attrs
 
 from finders.decide import Budget, Choice, Decision, OverBudget, best_of, decide, estimate_as, quality_trials
 from finders.learning_rate.probe import RateProbe
-from finders.learning_rate.result import LearningRateResult, Rule, rate_by_rule
+from finders.learning_rate.result import LearningRateResult
 from finders.learning_rate.route import Route
-from finders.learning_rate.sweep import RULES, Sweeper, sweep_length
-from finders.learning_rate.trials import RateSearch, Sweep, Verdict
+from finders.learning_rate.sweep import RULES, Rule, Sweep, Sweeper, rate_by_rule, sweep_length
+from finders.learning_rate.trials import RateSearch, Verdict
 from finders.results import SearchError
 from finders.search import INTERRUPTIONS, Call, Options, TimeLimit, checked, positive, search
 from finders.trial.ranks import OutOfTime
@@ -29,12 +29,11 @@ from snapshot.live.side_effects import WHY_UNTRIED, is_trial_or_replay
 from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of
 
 _FOR_WHOLE_RUNS = 25  # times `num_training`, in steps
-_ALIASES = {"minimum/10": "minimum", "steep": "steepest"}  # fastai's names
 ENDED_EARLY = "the search ended before whole runs could check it"
 
 
 def _rule(rule: Any) -> Any:
-    return rule if callable(rule) else one_of("rule", _ALIASES.get(str(rule), rule), ("trials", *RULES))
+    return rule if callable(rule) else one_of("rule", rule, ("trials", *RULES))
 
 
 @attrs.frozen(kw_only=True)
@@ -47,7 +46,7 @@ class RateOptions(Options):
     max_lr: float | None = checked(positive, "max_lr", None)
     num_training: int = checked(whole, "num_training", 100, 1)
     mode: str = checked(one_of, "mode", "exponential", ("exponential", "linear"))
-    early_stop_threshold: float | None = checked(positive, "early_stop_threshold", 4.0)
+    early_stop_threshold: float | None = checked(positive, "early_stop_threshold", 4.0, takes_none=True)
     attr_name: str = ""
     rule: str | Rule = attrs.field(default="trials", converter=_rule)
     optimizer: int | None = checked(whole, "optimizer", None, 0)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from finders.learning_rate.route import UNRESPONSIVE, Route, start_to_train
-from finders.learning_rate.trials import NEVER_FINITE, NO_LOSS, USUAL_RATE, Plan, Run, Stop, Sweep
+from finders.learning_rate.sweep import Sweep
+from finders.learning_rate.trials import NEVER_FINITE, NO_LOSS, USUAL_RATE, Plan, Run, Stop
 from finders.results import SearchError
 from finders.trial import loops
 from finders.trial.session import Session

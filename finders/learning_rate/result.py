@@ -1,30 +1,32 @@
 """What `lr_find` returns."""
 
 import math
-from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from finders.learning_rate.sweep import RULES
-from finders.learning_rate.trials import RateTrial, Sweep
+from finders.learning_rate.sweep import RULES, Rule, Sweep, rate_by_rule
+from finders.learning_rate.trials import RateTrial
 from finders.results import (
+    COLOURS,
     QualityTrial,
     Report,
-    SearchError,
     Table,
     aligned,
+    as_text,
     beside,
+    draw_choice,
+    draw_points,
     draw_quality,
-    draw_scores,
+    finite,
     quality_table,
 )
-from snapshot.interface import warn, whole
+from snapshot.interface import warn
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-Rule = Callable[[Sequence[float], Sequence[float]], float | None]
+
 _MARGIN = 4.0  # times the rate, on each side of the trials in a plot
 
 
@@ -47,6 +49,8 @@ class LearningRateResult(Report):
         previous: The rate that the run had.
         verified: Whether whole runs decided. If not, a new rate is an estimate.
     """
+
+    _setting = "lr"
 
     _rate: float | None
     reason: str
@@ -95,12 +99,6 @@ class LearningRateResult(Report):
         )
         return self._rate
 
-    def _answer(self) -> dict[str, float | None]:
-        return {"lr": self._rate}
-
-    def _before(self) -> dict[str, float | None]:
-        return {"lr": self.previous}
-
     def _deciding_runs(self) -> Table:
         return quality_table(self.quality_trials, self.monitor) if self.quality_trials else []
 
@@ -112,94 +110,68 @@ class LearningRateResult(Report):
         return (self.monitor if self.trials_monitor is None else self.trials_monitor) or "training loss"
 
     def __str__(self) -> str:
-        short_trials = (
-            f"\nShort trials:\n{aligned(self._short_trials())}" if self.quality_trials and self.trials else ""
-        )
-        return Report.__str__(self) + short_trials
+        if self.quality_trials and self.trials:
+            return f"{Report.__str__(self)}\nShort trials:\n{aligned(self._short_trials())}"
+        return Report.__str__(self)
 
     def _summary(self) -> str:
         rate = "unknown" if self._rate is None else f"{self._rate:.3g}"
-        marks = {
-            "cut short": self.cut_short,
-            "untried": not self.tried,
-            "weak evidence": self.tried and not self.confident,
-        }
-        doubt = ", ".join(mark for mark, applies in marks.items() if applies)
-        return f"Learning rate {rate}{doubt and f' ({doubt})'}. {self.reason}"
+        mark = self._mark or ("" if self.confident else " (weak evidence)")
+        return f"Learning rate {rate}{mark}. {self.reason}"
 
     def _table(self) -> Table:
         return self._deciding_runs() or self._short_trials()
 
     def _short_trials(self) -> Table:
-        trials = sorted(self.trials, key=lambda trial: (trial.steps, trial.rate))
-        rows = [
-            (f"{each.rate:.3g}", str(each.steps), "diverged" if each.diverged else f"{each.score:.5g}")
-            for each in trials
-        ]
-        return [("rate", "steps", self._judge_of_trials), *rows]
+        rows = [("rate", "steps", self._judge_of_trials)]
+        for each in sorted(self.trials, key=lambda trial: (trial.steps, trial.rate)):
+            rows.append((f"{each.rate:.3g}", str(each.steps), "diverged" if each.diverged else f"{each.score:.5g}"))
+        return rows
 
     def _draw(self, ax: "Axes", suggest: bool) -> None:
         """Draw the score against the rate, beside the curves of the runs that decided."""
         if self.quality_trials and (other := beside(ax)) is not None:
             draw_quality(other, self.quality_trials, self.monitor)
         if self.quality_trials:
-            draw_scores(ax, self.quality_trials, self.monitor)
+            self._draw_scores(ax)
         elif self.trials:
-            _draw_trials(ax, self.trials, self._judge_of_trials, self.untrained)
+            self._draw_trials(ax)
         elif self.sweep.rates:
-            _draw_sweep(ax, self.sweep, self.mode)
-        is_unchanged = suggest and self._rate == self.previous
-        if self.previous and not is_unchanged:
-            ax.axvline(self.previous, color="black", linestyle="--", label=f"yours: {self.previous:.3g}")
-        if suggest and self._rate:
-            label = f"{'yours, and the ' * is_unchanged}answer: {self._rate:.3g}"
-            ax.axvline(self._rate, color="tab:red", linestyle="--", label=label)
+            self._draw_sweep(ax)
         ax.set(xlabel="Learning rate")
-        if ax.get_legend_handles_labels()[0]:
-            ax.legend(fontsize="small")
+        draw_choice(ax, self.previous or None, self._rate if suggest else None)
 
+    def _draw_scores(self, ax: "Axes") -> None:
+        runs = self.quality_trials
+        draw_points(ax, {}, "", [each.rate for each in runs if not math.isfinite(each.loss)], "diverged")
+        for each in (each for each in runs if math.isfinite(each.loss)):
+            ax.plot(each.rate, each.loss, "o", color=COLOURS.get(each.role, "gray"))
+            text = f"{each.loss:.4g}"
+            text += f"\nbatch size {each.size}" if len({run.size for run in runs}) > 1 else ""
+            text += "\nstopped early" if each.stopped else ""
+            ax.annotate(text, (each.rate, each.loss), (5, 5), textcoords="offset points", fontsize="small")
+        ax.set(xscale="log", ylabel=as_text(self.monitor or "training loss"), xmargin=0.35, ymargin=0.25)
+        ax.set_xticks([each.rate for each in runs], [f"{each.rate:.3g}" for each in runs], rotation=30)
+        ax.minorticks_off()
+        ax.set_title("The score of each run", fontsize="medium")
 
-def rate_by_rule(rule: Rule, name: str, sweep: Sweep, skip_begin: int | None, skip_end: int | None) -> float:
-    count = len(sweep.rates)
-    begin = count // 10 if skip_begin is None else whole("skip_begin", skip_begin, 0)
-    end = max(0, count - (1 if skip_end is None else whole("skip_end", skip_end, 0)))
-    rate = rule(list(sweep.rates[begin:end]), list(sweep.losses[begin:end]))
-    if rate is None or not 0 < float(rate) < math.inf:
-        raise SearchError(
-            f"The rule {name!r} found no rate (it gave {rate!r}) in points {begin} to {end} of a sweep of {count}. "
-            "Skip fewer points, raise `num_training`, or use rule='trials'."
-        )
-    return float(rate)
+    def _draw_trials(self, ax: "Axes") -> None:
+        """Draw the longest trials, and mark those near them that diverged or were given up."""
+        shortest, longest = min(each.steps for each in self.trials), max(each.steps for each in self.trials)
+        scores = {each.rate: each.score for each in self.trials if each.steps == longest and not each.diverged}
+        highest = max(scores or [each.rate for each in self.trials])
+        near = (each for each in self.trials if each.rate <= _MARGIN * highest)
+        lost = [each.rate for each in near if each.diverged or (shortest < each.steps and each.rate > highest)]
+        draw_points(ax, scores, f"after {longest} steps", lost, "diverged or fell behind")
+        if self.untrained is not None:
+            ax.axhline(self.untrained, color="tab:gray", linestyle=":", label="before training")
+        ax.set(xscale="log", ylabel=as_text(self._judge_of_trials))
+        ax.set_title("Short trials", fontsize="medium")
 
-
-def _draw_trials(ax: "Axes", trials: Sequence[RateTrial], score: str, untrained: float | None) -> None:
-    """Plot the longest trials' scores by rate. Trials that diverged or were given up are marked along the top."""
-    longest = max(trial.steps for trial in trials)
-    deciding = sorted((each.rate, each.score) for each in trials if each.steps == longest and not each.diverged)
-    rates = [rate for rate, _ in deciding] or [trial.rate for trial in trials]
-    ax.plot(*zip(*deciding, strict=True), "o-", color="tab:blue", label=f"after {longest} steps")
-    if untrained is not None:
-        ax.axhline(untrained, color="tab:gray", linestyle=":", label="before training")
-    shortest = min(trial.steps for trial in trials)
-    lost = []
-    for each in trials:
-        was_given_up = shortest < each.steps < longest and each.rate > max(rates)
-        if (each.diverged or was_given_up) and each.rate <= _MARGIN * max(rates):
-            lost.append(each.rate)
-    if lost:
-        top = ax.get_xaxis_transform()
-        ax.plot(lost, [0.97] * len(lost), "x", color="tab:red", transform=top, label="diverged or fell behind")
-    ax.set(xscale="log", ylabel=score)
-    ax.set_title("Short trials", fontsize="medium")
-    ax.margins(x=0.15, y=0.12)
-
-
-def _draw_sweep(ax: "Axes", sweep: Sweep, mode: str) -> None:
-    ax.plot(sweep.rates, sweep.losses, color="tab:blue", label="sweep")
-    losses = [loss for loss in sweep.losses if math.isfinite(loss)]
-    first_quarter = losses[: max(1, len(losses) // 4)]
-    span = max(first_quarter) - min(losses) if losses else 0.0
-    if span > 0:
-        # A diverging loss would flatten the part that matters.
-        ax.set_ylim(min(losses) - 0.08 * span, min(losses) + 1.6 * span)
-    ax.set(xscale="log" if mode == "exponential" else "linear", ylabel="Training loss")
+    def _draw_sweep(self, ax: "Axes") -> None:
+        ax.plot(self.sweep.rates, self.sweep.losses, color="tab:blue", label="sweep")
+        losses = finite(self.sweep.losses) or [0.0]
+        span = max(losses[: max(1, len(losses) // 4)]) - min(losses)
+        if span > 0:  # a diverging loss would flatten the part that matters
+            ax.set_ylim(min(losses) - 0.08 * span, min(losses) + 1.6 * span)
+        ax.set(xscale="log" if self.mode == "exponential" else "linear", ylabel="Training loss")

@@ -12,7 +12,7 @@ import torch
 from torch.optim import LBFGS, Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LambdaLR
 
-from finders.learning_rate.trials import USUAL_RATE, steady
+from finders.learning_rate.trials import USUAL_RATE
 from finders.results import SearchError, details_of
 from finders.trial.output import tell
 from finders.trial.session import Session
@@ -159,7 +159,7 @@ class Route:
             length = length_of_run(trainer, session.lengths.into_epoch)
             # The optimizers were there before the search, and so will be after it.
             self._is_ready_made = all(map(session.before.holds, trainer.optimizers))
-            self.step_growth: Callable[[int], float] = steady
+            self.step_growth: Callable[[int], float] = lambda steps: 1.0
             if not (session.has_trained and trainer.global_step):
                 first = trainer.optimizers[self.optimizers[0]]
                 self.step_growth = step_growth_of(first, self.neutral, length.steps, functools.partial(tell, trainer))

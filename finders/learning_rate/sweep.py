@@ -1,14 +1,22 @@
-"""The range test (Smith, 2015): one run at a rising rate, for the plot and the classic rules."""
+"""The range test (Smith, 2015): one run at a rising rate, and the classic rules that read a rate off its curve.
+
+The ideas are Lightning's (steepest) and fastai's (valley, slide, minimum). Each rule here looks only at differences
+between losses, skips points that are not finite, and returns None when the curve is too short or never falls.
+"""
 
 import math
-import statistics
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from statistics import fmean, median
 
-from finders.learning_rate.trials import PATIENCE, ROUNDING, Plan, Stop, Sweep, Train, Verdict, broke_down
+import attrs
 
-# fastai's range. It holds the useful rates of the common optimizers on a loss that is a mean.
-_RANGE = (1e-7, 10.0)
+from finders.learning_rate.trials import PATIENCE, ROUNDING, Plan, Train, Verdict, broke_down
+from finders.results import SearchError, finite
+from snapshot.interface import whole
+
+Rule = Callable[[Sequence[float], Sequence[float]], float | None]  # from the rates and the smoothed losses
+_RANGE = (1e-7, 10.0)  # fastai's. It holds the useful rates of the common optimizers on a loss that is a mean
 # Beside a verdict, the plot needs the flat start, the fall and the rise: two decades either side of the usable range.
 _AROUND = 100.0
 # Beside a verdict the sweep decides nothing. It gets a fifth of `num_training`, and fewer steps in a short run.
@@ -16,12 +24,21 @@ _BRIEF_SHARE, _RUN_SHARE = 0.2, 1 / 16
 _BRIEF_FEWEST = 6
 # The smoothing spans a tenth of the sweep, under a decade of rates, so that the curve lags by little at any length.
 _SMOOTHING_SHARE = 0.1
-# Fewer losses than this say too little about the noise between batches to tell a rise from it.
-_CALM_STEPS = 8
+_CALM_STEPS = 8  # fewer losses say too little about the noise between batches to tell a rise from it
+_FEWEST_POINTS = 3  # a slope needs a neighbour on each side
+
+
+@attrs.frozen
+class Sweep:
+    """One run at a rising rate. `losses` is `raw` smoothed, for the plot and the classic rules."""
+
+    rates: tuple[float, ...]
+    losses: tuple[float, ...]
+    raw: tuple[float, ...]
 
 
 class Sweeper:
-    """Raises the rate at every step, until the range ends or the loss diverges. `curve` is what it has seen so far."""
+    """Raises the rate at every step, until the range ends or the loss diverges."""
 
     def __init__(self, train: Train, plan: Plan) -> None:
         self._train, self._plan = train, plan
@@ -30,28 +47,23 @@ class Sweeper:
 
     @property
     def curve(self) -> Sweep:
-        return _curve(self._rates, self._losses)
+        """What it has seen so far. Steps with no loss are left out."""
+        points = [(rate, loss) for rate, loss in zip(self._rates, self._losses, strict=False) if not math.isnan(loss)]
+        raw = tuple(loss for _, loss in points)
+        return Sweep(tuple(rate for rate, _ in points), _smoothed(raw, len(self._rates)), raw)
 
     def run(self, *, brief: bool, around: Verdict | None = None) -> Sweep:
-        plan = self._plan
+        plan, threshold = self._plan, self._plan.early_stop_threshold
         self._rates = _spaced(*_range(plan, around), sweep_length(plan, brief), plan.mode)
         # Up to the verdict's rate the trials have shown that training is stable, so a rise there is noise.
         safe = sum(rate <= around.rate for rate in self._rates) if around else 0
-        has_diverged = _diverged(plan.early_stop_threshold, safe)
 
         def stop(losses: Sequence[float]) -> bool:
             self._losses = losses
-            return has_diverged(losses)
+            return threshold is not None and len(losses) > safe and _has_diverged(losses, threshold)
 
         self._losses = self._train(self._rates, stop).losses
         return self.curve
-
-
-def _curve(rates: Sequence[float], losses: Sequence[float]) -> Sweep:
-    """Return the sweep of these rates and losses, smoothed. Steps with no loss are left out."""
-    points = [(rate, loss) for rate, loss in zip(rates, losses, strict=False) if not math.isnan(loss)]
-    raw = tuple(loss for _, loss in points)
-    return Sweep(tuple(rate for rate, _ in points), _smoothed(raw, len(rates)), raw)
 
 
 def sweep_length(plan: Plan, brief: bool) -> int:
@@ -84,24 +96,17 @@ def _spaced(low: float, high: float, count: int, mode: str) -> list[float]:
     return [low, *(min(rate, high) for rate in inner), high]
 
 
-def _diverged(threshold: float | None, safe: int) -> Stop:
-    """Return a test for divergence, by differences. Lightning's multiple of the best loss fails at or below zero."""
-
-    def stop(losses: Sequence[float]) -> bool:
-        if threshold is None or len(losses) <= safe:
-            return False
-        if broke_down(losses):
-            return True
-        finite = [loss for loss in losses if math.isfinite(loss)]
-        before, recent = finite[:-PATIENCE], finite[-PATIENCE:]
-        if len(before) < _CALM_STEPS:
-            return False
-        start = statistics.median(before[:_CALM_STEPS])
-        noise = statistics.fmean(abs(b - a) for a, b in pairwise(before))
-        unit = max(start - min(before), noise, ROUNDING * abs(start))
-        return min(recent) > min(before) + threshold * unit and min(recent) > max(before[:_CALM_STEPS])
-
-    return stop
+def _has_diverged(losses: Sequence[float], threshold: float) -> bool:
+    """A test by differences. Lightning's multiple of the best loss fails at or below zero."""
+    if broke_down(losses):
+        return True
+    before, recent = finite(losses)[:-PATIENCE], finite(losses)[-PATIENCE:]
+    if len(before) < _CALM_STEPS:
+        return False
+    start = median(before[:_CALM_STEPS])
+    noise = fmean(abs(second - first) for first, second in pairwise(before))
+    unit = max(start - min(before), noise, ROUNDING * abs(start))
+    return min(recent) > min(before) + threshold * unit and min(recent) > max(before[:_CALM_STEPS])
 
 
 def _smoothed(raw: Sequence[float], steps: int) -> tuple[float, ...]:
@@ -116,16 +121,23 @@ def _smoothed(raw: Sequence[float], steps: int) -> tuple[float, ...]:
     return tuple(smoothed)
 
 
-# A slope needs a neighbour on each side.
-_FEWEST_POINTS = 3
+def rate_by_rule(rule: Rule, name: str, sweep: Sweep, skip_begin: int | None, skip_end: int | None) -> float:
+    count = len(sweep.rates)
+    begin = count // 10 if skip_begin is None else whole("skip_begin", skip_begin, 0)
+    end = max(0, count - (1 if skip_end is None else whole("skip_end", skip_end, 0)))
+    rate = rule(list(sweep.rates[begin:end]), list(sweep.losses[begin:end]))
+    if rate is None or not 0 < float(rate) < math.inf:
+        raise SearchError(
+            f"The rule {name!r} found no rate (it gave {rate!r}) in points {begin} to {end} of a sweep of {count}. "
+            "Skip fewer points, raise `num_training`, or use rule='trials'."
+        )
+    return float(rate)
 
 
 def steepest(rates: Sequence[float], losses: Sequence[float]) -> float | None:
     """The rate at which the loss falls fastest from step to step."""
     rates, losses = _descent(rates, losses)
-    if not rates:
-        return None
-    return rates[min(range(len(rates)), key=_slopes(losses).__getitem__)]
+    return rates[min(range(len(rates)), key=_slopes(losses).__getitem__)] if rates else None
 
 
 def valley(rates: Sequence[float], losses: Sequence[float]) -> float | None:
@@ -162,12 +174,7 @@ def minimum(rates: Sequence[float], losses: Sequence[float]) -> float | None:
     return max(rates[0], rates[-1] / 10) if rates else None
 
 
-RULES: dict[str, Callable[[Sequence[float], Sequence[float]], float | None]] = {
-    "steepest": steepest,
-    "valley": valley,
-    "slide": slide,
-    "minimum": minimum,
-}
+RULES: dict[str, Rule] = {"steepest": steepest, "valley": valley, "slide": slide, "minimum": minimum}
 
 
 def _descent(rates: Sequence[float], losses: Sequence[float]) -> tuple[list[float], list[float]]:

@@ -1,4 +1,9 @@
-"""What a learning-rate search is handed, and the records that it hands back."""
+"""The default rule: trials from one state on the same batches, so that the batches' noise cancels.
+
+Coarse trials, short and a decade apart, find where training starts to work. Longer trials climb from there to the best
+rate. The first of them goes on until its loss has clearly fallen, and so sets the length of the others. The verdict
+then turns their best rate into one for the run. All of it is pure: it is handed the function that trains.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,17 +11,13 @@ from statistics import fmean
 
 from attrs import Factory, define, frozen
 
-from finders.results import SearchError, early_and_late, finite, spread
+from finders.results import SearchError, early_and_late, finite
 
 USUAL_RATE = 1e-3  # within a few decades of the best rate for the common optimizers
 NEVER_FINITE = "The loss is not finite even before any update. Check the data and the loss function."
 NO_LOSS = "None of {steps} training steps returned a loss. Return it from `training_step`, or use `manual_backward`."
 
 Stop = Callable[[Sequence[float]], bool]  # is shown the losses so far after each step. True ends the run
-
-
-def steady(steps: int) -> float:
-    return 1.0
 
 
 @frozen
@@ -48,18 +49,22 @@ class Plan:
     planned_steps: int  # optimizer steps left in the real run
     decays: bool = False  # the real run has a scheduler, whose peak rate the trials hold constant
     # How much further the optimizer moves for each step of the real run than for each of a trial of so many steps.
-    step_growth: Callable[[int], float] = steady
+    step_growth: Callable[[int], float] = lambda steps: 1.0
     maximize: bool = False  # the monitor is a score, which `Run.validation` holds negated
     first_rate: float = USUAL_RATE
 
+    @property
+    def bounds(self) -> tuple[float, float]:
+        low = self.min_lr or min(_LIMITS[0], self.max_lr or math.inf)
+        return low, self.max_lr or max(_LIMITS[1], low)
 
-@frozen
-class Sweep:
-    """One run at a rising rate. `losses` is `raw` smoothed, for the plot and the classic rules."""
+    def within(self, rate: float) -> float:
+        return min(max(rate, self.bounds[0]), self.bounds[1])
 
-    rates: tuple[float, ...]
-    losses: tuple[float, ...]
-    raw: tuple[float, ...]
+    def for_the_run(self, steps: int, steepness: float = 0.0) -> float:
+        """The factor, at most 1, that turns the best rate for `steps` steps into the best for the planned run."""
+        horizon = (steps / self.planned_steps) ** (_HORIZON_POWER + _STEEP_POWER * steepness)
+        return min(1.0, horizon * (_DECAY_BONUS if self.decays else 1.0) / self.step_growth(steps))
 
 
 @frozen
@@ -88,8 +93,8 @@ class Verdict:
 
 ROUNDING = 4 * 2.0**-23  # losses are float32, so a few units in the last place are not evidence
 PATIENCE = 3  # one or two bad losses in a row may be bad batches, or a spike that heals
-PER_DECADE = 3  # the rates that train well span a factor of three or more, so one trial lands among them
-SIGMAS = 3.0  # more than the usual two, as the best of several trials is tested and their steps are correlated
+_PER_DECADE = 3  # the rates that train well span a factor of three or more, so one trial lands among them
+_SIGMAS = 3.0  # more than the usual two, as the best of several trials is tested and their steps are correlated
 
 _LIMITS = (1e-15, 1e9)  # twelve decades each way, only so that the search ends on a loss that never responds
 _RISE, _DECAY = 0.15, 0.4  # shares of a trial
@@ -107,7 +112,7 @@ class Outcome:
 
     @property
     def is_clear(self) -> bool:
-        return self.gain > SIGMAS * self.error
+        return self.gain > _SIGMAS * self.error
 
 
 @define
@@ -143,7 +148,7 @@ class Round:
 
     @property
     def noise(self) -> float:
-        return spread(finite(self.untrained.losses))
+        return _spread(finite(self.untrained.losses))
 
     @property
     def has_monitor(self) -> bool:
@@ -168,15 +173,20 @@ class Round:
         return min(max(index, bottom), top)
 
     def rate(self, index: int) -> float:
-        low, high = bounds(self.plan)
+        low, high = self.plan.bounds
         bottom, top = self._ends()
         if index <= bottom:
             return low
-        return high if index >= top else 10 ** (index / PER_DECADE)
+        return high if index >= top else 10 ** (index / _PER_DECADE)
 
     def rates(self, index: int) -> list[float]:
-        shape = rise_and_fall(self.steps) if self.cools_down else [1.0] * self.steps
-        return [self.rate(index) * factor for factor in shape]
+        """The rate of each step. One that cools down has a short warm-up, a level stretch and a linear decay."""
+        rate, steps = self.rate(index), self.steps
+        if not self.cools_down:
+            return [rate] * steps
+        return [
+            rate * min(1.0, (step + 1) / (_RISE * steps), (steps - step) / (_DECAY * steps)) for step in range(steps)
+        ]
 
     def fall(self, losses: Sequence[float]) -> float:
         """Return how far these losses lie below the untrained ones, on average over the scored part of a trial."""
@@ -202,7 +212,7 @@ class Round:
             return Outcome(diverged, finite=False)
         gains = [before - after for before, after in pairs]
         rounding = ROUNDING * max(abs(before) for before, _ in pairs)
-        error = spread(gains) / math.sqrt(len(gains))
+        error = _spread(gains) / math.sqrt(len(gains))
         effect = fmean(map(abs, gains))
         score = fmean(after for _, after in pairs)
         if by_monitor and self.plan.maximize:
@@ -233,13 +243,16 @@ class Round:
         return all(after - before > threshold * max(unit, ROUNDING * abs(before)) for before, after in recent)
 
     def _ends(self) -> tuple[int, int]:
-        low, high = bounds(self.plan)
-        return index_of(low), max(index_of(high), index_of(low) + (high > low))
+        low, high = self.plan.bounds
+        return _index_of(low), max(_index_of(high), _index_of(low) + (high > low))
 
 
-def rise_and_fall(steps: int) -> list[float]:
-    """The factors of a short warm-up, a level stretch and a linear decay."""
-    return [min(1.0, (step + 1) / (_RISE * steps), (steps - step) / (_DECAY * steps)) for step in range(steps)]
+def _spread(values: Sequence[float]) -> float:
+    """The sample standard deviation, by `hypot`, which does not overflow on a loss that has blown up."""
+    if len(values) < 2:
+        return 0.0
+    mean = fmean(values)
+    return math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) - 1)
 
 
 def broke_down(losses: Sequence[float]) -> bool:
@@ -248,18 +261,8 @@ def broke_down(losses: Sequence[float]) -> bool:
     return len(recent) == PATIENCE and all(map(math.isinf, recent))
 
 
-def bounds(plan: Plan) -> tuple[float, float]:
-    low = plan.min_lr or min(_LIMITS[0], plan.max_lr or math.inf)
-    return low, plan.max_lr or max(_LIMITS[1], low)
-
-
-def within(plan: Plan, rate: float) -> float:
-    low, high = bounds(plan)
-    return min(max(rate, low), high)
-
-
-def index_of(rate: float) -> int:
-    return round(PER_DECADE * math.log10(rate))
+def _index_of(rate: float) -> int:
+    return round(_PER_DECADE * math.log10(rate))
 
 
 _COARSE_SHARE = 0.1  # of num_training: a decade changes the loss so much that ten steps show it
@@ -293,16 +296,16 @@ class RateSearch:
         if coarse.has_monitor and not any(each.effect and each.finite for each in coarse.outcomes.values()):
             coarse.by_monitor = True
             self._walk_by_decades()
-        check_response(coarse)
+        _check_response(coarse)
         start = self._most_promising()
         trials.untrained, trials.by_monitor = coarse.untrained, coarse.has_monitor
         self._on_phase("trials", _USUAL_TRIALS * trials.steps)
         self._climb(start)
-        check_monitor(trials)
+        _check_monitor(trials)
 
     def verdict(self) -> Verdict | None:
         """Return the rate that the trials so far point to, or None until a rate has been tried."""
-        return verdict_from(self._coarse, self._trials) if self._coarse.runs or self._trials.runs else None
+        return _verdict_from(self._coarse, self._trials) if self._coarse.runs or self._trials.runs else None
 
     def _meet_the_loss(self) -> None:
         coarse = self._coarse
@@ -319,18 +322,18 @@ class RateSearch:
     def _walk_by_decades(self) -> None:
         """Try rates a decade apart: up until one is too high, then down until one is too low to matter."""
         coarse = self._coarse
-        first = index = coarse.clip(index_of(self._plan.first_rate))
+        first = index = coarse.clip(_index_of(self._plan.first_rate))
         while True:
             self._try(coarse, index)
             outcome, best = coarse[index], coarse[coarse.best]
-            worse = outcome.trial.diverged or outcome.gain < max(best.gain, 0.0) - SIGMAS * outcome.error
+            worse = outcome.trial.diverged or outcome.gain < max(best.gain, 0.0) - _SIGMAS * outcome.error
             if worse or coarse.clip(index + 1) == index:
                 break
-            index = coarse.clip(index + PER_DECADE)
+            index = coarse.clip(index + _PER_DECADE)
         # A poor score is no reason to stop here: a dead network scores alike over decades, with the good rates below.
         index = first
         while coarse[index].effect > coarse.unit / 2 and coarse.clip(index - 1) != index:
-            index = coarse.clip(index - PER_DECADE)
+            index = coarse.clip(index - _PER_DECADE)
             self._try(coarse, index)
 
     def _most_promising(self) -> int:
@@ -420,14 +423,14 @@ _HORIZON_POWER = 0.2
 _STEEP_POWER = 0.125  # more, where half or more of the gain came in the trial's second half
 _DECAY_BONUS = 2.0  # a linear or cosine schedule averages half its peak
 _CLEARANCE = math.sqrt(10)  # half a decade below a rate in doubt: harm too slow for a trial adds up over a run
-_HALF_THE_SPACING = 10 ** (-0.5 / PER_DECADE)  # a trial also speaks for the rates a little below it
+_HALF_THE_SPACING = 10 ** (-0.5 / _PER_DECADE)  # a trial also speaks for the rates a little below it
 _TRAINED = 4.0  # a model counts as partly trained where its gain is this many times less than the batches differ
 _RISEN = 1.5  # times the gain of the longer trials
 _SOLVED, _STRETCH = 0.15, 4  # of the untrained loss, as the mean of so many steps
 _FURTHER = 3.0  # the last of a loss takes longer to go than the first
 
 
-def verdict_from(coarse: Round, trials: Round) -> Verdict:
+def _verdict_from(coarse: Round, trials: Round) -> Verdict:
     """Choose the rate for the run. A search that was stopped before its longer trials goes by its coarse ones."""
     record = tuple(
         each.judge(index, each.has_monitor).trial for each in (coarse, trials) for index in sorted(each.runs)
@@ -440,19 +443,13 @@ def verdict_from(coarse: Round, trials: Round) -> Verdict:
         )
     rate, usable, reason = _from_the_best(coarse, trials) if trials.learned else _cautious(trials)
     doubt = _doubt(trials)
-    rate, bottom, top = (within(trials.plan, value) for value in (rate, *usable))
+    rate, bottom, top = (trials.plan.within(value) for value in (rate, *usable))
     usable = min(bottom, rate), max(top, rate)
     is_confident, reason = trials.learned and not doubt, f"{reason} {doubt}".strip()
     return Verdict(rate, record, usable, is_confident, reason, trials.start, _is_blind(coarse, trials), _enough(trials))
 
 
-def for_the_run(plan: Plan, steps: int, steepness: float = 0.0) -> float:
-    """Return the factor, at most 1, that turns the best rate for `steps` steps into the best for the planned run."""
-    horizon = (steps / plan.planned_steps) ** (_HORIZON_POWER + _STEEP_POWER * steepness)
-    return min(1.0, horizon * (_DECAY_BONUS if plan.decays else 1.0) / plan.step_growth(steps))
-
-
-def check_monitor(trials: Round) -> None:
+def _check_monitor(trials: Round) -> None:
     """Raise if the monitor gets worse wherever training works, as it would pick the rate that trains least."""
     if not trials.by_monitor:
         return
@@ -471,7 +468,7 @@ def check_monitor(trials: Round) -> None:
         )
 
 
-def check_response(tried: Round) -> None:
+def _check_response(tried: Round) -> None:
     if any(outcome.effect for outcome in tried.outcomes.values()):
         return
     if broke_down(tried.untrained.losses):
@@ -497,7 +494,7 @@ def _from_the_best(coarse: Round, trials: Round) -> tuple[float, tuple[float, fl
     if gain > 0 and not trials.cools_down:
         steepness = min(1.0, max(0.0, 2 - 2 * trials.fall(losses[: len(losses) // 2]) / gain))
         trained = min(1.0, math.log(max(1.0, trials.noise / gain), _TRAINED))
-    factor = for_the_run(plan, trials.steps, steepness) ** (1 - trained)
+    factor = plan.for_the_run(trials.steps, steepness) ** (1 - trained)
     if trained and not trials.by_monitor:
         factor *= _room_to_recover(coarse, trials, centre, gain) ** trained
     rate = centre * factor
@@ -512,7 +509,7 @@ def _from_the_best(coarse: Round, trials: Round) -> tuple[float, tuple[float, fl
         why = "the run is longer"
     else:
         why = "the run is longer and the optimizer speeds up"
-    share = within(plan, rate) / centre
+    share = plan.within(rate) / centre
     if abs(share - 1) < 0.05:
         reason = f"Rates near it did best in trials of {trials.steps} steps."
     else:
@@ -555,7 +552,7 @@ def _enough(trials: Round) -> float:
 
 def _cautious(trials: Round) -> tuple[float, tuple[float, float], str]:
     top = trials.rate(trials.harmless())
-    rate = top * for_the_run(trials.plan, trials.steps) / _CLEARANCE
+    rate = top * trials.plan.for_the_run(trials.steps) / _CLEARANCE
     reason = (
         f"No rate clearly lowered the loss in {trials.steps} steps, so this one is only cautious: the model may be "
         "trained already, or need a larger num_training or other bounds."
@@ -564,7 +561,7 @@ def _cautious(trials: Round) -> tuple[float, tuple[float, float], str]:
 
 
 def _doubt(trials: Round) -> str:
-    (low, high), best = bounds(trials.plan), trials.rate(trials.best)
+    (low, high), best = trials.plan.bounds, trials.rate(trials.best)
     if broke_down(trials.untrained.losses):
         return f"The loss stops being finite within {len(trials.untrained.losses)} steps even at rate zero."
     if not trials.learned:

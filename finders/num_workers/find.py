@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import attrs
@@ -24,7 +24,7 @@ from finders.num_workers.search import (
     shared_memory_limit,
 )
 from finders.num_workers.streams import Streams
-from finders.results import Report, Table, mark_for
+from finders.results import Report, Table, draw_choice, draw_points
 from finders.search import INTERRUPTIONS, Aims, Call, Options, TimeLimit, checked, search
 from finders.trial import memory
 from finders.trial.loaders import is_stream
@@ -40,7 +40,8 @@ from snapshot.live.side_effects import WHY_UNTRIED, is_trial_or_replay
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_PARTS = {"training": "tab:green", "waiting for data": "tab:orange", "starting the workers": "tab:gray"}
+
+_WORTH_SAYING = 0.1  # of an epoch or a step
 
 
 @attrs.frozen(repr=False)
@@ -59,6 +60,8 @@ class NumWorkersResult(Report):
         previous: The number that the run had.
     """
 
+    _setting = "num_workers"
+
     _count: int
     reason: str
     tried: bool = True
@@ -73,60 +76,35 @@ class NumWorkersResult(Report):
         """The number of workers."""
         return self._count
 
-    def _answer(self) -> dict[str, float | None]:
-        return {"num_workers": self._count}
-
-    def _before(self) -> dict[str, int | None]:
-        return {"num_workers": self.previous}
-
     def _summary(self) -> str:
-        mark = mark_for(cut_short=self.cut_short, tried=self.tried)
-        return f"num_workers={self._count}{mark}. {self.reason}"
+        return f"num_workers={self._count}{self._mark}. {self.reason}"
 
     def _table(self) -> Table:
-        rows = map(_row_of, self.trials)
-        return [("workers", "an epoch", "a batch", "waiting", "starting", "memory"), *rows]
+        rows = [("workers", "an epoch", "a batch", "waiting", "starting", "memory")]
+        for each in self.trials:
+            times = map(_in_time, (each.epoch_seconds, each.batch_seconds))
+            start, taken = _in_time(each.start_seconds), in_units(each.memory) if each.memory else "-"
+            cells = ("failed", "-", "-", "-", "-") if each.failure else (*times, f"{each.waiting:.0%}", start, taken)
+            rows.append((str(each.workers), *cells))  # type: ignore[arg-type]
+        return rows
 
     def _draw(self, ax: "Axes", suggest: bool) -> None:
-        _draw_counts(ax, self.trials, self._count if suggest else None)
+        timed = [each for each in self.trials if not each.failure]
+        failed = [each.workers for each in self.trials if each.failure]
+        draw_points(ax, {each.workers: epoch_of(each) for each in timed}, "in all", failed, "failed")
+        starts = [each.start_seconds or 0.0 for each in timed]
+        ax.plot([each.workers for each in timed], starts, ".:", color="gray", label="starting the workers")
+        draw_choice(ax, None, self._count if suggest else None)
+        ax.set(xlabel="Workers", xticks=[each.workers for each in self.trials], ylabel="Seconds an epoch")
+        ax.set_title(f"Suggestion: {self._count}" if suggest else "", fontsize="medium")
 
 
-def in_time(seconds: float) -> str:
+def _in_time(seconds: float | None) -> str:
+    if not seconds:
+        return "-"
     if seconds < 0.9995:
         return f"{seconds * 1000:.3g} ms"
     return f"{seconds:.3g} s" if seconds < 600 else f"{seconds / 60:.0f} min"
-
-
-def _row_of(trial: WorkerTrial) -> tuple[str, ...]:
-    if trial.batch_seconds is None:
-        return str(trial.workers), "failed", "-", "-", "-", "-"
-    epoch, batch = in_time(trial.epoch_seconds or 0.0), in_time(trial.batch_seconds)
-    starting = in_time(trial.start_seconds) if trial.start_seconds else "-"
-    memory = in_units(trial.memory) if trial.memory else "-"
-    return str(trial.workers), epoch, batch, f"{trial.waiting:.0%}", starting, memory
-
-
-def _draw_counts(ax: "Axes", trials: Sequence[WorkerTrial], answer: int | None) -> None:
-    places, parts = range(len(trials)), [_parts_of(trial) for trial in trials]
-    if trials:
-        for row, (label, color) in enumerate(_PARTS.items()):
-            bottoms = [sum(each[:row]) for each in parts]
-            ax.bar(places, [each[row] for each in parts], 0.7, bottoms, label=label, color=color)
-    ax.set_xticks(places, [f"{trial.workers}\nfailed" if trial.failure else str(trial.workers) for trial in trials])
-    ax.set(xlabel="Workers", ylabel="Seconds an epoch", ylim=(0, 1.25 * max(map(sum, parts), default=0) or 1))
-    if trials:
-        ax.legend(fontsize="small")
-    if answer is not None:
-        ax.set_title(f"Suggestion: {answer}", color="tab:red", fontsize="medium")
-        for place in (place for place in places if trials[place].workers == answer):
-            ax.axvline(place, color="tab:red", linestyle="--")
-
-
-def _parts_of(trial: WorkerTrial) -> tuple[float, float, float]:
-    starting = trial.start_seconds or 0.0
-    rest = (trial.epoch_seconds or 0.0) - starting
-    training = min(rest, trial.batches * (trial.batch_seconds or 0.0) * (1 - (trial.waiting or 0.0)))
-    return training, rest - training, starting
 
 
 @attrs.frozen(kw_only=True)
@@ -156,7 +134,7 @@ class WorkerOptions(Options):
             return NumWorkersResult(current, f"It is the current number: {WHY_UNTRIED}", False)
         # On the CPU, the workers count towards the budget that the batch size was found for.
         limit = call.memory_limit if request.trainer.strategy.root_device.type == "cpu" else None
-        result = search(request, functools.partial(_Policy, self, current, limit), self, Aims())
+        result = search(request, functools.partial(_Counting, self, current, limit), self, Aims())
         is_a_number = request.has_ready_made_loaders or attribute.read() == current
         return attrs.evolve(result, previous=current if is_a_number else None)
 
@@ -209,7 +187,7 @@ def find_num_workers(
     return options.find(request_for(trainer, model, train_dataloaders, None, None, datamodule), Call())
 
 
-class _Policy:
+class _Counting:
     """Looks at the loaders, sets the limits, and times the counts."""
 
     def __init__(self, options: WorkerOptions, current: int, host_limit: int | float | None, session: Session) -> None:
@@ -241,9 +219,8 @@ class _Policy:
             yield result_of(self._search, self._current, True, self._probe.epoch_batches < math.inf, None)
             raise
         has_end = all(ranks.gather(self._probe.epoch_batches < math.inf))
-        yield result_of(
-            self._search, self._current, False, has_end, repeats if repeats and repeats.kind == "repeats" else None
-        )
+        is_sure = repeats is not None and repeats.kind == "repeats"
+        yield result_of(self._search, self._current, False, has_end, repeats if is_sure else None)
 
     def _look_at_loaders(self) -> bool:
         """Find the loaders that follow the attribute, and return whether one of them can be read only once."""
@@ -302,9 +279,6 @@ def _workers_of(loader: object) -> int:
     return loader.num_workers if isinstance(loader, DataLoader) else 0
 
 
-_WORTH_SAYING = 0.1  # of an epoch or a step
-
-
 def result_of(
     search: CountSearch, current: int, cut_short: bool, has_end: bool, repeats: Limit | None
 ) -> NumWorkersResult:
@@ -330,31 +304,25 @@ def result_of(
         sentences.append(f"Do not raise it above {repeats.most}: {repeats.why}.")
     if trials[0].failure:
         sentences.append(f"The loader does not work without workers ({trials[0].failure}).")
-    advice = _persistence(answer, trials)
-    if advice:
-        sentences.append(advice)
-    limited_by = limit.kind if limit else None
-    if cut_short:
-        limited_by = "time"
-    return NumWorkersResult(
-        answer.workers, " ".join(sentences), True, trials, answer.waiting, limited_by, bool(advice), cut_short
-    )
+    advice, kind = _persistence(answer, trials), limit.kind if limit else None
+    reason, limited_by = " ".join([*sentences, advice]).strip(), "time" if cut_short else kind
+    return NumWorkersResult(answer.workers, reason, True, trials, answer.waiting, limited_by, bool(advice), cut_short)
 
 
 def _waiting(answer: WorkerTrial, without: WorkerTrial) -> str:
-    waits, epoch = f"{answer.waiting:.0%} of a step is spent waiting for data", in_time(epoch_of(answer))
+    waits, epoch = f"{answer.waiting:.0%} of a step is spent waiting for data", _in_time(epoch_of(answer))
     if answer is without or without.failure:
         return f"{waits}, and an epoch takes about {epoch}."
     return (
         f"{waits}, against {without.waiting:.0%} without workers, and an epoch takes about {epoch} instead of "
-        f"{in_time(epoch_of(without))}."
+        f"{_in_time(epoch_of(without))}."
     )
 
 
 def _cost_of_starting(answer: WorkerTrial, larger: WorkerTrial) -> str:
     if (larger.start_seconds or 0.0) - (answer.start_seconds or 0.0) < _WORTH_SAYING * epoch_of(answer):
         return ""
-    return f": starting {larger.workers} takes {in_time(larger.start_seconds or 0.0)} of each"
+    return f": starting {larger.workers} takes {_in_time(larger.start_seconds)} of each"
 
 
 def _persistence(answer: WorkerTrial, trials: tuple[WorkerTrial, ...]) -> str:

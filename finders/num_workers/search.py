@@ -19,6 +19,14 @@ _AS_GOOD = 1.05  # an epoch up to this many times the shortest is no reason for 
 NO_WAIT = 0.04  # of a step: no count could gain more
 _CLOSE = 1.25  # counts that are this near to each other are timed again
 _TIMINGS = 3
+# Workers deliver in rounds of one batch each, so batches are timed over whole rounds. The first is left out.
+_FEWEST_ROUNDS = 3
+_FEWEST_BATCHES, _FEWEST_SECONDS = 24, 0.4
+_ENOUGH_SECONDS = 5.0  # for slow steps, in place of that many batches
+_USUAL_BATCHES = 1000  # in an epoch that shows no end
+_SHARED_SHARE = 0.8  # of the free shared memory: batches differ in size, and validation's come through it too
+_ANY = 1e9  # stands for no limit
+_IN_USE = 2  # batches in shared memory beside those that are loaded ahead: the step's, and the one before
 
 
 @attrs.frozen
@@ -48,6 +56,8 @@ class WorkerTrial:
 
 @attrs.frozen(order=True)
 class Limit:
+    """The most workers that something allows: its `kind` for `limited_by`, and why, for a sentence."""
+
     most: int
     kind: str
     why: str
@@ -161,13 +171,6 @@ def epoch_of(trial: WorkerTrial) -> float:
     return math.inf if trial.epoch_seconds is None else trial.epoch_seconds
 
 
-# Workers deliver in rounds of one batch each, so batches are timed over whole rounds. The first is left out.
-_FEWEST_ROUNDS = 3
-_FEWEST_BATCHES, _FEWEST_SECONDS = 24, 0.4
-_ENOUGH_SECONDS = 5.0  # for slow steps, in place of that many batches
-_USUAL_BATCHES = 1000  # in an epoch that shows no end
-
-
 class Mark(NamedTuple):
     """The batches done, the seconds passed and the seconds waited for data, since the epoch began."""
 
@@ -212,11 +215,6 @@ def whole_epoch(timing: Timing, epoch_batches: float, epochs: float, load_second
     return WorkerTrial(count, batches, epoch + stopping - saved, per_batch, waiting, start_up - saved, needless - saved)
 
 
-_SHARED_SHARE = 0.8  # of the free shared memory: batches differ in size, and validation's come through it too
-_ANY = 1e9  # stands for no limit
-_IN_USE = 2  # batches in shared memory beside those that are loaded ahead: the step's, and the one before
-
-
 @attrs.frozen
 class Cpus:
     """What one rank may run on."""
@@ -235,13 +233,10 @@ def cpus_for_each(ranks: list[Cpus]) -> float:
 
 
 def cpu_limit(cpus: float, ranks: int, loaders: int) -> Limit:
-    who = "each rank" if ranks > 1 else "the process"
+    who, unit = "each rank" if ranks > 1 else "the process", "CPU" if cpus == 1 else "CPUs"
     shared = f" for {loaders} loaders" if loaders > 1 else ""
-    why = (
-        f"{who} may use {cpus:.3g} CPU{'s' * (cpus != 1)}{shared}. If the loader waits on a disk or a network, "
-        "allow more with `max_workers=`"
-    )
-    return Limit(max(1, int(cpus / loaders)), "cpus", why)
+    remedy = "If the loader waits on a disk or a network, allow more with `max_workers=`"
+    return Limit(max(1, int(cpus / loaders)), "cpus", f"{who} may use {cpus:.3g} {unit}{shared}. {remedy}")
 
 
 def memory_limit(room: float, for_each: float) -> Limit:

@@ -20,13 +20,16 @@ from finders.trial.loaders import seed_host, stop_workers
 from finders.trial.session import Session
 
 _MOST_SAMPLES = 4096
+_SECONDS_TO_LOOK = 2.0  # into a data set, each time
 _CHUNK = 4  # samples that a worker sends together
 _FEWEST_CHUNKS = 2  # from each worker, however long they take
 _MORE = 1.25  # times one worker's samples: more than workers that each round their share up would give
 _MOST_VALUES = 4096  # of a tensor, spread over all of it, that stand for it
 
 
-class Verdict(enum.Enum):
+class Sharing(enum.Enum):
+    """What a stream does with its samples under several workers."""
+
     SPLITS = enum.auto()
     REPEATS = enum.auto()
     UNKNOWN = enum.auto()
@@ -63,34 +66,22 @@ class Seen:
         return is_copied or between > 2 * len(others) * (within + 1)
 
 
-def verdict_on(alone: Seen, several: Callable[[bool], Seen]) -> Verdict:
+def sharing_of(alone: Seen, several: Callable[[bool], Seen]) -> Sharing:
     """Judge whether workers repeat samples. `several(True)` seeds all alike, so randomness cannot hide a repeat."""
     real = several(False)
     if alone.has_ended and real.total > _MORE * alone.total + len(real.by_worker):
-        return Verdict.REPEATS
+        return Sharing.REPEATS
     if alone.has_ended and real.has_ended:
         is_other = real.total > alone.total or len(real.distinct) < len(alone.distinct)
-        return Verdict.REPEATS if real.overlaps and is_other else Verdict.SPLITS
+        return Sharing.REPEATS if real.overlaps and is_other else Sharing.SPLITS
     if real.overlaps:
-        return Verdict.REPEATS
+        return Sharing.REPEATS
     if (alike := several(True)).overlaps:  # it does not split its samples, but each may be a fresh one
-        return Verdict.UNKNOWN
+        return Sharing.UNKNOWN
     if alike.share_among(alone) > max(0.5, 2 * real.share_among(alone)):  # each takes a share of a shuffle of its own
-        return Verdict.REPEATS
+        return Sharing.REPEATS
     # Samples also differ where each worker shuffles or augments with a generator that no seed reaches.
-    return Verdict.SPLITS if alike.has_asked else Verdict.UNKNOWN
-
-
-def repeat_limit(verdict: Verdict, name: str, safe: int, current: int) -> Limit:
-    """Return the limit for a data set that does or may repeat. `safe` is the highest count known not to."""
-    remedy = "Have it split them by `torch.utils.data.get_worker_info()`, before any shuffle"
-    if verdict is Verdict.REPEATS:
-        return Limit(safe, "repeats", f"more workers would repeat the samples of {name}. {remedy}")
-    why = (
-        f"more workers may repeat the samples of {name}, which are too random to compare. {remedy}, or set the number "
-        "by hand if every sample is a fresh one"
-    )
-    return Limit(max(safe, current), "may_repeat", why)
+    return Sharing.SPLITS if alike.has_asked else Sharing.UNKNOWN
 
 
 def look_into(loader: DataLoader, seconds: float, patience: float, seeded_alike: bool) -> Seen:
@@ -113,8 +104,8 @@ def look_into(loader: DataLoader, seconds: float, patience: float, seeded_alike:
             end = min(end, time.monotonic() + seconds)
             if count >= _FEWEST_CHUNKS * workers and (time.monotonic() > end or seen.total > _MOST_SAMPLES * workers):
                 return seen
-    except Exception:  # it shows no more than it has. If the fault is real, a trial will meet it
-        return seen
+    except Exception:  # a look that has failed cannot vouch for a split, so the result will say "may repeat"
+        return attrs.evolve(seen, has_asked=False)
     finally:
         stop_workers(chunks)
     return attrs.evolve(seen, has_ended=True)
@@ -158,9 +149,6 @@ def _digests(samples: list[Any]) -> tuple[int, bool, list[bytes]]:
     return info.id, info.has_asked, digests
 
 
-_SECONDS_TO_LOOK = 2.0  # into a data set, each time
-
-
 class Streams:
     """Checks whether workers would repeat the samples of iterable data sets. All ranks must make each call."""
 
@@ -194,9 +182,16 @@ class Streams:
         alone = self._alone[stage, number]
         seconds = self._seconds_to_look() * (2 if alone.has_ended else 1)
         with self._probe.loaders_at(count, stage) as loaders:
-            verdict = verdict_on(alone, functools.partial(look_into, loaders[number], seconds, self._probe.patience))
+            sharing = sharing_of(alone, functools.partial(look_into, loaders[number], seconds, self._probe.patience))
         name = type(loaders[number].dataset).__name__ + (" in validation" if stage == "val" else "")
-        return None if verdict is Verdict.SPLITS else repeat_limit(verdict, name, safe, self._current)
+        remedy = "Have it split them by `torch.utils.data.get_worker_info()`, before any shuffle"
+        if sharing is Sharing.REPEATS:
+            return Limit(safe, "repeats", f"more workers would repeat the samples of {name}. {remedy}")
+        why = (
+            f"more workers may repeat the samples of {name}, which could not be compared. {remedy}, or set the number "
+            "by hand if every sample is a fresh one"
+        )
+        return Limit(max(safe, self._current), "may_repeat", why) if sharing is Sharing.UNKNOWN else None
 
     def _seconds_to_look(self) -> float:
         self._session.check_time()

@@ -183,7 +183,7 @@ Numbers = dict[tuple[int, str], float]  # by the number of the owner and the nam
 
 
 def follow_setup(request: Request, names: list[str], write: Callable[[], object]) -> list[str]:
-    """As a fit starts, give those numbers the values that `setup` gives after `write`. Return their paths."""
+    """As a fit starts, renew the numbers that `setup` has worked out from what `write` sets. Return their paths."""
     moment = request.moment
     if moment.method != "fit" or moment.is_ahead("setup") or not moment.is_ahead("on_fit_start"):
         return []

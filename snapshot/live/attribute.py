@@ -221,6 +221,7 @@ def used_up(setting: Attribute, but: Collection[str] = ()) -> list[str]:
     """The paths of the numbers that `__init__` has made from the setting, and that the run reads.
 
     They would keep their old values if the setting changed. Those in `but` and those that `setup` assigns would not.
+    `__init__` cannot be run again, so its source is read.
     """
     owners = [each for each in (setting.model, setting.datamodule) if each is not None]
     read = {name for owner in owners for cls in _own_classes(type(owner)) for name in _names_read_by(cls)}
@@ -320,7 +321,7 @@ def _unpacked(target: ast.expr | str, value: ast.expr) -> Iterator[tuple[str, as
             yield from _unpacked(f"{path}.{_text_of(key)}", item)
     elif path and isinstance(value, ast.Call) and called in _HOLDERS:
         for keyword in (each for each in value.keywords if each.arg):
-            yield from _unpacked(f"{path}{'.keywords' * (called == 'partial')}.{keyword.arg}", keyword.value)
+            yield from _unpacked(f"{path}{'.keywords' if called == 'partial' else ''}.{keyword.arg}", keyword.value)
     elif path:
         yield path, value
 

@@ -35,6 +35,8 @@ LOOK_AHEAD = 20_000  # steps of a schedule that are searched for its peak
 
 @attrs.frozen
 class Built:
+    """What `configure_optimizers` gives for a value of the attribute. Two values show what follows it."""
+
     value: float
     nominal: ByGroup
     tops: ByGroup  # the nominal rates, unless the schedule is what supplies the rate

@@ -1,4 +1,9 @@
-"""Keep a trial's effects in: `in_trial()`, stand-ins for loggers and trackers, and files that are put back."""
+"""Keep a trial's effects in: `in_trial()`, stand-ins for loggers and trackers, and files that are put back.
+
+The caller's snapshot undoes the stand-ins. For files, an audit hook is told of a write before it happens, so the file
+can be copied aside first. Downloads and caches stay: those are written in `prepare_data` and `setup`, by a data set, or
+by one of a few libraries.
+"""
 
 import argparse
 import copy
@@ -68,14 +73,8 @@ def is_trial_or_replay(trainer: Trainer) -> bool:
 
 
 _PLACE = re.compile("dir|path|folder|file")  # a trial must not write there
-
-
 _TEXT = re.compile("(dir|path|folder|name|id|url)$")  # of an experiment: names that hold a string
-
-
 _TRACKERS = ("wandb.", "comet_ml.", "neptune.", "mlflow.", "clearml.", "aim.")
-
-
 # By module or class, the functions with which a script reports to a tracker by itself.
 _REPORTS = {
     "wandb": re.compile("log.*(?<!login)(?<!logger)|save|alert|watch|define_metric|summary|init|finish"),

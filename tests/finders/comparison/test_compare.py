@@ -42,9 +42,9 @@ def test_a_plan_keeps_to_the_budget_and_its_trials_grow_as_the_field_shrinks(cou
     if rounds is None:
         assert (count + 2) * least > budget
         return
-    assert cost_of(rounds, cost) <= budget and rounds[0].count == count
+    assert cost_of(rounds, cost) <= budget and rounds[0].candidates == count
     assert rounds[-1].share == 1 or cost_of(rounds, cost) > 0.9 * budget
-    assert all(a.count > b.count and a.share < b.share <= 1 for a, b in itertools.pairwise(rounds))
+    assert all(a.candidates > b.candidates and a.share < b.share <= 1 for a, b in itertools.pairwise(rounds))
 
 
 @pytest.mark.parametrize(

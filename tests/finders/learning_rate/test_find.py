@@ -178,7 +178,7 @@ def test_the_range_widens_by_itself(scale):
     ("rule", "mode"),
     [
         ("trials", "linear"),
-        ("minimum/10", "linear"),
+        ("minimum", "linear"),
         *((rule, "exponential") for rule in ("steepest", "valley", "slide")),
     ],
 )

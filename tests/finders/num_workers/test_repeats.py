@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from finders.num_workers import streams
-from finders.num_workers.streams import Verdict, look_into, verdict_on
+from finders.num_workers.streams import Sharing, look_into, sharing_of
 
 LONG = 2000
 
@@ -60,23 +60,23 @@ def take_a_share(worker):
 
 ALL = 99
 CASES = {
-    "plain": (Stream(20), Verdict.REPEATS),
-    "plain and long": (Stream(LONG), Verdict.REPEATS),
-    "augmented where no seed reaches": (Stream(20, noise=random.Random), Verdict.REPEATS),
-    "shuffled and long": (Stream(LONG // 2, shuffle=seeded), Verdict.REPEATS),
-    "shuffled by the worker's number": (Stream(LONG // 2, shuffle=by_worker), Verdict.REPEATS),
-    "shuffled before the split": (ShufflesFirst(40, ALL), Verdict.REPEATS),
-    "shuffled before the split, and long": (ShufflesFirst(200_000, ALL), Verdict.REPEATS),
-    "shuffled alike before the split": (ShufflesFirst(LONG, ALL, lambda: random.Random(0)), Verdict.SPLITS),
-    "shuffled after the split": (Stream(400, ALL, seeded), Verdict.SPLITS),
-    "split": (Stream(21, ALL), Verdict.SPLITS),
-    "split, with equal samples": (Stream(20, ALL, classes=1), Verdict.SPLITS),
-    "split and long": (Stream(LONG, ALL), Verdict.SPLITS),
-    "split and long, with few kinds": (Stream(LONG, ALL, by_worker, classes=7), Verdict.SPLITS),
-    "split, shuffled and augmented": (Stream(LONG, ALL, random.Random, random.Random), Verdict.SPLITS),
-    "augmented and long": (Stream(LONG, noise=seeded), Verdict.UNKNOWN),
-    "augmented where no seed reaches, and long": (Stream(LONG, noise=random.Random), Verdict.UNKNOWN),
-    "fresh samples": (Fresh(), Verdict.UNKNOWN),
+    "plain": (Stream(20), Sharing.REPEATS),
+    "plain and long": (Stream(LONG), Sharing.REPEATS),
+    "augmented where no seed reaches": (Stream(20, noise=random.Random), Sharing.REPEATS),
+    "shuffled and long": (Stream(LONG // 2, shuffle=seeded), Sharing.REPEATS),
+    "shuffled by the worker's number": (Stream(LONG // 2, shuffle=by_worker), Sharing.REPEATS),
+    "shuffled before the split": (ShufflesFirst(40, ALL), Sharing.REPEATS),
+    "shuffled before the split, and long": (ShufflesFirst(200_000, ALL), Sharing.REPEATS),
+    "shuffled alike before the split": (ShufflesFirst(LONG, ALL, lambda: random.Random(0)), Sharing.SPLITS),
+    "shuffled after the split": (Stream(400, ALL, seeded), Sharing.SPLITS),
+    "split": (Stream(21, ALL), Sharing.SPLITS),
+    "split, with equal samples": (Stream(20, ALL, classes=1), Sharing.SPLITS),
+    "split and long": (Stream(LONG, ALL), Sharing.SPLITS),
+    "split and long, with few kinds": (Stream(LONG, ALL, by_worker, classes=7), Sharing.SPLITS),
+    "split, shuffled and augmented": (Stream(LONG, ALL, random.Random, random.Random), Sharing.SPLITS),
+    "augmented and long": (Stream(LONG, noise=seeded), Sharing.UNKNOWN),
+    "augmented where no seed reaches, and long": (Stream(LONG, noise=random.Random), Sharing.UNKNOWN),
+    "fresh samples": (Fresh(), Sharing.UNKNOWN),
 }
 
 
@@ -87,7 +87,7 @@ def short_looks(monkeypatch):
 
 def verdict(data, workers=2, **arguments):
     alone = look_into(DataLoader(data, num_workers=1, **arguments), 60, 60, True)
-    return verdict_on(alone, functools.partial(look_into, DataLoader(data, num_workers=workers, **arguments), 60, 60))
+    return sharing_of(alone, functools.partial(look_into, DataLoader(data, num_workers=workers, **arguments), 60, 60))
 
 
 @pytest.mark.parametrize(("data", "expected"), CASES.values(), ids=CASES)
@@ -97,10 +97,10 @@ def test_the_verdict(data, expected):
 
 @pytest.mark.parametrize("length", [20, LONG])
 def test_a_split_in_the_workers_start_function_counts(length):
-    assert verdict(Stream(length), worker_init_fn=take_a_share) is Verdict.SPLITS
+    assert verdict(Stream(length), worker_init_fn=take_a_share) is Sharing.SPLITS
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 @pytest.mark.parametrize("length", [40, LONG])
 def test_a_split_for_two_repeats_with_four(length):
-    assert (verdict(Stream(length, 2)), verdict(Stream(length, 2), 4)) == (Verdict.SPLITS, Verdict.REPEATS)
+    assert (verdict(Stream(length, 2)), verdict(Stream(length, 2), 4)) == (Sharing.SPLITS, Sharing.REPEATS)
