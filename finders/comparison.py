@@ -175,7 +175,7 @@ class CompareOptions(Options):
         current = {each.name: each.value() for each in attributes if each.exists}
         if is_trial_or_replay(request.trainer):
             return Comparison(current, {}, f"They are the current values: {WHY_UNTRIED}", tried=False)
-        aims = attrs.evolve(call.aims.judged_by(self.monitor, self.maximize), budget=self.budget or call.aims.budget)
+        aims = attrs.evolve(call.aims.monitoring(self.monitor, self.maximize), budget=self.budget or call.aims.budget)
         return search(request, functools.partial(_Comparing, self, current, aims.budget, call.applies), self, aims)
 
 
@@ -255,7 +255,7 @@ class _Comparing:
         self._budget = budget = Budget(session, {}, self._runs, is_racing=True)
         self._plan()  # a budget that is too small is refused before it is spent
         refuse_idle_settings(session, self._candidates, min(1 / 3, _STEPS_TO_MATTER / budget.steps))
-        self._decision = Decision(budget, session.judge, self._candidates.__getitem__, 0)
+        self._decision = Decision(budget, self._candidates.__getitem__, 0)
         rounds = self._plan()
         plan = ", then ".join(f"{each.candidates} for {percent(each.share)}" for each in rounds)
         budget.announce(f"Comparing candidates, {plan} of the run,")
@@ -292,10 +292,10 @@ class _Comparing:
                 "`on_train_epoch_start`."
             )
 
-    def _plan(self) -> list["Round"]:
+    def _plan(self) -> list["Rung"]:
         """The rounds of the race. They leave room for two whole runs, unless they end with such runs themselves."""
         budget, count = self._budget, len(self._candidates)
-        least = cost_of([Round(count, _SHORTEST)], budget.cost)
+        least = cost_of([Rung(count, _SHORTEST)], budget.cost)
         if self._runs is None:
             budget.runs = max(budget.runs, budget.spent() + 1.01 * least)
         rounds = rounds_for(count, budget.left(), budget.cost)
@@ -315,15 +315,15 @@ class _Comparing:
             trial, loss = self._decision.run(number), self._decision.loss(number)
         else:
             trial = self._budget.shortened(self._candidates[number], share, 1 if on_other_batches else None)
-            loss = self._session.judge.as_loss(trial.score)
+            loss = self._session.monitor.as_loss(trial.score)
         if not on_other_batches:
             self._trials.append(attrs.evolve(trial, settings=self._current | trial.settings))
         return loss
 
     def _result(self, why_unverified: str) -> Comparison:
-        race, judge, decision = self._race, self._session.judge, self._decision
+        race, monitor, decision = self._race, self._session.monitor, self._decision
         best, reason = race.best, self._reason()
-        is_verified = decision is not None and judge.monitor is not None and decision.rival is not None
+        is_verified = decision is not None and monitor.metric is not None and decision.rival is not None
         if decision is not None and is_verified and race.share < 1:
             is_clear = decision.lead > 0 and not (race.is_within_noise and decision.lead <= (race.noise or 0.0))
             best = (decision.rival or 0) if is_clear else 0
@@ -333,25 +333,25 @@ class _Comparing:
         return Comparison(
             self._current,
             self._candidates[best],
-            reason + judge.excuse,
+            reason + monitor.excuse,
             tried=race.rival is not None or len(self._trials) > 1,
             trials=tuple(self._trials),
-            monitor=judge.monitor,
-            maximize=judge.maximize,
+            monitor=monitor.metric,
+            maximize=monitor.maximize,
             noise=race.noise,
             within_noise=race.is_within_noise and not best,
             verified=is_verified,
         )
 
     def _reason(self) -> str:
-        race, judge = self._race, self._session.judge
+        race, monitor = self._race, self._session.monitor
         if race.rival is None:
             return "Yours stay, as the others diverged." if race.losses.keys() - {0} else "No other values were tried."
         own, other, trials = race.losses[0], race.losses[race.rival], in_trials_of(race.share)
         if race.best:
-            verdict = f"{trials.capitalize()}: {judge.versus(other, own)} with yours."
+            verdict = f"{trials.capitalize()}: {monitor.versus(other, own)} with yours."
         else:
-            scores = f"{judge.versus(own, other)} with {label_of(self._candidates[race.rival])}"
+            scores = f"{monitor.versus(own, other)} with {label_of(self._candidates[race.rival])}"
             verdict = f"Yours are as good as any tried: {scores}, {trials}."
         return " ".join([verdict, *self._on_the_noise()])
 
@@ -383,7 +383,7 @@ class Race:
         self._second_lead: float | None = None
         self._luck = 0.0
 
-    def run(self, rounds: Sequence["Round"]) -> None:
+    def run(self, rounds: Sequence["Rung"]) -> None:
         for each in rounds:
             runners = [0, *self._ranked()[: each.candidates - 1]] if self.losses else range(each.candidates)
             losses = {} if self.losses else self.losses
@@ -430,12 +430,14 @@ class Race:
         return sorted(others, key=self.losses.__getitem__)
 
 
-class Round(NamedTuple):
+class Rung(NamedTuple):
+    """One round of the race: how many candidates run, and for which share of the run."""
+
     candidates: int
     share: float
 
 
-def rounds_for(count: int, budget: float, cost: Cost) -> list[Round] | None:
+def rounds_for(count: int, budget: float, cost: Cost) -> list[Rung] | None:
     """Plan the rounds with the longest trials that the budget allows. None if even the shortest cost too much."""
     counts = [count]
     while counts[-1] > _FINALISTS:
@@ -449,13 +451,13 @@ def rounds_for(count: int, budget: float, cost: Cost) -> list[Round] | None:
     return None
 
 
-def cost_of(rounds: Sequence[Round], cost: Cost) -> float:
+def cost_of(rounds: Sequence[Rung], cost: Cost) -> float:
     return sum(each.candidates * cost(each.share) for each in rounds) + _REMATCH * cost(rounds[-1].share)
 
 
-def _rounds(counts: Sequence[int], share: float) -> list[Round]:
-    rounds = [Round(counts[0], share)]
+def _rounds(counts: Sequence[int], share: float) -> list[Rung]:
+    rounds = [Rung(counts[0], share)]
     for count in counts[1:]:
         if rounds[-1].share < 1:
-            rounds.append(Round(count, min(1.0, rounds[-1].share * _THIRD)))
+            rounds.append(Rung(count, min(1.0, rounds[-1].share * _THIRD)))
     return rounds

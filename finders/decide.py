@@ -12,13 +12,13 @@ from finders.results import Curve, Details, QualityTrial, RunTrial, details_of, 
 from finders.trial.loops import steps_of_share, validations_of_share
 from finders.trial.output import tell
 from finders.trial.ranks import Deadline
-from finders.trial.run import Judge, Until
+from finders.trial.run import Until
 from finders.trial.session import Session
 from snapshot.live.apply import Values
 
 Candidate = TypeVar("Candidate", bound=Hashable)
 _MOST_STEPS = 10_000  # that a search may spend, unless it is given a budget
-_MOST_RUNS, _RUNS_UNJUDGED = 4.0, 1.0  # likewise: where a monitor can judge whole runs, and where none can
+_MOST_RUNS, _RUNS_UNSCORED = 4.0, 1.0  # likewise: where a monitor can judge whole runs, and where none can
 _FEWEST_STEPS = 100  # for short trials, however short the run
 _FEWEST_TO_COMPARE = 16  # steps of a shortened run that is judged by a monitor
 _VALIDATED = 1 / 3  # what a validated sample costs beside one that is trained on, unless it is timed to cost far more
@@ -48,7 +48,7 @@ class Budget:
         self, session: Session, own: Values, runs: float | None = None, *, steps: int = 0, is_racing: bool = False
     ) -> None:
         """The budget is in `runs` or in `steps`. With neither, one that `is_racing` needs no monitor to get four."""
-        self._session, self._own = session, own
+        self.session, self._own = session, own
         self.length = session.lengths.measure(own)
         first = session.first_look(own)
         self._details = details = details_of(first)
@@ -56,13 +56,13 @@ class Budget:
         samples_a_step = details.trained / first.steps
         costs = samples_a_step, _cost_of_validating(details, samples_a_step), details.validated
         self._samples_a_step, self._weight, self._validated = max(session.ranks.gather(costs))
-        if self.length.patience is not None and self.can_judge_whole_runs and (runs or math.inf) >= 2:
+        if self.length.patience is not None and self.can_score_whole_runs and (runs or math.inf) >= 2:
             self._follow(math.inf if runs else _FOLLOWED * (steps or _MOST_STEPS))
         self.steps = session.lengths.steps(self.length)
-        if self.can_judge_whole_runs or is_racing:
+        if self.can_score_whole_runs or is_racing:
             usual = max(_MOST_RUNS, 2 + _FEWEST_STEPS / self.steps)
         else:
-            usual = max(_RUNS_UNJUDGED, _FEWEST_STEPS / self.steps)
+            usual = max(_RUNS_UNSCORED, _FEWEST_STEPS / self.steps)
         self.runs = runs or steps / self.steps or min(usual, _MOST_STEPS / self.steps)
 
     @property
@@ -70,33 +70,33 @@ class Budget:
         return self.length.cap < math.inf or self.length.patience is not None
 
     @property
-    def can_judge_whole_runs(self) -> bool:
-        session = self._session
+    def can_score_whole_runs(self) -> bool:
+        session = self.session
         is_known = self.has_an_end and session.lengths.is_counted and not session.lengths.is_over
-        return is_known and session.judge.monitor is not None and not session.has_one_shots
+        return is_known and session.monitor.metric is not None and not session.has_one_shots
 
     def whole_runs(self, spare: float = 0.0) -> int:
         """How many whole runs the budget and the time buy beside `spare` runs. The user's counts, once it has run."""
         is_measured = self.length.patience is None or self.own_run is not None
-        if not (self.can_judge_whole_runs and is_measured):
+        if not (self.can_score_whole_runs and is_measured):
             return 0
         return int(max(0.0, min(self.left(), self._runs_in_time()) - spare + 1e-9)) + (self.own_run is not None)
 
     @property
     def why_unverified(self) -> str:
         """Why no whole runs decide, to follow "as"."""
-        if self._session.judge.monitor is None:
+        if self.session.monitor.metric is None:
             return "the run logs no validation score to check it by"
-        if self._session.lengths.is_over or not self.has_an_end:
+        if self.session.lengths.is_over or not self.has_an_end:
             return "the run has no end ahead of it to compare scores at"
-        if self._session.has_one_shots:
+        if self.session.has_one_shots:
             return "the data can be read only once"
         if self._runs_in_time() < 2:
             return "whole runs do not fit in the time limit"
         return f"whole runs do not fit in a budget of {self.runs:.2g} runs"
 
     def spent(self) -> float:
-        session = self._session
+        session = self.session
         return max(session.ranks.gather(session.trained + self._weight * session.validated)) / self._samples_of(1.0)
 
     def left(self) -> float:
@@ -115,7 +115,7 @@ class Budget:
         count = min(most_runs, self.whole_runs(_FEWEST_BESIDE / self.steps if beside is None else beside))
         if count > 1:
             return count - (self.own_run is not None)
-        return 0.0 if self._session.judge.monitor is None else self.left() / 2
+        return 0.0 if self.session.monitor.metric is None else self.left() / 2
 
     def share_for_each(self, count: int) -> float:
         """The share of the run that is left for each of so many trials. 0 if a monitor could tell nothing from it."""
@@ -123,43 +123,43 @@ class Budget:
         share = 0.9 * min(left, self._runs_in_time(), count) / count
         while share * self.steps >= _FEWEST_TO_COMPARE and count * self.cost(share) > left:
             share *= 0.9  # a trial has a whole validation, however short it is
-        return share if self._session.judge.monitor is not None and share * self.steps >= _FEWEST_TO_COMPARE else 0.0
+        return share if self.session.monitor.metric is not None and share * self.steps >= _FEWEST_TO_COMPARE else 0.0
 
     def shortened(self, settings: Values, share: float, seed: int | None = None, spare: float = 0.0) -> RunTrial:
         """Run a share of the run, if that leaves `spare` runs."""
         self.require(self.cost(share), spare)
-        return self._session.run(settings, share, seed=seed)
+        return self.session.run(settings, share, seed=seed)
 
     def whole(self, settings: Values, until: Until | None = None) -> RunTrial:
         """Run the whole run, as far as the budget goes. A part of one tells something only if its best is kept."""
         if settings == self._own and self.own_run is not None:
             return self.own_run
         left = self.left()
-        if left < (0.5 if self._session.judge.keeps_best else 0.95):
+        if left < (0.5 if self.session.monitor.keeps_best else 0.95):
             raise OverBudget
         most = max(left, 1.0) if left >= 0.95 else left
 
         def is_over(steps: int, planned: int, curve: Curve) -> bool:
             return steps > most * planned or (until is not None and until(steps, planned, curve))
 
-        trial = self._session.run(settings, until=is_over)
+        trial = self.session.run(settings, until=is_over)
         if settings == self._own and not trial.stopped:
             self.own_run = trial
         return trial
 
     def announce(self, plan: str) -> None:
         """Say what is about to be done, and what it may cost."""
-        session, judge = self._session, self._session.judge
+        session, monitor = self.session, self.session.monitor
         session.progress.begin("trials", max(0.0, self.left()) * self.steps)
-        better, unit = "higher" if judge.maximize else "lower", "run" if self.runs == 1 else "runs"
+        better, unit = "higher" if monitor.maximize else "lower", "run" if self.runs == 1 else "runs"
         cost = f"A run is {self.steps:,} steps, and this costs at most {self.runs:.3g} {unit}."
-        tell(session.trainer, f"{plan} by {judge.name}, where {better} is better. {cost}")
+        tell(session.trainer, f"{plan} by {monitor.name}, where {better} is better. {cost}")
 
     def _runs_in_time(self) -> float:
         """How many runs there is time left for. The quickest step has been timed, and others take longer."""
         validations = validations_of_share(self.length, self.steps, 1.0)
         seconds = self.steps * self._details.step_seconds + validations * self._details.validation_seconds
-        return min(self._session.ranks.gather(self._session.deadline.seconds_left / max(1.25 * seconds, 1e-9)))
+        return min(self.session.ranks.gather(self.session.deadline.seconds_left / max(1.25 * seconds, 1e-9)))
 
     def _samples_of(self, share: float) -> float:
         validations = validations_of_share(self.length, self.steps, share)
@@ -167,7 +167,7 @@ class Budget:
 
     def _follow(self, most_steps: float) -> None:
         """Run the user's run until EarlyStopping ends it, as only that shows its length."""
-        session = self._session
+        session = self.session
         if self.length.fewest_steps > most_steps:
             return
         end = Deadline.after(_FOLLOWED * session.deadline.seconds_left)
@@ -203,15 +203,10 @@ class Decision(Generic[Candidate]):
     """
 
     def __init__(
-        self,
-        budget: Budget,
-        judge: Judge,
-        settings_of: Callable[[Candidate], Values],
-        own: Candidate | None,
-        share: float = 1.0,
+        self, budget: Budget, settings_of: Callable[[Candidate], Values], own: Candidate | None, share: float = 1.0
     ) -> None:
         self._budget, self._settings_of = budget, settings_of
-        self.judge, self.own, self.share = judge, own, share
+        self.monitor, self.own, self.share = budget.session.monitor, own, share
         self.trials: dict[Candidate, RunTrial] = {}
 
     def run(self, candidate: Candidate) -> RunTrial:
@@ -226,10 +221,10 @@ class Decision(Generic[Candidate]):
 
     def loss(self, candidate: Candidate) -> float:
         """What its fit will score at worst, turned so that less is better."""
-        trial, judge = self.trials[candidate], self.judge
-        if trial.diverged and candidate == self.own and judge.keeps_best:  # the fit would still keep its best epoch
-            return judge.as_loss(judge.score([value for _, value in trial.curve]))
-        return math.inf if trial.stopped and not judge.keeps_best else judge.as_loss(trial.score)
+        trial, monitor = self.trials[candidate], self.monitor
+        if trial.diverged and candidate == self.own and monitor.keeps_best:  # the fit would still keep its best epoch
+            return monitor.as_loss(monitor.score([value for _, value in trial.curve]))
+        return math.inf if trial.stopped and not monitor.keeps_best else monitor.as_loss(trial.score)
 
     @property
     def rival(self) -> Candidate | None:
@@ -245,20 +240,20 @@ class Decision(Generic[Candidate]):
 
     def reason(self, best: Candidate) -> str:
         """A sentence whose first score is that of the answer."""
-        judge, where = self.judge, in_trials_of(self.share).capitalize()
+        monitor, where = self.monitor, in_trials_of(self.share).capitalize()
         if self.own is None:
-            return f"{where}, it had the best {judge.name}, {judge.as_loss(self.loss(best)):.4g}."
+            return f"{where}, it had the best {monitor.name}, {monitor.as_loss(self.loss(best)):.4g}."
         if self.rival is None:
             return "Yours stay, as no other values could be run to the end."
         if best == self.own:
-            scores = judge.versus(self.loss(best), judge.as_loss(self.trials[self.rival].score))
+            scores = monitor.versus(self.loss(best), monitor.as_loss(self.trials[self.rival].score))
             how = "where that was stopped" if self.trials[self.rival].stopped else in_trials_of(self.share)
             return f"Yours are as good as any tried: {scores} for the best of the others, {how}."
-        return f"{where}: {judge.versus(self.loss(best), self.loss(self.own))} with yours."
+        return f"{where}: {monitor.versus(self.loss(best), self.loss(self.own))} with yours."
 
     def _has_turned(self, steps: int, planned: int, curve: Curve) -> bool:
         """Whether a rival has gone on as long again since its best, and is both clearly worse and losing."""
-        losses = [self.judge.as_loss(value) for _, value in curve]
+        losses = [self.monitor.as_loss(value) for _, value in curve]
         if len(losses) <= 2 * _RISES or steps != curve[-1][0] + 1:
             return False
         best = losses.index(min(losses))
@@ -267,10 +262,10 @@ class Decision(Generic[Candidate]):
         return is_rising and min(recent) > min(map(self.loss, self.trials))
 
 
-def decide(decision: Decision[Choice], proposal: Choice, within: Callable[[float], float]) -> None:
+def decide(decision: Decision[Choice], proposal: Choice, allowed: Callable[[float], float]) -> None:
     """Run the user's values, the proposal and one correction of it, as far as the budget goes.
 
-    `within` brings a rate inside the user's bounds.
+    `allowed` gives the nearest rate that may be the answer.
     """
     own = decision.own
     with suppress(OverBudget):
@@ -281,7 +276,7 @@ def decide(decision: Decision[Choice], proposal: Choice, within: Callable[[float
         trial = decision.run(proposal)
         if decision.share < 1:
             return
-        corrected = Choice(proposal.size, within(proposal.rate * _correction(decision, trial)))
+        corrected = Choice(proposal.size, allowed(proposal.rate * _correction(decision, trial)))
         if not any(are_alike(corrected, each) for each in decision.trials):
             decision.run(corrected)
 
@@ -306,9 +301,9 @@ def quality_trials(trials: Mapping[Choice, RunTrial], role_of: Callable[[Choice]
 
 def _correction(decision: Decision[Choice], trial: RunTrial) -> float:
     """The factor for the rate. A run whose last score counts, and that was best early, should get there at its end."""
-    judge = decision.judge
-    if trial.curve and not (judge.keeps_best or trial.diverged):
-        best_at, _ = min(trial.curve, key=lambda point: judge.as_loss(point[1]))
+    monitor = decision.monitor
+    if trial.curve and not (monitor.keeps_best or trial.diverged):
+        best_at, _ = min(trial.curve, key=lambda point: monitor.as_loss(point[1]))
         share = best_at / (details_of(trial).planned if trial.stopped else trial.steps)
         if share < 0.5:
             return max(_LEAST_SHARE, share)

@@ -334,10 +334,10 @@ def draw_quality(ax: "Axes", trials: Sequence[QualityTrial], monitor: str | None
 
 def draw_curves(ax: "Axes", lines: Sequence[Line], monitor: str | None, title: str) -> None:
     """Draw the trials. Those with a role are in colour and set the scale, so that a blow-up does not flatten them."""
-    others = [line for line in lines if not line.role]
-    for line in sorted(lines, key=lambda each: not each.role):
+    others = [line for line in lines if line.role not in COLOURS]
+    for line in sorted(lines, key=lambda each: each.role not in COLOURS):
         steps, values = [step for step, _ in line.curve], [value for _, value in line.curve]
-        if line.role:
+        if line.role in COLOURS:
             label = as_text(f"{ROLES[line.role]}: {line.label}")
             ax.plot(steps, values, ".-", color=COLOURS[line.role], label=label, zorder=3)
         elif len(others) < 3:

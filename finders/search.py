@@ -81,8 +81,8 @@ class Aims:
         if not isinstance(self.maximize, bool | None):
             raise UsageError(f"maximize={self.maximize!r} cannot be used. Give True, False or None.")
 
-    def judged_by(self, monitor: str | None, maximize: bool | None) -> "Aims":
-        """These aims, with a finder's own judge if it was given one."""
+    def monitoring(self, monitor: str | None, maximize: bool | None) -> "Aims":
+        """These aims, with a finder's own monitor if it was given one."""
         return self if monitor is None and maximize is None else Aims(self.budget, monitor, maximize)
 
 

@@ -100,7 +100,7 @@ def _tried(look: Callable[[Numbers], Any], path: str, value: float) -> Any:
         return look({path: value})
     except OutOfTime:
         raise
-    except Exception:
+    except Exception:  # a setting that is not found stays as it is, and the result says so
         return None
 
 
@@ -147,7 +147,8 @@ class Reach:
         self._held = {path: value for path, value in held.items() if call.within is None or path in call.within}
         self.rate_options = attrs.evolve(call.rate_options or RATE_DEFAULTS, rule="trials")
         attribute = self.rate_options.attribute(request)
-        self._call, self._size_name, self._rate_name = call, size_name, attribute.name if attribute else None
+        self._applies, self._applies_rate = call.applies, call.applies_rate
+        self._size_name, self._rate_name = size_name, attribute.name if attribute else None
         self._finds_rate = call.is_bare and not self.rate_options.attr_name  # by its effect
         self._finds_size = call.is_bare and size_name == "batch_size"
         # Such an optimizer follows no attribute.
@@ -157,7 +158,7 @@ class Reach:
         """The attribute that holds the rate, if any does, and why the rate stays, if it must."""
         has_finder = any(is_a(each, "LearningRateFinder", "Finetuning") for each in session.trainer.callbacks)
         is_tuned_next = has_finder and session.request.live.method == "fit"
-        if self._call.applies and not (self._call.applies_rate or is_tuned_next):
+        if self._applies and not (self._applies_rate or is_tuned_next):
             return self._rate_name, "this call applies only the size"
         if not self._finds_rate or (self._rate_name and not self._held.get(self._rate_name, True)):
             return self._rate_name, ""
@@ -172,7 +173,7 @@ class Reach:
                 resized_sources(request.sources, 1)
             except UsageError:
                 return None, "the loader that was passed has no batch size that can be changed"
-            is_left_behind = self._call.applies_rate and request.moment.method is None
+            is_left_behind = self._applies_rate and request.moment.method is None
             return name, "the loader was passed in, and `fit` will use it as it is" if is_left_behind else ""
         if not self._finds_size or (session.attribute(name).exists and not self._held.get(name)):
             return name, ""

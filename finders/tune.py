@@ -9,11 +9,11 @@ import attrs
 from finders.batch_size.efficient import EfficientSize
 from finders.batch_size.result import BatchSizeResult
 from finders.decide import Budget, Choice, Decision, are_alike, best_of, decide
-from finders.learning_rate.find import ENDED_EARLY, RateFinder
-from finders.learning_rate.result import LearningRateResult
-from finders.search import INTERRUPTIONS, Call
+from finders.learning_rate.find import ENDED_EARLY, LearningRateResult, RateFinder
+from finders.search import INTERRUPTIONS, Call, Policy
 from finders.settings import Reach
 from finders.trial.session import Session
+from snapshot.live.run_state import Request
 
 if TYPE_CHECKING:
     from finders.batch_size.find import SizeOptions
@@ -22,6 +22,13 @@ _STEPS_A_SCALE = 5  # the most that `lr_find` usually takes, for each of `num_tr
 _FAR_OFF = 30  # times the proposal: such a rate is a placeholder, and a doubtful answer is still better
 _BLIND = "the training loss does not fall as the training goes on, and nothing else is logged to judge by"
 _ENOUGH = "Short trials nearly solved the job, so this rate is enough for the run, and a higher one would add noise."
+
+
+def tuning_policy(request: Request, options: "SizeOptions", call: Call) -> Policy[BatchSizeResult]:
+    reach = Reach(request, options.batch_arg_name, call)
+    if not (call.applies_rate and call.rate_options.rule == "trials"):  # any other rate has a search of its own
+        call = attrs.evolve(call, rate_options=None)
+    return functools.partial(tune, options, reach, call)
 
 
 def tune(options: "SizeOptions", reach: Reach, call: Call, session: Session) -> Iterator[BatchSizeResult]:
@@ -46,7 +53,7 @@ def tune(options: "SizeOptions", reach: Reach, call: Call, session: Session) -> 
         affordable = round((budget.left() - spare) * budget.steps / _STEPS_A_SCALE)
         for _ in rates.propose(min(rates.options.num_training, max(8, affordable)), sweeps=False):
             yield answer(sizes.first, rates.estimate(ENDED_EARLY))
-    if session.judge.monitor is None and own is not None:
+    if session.monitor.metric is None and own is not None:
         proposal = _propose_unchecked(sizes, rates, budget, spare, own)
     else:
         proposal = sizes.propose(rates, budget, spare)
@@ -57,7 +64,7 @@ def tune(options: "SizeOptions", reach: Reach, call: Call, session: Session) -> 
         yield answer(proposal.size, rates.estimate(budget.why_unverified))
         return
     yield answer(proposal.size, rates.estimate(ENDED_EARLY))
-    decision, start = Decision(budget, session.judge, sizes.settings_of, own, share), sizes.start
+    decision, start = Decision(budget, sizes.settings_of, own, share), sizes.start
     try:
         if proposal.size != start.size:
             with sizes.at_another_size():
@@ -94,6 +101,5 @@ def _answer(
 ) -> BatchSizeResult:
     if rates.why_it_stays:
         rate = attrs.evolve(rate, rate=rates.route.current, reason=f"It stays, as {rates.why_it_stays}.")
-    is_asked_for = call.applies_rate and call.rate_options.rule == "trials"  # any other is a search of its own
     result = sizes.result(size, rate.suggestion(), verdict)
-    return attrs.evolve(result, monitor=rate.monitor, rate_result=rate if is_asked_for else None)
+    return attrs.evolve(result, monitor=rate.monitor, rate_result=rate if call.rate_options else None)

@@ -128,10 +128,9 @@ def _largest_samples(loader: DataLoader, epochs: int, seconds: float, most: int)
     """Scan up to `most` samples for the largest. A loader with no batch sampler is not looked into."""
     if not isinstance(loader, DataLoader) or loader.batch_sampler is None:
         return LargestSamples()
+    chunks = _chunks_of(loader) if is_stream(loader) else None  # no run could read a stream that fails here
     try:
-        if is_stream(loader):
-            return _scan_stream(loader, seconds, most)
-        return _scan_indices(loader, epochs, seconds, most)
+        return _scan_stream(loader, chunks, seconds, most) if chunks else _scan_indices(loader, epochs, seconds, most)
     except Exception as error:  # the run may never meet it, or only the scan's small batches do. The result has a note
         return LargestSamples(error=first_line_of(error))
 
@@ -184,9 +183,13 @@ def _scan_indices(loader: Any, epochs: int, seconds: float, most: int) -> Larges
     return LargestSamples(len(weights), _known(total), (max(weights, key=weights.__getitem__),), weights, order, sums)
 
 
-def _scan_stream(loader: DataLoader, seconds: float, most_samples: int) -> LargestSamples:
-    collate = Around(_with_heaviest, loader.collate_fn)
-    chunks = iter(_plain(loader, batch_size=_STREAM_CHUNK, collate_fn=collate))
+def _chunks_of(stream: DataLoader) -> Iterator[Any]:
+    """Start to read a stream: the weights of a few samples at a time, with the heaviest of them and its worker."""
+    chunks = iter(_plain(stream, batch_size=_STREAM_CHUNK, collate_fn=Around(_with_heaviest, stream.collate_fn)))
+    return itertools.chain(list(itertools.islice(chunks, 1)), chunks)
+
+
+def _scan_stream(loader: DataLoader, chunks: Iterator[Any], seconds: float, most_samples: int) -> LargestSamples:
     weights, most, heaviest = list[int](), -1, None
     by_worker = collections.Counter[int]()
     for own, (sample, worker) in _bounded(chunks, seconds, most_samples):

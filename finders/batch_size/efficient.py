@@ -92,14 +92,12 @@ class EfficientSize:
         return self._steps[self.first] / self._steps[self._chosen.size]
 
     @contextmanager
-    def at_another_size(self) -> Iterator[None]:
+    def at_another_size(self, *not_by_the_size: type[Exception]) -> Iterator[None]:
         """End a block if the user's code fails in it. The result tells of the error, unless no size is left to keep."""
         try:
             yield
-        except (OutOfTime, OverBudget):
-            raise
         except Exception as error:
-            if not self.own:
+            if isinstance(error, (OutOfTime, OverBudget, *not_by_the_size)) or not self.own:
                 raise
             let_go_of(error)
             self._error = min(self._session.ranks.gather(first_line_of(error)))
@@ -134,7 +132,7 @@ class EfficientSize:
         session, most_samples = self._session, math.inf
         if self.own and session.lengths.seconds_left == math.inf:
             most_samples = session.lengths.of({}).cap * self.own * session.trainer.accumulate_grad_batches
-        with self.at_another_size():
+        with self.at_another_size(OSError):  # these sizes are small, so a file or a connection has failed by itself
             sizing = Sizing(session, self._options, most_samples)
             size = sizing.search.largest_up_to(self.own or _USUAL_SIZE)
         if self._error:

@@ -10,10 +10,10 @@ from finders.batch_size.result import BatchSizeResult
 from finders.batch_size.search import MODES
 from finders.batch_size.sizing import Sizing
 from finders.search import Call, Options, TimeLimit, checked, search
-from finders.settings import Reach, pointing_at_settings
+from finders.settings import pointing_at_settings
 from finders.trial.memory import meter_for, parse_limit
 from finders.trial.session import Session
-from finders.tune import tune
+from finders.tune import tuning_policy
 from snapshot import UsageError
 from snapshot.interface import (
     AnyDataModule,
@@ -111,7 +111,7 @@ class SizeOptions(Options):
         room = meter_for(trainer.strategy.root_device, self.memory_limit, trainer.num_devices).room()
         most_in_memory = max(0.0, room) * _SNAPSHOT_SHARE
         if is_tune:
-            policy = functools.partial(tune, self, Reach(request, self.batch_arg_name, call), call)
+            policy = tuning_policy(request, self, call)
             return search(request, policy, self, call.aims, most_in_memory, "batch size and the rate")
         result = search(request, self._by_mode, self, call.aims, most_in_memory)
         if result.starves_the_run and trainer.is_global_zero:

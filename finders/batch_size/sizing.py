@@ -75,21 +75,21 @@ class MemoryProbe:
         """
         session, device = self._session, self._trainer.strategy.root_device
         stage, rank = "val" if val_size else session.request.method, self._trainer.global_rank
-        failed = outcome = SizeTrial(val_size or size, False, stage=stage, rank=rank)
-        settings, work = self.settings(size, val_size), failed.size * self._steps
+        blank = outcome = SizeTrial(val_size or size, False, stage=stage, rank=rank)
+        settings, work = self.settings(size, val_size), blank.size * self._steps
         # cuDNN tries huge workspaces once for each shape, and the run needs none, so only a second trial counts.
         count = 2 if torch.backends.cudnn.benchmark and device.type == "cuda" else 1
         # An answer has always run, so the time ends no search before a size has fitted.
         limit = session.beyond_the_deadline() if self._smallest_that_ran == math.inf else nullcontext()
         with limit, session.progress.aside("memory", _GROWTH_TO_COME * work):
-            session.progress.advance(f"size {failed.size}", 0)
+            session.progress.advance(f"size {blank.size}", 0)
             for _ in range(count):
-                with session.tolerating(functools.partial(self._is_out_of_memory, failed.size)) as attempt:
-                    outcome = self._measure(failed, settings, stages, accumulation)
+                with session.tolerating(functools.partial(self._is_out_of_memory, blank.size)) as attempt:
+                    outcome = self._measure(blank, settings, stages, accumulation)
                 if attempt.has_failed:  # where another rank has, the size fits as far as this one knows
-                    outcome = attrs.evolve(failed, fits=not attempt.failure, failure=attempt.failure)
+                    outcome = attrs.evolve(blank, fits=not attempt.failure, failure=attempt.failure)
                     break
-            session.progress.advance(f"size {failed.size}", work)
+            session.progress.advance(f"size {blank.size}", work)
         worst = min(session.ranks.gather(outcome), key=_headroom)
         if worst.fits:
             self._smallest_that_ran = min(self._smallest_that_ran, worst.size)
@@ -133,9 +133,9 @@ class MemoryProbe:
         return at_its_heaviest(loader, scans[number]) if number < len(scans) else loader
 
     def _measure(
-        self, failed: SizeTrial, settings: Values, stages: tuple[str, ...], accumulation: int | None
+        self, blank: SizeTrial, settings: Values, stages: tuple[str, ...], accumulation: int | None
     ) -> SizeTrial:
-        """Run the stages, and return the record of a failed trial with what they show instead."""
+        """Run the stages, and fill in the `blank` record of a trial with what they show."""
         self._kept_bytes, self._queued = 0.0, {}
         with self._session.trial(settings, self._heaviest) as trial:
             lift_batch_limits(self._trainer)
@@ -147,18 +147,16 @@ class MemoryProbe:
             reading = self._meter.end(queued)
             if reading is not None and stages == ("predict",):
                 reading = self._with_all_predictions(trial, reading)
-            if not (timed := seconds[-1 if failed.stage == "val" else 0]):
+            if not (timed := seconds[-1 if blank.stage == "val" else 0]):
                 raise SearchError(
-                    f"The {stages[0]} loader gave no batch at size {failed.size}, so nothing shows that it fits. Give "
+                    f"The {stages[0]} loader gave no batch at size {blank.size}, so nothing shows that it fits. Give "
                     "the search data that can be read more than once, or lower `max_val`."
                 )
         if queued > self._queues_room:
             room = f"{self._queues_place} has {in_units(self._queues_room)}"
-            return attrs.evolve(
-                failed, failure=f"the batches that workers prefetch take {in_units(queued)}, and {room}"
-            )
+            return attrs.evolve(blank, failure=f"the batches that workers prefetch take {in_units(queued)}, and {room}")
         # Noise only ever adds time. The first batch also pays for starting workers and choosing kernels.
-        ran = attrs.evolve(failed, fits=True, samples_per_second=failed.size / max(min(timed[1:] or timed), 1e-9))
+        ran = attrs.evolve(blank, fits=True, samples_per_second=blank.size / max(min(timed[1:] or timed), 1e-9))
         if reading is None:
             return ran
         self._signs[ran.stage, ran.size] = reading.retries, self._kept_bytes

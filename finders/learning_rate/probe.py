@@ -8,7 +8,7 @@ import torch
 
 from finders.learning_rate.route import UNRESPONSIVE, Route, start_to_train
 from finders.learning_rate.sweep import Sweep
-from finders.learning_rate.trials import NEVER_FINITE, NO_LOSS, USUAL_RATE, Plan, Run, Stop
+from finders.learning_rate.trials import NEVER_FINITE, NO_LOSS, USUAL_RATE, Plan, Stop, TrialLosses
 from finders.results import SearchError
 from finders.trial import loops
 from finders.trial.session import Session
@@ -50,10 +50,10 @@ class RateProbe:
         first_rate = 1.0 if any(route.is_lbfgs[number] for number in route.optimizers) else USUAL_RATE
         sweep = num_training, options.mode, options.early_stop_threshold
         decays = any(route.schedules[number].decays for number in route.optimizers)
-        maximize = options.monitor is not None and session.judge.maximize
+        maximize = options.monitor is not None and session.monitor.maximize
         return Plan(options.min_lr, options.max_lr, *sweep, steps, decays, route.step_growth, maximize, first_rate)
 
-    def train(self, rates: Sequence[float], stop: Stop) -> Run:
+    def train(self, rates: Sequence[float], stop: Stop) -> TrialLosses:
         """Take one step at each rate, from the saved state."""
         session, route, losses = self._session, self._route, list[float]()
         self.before_trial(len(rates))
@@ -79,7 +79,7 @@ class RateProbe:
                 validation = self._validate()
         if attempt.has_failed:
             losses.append(math.inf)
-        return Run(tuple(losses), validation)
+        return TrialLosses(tuple(losses), validation)
 
     def _losses(self, trial: Trial, steering: "_Steering", rates: Sequence[float]) -> Iterator[float]:
         """Yield the loss at each rate. Once the weights are lost, it is infinite and no step is taken."""
@@ -111,15 +111,15 @@ class RateProbe:
             raise SearchError(UNRESPONSIVE.format(cause="no parameter of the optimizer gets a gradient"))
 
     def _validate(self) -> float:
-        judge, metrics = self._session.judge, self._trainer.callback_metrics
-        metrics.pop(judge.name, None)
+        monitor, metrics = self._session.monitor, self._trainer.callback_metrics
+        metrics.pop(monitor.name, None)
         loops.validate(self._trainer)
-        if judge.name not in (metrics := self._trainer.callback_metrics):
+        if monitor.name not in (metrics := self._trainer.callback_metrics):
             raise UsageError(
-                f"monitor={judge.name!r} is not among the values that validation logs: {sorted(metrics)}. "
+                f"monitor={monitor.name!r} is not among the values that validation logs: {sorted(metrics)}. "
                 "Log it there with `self.log`, and give the search validation data."
             )
-        value = judge.as_loss(float(metrics[judge.name]))
+        value = monitor.as_loss(float(metrics[monitor.name]))
         return self._session.ranks.mean(value if math.isfinite(value) else math.inf)
 
 

@@ -21,7 +21,7 @@ Stop = Callable[[Sequence[float]], bool]  # is shown the losses so far after eac
 
 
 @frozen
-class Run:
+class TrialLosses:
     """One stretch of training from the saved state.
 
     `losses` has one entry per optimizer step, measured before that step's update: `math.inf` where the loss was NaN or
@@ -33,7 +33,7 @@ class Run:
     validation: float | None = None
 
 
-Train = Callable[[Sequence[float], Stop], Run]
+Train = Callable[[Sequence[float], Stop], TrialLosses]
 """Rewinds to the same state, batches and dropout masks, then takes one optimizer step per rate. A rate may be 0."""
 
 
@@ -50,7 +50,7 @@ class Plan:
     decays: bool = False  # the real run has a scheduler, whose peak rate the trials hold constant
     # How much further the optimizer moves for each step of the real run than for each of a trial of so many steps.
     step_growth: Callable[[int], float] = lambda steps: 1.0
-    maximize: bool = False  # the monitor is a score, which `Run.validation` holds negated
+    maximize: bool = False  # the monitor is a score, which `TrialLosses.validation` holds negated
     first_rate: float = USUAL_RATE
 
     @property
@@ -120,14 +120,14 @@ class Round:
     """Trials of one length. A rate is named by its index in a grid, whose ends are the bounds themselves."""
 
     plan: Plan
-    untrained: Run  # beyond its end, its mean stands in
+    untrained: TrialLosses  # beyond its end, its mean stands in
     steps: int
     by_monitor: bool = False
     cools_down: bool = False  # trials have a warm-up and a decay, and only their last quarter is scored
-    runs: dict[int, Run] = Factory(dict)
+    runs: dict[int, TrialLosses] = Factory(dict)
 
     def __getitem__(self, index: int) -> Outcome:
-        return self.judge(index, self.by_monitor)
+        return self.outcome(index, self.by_monitor)
 
     @property
     def outcomes(self) -> dict[int, Outcome]:
@@ -196,7 +196,7 @@ class Round:
     def is_lost(self, losses: Sequence[float]) -> bool:
         return broke_down(losses) or self._soared(losses)
 
-    def judge(self, index: int, by_monitor: bool) -> Outcome:
+    def outcome(self, index: int, by_monitor: bool) -> Outcome:
         run, rate = self.runs[index], self.rate(index)
         diverged = RateTrial(rate, self.steps, math.inf, True)
         pairs = self._pairs(run.losses)
@@ -283,8 +283,8 @@ class RateSearch:
         """`on_phase` is told each phase's name, and about how many steps are left."""
         self._train, self._plan, self._on_phase = train, plan, on_phase
         short, self._usual = _lengths(plan)
-        self._coarse = Round(plan, Run(()), short)
-        self._trials = Round(plan, Run(()), self._usual)
+        self._coarse = Round(plan, TrialLosses(()), short)
+        self._trials = Round(plan, TrialLosses(()), self._usual)
 
     def run(self) -> None:
         """Run the coarse trials, and then the longer ones. Raise `SearchError` if no rate can be chosen."""
@@ -433,7 +433,7 @@ _FURTHER = 3.0  # the last of a loss takes longer to go than the first
 def _verdict_from(coarse: Round, trials: Round) -> Verdict:
     """Choose the rate for the run. A search that was stopped before its longer trials goes by its coarse ones."""
     record = tuple(
-        each.judge(index, each.has_monitor).trial for each in (coarse, trials) for index in sorted(each.runs)
+        each.outcome(index, each.has_monitor).trial for each in (coarse, trials) for index in sorted(each.runs)
     )
     trials = trials if trials.runs else coarse
     if not any(outcome.finite for outcome in trials.outcomes.values()):
@@ -455,7 +455,7 @@ def _check_monitor(trials: Round) -> None:
         return
     gains = []
     for index in trials.runs:
-        loss = trials.judge(index, by_monitor=False)
+        loss = trials.outcome(index, by_monitor=False)
         if loss.is_clear and loss.gain > trials.noise:
             gains.append(trials[index].gain)
     if gains and max(gains) < 0:

@@ -122,10 +122,12 @@ def _rich(callback: Any, title: str) -> Iterator[Draw]:
     is_joined = live is not None and live.live.is_started
     columns = progress.TextColumn("{task.description}", markup=False), progress.BarColumn()
     with nullcontext(live) if is_joined else progress.Progress(*columns, transient=True) as display:
-        task = display.add_task(title, total=100)
+        task, phases = display.add_task(title, total=100), set[str]()
 
         def draw(share: float, status: str) -> None:
-            display.update(task, completed=int(100 * share), description=f"{title}: {status}")
+            is_new = (phase := status.partition(",")[0]) not in phases  # a short one may end between two refreshes
+            phases.add(phase)
+            display.update(task, completed=int(100 * share), description=f"{title}: {status}", refresh=is_new)
             if is_joined:
                 callback.refresh()
 

@@ -35,10 +35,10 @@ _LIKE_A_SCORE = re.compile("acc|f1|auc|auroc|iou|dice|bleu|rouge|psnr|ssim|preci
 
 
 @attrs.frozen
-class Judge:
-    """The value that trials are scored by, and how the run would use it."""
+class Monitor:
+    """The value that trials are scored by: one that the user names, a callback monitors, or validation logs."""
 
-    monitor: str | None = None  # None for the training loss
+    metric: str | None = None  # its logged name. None for the training loss
     maximize: bool = False
     keeps_best: bool = False  # or else the last value counts
     is_named: bool = False  # by the user, so no other may stand in
@@ -47,7 +47,7 @@ class Judge:
 
     @property
     def name(self) -> str:
-        return self.monitor or "training loss"
+        return self.metric or "training loss"
 
     @property
     def worst(self) -> float:
@@ -70,26 +70,26 @@ class Judge:
         counted = values if self.keeps_best else values[-1:]
         return min(filter(math.isfinite, counted), key=self.as_loss, default=self.worst)
 
-    def among(self, validated: Sequence[str]) -> "Judge":
-        """The judge among the names that validation logs: a loss, or else a score."""
+    def among(self, validated: Sequence[str]) -> "Monitor":
+        """The monitor among the names that validation logs: a loss, or else a score."""
         for pattern in (re.compile("loss", re.IGNORECASE), _LIKE_A_LOSS, _LIKE_A_SCORE):
             if names := list(filter(pattern.search, validated)):
-                return Judge(min(names, key=len), pattern is _LIKE_A_SCORE)
-        return Judge()
+                return Monitor(min(names, key=len), pattern is _LIKE_A_SCORE)
+        return Monitor()
 
-    def without_its_monitor(self, logged: list[str]) -> "Judge":
+    def without_its_metric(self, logged: list[str]) -> "Monitor":
         if self.is_named:
             hint = did_you_mean(self.name, logged) if logged else "Nothing is."
             raise UsageError(f"monitor={self.name!r} is not logged in a trial. {hint} Log it in `validation_step`.")
-        return Judge(stands_in_for=self.monitor)
+        return Monitor(stands_in_for=self.metric)
 
 
 def keeping_checkpoints(trainer: Trainer) -> list[Any]:
     return [each for each in trainer.callbacks if is_a(each, "ModelCheckpoint") and each.save_top_k != 0]
 
 
-def judge_of(trainer: Trainer, monitor: str | None, maximize: bool | None) -> Judge:
-    """The judge of a run. The Trainer must have the callbacks of `configure_callbacks` already."""
+def monitor_of(trainer: Trainer, monitor: str | None, maximize: bool | None) -> Monitor:
+    """The monitor of a run. The Trainer must have the callbacks of `configure_callbacks` already."""
     checkpoints = keeping_checkpoints(trainer)
     stoppers = [each for each in trainer.callbacks if is_a(each, "EarlyStopping")]
     modes: dict[str, str] = {}
@@ -100,11 +100,11 @@ def judge_of(trainer: Trainer, monitor: str | None, maximize: bool | None) -> Ju
     if name is None:
         if maximize:
             raise UsageError("maximize=True needs a score, and no callback monitors one. Name it with `monitor=`.")
-        return Judge(is_open=True)
+        return Monitor(is_open=True)
     if maximize is None:
         is_a_score = bool(_LIKE_A_SCORE.search(name) and not _LIKE_A_LOSS.search(name))
         maximize = modes[name] == "max" if name in modes else is_a_score
-    return Judge(name, maximize, any(each.monitor == name for each in checkpoints), monitor is not None)
+    return Monitor(name, maximize, any(each.monitor == name for each in checkpoints), monitor is not None)
 
 
 class Lengths:
@@ -202,7 +202,7 @@ def _seconds_a_step(trial: Trial) -> float:
     return max(1e-9, min((end - start for start, end in itertools.pairwise(marks)), default=0.0))
 
 
-class TheRun:
+class ScoredRun:
     """Plays the run or a share of it, and records its losses and its monitor."""
 
     def __init__(self, session: "Session", share: float, until: Until | None) -> None:
@@ -220,7 +220,7 @@ class TheRun:
         session, trainer = self._session, self._trainer
         trial.start_fit()
         self._trial, self._losses, self._logged = trial, trial.losses, dict(trainer.callback_metrics)
-        length, label = session.lengths.of_trial(trial), label_of(by_name(session.on_trial), "=")
+        length, label = session.lengths.of_trial(trial), label_of(by_name(session.on_trial), "=") or "your values"
         planned = session.lengths.steps(length)
         options, quickest, began = _options_of(trainer), math.inf, time.perf_counter()
         trial.on_batch_start = self._note_rate
@@ -242,24 +242,24 @@ class TheRun:
 
     def record(self, settings: Values, has_failed: bool) -> RunTrial:
         session, diverged, stopped = self._session, self._has_diverged or has_failed, self._is_stopped
-        if session.judge.monitor is not None and not (self._curve or diverged or stopped):
-            session.judge = session.judge.without_its_monitor([])
-        judge, curve = session.judge, tuple(self._curve.items())
-        if judge.monitor is None:
+        if session.monitor.metric is not None and not (self._curve or diverged or stopped):
+            session.monitor = session.monitor.without_its_metric([])
+        monitor, curve = session.monitor, tuple(self._curve.items())
+        if monitor.metric is None:
             curve, score = loss_curve(self._losses), early_and_late(self._losses)[1]
         else:
-            kept = session.ranks.gather(judge.score(self._kept) if self._kept else None)
+            kept = session.ranks.gather(monitor.score(self._kept) if self._kept else None)
             values = list(self._curve.values())
-            last_or_best = judge.score(values[-1:] if self._share == 1 else values)
+            last_or_best = monitor.score(values[-1:] if self._share == 1 else values)
             score = last_or_best if None in kept else fmean(each or 0.0 for each in kept)
         diverged |= not (math.isfinite(score) or stopped)
-        score = judge.worst if diverged else score
+        score = monitor.worst if diverged else score
         steps = len(self._losses)
         return RunTrial(by_name(settings), score, curve, steps, self._share, diverged, stopped, self._details)
 
     def _whole(self) -> Iterator[None]:
-        session, trainer, monitor = self._session, self._trainer, self._session.judge.monitor
-        for checkpoint in [each for each in keeping_checkpoints(trainer) if monitor and each.monitor == monitor]:
+        session, trainer, metric = self._session, self._trainer, self._session.monitor.metric
+        for checkpoint in [each for each in keeping_checkpoints(trainer) if metric and each.monitor == metric]:
             loops.watch_saves(checkpoint, functools.partial(self._note_kept, checkpoint.monitor))
         end = Deadline.after(session.lengths.seconds_left)  # the Timer is silenced
         for _ in loops.whole_run(trainer, session.request.moment, self._note):
@@ -288,18 +288,18 @@ class TheRun:
         session, metrics = self._session, self._trainer.callback_metrics
         self._has_validated |= not has_epoch_ended
         has_had_its_chance = self._has_validated or not self._trainer.enable_validation
-        if session.judge.is_open and has_had_its_chance:
-            session.judge = session.judge.among(max(session.ranks.gather(self._trial.validation_names), key=len))
-        judge = session.judge
-        if judge.monitor is None:
+        if session.monitor.is_open and has_had_its_chance:
+            session.monitor = session.monitor.among(max(session.ranks.gather(self._trial.validation_names), key=len))
+        monitor = session.monitor
+        if monitor.metric is None:
             return
-        logged = metrics.get(judge.monitor)
-        own = None if logged is None or logged is self._logged.get(judge.monitor) else float(logged)
-        self._logged[judge.monitor] = logged
+        logged = metrics.get(monitor.metric)
+        own = None if logged is None or logged is self._logged.get(monitor.metric) else float(logged)
+        self._logged[monitor.metric] = logged
         if values := [value for value in session.ranks.gather(own) if value is not None]:
-            self._curve[len(self._losses)] = fmean(values) if all(map(math.isfinite, values)) else judge.worst
+            self._curve[len(self._losses)] = fmean(values) if all(map(math.isfinite, values)) else monitor.worst
         if has_epoch_ended and has_had_its_chance and not self._curve:
-            session.judge = judge.without_its_monitor(list(metrics))
+            session.monitor = monitor.without_its_metric(list(metrics))
 
 
 def by_name(settings: Values) -> dict[str, Any]:

@@ -26,7 +26,7 @@ from finders.trial.loaders import Recording, Workers, seed_generators
 from finders.trial.memory import free_host_memory, in_units
 from finders.trial.output import Progress, quiet_lightning, silence_callbacks, tell
 from finders.trial.ranks import Deadline, Lockstep, OutOfTime, PeerFailed, share_weights, sigterm_held
-from finders.trial.run import Lengths, TheRun, Until, by_name, judge_of
+from finders.trial.run import Lengths, ScoredRun, Until, by_name, monitor_of
 from finders.trial.trial import Trial, device_assert_error, is_device_assert
 from snapshot import Error, UsageError
 from snapshot.adapter import do_nothing, family_of, loader_classes_kept, patch, patched
@@ -61,7 +61,7 @@ class Session:
     """A context that puts everything back as it ends. All ranks must make each call.
 
     Attributes:
-        judge: What scores the trials. The first trial that validates may settle it.
+        monitor: What scores the trials. The first trial that validates may settle it.
         steps: The optimizer steps that all trials have taken.
         trained, validated: The samples that all trials have taken.
         on_trial, highest_rate: The settings of the trial at hand, and the highest rate that it was given.
@@ -119,7 +119,7 @@ class Session:
                 self._set_up()
             self._starts = stack.enter_context(ExitStack())
             self._after_setup: Savepoint | None = self._starts.enter_context(self._savepoint())
-            self.judge = judge_of(trainer, self._aims.monitor, self._aims.maximize)
+            self.monitor = monitor_of(trainer, self._aims.monitor, self._aims.maximize)
             self._stack = stack.pop_all()
         return self
 
@@ -145,7 +145,7 @@ class Session:
         if share < 1:
             self.lengths.measure({})
             self.settle_scaler(settings)
-        run = TheRun(self, share, until)
+        run = ScoredRun(self, share, until)
         with self.tolerating(run.is_divergence) as attempt, self.trial(settings, self.replayed, share, seed) as trial:
             run.take_steps(trial)
         return run.record(settings, attempt.has_failed)
@@ -216,7 +216,7 @@ class Session:
             yield trial
 
     def first_look(self, settings: Values) -> RunTrial:
-        """The shortest trial of the user's run. It shows the judge, and what a step and a validation cost."""
+        """The shortest trial of the user's run. It shows the monitor, and what a step and a validation cost."""
         self._first_look = self._first_look or self.run(settings, SHORTEST)
         if not self._first_look.steps:
             raise UsageError("The training loader gives no batches, so there is nothing to search on.")

@@ -41,6 +41,7 @@ NOT_REQUIRED = (
     # TensorBoard's and tensorboardX's.
     "_ev_writer _file_name _get_file_writer "
     # Parts of names, and our own.
+    "_answer _before _deciding_runs _figure _found_too _summary "
     "_snaptune_pace _snaptune_steps_owed "
     "_as_hook _batch_ _batches _dataloader _kwargs _loop _workers _is_built _plain _stays_on_host _Wrapped"
 )

@@ -118,6 +118,37 @@ def test_a_scan_that_fails_does_not_fail_the_search():
     assert result.suggestion() == 16 and "could not be looked through (AssertionError" in str(result)
 
 
+@pytest.mark.parametrize("failing_start", [1, 2, 3])
+def test_a_validation_stream_that_fails_once_fails_tune(failing_start):
+    starts = []
+
+    class Remote(Stream):
+        def __iter__(self):
+            starts.append(None)
+            if len(starts) == failing_start:
+                raise ConnectionError("the share is gone")
+            return super().__iter__()
+
+    class Streams(Classifier):
+        def val_dataloader(self):
+            return DataLoader(Remote(16), self.hparams.batch_size)
+
+    with pytest.raises(ConnectionError, match="the share is gone"):
+        facades.tune(make_trainer(), Streams())
+
+
+def test_a_collator_that_refuses_the_scans_pairs_is_named():
+    def distinct(samples):
+        assert len(set(map(id, samples))) == len(samples)
+        return torch.utils.data.default_collate(samples)
+
+    with pytest.warns(UserWarning, match="`collate_fn` refuses a batch of two"):
+        result = finders.scale_batch_size(
+            make_trainer(), Classifier(limit=20), DataLoader(Blobs(), collate_fn=distinct)
+        )
+    assert result.suggestion() == 16
+
+
 def test_the_users_error_names_the_size_on_trial():
     class Queued(Classifier):
         def on_train_batch_start(self, batch, batch_idx):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from finders import SearchError
-from finders.learning_rate.trials import Plan, RateSearch, Run
+from finders.learning_rate.trials import Plan, RateSearch, TrialLosses
 
 PLAN = Plan(None, None, 100, "exponential", 4.0, 1500)
 
@@ -38,14 +38,14 @@ def bowl(curvature=1.0, start=3.0, noise=0.3, seed=0, report=lambda step, loss: 
                 asked.append(rate)
             if stop(losses):
                 break
-        return Run(tuple(losses))
+        return TrialLosses(tuple(losses))
 
     return train
 
 
 def landscape(final):
     """The loss is 1 before the first update and `final(rate)` after it."""
-    return lambda rates, stop: Run((1.0, *(final(rate) if rate else 1.0 for rate in rates[1:])))
+    return lambda rates, stop: TrialLosses((1.0, *(final(rate) if rate else 1.0 for rate in rates[1:])))
 
 
 def peak_at(best):
@@ -153,7 +153,7 @@ def test_longer_runs_get_less_and_decaying_ones_more():
 @pytest.mark.parametrize("loss", [1.0, math.nan])
 def test_validation_is_the_score_when_given(loss):
     def train(rates, stop):
-        return Run((loss,) * len(rates), peak_at(1e-4)(rates[0]) if rates[0] else 1.0)
+        return TrialLosses((loss,) * len(rates), peak_at(1e-4)(rates[0]) if rates[0] else 1.0)
 
     assert settle(train, evolve(PLAN, planned_steps=8)).rate == pytest.approx(1e-4)
 
@@ -199,7 +199,7 @@ def over_time(loss_at, asked):
             asked.append(rate)
             if stop(losses):
                 break
-        return Run(tuple(losses))
+        return TrialLosses(tuple(losses))
 
     return train
 
@@ -258,6 +258,6 @@ def test_where_the_run_decays_a_gain_that_the_rates_own_noise_hides_is_found():
             travel += rate
             if stop(losses):
                 break
-        return Run(tuple(losses))
+        return TrialLosses(tuple(losses))
 
     assert settle(train, PLAN).rate < 1e-3 < 4e-3 < settle(train, evolve(PLAN, decays=True)).rate < 0.03

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from finders.learning_rate.sweep import Sweeper, sweep_length
-from finders.learning_rate.trials import Plan, Run, Verdict
+from finders.learning_rate.trials import Plan, TrialLosses, Verdict
 
 PLAN = Plan(None, None, 100, "exponential", 4.0, 1000)
 VERDICT = Verdict(3e-3, (), (1e-3, 1e-2), True, "")
@@ -27,7 +27,7 @@ def curve(loss_at):
             losses.append(loss_at(step, rate))
             if stop(losses):
                 break
-        return Run(tuple(losses))
+        return TrialLosses(tuple(losses))
 
     return train
 
