@@ -192,6 +192,8 @@ def estimate_as(why: str) -> str:
 
 
 class Choice(NamedTuple):
+    """A batch size and a rate. The size is None where it cannot be told, or is not tuned."""
+
     size: int | None
     rate: float
 

@@ -31,10 +31,7 @@ from snapshot.recovery.out_of_memory import first_line_of
 
 T = TypeVar("T")
 _DEEPEST, _DEEPEST_IN_OBJECT = 8, 3  # an object of unknown class may lead to the whole data set
-_MOST_ELEMENTS, _MOST_SECONDS = (
-    500_000_000,
-    30.0,
-)  # the effort for one loader, beside MOST_SAMPLES: whichever ends first
+_MOST_ELEMENTS, _MOST_SECONDS = 500_000_000, 30.0  # for one loader, beside MOST_SAMPLES: whichever ends first
 _SCAN_SHARE = 0.25  # of the time left, for looking through one loader
 _MANY_EPOCHS = 1000  # assumed of a run with no limit on them
 _MOST_COUNTED = 4096  # batches of a loader that has no length: at the usual first size, as far as the usual `max_val`
@@ -165,8 +162,9 @@ def _scan_indices(loader: Any, epochs: int, seconds: float, most: int) -> Larges
         batches = [list(chunk) for chunk in chunks]
         return zip(_plain(loader, batch_sampler=batches, collate_fn=collate), chunks, strict=False)
 
-    step = max(1, min(_CHUNK, 2 * _CHUNK_ELEMENTS // max(1, next(weighed([indices[:1]]))[0][0])))
-    numbers = _spread(-(-len(indices) // step), -(-most // step))
+    first_weights, _ = next(weighed([indices[:1]]))
+    step = max(1, min(_CHUNK, 2 * _CHUNK_ELEMENTS // max(1, first_weights[0])))
+    numbers = _spread(math.ceil(len(indices) / step), math.ceil(most / step))
     chunks = [indices[number * step : (number + 1) * step] for number in numbers]
     weights = {
         index: weight
@@ -349,6 +347,8 @@ class LoaderFacts:
 
 @attrs.frozen
 class DataLimits:
+    """What the loaders of each stage allow."""
+
     scans: dict[str, list[LargestSamples]]
     caps: dict[str, list[Cap]]  # by stage: the sizes above which its data or its flags give out, and why
     follows: bool  # whether a loader of the first stage follows the size

@@ -67,6 +67,8 @@ def _look_for_dead_workers(iterator: Any) -> None:
 
 
 class _Rotated:
+    """A batch sampler that starts further on, and goes round."""
+
     def __init__(self, sampler: Any, skipped: int) -> None:
         self._length = len(sampler)
         self._batches = itertools.chain.from_iterable(itertools.repeat(sampler, _MOST_PASSES))

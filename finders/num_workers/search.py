@@ -181,6 +181,8 @@ class Mark(NamedTuple):
 
 @attrs.frozen
 class Timing:
+    """The timed start of an epoch with `count` workers."""
+
     count: int
     marks: list[Mark]  # after the first batch, the first round and the last batch
     stopping: float  # the seconds that the workers took to end

@@ -178,6 +178,8 @@ class OutOfTime(Exception):
 
 @attrs.frozen
 class Deadline:
+    """The end of a search's time limit."""
+
     at: float = math.inf  # on the monotonic clock, which spawned ranks share
 
     @classmethod

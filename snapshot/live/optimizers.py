@@ -4,7 +4,7 @@ import math
 import numbers
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, cast
 
 import attrs
@@ -27,7 +27,7 @@ from snapshot.live.rates import (
     scale_rates,
     schedulers_of,
 )
-from snapshot.live.run_state import Request, RunLength, length_of_run, make_optimizers, schedulers_in
+from snapshot.live.run_state import Request, RunLength, length_of_run, logger_for, make_optimizers, schedulers_in
 
 ByGroup = list[list[float]]  # by optimizer and group
 LOOK_AHEAD = 20_000  # steps of a schedule that are searched for its peak
@@ -120,14 +120,20 @@ def run_schedules(trainer: Trainer) -> list[list[list[float]]]:
     length = end_of_run(trainer, "step" if by_step else "epoch", length_of_run(trainer))
     epoch = -(-trainer.num_training_batches // trainer.accumulate_grad_batches) if by_step else 1
     courses = [[list[float]() for _ in optimizer.param_groups] for optimizer in trainer.optimizers]
-    with suppress(Exception), warnings.catch_warnings():  # one may need a metric, or end before the run does
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for step in range(1, min(length, LOOK_AHEAD) + 1):
             for optimizer, groups in zip(trainer.optimizers, courses, strict=True):
                 for group, course in zip(optimizer.param_groups, groups, strict=True):
                     course.append(float(group.get("lr") or 0.0))
-            for config in (each for each in configs if each.interval == "step" or step % epoch == 0):
-                cast(Any, type(config.scheduler)).step(config.scheduler)  # a trial mutes the instance's own
+            try:
+                for config in (each for each in configs if each.interval == "step" or step % epoch == 0):
+                    cast(Any, type(config.scheduler)).step(config.scheduler)  # a trial mutes the instance's own
+            except Exception as error:  # one may need a metric, or end before the run does
+                if step < length and trainer.is_global_zero:
+                    message = "%s fails at step %d when it is run on its own (%r), so its peak is sought before that."
+                    logger_for(trainer).info(message, type(config.scheduler).__name__, step, error)
+                break
     return courses
 
 

@@ -35,6 +35,8 @@ STAGES_OF = {"fit": ("train", "val"), "validate": ("validate",), "test": ("test"
 
 @attrs.frozen(eq=False)
 class Request:
+    """What a search is asked to run on: the job, the stage, the data and the moment."""
+
     job: Job
     given_model: LightningModule  # as it was passed, which may be what `torch.compile` returned
     method: str
