@@ -191,10 +191,6 @@ class SizeSearch:
         """The trials below the smallest failure, from the smallest."""
         return [self.trials[size] for size in sorted(self.trials) if size < self._smallest_failure()]
 
-    def _run(self, size: int) -> None:
-        if size not in self.trials:
-            self.trials[size] = self._try_size(size)
-
     def _largest(self, sizes: Sequence[int], margin: float = 0.0) -> Bracket:
         """Find the largest of the ascending `sizes` that fits. Costly ones within `margin` of the limit are spared."""
         while True:
@@ -204,14 +200,15 @@ class SizeSearch:
             if not untried:
                 return Bracket(low, math.inf if low == sizes[-1] else low)
             if not fitted:
-                self._run(_at_most(min(self.start, failed / 2), untried))
+                size = _at_most(min(self.start, failed / 2), untried)
+                self.trials[size] = self._try_size(size)
                 continue
             outlook = _outlook(fitted)
             limit = min(outlook.limit, _crossing(fitted[-1], self.trials.get(failed)))  # type: ignore[call-overload]
             reach = min(outlook.reach, limit)
             may_be_a_kink = limit < untried[0] <= outlook.at_most  # only a bend in the readings rules out the next size
             if may_be_a_kink and fitted[-1].size + 1 <= 0.9 * reach:
-                self._run(int(reach))
+                self.trials[int(reach)] = self._try_size(int(reach))
                 continue
             has_margin = low >= limit * (1 - margin) * (1 - CLOSE * margin) and limit < sizes[-1]
             if limit < untried[0] or (has_margin and limit < failed):
@@ -221,7 +218,8 @@ class SizeSearch:
             aim = min(reach, limit if limit >= sizes[-1] else limit * (1 - AIM * margin))
             if limit >= failed and aim >= failed * (1 - margin):
                 aim = self._step_back(low, failed, limit, margin)
-            self._run(_at_most(aim, untried))
+            size = _at_most(aim, untried)
+            self.trials[size] = self._try_size(size)
 
     def _step_back(self, low: int, failed: float, limit: float, margin: float) -> float:
         """Return the size to try after an unexpected failure. If that was near the predicted limit, stay near it."""

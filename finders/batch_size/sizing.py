@@ -66,12 +66,10 @@ class MemoryProbe:
         key, val_key = self._options.key, self._options.val_key
         return {key: size, val_key: val_size or size} if val_key else {key: size}
 
-    def run(
-        self, stages: tuple[str, ...], size: int, accumulation: int | None, val_size: int | None = None
-    ) -> SizeTrial:
+    def run(self, stages: tuple[str, ...], per_step: int, size: int, val_size: int | None = None) -> SizeTrial:
         """Run one size on all ranks, and return the outcome of the rank with the least memory to spare.
 
-        The size on trial is `val_size`, if that is given.
+        Batches accumulate to `per_step` samples, or at 0 as the run's do. The size on trial is `val_size`, if given.
         """
         session, device = self._session, self._trainer.strategy.root_device
         stage, rank = "val" if val_size else session.request.method, self._trainer.global_rank
@@ -85,7 +83,7 @@ class MemoryProbe:
             session.progress.advance(f"size {blank.size}", 0)
             for _ in range(count):
                 with session.tolerating(functools.partial(self._is_out_of_memory, blank.size)) as attempt:
-                    outcome = self._measure(blank, settings, stages, accumulation)
+                    outcome = self._measure(blank, settings, stages, math.ceil(per_step / size))
                 if attempt.has_failed:  # where another rank has, the size fits as far as this one knows
                     outcome = attrs.evolve(blank, fits=not attempt.failure, failure=attempt.failure)
                     break
@@ -132,17 +130,15 @@ class MemoryProbe:
         scans = self.scans.get(stage, [])
         return at_its_heaviest(loader, scans[number]) if number < len(scans) else loader
 
-    def _measure(
-        self, blank: SizeTrial, settings: Values, stages: tuple[str, ...], accumulation: int | None
-    ) -> SizeTrial:
+    def _measure(self, blank: SizeTrial, settings: Values, stages: tuple[str, ...], accumulation: int) -> SizeTrial:
         """Run the stages, and fill in the `blank` record of a trial with what they show."""
         self._kept_bytes, self._queued = 0.0, {}
         with self._session.trial(settings, self._heaviest) as trial:
             lift_batch_limits(self._trainer)
             self._meter.begin()
-            seconds = [
-                self._train(trial, accumulation) if each == "train" else self._evaluate(trial, each) for each in stages
-            ]
+            seconds = []
+            for stage in stages:
+                seconds.append(self._train(trial, accumulation) if stage == "train" else self._evaluate(trial, stage))
             queued = sum(self._queued.values())
             reading = self._meter.end(queued)
             if reading is not None and stages == ("predict",):
@@ -163,7 +159,7 @@ class MemoryProbe:
         peak, budget = reading.peak, reading.budget
         return attrs.evolve(ran, fits=peak <= budget, peak=peak, resident=reading.resident, budget=budget)
 
-    def _train(self, trial: Trial, accumulation: int | None) -> list[float]:
+    def _train(self, trial: Trial, accumulation: int) -> list[float]:
         """Train a few optimizer steps, and return the seconds that a batch took in each."""
         trainer = self._trainer
         trial.start_fit()
@@ -279,10 +275,7 @@ class Sizing:
         caps = [cap for stage in self._stages for cap in self.data.caps[stage]]
         if self._per_rank:
             caps.append(Cap(self._per_rank, "effective_batch_size", "that is the effective batch size"))
-
-        def try_size(size: int) -> SizeTrial:
-            return self._probe.run(self._stages, size, math.ceil(self._per_rank / size) or None)
-
+        try_size = functools.partial(self._probe.run, self._stages, self._per_rank)
         cap, divides = self._lowest(caps), self._per_rank or None
         self.search = SizeSearch(try_size, options.init_val, cap, self.data.start, options.margin, divides)
 
@@ -333,7 +326,7 @@ class Sizing:
         if not any(ranks.gather(is_at_risk)):
             return answer
         try:
-            self._probe.run(self._stages[:1], 1, None)
+            self._probe.run(self._stages[:1], 0, 1)
             return answer
         except (ValueError, SearchError) as error:
             if _ONE_SAMPLE not in str(error):
@@ -405,8 +398,9 @@ class Sizing:
         options, start = self._options, first_size(self._options.init_val)
         lengths = [whole_data(scan.total) for scan in self.data.scans["val"] if scan.total]
         cap = self._lowest(self.data.caps["val"] + sorted(lengths)[-1:])
-        training = min(result.suggestion(), start), result.accumulate_grad_batches
-        try_size = functools.partial(self._probe.run, self._all_stages, *training)
+        small = min(result.suggestion(), start)  # for training
+        per_step = small * (result.accumulate_grad_batches or 0)
+        try_size = functools.partial(self._probe.run, self._all_stages, per_step, small)
         search = SizeSearch(try_size, options.init_val, cap, start, options.margin)
         try:
             with self._session.beyond_the_deadline():
