@@ -309,11 +309,12 @@ def draw_points(ax: "Axes", points: Mapping[Any, float], label: str, failed: Seq
 
 def draw_choice(ax: "Axes", yours: float | None, answer: float | None) -> None:
     """Mark the user's value and the answer, and add the legend."""
+    spec = ".3g" if isinstance(answer or yours, float) else ""
     if yours is not None and yours != answer:
-        ax.axvline(yours, color="black", linestyle="--", label=f"yours: {shown(yours)}")
+        ax.axvline(yours, color="black", linestyle="--", label=f"yours: {yours:{spec}}")
     if answer is not None:
         whose = "yours, and the answer" if yours == answer else "answer"
-        ax.axvline(answer, color="tab:red", linestyle="--", label=f"{whose}: {shown(answer)}")
+        ax.axvline(answer, color="tab:red", linestyle="--", label=f"{whose}: {answer:{spec}}")
     if ax.get_legend_handles_labels()[0]:
         ax.legend(fontsize="small")
 

@@ -135,4 +135,5 @@ class BatchSizeResult(Report):
                 draw_choice(panel, None, self._size if suggest else None)
                 panel.set_xscale("log", base=2)
                 panel.xaxis.set_major_formatter("{x:g}")
-                panel.set(xlabel="Batch size", ylabel=unit, ylim=(0, None))  # or noise would look like a trend
+                panel.set(xlabel="Batch size", ylabel=unit)
+                panel.set_ylim(0, 1.15 * panel.get_ylim()[1])  # from zero, or noise would look like a trend
