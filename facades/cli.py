@@ -1,4 +1,4 @@
-"""A LightningCLI with a `tune` subcommand."""
+"""A LightningCLI with a `tune` subcommand, and the config files that it reads and writes."""
 
 import contextlib
 import functools
@@ -6,38 +6,31 @@ import inspect
 import operator
 import os
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import chardet
 import fsspec
 import yaml
 from fsspec.implementations.local import LocalFileSystem
 
-from facades.asking import FLAGS, KINDS, REFINEMENTS, advice_on, is_skipped, searches_for
-from facades.config import MOST_BYTES, check_depth, decoded, places_of
 from facades.trainer import TrainerBase, complete
 from facades.tuner import TrainersOwnTuner
-from facades.tuning import run_searches
-from finders.options import Aims, in_seconds
-from finders.results import answer_of, before_of
+from facades.tuning import FLAGS, advice_on, is_skipped, run_searches, searches_for
+from finders.search import Aims, in_seconds
 from snapshot import UsageError
 from snapshot.interface import SETTINGS, AnyDataModule, AnyModule, AnyTrainer, module_for
 from snapshot.live.attribute import Attribute, numbers_held
-from snapshot.live.rate_change import ready_made_optimizers
-from snapshot.live.request import Request, request_for
+from snapshot.live.optimizers import ready_made_optimizers
+from snapshot.live.run_state import Request, request_for
 
-_TUNE_ONLY = (
-    *(f"{name}_kwargs" for name in KINDS),
-    *REFINEMENTS,
-    "method",
-    "time_limit",
-    "budget",
-    "monitor",
-    "maximize",
-    "output",
-)
+_TUNE_ONLY = {*inspect.signature(TrainerBase.tune).parameters, "output"} - {"model"}
 _FROM_FIT = {"ckpt_path": str, "weights_only": bool, "keep_optimizers": bool}
+MOST_BYTES = 16 << 20
+MOST_DEPTH = 100
+_WRAPPERS = ("init_args", "dict_kwargs")  # where the arguments are, if a class is chosen by `class_path`
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]  # as `docs/cli.md` promises
 Places = list[tuple[dict[str, Any], str, str]]
 
 
@@ -127,7 +120,7 @@ class TunerCLIBase:
         if advice := advice_on(searches, method):
             print(advice)
         for result in results.values():
-            answer, before = answer_of(result), before_of(result)
+            answer, before = result._answer(), result._before()
             for value in (each for each in answer if each in names):
                 name = getattr(result, "attr_name", None) or names[value]
                 is_left = searches[0].is_bare and answer[value] == (before.get(value) or 0)
@@ -149,9 +142,10 @@ def _places(config: dict[str, Any], request: Request, value: str, name: str, ans
         # A one-cycle schedule takes no notice of the optimizer's own rate.
         places += places_of(config, "max_lr", ("lr_scheduler",)) or places_of(config, "lr", ("optimizer",))
     if not places:
+        tuned = f"the tuned value, {answer}," if answer else "the tuned value"
         raise UsageError(
-            f"The config has no `{name}` under `model` or `data`, so the tuned value{f', {answer},' * bool(answer)} "
-            "could not be written to it. Make it an argument of that name in the constructor."
+            f"The config has no `{name}` under `model` or `data`, so {tuned} could not be written to it. Make it an "
+            "argument of that name in the constructor."
         )
     return places
 
@@ -207,3 +201,43 @@ def cli_for(trainer_class: type, module: str) -> type:
     base = module_for(object.__new__(trainer_class), "cli").LightningCLI
     attributes = {"_trainer_class": trainer_class, "__doc__": TunerCLIBase.__doc__, "__module__": module}
     return type("TunerCLI", (TunerCLIBase, base), attributes)
+
+
+def decoded(data: bytes) -> str:
+    if len(data) > MOST_BYTES:
+        raise ValueError(f"it is larger than the limit of {MOST_BYTES} bytes")
+    encoding = chardet.detect(data.rstrip(b"\x1a"), max_bytes=MOST_BYTES, include_encodings=_ENCODINGS)["encoding"]
+    if encoding is None:
+        raise ValueError("it is not text in any of the encodings that are read")
+    return data.decode(encoding).rstrip("\x1a")  # DOS ends a file with Ctrl-Z
+
+
+def check_depth(text: str) -> None:
+    depth = 0
+    try:
+        for event in yaml.parse(text):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MOST_DEPTH:
+                raise ValueError(f"it is nested deeper than the limit of {MOST_DEPTH} levels")
+    except yaml.YAMLError:
+        return  # the parser proper reports this, or reads it as another format
+
+
+def places_of(config: dict[str, Any], name: str, sections: tuple[str, ...]) -> list[tuple[dict[str, Any], str, str]]:
+    """Where a setting is in a config: the dict, the key and the path. A key at the top may be linked to a section's."""
+    parts = name.removeprefix("hparams.").split(".")
+    found = [place for section in sections for place in _find(config.get(section), parts, section)]
+    if "model" in sections and parts[-1] in config:
+        found.append((config, parts[-1], parts[-1]))
+    return found
+
+
+def _find(node: Any, parts: list[str], path: str) -> Iterator[tuple[dict[str, Any], str, str]]:
+    if not isinstance(node, dict):
+        return
+    for wrapper in _WRAPPERS:
+        yield from _find(node.get(wrapper), parts, f"{path}.{wrapper}")
+    if parts[0] in node and len(parts) == 1:
+        yield node, parts[0], f"{path}.{parts[0]}"
+    elif parts[0] in node:
+        yield from _find(node[parts[0]], parts[1:], f"{path}.{parts[0]}")

@@ -1,38 +1,204 @@
-"""`lr_find`: its arguments, and its policy."""
+"""`lr_find`: its result, its arguments and its policy. Short trials propose, and whole runs decide where they can."""
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from finders.budget import Budget
-from finders.decide import Choice, Decision, decide
+from finders.decide import Budget, Choice, Decision, OverBudget, best_of, decide, estimate_as, quality_trials
 from finders.learning_rate.probe import RateProbe
-from finders.learning_rate.proposal import ENDED_EARLY, as_estimate, decided, propose, with_rule_applied
-from finders.learning_rate.result import LearningRateResult, Rule
-from finders.learning_rate.rules import RULES
-from finders.options import Call, Options, TimeLimit, checked, positive
-from finders.search import INTERRUPTIONS, search
+from finders.learning_rate.route import Route
+from finders.learning_rate.sweep import RULES, Rule, Sweep, Sweeper, rate_by_rule, sweep_length
+from finders.learning_rate.trials import RateSearch, RateTrial, Verdict
+from finders.results import (
+    COLOURS,
+    QualityTrial,
+    Report,
+    SearchError,
+    Table,
+    aligned,
+    as_text,
+    beside,
+    draw_choice,
+    draw_points,
+    draw_quality,
+    finite,
+    quality_table,
+)
+from finders.search import INTERRUPTIONS, Call, Options, TimeLimit, checked, positive, search
+from finders.trial.ranks import OutOfTime
 from finders.trial.session import Session
 from snapshot import UsageError
-from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Trainer, Url, one_of, spawns, whole
+from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Trainer, Url, one_of, warn, whole
 from snapshot.live.apply import Values
 from snapshot.live.attribute import Attribute
-from snapshot.live.in_trial import WHY_UNTRIED, is_trial_or_replay
-from snapshot.live.rate_change import Rate
+from snapshot.live.optimizers import Rate
 from snapshot.live.rates import USUAL_NAMES, reference_rate
-from snapshot.live.request import Request, request_for
+from snapshot.live.run_state import Request, request_for
+from snapshot.live.side_effects import WHY_UNTRIED, is_trial_or_replay
 from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of
 
-SPACINGS = ("exponential", "linear")
-_ALIASES = {"minimum/10": "minimum", "steep": "steepest"}
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+_MARGIN = 4.0  # times the rate, on each side of the trials in a plot
 _FOR_WHOLE_RUNS = 25  # times `num_training`, in steps
+ENDED_EARLY = "the search ended before whole runs could check it"
+
+
+@attrs.frozen(repr=False)
+class LearningRateResult(Report):
+    """A learning rate, and the evidence for it.
+
+    Attributes:
+        reason: Why this rate, in a sentence.
+        tried: False if no search ran, and the rate is simply the current one.
+        confident: False when the evidence is weak. `reason` says how.
+        usable: The lowest and the highest rate that trained about as well as the best, where trials tell.
+        trials: The short trials, each at one rate. Scores compare only at equal `steps`.
+        cut_short: Whether `time_limit` ended the search.
+        monitor: What decided, if not the training loss.
+        untrained: The score that the model has without training.
+        attr_name: The attribute that the rate is a value for, if any.
+        optimizers: The numbers of the optimizers that the rate is for.
+        quality_trials: The runs that decided between the current rate and others, with their curves.
+        previous: The rate that the run had.
+        verified: Whether whole runs decided. If not, a new rate is an estimate.
+    """
+
+    _setting = "lr"
+
+    _rate: float | None
+    reason: str
+    rule: str = "trials"
+    tried: bool = True
+    confident: bool = True
+    usable: tuple[float, float] | None = None
+    trials: tuple[RateTrial, ...] = ()
+    sweep: Sweep = Sweep((), (), ())
+    mode: str = "exponential"
+    steps: int = 0
+    attr_name: str | None = None
+    optimizers: tuple[int, ...] = ()
+    reconfigures: bool = False  # `configure_optimizers` takes the rates from the attribute
+    _own_rule: Rule | None = attrs.field(default=None, eq=False)
+    cut_short: bool = False
+    monitor: str | None = None
+    untrained: float | None = None
+    quality_trials: tuple[QualityTrial, ...] = ()
+    previous: float | None = None
+    verified: bool = False
+    trials_monitor: str | None = None  # what judged the short trials, where another value has decided. "" for the loss
+
+    @property
+    def results(self) -> dict[str, list[float]]:
+        """The sweep, as Lightning gives it."""
+        return {"lr": list(self.sweep.rates), "loss": list(self.sweep.losses)}
+
+    def suggestion(self, skip_begin: int | None = None, skip_end: int | None = None) -> Any:
+        """The rate. The skips trim the sweep for the rules that read it: by default, a tenth and one point.
+
+        Trials read no sweep, so with them a skip has no effect, and gets a warning.
+
+        Raises:
+            SearchError: If the rule finds no rate in what the skips leave.
+        """
+        rule = self._own_rule or RULES.get(self.rule)
+        if not self.tried or (skip_begin is None and skip_end is None):
+            return self._rate
+        if rule is not None:
+            return rate_by_rule(rule, self.rule, self.sweep, skip_begin, skip_end)
+        why = "trials, not from the sweep" if self.rule == "trials" else f"the rule {self.rule!r}, which was not stored"
+        warn(
+            f"`skip_begin` and `skip_end` have no effect, as this rate comes from {why}. Leave them out, and bound the "
+            "search with `min_lr` and `max_lr`, or search with rule='steepest'."
+        )
+        return self._rate
+
+    def _deciding_runs(self) -> Table:
+        return quality_table(self.quality_trials, self.monitor) if self.quality_trials else []
+
+    def _cut_short(self) -> "LearningRateResult":
+        return attrs.evolve(self, cut_short=True, confident=False)
+
+    @property
+    def _score_of_trials(self) -> str:
+        return (self.monitor if self.trials_monitor is None else self.trials_monitor) or "training loss"
+
+    def __str__(self) -> str:
+        if self.quality_trials and self.trials:
+            return f"{Report.__str__(self)}\nShort trials:\n{aligned(self._short_trials())}"
+        return Report.__str__(self)
+
+    def _summary(self) -> str:
+        rate = "unknown" if self._rate is None else f"{self._rate:.3g}"
+        mark = self._mark or ("" if self.confident else " (weak evidence)")
+        return f"Learning rate {rate}{mark}. {self.reason}"
+
+    def _table(self) -> Table:
+        return self._deciding_runs() or self._short_trials()
+
+    def _short_trials(self) -> Table:
+        rows = [("rate", "steps", self._score_of_trials)]
+        for each in sorted(self.trials, key=lambda trial: (trial.steps, trial.rate)):
+            rows.append((f"{each.rate:.3g}", str(each.steps), "diverged" if each.diverged else f"{each.score:.5g}"))
+        return rows
+
+    def _draw(self, ax: "Axes", suggest: bool) -> None:
+        """Draw the score against the rate, beside the curves of the runs that decided."""
+        if self.quality_trials and (other := beside(ax)) is not None:
+            draw_quality(other, self.quality_trials, self.monitor)
+        if self.quality_trials:
+            self._draw_scores(ax)
+        elif self.trials:
+            self._draw_trials(ax)
+        elif self.sweep.rates:
+            self._draw_sweep(ax)
+        ax.set(xlabel="Learning rate")
+        draw_choice(ax, self.previous or None, self._rate if suggest else None)
+
+    def _draw_scores(self, ax: "Axes") -> None:
+        runs = self.quality_trials
+        draw_points(ax, {}, "", [each.rate for each in runs if not math.isfinite(each.loss)], "diverged")
+        for each in (each for each in runs if math.isfinite(each.loss)):
+            ax.plot(each.rate, each.loss, "o", color=COLOURS.get(each.role, "gray"))
+            text = f"{each.loss:.4g}"
+            text += f"\nbatch size {each.size}" if len({run.size for run in runs}) > 1 else ""
+            text += "\nstopped early" if each.stopped else ""
+            ax.annotate(text, (each.rate, each.loss), (5, 5), textcoords="offset points", fontsize="small")
+        ax.set(xscale="log", ylabel=as_text(self.monitor or "training loss"), xmargin=0.35, ymargin=0.25)
+        ax.set_xticks([each.rate for each in runs], [f"{each.rate:.3g}" for each in runs], rotation=30)
+        ax.minorticks_off()
+        ax.set_title("The score of each run", fontsize="medium")
+
+    def _draw_trials(self, ax: "Axes") -> None:
+        """Draw the longest trials, and mark those near them that diverged or were given up."""
+        shortest, longest = min(each.steps for each in self.trials), max(each.steps for each in self.trials)
+        scores = {each.rate: each.score for each in self.trials if each.steps == longest and not each.diverged}
+        highest = max(scores or [each.rate for each in self.trials])
+        near = (each for each in self.trials if each.rate <= _MARGIN * highest)
+        lost = [each.rate for each in near if each.diverged or (shortest < each.steps and each.rate > highest)]
+        draw_points(ax, scores, f"after {longest} steps", lost, "diverged or fell behind")
+        if self.untrained is not None:
+            ax.axhline(self.untrained, color="tab:gray", linestyle=":", label="before training")
+        ax.set(xscale="log", ylabel=as_text(self._score_of_trials))
+        ax.set_title("Short trials", fontsize="medium")
+
+    def _draw_sweep(self, ax: "Axes") -> None:
+        ax.plot(self.sweep.rates, self.sweep.losses, color="tab:blue", label="sweep")
+        losses = finite(self.sweep.losses) or [0.0]
+        span = max(losses[: max(1, len(losses) // 4)]) - min(losses)
+        if span > 0:  # a diverging loss would flatten the part that matters
+            ax.set_ylim(min(losses) - 0.08 * span, min(losses) + 1.6 * span)
+        ax.set(xscale="log" if self.mode == "exponential" else "linear", ylabel="Training loss")
 
 
 def _rule(rule: Any) -> Any:
-    return rule if callable(rule) else one_of("rule", _ALIASES.get(str(rule), rule), ("trials", *RULES))
+    return rule if callable(rule) else one_of("rule", rule, ("trials", *RULES))
 
 
 @attrs.frozen(kw_only=True)
@@ -44,8 +210,8 @@ class RateOptions(Options):
     min_lr: float | None = checked(positive, "min_lr", None)
     max_lr: float | None = checked(positive, "max_lr", None)
     num_training: int = checked(whole, "num_training", 100, 1)
-    mode: str = checked(one_of, "mode", "exponential", SPACINGS)
-    early_stop_threshold: float | None = checked(positive, "early_stop_threshold", 4.0)
+    mode: str = checked(one_of, "mode", "exponential", ("exponential", "linear"))
+    early_stop_threshold: float | None = checked(positive, "early_stop_threshold", 4.0, takes_none=True)
     attr_name: str = ""
     rule: str | Rule = attrs.field(default="trials", converter=_rule)
     optimizer: int | None = checked(whole, "optimizer", None, 0)
@@ -53,25 +219,18 @@ class RateOptions(Options):
     maximize: bool | None = None
 
     def __attrs_post_init__(self) -> None:
-        if self.min_lr is not None and self.max_lr is not None and self.min_lr >= self.max_lr:
-            raise UsageError(
-                f"min_lr={self.min_lr!r} is not below max_lr={self.max_lr!r}. Swap them, or leave one out."
-            )
-        if not isinstance(self.maximize, bool | None) or (self.maximize and self.monitor is None):
+        low, high, monitor = self.min_lr, self.max_lr, self.monitor
+        if low is not None and high is not None and low >= high:
+            raise UsageError(f"min_lr={low!r} is not below max_lr={high!r}. Swap them, or leave one out.")
+        if not isinstance(self.maximize, bool | None) or (self.maximize and monitor is None):
             raise UsageError(
                 f"maximize={self.maximize!r} cannot be used. Give True together with `monitor=`, the name of a score."
             )
-        if self.monitor is not None and self.rule != "trials":
-            raise UsageError(
-                f"monitor={self.monitor!r} judges trials, and this rule reads the sweep. Use rule='trials'."
-            )
+        if monitor is not None and self.rule != "trials":
+            raise UsageError(f"monitor={monitor!r} judges trials, and this rule reads the sweep. Use rule='trials'.")
 
     def within(self, rate: float) -> float:
         return min(max(rate, self.min_lr or 0.0), self.max_lr or math.inf)
-
-    def rounded(self, rate: float) -> float:
-        """The rate within the bounds, in the three digits that messages show."""
-        return self.within(float(f"{rate:.3g}"))
 
     def attribute(self, request: Request) -> Attribute | None:
         """The attribute that holds the rate: `attr_name`, which must exist, or else the first usual one that does."""
@@ -95,14 +254,14 @@ class RateOptions(Options):
         if is_trial_or_replay(trainer):
             reason = f"It is the current rate: {WHY_UNTRIED}"
             return LearningRateResult(_current_rate(trainer, attribute), reason, tried=False, confident=False)
-        aims = call.aims.judged_by(self.monitor, self.maximize if self.monitor else None)
-        options = attrs.evolve(self, monitor=aims.monitor) if self.rule == "trials" else self
-        is_sent = callable(self.rule) and spawns(trainer)  # the user's own rule may not survive the way there and back
-        policy = functools.partial(
-            _policy, attrs.evolve(options, rule=_first_rate) if is_sent else options, call, attribute and attribute.name
-        )
-        result = search(request, policy, self, aims)
-        return with_rule_applied(result, self) if is_sent else result
+        aims = call.aims.monitoring(self.monitor, self.maximize if self.monitor else None)
+        name = attribute.name if attribute else None
+        if self.rule == "trials":
+            options = attrs.evolve(self, monitor=aims.monitor)
+            return search(request, functools.partial(_by_trials, options, name, call.applies), options, aims)
+        options = attrs.evolve(self, rule="trials")  # the user's own rule may not survive the way to spawned ranks
+        result = search(request, functools.partial(_sweep, options, name, call.applies), options, aims)
+        return _read_sweep(result, self)
 
 
 RATE_DEFAULTS = RateOptions()
@@ -173,53 +332,198 @@ def lr_find(
     return options.find(request, Call())
 
 
-def _policy(options: RateOptions, call: Call, name: Any, session: Session) -> Iterator[LearningRateResult]:
-    probe = RateProbe(session, options, name)
-    if call.applies:
-        probe.check_can_apply()
-    yield probe.untried()
-    for result in propose(probe, options, probe.plan(), sweeps=True):
-        yield result
-    if options.rule != "trials":
-        return
-    yield as_estimate(result, ENDED_EARLY)
+class RateFinder:
+    """Takes a result from the current rate to the one that short trials propose. All ranks must make each call.
+
+    Attributes:
+        result: The answer so far.
+        verdict: What the short trials have shown.
+        why_it_stays: What rules out any other rate, to follow "as".
+    """
+
+    def __init__(
+        self, session: Session, options: RateOptions, name: str | None, others: Values, why_it_stays: str = ""
+    ) -> None:
+        self._session, self.options, self.why_it_stays = session, options, why_it_stays
+        self.route = route = Route(session, options, name, others)
+        self.probe = RateProbe(session, options, route)
+        self.verdict: Verdict | None = None
+        self.result = LearningRateResult(
+            options.within(route.current),
+            "It is the current rate: the search ended before rates could be compared.",
+            tried=False,
+            confident=False,
+            mode=options.mode,
+            steps=session.steps,
+            attr_name=route.key.name,
+            optimizers=route.optimizers,
+            reconfigures=route.key.follows,
+            previous=route.current if route.has_rate else None,
+        )
+
+    @property
+    def own(self) -> float | None:
+        """The user's rate, if it may be the answer."""
+        rate = self.result.previous
+        return rate if rate is not None and self.allowed(rate) == rate else None
+
+    def allowed(self, rate: float) -> float:
+        """The nearest rate that may be the answer. A new one has the three digits that messages show."""
+        if self.why_it_stays:
+            return self.route.current
+        return self.options.within(rate if rate == self.route.current else float(f"{rate:.3g}"))
+
+    def update(self, **fields: Any) -> LearningRateResult:
+        self.result = attrs.evolve(self.result, **fields)
+        return self.result
+
+    def propose(self, num_training: int, *, sweeps: bool) -> Iterator[LearningRateResult]:
+        """Yield the proposed rate, even if the trials are stopped. A sweep is only for `results` and the plot."""
+        progress, plan = self._session.progress, self.probe.plan(num_training)
+        sweep_steps = sweep_length(plan, brief=True) if sweeps else 0
+        trials = RateSearch(self.probe.train, plan, lambda name, left: progress.begin(name, left + sweep_steps))
+        sweeper = Sweeper(self.probe.train, plan)
+        try:
+            trials.run()
+            self.verdict = trials.verdict()
+            if sweeps:
+                progress.begin("sweep", sweep_steps)
+                sweeper.run(brief=True, around=self.verdict)
+        except (OverBudget, *INTERRUPTIONS) as error:
+            with suppress(SearchError):  # a part of the trials may point to no rate, and the result is then untried
+                self.verdict = trials.verdict()
+            yield self._proposed(sweeper.curve if sweeps else None, is_complete=False)
+            if not isinstance(error, OverBudget):
+                raise
+        else:
+            yield self._proposed(sweeper.curve if sweeps else None, is_complete=True)
+
+    def _proposed(self, sweep: Sweep | None, *, is_complete: bool) -> LearningRateResult:
+        self.update(steps=self._session.steps, monitor=self.options.monitor)
+        if (verdict := self.verdict) is None:
+            return self.result
+        return self.update(
+            **{name: getattr(verdict, name) for name in ("rate", "reason", "usable", "trials", "untrained")},
+            tried=True,
+            confident=verdict.confident and is_complete,
+            sweep=sweep or _as_a_sweep(verdict),
+        )
+
+    def estimate(self, why: str) -> LearningRateResult:
+        """The result, with the warning that no whole run has checked it."""
+        result = self.result
+        if not result.tried or result.suggestion() == result.previous:
+            return result
+        return attrs.evolve(result, reason=f"{result.reason} {estimate_as(why)}")
+
+    def adopt(self, decision: Decision[Choice]) -> LearningRateResult:
+        """Take over the rate that has won, and the runs that show it."""
+        result, best = self.result, best_of(decision)
+        if best is None:
+            return self.estimate("no whole run came to its end")
+        low, high = result.usable or (best.rate, best.rate)
+        is_verified = decision.share == 1 and decision.rival is not None
+        return self.update(
+            rate=best.rate,
+            reason=decision.reason(best) + decision.monitor.excuse,
+            tried=result.tried or decision.rival is not None,
+            verified=is_verified,
+            confident=result.confident or is_verified,
+            usable=(min(low, best.rate), max(high, best.rate)),
+            steps=self._session.steps,
+            monitor=decision.monitor.metric,
+            trials_monitor=result.monitor or "",
+            quality_trials=quality_trials(decision.trials, {best: "best", decision.own: "yours"}.get),
+        )
+
+
+def _by_trials(options: RateOptions, name: str | None, applies: bool, session: Session) -> Iterator[LearningRateResult]:
+    rates = RateFinder(session, options, name, {})
+    if applies:
+        rates.route.check_can_apply()
+    yield rates.result
+    yield from rates.propose(options.num_training, sweeps=True)
+    yield rates.estimate(ENDED_EARLY)
     try:
-        yield from _decided(result, probe, options, session)
+        yield from _by_whole_runs(rates, session)
     except Exception as error:
         if not any(session.ranks.gather(is_out_of_memory(error, smaller_has_run=False))):
             raise
         let_go_of(error)  # the real run may have a search for the size ahead of it, which no trial makes
-        yield as_estimate(result, "the rest of the run does not fit in memory at this batch size")
+        yield rates.estimate("the rest of the run does not fit in memory at this batch size")
 
 
-def _decided(
-    result: LearningRateResult, probe: RateProbe, options: RateOptions, session: Session
-) -> Iterator[LearningRateResult]:
-    most_steps, current = _FOR_WHOLE_RUNS * options.num_training, result.previous
-    if not session.lengths.validates and session.judge.monitor is None:
-        yield as_estimate(result, "the run does not validate")
+def _by_whole_runs(rates: RateFinder, session: Session) -> Iterator[LearningRateResult]:
+    most_steps = _FOR_WHOLE_RUNS * rates.options.num_training
+    if not session.lengths.validates and session.monitor.metric is None:
+        yield rates.estimate("the run does not validate")
         return
     if 2 * session.lengths.own.fewest_steps > most_steps:
-        yield as_estimate(result, f"two whole runs take more than {_FOR_WHOLE_RUNS} times `num_training` steps")
+        yield rates.estimate(f"two whole runs take more than {_FOR_WHOLE_RUNS} times `num_training` steps")
         return
-    budget = Budget(session, probe.own_settings, None, most_steps + session.steps)
+    budget = Budget(session, rates.route.own_settings, steps=most_steps + session.steps)
     if budget.whole_runs() < 2:
-        yield as_estimate(result, budget.why_unverified)
+        yield rates.estimate(budget.why_unverified)
         return
-    own = Choice(None, current) if current and options.within(current) == current else None
-    decision = Decision[Choice](budget, session.judge, lambda each: probe.settings(each.rate), own)
+    own = Choice(None, rates.own) if rates.own else None
+    decision = Decision[Choice](budget, lambda each: rates.route.settings(each.rate), own)
     session.progress.begin("whole runs", min(3, budget.whole_runs()) * budget.steps)
     try:
-        decide(decision, Choice(None, result.suggestion()), options.rounded)
+        decide(decision, Choice(None, rates.result.suggestion()), rates.allowed)
     except INTERRUPTIONS:
         if decision.rival is not None:
-            yield decided(result, decision)
+            yield rates.adopt(decision)
         raise
-    yield decided(result, decision)
+    yield rates.adopt(decision)
 
 
-def _first_rate(rates: Sequence[float], losses: Sequence[float]) -> float | None:
-    return rates[0] if rates else None
+def _sweep(options: RateOptions, name: str | None, applies: bool, session: Session) -> Iterator[LearningRateResult]:
+    rates = RateFinder(session, options, name, {})
+    if applies:
+        rates.route.check_can_apply()
+    yield rates.result
+    probe, plan = rates.probe, rates.probe.plan(options.num_training)
+    session.progress.begin("sweep", plan.num_training)
+    sweeper = Sweeper(probe.train, plan)
+    try:
+        sweeper.run(brief=False)
+        if probe.most_steps is not None:  # it was cut off before its high rates
+            sweeper = Sweeper(probe.train, attrs.evolve(plan, num_training=probe.most_steps))
+            sweeper.run(brief=False)
+    except OutOfTime:
+        yield rates.update(sweep=sweeper.curve, steps=session.steps)
+        raise
+    probe.check_sweep(sweeper.curve)
+    yield rates.update(sweep=sweeper.curve, steps=session.steps)
+
+
+def _read_sweep(result: LearningRateResult, options: RateOptions) -> LearningRateResult:
+    """The result with the rate that the rule reads off its sweep. One that was cut short may show none."""
+    rule = options.rule
+    name, function = (getattr(rule, "__name__", "custom"), rule) if callable(rule) else (rule, RULES[rule])
+    if not result.sweep.rates:
+        return result
+    try:
+        rate = rate_by_rule(function, name, result.sweep, None, None)
+    except SearchError:
+        if result.cut_short:
+            return result
+        raise
+    return attrs.evolve(
+        result,
+        rate=options.within(rate),
+        reason=f"The rule {name!r} chose it from one sweep of {len(result.sweep.rates)} steps.",
+        rule=name,
+        tried=True,
+        confident=not result.cut_short,
+        own_rule=rule if callable(rule) else None,
+    )
+
+
+def _as_a_sweep(verdict: Verdict) -> Sweep:
+    longest = max(trial.steps for trial in verdict.trials)
+    rates, scores = zip(*((each.rate, each.score) for each in verdict.trials if each.steps == longest), strict=True)
+    return Sweep(rates, scores, scores)
 
 
 def _current_rate(trainer: Trainer, attribute: Attribute | None) -> float | None:

@@ -1,32 +1,110 @@
-"""`find_num_workers`: its arguments, and its policy."""
+"""`find_num_workers`: its arguments, its policy and its result."""
 
 import functools
 import math
 import warnings
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import attrs
 import torch
 from torch.utils.data import DataLoader
 
-from finders.num_workers.limits import Cpus, cpu_limit, cpus_for_each, memory_limit, shared_memory_limit
 from finders.num_workers.probe import TimingProbe
-from finders.num_workers.reason import result_of
-from finders.num_workers.result import NumWorkersResult
-from finders.num_workers.search import CountSearch, Limit
+from finders.num_workers.search import (
+    NO_WAIT,
+    CountSearch,
+    Cpus,
+    Limit,
+    WorkerTrial,
+    cpu_limit,
+    cpus_for_each,
+    epoch_of,
+    memory_limit,
+    shared_memory_limit,
+)
 from finders.num_workers.streams import Streams
-from finders.options import Aims, Call, Options, TimeLimit, checked
-from finders.search import INTERRUPTIONS, search
-from finders.trial import host
-from finders.trial.memory import meter_for
+from finders.results import Report, Table, draw_choice, draw_points
+from finders.search import INTERRUPTIONS, Aims, Call, Options, TimeLimit, checked, search
+from finders.trial import memory
+from finders.trial.loaders import is_stream
+from finders.trial.memory import in_units, meter_for
 from finders.trial.session import Session
-from finders.trial.workers import is_stream
 from snapshot import UsageError
 from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Url, plain_loaders_in, whole
 from snapshot.live.apply import Values, WorkerCount
 from snapshot.live.attribute import Attribute
-from snapshot.live.in_trial import WHY_UNTRIED, is_trial_or_replay
-from snapshot.live.request import Request, request_for
+from snapshot.live.run_state import Request, request_for
+from snapshot.live.side_effects import WHY_UNTRIED, is_trial_or_replay
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+_WORTH_SAYING = 0.1  # of an epoch or a step
+
+
+@attrs.frozen(repr=False)
+class NumWorkersResult(Report):
+    """A number of workers for each rank's training loader, and the evidence for it.
+
+    Attributes:
+        reason: Why this number, in a few sentences.
+        tried: False if this number was not run.
+        trials: The numbers that were timed, from the lowest.
+        waiting: The share of a step that is spent waiting for data, at this number.
+        limited_by: What ruled out more, if the step still waits: "cpus", "max_workers", "memory", "shared_memory",
+            "repeats", "may_repeat", "data", "failure" or "time".
+        persistent_workers: Whether turning that argument of the DataLoader on would pay.
+        cut_short: Whether `time_limit` ended the search.
+        previous: The number that the run had.
+    """
+
+    _setting = "num_workers"
+
+    _count: int
+    reason: str
+    tried: bool = True
+    trials: tuple[WorkerTrial, ...] = ()
+    waiting: float | None = None
+    limited_by: str | None = None
+    persistent_workers: bool = False
+    cut_short: bool = False
+    previous: int | None = None
+
+    def suggestion(self) -> int:
+        """The number of workers."""
+        return self._count
+
+    def _summary(self) -> str:
+        return f"num_workers={self._count}{self._mark}. {self.reason}"
+
+    def _table(self) -> Table:
+        rows = [("workers", "an epoch", "a batch", "waiting", "starting", "memory")]
+        for each in self.trials:
+            times = map(_in_time, (each.epoch_seconds, each.batch_seconds))
+            start, taken = _in_time(each.start_seconds), in_units(each.memory) if each.memory else "-"
+            cells = ("failed", "-", "-", "-", "-") if each.failure else (*times, f"{each.waiting:.0%}", start, taken)
+            rows.append((str(each.workers), *cells))  # type: ignore[arg-type]
+        return rows
+
+    def _draw(self, ax: "Axes", suggest: bool) -> None:
+        timed = [each for each in self.trials if not each.failure]
+        failed = [each.workers for each in self.trials if each.failure]
+        draw_points(ax, {each.workers: epoch_of(each) for each in timed}, "in all", failed, "failed")
+        starts = [each.start_seconds or 0.0 for each in timed]
+        ax.plot([each.workers for each in timed], starts, ".:", color="gray", label="starting the workers")
+        draw_choice(ax, None, self._count if suggest else None)
+        ax.set(xlabel="Workers", xticks=[each.workers for each in self.trials], ylabel="Seconds an epoch")
+        ax.set_title(f"Suggestion: {self._count}" if suggest else "", fontsize="medium")
+
+
+def _in_time(seconds: float | None) -> str:
+    if not seconds:
+        return "-"
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms"
+    return f"{seconds:.3g} s" if seconds < 600 else f"{seconds / 60:.0f} min"
 
 
 @attrs.frozen(kw_only=True)
@@ -56,7 +134,7 @@ class WorkerOptions(Options):
             return NumWorkersResult(current, f"It is the current number: {WHY_UNTRIED}", False)
         # On the CPU, the workers count towards the budget that the batch size was found for.
         limit = call.memory_limit if request.trainer.strategy.root_device.type == "cpu" else None
-        result = search(request, functools.partial(_Policy, self, current, limit), self, Aims())
+        result = search(request, functools.partial(_Counting, self, current, limit), self, Aims())
         is_a_number = request.has_ready_made_loaders or attribute.read() == current
         return attrs.evolve(result, previous=current if is_a_number else None)
 
@@ -109,7 +187,7 @@ def find_num_workers(
     return options.find(request_for(trainer, model, train_dataloaders, None, None, datamodule), Call())
 
 
-class _Policy:
+class _Counting:
     """Looks at the loaders, sets the limits, and times the counts."""
 
     def __init__(self, options: WorkerOptions, current: int, host_limit: int | float | None, session: Session) -> None:
@@ -141,9 +219,8 @@ class _Policy:
             yield result_of(self._search, self._current, True, self._probe.epoch_batches < math.inf, None)
             raise
         has_end = all(ranks.gather(self._probe.epoch_batches < math.inf))
-        yield result_of(
-            self._search, self._current, False, has_end, repeats if repeats and repeats.kind == "repeats" else None
-        )
+        is_sure = repeats is not None and repeats.kind == "repeats"
+        yield result_of(self._search, self._current, False, has_end, repeats if is_sure else None)
 
     def _look_at_loaders(self) -> bool:
         """Find the loaders that follow the attribute, and return whether one of them can be read only once."""
@@ -186,7 +263,7 @@ class _Policy:
         """Return each rank's tightest limit from memory, the data and `max_workers`. All ranks get the same list."""
         probe, most, batches = self._probe, self._options.max_workers, self._probe.epoch_batches
         measured = [each.memory / each.workers for each in self._search.trials if each.workers]
-        free = host.free_shared_memory() / self._session.trainer.num_devices
+        free = memory.free_shared_memory() / self._session.trainer.num_devices
         own = [
             memory_limit(probe.room, max(measured, default=0) + self._ahead * probe.batch_bytes),
             shared_memory_limit(free, probe.batch_bytes, self._ahead),
@@ -200,3 +277,61 @@ class _Policy:
 
 def _workers_of(loader: object) -> int:
     return loader.num_workers if isinstance(loader, DataLoader) else 0
+
+
+def result_of(
+    search: CountSearch, current: int, cut_short: bool, has_end: bool, repeats: Limit | None
+) -> NumWorkersResult:
+    """Make the result. It tells of `repeats` even if that did not decide, as the user may raise the number."""
+    trials, answer = search.trials, search.answer
+    if answer is None or (not search.has_climbed and current > trials[-1].workers):
+        reason = "It is the current number: the time was up before the search had come to it."
+        return NumWorkersResult(current, reason, False, trials, limited_by="time", cut_short=True)
+    more = [each for each in trials if each.workers > answer.workers and not each.failure]
+    start = _cost_of_starting(answer, more[0]) if more else ""
+    # One worker that gains nothing does not show that more would not.
+    is_inconclusive = not more or (more[-1].workers == 1 and not start)
+    limit = search.limit if is_inconclusive else None
+    noticeable_wait = _WORTH_SAYING if answer.workers else NO_WAIT
+    sentences = [_waiting(answer, trials[0])]
+    if not has_end:
+        sentences.append(f"The search did not reach the data's end, so an epoch counts as {answer.batches:,} batches.")
+    if limit is not None:
+        sentences.append(f"There can be no more than {limit.most}: {limit.why}.")
+    elif (answer.waiting or 0.0) > noticeable_wait and search.has_climbed:
+        sentences.append(f"{'More' if answer.workers else 'Workers'} would not make an epoch clearly shorter{start}.")
+    if repeats is not None and repeats != limit:
+        sentences.append(f"Do not raise it above {repeats.most}: {repeats.why}.")
+    if trials[0].failure:
+        sentences.append(f"The loader does not work without workers ({trials[0].failure}).")
+    advice, kind = _persistence(answer, trials), limit.kind if limit else None
+    reason, limited_by = " ".join([*sentences, advice]).strip(), "time" if cut_short else kind
+    return NumWorkersResult(answer.workers, reason, True, trials, answer.waiting, limited_by, bool(advice), cut_short)
+
+
+def _waiting(answer: WorkerTrial, without: WorkerTrial) -> str:
+    waits, epoch = f"{answer.waiting:.0%} of a step is spent waiting for data", _in_time(epoch_of(answer))
+    if answer is without or without.failure:
+        return f"{waits}, and an epoch takes about {epoch}."
+    return (
+        f"{waits}, against {without.waiting:.0%} without workers, and an epoch takes about {epoch} instead of "
+        f"{_in_time(epoch_of(without))}."
+    )
+
+
+def _cost_of_starting(answer: WorkerTrial, larger: WorkerTrial) -> str:
+    if (larger.start_seconds or 0.0) - (answer.start_seconds or 0.0) < _WORTH_SAYING * epoch_of(answer):
+        return ""
+    return f": starting {larger.workers} takes {_in_time(larger.start_seconds)} of each"
+
+
+def _persistence(answer: WorkerTrial, trials: tuple[WorkerTrial, ...]) -> str:
+    def kept(trial: WorkerTrial) -> float:
+        return epoch_of(trial) - (trial.restart_seconds or 0.0)
+
+    best = min((each for each in trials if each.restart_seconds), key=kept, default=answer)
+    best = answer if answer.restart_seconds and kept(answer) < kept(best) + NO_WAIT * epoch_of(answer) else best
+    if (saving := 1 - kept(best) / epoch_of(answer)) < _WORTH_SAYING:
+        return ""
+    count = "" if best is answer else f" with num_workers={best.workers}"
+    return f"persistent_workers=True{count} would make an epoch about {saving:.0%} shorter."

@@ -23,7 +23,7 @@ from snapshot.interface import (
     rewrap,
     warn,
 )
-from snapshot.live.schedules import follow_new_groups
+from snapshot.live.rates import follow_new_groups
 
 _FORMS = "'no_freeze', 'freeze', ('freeze_unfreeze', epoch), ('unfreeze_milestones', ((first, second), layers))"
 

@@ -16,9 +16,8 @@ import torch
 
 from snapshot import Error, Snapshot
 from snapshot.interface import Ranks, RunPatch, Trainer, Transient, warn
-from snapshot.live.in_trial import is_trial_or_replay
-from snapshot.live.length import length_of_run
-from snapshot.live.run_state import is_accumulating
+from snapshot.live.run_state import is_accumulating, length_of_run
+from snapshot.live.side_effects import is_trial_or_replay
 from snapshot.recovery.copies import StateCopy, cut_rates, load_weights
 from snapshot.recovery.health import (
     LAG,

@@ -27,7 +27,7 @@ from snapshot.interface import (
     require_strategy,
     warn,
 )
-from snapshot.live.in_trial import in_trial
+from snapshot.live.side_effects import in_trial
 from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of, release_memory
 
 LARGEST_BUFFER = 1 << 16  # bytes. Running statistics are smaller; masks and tables, which no step changes, are larger

@@ -16,7 +16,7 @@ from snapshot import Snapshot
 from snapshot.blobs import reading
 from snapshot.errors import without_passwords
 from snapshot.interface import length_of
-from snapshot.live.schedules import LENGTHS
+from snapshot.live.rates import LENGTHS
 from snapshot.objects.large import FEW
 from snapshot.objects.nodes import Node, Ref, Value
 from snapshot.objects.withheld import Digests, Edge, digest_of, is_mark, mark, slots_of, with_marks

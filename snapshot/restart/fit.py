@@ -39,8 +39,8 @@ from snapshot.interface import (
     warn,
 )
 from snapshot.live.loaders import before_next_epoch
+from snapshot.live.rates import left_of_run
 from snapshot.live.run_state import loaders_of
-from snapshot.live.schedules import left_of_run
 from snapshot.recovery.health import Health, steps_done
 from snapshot.restart.baseline import LOADERS, OPTIMIZERS, Baseline, callbacks_by_key
 from snapshot.restart.changes import meanings_of

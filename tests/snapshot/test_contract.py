@@ -21,11 +21,11 @@ ROOT = pathlib.Path(snapshot.__file__).parents[1]
 PRIVATE = [
     *(ROOT / "snapshot/adapter").glob("*.py"),
     ROOT / "snapshot/resume/replay.py",
-    *(ROOT / f"finders/trial/{name}.py" for name in ("epochs", "loops", "clock")),
-    *(ROOT / f"snapshot/live/{name}.py" for name in ("aside", "loaders", "run_state")),
+    ROOT / "finders/trial/loops.py",
+    *(ROOT / f"snapshot/live/{name}.py" for name in ("loaders", "run_state")),
     ROOT / "snapshot/recovery/pieces.py",
     ROOT / "snapshot/restart/files.py",
-    ROOT / "facades/announce.py",
+    ROOT / "facades/tuning.py",
 ]
 # Names on objects that only a run makes, and those that only some versions have, which the code checks for.
 NOT_REQUIRED = (
@@ -37,7 +37,8 @@ NOT_REQUIRED = (
     # TensorBoard's and tensorboardX's.
     "_ev_writer _file_name _get_file_writer "
     # Parts of names, and our own.
-    "_snaptune_pace _snaptune_steps_owed _asked_for _regrouped "
+    "_snaptune_pace _snaptune_steps_owed _asked_for _regrouped _dataloader _kwargs "
+    "_answer _before _deciding_runs _figure _found_too _summary "
     "_as_hook _batch_ _batches _loop _is_built _plain _stays_on_host _has_warned"
 )
 SOURCES = [file for package in ("snapshot", "finders", "facades") for file in (ROOT / package).rglob("*.py")]
