@@ -23,12 +23,12 @@ from finders.trial.ranks import Deadline
 from snapshot import UsageError
 from snapshot.interface import (
     Trainer,
-    generators_kept,
     has_pending_resume,
     hyperparameters_of,
     is_a,
     listing,
     remember,
+    rng_kept,
     warn,
     whole,
 )
@@ -262,7 +262,7 @@ def _give_a_rate_to_start_with(request: Request, later: Sequence[Search]) -> Non
     for search in later:
         if not (isinstance(options := search.options, RateOptions) and search.applies):
             continue
-        attribute, is_unbuilt = options.attribute(request), request.moment.is_ahead("configure_optimizers")
+        attribute, is_unbuilt = options.attribute(request), request.position.is_ahead("configure_optimizers")
         if attribute is not None and attribute.read() is None:
             attribute.write(options.min_lr or 1e-3)
         elif attribute is None and is_unbuilt and not search.is_bare and not ready_made_optimizers(request).optimizers:
@@ -322,13 +322,13 @@ def log_answer(request: Request, result: Report) -> None:
     values = result._answer()
     name = next(iter(values))
     metrics = {f"tuned/{key}": float(value) for key, value in values.items() if isinstance(value, int | float)}
-    with generators_kept():
+    with rng_kept():
         for logger in trainer.loggers:
             try:
                 logger.log_metrics(metrics, step=trainer.global_step)
                 if has_matplotlib():
                     _log_figure(logger, f"tuned/{name}", result, trainer.global_step)
-                if not request.moment.is_ahead("on_fit_start") and request.method == "fit":
+                if not request.position.is_ahead("on_fit_start") and request.method == "fit":
                     _log_hyperparameters(request, logger)
                 if not is_a(logger, "TensorBoardLogger"):  # which would write its hparams file, once and for all
                     logger.save()

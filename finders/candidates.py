@@ -14,8 +14,8 @@ from finders.trial.output import progress_bar
 from finders.trial.ranks import Deadline
 from finders.trial.session import SHORTEST, Session
 from snapshot import UsageError
-from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Url, generators_kept, listing, spawns
-from snapshot.live.run_state import check_moment, request_for
+from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Url, listing, rng_kept, spawns
+from snapshot.live.run_state import check_hook, request_for
 from snapshot.live.side_effects import is_trial_or_replay
 
 Candidates = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
@@ -177,7 +177,7 @@ def trial_runs(
     if is_trial_or_replay(trainer):
         yield lambda settings, share=1.0: RunTrial(dict(settings), math.nan, (), 0, share)
         return
-    check_moment(request, "trial_runs")
+    check_hook(request, "trial_runs")
     if spawns(trainer):
         raise UsageError(
             "`trial_runs` cannot run your block in ranks that are spawned. Use strategy='ddp', call it from a hook, "
@@ -210,7 +210,7 @@ class _OneAtATime:
             raise UsageError(f"share={share!r} cannot be used. Give a share of the run above 0 and up to 1.")
         title = f"Trying {label_of(settings) or 'your values'}"
         # A block that draws its settings at random must not get the same draws again after each trial.
-        with generators_kept(), progress_bar(session.trainer, title, Deadline()) as session.progress:
+        with rng_kept(), progress_bar(session.trainer, title, Deadline()) as session.progress:
             try:
                 self._current = current_values(session, [settings], self._current)
                 session.progress.begin("trial", float(share) * session.lengths.own.steps)

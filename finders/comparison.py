@@ -285,7 +285,7 @@ class _Comparing:
                 f"{listing(made_by_setup)} exists only after `setup`, so an answer could not be applied before "
                 "the fit. Have `setup` read it from an attribute, and name that one."
             )
-        is_half_done = is_inside_epoch(session.request.moment) and session.lengths.into_epoch < 1
+        is_half_done = is_inside_epoch(session.request.position) and session.lengths.into_epoch < 1
         if is_half_done and len({session.lengths.of(each).epoch for each in self._candidates}) > 1:
             raise UsageError(
                 "The candidates differ in the batches of an epoch, and this epoch is half done. Compare them in "

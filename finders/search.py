@@ -17,7 +17,7 @@ from finders.trial.session import Session
 from snapshot import UsageError
 from snapshot.interface import Trainer, Url, did_you_mean, do_nothing, on_every_rank
 from snapshot.live.apply import Values
-from snapshot.live.run_state import Request, check_moment
+from snapshot.live.run_state import Request, check_hook
 
 TimeLimit = float | str | datetime.timedelta | dict[str, int] | None
 OwnOptions = TypeVar("OwnOptions", bound="Options")
@@ -156,7 +156,7 @@ def search(
     """Run a policy on every rank, and return its last answer. A snapshot above `most_in_memory` goes to disk."""
     trainer = request.trainer
     if deadline is None:
-        check_moment(request, options.name)
+        check_hook(request, options.name)
         deadline = Deadline.after(options.time_limit)
         if trainer.strategy.launcher is not None:
             return on_every_rank(trainer, search, request, policy, options, aims, most_in_memory, title, deadline)

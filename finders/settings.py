@@ -173,7 +173,7 @@ class Reach:
                 resized_sources(request.sources, 1)
             except UsageError:
                 return None, "the loader that was passed has no batch size that can be changed"
-            is_left_behind = self._applies_rate and request.moment.method is None
+            is_left_behind = self._applies_rate and request.position.method is None
             return name, "the loader was passed in, and `fit` will use it as it is" if is_left_behind else ""
         if not self._finds_size or (session.attribute(name).exists and not self._held.get(name)):
             return name, ""

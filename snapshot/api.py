@@ -8,13 +8,13 @@ from typing import Any
 
 from snapshot.adapter.classes import AnyDataModule, AnyModule, AnyTrainer
 from snapshot.adapter.distributed import Ranks, settle_buckets
-from snapshot.adapter.job import Job, generators_kept, job_of
+from snapshot.adapter.job import Job, job_of, rng_kept
 from snapshot.adapter.settings import override as override
 from snapshot.adapter.usage import UsageError
 from snapshot.errors import StorageError
 from snapshot.resume import replay
 from snapshot.resume.next_fit import has_pending_resume
-from snapshot.resume.replay import moment_to_capture
+from snapshot.resume.replay import position_to_capture
 from snapshot.resume.restore import prepare_restore
 from snapshot.signals import uninterrupted
 from snapshot.storage import Folder, Url
@@ -60,7 +60,7 @@ def _capture(job: Job, url: Url | None, storage_options: dict[str, Any] | None, 
     trainer, folder = job.trainer, None if url is None else folder_at(url, storage_options)
     if replay.is_replaying(trainer):
         folder = None  # the run that is being continued has been through this hook, and has stored the real thing
-    moment = moment_to_capture(trainer, folder.url if folder and to_keep else None)
+    position = position_to_capture(trainer, folder.url if folder and to_keep else None)
     if folder is not None and has_pending_resume(trainer):
         raise UsageError(
             f"This Trainer is waiting to continue a run, and that cannot be stored at {folder.url}. Keep the snapshot "
@@ -68,9 +68,9 @@ def _capture(job: Job, url: Url | None, storage_options: dict[str, Any] | None, 
         )
     if folder is not None:
         job.connect()
-    if folder is not None and not moment.in_training_step:
+    if folder is not None and not position.in_training_step:
         settle_buckets(trainer)
-    return take(job, moment, folder)
+    return take(job, position, folder)
 
 
 def load(url: Url, *, storage_options: dict[str, Any] | None = None) -> Snapshot:
@@ -134,7 +134,7 @@ def restore(
     """
     job = job_of(trainer, model, datamodule)
     folder = contents_of(source).folder if isinstance(source, Snapshot) else folder_at(source, storage_options)
-    with _all_ranks_or_none(job) if not folder.is_memory else nullcontext(), generators_kept():
+    with _all_ranks_or_none(job) if not folder.is_memory else nullcontext(), rng_kept():
         snapshot = source if isinstance(source, Snapshot) else _open(folder, trainer.global_rank, trainer.world_size)
         contents = contents_of(snapshot)
         if contents.live is None and not contents.discarded and contents.rank != trainer.global_rank:
@@ -188,7 +188,7 @@ def preserved(
         _reinstate(handler)
         with uninterrupted():
             prepare_restore(snapshot, job)()
-            with generators_kept():
+            with rng_kept():
                 if url is not None and sys.exc_info()[0] is None:
                     Ranks(trainer).gather(None)  # the other ranks may still be reading rank 0's payload
                 snapshot.discard()

@@ -28,16 +28,16 @@ from snapshot.adapter.distributed import (
     spawns,
     trainable_parameters,
 )
-from snapshot.adapter.hooks import START, Moment, between_hooks, call_order, hook_name_kept, moment_of
+from snapshot.adapter.hooks import START, HookPosition, between_hooks, call_order, hook_name_kept, hook_position
 from snapshot.adapter.interpreter import calling_hook, held_where_raised
 from snapshot.adapter.iterators import forget_workers
 from snapshot.adapter.job import (
     Job,
     check_namespace,
     check_trainer,
-    generators_kept,
-    global_generators,
+    global_rngs,
     job_of,
+    rng_kept,
     warn_of_rnn_dropout,
 )
 from snapshot.adapter.loaders import (
@@ -67,12 +67,12 @@ from snapshot.adapter.patches import (
 from snapshot.adapter.settings import SETTINGS, Assignable, environment_defaults, timer_of
 from snapshot.adapter.usage import did_you_mean, is_whole, one_of, whole
 from snapshot.errors import listing, warn
-from snapshot.objects.rng import TorchGenerator, host_generators
+from snapshot.objects.rng import TorchGenerator, host_rngs
 from snapshot.objects.shapes import Transient, Unwalked
 from snapshot.objects.undo import UndoLog
 from snapshot.resume.last_fit import continue_last_fit, watching_for_stop
 from snapshot.resume.next_fit import continue_from, has_pending_resume
-from snapshot.resume.replay import is_replaying, moment_to_capture
+from snapshot.resume.replay import is_replaying, position_to_capture
 from snapshot.signals import HeldSignals, uninterrupted
 from snapshot.storage import Url
 from snapshot.trainer.savepoint import Savepoint, look_at, remember, undone

@@ -22,8 +22,8 @@ from snapshot.interface import (
     Transient,
     Url,
     check_namespace,
-    generators_kept,
     is_replaying,
+    rng_kept,
     whole,
 )
 from snapshot.live.side_effects import in_trial, is_trial_or_replay
@@ -82,7 +82,7 @@ class AutoResumeBase(SearchMemory):
         script.untuned = {name: plain(value) for name, value in values.items()} | script.untuned
 
     def once(self, trainer: Trainer, options: Options, find: Callable[[], Report]) -> Report:
-        with generators_kept():
+        with rng_kept():
             newest = None if self._has_run else self._series().newest(Ranks(None))
         earlier = stored_state(newest)[0].get("_tuned", [])[len(self._tuned) :]
         if earlier and earlier[0][0] == options.name:
@@ -95,7 +95,7 @@ class AutoResumeBase(SearchMemory):
     def _search(self, trainer: Trainer, find: Callable[[], Report]) -> Report:
         """Search with a cluster's warning held back for the fit, which can store the answer."""
         if trainer.is_global_zero:
-            with generators_kept():
+            with rng_kept():
                 self._series().check_writable()
         signals = HeldSignals()
         signals.hold(warning_signals(trainer))
@@ -116,7 +116,7 @@ class AutoResumeBase(SearchMemory):
         if sum(isinstance(each, AutoResumeBase) for each in trainer.callbacks) > 1:
             raise UsageError("This Trainer has several AutoResume callbacks. Keep one.")
         series, ranks = self._series(), Ranks(trainer, "callbacks")
-        with generators_kept():
+        with rng_kept():
             newest = self._to_continue(trainer, series, ranks)
             self._fit = ResumableFit(self, trainer, series, *self._beginning(trainer, notes_of(newest).get("salt")))
             self._fit.lock()

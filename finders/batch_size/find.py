@@ -31,7 +31,7 @@ from snapshot.interface import (
 from snapshot.live.apply import Accumulation, Size, Values, size_in_use
 from snapshot.live.attribute import Attribute
 from snapshot.live.loaders import is_stuck_in_epoch, resized_sources
-from snapshot.live.run_state import Request, check_moment, request_for
+from snapshot.live.run_state import Request, check_hook, request_for
 from snapshot.live.side_effects import WHY_UNTRIED, is_trial_or_replay
 from snapshot.recovery.out_of_memory import check_can_run_out_of_memory
 
@@ -200,7 +200,7 @@ def scale_batch_size(
 def _check_request(request: Request, options: SizeOptions, *, needs_a_size: bool) -> None:
     trainer, name, target = request.trainer, options.batch_arg_name, options.effective_batch_size
     check_can_run_out_of_memory(trainer)
-    check_moment(request, options.name)
+    check_hook(request, options.name)
     is_needed = not request.has_ready_made_loaders and (needs_a_size or name != SIZE_DEFAULTS.batch_arg_name)
     needed = {"batch_arg_name": name if is_needed else None, "val_batch_arg_name": options.val_batch_arg_name}
     for argument, path in needed.items():
@@ -223,10 +223,10 @@ def _check_request(request: Request, options: SizeOptions, *, needs_a_size: bool
 
 
 def _check_not_in_mid_epoch(request: Request, options: SizeOptions) -> None:
-    trainer, moment = request.trainer, request.moment
-    if moment.method == "fit" and options.must_wait(trainer) and has_batches_left(trainer):
+    trainer, position = request.trainer, request.position
+    if position.method == "fit" and options.must_wait(trainer) and has_batches_left(trainer):
         what = "the accumulation" if options.effective_batch_size else "the batch size of these loaders"
         raise UsageError(
-            f"In {moment.hook} an epoch is half done, and {what} cannot change until it is over. Search at the start "
+            f"In {position.hook} an epoch is half done, and {what} cannot change until it is over. Search at the start "
             "of an epoch, with `epochs=`."
         )

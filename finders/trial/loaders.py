@@ -20,8 +20,8 @@ from snapshot.interface import (
     Transient,
     Unwalked,
     do_nothing,
-    global_generators,
-    host_generators,
+    global_rngs,
+    host_rngs,
     hyperparameters_of,
     is_a,
     length_of,
@@ -110,17 +110,17 @@ def share_workers(home: Any, loader: DataLoader) -> DataLoader:
     return loader
 
 
-def seed_generators(trainer: Trainer, offset: int) -> None:
+def seed_rngs(trainer: Trainer, offset: int) -> None:
     """Seed every generator from the step, so that an answer does not depend on what was drawn before the search."""
     seed = ((trainer.global_step + offset) * trainer.world_size + trainer.global_rank) % 2**32
     if is_a(trainer.strategy, "ModelParallelStrategy"):  # ranks that split a tensor must draw alike
         seed = (trainer.global_step + offset) % 2**32
-    _seed(global_generators(trainer), seed)
+    _seed(global_rngs(trainer), seed)
 
 
 def seed_host(seed: int) -> None:
     """Seed the generators of Python, NumPy and the CPU. A loader's worker must not touch the device."""
-    _seed(host_generators(), seed % 2**32)
+    _seed(host_rngs(), seed % 2**32)
 
 
 def _seed(generators: dict[str, Any], seed: int) -> None:

@@ -14,9 +14,9 @@ from torch.optim import lr_scheduler
 from finders.trial.output import is_our_own, is_reporter
 from snapshot.interface import (
     START,
+    HookPosition,
     LightningModule,
     Local,
-    Moment,
     Stage,
     Trainer,
     call_order,
@@ -36,15 +36,15 @@ _MOST_STEPPED = 64  # a scheduler that has further to go jumps there, if it can
 _BY_POSITION = ("LambdaLR", "OneCycleLR", "CyclicLR", "CosineAnnealingWarmRestarts")  # they need no closed form to jump
 
 
-def leave_evaluation(trainer: Trainer, moment: Moment) -> None:
+def leave_evaluation(trainer: Trainer, position: HookPosition) -> None:
     """Give the modules the modes that they will have when the live evaluation is over."""
-    if any(word in moment.hook for word in ("validation", "test", "predict")) and "zero_grad" not in moment.hook:
+    if any(word in position.hook for word in ("validation", "test", "predict")) and "zero_grad" not in position.hook:
         loop = trainer.predict_loop if trainer.predicting else trainer._evaluation_loop
         loop._module_mode.restore(trainer.lightning_module)
 
 
-def attach_callbacks(trainer: Trainer, given_model: LightningModule, moment: Moment) -> None:
-    if moment.method is None:
+def attach_callbacks(trainer: Trainer, given_model: LightningModule, position: HookPosition) -> None:
+    if position.method is None:
         module_for(trainer, "utilities.compile")._maybe_unwrap_optimized(given_model)
         trainer._callback_connector._attach_model_callbacks()
     trainer._callback_connector._attach_model_logging_functions()
@@ -55,42 +55,42 @@ def prepare_data(trainer: Trainer) -> None:
     trainer._data_connector.prepare_data()
 
 
-def set_up(trainer: Trainer, moment: Moment, ckpt_path: Any) -> None:
+def set_up(trainer: Trainer, position: HookPosition, ckpt_path: Any) -> None:
     """What `Trainer._run` does before it makes the optimizers, as far as the live run has not done it."""
     call, strategy, checkpoints = module_for(trainer, "trainer.call"), trainer.strategy, trainer._checkpoint_connector
-    if moment.is_ahead("setup"):
+    if position.is_ahead("setup"):
         for module in trainer.lightning_module.modules():
             if is_a(module, "_DeviceDtypeModuleMixin"):
                 module._device = strategy.root_device
-        _call(trainer, moment, "setup", stage=trainer.state.fn)
-    if moment.is_ahead("configure_model", trainer.lightning_module):
+        _call(trainer, position, "setup", stage=trainer.state.fn)
+    if position.is_ahead("configure_model", trainer.lightning_module):
         call._call_configure_model(trainer)
     if ckpt_path is not None:
         checkpoints.resume_start(ckpt_path)
         checkpoints.restore_model()
         checkpoints.restore_datamodule()
         checkpoints.restore_callbacks()
-    if moment.is_ahead("on_load_checkpoint"):
+    if position.is_ahead("on_load_checkpoint"):
         with patched(strategy, "setup_optimizers", do_nothing), patched(strategy, "configure_ddp", do_nothing):
             strategy.setup(trainer)
 
 
-def checkpoint_to_load(trainer: Trainer, method: str, moment: Moment, ckpt_path: Any) -> Any:
+def checkpoint_to_load(trainer: Trainer, method: str, position: HookPosition, ckpt_path: Any) -> Any:
     """The file that the run would start from, if it has not loaded it yet."""
-    if ckpt_path is None and moment.method is not None:
-        return moment.ckpt_path if moment.is_ahead("on_load_checkpoint") else None
+    if ckpt_path is None and position.method is not None:
+        return position.ckpt_path if position.is_ahead("on_load_checkpoint") else None
     if ckpt_path is None and not trainer._checkpoint_connector._user_managed:
         return None
     fn = module_for(trainer, "trainer.states").TrainerFn(method)
     return trainer._checkpoint_connector._select_ckpt_path(fn, ckpt_path, model_provided=True, model_connected=True)
 
 
-def start_fit(trainer: Trainer, moment: Moment, is_whole: bool, building: AbstractContextManager[None]) -> None:
+def start_fit(trainer: Trainer, position: HookPosition, is_whole: bool, building: AbstractContextManager[None]) -> None:
     """Load a pending checkpoint, build the loaders and run the start hooks. `is_whole` adds the sanity check.
 
     `building` is the context in which the training loader is built, and draws its seeds.
     """
-    _call(trainer, moment, "on_fit_start")
+    _call(trainer, position, "on_fit_start")
     checkpoints = trainer._checkpoint_connector
     if loaded := checkpoints._loaded_checkpoint:
         # An optimizer adopts the tensors that it is given, and would train the checkpoint's own.
@@ -100,7 +100,7 @@ def start_fit(trainer: Trainer, moment: Moment, is_whole: bool, building: Abstra
         trainer.fit_loop.restarting = trainer.fit_loop.epoch_loop.restarting = False
         trainer.fit_loop.epoch_progress.current.completed = trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
     trainer.lightning_module.zero_grad()
-    if is_whole and moment.is_ahead("sanity check"):
+    if is_whole and position.is_ahead("sanity check"):
         with module_for(trainer, "utilities.seed").isolate_rng():
             trainer._run_sanity_check()
     with building:
@@ -108,8 +108,8 @@ def start_fit(trainer: Trainer, moment: Moment, is_whole: bool, building: Abstra
     # Training hooks may look at them. A fit builds them late if its first epoch does not validate.
     if trainer.fit_loop.epoch_loop._should_check_val_epoch() if is_whole else trainer.enable_validation:
         Stage(trainer, "val").build()
-    _call(trainer, moment, "on_train_start")
-    _call(trainer, moment, "on_train_epoch_start")
+    _call(trainer, position, "on_train_start")
+    _call(trainer, position, "on_train_epoch_start")
 
 
 def training_data(trainer: Trainer) -> Iterable[Any]:
@@ -123,14 +123,14 @@ def restart_batches(trainer: Trainer) -> None:
         iter(fetcher)
 
 
-def evaluate(trainer: Trainer, stage: str, moment: Moment, batches: int, keep_gradients: bool) -> None:
+def evaluate(trainer: Trainer, stage: str, position: HookPosition, batches: int, keep_gradients: bool) -> None:
     """Run the first batches of each loader of a stage, with the hooks that start it and none that end it."""
     loop, model = Stage(trainer, stage).loop, trainer.lightning_module
     if stage == "val":
         trainer.validating = True
         if not keep_gradients:
             module_for(trainer, "trainer.call")._call_lightning_module_hook(trainer, "on_validation_model_zero_grad")
-        moment = Moment()
+        position = HookPosition()
     Stage(trainer, stage).build()
     counts = loop.max_batches if stage == "predict" else loop._max_batches
     counts[:] = [min(count, batches) for count in counts]
@@ -139,7 +139,7 @@ def evaluate(trainer: Trainer, stage: str, moment: Moment, batches: int, keep_gr
         set_mode, *hooks = START["validate" if stage == "val" else stage]
         getattr(model, set_mode)()
         for hook in hooks:
-            _call(trainer, moment, hook)
+            _call(trainer, position, hook)
 
     patch(loop, "setup_data", do_nothing)
     patch(loop, "on_run_start", start)
@@ -182,11 +182,11 @@ def has_set_up(trainer: Trainer) -> bool:
     return overrides(trainer, "setup") or any(is_overridden(hook, trainer.lightning_module) for hook in hooks)
 
 
-def _call(trainer: Trainer, moment: Moment, hook: str, **kwargs: Any) -> None:
+def _call(trainer: Trainer, position: HookPosition, hook: str, **kwargs: Any) -> None:
     """Call a hook on the callbacks and modules that have not run it in the live run."""
     call = module_for(trainer, "trainer.call")
     for owner in call_order(trainer, hook):
-        if not moment.is_ahead(hook, owner):
+        if not position.is_ahead(hook, owner):
             continue
         if owner is trainer.datamodule:
             call._call_lightning_datamodule_hook(trainer, hook, **kwargs)
@@ -202,12 +202,12 @@ def _as_hook(model: LightningModule, hook_name: str, method: Any, trainer: Train
         method(trainer, model, **kwargs)
 
 
-def whole_run(trainer: Trainer, moment: Moment, note: Note) -> Iterator[None]:
+def whole_run(trainer: Trainer, position: HookPosition, note: Note) -> Iterator[None]:
     """What `fit_loop.run` does after the first epoch's start hooks. In mid-epoch, the batches left are fresh ones."""
     loop: Any = trainer.fit_loop
-    if run_state.is_inside_epoch(moment) and moment.hook != "on_train_epoch_end":
+    if run_state.is_inside_epoch(position) and position.hook != "on_train_epoch_end":
         _stand_after_last_batch(trainer)
-        if moment.hook != "on_train_batch_start":
+        if position.hook != "on_train_batch_start":
             _after_batch(trainer, note)
     else:
         loop.epoch_loop.reset()
@@ -371,7 +371,7 @@ class _Clock:
         if overrides(trainer, "on_train_epoch_start"):
             for epoch in range(first + 1, first + count):
                 set_epoch(trainer, epoch)
-                _call(trainer, Moment(), "on_train_epoch_start")
+                _call(trainer, HookPosition(), "on_train_epoch_start")
         set_epoch(trainer, first + count - 1)
         for config in self._due("epoch", on_a_plateau=False):
             self._advance(config.scheduler, (first + count) // config.frequency - first // config.frequency)

@@ -119,7 +119,7 @@ class Lengths:
 
     def __init__(self, session: "Session") -> None:
         self._session, timer = session, timer_of(session.trainer)
-        self.into_epoch = share_of_epoch_done(session.trainer, session.request.moment)
+        self.into_epoch = share_of_epoch_done(session.trainer, session.request.position)
         left = timer and timer.time_remaining()
         self.seconds_left = math.inf if left is None else max(0.0, left)  # under `max_time`
         self.own, self.stops_after, self.is_counted = RunLength(), math.inf, True
@@ -261,7 +261,7 @@ class ScoredRun:
         for checkpoint in [each for each in keeping_checkpoints(trainer) if metric and each.monitor == metric]:
             loops.watch_saves(checkpoint, functools.partial(self._note_kept, checkpoint.monitor))
         end = Deadline.after(session.lengths.seconds_left)  # the Timer is silenced
-        for _ in loops.whole_run(trainer, session.request.moment, self._note):
+        for _ in loops.whole_run(trainer, session.request.position, self._note):
             trainer.should_stop |= end.has_passed(session.ranks)
             yield
         if trainer.enable_validation and not self._has_validated:  # it has ended before its first validation

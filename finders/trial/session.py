@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 
 from finders.results import RunTrial, label_of
 from finders.trial import loops
-from finders.trial.loaders import Recording, Workers, seed_generators
+from finders.trial.loaders import Recording, Workers, seed_rngs
 from finders.trial.memory import free_host_memory, in_units
 from finders.trial.output import Progress, quiet_lightning, silence_callbacks, tell
 from finders.trial.ranks import Deadline, Lockstep, OutOfTime, PeerFailed, share_weights, sigterm_held
@@ -30,8 +30,8 @@ from finders.trial.run import Lengths, ScoredRun, Until, by_name, monitor_of
 from finders.trial.trial import Trial, device_assert_error, is_device_assert
 from snapshot import Error, UsageError
 from snapshot.interface import (
+    HookPosition,
     Loader,
-    Moment,
     Savepoint,
     Trainer,
     Url,
@@ -93,7 +93,7 @@ class Session:
         self._workers = collections.defaultdict[tuple[str, int], Workers](Workers)
         self._recordings: dict[tuple[str, int], Recording] = {}
         self._has_ddp_buffers = isinstance(self.trainer.strategy.model, DistributedDataParallel)
-        self._has_drawn = request.moment.method == "fit" and uses_its_first_iterator(self.trainer, request.moment)
+        self._has_drawn = request.position.method == "fit" and uses_its_first_iterator(self.trainer, request.position)
         self._probes_set_up = False  # whether `setup` must see their settings
         self._is_untouched = True
         self._scaler_state: dict[str, float] | None = None
@@ -125,7 +125,7 @@ class Session:
             self.ranks = Lockstep(trainer)
             self._before_setup: Savepoint | None = None
             with self._running_their_code():
-                if request.moment.is_ahead("prepare_data"):
+                if request.position.is_ahead("prepare_data"):
                     loops.prepare_data(trainer)
                     self._before_setup = stack.enter_context(self._savepoint()) if loops.has_set_up(trainer) else None
                 self._set_up()
@@ -184,7 +184,7 @@ class Session:
             self._start_with({} if waits else settings, is_probe, needs_weights)
             self._files.put_back()
             if seed is not None or is_probe:
-                seed_generators(self.trainer, seed or 0)
+                seed_rngs(self.trainer, seed or 0)
             self._serve_loaders(adapt, is_probe)
             self._limit_compiling()
             if self._scaler_state and share < 1:
@@ -194,7 +194,7 @@ class Session:
                 if self._has_drawn and not is_probe:
                     trial.while_building = drawing_nothing(self.trainer)
                 if waits:
-                    between_epochs = attrs.evolve(self.request, live=Moment("fit", "on_train_start"))
+                    between_epochs = attrs.evolve(self.request, live=HookPosition("fit", "on_train_start"))
                     trial.on_started = lambda: apply(between_epochs, settings)
                 try:
                     yield trial
@@ -293,7 +293,7 @@ class Session:
     @property
     def has_trained(self) -> bool:
         """Whether the run's optimizers have a state, so that they cannot simply be built again."""
-        return self.is_resumed or not self.request.moment.is_ahead("on_fit_start")
+        return self.is_resumed or not self.request.position.is_ahead("on_fit_start")
 
     def attribute(self, name: str) -> Attribute:
         return Attribute(name, self.model, self.request.datamodule)
@@ -369,16 +369,16 @@ class Session:
 
     def _set_up(self) -> None:
         """Do what a run does between `prepare_data` and making its optimizers."""
-        trainer, request, moment = self.trainer, self.request, self.request.moment
-        ckpt_path = loops.checkpoint_to_load(trainer, request.method, moment, self._options.ckpt_path)
-        if ckpt_path is not None and (family_of(trainer) == "sharded" or not moment.is_ahead("on_load_checkpoint")):
+        trainer, request, position = self.trainer, self.request, self.request.position
+        ckpt_path = loops.checkpoint_to_load(trainer, request.method, position, self._options.ckpt_path)
+        if ckpt_path is not None and (family_of(trainer) == "sharded" or not position.is_ahead("on_load_checkpoint")):
             raise UsageError(
                 f"A search cannot load ckpt_path={ckpt_path!r} into a sharded model or a run that has begun. "
                 "Resume with `fit(ckpt_path=...)`, and search from a callback."
             )
-        loops.attach_callbacks(trainer, request.given_model, moment)
+        loops.attach_callbacks(trainer, request.given_model, position)
         silence_callbacks(trainer, self._scratch)
-        loops.set_up(trainer, moment, ckpt_path)
+        loops.set_up(trainer, position, ckpt_path)
         if family_of(trainer) == "ddp" and self.ranks.is_shared and not self._has_ddp_buffers:
             share_weights(self.model)
         self.is_resumed = run_state.has_checkpoint_pending(trainer)

@@ -52,7 +52,7 @@ class Trial:
         self, request: Request, share: float, ranks: Lockstep, deadline: Deadline, has_ddp_buffers: bool
     ) -> None:
         self.trainer, self.model, self._share = request.trainer, request.model, share
-        self._moment, self._ranks, self._deadline = request.moment, ranks, deadline
+        self._position, self._ranks, self._deadline = request.position, ranks, deadline
         self._averages = ranks.is_shared and family_of(self.trainer) == "ddp"
         self._needs_buffers = self._averages and not has_ddp_buffers
         self.while_building: AbstractContextManager[None] = nullcontext()  # around the training loader's first draws
@@ -99,17 +99,17 @@ class Trial:
 
         In a probe, the schedules stand still.
         """
-        if new_optimizers or self._moment.is_ahead("configure_optimizers"):
+        if new_optimizers or self._position.is_ahead("configure_optimizers"):
             run_state.make_optimizers(self.trainer)
         if self._share < 1:
             silence_early_stopping(self.trainer)
         if not self._share:
             hold_weight_averaging(self.trainer)
-        loops.start_fit(self.trainer, self._moment, self._share == 1, self.while_building)
+        loops.start_fit(self.trainer, self._position, self._share == 1, self.while_building)
         if not self._share:
             run_state.hold_schedules(self.trainer)
             hold_finetuning(self.trainer)
-        elif self._moment.hook == "on_train_epoch_end":
+        elif self._position.hook == "on_train_epoch_end":
             loops.start_next_epoch(self.trainer)
             self.has_left_the_epoch = True
         self.on_started()
@@ -158,7 +158,7 @@ class Trial:
             hook = f"on_{'validation' if stage == 'validate' else stage}_batch_end"
             self.trainer.callbacks.append(self._watcher(**{hook: functools.partial(self._evaluation_batch_end, stage)}))
         if self.loaders(stage):
-            loops.evaluate(self.trainer, stage, self._moment, batches, keep_gradients)
+            loops.evaluate(self.trainer, stage, self._position, batches, keep_gradients)
 
     def has_lost_weights(self) -> bool:
         """Whether any rank's weights are huge or NaN. In another step, some kernels would then kill the device."""

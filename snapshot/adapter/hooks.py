@@ -36,8 +36,8 @@ _ALIASES = {"load_state_dict": "on_load_checkpoint"}
 
 
 @attrs.frozen
-class Moment:
-    """A place in a run: the hook, and who has run it so far."""
+class HookPosition:
+    """Where a run is: its current hook, and who has run that so far."""
 
     method: str | None = None  # None: outside a run
     hook: str = ""  # the one that Lightning's loop called; "" if the caller is in none
@@ -75,9 +75,9 @@ class Moment:
         return owner is None or not any(owner is other for other in self.called)
 
 
-def moment_of(trainer: Trainer) -> Moment:
+def hook_position(trainer: Trainer) -> HookPosition:
     if trainer.state.status != "running" or trainer.state.fn is None:
-        return Moment()
+        return HookPosition()
     calls, ckpt_path = [], None
     for name, variables in callers("_run", *_CALLERS):
         if name == "_run" and variables.get("self") is trainer:
@@ -87,7 +87,7 @@ def moment_of(trainer: Trainer) -> Moment:
             calls.append((name, variables))
     method = trainer.state.fn.value
     if not calls:
-        return Moment(method)
+        return HookPosition(method)
     caller, variables = calls[-1]
     hook = variables["hook_name"]
     order = call_order(trainer, hook)
@@ -98,13 +98,13 @@ def moment_of(trainer: Trainer) -> Moment:
     turn = next((index for index, other in enumerate(order) if other is owner), len(order))
     batches: Any = trainer.fit_loop.epoch_loop.batch_progress.current
     is_in_batch = method == "fit" and trainer.training and batches.started > batches.processed
-    return Moment(
+    return HookPosition(
         method,
         hook,
         calls[0][1]["hook_name"],
         tuple(order[: turn + 1]),
         tuple(variables.get("args", ())),
-        in_training_step=is_in_batch and not Moment(method, hook).is_ahead("on_train_epoch_start"),
+        in_training_step=is_in_batch and not HookPosition(method, hook).is_ahead("on_train_epoch_start"),
         in_sanity_check=trainer.sanity_checking,
         ckpt_path=ckpt_path,
     )
@@ -125,13 +125,13 @@ def call_order(trainer: Trainer, hook: str) -> list[Any]:
 
 
 def between_hooks(trainer: Trainer, hook_name: str, action: Callable[[], object]) -> None:
-    """Run an action at the moment when all callbacks and the module have run a hook. `moment_of` finds this frame."""
+    """Run an action once all callbacks and the module have run a hook. `hook_position` finds this frame."""
     try:
         action()
     except SystemExit as stop:
         # A search gave way, and left no trace.
         if is_a(stop, "SIGTERMException") and hook_name == "on_train_epoch_start":
-            vars(stop)["moment"] = moment_of(trainer)
+            vars(stop)["position"] = hook_position(trainer)
         raise
 
 
@@ -142,13 +142,13 @@ def interruption_of(trainer: Trainer) -> BaseException | None:
     return next((found["exception"] for _, found in callers("_interrupt") if found.get("trainer") is trainer), None)
 
 
-def moment_of_stop(trainer: Trainer, exception: BaseException) -> Moment | None:
+def position_of_stop(trainer: Trainer, exception: BaseException) -> HookPosition | None:
     """Where a fit stands that SIGTERM has ended. After any other exception, a step may be half done."""
     if not is_a(exception, "SIGTERMException") or trainer.sanity_checking:
         return None
     file = Path(traceback.extract_tb(exception.__traceback__)[-1].filename)
     hook = _STOPS.get(file.name) if file.parent.name == "loops" else None
-    return vars(exception).get("moment") if hook is None else Moment("fit", hook)
+    return vars(exception).get("position") if hook is None else HookPosition("fit", hook)
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, dataload
 from snapshot.adapter.classes import Loader
 from snapshot.adapter.interpreter import held_by, set_variables, variables_of
 from snapshot.adapter.patches import patched
-from snapshot.objects.rng import SavedGenerator
+from snapshot.objects.rng import SavedRNG
 from snapshot.objects.shapes import CONTAINERS, read_attributes, read_items, shape_of, write_items
 
 _LIST_ITERATOR: Any = type(iter([]))
@@ -361,7 +361,7 @@ def _overwrite(old: Any, new: Any, depth: int) -> None:
     elif shape.kind in ("dict", "set"):
         write_items(new, shape.kind, *read_items(old, shape.kind))
     elif shape.kind == "generator":
-        SavedGenerator.of(old).put_back(new)
+        SavedRNG.of(old).put_back(new)
     elif shape.kind == "tensor" and old.shape == new.shape and not torch.equal(old, new):
         new.data.copy_(old)
     elif shape.kind == "array" and old.shape == new.shape and new.flags.writeable:

@@ -21,7 +21,7 @@ from snapshot.adapter.distributed import is_connected, on_every_rank, require_st
 from snapshot.adapter.patches import patched
 from snapshot.adapter.usage import UsageError
 from snapshot.errors import listing, warn
-from snapshot.objects.rng import SavedGenerator, generators_in_use, host_generators
+from snapshot.objects.rng import SavedRNG, host_rngs, rngs_in_use
 
 
 @attrs.frozen(eq=False)
@@ -41,7 +41,7 @@ class Job:
         """Start and join the other ranks as `fit` would, unless they are to be spawned: then there are none yet."""
         trainer = self.trainer
         if trainer.world_size > 1 and not is_connected(trainer) and not spawns(trainer):
-            with generators_kept(), patched(trainer.strategy, "_lightning_module", self.model):
+            with rng_kept(), patched(trainer.strategy, "_lightning_module", self.model):
                 on_every_rank(trainer, trainer.strategy.setup_environment)
 
 
@@ -86,8 +86,8 @@ def check_namespace(trainer: Trainer, obj: object) -> None:
         )
 
 
-def global_generators(trainer: Trainer) -> dict[str, Any]:
-    return generators_in_use(own_device(trainer))
+def global_rngs(trainer: Trainer) -> dict[str, Any]:
+    return rngs_in_use(own_device(trainer))
 
 
 def own_device(trainer: Trainer) -> torch.device:
@@ -113,9 +113,9 @@ def warn_of_rnn_dropout(trainer: Trainer, what: str) -> None:
 
 
 @contextmanager
-def generators_kept() -> Iterator[None]:
+def rng_kept() -> Iterator[None]:
     """Take back a block's draws on the host. A store's client draws, to space its retries."""
-    states = [(generator, SavedGenerator.of(generator)) for generator in host_generators().values()]
+    states = [(generator, SavedRNG.of(generator)) for generator in host_rngs().values()]
     try:
         yield
     finally:

@@ -88,11 +88,11 @@ def apply(request: Request, values: Values, *, moves_optimizers: bool = True) ->
 
     Without `moves_optimizers`, the optimizers and their schedules are left alone, as when a checkpoint has set them.
     """
-    trainer, moment = request.trainer, request.moment
+    trainer, position = request.trainer, request.position
     new = {key: value for key, value in values.items() if _is_new(request, key, value)}
-    has_optimizers = request.method == "fit" and not moment.is_ahead("configure_optimizers")
-    has_trained = request.method == "fit" and not moment.is_ahead("on_fit_start")
-    left, drift, rate_changes = left_of_run(trainer, moment), None, []
+    has_optimizers = request.method == "fit" and not position.is_ahead("configure_optimizers")
+    has_trained = request.method == "fit" and not position.is_ahead("on_fit_start")
+    left, drift, rate_changes = left_of_run(trainer, position), None, []
     if moves_optimizers and has_trained and _has(new, str):
         with undone(trainer, request.model, trainer):
             drift = drift_of(trainer)
@@ -120,7 +120,7 @@ def apply(request: Request, values: Values, *, moves_optimizers: bool = True) ->
         elif has_optimizers and not has_trained and (is_configured or changes_steps):
             make_optimizers(trainer)
         elif has_trained and changes_steps:
-            follow_new_end(trainer, left, left_of_run(trainer, moment))
+            follow_new_end(trainer, left, left_of_run(trainer, position))
     moved = [change.make(request) for change in rate_changes]
     if moved or (has_optimizers and is_configured):
         places += moved or ["the optimizer"]
@@ -144,7 +144,7 @@ def _is_new(request: Request, key: Key, value: object) -> bool:
 
 
 def _follow_in_loaders(request: Request, new: Values, places: list[str]) -> Applied:
-    trainer, moment = request.trainer, request.moment
+    trainer, position = request.trainer, request.position
     if Accumulation() in new:
         trainer.accumulate_grad_batches = new[Accumulation()]
         places.append("trainer.accumulate_grad_batches")
@@ -157,7 +157,7 @@ def _follow_in_loaders(request: Request, new: Values, places: list[str]) -> Appl
     if count is not None and request.has_ready_made_loaders:
         advice = f"The loaders that were passed are unchanged: build them with num_workers={count}."
         return Applied(following, places, advice)
-    if size is not None and (moment.method is not None or in_trial()):
+    if size is not None and (position.method is not None or in_trial()):
         use_resized(trainer, request.sources, size)
     elif resized:
         advice = (
@@ -165,26 +165,26 @@ def _follow_in_loaders(request: Request, new: Values, places: list[str]) -> Appl
             f"finders.with_batch_size(loader, {size}), which keeps their other settings."
         )
         warning = f"The accumulation is set for batches of {size}. {advice}" if Accumulation() in new else ""
-    if moment.method is None or not _has(new, Size | WorkerCount | str):
+    if position.method is None or not _has(new, Size | WorkerCount | str):
         return Applied(following, places, advice, warning)
 
-    if count is not None and is_inside_epoch(moment):
+    if count is not None and is_inside_epoch(position):
         advice = "It holds from the next epoch."
-    if count is not None and loaders.uses_its_first_iterator(trainer, moment):
+    if count is not None and loaders.uses_its_first_iterator(trainer, position):
         warning = (
             "The train loader had drawn its seeds already, so this run shuffles differently from one that is given "
             f"num_workers={count} by hand. For that very run, tune before `fit`."
         )
     with loaders.drawing_nothing(trainer):
         if size is not None:
-            loaders.renew_loaders(trainer, moment, request.stage)
+            loaders.renew_loaders(trainer, position, request.stage)
         elif _has(new, WorkerCount | str):
-            loaders.renew_between_epochs(trainer, moment)
-        if moment.method == "fit":
+            loaders.renew_between_epochs(trainer, position)
+        if position.method == "fit":
             loaders.renew_validation_loaders(trainer)
     if not in_trial():
         loaders.update_progress_bar(trainer)
-    is_too_late = moment.method != "fit" and moment.has_started
+    is_too_late = position.method != "fit" and position.has_started
     return Applied(following, places if is_too_late else [*places, "the loaders"], advice, warning)
 
 
@@ -193,8 +193,8 @@ Numbers = dict[tuple[int, str], float]  # by the number of the owner and the nam
 
 def follow_setup(request: Request, names: list[str], write: Callable[[], object]) -> list[str]:
     """As a fit starts, renew the numbers that `setup` has worked out from what `write` sets. Return their paths."""
-    moment = request.moment
-    if moment.method != "fit" or moment.is_ahead("setup") or not moment.is_ahead("on_fit_start"):
+    position = request.position
+    if position.method != "fit" or position.is_ahead("setup") or not position.is_ahead("on_fit_start"):
         return []
     is_overridden = module_for(request.trainer, "utilities.model_helpers").is_overridden
     owners = [each for each in (request.datamodule, request.model) if is_overridden("setup", each)]

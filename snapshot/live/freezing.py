@@ -14,7 +14,7 @@ from snapshot import UsageError
 from snapshot.interface import (
     LightningModule,
     Trainer,
-    global_generators,
+    global_rngs,
     is_whole,
     listing,
     module_for,
@@ -108,7 +108,7 @@ def _owners(trainer: Trainer, loose: set[int]) -> list[set[int]]:
     """By optimizer, the parameters that `configure_optimizers` gives it now that they are trainable."""
     if len(trainer.optimizers) == 1 or not loose:
         return [loose]
-    log = remember(trainer, global_generators(trainer), trainer.lightning_module, trainer, weights=True)
+    log = remember(trainer, global_rngs(trainer), trainer.lightning_module, trainer, weights=True)
     try:
         trainer.strategy.setup_optimizers(trainer)
         owners = [_held_by(optimizer) & loose for optimizer in trainer.optimizers]

@@ -12,9 +12,9 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from snapshot import UsageError, rewindable
 from snapshot.interface import (
+    HookPosition,
     Loader,
     Loaders,
-    Moment,
     RunPatch,
     Stage,
     Trainer,
@@ -23,12 +23,12 @@ from snapshot.interface import (
     before_next,
     can_rebatch,
     forget_workers,
-    global_generators,
+    global_rngs,
+    hook_position,
     is_ready_made,
     length_of,
     look_at,
     map_loaders,
-    moment_of,
     passed_loaders,
     rebatch,
     whole,
@@ -168,46 +168,46 @@ def last_epoch(trainer: Trainer) -> float:
     return epochs if epochs == math.inf else trainer.current_epoch + math.ceil(epochs) - 1
 
 
-def steps_left(trainer: Trainer, moment: Moment) -> float:
+def steps_left(trainer: Trainer, position: HookPosition) -> float:
     """The optimizer steps that the fit still has before it, by its epochs alone."""
     loop, accumulation = trainer.fit_loop, trainer.accumulate_grad_batches
-    has_loaders = moment.method == "fit" and loop._combined_loader is not None  # a finished fit leaves spent ones
+    has_loaders = position.method == "fit" and loop._combined_loader is not None  # a finished fit leaves spent ones
     if not has_loaders or loop.max_batches == math.inf or trainer.max_epochs in (None, -1):
         return math.inf
     per_epoch = math.ceil(length_of(loop._combined_loader) / accumulation)
     epochs = trainer.max_epochs - trainer.current_epoch
-    if not is_inside_epoch(moment):
+    if not is_inside_epoch(position):
         return float(per_epoch * epochs)
     done = loop.epoch_loop.batch_progress.current.processed // accumulation  # type: ignore[attr-defined]
-    is_over = moment.hook == "on_train_epoch_end"
+    is_over = position.hook == "on_train_epoch_end"
     this_epoch = 0 if is_over else max(0, math.ceil(loop.max_batches / accumulation) - done)  # the data may have shrunk
     return float(this_epoch + per_epoch * (epochs - 1))
 
 
-def renew_loaders(trainer: Trainer, moment: Moment, stage: str) -> None:
+def renew_loaders(trainer: Trainer, position: HookPosition, stage: str) -> None:
     """Ask for the loaders of the stage that is running again, and use them from here on."""
     if stage != "train":
-        if not moment.has_started:
+        if not position.has_started:
             _restart_evaluation(trainer, stage)
-    elif is_inside_epoch(moment):
+    elif is_inside_epoch(position):
         rebatch(trainer)
         before_next_epoch(trainer, Stage(trainer, "train").recount)
-    elif uses_its_first_iterator(trainer, moment):
+    elif uses_its_first_iterator(trainer, position):
         first = _FirstLoaders.on(trainer.fit_loop, "setup_data")
         if first is not None and first.log is not None:
-            first.log.put_back_generators()  # so that it gets the seeds that the one it replaces got
+            first.log.put_back_rngs()  # so that it gets the seeds that the one it replaces got
         Stage(trainer, "train").renew()
         _restart_iterator(trainer)
     else:
         Stage(trainer, "train").renew()
 
 
-def renew_between_epochs(trainer: Trainer, moment: Moment) -> None:
+def renew_between_epochs(trainer: Trainer, position: HookPosition) -> None:
     """As `renew_loaders` does for training, but an epoch that is under way ends with the loaders that it has."""
-    if is_inside_epoch(moment):
+    if is_inside_epoch(position):
         before_next_epoch(trainer, functools.partial(_renew_quietly, trainer))
     else:
-        renew_loaders(trainer, moment, "train")
+        renew_loaders(trainer, position, "train")
 
 
 def before_next_epoch(trainer: Trainer, action: Callable[[], object]) -> None:
@@ -240,11 +240,11 @@ def drawing_nothing(trainer: Trainer) -> Iterator[None]:
     try:
         yield
     finally:
-        log.put_back_generators()
+        log.put_back_rngs()
 
 
 def _generators(trainer: Trainer) -> UndoLog:
-    held = global_generators(trainer), trainer.lightning_module, trainer.datamodule, passed_loaders(trainer)
+    held = global_rngs(trainer), trainer.lightning_module, trainer.datamodule, passed_loaders(trainer)
     return UndoLog(generators=look_at(trainer, *held).generators)
 
 
@@ -256,13 +256,13 @@ def renew_validation_loaders(trainer: Trainer) -> None:
     before_next(trainer, loop, "setup_data", functools.partial(setattr, loop, "_combined_loader", None))
 
 
-def uses_its_first_iterator(trainer: Trainer, moment: Moment) -> bool:
+def uses_its_first_iterator(trainer: Trainer, position: HookPosition) -> bool:
     """Whether the next epoch will use the iterator that Lightning made as it built the loaders."""
     loop = trainer.fit_loop
-    if loop._combined_loader is None or not moment.is_ahead("on_train_epoch_start"):
+    if loop._combined_loader is None or not position.is_ahead("on_train_epoch_start"):
         return False
     resumed = loop.restarting or getattr(loop, "is_resuming", False)
-    return bool(moment.hook != "on_train_epoch_start" or trainer.current_epoch == 0 or resumed)
+    return bool(position.hook != "on_train_epoch_start" or trainer.current_epoch == 0 or resumed)
 
 
 def _restart_iterator(trainer: Trainer) -> None:
@@ -280,9 +280,11 @@ def _restart_evaluation(trainer: Trainer, stage: str) -> None:
         loop.reset()
 
 
-def is_stuck_in_epoch(trainer: Trainer, moment: Moment | None = None, *, changes_accumulation: bool = False) -> bool:
-    """Whether an epoch is under way that a new batch size would have to wait for. The `moment` is now by default."""
-    return is_inside_epoch(moment or moment_of(trainer)) and (changes_accumulation or not can_rebatch(trainer))
+def is_stuck_in_epoch(
+    trainer: Trainer, position: HookPosition | None = None, *, changes_accumulation: bool = False
+) -> bool:
+    """Whether an epoch is under way that a new batch size would have to wait for. The `position` is now by default."""
+    return is_inside_epoch(position or hook_position(trainer)) and (changes_accumulation or not can_rebatch(trainer))
 
 
 def update_progress_bar(trainer: Trainer) -> None:

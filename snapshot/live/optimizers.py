@@ -198,7 +198,7 @@ class RateChange:
     def make(self, request: Request) -> str:
         """Move the optimizers that the run has or will have, and return the place for a message."""
         trainer = request.trainer
-        if self._rate.follows or not request.moment.is_ahead("configure_optimizers"):
+        if self._rate.follows or not request.position.is_ahead("configure_optimizers"):
             self._move(trainer)
             _log_rates_again(request)
         elif (ready_made := ready_made_optimizers(request)).optimizers:
@@ -244,11 +244,11 @@ def _lambda_factors(trainer: Trainer) -> dict[Any, float]:
 
 def _log_rates_again(request: Request) -> None:
     """Have a LearningRateMonitor log the new rate, if in this hook it has already logged the old one."""
-    moment = request.moment
-    if moment.hook in ("on_train_epoch_start", "on_train_batch_start"):
-        for monitor in (each for each in moment.called if is_a(each, "LearningRateMonitor")):
+    position = request.position
+    if position.hook in ("on_train_epoch_start", "on_train_batch_start"):
+        for monitor in (each for each in position.called if is_a(each, "LearningRateMonitor")):
             counts = {name: len(rates) for name, rates in monitor.lrs.items()}
-            getattr(monitor, moment.hook)(request.trainer, request.model, *moment.arguments)
+            getattr(monitor, position.hook)(request.trainer, request.model, *position.arguments)
             for name, rates in monitor.lrs.items():
                 if len(rates) > counts.get(name, 0) > 0:
                     del rates[-2]

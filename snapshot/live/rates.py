@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer, lr_scheduler
 
 from snapshot.adapter.pace import heed_pace, pace_of, set_pace
-from snapshot.interface import Moment, Trainer, has_batches_left, warn
+from snapshot.interface import HookPosition, Trainer, has_batches_left, warn
 from snapshot.live.loaders import steps_left
 from snapshot.live.run_state import is_inside_epoch
 
@@ -136,13 +136,13 @@ def _lengthen_lists(scheduler: object, ratios: list[float]) -> None:
             setattr(scheduler, name, entries + added)
 
 
-def left_of_run(trainer: Trainer, moment: Moment) -> dict[str, float]:
+def left_of_run(trainer: Trainer, position: HookPosition) -> dict[str, float]:
     """How often the fit has yet to step a scheduler, by its interval."""
-    has_stepped = is_inside_epoch(moment) and not has_batches_left(trainer)
+    has_stepped = is_inside_epoch(position) and not has_batches_left(trainer)
     epochs = trainer.max_epochs if trainer.max_epochs not in (None, -1) else math.inf
     steps = trainer.max_steps if trainer.max_steps != -1 else math.inf
     return {
-        "step": max(0, min(steps_left(trainer, moment), steps - trainer.global_step)),
+        "step": max(0, min(steps_left(trainer, position), steps - trainer.global_step)),
         "epoch": max(0, epochs - trainer.current_epoch - has_stepped),
     }
 
@@ -179,9 +179,9 @@ def heed_loaded_paces(trainer: Trainer) -> None:
         heed_pace(config.scheduler)
 
 
-def align_lambdas(trainer: Trainer, moment: Moment) -> None:
+def align_lambdas(trainer: Trainer, position: HookPosition) -> None:
     """After a restart with another length, move each LambdaLR to its place in the function that it has now."""
-    left = left_of_run(trainer, moment)
+    left = left_of_run(trainer, position)
     for config in trainer.lr_scheduler_configs:
         scheduler, steps = config.scheduler, left[config.interval]
         if not isinstance(scheduler, lr_scheduler.LambdaLR) or not 0 < steps < math.inf:
@@ -192,10 +192,10 @@ def align_lambdas(trainer: Trainer, moment: Moment) -> None:
         _set_rates(scheduler, scheduler.get_lr)
 
 
-def warn_of_spent_lambdas(trainer: Trainer, moment: Moment) -> None:
+def warn_of_spent_lambdas(trainer: Trainer, position: HookPosition) -> None:
     """Warn of a LambdaLR whose function was written for a shorter run than this has become."""
     for config in trainer.lr_scheduler_configs:
-        scheduler, steps = config.scheduler, left_of_run(trainer, moment).get(config.interval, 0)
+        scheduler, steps = config.scheduler, left_of_run(trainer, position).get(config.interval, 0)
         if isinstance(scheduler, lr_scheduler.LambdaLR) and steps < math.inf:
             ahead = range(max(1, scheduler.last_epoch), int(scheduler.last_epoch + steps * pace_of(scheduler)) - 1)
             if min(factors_of(scheduler, ahead), default=1) <= 0:

@@ -17,20 +17,20 @@ from snapshot import UsageError
 from snapshot.interface import (
     SETTINGS,
     AnyDataModule,
+    HookPosition,
     Job,
     LightningDataModule,
     LightningModule,
     Loaders,
-    Moment,
     Stage,
     Trainer,
     batch_size_of,
     do_nothing,
+    hook_position,
     is_a,
     is_ready_made,
     job_of,
     module_for,
-    moment_of,
     namespace_of,
     one_of,
     patch,
@@ -42,14 +42,14 @@ STAGES_OF = {"fit": ("train", "val"), "validate": ("validate",), "test": ("test"
 
 @attrs.frozen(eq=False)
 class Request:
-    """What a search is asked to run on: the job, the stage, the data and the moment."""
+    """What a search is asked to run on: the job, the stage, the data, and the hook that the caller is in."""
 
     job: Job
     given_model: LightningModule  # as it was passed, which may be what `torch.compile` returned
     method: str
     sources: dict[str, Any]  # by stage: the module, the datamodule or ready-made loaders
     datamodule: LightningDataModule | None
-    live: Moment  # where the Trainer is now, whatever it is running
+    live: HookPosition  # where the Trainer is now, whatever it is running
 
     @property
     def trainer(self) -> Trainer:
@@ -61,9 +61,9 @@ class Request:
         return self.job.model
 
     @property
-    def moment(self) -> Moment:
+    def position(self) -> HookPosition:
         """How far the run that the trials stand for has come: nowhere, if that is not the live run."""
-        return self.live if self.live.method == self.method and not self.live.is_winding_up else Moment()
+        return self.live if self.live.method == self.method and not self.live.is_winding_up else HookPosition()
 
     @property
     def stage(self) -> str:
@@ -98,7 +98,7 @@ def request_for(
     job = job_of(trainer, model, datamodule)
     if job.model is None:
         raise UsageError("`model` is None, and the Trainer has none. Pass a LightningModule.")
-    live = moment_of(trainer)
+    live = hook_position(trainer)
     method = one_of("method", method or live.method or "fit", STAGES_OF)
     stages = STAGES_OF[method]
     passed = _passed_loaders(method, train_dataloaders, val_dataloaders, dataloaders)
@@ -136,8 +136,8 @@ def _passed_loaders(method: str, train: Any, val: Any, other: Any) -> dict[str, 
     return {stage: loaders for stage, loaders in given.items() if loaders is not None}
 
 
-def check_moment(request: Request, finder: str) -> None:
-    """Refuse the few moments at which a search could not be undone."""
+def check_hook(request: Request, finder: str) -> None:
+    """Refuse the few hooks in which a search could not be undone."""
     live, trainer = request.live, request.trainer
     if live.method is None:
         return
@@ -172,11 +172,11 @@ def has_checkpoint_pending(trainer: Trainer) -> bool:
 
 def is_resuming(trainer: Trainer) -> bool:
     """Whether this fit has yet to load the optimizers and the epoch of a checkpoint."""
-    moment = moment_of(trainer)
+    position = hook_position(trainer)
     return (
-        moment.method == "fit"
-        and moment.is_ahead("on_fit_start")
-        and bool(moment.ckpt_path or has_checkpoint_pending(trainer))
+        position.method == "fit"
+        and position.is_ahead("on_fit_start")
+        and bool(position.ckpt_path or has_checkpoint_pending(trainer))
     )
 
 
@@ -193,13 +193,15 @@ def samples_in(trainer: Trainer, stage: str, batch: Any) -> int:
     return next(lengths, 0) or 1
 
 
-def is_inside_epoch(moment: Moment) -> bool:
-    return moment.method == "fit" and not moment.is_ahead("on_train_epoch_start") and moment.hook != "on_train_end"
+def is_inside_epoch(position: HookPosition) -> bool:
+    return (
+        position.method == "fit" and not position.is_ahead("on_train_epoch_start") and position.hook != "on_train_end"
+    )
 
 
-def share_of_epoch_done(trainer: Trainer, moment: Moment) -> float:
+def share_of_epoch_done(trainer: Trainer, position: HookPosition) -> float:
     """How much of the live run's current epoch is over, from 0 to 1."""
-    if not is_inside_epoch(moment):
+    if not is_inside_epoch(position):
         return 0.0
     done = trainer.fit_loop.epoch_loop.batch_progress.current.processed  # type: ignore[attr-defined]
     return min(1.0, done / (trainer.num_training_batches or math.inf))

@@ -11,7 +11,7 @@ import torch
 
 from snapshot.blobs import Blob, Reader
 from snapshot.objects.nodes import Node, Ref, Value
-from snapshot.objects.rng import SavedGenerator
+from snapshot.objects.rng import SavedRNG
 from snapshot.objects.shapes import CONTAINERS, MAPPINGS, decode_atom, numpy_dtype, torch_dtype
 from snapshot.objects.tensors import LAYOUTS, Part, Values
 
@@ -154,7 +154,7 @@ class Decoder:
         elif kind == "atom":
             decode_atom(detail["codec"], detail["text"])
         elif kind == "generator" and torch.device(detail["device"]).type == "cpu":
-            SavedGenerator.from_json(detail["family"], detail["state"]).build(torch.device("cpu"))
+            SavedRNG.from_json(detail["family"], detail["state"]).build(torch.device("cpu"))
 
     def _tensor(self, encoded: Mapping[str, Any]) -> Values:
         parts = []

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from snapshot.blobs import CHUNK
-from snapshot.objects.rng import SavedGenerator
+from snapshot.objects.rng import SavedRNG
 from snapshot.objects.shapes import (
     ATOM_TYPES,
     CONTAINERS,
@@ -150,7 +150,7 @@ class LargeData:
         elif kind == "buffer" or isinstance(obj, bytes):
             self._add(obj)
         elif kind == "generator":
-            saved = SavedGenerator.of(obj)
+            saved = SavedRNG.of(obj)
             if self._has_room(1):
                 self._copies.append(functools.partial(saved.put_back, obj))
             self._add(json.dumps(saved.to_json()).encode())

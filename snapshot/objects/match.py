@@ -11,7 +11,7 @@ import torch
 
 from snapshot.objects.large import checksum_of
 from snapshot.objects.nodes import Node, Ref, Value, find_imported, hook_names, name_of, qualified, sample_of
-from snapshot.objects.rng import generator_family
+from snapshot.objects.rng import rng_family
 from snapshot.objects.shapes import (
     CONTAINERS,
     Rules,
@@ -151,7 +151,7 @@ class Match:
             return is_parameter == node.detail["parameter"] and (is_parameter or not is_astray)
         if kind == "generator":
             is_same_device = torch.device(node.detail["device"]).type == getattr(obj, "device", CPU).type
-            return generator_family(cls) == node.detail["family"] and is_same_device
+            return rng_family(cls) == node.detail["family"] and is_same_device
         if kind == "array":
             same_type = not obj.dtype.hasobject and describe_numpy_dtype(obj.dtype) == node.detail["dtype"]
             return same_type and list(obj.shape) == node.detail["shape"] and obj.flags.writeable

@@ -16,7 +16,7 @@ import torch
 
 from snapshot.former_names import home_of
 from snapshot.objects.large import MOST_BYTES, checksum_of
-from snapshot.objects.rng import SavedGenerator
+from snapshot.objects.rng import SavedRNG
 from snapshot.objects.shapes import (
     ATOM_TYPES,
     CONSTANTS,
@@ -240,7 +240,7 @@ def _detail(entry: Entry, log: UndoLog) -> dict[str, Any]:
         }
     if isinstance(saved, SavedArray):
         return {"dtype": describe_numpy_dtype(saved.dtype), "shape": list(saved.shape), "blob": saved.blob}
-    if isinstance(saved, SavedGenerator):
+    if isinstance(saved, SavedRNG):
         return {"family": saved.family, "state": saved.to_json(), "device": str(getattr(obj, "device", "cpu"))}
     if isinstance(saved, SavedSequence):
         if entry.items is not None:

@@ -33,14 +33,14 @@ class DeviceStream:
 TorchGenerator = torch.Generator | DeviceStream
 
 
-def host_generators() -> dict[str, Any]:
+def host_rngs() -> dict[str, Any]:
     generators: dict[str, Any] = {"python": random.random.__self__, "torch": torch.default_generator}  # type: ignore[attr-defined]
     if "numpy" in sys.modules:
         generators["numpy"] = sys.modules["numpy"].random.mtrand._rand
     return generators
 
 
-def generators_in_use(used: torch.device | None) -> dict[str, Any]:
+def rngs_in_use(used: torch.device | None) -> dict[str, Any]:
     """The global generators by name: the host's, those of `used` and of started accelerators. No other is started.
 
     The stream of `used` is also under the name of its type, by which a run on another index finds it.
@@ -56,7 +56,7 @@ def generators_in_use(used: torch.device | None) -> dict[str, Any]:
         if is_used or getattr(backend, "is_initialized", bool)():
             count = getattr(backend, "device_count", int)()
             streams |= {f"{name}:{index}": _stream(name, index) for index in range(count)}
-    return host_generators() | streams
+    return host_rngs() | streams
 
 
 @functools.cache
@@ -65,13 +65,13 @@ def _stream(name: str, index: int) -> DeviceStream:
 
 
 @attrs.define(eq=False)
-class SavedGenerator:
+class SavedRNG:
     family: str
     state: Any
 
     @classmethod
-    def of(cls, generator: Any) -> "SavedGenerator":
-        family = generator_family(type(generator))
+    def of(cls, generator: Any) -> "SavedRNG":
+        family = rng_family(type(generator))
         assert family is not None
         if family == "python":
             return cls(family, random.Random.getstate(generator))
@@ -93,7 +93,7 @@ class SavedGenerator:
         return bytes(self.state.tolist()).hex() if self.family == "torch" else _as_lists(self.state)
 
     @classmethod
-    def from_json(cls, family: str, state: Any) -> "SavedGenerator":
+    def from_json(cls, family: str, state: Any) -> "SavedRNG":
         if family == "torch":
             return cls(family, torch.tensor(list(bytes.fromhex(state)), dtype=torch.uint8, device="cpu"))
         if family == "python":
@@ -117,7 +117,7 @@ class SavedGenerator:
         return generator
 
 
-def generator_family(cls: type) -> str | None:
+def rng_family(cls: type) -> str | None:
     if issubclass(cls, random.Random):
         return None if issubclass(cls, random.SystemRandom) else "python"
     if issubclass(cls, TorchGenerator):

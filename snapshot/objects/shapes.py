@@ -27,7 +27,7 @@ import attrs
 import torch
 from torch.utils import data
 
-from snapshot.objects.rng import DeviceStream, generator_family
+from snapshot.objects.rng import DeviceStream, rng_family
 
 # Rewinding the Python half of something whose other half is in the operating system, on a server or on another
 # thread would break it. Mocks are left alone so that they can count calls.
@@ -175,7 +175,7 @@ def _kind(cls: type, rules: Rules) -> str:
         return "method"
     if issubclass(cls, (*_OPAQUE, Unwalked, str, bytes, int, float)):
         return "opaque"
-    if generator_family(cls):
+    if rng_family(cls):
         return "generator"
     if rules.is_outside(cls):
         return "opaque"

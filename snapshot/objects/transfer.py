@@ -29,7 +29,7 @@ from snapshot.objects.nodes import (
     qualified,
     reachable,
 )
-from snapshot.objects.rng import SavedGenerator
+from snapshot.objects.rng import SavedRNG
 from snapshot.objects.shapes import (
     CONTAINERS,
     decode_atom,
@@ -111,7 +111,7 @@ class Transfer:
             elif node.kind == "array" and is_live:
                 overwrite_bytes(obj, node.detail["blob"], reader)
             elif node.kind == "generator":
-                generators.append((SavedGenerator.from_json(node.detail["family"], node.detail["state"]), obj))
+                generators.append((SavedRNG.from_json(node.detail["family"], node.detail["state"]), obj))
             elif node.kind == "buffer":
                 obj[:] = build_leaf(node, reader)
             elif node.kind == "objects":
@@ -291,7 +291,7 @@ def build_leaf(node: Node, reader: Reader, devices: Devices | None = None) -> An
         data = detail["text"]
         return array.array(detail["typecode"], data) if detail["typecode"] else bytearray(data)
     device = (devices or Devices()).place(torch.device(detail["device"]))
-    return SavedGenerator.from_json(detail["family"], detail["state"]).build(device)
+    return SavedRNG.from_json(detail["family"], detail["state"]).build(device)
 
 
 def as_stored(node: Node, tensor: torch.Tensor) -> torch.Tensor:

@@ -15,7 +15,7 @@ import torch
 from snapshot.blobs import Reader, reading
 from snapshot.errors import MOST_LISTED, StorageError, listing, warn
 from snapshot.objects.large import LargeData
-from snapshot.objects.rng import SavedGenerator
+from snapshot.objects.rng import SavedRNG
 from snapshot.objects.shapes import (
     ATOM_TYPES,
     CONTAINERS,
@@ -29,7 +29,7 @@ from snapshot.objects.shapes import (
 from snapshot.objects.tensors import SavedArray, SavedSequence, SavedTensor
 from snapshot.signals import uninterrupted
 
-Saved = SavedTensor | SavedArray | SavedSequence | SavedGenerator
+Saved = SavedTensor | SavedArray | SavedSequence | SavedRNG
 
 # A module shows the contents of these as its own attributes, and so do paths.
 REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -137,7 +137,7 @@ class UndoLog(Unwalked):
                 held[key] = placeholder
             for module, training in self.scripted_modes:
                 module.training = training
-            self.put_back_generators()  # again, in case the store's client has drawn random numbers
+            self.put_back_rngs()  # again, in case the store's client has drawn random numbers
         if failures:
             first = failures[0][1]
             # A path takes a search to work out, so those that are only counted get none.
@@ -153,9 +153,9 @@ class UndoLog(Unwalked):
             entry.attributes[name] = None
             self.loose.append((entry.attributes, name, recall))
 
-    def put_back_generators(self) -> None:
+    def put_back_rngs(self) -> None:
         for entry in self.generators:
-            assert isinstance(entry.saved, SavedGenerator)
+            assert isinstance(entry.saved, SavedRNG)
             entry.saved.put_back(entry.obj)
 
     def objects(self, cls: Any) -> list[Any]:

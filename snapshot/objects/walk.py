@@ -12,7 +12,7 @@ import torch
 
 from snapshot.blobs import Blob, Source, copy_to_memory
 from snapshot.objects.large import FEW, MOST_OBJECTS, LargeData, is_large, is_numbers
-from snapshot.objects.rng import SavedGenerator, generators_in_use
+from snapshot.objects.rng import SavedRNG, rngs_in_use
 from snapshot.objects.shapes import (
     ATOM_TYPES,
     CONTAINERS,
@@ -126,7 +126,7 @@ class Walk(Unwalked):
         elif kind == "array":
             self._arrays[policy, group].append(entry)
         elif kind == "generator":
-            entry.saved = SavedGenerator.of(obj)
+            entry.saved = SavedRNG.of(obj)
             self.log.generators.append(entry)
         elif kind == "buffer" and memoryview(obj).nbytes <= LARGE_BYTES[Policy.DATA]:
             entry.saved = SavedSequence(copy.copy(obj))
@@ -266,7 +266,7 @@ def rewindable(*objects: object) -> UndoLog:
         name for name, each in roots.items() if isinstance(each, torch.Tensor) or hasattr(each, "__array_interface__")
     ]
     # MPS does not tell whether it has been started.
-    generators = generators_in_use(torch.device("mps") if torch.backends.mps.is_available() else None)
+    generators = rngs_in_use(torch.device("mps") if torch.backends.mps.is_available() else None)
     log = Walk({"random": generators, **roots}, whole=arrays).in_memory()
     log.warn_of_one_shots()
     return log

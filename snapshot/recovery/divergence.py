@@ -1,7 +1,7 @@
 """Notice that a run has diverged, and take it back. Under accumulation, all batches of an update count as one.
 
 A high loss alone proves nothing: the batch may be hard, or a term may have been switched on. So a rewind needs weights
-that are not finite, or a high loss together with an update that has jolted the weights. An ordinary update costs only
+that are not finite, or a high loss together with an unusually large update of the weights. An ordinary update costs only
 the reading of its loss. The norms are read now and then, and whenever the loss is unusual. A gradient that looks
 harmful then has the state copied just before its update, so that a bad batch costs only itself.
 """
@@ -40,7 +40,7 @@ CALM = 200  # updates after which a run counts as recovered, however it diverges
 READ_EVERY = 50  # updates between two readings of the norms, while nothing is unusual
 PATIENCE = 53  # bad updates in a row, after which calm weights are suspected. Few shards end at so odd a number
 LONGEST_SHARD = 1000  # bad updates more than good ones, and at most an epoch of them
-JOLT = 3  # times the largest earlier update
+UNUSUAL = 3  # times the largest earlier update
 STEEP = 10  # times the largest earlier gradient or update: it may do harm
 POISON = 100  # likewise: it does, if only to an optimizer's running means
 _UNREAD = Reading()
@@ -173,7 +173,7 @@ class Rewinder(Transient):
         if self._stored is not None:
             self._stored.check_weights = self.check_weights
         self._read_at = steps_done(trainer)
-        if self._trusted is None and self._course.norms:  # those from before a restart may show a jolt
+        if self._trusted is None and self._course.norms:  # those from before a restart may show a leap
             self._read_at -= READ_EVERY
         else:
             self._course.norms = self._health.read().norms
@@ -307,7 +307,7 @@ class Rewinder(Transient):
     def _recover_from_harm(self, loss: float | None, gradient: float) -> bool:
         """Read the weights after an unusual update. Return whether it has done harm, which is then taken back."""
         trainer, course, number = self._trainer, self._course, math.nan if loss is None else loss
-        was_calm, is_suspect = not course.updates.has_leapt(JOLT), course.updates.has_leapt(STEEP)
+        was_calm, is_suspect = not course.updates.has_leapt(UNUSUAL), course.updates.has_leapt(STEEP)
         norms = self._health.read().norms
         is_ruined = not math.isfinite(number + gradient) and self._health.has_ruined_batch(trainer)
         own = are_lost(norms), is_ruined, self._move_to(norms), self._undo is None
@@ -339,7 +339,7 @@ class Rewinder(Transient):
             return RUINED if is_ruined else None
         is_wary = course.updates.has_leapt(STEEP) or (course.retries > 1 and course.healthy < PROBATION)
         fault = course.history.fault(loss, is_wary=is_wary)
-        return fault if course.updates.has_leapt(JOLT) or (is_poison and fault == SUDDEN) else None
+        return fault if course.updates.has_leapt(UNUSUAL) or (is_poison and fault == SUDDEN) else None
 
     def _note_healthy(self, losses: list[float]) -> None:
         course = self._course
@@ -355,7 +355,7 @@ class Rewinder(Transient):
         """After a healthy update, end the newest copy's probation, and see whether the next is due."""
         assert self._trusted is not None
         course = self._course
-        interval, is_calm = min(self._every, course.eager), not course.updates.has_leapt(JOLT)
+        interval, is_calm = min(self._every, course.eager), not course.updates.has_leapt(UNUSUAL)
         if self._stored is not None and is_calm and not course.retries:
             self._stored.note_sound_step()
         if not has_read_weights:

@@ -21,7 +21,7 @@ from snapshot.interface import (
     TorchGenerator,
     Trainer,
     Unwalked,
-    global_generators,
+    global_rngs,
     module_for,
     patched,
     require_strategy,
@@ -153,7 +153,7 @@ class Watch:
         tables = [module._buffers for module in modules]
         buffers = [(table, name) for table in tables for name, buffer in table.items() if _is_small_tensor(buffer)]
         # Python's and NumPy's generators serve the data, not the step, and cost more to read than all the rest.
-        generators = [each for each in global_generators(trainer).values() if isinstance(each, TorchGenerator)]
+        generators = [each for each in global_rngs(trainer).values() if isinstance(each, TorchGenerator)]
         owners = [modules[0], *(module for module in modules if hasattr(module, "add_state"))]
         return cls(trainer.fit_loop.epoch_loop._results, owners, buffers, generators, list(modules[0].parameters()))
 

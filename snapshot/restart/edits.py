@@ -18,7 +18,7 @@ from snapshot import Snapshot, UsageError, override
 from snapshot.errors import without_passwords
 from snapshot.interface import (
     SETTINGS,
-    Moment,
+    HookPosition,
     Ranks,
     Trainer,
     batch_size_of,
@@ -56,7 +56,7 @@ _CLIPPING = ("gradient_clip_val", "gradient_clip_algorithm")
 _ACCUMULATION = "accumulate_grad_batches"
 _OF_THE_TRAINING = (*_CLIPPING, _ACCUMULATION, "limit_train_batches", "precision")
 _LARGEST_TYPED_SEED = 10**8  # a larger one may come from the clock, or from a draw
-_BETWEEN_EPOCHS = Moment("fit", "on_train_end")
+_BETWEEN_EPOCHS = HookPosition("fit", "on_train_end")
 
 
 @attrs.define
@@ -197,7 +197,7 @@ class Edits:
         numbers = numbers_held(trainer.lightning_module, trainer.datamodule) if self._is_old else {}
         self._unused = _edits(earlier.attributes, {name: numbers[name] for name in numbers.keys() - now.attributes})
 
-    def heirs(self) -> dict[str, Any]:
+    def by_stored_name(self) -> dict[str, Any]:
         """Who gets the state of each stored callback, by its name in the snapshot."""
         return {name: self._callbacks.get(key) for key, name in self._earlier.names_of_callbacks.items()}
 
@@ -259,20 +259,20 @@ class Edits:
         if is_over:  # it stays as it has ended, for a later start that raises its limits
             say(trainer, f"The run in {url} has finished, by the limits that it has now. Nothing is trained.")
             return
-        moment = Moment("fit", str(self._snapshot.loops.hook))
+        position = HookPosition("fit", str(self._snapshot.loops.hook))
         self._use_callbacks()
         self._use_rates(rates)
         for name in self._flags.keys() & _CLIPPING:
             change_setting(trainer, name, settings[name])
         if has_new_limits:
             with override(trainer, **{name: self._flags[name].old for name in _LIMITS if name in self._flags}):
-                before = self._notes.get("left") or left_of_run(trainer, moment)
-            follow_new_limits(trainer, before, left_of_run(trainer, moment))
-        is_postponed = "train" in sizes and is_stuck_in_epoch(trainer, moment) and has_batches_left(trainer)
+                before = self._notes.get("left") or left_of_run(trainer, position)
+            follow_new_limits(trainer, before, left_of_run(trainer, position))
+        is_postponed = "train" in sizes and is_stuck_in_epoch(trainer, position) and has_batches_left(trainer)
         if is_postponed:
             self._postpone(sizes)
         elif is_longer:
-            self._use_sizes(sizes, moment)
+            self._use_sizes(sizes, position)
         self._write({name: now.edited[name] for name in self._attributes if not is_postponed or name != "batch_size"})
         self._announce(url, comparison.changes, built, is_postponed=is_postponed)
 
@@ -352,7 +352,7 @@ class Edits:
 
         before_next_epoch(self._trainer, use)
 
-    def _use_sizes(self, sizes: dict[str, Edit], moment: Moment) -> None:
+    def _use_sizes(self, sizes: dict[str, Edit], position: HookPosition) -> None:
         trainer = self._trainer
         self._write({name: each.new for name, each in self._attributes.items() if name == "batch_size"})
         values: dict[Any, int] = {Size(None, stage == "val"): each.new for stage, each in sizes.items()}
@@ -362,11 +362,11 @@ class Edits:
             resize_stage(trainer, "val", sizes["val"].new)
         request = request_for(trainer, trainer.lightning_module)
         sources = {"train": request.sources["train"]}  # validation has its own edit, or keeps its size
-        apply(attrs.evolve(request, live=moment, sources=sources), values)
+        apply(attrs.evolve(request, live=position, sources=sources), values)
         pairs = [(factors, self._earlier.factors.get(key)) for key, factors in self._now.factors.items()]
         if any(old is None or any(map(operator.ne, new, old)) for new, old in pairs):
-            align_lambdas(trainer, moment)  # the script has made their functions for the new length
-        warn_of_spent_lambdas(trainer, moment)
+            align_lambdas(trainer, position)  # the script has made their functions for the new length
+        warn_of_spent_lambdas(trainer, position)
 
     def _write(self, values: Values) -> None:
         for name, value in values.items():

@@ -17,7 +17,7 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from snapshot.errors import without_passwords
-from snapshot.interface import RunPatch, Series, Trainer, Transient, generators_kept, is_a, patched, warn
+from snapshot.interface import RunPatch, Series, Trainer, Transient, is_a, patched, rng_kept, warn
 from snapshot.restart.baseline import callbacks_by_key
 
 Place = list[str]  # the key of a callback, and a path inside its folder. It outlasts a move of that folder
@@ -118,7 +118,7 @@ class Checkpoints(Transient):
     def _note(self) -> None:
         notes = {path: place for path, place in self.current.items() if path not in self._stored} | self._spent
         if notes != self._noted and self._trainer.is_global_zero:
-            with generators_kept():
+            with rng_kept():
                 self._series.write_notes(self._starred(notes))
             self._noted = notes
 

@@ -29,13 +29,13 @@ from snapshot.interface import (
     before_signal_handlers,
     continue_from,
     do_nothing,
-    generators_kept,
+    hook_position,
     is_a,
     is_replaying,
-    moment_of,
-    moment_to_capture,
     patched,
+    position_to_capture,
     requeue_signal,
+    rng_kept,
     warn,
 )
 from snapshot.live.loaders import before_next_epoch
@@ -87,7 +87,7 @@ class ResumableFit(Transient):
         self._writer = Writer(series, owner.keep, Ranks(trainer, "writer"))
         self._checkpoints = Checkpoints(trainer, series)
         self._settings, self._baseline = settings, baseline
-        self._ckpt_path = str(moment_of(trainer).ckpt_path or "")
+        self._ckpt_path = str(hook_position(trainer).ckpt_path or "")
         self._begun_from = baseline.key_of(self._ckpt_path)
         self.signals, self._patches = HeldSignals(), ExitStack()
         self._health: Health | None = None
@@ -175,9 +175,11 @@ class ResumableFit(Transient):
                 yield
             self._restore_files(notes)
 
-        heirs = {} if edits is None else edits.heirs()
+        by_stored_name = {} if edits is None else edits.by_stored_name()
         goes_on = edits is not None and edits.overrule_a_stop(states)
-        if_it_fails = continue_from(snapshot, self._trainer, after_setup, around_restore, heirs, overrules_stop=goes_on)
+        if_it_fails = continue_from(
+            snapshot, self._trainer, after_setup, around_restore, by_stored_name, overrules_stop=goes_on
+        )
         self._patches.callback(if_it_fails)
         self._is_resumed, self._newest = True, Series.number_of(snapshot)
         older = [each for each in self._series.numbers(committed=True) if each < self._newest]
@@ -196,7 +198,7 @@ class ResumableFit(Transient):
 
     def _restore_files(self, notes: Values) -> None:
         self._owner._notes, moves = "", {}
-        with generators_kept(), self.ranks.together(StorageError):
+        with rng_kept(), self.ranks.together(StorageError):
             if self._trainer.is_global_zero:
                 write_logs(self._trainer, notes["logs"], notes.get("events", {}) if self._has_started else {})
                 moves = self._checkpoints.go_back_to(notes["checkpoints"])
@@ -217,7 +219,7 @@ class ResumableFit(Transient):
         self.signals.hold(ending_signals(trainer))
         stores_as_it_goes = self._owner.every is not None or self._owner.every_n_steps is not None
         starts_afresh = not self._is_resumed and not trainer.global_step
-        with generators_kept(), self.ranks.together(StorageError):
+        with rng_kept(), self.ranks.together(StorageError):
             if trainer.is_global_zero and self._is_resumed:  # a finished run may be in a folder that is read-only
                 self._series.check_writable()
             if trainer.is_global_zero and starts_afresh and stores_as_it_goes:
@@ -253,7 +255,7 @@ class ResumableFit(Transient):
     def store(self, *, is_last: bool = False) -> bool:
         """Start writing a snapshot, unless the state is not finite. Return whether one was started."""
         trainer, owner = self._trainer, self._owner
-        moment = moment_to_capture(trainer, str(owner.url))
+        position = position_to_capture(trainer, str(owner.url))
         self.check_weights()
         self._stored_at = time.monotonic()
         fault = self._health and self._health.fault(trainer)
@@ -267,15 +269,15 @@ class ResumableFit(Transient):
             self._settings.rates = rates_of(trainer)
         notes: Values = {"declared": attrs.asdict(self._settings), "sound": self._sound, "begun_from": self._begun_from}
         notes |= self._baseline.notes()
-        notes |= {"left": left_of_run(trainer, moment), "checkpoints": self._checkpoints.to_store()}
-        with generators_kept(), self.ranks.together(StorageError):
+        notes |= {"left": left_of_run(trainer, position), "checkpoints": self._checkpoints.to_store()}
+        with rng_kept(), self.ranks.together(StorageError):
             events = {os.path.basename(url): size for url, size in event_files(trainer).items()}
             notes |= {"logs": read_logs(trainer), "events": events}
             notes |= {"meanings": meanings_of(self._baseline)} if is_last else {}
         owner._notes = json.dumps(notes)
         try:
             withholding = self._baseline.withholding(self._settings.names_of_callbacks)
-            self._newest = self._writer.store(trainer, moment, withholding, self._sound)
+            self._newest = self._writer.store(trainer, position, withholding, self._sound)
         finally:
             owner._notes = ""
         self._checkpoints.begin_snapshot()
@@ -304,7 +306,7 @@ class ResumableFit(Transient):
         self.wait()
         if self._sound is not None:
             try:
-                with generators_kept():
+                with rng_kept():
                     found = self._series.read(self._sound, trainer.global_rank, trainer.world_size)
             except StorageError as error:
                 warn(f"The rewind cannot go further back, to an earlier snapshot. {error}")

@@ -9,16 +9,16 @@ from torch.utils.data import DataLoader
 
 from snapshot.adapter.classes import LIGHTNING_RULES, LightningModule, module_for
 from snapshot.adapter.distributed import reshard, spawns
-from snapshot.adapter.hooks import Moment
+from snapshot.adapter.hooks import HookPosition
 from snapshot.adapter.iterators import is_stateful
-from snapshot.adapter.job import Job, global_generators, own_device
+from snapshot.adapter.job import Job, global_rngs, own_device
 from snapshot.adapter.usage import UsageError
 from snapshot.blobs import reading
 from snapshot.errors import listing, warn
 from snapshot.objects.match import CPU, Devices, Match
 from snapshot.objects.nodes import Node, Ref, Value, node_at
 from snapshot.objects.plain import modules_in, registered
-from snapshot.objects.rng import host_generators
+from snapshot.objects.rng import host_rngs
 from snapshot.objects.shapes import read_attributes
 from snapshot.objects.transfer import Transfer
 from snapshot.objects.undo import plain_torch
@@ -35,11 +35,11 @@ class Plan:
     """What a restore by path will do. Making one checks everything and changes nothing.
 
     `stage` is "outside" for a snapshot that no fit continues, and otherwise "before" that fit or "inside" it.
-    `heirs` are the callbacks that go by other names in the snapshot.
+    `by_stored_name` are the callbacks that go by other names in the snapshot.
     """
 
-    def __init__(self, snapshot: Snapshot, job: Job, stage: str, heirs: dict[str, Any] | None = None) -> None:
-        self._snapshot, self._job, self._stage, self._heirs = snapshot, job, stage, heirs
+    def __init__(self, snapshot: Snapshot, job: Job, stage: str, by_stored_name: dict[str, Any] | None = None) -> None:
+        self._snapshot, self._job, self._stage, self._by_stored_name = snapshot, job, stage, by_stored_name
         contents = contents_of(snapshot)
         self._nodes = contents.nodes
         streams = node_at(self._nodes, snapshot.random.generators, "dict")
@@ -71,7 +71,7 @@ class Plan:
     def warn_of_missing(self, but: frozenset[str] = frozenset()) -> frozenset[str]:
         """Name, in one warning, what the snapshot does not hold. Return the names."""
         missing = [name for name in self._missing() if name not in but]
-        has_script = self._heirs is not None  # it is a restart, at which what is new belongs to the script
+        has_script = self._by_stored_name is not None  # it is a restart, at which what is new belongs to the script
         missing += self._added() if self._stage != "before" and not has_script else []
         if missing:
             warn(
@@ -191,13 +191,13 @@ class Plan:
     def _pair(self, state: State) -> list[Value]:
         self._parts[state] = {}
         if state.name == "random":  # a stream that this process lacks is not built
-            here = host_generators() if self._stage == "before" else global_generators(self._job.trainer)
+            here = host_rngs() if self._stage == "before" else global_rngs(self._job.trainer)
             for name in (name for name in self._streams if name in here):
                 self._match.pair(self._streams[name], here[name])
             return [
                 each for each in self._streams.values() if isinstance(each, Ref) and each.index in self._match.found
             ]
-        live = state.capture(self._job, Moment("fit") if self._stage == "inside" else Moment())
+        live = state.capture(self._job, HookPosition("fit") if self._stage == "inside" else HookPosition())
         roots = []
         for field, value in state.parts():
             later = field.metadata["in_fit"] or (state.name == "optimizers" and self._stage == "before")
@@ -207,7 +207,7 @@ class Plan:
                 if value is None or live.get(field.name) is None:
                     continue
                 if field.name == "callbacks":  # one that this Trainer lacks is not added to it
-                    roots += self._pair_callbacks(value, live[field.name] | (self._heirs or {}))
+                    roots += self._pair_callbacks(value, live[field.name] | (self._by_stored_name or {}))
                     continue
                 self._match.pair(value, live[field.name])
             self._parts[state][field.name] = value

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from snapshot.adapter.classes import Trainer
-from snapshot.adapter.hooks import BETWEEN_BATCHES, Moment
+from snapshot.adapter.hooks import BETWEEN_BATCHES, HookPosition
 from snapshot.adapter.job import Job
 from snapshot.adapter.loaders import Stage, batch_size_of, has_batches_left, is_ready_made, length_of
 from snapshot.adapter.patches import MethodPatch
@@ -78,7 +78,7 @@ def continue_last_fit(job: Job, source: Any) -> None:
 
 
 def _capture(job: Job, hook: str, names: tuple[str, ...]) -> ByKind:
-    return {kind.name: kind.capture(job, Moment("fit", hook)) for kind in KINDS if kind.name in names}
+    return {kind.name: kind.capture(job, HookPosition("fit", hook)) for kind in KINDS if kind.name in names}
 
 
 def _has_same_data(job: Job, source: Any, built: list[Any] | None) -> bool:

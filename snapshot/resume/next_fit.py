@@ -9,9 +9,9 @@ import attrs
 
 from snapshot.adapter.classes import LIGHTNING_RULES, LightningModule, Trainer, is_a, module_for
 from snapshot.adapter.distributed import Ranks, move_to, reshard, rewrap, trainable_parameters, write_buckets
-from snapshot.adapter.hooks import Moment
+from snapshot.adapter.hooks import HookPosition
 from snapshot.adapter.iterators import forget_workers, is_stateful, seek
-from snapshot.adapter.job import Job, generators_kept, global_generators, job_of, warn_of_rnn_dropout
+from snapshot.adapter.job import Job, global_rngs, job_of, rng_kept, warn_of_rnn_dropout
 from snapshot.adapter.loaders import Stage, passed_loaders, set_epoch_length
 from snapshot.adapter.loops import has_workers_running, iterating, last_batch, on_device, with_cursors, write_place
 from snapshot.adapter.patches import NextRun, before_next
@@ -38,10 +38,10 @@ def has_pending_resume(trainer: Trainer) -> bool:
 class Resume(NextRun):
     """Stands in for the Trainer's next run. `validate`, `test` and `predict` pass through, and leave it waiting."""
 
-    def __init__(self, job: Job, heirs: dict[str, Any] | None = None) -> None:
-        """`heirs` are the callbacks that go by other names in the snapshot."""
+    def __init__(self, job: Job, by_stored_name: dict[str, Any] | None = None) -> None:
+        """`by_stored_name` are the callbacks that go by other names in the snapshot."""
         super().__init__(job.trainer)
-        self.job, self._heirs = job, heirs
+        self.job, self._by_stored_name = job, by_stored_name
 
     def __call__(self, model: LightningModule, *args: Any, **kwargs: Any) -> Any:
         trainer = self.job.trainer
@@ -69,7 +69,7 @@ class Resume(NextRun):
         self, loops: dict[str, Any], should_stop: Any, started: list[Any], put_back: Callable[[], ByKind]
     ) -> replay.Destination:
         def was_called(owner: object) -> bool:
-            owners = by_name(self.job.trainer) | (self._heirs or {}) | {"model": self.job.model}
+            owners = by_name(self.job.trainer) | (self._by_stored_name or {}) | {"model": self.job.model}
             return any(owners.get(name) is owner for name in loops["had"])
 
         wake = functools.partial(self._wake, put_back)
@@ -108,14 +108,16 @@ class InPlaceResume(Resume):
         job, values = self.job, self._values
         for kind in KINDS:
             if kind.name in ("optimizers", "trainer"):
-                values[kind.name] = kind.capture(job, Moment()) | {"should_stop": values["trainer"]["should_stop"]}
+                values[kind.name] = kind.capture(job, HookPosition()) | {
+                    "should_stop": values["trainer"]["should_stop"]
+                }
         lightning = module_for(job.trainer, "callbacks")
         self._callbacks = list(job.trainer.callbacks)
         callbacks = [callback for callback in self._callbacks if not is_a(callback, *BOUND_TO_PROCESS)]
         if job.datamodule is not self._datamodule:  # one that is new to the run must keep what its `setup` makes
             values["data"] = dict.fromkeys(values["data"])
         self._passed = passed_loaders(job.trainer)
-        objects = global_generators(job.trainer), job.model, callbacks, self._datamodule, self._passed, values
+        objects = global_rngs(job.trainer), job.model, callbacks, self._datamodule, self._passed, values
         self._state = remember(job.trainer, *objects, weights=True, stop_at=(lightning.ProgressBar, lightning.Timer))
 
     def destination(self) -> replay.Destination:
@@ -159,9 +161,9 @@ class ResumeByPath(Resume):
         snapshot: Snapshot,
         as_built: UndoLog,
         warned: frozenset[str],
-        heirs: dict[str, Any] | None = None,
+        by_stored_name: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(job, heirs)
+        super().__init__(job, by_stored_name)
         self._snapshot: Snapshot | None = snapshot
         self._where = snapshot.url, contents_of(snapshot).folder.storage_options
         self._as_built, self._warned = as_built, warned
@@ -178,10 +180,10 @@ class ResumeByPath(Resume):
     def destination(self) -> replay.Destination:
         job, snapshot = self.job, self._snapshot
         ranks = Ranks(job.trainer)
-        with ranks.together(StorageError), generators_kept():
+        with ranks.together(StorageError), rng_kept():
             if snapshot is None or contents_of(snapshot).rank != job.trainer.global_rank:
                 snapshot = read_archive(folder_at(*self._where), job.trainer.global_rank, job.trainer.world_size)
-            position = position_in(snapshot, job)
+            loops = stored_position(snapshot, job)
 
         def put_back() -> ByKind:
             assert snapshot is not None
@@ -189,7 +191,7 @@ class ResumeByPath(Resume):
                 if getattr(snapshot.data, f"{stage}_loaders") is not None:
                     Stage(job.trainer, stage).build()
             with ranks.together(StorageError):
-                plan = Plan(snapshot, job, "inside", self._heirs)
+                plan = Plan(snapshot, job, "inside", self._by_stored_name)
                 values = plan.carry_out()
             plan.warn_of_missing(but=self._warned)
             device = job.trainer.strategy.root_device
@@ -197,10 +199,10 @@ class ResumeByPath(Resume):
                 move_to(job.trainer.lightning_module, values["optimizers"]["optimizers"], device)
             return values
 
-        return self._heading_for(position, snapshot.trainer.should_stop, [], put_back)
+        return self._heading_for(loops, snapshot.trainer.should_stop, [], put_back)
 
 
-def position_in(snapshot: Snapshot, job: Job) -> dict[str, Any]:
+def stored_position(snapshot: Snapshot, job: Job) -> dict[str, Any]:
     loops = snapshot.loops
     had, counters, arguments = rebuild(snapshot, job, loops.had, loops.counters, loops.arguments)
     if arguments is None and loops.hook == "on_train_batch_start":
@@ -230,7 +232,7 @@ def continue_from(
     trainer: Trainer,
     after_setup: Callable[[], None],
     around_restore: Callable[[], AbstractContextManager[None]],
-    heirs: dict[str, Any],
+    by_stored_name: dict[str, Any],
     *,
     overrules_stop: bool,
 ) -> Callable[[], None]:
@@ -239,7 +241,7 @@ def continue_from(
     Args:
         after_setup: Runs in place of the loading of a checkpoint.
         around_restore: A context around the putting back of the state.
-        heirs: By a callback's name in the snapshot, the callback that gets its state, or None.
+        by_stored_name: By a callback's name in the snapshot, the callback that gets its state, or None.
         overrules_stop: Whether to go on although the stored run had been told to stop.
     """
     job = job_of(trainer)
@@ -251,7 +253,7 @@ def continue_from(
             "its own."
         )
     check_parameters(nodes, snapshot.model.module, job, "before", snapshot.url)
-    plain = ResumeByPath(job, snapshot, UndoLog(), frozenset(), heirs).destination()
+    plain = ResumeByPath(job, snapshot, UndoLog(), frozenset(), by_stored_name).destination()
     should_stop = plain.should_stop and not overrules_stop
 
     def wake() -> None:
@@ -292,7 +294,7 @@ def seek_data(job: Job, values: ByKind) -> None:
     if recipe and not between_epochs:
         set_epoch_length(trainer, recipe["batches"])
         before_next(trainer, trainer.fit_loop, "on_advance_start", Stage(trainer, "train").recount)
-    with generators_kept():  # persistent workers draw their seed once, and the captured run had done so
+    with rng_kept():  # persistent workers draw their seed once, and the captured run had done so
         for loader, running in zip(val, place["validation_workers"], strict=False):
             if running and not has_workers_running(loader):
                 iter(loader)

@@ -20,12 +20,12 @@ from snapshot.adapter.hooks import (
     BETWEEN_BATCHES,
     BETWEEN_VALIDATION_BATCHES,
     SET_UP,
-    Moment,
+    HookPosition,
     call_order,
     hook_name_kept,
+    hook_position,
     interruption_of,
-    moment_of,
-    moment_of_stop,
+    position_of_stop,
 )
 from snapshot.adapter.interpreter import in_signal_handler
 from snapshot.adapter.job import Job
@@ -280,32 +280,32 @@ class _OneBatch:
         return self.batch, 0, 0
 
 
-def moment_to_capture(trainer: Trainer, stored_at: str | None) -> Moment:
-    """The moment now. Refuse one that cannot be resumed for a stored snapshot: at the restore it is too late."""
-    moment, place = moment_of(trainer), None
+def position_to_capture(trainer: Trainer, stored_at: str | None) -> HookPosition:
+    """The hook that the run is in. For a stored snapshot, refuse now one that no fit could continue from."""
+    position, place = hook_position(trainer), None
     if (exception := interruption_of(trainer)) is not None:
-        moment = moment_of_stop(trainer, exception) or Moment(None, "on_exception")
-        if moment.method is None:
+        position = position_of_stop(trainer, exception) or HookPosition(None, "on_exception")
+        if position.method is None:
             place = f"on_exception, as the {type(exception).__name__} may have cut a step in half"
-    if moment.method == "fit" and in_signal_handler():
+    if position.method == "fit" and in_signal_handler():
         place = "a signal handler, which may have cut a step in half"
-    elif moment.method == "fit" and not moment.hook and threading.current_thread() is not threading.main_thread():
+    elif position.method == "fit" and not position.hook and threading.current_thread() is not threading.main_thread():
         place = "another thread than the fit's, which goes on meanwhile"
     if stored_at is not None and place is not None:
         raise UsageError(
             f"No fit could continue from a snapshot taken in {place}, so nothing was written to {stored_at}. "
             f"{_CAPTURE_INSTEAD} A signal handler can set a flag for that hook. on_exception works after SIGTERM."
         )
-    stop = f"{trainer.global_step} {moment.hook}"
+    stop = f"{trainer.global_step} {position.hook}"
     if stored_at is not None and exception is not None and not Ranks(trainer).are_all_at(stop, _WAIT_FOR_RANKS):
         raise UsageError(
             f"Not all ranks have stopped at step {trainer.global_step}, so nothing was written to {stored_at}. "
             f"Send SIGTERM to all of them. {_CAPTURE_INSTEAD}"
         )
-    hook = moment.place
-    if stored_at is not None and moment.method == "fit" and hook not in ("", *_STARTS_AFRESH, *replay.RESUMABLE):
+    hook = position.place
+    if stored_at is not None and position.method == "fit" and hook not in ("", *_STARTS_AFRESH, *replay.RESUMABLE):
         warn(f"No fit can continue from the snapshot at {stored_at}, as it is taken inside {hook}. {_CAPTURE_INSTEAD}")
-    return moment
+    return position
 
 
 def is_resumable(snapshot: Snapshot, trainer: Trainer) -> bool:

@@ -4,17 +4,17 @@ import functools
 from collections.abc import Callable
 from contextlib import nullcontext
 
-from snapshot.adapter.hooks import Moment, moment_of
-from snapshot.adapter.job import Job, generators_kept
+from snapshot.adapter.hooks import HookPosition, hook_position
+from snapshot.adapter.job import Job, rng_kept
 from snapshot.adapter.loops import batches_begun, fetcher_of, live_iterators, read_counters
 from snapshot.adapter.patches import NextRun
 from snapshot.adapter.usage import UsageError
 from snapshot.blobs import reading
 from snapshot.errors import warn
-from snapshot.objects.rng import generators_in_use
+from snapshot.objects.rng import rngs_in_use
 from snapshot.resume import replay
 from snapshot.resume.by_path import Plan, warn_of_added_layers
-from snapshot.resume.next_fit import InPlaceResume, ResumeByPath, live_values, position_in, seek_data
+from snapshot.resume.next_fit import InPlaceResume, ResumeByPath, live_values, seek_data, stored_position
 from snapshot.resume.replay import is_resumable
 from snapshot.signals import uninterrupted
 from snapshot.trainer.archive import check_world_size
@@ -30,21 +30,21 @@ def prepare_restore(snapshot: Snapshot, job: Job) -> Callable[[], None]:
     """Check everything, and change nothing. Return the function that restores."""
     contents = contents_of(snapshot)
     contents.check_present()
-    live, now = contents.live, moment_of(job.trainer)
+    live, now = contents.live, hook_position(job.trainer)
     if live is None or not _is_same(live.job, job):
         return _prepare_by_path(snapshot, job, now)
     resumes = now.method is None and is_resumable(snapshot, job.trainer)
     has_moved = now.method is not None and _check_rewind(snapshot, live, now)
-    with generators_kept(), contents.folder.errors("read"), reading() as reader:
+    with rng_kept(), contents.folder.errors("read"), reading() as reader:
         reader.verify(contents.blobs)
     return functools.partial(_in_place, snapshot, now, resumes=resumes, has_moved=has_moved)
 
 
-def _in_place(snapshot: Snapshot, now: Moment, *, resumes: bool, has_moved: bool) -> None:
+def _in_place(snapshot: Snapshot, now: HookPosition, *, resumes: bool, has_moved: bool) -> None:
     live = live_of(snapshot)
     job = live.job
     late = _attached_since(live)
-    leaving = now.method is None and live.moment.method is not None
+    leaving = now.method is None and live.position.method is not None
     with replay.leaving_the_run(job.trainer) if leaving else nullcontext():
         undo(live.job, live.log)
     if resumes:
@@ -75,9 +75,9 @@ def _is_same(captured: Job, job: Job) -> bool:
     return captured.trainer is job.trainer and all(old is None or new is None or old is new for old, new in pairs)
 
 
-def _check_rewind(snapshot: Snapshot, live: Live, now: Moment) -> bool:
+def _check_rewind(snapshot: Snapshot, live: Live, now: HookPosition) -> bool:
     """Whether the run has moved on since the capture. Raises if it cannot be taken back from here."""
-    trainer, then = live.job.trainer, live.moment
+    trainer, then = live.job.trainer, live.position
     if (then.method, then.hook) != (now.method, now.hook):
         raise _not_from_here(snapshot, f"in {then.hook}" if then.method else "outside a run", now)
     counters = live.numbering.resolve(snapshot.loops.counters)
@@ -95,7 +95,7 @@ def _check_rewind(snapshot: Snapshot, live: Live, now: Moment) -> bool:
     return True
 
 
-def _not_from_here(snapshot: Snapshot, taken: str, now: Moment) -> UsageError:
+def _not_from_here(snapshot: Snapshot, taken: str, now: HookPosition) -> UsageError:
     return UsageError(
         f"The snapshot at {snapshot.url} was taken {taken}, and the loop cannot go back there from "
         f"{now.hook or 'here'}. Capture and restore in the same hook, such as on_train_batch_end or "
@@ -103,7 +103,7 @@ def _not_from_here(snapshot: Snapshot, taken: str, now: Moment) -> UsageError:
     )
 
 
-def _prepare_by_path(snapshot: Snapshot, job: Job, now: Moment) -> Callable[[], None]:
+def _prepare_by_path(snapshot: Snapshot, job: Job, now: HookPosition) -> Callable[[], None]:
     trainer = job.trainer
     check_world_size(snapshot.url, contents_of(snapshot).world_size, trainer.world_size)
     if now.method is not None:
@@ -113,10 +113,10 @@ def _prepare_by_path(snapshot: Snapshot, job: Job, now: Moment) -> Callable[[], 
     resumes = is_resumable(snapshot, trainer)
     if job.datamodule is None and snapshot.data.datamodule is not None and not resumes:
         warn(f"The snapshot at {snapshot.url} holds a datamodule, which is left out. Pass `datamodule=`.")
-    with generators_kept():
+    with rng_kept():
         plan = Plan(snapshot, job, "before" if resumes else "outside")
         if resumes:
-            position_in(snapshot, job)
+            stored_position(snapshot, job)
     return functools.partial(_by_path, snapshot, job, plan, resumes=resumes)
 
 
@@ -125,7 +125,7 @@ def _by_path(snapshot: Snapshot, job: Job, plan: Plan, *, resumes: bool) -> None
     earlier = NextRun.of(trainer)
     if isinstance(earlier, ResumeByPath):
         earlier.get_ready()
-    objects = generators_in_use(None), job.model, job.datamodule, *trainer.callbacks
+    objects = rngs_in_use(None), job.model, job.datamodule, *trainer.callbacks
     as_built = remember(trainer, *objects) if resumes else None
     warn_of_added_layers(contents_of(snapshot).nodes, snapshot.model.module, job, snapshot.url)
     with uninterrupted(), contents_of(snapshot).folder.errors("restore"):

@@ -12,8 +12,8 @@ import attrs
 
 from snapshot.adapter.classes import hyperparameters_of
 from snapshot.adapter.distributed import Ranks, is_connected
-from snapshot.adapter.hooks import Moment
-from snapshot.adapter.job import Job, generators_kept
+from snapshot.adapter.hooks import HookPosition
+from snapshot.adapter.job import Job, rng_kept
 from snapshot.adapter.loops import fetcher_of, live_iterators, logged_results, on_host, weakly
 from snapshot.adapter.patches import patched
 from snapshot.blobs import Source
@@ -35,12 +35,12 @@ in_process: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictio
 _TELLING = 12  # characters, from which a string is taken for the secret wherever it turns up, as in a header
 
 
-def take(job: Job, moment: Moment, folder: Folder | None) -> Snapshot:
+def take(job: Job, position: HookPosition, folder: Folder | None) -> Snapshot:
     """Take a snapshot and store it: in the stored format if a folder is given, and otherwise in memory."""
     trainer = job.trainer
     # The list is there before the walk, or a restore would take it off the Trainer again.
     recent = vars(trainer).setdefault("_snapshots", _Recent()) if folder else None
-    with taking(job, moment, folder) as (snapshot, sources):
+    with taking(job, position, folder) as (snapshot, sources):
         contents = contents_of(snapshot)
         if recent is None:  # a manifest is of use only to another process, and costs more than the copy
             write_to_memory(
@@ -55,20 +55,20 @@ def take(job: Job, moment: Moment, folder: Folder | None) -> Snapshot:
 
 @contextmanager
 def taking(
-    job: Job, moment: Moment, folder: Folder | None, *, checks: bool = True
+    job: Job, position: HookPosition, folder: Folder | None, *, checks: bool = True
 ) -> Iterator[tuple[Snapshot, list[Source]]]:
     """Capture the job, and yield the snapshot and the sources of its bytes, which the block must store."""
     trainer = job.trainer
     numbering = Numbering()
     snapshot_id = fresh_id()
     device = trainer.strategy.root_device
-    arguments = tuple(on_host(moment.arguments, device)) if "_batch_" in moment.hook else ()
-    moment = attrs.evolve(moment, arguments=arguments)
+    arguments = tuple(on_host(position.arguments, device)) if "_batch_" in position.hook else ()
+    position = attrs.evolve(position, arguments=arguments)
     with ExitStack() as stack:
         holders = logged_results(trainer) if device.type != "cpu" else []
         for holder in holders:
             stack.enter_context(patched(holder, "batch", None))
-        values, walk = walk_job(job, moment, for_readers=True, checks=checks)
+        values, walk = walk_job(job, position, for_readers=True, checks=checks)
     for holder in holders:
         walk.log.let_go(holder, "batch", functools.partial(getattr, holder, "batch"))
     records: dict[str, Any] = {
@@ -81,10 +81,10 @@ def taking(
         [blob for blob, _ in walk.sources],
         trainer.world_size,
         trainer.global_rank if is_connected(trainer) else 0,
-        live=Live(job, moment, walk.log, numbering, iterators, fetcher_of(trainer)),
+        live=Live(job, position, walk.log, numbering, iterators, fetcher_of(trainer)),
     )
     snapshot = Snapshot(**records, contents=contents)
-    with generators_kept(), plain_torch():
+    with rng_kept(), plain_torch():
         yield snapshot, walk.sources
     if device.type != "cpu":
         numbering.replace(hold_weakly(walk.log))

@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from snapshot.adapter.hooks import Moment
+from snapshot.adapter.hooks import HookPosition
 from snapshot.adapter.job import Job
 from snapshot.blobs import Blob, reading
 from snapshot.errors import StorageError, without_passwords
@@ -34,7 +34,7 @@ class Live:
     """The live objects of a snapshot and their undo log, which exist only in the process that captured it."""
 
     job: Job
-    moment: Moment
+    position: HookPosition
     log: UndoLog
     numbering: Numbering
     iterators: list[Callable[[], Any]]  # weak where they can be

@@ -9,8 +9,8 @@ import torch
 
 from snapshot.adapter.classes import LIGHTNING_RULES, Trainer, module_for
 from snapshot.adapter.distributed import mend_sharding, reshard, sharded_modules, warn_of_whole_gradients
-from snapshot.adapter.hooks import Moment
-from snapshot.adapter.job import Job, generators_kept, global_generators
+from snapshot.adapter.hooks import HookPosition
+from snapshot.adapter.job import Job, global_rngs, rng_kept
 from snapshot.adapter.loaders import passed_loaders
 from snapshot.adapter.loops import holders_of_workers
 from snapshot.blobs import Source, copy_to_memory, reading
@@ -36,10 +36,10 @@ class Savepoint(Unwalked):
         Values that are the same as in `base` are not stored again, and large data is left to `base`, which must
         be rewound last.
         """
-        _, walk = walk_job(job, Moment(), checks=base is None)
+        _, walk = walk_job(job, HookPosition(), checks=base is None)
         self._job, self._log = job, walk.log
         self._blobs = {owner: blob for owner, (blob, _) in zip(walk.owners, walk.sources, strict=True)}
-        with generators_kept(), plain_torch(), ExitStack() as files:
+        with rng_kept(), plain_torch(), ExitStack() as files:
             sources = walk.sources if base is None else base._without_own(walk)
             size = sum(blob.size for blob, _ in sources)
             url = where(size)
@@ -78,7 +78,7 @@ class Savepoint(Unwalked):
         return self
 
     def __exit__(self, *error: object) -> None:
-        with generators_kept():
+        with rng_kept():
             self._files.close()
         self._log, self._blobs = UndoLog(), {}
 
@@ -91,22 +91,24 @@ class Savepoint(Unwalked):
         return [source for source in walk.sources if source[0].place is None]
 
 
-def walk_job(job: Job, moment: Moment, *, for_readers: bool = False, checks: bool = True) -> tuple[ByKind, Walk]:
+def walk_job(
+    job: Job, position: HookPosition, *, for_readers: bool = False, checks: bool = True
+) -> tuple[ByKind, Walk]:
     """Read each kind of state, and walk what it holds. The caller stores the walk's sources."""
     trainer = job.trainer
     reshard(job.model)
     warn_of_whole_gradients(job.model)
-    with generators_kept():
+    with rng_kept():
         values = {kind.name: kind.export(job) if for_readers else {} for kind in KINDS}
     roots: dict[str, object] = {}
     for kind in KINDS:
         if kind.name == "data":
             roots |= {f"{stage}_dataloaders": each for stage, each in (passed_loaders(trainer) | job.loaders).items()}
-        values[kind.name] |= kind.capture(job, moment)
+        values[kind.name] |= kind.capture(job, position)
         roots |= {field.metadata["label"]: values[kind.name].get(field.name) for field in attrs.fields(kind)}
     roots |= {"trainer itself": trainer, "global hooks": _global_hooks()}
     # Workers end when the loop drops their iterator, and a fit that continues makes new ones.
-    holders = holders_of_workers(trainer) if moment.method == "fit" and moment.hook else []
+    holders = holders_of_workers(trainer) if position.method == "fit" and position.hook else []
     iterators = [holder._iterator for holder, _ in holders]
     walk = Walk(roots, rules=LIGHTNING_RULES, stop_at=(job.trainer_class,), checks=checks, whole=_WHOLE, skip=iterators)
     for holder, recall in holders:
@@ -140,7 +142,7 @@ def remember(trainer: Trainer, *objects: object, weights: bool = False, stop_at:
 
 def undone(trainer: Trainer, *objects: object, checks: bool = False) -> UndoLog:
     """A context that takes back what its block does to the global generators and the objects, but not to weights."""
-    return _walk(trainer, (global_generators(trainer), *objects), (), weights=False, checks=checks).in_memory()
+    return _walk(trainer, (global_rngs(trainer), *objects), (), weights=False, checks=checks).in_memory()
 
 
 def _walk(

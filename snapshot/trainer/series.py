@@ -19,7 +19,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from snapshot.adapter.classes import Trainer
 from snapshot.adapter.distributed import Ranks, settle_buckets
-from snapshot.adapter.hooks import Moment
+from snapshot.adapter.hooks import HookPosition
 from snapshot.adapter.job import job_of
 from snapshot.blobs import Source, copy_bytes, prefer_huge_pages, reading
 from snapshot.errors import Damaged, StorageError, warn
@@ -202,17 +202,17 @@ class Writer:
     def get_ready(self, trainer: Trainer) -> None:
         """Allocate the memory for the first snapshot in the background. A later call does nothing."""
         if self._thread is None:
-            sources = walk_job(job_of(trainer), Moment(), checks=False)[1].sources
+            sources = walk_job(job_of(trainer), HookPosition(), checks=False)[1].sources
             self._start(self._warm, sum(blob.size for blob, _ in sources))
 
-    def store(self, trainer: Trainer, moment: Moment, nodes_of: NodesOf, spared: int | None = None) -> int:
+    def store(self, trainer: Trainer, position: HookPosition, nodes_of: NodesOf, spared: int | None = None) -> int:
         """Copy the state to host memory, start writing it, and return its number. Pruning keeps snapshot `spared`."""
         self.wait()
         job = job_of(trainer)
         settle_buckets(trainer)
         self._number += 1
         folder = self._series.at(self._number)
-        with self._ranks.together(StorageError), taking(job, moment, folder, checks=False) as (taken, sources):
+        with self._ranks.together(StorageError), taking(job, position, folder, checks=False) as (taken, sources):
             self._checks.read_new(live_of(taken).log)
             sources = self._staging.copy(sources)
         self._start(self._write, taken, sources, nodes_of, spared)

@@ -17,8 +17,8 @@ from torch.optim import Optimizer
 
 from snapshot.adapter.classes import Trainer, is_a
 from snapshot.adapter.distributed import read_buckets
-from snapshot.adapter.hooks import Moment
-from snapshot.adapter.job import Job, global_generators
+from snapshot.adapter.hooks import HookPosition
+from snapshot.adapter.job import Job, global_rngs
 from snapshot.adapter.loaders import Stage
 from snapshot.adapter.loops import (
     loaded_ahead,
@@ -88,7 +88,7 @@ class State(_Readable):
     name: ClassVar[str]
 
     @staticmethod
-    def capture(job: Job, moment: Moment) -> dict[str, Any]:
+    def capture(job: Job, position: HookPosition) -> dict[str, Any]:
         """The live values, by field. The walk copies what they hold."""
         raise NotImplementedError
 
@@ -123,8 +123,8 @@ class RandomState(State):
     generators: Value = part("random", in_place=True)
 
     @staticmethod
-    def capture(job: Job, moment: Moment) -> dict[str, Any]:
-        return {"generators": global_generators(job.trainer)}
+    def capture(job: Job, position: HookPosition) -> dict[str, Any]:
+        return {"generators": global_rngs(job.trainer)}
 
 
 @attrs.frozen
@@ -140,7 +140,7 @@ class ModelState(State):
         return self._read(self.own_state or self.module, "the model")
 
     @staticmethod
-    def capture(job: Job, moment: Moment) -> dict[str, Any]:
+    def capture(job: Job, position: HookPosition) -> dict[str, Any]:
         return {"module": job.model}
 
     @staticmethod
@@ -212,7 +212,7 @@ class OptimizerState(State):
         return {"own_states": own} if any(own) else {}
 
     @staticmethod
-    def capture(job: Job, moment: Moment) -> dict[str, Any]:
+    def capture(job: Job, position: HookPosition) -> dict[str, Any]:
         trainer = job.trainer
         return {"optimizers": trainer.optimizers, "schedulers": trainer.lr_scheduler_configs, "scaler": trainer.scaler}
 
@@ -267,7 +267,7 @@ class CallbackState(State):
         return (self._read(self.timers, "a Timer") or {}) | self._read(self.callbacks, "a callback")
 
     @staticmethod
-    def capture(job: Job, moment: Moment) -> dict[str, Any]:
+    def capture(job: Job, position: HookPosition) -> dict[str, Any]:
         named = by_name(job.trainer)
         return {
             "callbacks": stored_callbacks(job.trainer),
@@ -318,11 +318,11 @@ class DataState(State):
     val_place: Value = part("data.place in validation", in_fit=True)
 
     @staticmethod
-    def capture(job: Job, moment: Moment) -> dict[str, Any]:
-        if moment.method != "fit":
+    def capture(job: Job, position: HookPosition) -> dict[str, Any]:
+        if position.method != "fit":
             return {"datamodule": job.datamodule}
-        batches_to_come = job.trainer.validating and not moment.hook.endswith(("epoch_end", "validation_end"))
-        place = read_place(job.trainer) if moment.hook else None
+        batches_to_come = job.trainer.validating and not position.hook.endswith(("epoch_end", "validation_end"))
+        place = read_place(job.trainer) if position.hook else None
         val_place = read_place(job.trainer, "val") if batches_to_come else None
         return {
             "datamodule": job.datamodule,
@@ -345,7 +345,7 @@ class LoggerState(State):
     loggers: Value = part("loggers")
 
     @staticmethod
-    def capture(job: Job, moment: Moment) -> dict[str, Any]:
+    def capture(job: Job, position: HookPosition) -> dict[str, Any]:
         # Asking a logger for its `version` would use one up.
         described = [
             {"class": type(logger).__name__, "version": getattr(logger, "__dict__", {}).get("_version")}
@@ -361,7 +361,7 @@ class TrainerState(State):
     should_stop: Value = part("trainer.should_stop")
 
     @staticmethod
-    def capture(job: Job, moment: Moment) -> dict[str, Any]:
+    def capture(job: Job, position: HookPosition) -> dict[str, Any]:
         settings = {name: setting.read(job.trainer) for name, setting in SETTINGS.items() if not setting.is_list}
         return {"settings": SimpleNamespace(**settings), "should_stop": bool(job.trainer.should_stop)}
 
@@ -387,7 +387,7 @@ class LoopState(State):
     buckets: Value = part("loops.buckets", in_fit=True, compared=False)
 
     @staticmethod
-    def capture(job: Job, moment: Moment) -> dict[str, Any]:
+    def capture(job: Job, position: HookPosition) -> dict[str, Any]:
         trainer = job.trainer
         values = {
             "current_epoch": trainer.current_epoch,
@@ -395,14 +395,14 @@ class LoopState(State):
             "counters": read_counters(trainer),
             "metrics": SimpleNamespace(**read_metrics(trainer)),
         }
-        if moment.method != "fit" or not moment.hook:
-            return values | {"hook": moment.hook if moment.method is None and moment.hook else None}
+        if position.method != "fit" or not position.hook:
+            return values | {"hook": position.hook if position.method is None and position.hook else None}
         owners = by_name(trainer) | {"model": job.model}
-        called = set(map(id, moment.called))
+        called = set(map(id, position.called))
         return values | {
-            "hook": moment.place,
+            "hook": position.place,
             "had": [name for name, owner in owners.items() if id(owner) in called],
-            "arguments": list(moment.arguments) if "_batch_" in moment.hook else [],
+            "arguments": list(position.arguments) if "_batch_" in position.hook else [],
             "running": read_running_state(trainer),
             "buckets": read_buckets(trainer),
         }

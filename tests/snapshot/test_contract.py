@@ -12,7 +12,7 @@ import torch
 
 import snapshot
 from snapshot.adapter import contract, interpreter
-from snapshot.adapter.hooks import moment_of
+from snapshot.adapter.hooks import hook_position
 from tests.kit import QUIET, Classifier, make_trainer, no_steps
 
 NAMESPACES = ("pytorch_lightning", "lightning.pytorch")
@@ -128,12 +128,12 @@ def test_the_call_stack_tells_the_hook_and_who_has_had_it():
 
     class Looks(Classifier):
         def on_train_batch_end(self, *_):
-            seen.append(moment_of(self.trainer))
+            seen.append(hook_position(self.trainer))
 
     model, trainer = Looks(), make_trainer(max_steps=1)
     trainer.fit(model)
-    (moment,) = seen
-    assert (moment.method, moment.hook, moment.called[-1], moment.arguments[-1]) == (
+    (position,) = seen
+    assert (position.method, position.hook, position.called[-1], position.arguments[-1]) == (
         "fit",
         "on_train_batch_end",
         model,
