@@ -95,6 +95,7 @@ ROUNDING = 4 * 2.0**-23  # losses are float32, so a few units in the last place 
 PATIENCE = 3  # one or two bad losses in a row may be bad batches, or a spike that heals
 _PER_DECADE = 3  # the rates that train well span a factor of three or more, so one trial lands among them
 _SIGMAS = 3.0  # more than the usual two, as the best of several trials is tested and their steps are correlated
+_WIDEST_ERROR = 10.0  # in units of the loss. A ruined model scores wildly, and that must not pass for noise
 
 _LIMITS = (1e-15, 1e9)  # twelve decades each way, only so that the search ends on a loss that never responds
 _RISE, _DECAY = 0.15, 0.4  # shares of a trial
@@ -212,7 +213,7 @@ class Round:
             return Outcome(diverged, finite=False)
         gains = [before - after for before, after in pairs]
         rounding = ROUNDING * max(abs(before) for before, _ in pairs)
-        error = _spread(gains) / math.sqrt(len(gains))
+        error = min(_spread(gains) / math.sqrt(len(gains)), _WIDEST_ERROR * self.unit)
         effect = fmean(map(abs, gains))
         score = fmean(after for _, after in pairs)
         if by_monitor and self.plan.maximize:

@@ -261,3 +261,20 @@ def test_where_the_run_decays_a_gain_that_the_rates_own_noise_hides_is_found():
         return TrialLosses(tuple(losses))
 
     assert settle(train, PLAN).rate < 1e-3 < 4e-3 < settle(train, evolve(PLAN, decays=True)).rate < 0.03
+
+
+@pytest.mark.parametrize("planned_steps", [15, 1500])
+def test_a_ruined_model_that_gets_some_batches_right_is_not_harmless(planned_steps):
+    """A saturated classifier's loss is 0 on some batches and huge on others, so its spread is as large as its harm."""
+
+    def train(rates, stop):
+        losses = []
+        for step, rate in enumerate(rates):
+            untrained = 1 + 0.1 * (step % 3)
+            is_ruined = rate >= 0.1 and step > 0
+            losses.append(50 * rate * (step % 2) if is_ruined else untrained - min(0.1, 10 * rate) * bool(step))
+            if stop(losses):
+                break
+        return TrialLosses(tuple(losses))
+
+    assert settle(train, evolve(PLAN, planned_steps=planned_steps)).rate < 0.1
