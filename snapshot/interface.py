@@ -18,6 +18,7 @@ from snapshot.adapter.classes import (
 from snapshot.adapter.distributed import (
     Ranks,
     abandon_step,
+    broadcasts_buffers,
     data_ranks,
     family_of,
     on_every_rank,

@@ -142,6 +142,14 @@ def share_weights(model: LightningModule) -> None:
             parameter.data.copy_(staged)
 
 
+def share_buffers(model: LightningModule) -> None:
+    """Give every rank the buffers of rank 0, as DDP does before a forward pass."""
+    buffers = [each.data for each in model.buffers() if not torch.nn.parameter.is_lazy(each)]
+    for dtype in dict.fromkeys(each.dtype for each in buffers):
+        alike = [each for each in buffers if each.dtype == dtype]
+        _exchange(alike, functools.partial(distributed.broadcast, src=0))
+
+
 def average_gradients(model: LightningModule) -> None:
     """Average the gradients over the ranks, as DDP does, but from Python, where collectives can be guarded."""
     parameters = trainable_parameters(model)
@@ -164,11 +172,16 @@ def average_gradients(model: LightningModule) -> None:
 
 def _average(bucket: list[torch.Tensor]) -> None:
     if bucket:
-        flat = torch.cat([grad.reshape(-1) for grad in bucket]).div_(distributed.get_world_size())
-        distributed.all_reduce(flat)
-        for grad, mean in zip(bucket, flat.split([grad.numel() for grad in bucket]), strict=True):
-            grad.copy_(mean.view(grad.shape))
+        _exchange(bucket, lambda flat: distributed.all_reduce(flat.div_(distributed.get_world_size())))
         bucket.clear()
+
+
+def _exchange(tensors: list[torch.Tensor], collective: Callable[[torch.Tensor], object]) -> None:
+    """Run one collective on the tensors end to end, and write the outcome back."""
+    flat = torch.cat([each.reshape(-1) for each in tensors])
+    collective(flat)
+    for tensor, new in zip(tensors, flat.split([each.numel() for each in tensors]), strict=True):
+        tensor.copy_(new.view(tensor.shape))
 
 
 class OutOfTime(Exception):

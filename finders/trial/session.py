@@ -92,7 +92,7 @@ class Session:
         self.highest_rate = 0.0
         self._workers = collections.defaultdict[tuple[str, int], Workers](Workers)
         self._recordings: dict[tuple[str, int], Recording] = {}
-        self._has_ddp_buffers = isinstance(self.trainer.strategy.model, DistributedDataParallel)
+        self._has_ddp_buckets = isinstance(self.trainer.strategy.model, DistributedDataParallel)
         self._has_drawn = request.position.method == "fit" and uses_its_first_iterator(self.trainer, request.position)
         self._probes_set_up = False  # whether `setup` must see their settings
         self._is_untouched = True
@@ -190,7 +190,7 @@ class Session:
             if self._scaler_state and share < 1:
                 scaler: Any = self.trainer.scaler
                 scaler.load_state_dict(scaler.state_dict() | self._scaler_state)
-            with closing(Trial(self.request, share, self.ranks, self.deadline, self._has_ddp_buffers)) as trial:
+            with closing(Trial(self.request, share, self.ranks, self.deadline, self._has_ddp_buckets)) as trial:
                 if self._has_drawn and not is_probe:
                     trial.while_building = drawing_nothing(self.trainer)
                 if waits:
@@ -379,7 +379,7 @@ class Session:
         loops.attach_callbacks(trainer, request.given_model, position)
         silence_callbacks(trainer, self._scratch)
         loops.set_up(trainer, position, ckpt_path)
-        if family_of(trainer) == "ddp" and self.ranks.is_shared and not self._has_ddp_buffers:
+        if family_of(trainer) == "ddp" and self.ranks.is_shared and not self._has_ddp_buckets:
             share_weights(self.model)
         self.is_resumed = run_state.has_checkpoint_pending(trainer)
 

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from finders.results import SearchError
 from finders.trial import loops
 from finders.trial.output import hold_finetuning, hold_weight_averaging, silence_early_stopping
-from finders.trial.ranks import Deadline, Lockstep, OutOfTime, average_gradients
+from finders.trial.ranks import Deadline, Lockstep, OutOfTime, average_gradients, share_buffers
 from snapshot import Error
 from snapshot.interface import (
     LightningModule,
@@ -25,6 +25,7 @@ from snapshot.interface import (
     Stage,
     Trainer,
     abandon_step,
+    broadcasts_buffers,
     do_nothing,
     family_of,
     held_where_raised,
@@ -49,12 +50,13 @@ class Trial:
     """Takes steps on the fresh loops of one trial. Set the `on_*` attributes to watch or steer it."""
 
     def __init__(
-        self, request: Request, share: float, ranks: Lockstep, deadline: Deadline, has_ddp_buffers: bool
+        self, request: Request, share: float, ranks: Lockstep, deadline: Deadline, has_ddp_buckets: bool
     ) -> None:
         self.trainer, self.model, self._share = request.trainer, request.model, share
         self._position, self._ranks, self._deadline = request.position, ranks, deadline
         self._averages = ranks.is_shared and family_of(self.trainer) == "ddp"
-        self._needs_buffers = self._averages and not has_ddp_buffers
+        self._needs_buckets = self._averages and not has_ddp_buckets
+        self._has_own_buffers = True  # DDP shares rank 0's again after each pass that has averaged the gradients
         self.while_building: AbstractContextManager[None] = nullcontext()  # around the training loader's first draws
         self.on_started: Callable[[], object] = do_nothing
         self.on_batch_start: Callable[[], None] = do_nothing
@@ -114,7 +116,7 @@ class Trial:
             self.has_left_the_epoch = True
         self.on_started()
         silence_trackers(self.model)
-        if self._needs_buffers:  # DDP keeps a second copy of the gradients, in its buckets
+        if self._needs_buckets:  # DDP keeps a second copy of the gradients, in its buckets
             self._held = [torch.zeros_like(parameter) for parameter in trainable_parameters(self.model)]
         first = self._watcher(
             on_after_backward=self._average,
@@ -206,9 +208,16 @@ class Trial:
         if self._averages and not run_state.is_accumulating(trainer):
             with torch.no_grad():
                 average_gradients(model)
+            self._has_own_buffers = True
+
+    def _share_buffers(self) -> None:
+        if self._averages and self._has_own_buffers and broadcasts_buffers(self.trainer):
+            self._has_own_buffers = False
+            share_buffers(self.model)
 
     def _batch_start(self, *_: object) -> None:
         self._check_if_ended()
+        self._share_buffers()
         self.on_batch_start()
 
     def _train_batch_end(self, trainer: Trainer, model: LightningModule, outputs: Any, batch: Any, *_: object) -> None:
@@ -225,6 +234,7 @@ class Trial:
         self._check_if_ended()
 
     def _validation_start(self, trainer: Trainer, model: LightningModule) -> None:
+        self._share_buffers()
         self._before_validation = dict(trainer.callback_metrics), self.validated, time.perf_counter()
 
     def _validation_end(self, trainer: Trainer, model: LightningModule) -> None:

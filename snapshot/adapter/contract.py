@@ -72,7 +72,7 @@ ON_INSTANCES = {
     "strategies.ModelParallelStrategy": "_tensor_parallel_size",
     "loops.fetchers._DataLoaderIterDataFetcher": "_batch _batch_idx done fetched length",
     "loops.optimization.automatic.Closure": "_backward_fn _result _zero_grad_fn closure consume_result",
-    "strategies.DDPStrategy": "_timeout",
+    "strategies.DDPStrategy": "_ddp_kwargs _timeout",
     "strategies.launchers._MultiProcessingLauncher": "_start_method get_extra_results",
     "utilities.combined_loader.CombinedLoader": "_iterator _mode",
     "utilities.combined_loader._MaxSizeCycle": "_consumed _idx iterators limits",

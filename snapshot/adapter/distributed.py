@@ -196,6 +196,10 @@ def wrapper_of(trainer: Trainer) -> Any:
     return trainer.strategy.model if isinstance(trainer.strategy.model, DistributedDataParallel) else None
 
 
+def broadcasts_buffers(trainer: Trainer) -> bool:
+    return bool(cast("DDPStrategy", trainer.strategy)._ddp_kwargs.get("broadcast_buffers", True))
+
+
 def rewrap(trainer: Trainer) -> None:
     """Wrap the model in DDP again, which averages only the parameters that were trainable when it was wrapped."""
     if (wrapper := wrapper_of(trainer)) is None:

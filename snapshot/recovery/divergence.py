@@ -1,7 +1,7 @@
 """Notice that a run has diverged, and take it back. Under accumulation, all batches of an update count as one.
 
 A high loss alone proves nothing: the batch may be hard, or a term may have been switched on. So a rewind needs weights
-that are not finite, or a high loss together with an unusually large update of the weights. An ordinary update costs only
+that are not finite, or a high loss together with an unusually large update. An ordinary update costs only
 the reading of its loss. The norms are read now and then, and whenever the loss is unusual. A gradient that looks
 harmful then has the state copied just before its update, so that a bad batch costs only itself.
 """

@@ -298,6 +298,34 @@ def test_a_comparison_agrees_on_all_ranks_and_the_run_is_the_run_by_hand():
     assert score == pytest.approx((by_hand[0][2] + by_hand[1][2]) / 2, rel=1e-5)
 
 
+class Centred(Synchronised):
+    """Its steps also read a buffer that each rank updates by its own batches."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.register_buffer("centre", torch.zeros(5))
+
+    def forward(self, x):
+        if self.training:
+            self.centre.lerp_(x.mean(0), 0.5)
+        return super().forward(x - self.centre)
+
+
+@pytest.mark.parametrize(("accumulation", "broadcasts"), [(1, True), (2, True), (1, False)])
+def test_a_whole_trial_of_a_model_with_buffers_scores_what_the_fit_scores(accumulation, broadcasts):
+    def run():
+        strategy = pl.strategies.DDPStrategy(broadcast_buffers=broadcasts)
+        trainer = ddp_trainer(strategy=strategy, max_epochs=2, accumulate_grad_batches=accumulation)
+        model = model_of_this_rank(Centred)
+        with finders.trial_runs(trainer, model, monitor="val_loss") as try_out:
+            score = try_out({}).score
+        trainer.fit(model)
+        return score, trainer.callback_metrics["val_loss"].item()
+
+    (score, first), (_, second) = on_ranks(2, run)
+    assert score == pytest.approx((first + second) / 2, rel=1e-5)
+
+
 def test_a_trial_that_diverges_on_one_rank_does_so_on_all():
     class Checks(Classifier):
         def training_step(self, batch, batch_idx):
