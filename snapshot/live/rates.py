@@ -216,6 +216,8 @@ def _stretch(whole: Any, before: float, after: float) -> bool:
     if name is None:
         return False
     place = whole.last_epoch - (0 if scheduler is whole else whole._milestones[-1])  # negative during a warm-up
+    if place > 0:  # an earlier stretch may have moved the last part on its own
+        place = scheduler.last_epoch
     old_length = getattr(scheduler, name)
     spare = old_length - place - before
     if spare not in (0, 1):

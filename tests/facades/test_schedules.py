@@ -1,5 +1,6 @@
 """A schedule keeps its course over the data when the batch size changes in mid-run."""
 
+import contextlib
 import functools
 import pickle
 
@@ -85,3 +86,21 @@ def test_the_pace_outlasts_a_restart(way, monkeypatch):
         rates("partial", *callbacks())
     resumed = rates("partial", *callbacks(), ckpt_path="run.ckpt" if way == "checkpoint" else None)
     assert resumed == undisturbed[22 if way == "snapshot" else 20 :]
+
+
+def test_a_warm_up_and_cosine_is_stretched_each_time_the_run_gets_longer(monkeypatch):
+    def warm_cosine(optimizer, total):
+        parts = [lr_scheduler.LinearLR(optimizer, 0.1, 1, 3), lr_scheduler.CosineAnnealingLR(optimizer, total - 3)]
+        return lr_scheduler.SequentialLR(optimizer, parts, [3])
+
+    def run(epochs, crash_at=None):
+        monkeypatch.setattr(Scheduled, "crash_at", crash_at)
+        RATES.clear()
+        with contextlib.suppress(ConnectionError):
+            make_trainer(AutoResume("runs", every_n_steps=1), max_epochs=epochs).fit(seeded(Scheduled, "warm cosine"))
+        return [rate for _, rate in RATES]
+
+    monkeypatch.setitem(SCHEDULES, "warm cosine", warm_cosine)
+    run(4, crash_at=9)
+    for course in (run(6), run(8)):
+        assert course == sorted(course, reverse=True) and course[-1] < course[0] / 10
