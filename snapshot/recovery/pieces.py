@@ -320,7 +320,8 @@ class StepInPieces(Unwalked):
             owner._has_warned = True
             warn(
                 f"A training step ran out of memory. From step {self._trainer.global_step} on, batches run in pieces "
-                f"of at most {owner.piece_size} samples. BatchNorm sees the pieces."
+                f"of at most {owner.piece_size} samples. As under gradient accumulation, BatchNorm, a weighted mean "
+                "and a loss across samples see each piece alone."
             )
         return closure._result.loss
 
@@ -432,7 +433,7 @@ class StepInPieces(Unwalked):
                 raise UsageError(
                     "A training step ran out of memory, and OutOfMemoryRecovery cannot make up its update from pieces: "
                     "the loss is neither a mean nor a sum over the samples. That is so for a sum with a penalty added, "
-                    f"and for a contrastive loss. Make the loss a mean, or use a batch size that fits. {_REMEDY}"
+                    "and for a contrastive loss. Make the loss a mean, or have BatchSizeFinder find a size that fits."
                 )
             self._is_sum[name] = found.off_sum < found.off_mean
 
