@@ -24,6 +24,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, dataload
 
 from snapshot.adapter.classes import Loader
 from snapshot.adapter.interpreter import held_by, set_variables, variables_of
+from snapshot.adapter.loaders import length_of
 from snapshot.adapter.patches import patched
 from snapshot.objects.rng import SavedRNG
 from snapshot.objects.shapes import CONTAINERS, read_attributes, read_items, shape_of, write_items
@@ -48,6 +49,7 @@ def read_cursor(loader: Loader, iterator: Iterator[Any], taken: int) -> dict[str
     return {
         "taken": iterator._num_yielded,
         "seed": iterator._base_seed,
+        "samples": None if isinstance(loader.dataset, IterableDataset) else length_of(loader.dataset),
         **read_insides(_source(iterator), loader),
         "regrouped": vars(iterator).get("_regrouped"),
         "in_flight": [info[1] for info in _in_flight(iterator).values()],
@@ -70,6 +72,8 @@ def seek(loader: Loader, cursor: dict[str, Any], *, load: bool = True, last: Any
     if not load:
         return _start_iterator(loader, cursor["seed"], None), True
     if not isinstance(loader.dataset, IterableDataset):
+        if length_of(loader.dataset) < (cursor.get("samples") or 0):  # the stored order names samples that are gone
+            return _seek_by_index(loader, cursor | {"locals": [], "in_flight": [], "regrouped": None}), False
         live = _seek_by_index(loader, cursor)
         return live, make_like(cursor, _source(live), loader)
     recipe = cursor.get("regrouped")

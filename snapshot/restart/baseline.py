@@ -36,6 +36,7 @@ from snapshot.trainer.record import contents_of
 OPTIMIZERS, LOADERS = ("optimizers", "schedulers"), ("train_loaders", "val_loaders")  # the roots that a fit builds
 
 _DEEPEST = 20
+_LEAST_DRAWN_SEED = 10**8  # so large a seed comes from the system, the clock or a draw, and is seldom typed
 _LONGEST_LIST, _WIDEST_DICT = 8, 100  # a larger container is one value
 _RATES = {*GROUP_RATES, *SCHEDULER_RATES, "last_epoch"}  # an edit scales them, as schedules keep changing them
 _OF_A_MODULE = (*REGISTRIES, "_non_persistent_buffers_set")  # `state_dict` is read from these
@@ -87,13 +88,14 @@ def readable(path: str) -> str:
 
 
 def is_seeded() -> bool:
-    """Whether the script has seeded torch, and NumPy if it has drawn from that. No one types a seed of 64 bits."""
-    numpy = sys.modules.get("numpy.random")
-    if numpy is None:
-        return torch.initial_seed() < 2**32
+    """Whether the script has given torch a fixed seed, and NumPy too if it has drawn from that."""
+    if torch.initial_seed() >= _LEAST_DRAWN_SEED:
+        return False
+    if (numpy := sys.modules.get("numpy.random")) is None:
+        return True
     stream = numpy.get_bit_generator()
     is_untouched = stream.state["bit_generator"] != "MT19937" or stream.state["state"]["key"][0] == 1 << 31
-    return torch.initial_seed() < 2**32 and (getattr(stream, "seed_seq", None) is None or bool(is_untouched))
+    return getattr(stream, "seed_seq", None) is None or bool(is_untouched)
 
 
 @attrs.frozen

@@ -1,21 +1,17 @@
 """Compare a start's baseline with the last one's: what has the script edited, and is it still the same run?"""
 
 import itertools
-import math
 import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import attrs
-import torch
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import Dataset, IterableDataset, Subset, SubsetRandomSampler
 
 from snapshot import Snapshot
 from snapshot.blobs import reading
 from snapshot.errors import without_passwords
-from snapshot.interface import length_of
 from snapshot.live.rates import LENGTHS
 from snapshot.objects.large import FEW
 from snapshot.objects.nodes import Node, Ref, Value
@@ -26,8 +22,6 @@ from snapshot.trainer.record import contents_of
 _ABSENT = Ref(-1)
 _OF_THE_LENGTH = (*LENGTHS, "_schedule_phases", "_milestones")
 _OF_A_RUN = re.compile(r"[._](k?fold|seed|random_state)(_(id|idx|index|no|num|number))?$", re.IGNORECASE)
-_COLUMNS = ("list", "Tensor", "ndarray", "memmap", "DataFrame")
-_MOST_HELD_OUT = 256  # samples, by which another fold is known
 _MOST_LISTED, _MOST_READ, _END_BYTES = 2000, 100, 1 << 18  # files of a folder, and bytes at each end of one
 
 
@@ -75,6 +69,10 @@ class Comparison:
             for path, each in now.seen.items()
             if each.owner < Owner.DRAWN
         )
+        # The parts of a split stay or go together, or they would overlap. A draw moves samples, and adds none.
+        growth = [self._growth(path) for path, each in now.seen.items() if each.is_data and each.owner is Owner.DRAWN]
+        self._has_new_lengths = any(growth)
+        self._may_be_split_anew = not (sum(growth) or has_its_seed or self._has_new_arguments)
         self._marks: dict[Edge, Node] = {}
         self._kept: list[str] = []
         self.changes: list[Change] = []
@@ -83,6 +81,12 @@ class Comparison:
             for path, value in roots_in(snapshot, callbacks).items():
                 if self._earlier.get(path) and self._differs(path):
                     self._compare_parts(path, value, is_used=False)
+
+    def replaces_the_data(self) -> bool:
+        """Whether the run is to go on with edited data, split as the script now splits it."""
+        of_data = [each for each in self.changes if each.new.is_data]
+        keeps_a_draw = any(not each.is_used and each.new.owner is Owner.DRAWN for each in of_data)
+        return any(each.is_used for each in of_data) and not (keeps_a_draw or self._dealt)
 
     def of_another_fold_or_seed(self) -> list[Change]:
         """The edits of arguments that name one run of several."""
@@ -130,6 +134,11 @@ class Comparison:
     def _differs(self, path: str) -> bool:
         return self._earlier[path] != self._now.seen[path].digest
 
+    def _growth(self, path: str) -> int:
+        """How many rows a value has gained. An alias counts for none."""
+        old, new = self._earlier[path], self._now.seen[path]
+        return _rows(new) - _rows(attrs.evolve(new, digest=old)) if old and new.first_path == path else 0
+
     def _compare_parts(self, holder: str, value: Value, *, is_used: bool) -> bool:
         """Note the changes inside a value. Return whether any was found, if only as the alias of another."""
         has_found = False
@@ -170,6 +179,8 @@ class Comparison:
         new = self._now.seen[path]
         if "#" not in new.digest:  # a number, which may have been worked out from an argument
             return not self._has_new_arguments
+        if new.is_data and self._has_new_lengths:
+            return self._may_be_split_anew
         if str(self._earlier[path]).rpartition("#")[0] != new.form:
             return False
         others = [each for each in self._now.seen[holder].parts.values() if each != path]
@@ -235,78 +246,3 @@ def _ends_of(path: str) -> str:
         first = file.read(_END_BYTES)
         file.seek(max(0, os.path.getsize(path) - _END_BYTES))
         return digest_of(first + file.read(_END_BYTES), "")
-
-
-@attrs.frozen
-class Split:
-    """The samples that a start trains on, and those that it holds out. Each are given as columns, such as indices."""
-
-    _trained: list[Any]
-    _held_out: list[Any]
-    _salt: str
-
-    @classmethod
-    def of(cls, train_loader: Any, val_loader: Any, salt: str) -> "Split":
-        trained, held_out = _indices_of(train_loader), _indices_of(val_loader)
-        if trained is None:
-            return cls(_columns_of(train_loader), _columns_of(val_loader), salt)
-        if held_out is None:  # it holds out what the indices leave out
-            pool, taken = length_of(getattr(train_loader.dataset, "dataset", train_loader.dataset)), set(trained)
-            held_out = [each for each in range(min(pool, 2 * len(taken))) if each not in taken]
-        return cls([trained], [held_out], salt)
-
-    def notes(self) -> dict[str, Any]:
-        sizes = [len(columns[0]) if columns else 0 for columns in (self._trained, self._held_out)]
-        return {"held_out": list(itertools.islice(self._keys(self._held_out), _MOST_HELD_OUT)), "sizes": sizes}
-
-    def is_another_fold(self, earlier: dict[str, Any], *, is_seeded: bool) -> bool:
-        """Whether this start trains on all that an earlier one held out, as a split that is drawn anew seldom would."""
-        now, samples, (trained, held_out) = self.notes(), earlier["held_out"], earlier["sizes"]
-        has_more_data = now["sizes"][0] > trained + held_out / 2
-        if not samples or not now["held_out"] or has_more_data or not set(samples).isdisjoint(now["held_out"]):
-            return False
-        wanted = set(samples)
-        found = [key for key in self._keys(self._trained) if key in wanted]
-        is_in_order = found == samples and len(samples) > 4
-        is_unlikely = (trained / (trained + held_out)) ** len(samples) < 1e-3
-        return set(found) == wanted and (is_seeded or is_in_order or is_unlikely)
-
-    def _keys(self, columns: list[Any]) -> Iterator[str]:
-        columns = [each.to_numpy() if hasattr(each, "to_numpy") else each for each in columns]
-        for number in range(len(columns[0]) if columns else 0):
-            yield digest_of(repr([_thinned(column[number]) for column in columns]), self._salt)
-
-
-def _thinned(value: Any) -> Any:
-    """A few of an array's numbers, which tell it from other samples."""
-    if not hasattr(value, "reshape") or getattr(value, "layout", torch.strided) is not torch.strided:
-        return value
-    numbers = value.reshape(-1)
-    return numbers[:: len(numbers) // FEW + 1].tolist()
-
-
-def _indices_of(loader: Any) -> list[int] | None:
-    """Those of a SubsetRandomSampler or a Subset."""
-    for holder in (getattr(loader, "sampler", None), getattr(loader, "dataset", None)):
-        if isinstance(holder, Subset | SubsetRandomSampler):
-            return holder.indices.tolist() if hasattr(holder.indices, "tolist") else list(holder.indices)
-    return None
-
-
-def _columns_of(loader: Any) -> list[Any]:
-    """The lists, arrays and tables in a loader's data set that have one item for each sample."""
-    dataset = getattr(loader, "dataset", None)
-    length = math.inf if isinstance(dataset, IterableDataset) else length_of(dataset)
-    queue: list[Any] = [dataset] if length < math.inf else []
-    columns = []
-    for each in itertools.islice(queue, 1000):  # data sets may hold each other
-        is_dense = getattr(each, "layout", torch.strided) is torch.strided and getattr(each, "ndim", 1) != 0
-        if isinstance(each, Subset) and len(each) == length:  # inside a data set that transforms its samples
-            columns.append(each.indices)
-        elif isinstance(each, Dataset) and not isinstance(each, IterableDataset) and length_of(each) == length:
-            queue += getattr(each, "__dict__", {}).values()
-        elif type(each).__name__ in _COLUMNS and is_dense and len(each) == length:
-            columns.append(each)
-        elif type(each) is tuple:  # of a TensorDataset
-            queue += each[:FEW]
-    return columns

@@ -20,6 +20,7 @@ from snapshot.interface import (
     SETTINGS,
     HookPosition,
     Ranks,
+    Stage,
     Trainer,
     batch_size_of,
     has_batches_left,
@@ -45,8 +46,9 @@ from snapshot.live.rates import (
 from snapshot.live.run_state import change_setting, loaders_of, logger_for, request_for, settings_of
 from snapshot.objects.withheld import digest_of
 from snapshot.restart.baseline import Baseline, callbacks_by_key
-from snapshot.restart.changes import Change, Comparison, Split
+from snapshot.restart.changes import Change, Comparison
 from snapshot.restart.files import follow_lower_top_k
+from snapshot.restart.split import Split
 from snapshot.trainer.capture import parameters_of
 
 Values = dict[str, Any]
@@ -55,7 +57,6 @@ _LIMITS = ("max_epochs", "max_steps", "limit_train_batches")
 _CLIPPING = ("gradient_clip_val", "gradient_clip_algorithm")
 _ACCUMULATION = "accumulate_grad_batches"
 _OF_THE_TRAINING = (*_CLIPPING, _ACCUMULATION, "limit_train_batches", "precision")
-_LARGEST_TYPED_SEED = 10**8  # a larger one may come from the clock, or from a draw
 _BETWEEN_EPOCHS = HookPosition("fit", "on_train_end")
 
 
@@ -302,8 +303,8 @@ class Edits:
             built = built | {name: each for name, each in self._flags.items() if name in _OF_THE_TRAINING}
             others = _said(comparison.of_another_run(), self._attributes | built | origin)
         else:
-            is_typed = "the seed" in origin and max(origin["the seed"]) < _LARGEST_TYPED_SEED
-            others = _said(comparison.of_another_fold_or_seed(), {"the seed": origin["the seed"]} if is_typed else {})
+            seed = {name: each for name, each in origin.items() if name == "the seed"}
+            others = _said(comparison.of_another_fold_or_seed(), seed)
         if not others and self._earlier.split:
             is_seeded = bool(self._now.origin) and not origin
             if split_of(self._trainer, baseline).is_another_fold(self._earlier.split, is_seeded=is_seeded):
@@ -311,9 +312,17 @@ class Edits:
         if others:
             remedy = "raise the limit or the patience that has stopped it" if is_over else "undo that"
             raise UsageError(
-                f"{url} holds {'a finished' if is_over else 'an unfinished'} run, and this is another: it differs in "
+                f"{url} holds {'a finished run' if is_over else 'a run'}, and this is another: it differs in "
                 f"{others}. Give each run a `url` of its own. To go on with the stored one, {remedy}."
             )
+        if comparison.replaces_the_data() and self._trainer.enable_validation:
+            Stage(self._trainer, "val").build()
+            if split_of(self._trainer, baseline).validates_on_trained(self._earlier.split):
+                raise UsageError(
+                    f"The run in {url} cannot go on with this data: it is split anew, so the run would validate on "
+                    "samples that it has trained on. Keep each sample on its side of the split, or give AutoResume "
+                    "another `url` for a new run."
+                )
 
     def _use_callbacks(self) -> None:
         for key, callback in self._callbacks.items():
@@ -382,7 +391,7 @@ class Edits:
         if kept := _said(
             [each for each in changes if not each.is_used and (each.old, each.new.digest) not in written], {}
         ):
-            say(trainer, f"The run keeps what it has changed itself, or may have drawn at random: {kept}.")
+            say(trainer, f"This start's values are not used for {kept}. The run has changed or drawn its own.")
         unused = [f"{key} is gone, and its state is dropped" for key in self._gone]
         unused += [f"{name} stays {old!r}, and is not {new!r}" for name, (old, new) in self._unused.items()]
         if unused and trainer.is_global_zero:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import attrs
@@ -13,7 +13,16 @@ from snapshot.adapter.hooks import HookPosition
 from snapshot.adapter.iterators import forget_workers, is_stateful, seek
 from snapshot.adapter.job import Job, global_rngs, job_of, rng_kept, warn_of_rnn_dropout
 from snapshot.adapter.loaders import Stage, passed_loaders, set_epoch_length
-from snapshot.adapter.loops import has_workers_running, iterating, last_batch, on_device, with_cursors, write_place
+from snapshot.adapter.loops import (
+    has_workers_running,
+    iterating,
+    last_batch,
+    on_device,
+    read_counters,
+    with_cursors,
+    write_counters,
+    write_place,
+)
 from snapshot.adapter.patches import NextRun, before_next
 from snapshot.adapter.usage import UsageError
 from snapshot.errors import StorageError, listing, warn
@@ -254,10 +263,15 @@ def continue_from(
         )
     check_parameters(nodes, snapshot.model.module, job, "before", snapshot.url)
     plain = ResumeByPath(job, snapshot, UndoLog(), frozenset(), by_stored_name).destination()
-    should_stop = plain.should_stop and not overrules_stop
+    should_stop, counters = plain.should_stop and not overrules_stop, read_counters(trainer)
 
     def wake() -> None:
-        with around_restore():
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(around_restore())
+            except UsageError:
+                write_counters(trainer, counters)  # the replay has moved them
+                raise
             plain.wake()
             trainer.should_stop = should_stop
 

@@ -212,7 +212,7 @@ def test_another_fold_does_not_take_over_an_unfinished_run(way, order, is_seeded
 
     run(seeded(), 0, 5)
     before, other = stored_files(), seeded()
-    with pytest.raises(snapshot.UsageError, match="unfinished run, and this is another: it differs in its fold"):
+    with pytest.raises(snapshot.UsageError, match="holds a run, and this is another: it differs in its fold"):
         run(other, 2, None)
     assert stored_files() == before and weights(other) == weights(seeded())
     run(seeded(), 0, None)
@@ -388,3 +388,67 @@ def test_class_weights_that_a_seeded_script_has_worked_out_anew_are_used():
 
     start(weighted([90, 38, 7]), crash_at=7)
     assert start(weighted([70, 38, 27])).criterion.weight.tolist() == (64 / torch.tensor([70, 38, 27])).tolist()
+
+
+class SplitData(pl.LightningDataModule):
+    """`choose` gives the rows to train on and those to validate on. They are indices, or copies of the arrays."""
+
+    def __init__(self, choose, kind, rows=80):
+        super().__init__()
+        x = torch.arange(rows)[:, None].expand(rows, 5) / 100
+        whole = TensorDataset(x.clone(), torch.arange(rows) % 3)
+        sides = [[int(row) for row in side] for side in choose(rows)]
+        self.train, self.val = (Subset(whole, s) if kind == "indices" else TensorDataset(*whole[s]) for s in sides)
+
+    def train_dataloader(self):
+        return DataLoader(self.train, 8, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(self.val, 8)
+
+    def sides(self):
+        return [{round(100 * x[0].item()) for x, _ in side} for side in (self.train, self.val)]
+
+
+def shuffled(rows, held_out=16):
+    order = torch.randperm(rows, generator=torch.Generator().manual_seed(1))
+    return order[:-held_out], order[-held_out:]
+
+
+KINDS = pytest.mark.parametrize("kind", ["indices", "arrays"])
+
+
+@KINDS
+@pytest.mark.parametrize("sanity_steps", [0, 2])
+@pytest.mark.parametrize(("rows", "held_out"), [(100, 16), (60, 16), (80, 30)], ids=["more", "fewer", "a larger share"])
+def test_a_restart_that_would_validate_on_trained_samples_is_refused(kind, rows, held_out, sanity_steps):
+    start(seeded(), SplitData(shuffled, kind), crash_at=5, num_sanity_val_steps=sanity_steps)
+    model, data = seeded(), SplitData(lambda rows: shuffled(rows, held_out), kind, rows)
+    with pytest.raises(snapshot.UsageError, match="would validate on samples that it has trained on"):
+        start(model, data, num_sanity_val_steps=sanity_steps)
+    assert weights(model) == weights(seeded()) and model.trainer.global_step == 0
+
+
+@KINDS
+@pytest.mark.parametrize("rows", [100, 50])
+def test_rows_may_come_and_go_if_each_stays_on_its_side(kind, rows):
+    def by_number(rows):
+        return [row for row in range(rows) if row % 5], range(0, rows, 5)
+
+    start(seeded(), SplitData(by_number, kind), crash_at=11)
+    model = start(seeded(), data := SplitData(by_number, kind, rows))
+    assert data.sides() == list(map(set, by_number(rows))) and model.trainer.current_epoch == 3
+
+
+@KINDS
+@pytest.mark.parametrize("seed", [torch.seed, lambda: torch.manual_seed(2**31 + random.SystemRandom().randrange(999))])
+def test_a_drawn_split_stays_the_runs_whatever_its_lengths(kind, seed):
+    def run(held_out, **options):
+        model = seeded()
+        seed()
+        data = SplitData(lambda rows: torch.randperm(rows).split([rows - held_out, held_out]), kind)
+        start(model, data, **options)
+        return data.sides()
+
+    assert run(16, crash_at=11) == run(25)
+    assert len(steps()) == 3 * 8 - 11
