@@ -36,7 +36,7 @@ from snapshot.live.apply import Applied, apply, name_of
 from snapshot.live.attribute import Attribute, missing_rate, used_up
 from snapshot.live.optimizers import ready_made_optimizers
 from snapshot.live.rates import USUAL_NAMES
-from snapshot.live.run_state import Request, has_checkpoint_pending, logger_for
+from snapshot.live.run_state import Request, has_checkpoint_pending, tell
 from snapshot.live.side_effects import is_trial_or_replay
 
 Arguments = dict[type[Options], dict[str, Any]]  # for each search of a call
@@ -182,7 +182,7 @@ def run_searches(
             outcomes.append(Outcome(result, applied := _apply(request, search, result), search.applies))
             request = applied.request
         undo.pop_all()
-    say(trainer, outcomes)
+    announce(trainer, outcomes)
     for outcome in (each for each in outcomes if each.is_applied):
         log_answer(request, outcome.result)
     return results
@@ -288,13 +288,12 @@ class Outcome(NamedTuple):
     is_applied: bool
 
 
-def say(trainer: Trainer, outcomes: Sequence[Outcome]) -> None:
+def announce(trainer: Trainer, outcomes: Sequence[Outcome]) -> None:
     """Give the settings as a table, then the scores of the runs that decided, and then the reasons."""
     settings = [("setting", "yours", "new", "written to"), *(row for each in outcomes for row in _rows_of(each))]
     tables = [settings, *filter(None, (each.result._deciding_runs() for each in outcomes))]
     reasons = [" ".join(filter(None, (each.result._summary(), each.applied.advice))) for each in outcomes]
-    if trainer.is_global_zero:
-        logger_for(trainer).info("%s", "\n\n".join([*map(aligned, tables), "\n".join(reasons)]))
+    tell(trainer, "\n\n".join([*map(aligned, tables), "\n".join(reasons)]))
     for warning in filter(None, (each.applied.warning for each in outcomes)):
         warn(warning)
 

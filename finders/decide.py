@@ -10,11 +10,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from finders.results import Curve, Details, QualityTrial, RunTrial, details_of, in_trials_of
 from finders.trial.loops import steps_of_share, validations_of_share
-from finders.trial.output import tell
 from finders.trial.ranks import Deadline
 from finders.trial.run import Until
 from finders.trial.session import Session
 from snapshot.live.apply import Values
+from snapshot.live.run_state import tell
 
 Candidate = TypeVar("Candidate", bound=Hashable)
 _MOST_STEPS = 10_000  # that a search may spend, unless it is given a budget

@@ -28,7 +28,7 @@ from snapshot.interface import (
 )
 from snapshot.live.side_effects import in_trial, is_trial_or_replay
 from snapshot.restart.baseline import Baseline
-from snapshot.restart.edits import Settings, plain
+from snapshot.restart.edits import ScriptSettings, plain
 from snapshot.restart.fit import ResumableFit, notes_of, stored_state, warning_signals, workers_sheltered
 
 
@@ -40,7 +40,7 @@ class _Script(Transient):
     signals: set[int] = attrs.Factory(set)
     # The model of its last fit, and what the first fit of that model began with.
     model: object = None
-    began: tuple[Settings, Baseline] | None = None
+    began: tuple[ScriptSettings, Baseline] | None = None
 
 
 class AutoResumeBase(SearchMemory):
@@ -181,12 +181,12 @@ class AutoResumeBase(SearchMemory):
         self._script = self._script or _Script()
         return self._script
 
-    def _beginning(self, trainer: Trainer, salt: str | None) -> tuple[Settings, Baseline]:
+    def _beginning(self, trainer: Trainer, salt: str | None) -> tuple[ScriptSettings, Baseline]:
         """What the script begins with. A second fit goes by the model as it was before the first changed it."""
         script = self._this_script()
         began = script.began if script.model is trainer.lightning_module else None
         baseline = began[1] if began else Baseline(salt)
-        settings = Settings.of(trainer, script.untuned, baseline)
+        settings = ScriptSettings.of(trainer, script.untuned, baseline)
         first = began[0] if began else settings
         script.model, script.began = trainer.lightning_module, (first, baseline)
         kept = {name: getattr(first, name) for name in ("attributes", "numbers", "built", "origin")}

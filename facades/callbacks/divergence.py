@@ -12,7 +12,7 @@ from facades.signatures import arguments_checked
 from snapshot import UsageError
 from snapshot.interface import AnyModule, AnyTrainer, check_namespace, require_strategy, whole
 from snapshot.live.side_effects import in_trial, is_trial_or_replay
-from snapshot.recovery.divergence import Course, Diverged, Rewind, Rewinder, Stored
+from snapshot.recovery.divergence import Course, Diverged, ResumableRun, Rewind, Rewinder
 
 __all__ = ["Diverged", "DivergenceRecoveryBase", "Rewind"]  # snapshots and pickles name the last two by this module
 
@@ -84,5 +84,5 @@ class DivergenceRecoveryBase:
         DivergenceRecoveryBase.teardown(self, trainer, pl_module)
 
 
-def _stored_run(trainer: AnyTrainer) -> Stored | None:
+def _stored_run(trainer: AnyTrainer) -> ResumableRun | None:
     return next((each._fit for each in trainer.callbacks if isinstance(each, AutoResumeBase)), None)

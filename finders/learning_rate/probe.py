@@ -155,7 +155,7 @@ class _Steering:
         # In the run without learning, the user's code sees an ordinary rate, and only the update sees zero.
         seen = self.rate or self._neutral
         if self._attribute is not None and self._attribute.read() != seen:
-            self._attribute.write(seen, in_trial=True)
+            self._attribute.write(seen, force=True)
         self._set(self.rate if self._line_searches else seen)  # LBFGS reads its rate before the closure runs
         for group, method in zip(self._line_searches, self._methods, strict=True):
             group["line_search_fn"] = method if self.rate else None  # it would move away from zero, or divide by it

@@ -14,7 +14,6 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from finders.learning_rate.trials import USUAL_RATE
 from finders.results import SearchError, details_of
-from finders.trial.output import tell
 from finders.trial.session import Session
 from finders.trial.trial import Trial
 from snapshot import UsageError
@@ -23,7 +22,7 @@ from snapshot.live.apply import Values
 from snapshot.live.attribute import missing_rate
 from snapshot.live.optimizers import LOOK_AHEAD, Built, ByGroup, Rate, end_of_run, read_built, run_schedules
 from snapshot.live.rates import factors_of, nominal_rates, reference_among, schedulers_of
-from snapshot.live.run_state import RunLength, length_of_run, make_optimizers
+from snapshot.live.run_state import RunLength, length_of_run, make_optimizers, tell
 from snapshot.recovery.out_of_memory import first_line_of
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from typing import Any
 
 from finders.trial.ranks import Deadline
 from snapshot.interface import Local, Trainer, do_nothing, is_a, module_for, patch
-from snapshot.live.run_state import logger_for, place_average
+from snapshot.live.run_state import place_average, tell
 
 Draw = Callable[[float, str], None]  # the share that is done, and the status
 _MARGIN = 0.05  # a search that outlasts its estimate is taken to need this share more
@@ -25,12 +25,6 @@ _REPORTERS = (
     *("LearningRateFinder", "BatchSizeFinder"),
 )
 _OF_OTHER_TUNERS = re.compile("PyTorchLightningPruningCallback|(Tune|RayTrain)(Report(Checkpoint)?)?Callback")
-
-
-def tell(trainer: Trainer, message: str, level: int = logging.INFO) -> None:
-    """Log a message, once for all ranks."""
-    if trainer.is_global_zero:
-        logger_for(trainer).log(level, "%s", message)
 
 
 @contextmanager

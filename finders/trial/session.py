@@ -24,7 +24,7 @@ from finders.results import RunTrial, label_of
 from finders.trial import loops
 from finders.trial.loaders import Recording, Workers, seed_rngs
 from finders.trial.memory import free_host_memory, in_units
-from finders.trial.output import Progress, quiet_lightning, silence_callbacks, tell
+from finders.trial.output import Progress, quiet_lightning, silence_callbacks
 from finders.trial.ranks import Deadline, Lockstep, OutOfTime, PeerFailed, share_weights, sigterm_held
 from finders.trial.run import Lengths, ScoredRun, Until, by_name, monitor_of
 from finders.trial.trial import Trial, device_assert_error, is_device_assert
@@ -48,7 +48,7 @@ from snapshot.live.apply import Size, Values, apply, write
 from snapshot.live.attribute import Attribute
 from snapshot.live.loaders import altered, drawing_nothing, use_resized, uses_its_first_iterator
 from snapshot.live.optimizers import Rate
-from snapshot.live.run_state import Request
+from snapshot.live.run_state import Request, tell
 from snapshot.live.side_effects import WrittenFiles, searching, silence_loggers, trackers_muted
 from snapshot.recovery.out_of_memory import first_line_of, is_out_of_memory, let_go_of, release_memory
 

@@ -1,4 +1,4 @@
-"""`apply`: the one way to give a run another rate, size or setting, before it starts or while it goes on."""
+"""`apply`: give a run another rate, size or setting, before it starts or while it goes on."""
 
 import functools
 import tempfile
@@ -71,7 +71,7 @@ def write(values: Values, model: LightningModule, datamodule: LightningDataModul
     for key, value in values.items():
         if name := name_of(key):
             for each in (name, *saved_as(Attribute(name, model, datamodule))):
-                places += Attribute(each, model, datamodule).write(value, in_trial=in_trial())
+                places += Attribute(each, model, datamodule).write(value, force=in_trial())
     return places
 
 

@@ -60,12 +60,12 @@ class Attribute:
         for label in self.read_only_on:
             raise UsageError(f"{label}.{self.name} is read-only, so no answer can be applied. Make it writable.")
 
-    def write(self, value: object, *, in_trial: bool = False) -> list[str]:
-        """Return the places that now have the value. A trial may write to a read-only config, as it is restored."""
+    def write(self, value: object, *, force: bool = False) -> list[str]:
+        """Return the places that now have the value. `force` writes to a read-only config too, as a trial must."""
         holders = self._holders()
         for label, holder in holders:
             try:
-                (_force if in_trial else _set)(holder, self._key, value)
+                (_force if force else _set)(holder, self._key, value)
             except Exception as error:  # a frozen dataclass and a read-only config each have an error of their own
                 raise UsageError(
                     f"{label}.{self.name} cannot be set to {value!r}: {error}. Make it writable, or name another."

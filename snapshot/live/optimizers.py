@@ -57,7 +57,7 @@ def optimizers_for_a_look(request: Request, attribute: Attribute | None = None, 
     trainer, model = request.trainer, request.model
     with undone(trainer, model, request.datamodule, trainer):
         if attribute is not None:
-            attribute.write(value, in_trial=True)
+            attribute.write(value, force=True)
         run_state.set_aside(trainer, model, "fit")
         run_state.attach(trainer, model, request.datamodule, request.sources)
         try:

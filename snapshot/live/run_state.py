@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from snapshot import UsageError
+from snapshot.errors import without_passwords
 from snapshot.interface import (
     SETTINGS,
     AnyDataModule,
@@ -316,6 +317,12 @@ def clocks_stopped(trainer: Trainer) -> Iterator[None]:
 def logger_for(trainer: Trainer) -> logging.Logger:
     """snaptune's logger. It is below Lightning's, so that silencing or redirecting that does the same to this."""
     return logging.getLogger(f"{namespace_of(trainer)}.snaptune")
+
+
+def tell(trainer: Trainer, message: str, level: int = logging.INFO) -> None:
+    """Log a message, once for all ranks."""
+    if trainer.is_global_zero:
+        logger_for(trainer).log(level, "%s", without_passwords(message))
 
 
 # A run with no end in sight counts as the longer of these.

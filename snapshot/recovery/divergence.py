@@ -97,7 +97,7 @@ class Owner(Protocol):
     _course: Course
 
 
-class Stored(Protocol):
+class ResumableRun(Protocol):
     """What is needed of a fit under AutoResume, whose snapshots are the last resort."""
 
     check_weights: Callable[[], None]
@@ -118,7 +118,9 @@ class _CheckFirst(RunPatch):
 class Rewinder(Transient):
     """One fit under DivergenceRecovery. Every rank goes by the same sums, and so makes the same decisions."""
 
-    def __init__(self, trainer: Trainer, searches: Callable[[], int], stored: Callable[[], Stored | None]) -> None:
+    def __init__(
+        self, trainer: Trainer, searches: Callable[[], int], stored: Callable[[], ResumableRun | None]
+    ) -> None:
         """`searches` counts those that callbacks have made, and `stored` finds AutoResume's part in this fit."""
         self._trainer, self._ranks = trainer, Ranks(trainer, "callbacks")
         self._count_searches, self._find_stored, self._scaler = searches, stored, trainer.scaler
@@ -307,7 +309,7 @@ class Rewinder(Transient):
     def _recover_from_harm(self, loss: float | None, gradient: float) -> bool:
         """Read the weights after an unusual update. Return whether it has done harm, which is then taken back."""
         trainer, course, number = self._trainer, self._course, math.nan if loss is None else loss
-        was_calm, is_suspect = not course.updates.has_leapt(UNUSUAL), course.updates.has_leapt(STEEP)
+        was_calm, has_leapt = not course.updates.has_leapt(UNUSUAL), course.updates.has_leapt(STEEP)
         norms = self._health.read().norms
         is_ruined = not math.isfinite(number + gradient) and self._health.has_ruined_batch(trainer)
         own = are_lost(norms), is_ruined, self._move_to(norms), self._undo is None
@@ -319,7 +321,7 @@ class Rewinder(Transient):
         if fault is not None:
             has_good_weights = not without_copy or (fault == NOT_FINITE and not lost)
             can_undo = has_good_weights and (was_calm or fault in (NOT_FINITE, RUINED))
-            self._recover(number, fault, can_undo=can_undo, is_suspect=is_suspect)
+            self._recover(number, fault, can_undo=can_undo, has_leapt=has_leapt)
         return fault is not None
 
     def _move_to(self, norms: Sequence[float]) -> float:
@@ -371,7 +373,7 @@ class Rewinder(Transient):
         self._read_at = steps_done(self._trainer)
         self._plan_next_reading()
 
-    def _recover(self, loss: float, fault: str, *, can_undo: bool, is_suspect: bool) -> None:
+    def _recover(self, loss: float, fault: str, *, can_undo: bool, has_leapt: bool) -> None:
         """Undo the update if its batch is to blame, and otherwise rewind. Where that is in doubt, try it out."""
         assert self._trusted is not None
         course = self._course
@@ -386,7 +388,7 @@ class Rewinder(Transient):
             self._plan_next_reading()
         elif not can_undo or is_in_doubt or self._has_new_level or not self._owner.max_retries:
             self._rewind(loss, fault)
-        elif self._suspect is None and self._bad_in_a_row == (1 if is_suspect else PATIENCE):
+        elif self._suspect is None and self._bad_in_a_row == (1 if has_leapt else PATIENCE):
             self._undo_update()
             self._suspect = self._copy()
             self._go_back_to(self._trusted)
@@ -438,6 +440,7 @@ class Rewinder(Transient):
             self._is_proven, earlier = True, self._stored.earlier_snapshot()
             if earlier is not None and load_weights(trainer, earlier):
                 course.forget()
+                course.norms = self._health.read().norms  # or the way back would count as an ordinary update
                 self._trusted = self._copy(cast(int, earlier.loops.global_step))
         self._note_statistics()
         course.eager = max(1, course.healthy // 8)  # or a fault in every epoch could undo all that the epoch has learnt

@@ -146,11 +146,6 @@ class History(NamedTuple):
         usual = self.recent[: -2 * LASTING] or self.recent
         return 2 * max(usual) - min(usual) if usual else -math.inf
 
-    @property
-    def level(self) -> float:
-        """The top of the latest losses."""
-        return max(self.recent[-2 * LASTING :], default=math.inf)
-
     def fault(self, loss: float, *, is_wary: bool = False) -> str | None:
         """How the next loss stands out, if it does. After a rewind or a leap of the weights, less is enough."""
         if not self.recent or loss <= max(self.recent[:LASTING]):

@@ -40,7 +40,7 @@ class Change(NamedTuple):
         return name if "#" in self.old + self.new.digest else f"{name} from {self.old} to {self.new.digest}"
 
 
-class Comparison:
+class BaselineDiff:
     """Finds the changes. Nothing is altered until `leave_to_the_script`."""
 
     def __init__(

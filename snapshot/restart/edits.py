@@ -1,7 +1,7 @@
 """Have a restarted run follow the edits of its script, or refuse them before anything changes.
 
 A value that the run never changed needs nothing here, as the snapshot leaves it alone. An edit of the Trainer's
-settings, a rate or a size needs more than a new value, so those are kept as plain `Settings` beside the digests.
+settings, a rate or a size needs more than a new value, so those are kept as plain `ScriptSettings` beside the digests.
 """
 
 import math
@@ -15,7 +15,6 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from snapshot import Snapshot, UsageError, override
-from snapshot.errors import without_passwords
 from snapshot.interface import (
     SETTINGS,
     HookPosition,
@@ -43,10 +42,10 @@ from snapshot.live.rates import (
     schedulers_of,
     warn_of_spent_lambdas,
 )
-from snapshot.live.run_state import change_setting, loaders_of, logger_for, request_for, settings_of
+from snapshot.live.run_state import change_setting, loaders_of, request_for, settings_of, tell
 from snapshot.objects.withheld import digest_of
 from snapshot.restart.baseline import Baseline, callbacks_by_key
-from snapshot.restart.changes import Change, Comparison
+from snapshot.restart.changes import BaselineDiff, Change
 from snapshot.restart.files import follow_lower_top_k
 from snapshot.restart.split import Split
 from snapshot.trainer.capture import parameters_of
@@ -61,7 +60,7 @@ _BETWEEN_EPOCHS = HookPosition("fit", "on_train_end")
 
 
 @attrs.define
-class Settings:
+class ScriptSettings:
     attributes: Values  # that a search may replace, by the paths that `Attribute` takes
     trainer: Values
     callbacks: dict[str, Values]  # by key: its `name` in a snapshot, its `state_key`, and its numeric `arguments`
@@ -78,7 +77,7 @@ class Settings:
     split: Values = attrs.Factory(dict)  # which shows another fold
 
     @classmethod
-    def of(cls, trainer: Trainer, untuned: Values, baseline: Baseline) -> "Settings":
+    def of(cls, trainer: Trainer, untuned: Values, baseline: Baseline) -> "ScriptSettings":
         """Read the settings as the fit sets up. `untuned` has the values that a search has replaced since."""
         settings = {name: plain(value) for name, value in settings_of(trainer).items()}
         names = {id(callback): name for name, callback in stored_callbacks(trainer).items()}
@@ -174,18 +173,15 @@ def _edits(old: Values, new: Values) -> dict[str, Edit]:
     return {name: Edit(old[name], new[name]) for name in new if name in old and old[name] != new[name]}
 
 
-def say(trainer: Trainer, text: str) -> None:
-    if trainer.is_global_zero:
-        logger_for(trainer).info("%s", without_passwords(text))
-
-
 class Edits:
     """The edits of one restart."""
 
-    def __init__(self, trainer: Trainer, snapshot: Snapshot, notes: Values, now: Settings, searched: set[str]) -> None:
+    def __init__(
+        self, trainer: Trainer, snapshot: Snapshot, notes: Values, now: ScriptSettings, searched: set[str]
+    ) -> None:
         """`searched` has the finders whose answers the script does not hold. Those are no edits."""
         self._trainer, self._snapshot, self._notes, self._now, self._searched = trainer, snapshot, notes, now, searched
-        self._earlier = earlier = Settings(**notes["declared"])
+        self._earlier = earlier = ScriptSettings(**notes["declared"])
         self._callbacks = callbacks_by_key(trainer)
         self._gone = [key for key in earlier.callbacks if key not in now.callbacks]
         self._flags = _edits(earlier.trainer, now.trainer)
@@ -241,7 +237,7 @@ class Edits:
         has_new_limits = has_new_data or not self._flags.keys().isdisjoint(_LIMITS)
         is_longer = has_new_limits or bool(sizes) or _ACCUMULATION in self._flags
         has_its_seed = bool(now.origin) and now.origin == earlier.origin
-        comparison = Comparison(
+        diff = BaselineDiff(
             self._snapshot,
             self._notes,
             baseline,
@@ -250,15 +246,13 @@ class Edits:
             has_its_seed=has_its_seed,
         )
         built = {f"the batch size of `{stage}`": each for stage, each in sizes.items()}
-        built |= {
-            f"the rate of group {key[2:]}" if now.rates.keys() - {key} else "the rate": rates[key] for key in rates
-        }
+        built |= {self._name_of_rate(key): each for key, each in rates.items()}
         with Ranks(trainer, "callbacks").together(UsageError):
-            self._check(url, comparison, built, baseline, is_over=is_over)
-        comparison.leave_to_the_script()
+            self._check(url, diff, built, baseline, is_over=is_over)
+        diff.leave_to_the_script()
         yield
         if is_over:  # it stays as it has ended, for a later start that raises its limits
-            say(trainer, f"The run in {url} has finished, by the limits that it has now. Nothing is trained.")
+            tell(trainer, f"The run in {url} has finished, by the limits that it has now. Nothing is trained.")
             return
         position = HookPosition("fit", str(self._snapshot.loops.hook))
         self._use_callbacks()
@@ -275,7 +269,13 @@ class Edits:
         elif is_longer:
             self._use_sizes(sizes, position)
         self._write({name: now.edited[name] for name in self._attributes if not is_postponed or name != "batch_size"})
-        self._announce(url, comparison.changes, built, is_postponed=is_postponed)
+        self._announce(url, diff.changes, built, is_postponed=is_postponed)
+
+    def _name_of_rate(self, key: str) -> str:
+        optimizer, group = key.split()
+        if self._trainer.optimizers[1:]:
+            return f"the rate of group {group} of optimizer {optimizer}"
+        return f"the rate of group {group}" if len(self._now.rates) > 1 else "the rate"
 
     def _rates(self) -> dict[str, Edit]:
         """A tuned rate holds until the script's own is edited, and so the rates in use are handed on."""
@@ -291,7 +291,7 @@ class Edits:
         return {stage: each for stage, each in _edits(self._earlier.sizes, self._now.sizes).items() if all(each)}
 
     def _check(
-        self, url: str, comparison: Comparison, built: dict[str, Edit], baseline: Baseline, *, is_over: bool
+        self, url: str, diff: BaselineDiff, built: dict[str, Edit], baseline: Baseline, *, is_over: bool
     ) -> None:
         if unusable := _edits(self._earlier.built, self._now.built):
             raise UsageError(
@@ -301,10 +301,10 @@ class Edits:
         origin = _edits(self._earlier.origin, self._now.origin)
         if is_over:
             built = built | {name: each for name, each in self._flags.items() if name in _OF_THE_TRAINING}
-            others = _said(comparison.of_another_run(), self._attributes | built | origin)
+            others = _said(diff.of_another_run(), self._attributes | built | origin)
         else:
             seed = {name: each for name, each in origin.items() if name == "the seed"}
-            others = _said(comparison.of_another_fold_or_seed(), seed)
+            others = _said(diff.of_another_fold_or_seed(), seed)
         if not others and self._earlier.split:
             is_seeded = bool(self._now.origin) and not origin
             if split_of(self._trainer, baseline).is_another_fold(self._earlier.split, is_seeded=is_seeded):
@@ -315,7 +315,7 @@ class Edits:
                 f"{url} holds {'a finished run' if is_over else 'a run'}, and this is another: it differs in "
                 f"{others}. Give each run a `url` of its own. To go on with the stored one, {remedy}."
             )
-        if comparison.replaces_the_data() and self._trainer.enable_validation:
+        if diff.replaces_the_data() and self._trainer.enable_validation:
             Stage(self._trainer, "val").build()
             if split_of(self._trainer, baseline).validates_on_trained(self._earlier.split):
                 raise UsageError(
@@ -379,19 +379,19 @@ class Edits:
 
     def _write(self, values: Values) -> None:
         for name, value in values.items():
-            Attribute(name, self._trainer.lightning_module, self._trainer.datamodule).write(value, in_trial=True)
+            Attribute(name, self._trainer.lightning_module, self._trainer.datamodule).write(value, force=True)
 
     def _announce(self, url: str, changes: list[Change], built: dict[str, Edit], *, is_postponed: bool) -> None:
         trainer, edits = self._trainer, self._attributes | built | self._flags
         new = [f"{key} is new" for key in self._now.callbacks if key not in self._earlier.callbacks]
         if used := "; ".join(filter(None, [_said([each for each in changes if each.is_used], edits), *new])):
             later = " These loaders get their new size with the next epoch." if is_postponed else ""
-            say(trainer, f"The run goes on with these edits: {used}.{later}")
+            tell(trainer, f"The run goes on with these edits: {used}.{later}")
         written = {(repr(old), repr(new)) for old, new in edits.values()}
         if kept := _said(
             [each for each in changes if not each.is_used and (each.old, each.new.digest) not in written], {}
         ):
-            say(trainer, f"This start's values are not used for {kept}. The run has changed or drawn its own.")
+            tell(trainer, f"This start's values are not used for {kept}. The run has changed or drawn its own.")
         unused = [f"{key} is gone, and its state is dropped" for key in self._gone]
         unused += [f"{name} stays {old!r}, and is not {new!r}" for name, (old, new) in self._unused.items()]
         if unused and trainer.is_global_zero:

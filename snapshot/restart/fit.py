@@ -40,11 +40,11 @@ from snapshot.interface import (
 )
 from snapshot.live.loaders import before_next_epoch
 from snapshot.live.rates import left_of_run
-from snapshot.live.run_state import loaders_of
+from snapshot.live.run_state import loaders_of, tell
 from snapshot.recovery.health import Health, steps_done
 from snapshot.restart.baseline import LOADERS, OPTIMIZERS, Baseline, callbacks_by_key
 from snapshot.restart.changes import meanings_of
-from snapshot.restart.edits import Edits, Settings, Values, rates_of, say
+from snapshot.restart.edits import Edits, ScriptSettings, Values, rates_of
 from snapshot.restart.files import Checkpoints, event_files, follow_moves, keep_logged_parameters, read_logs, write_logs
 
 
@@ -80,7 +80,7 @@ class ResumableFit(Transient):
     """Decides when to store, and continues a stored run. With several ranks, all must make each call."""
 
     def __init__(
-        self, owner: ResumeCallback, trainer: Trainer, series: Series, settings: Settings, baseline: Baseline
+        self, owner: ResumeCallback, trainer: Trainer, series: Series, settings: ScriptSettings, baseline: Baseline
     ) -> None:
         self._owner, self._trainer, self._series = owner, trainer, series
         self.ranks = Ranks(trainer, "callbacks")
@@ -185,7 +185,7 @@ class ResumableFit(Transient):
         older = [each for each in self._series.numbers(committed=True) if each < self._newest]
         self._sound = notes.get("sound") or max(older, default=None)
         self._patches.enter_context(keep_logged_parameters(self._trainer))
-        say(self._trainer, f"Continuing from step {snapshot.loops.global_step}, stored at {snapshot.url}.")
+        tell(self._trainer, f"Continuing from step {snapshot.loops.global_step}, stored at {snapshot.url}.")
 
     def _check_ckpt_path(self, notes: Values) -> None:
         """Refuse a checkpoint that the run did not begin from. Its own last one only stands for going on."""
@@ -246,7 +246,7 @@ class ResumableFit(Transient):
             self.wait()
             if has_stored:
                 step = self._trainer.global_step
-                say(self._trainer, f"Stored step {step} in {owner.url}, as the job has been told to end.")
+                tell(self._trainer, f"Stored step {step} in {owner.url}, as the job has been told to end.")
             self._has_passed_on |= bool(counts[0])
             self.signals.received.difference_update(signals)
             for number in signals:

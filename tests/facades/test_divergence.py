@@ -317,13 +317,15 @@ def test_a_rewind_covers_a_moving_average_in_a_dict():
     assert events and all(each.abs().max() < 5 for each in average.weights.values())
 
 
-def test_a_restart_from_damaged_weights_falls_back_on_the_snapshot_before():
+@pytest.mark.parametrize("later_spike", [False, True])
+def test_a_restart_from_damaged_weights_falls_back_on_the_snapshot_before(later_spike):
     class Damaged(Regression):
         stop_at = 30
 
         def optimizer_step(self, *args):
             super().optimizer_step(*args)
             self.net[2].weight.data *= 1e4 if self.global_step == 29 else 1
+            self.net[2].weight.data *= 30 if later_spike and self.global_step == 100 else 1
 
         def on_train_batch_start(self, *_):
             if self.global_step == Damaged.stop_at:
@@ -333,7 +335,8 @@ def test_a_restart_from_damaged_weights_falls_back_on_the_snapshot_before():
     with pytest.raises(ConnectionError):
         fitted(seeded(Damaged), AutoResume("runs", every_n_steps=10, keep=1))
     events = fitted(model := seeded(Damaged), AutoResume("runs", every_n_steps=10, keep=1))
-    assert events[-1].to_step == 20 and model.error() < 0.1
+    assert [each.to_step for each in events if each.step < 100][-1] == 20 and model.error() < 0.1
+    assert any(100 < each.step < 110 for each in events) == later_spike
 
 
 @pytest.mark.parametrize(
