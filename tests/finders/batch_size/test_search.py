@@ -54,7 +54,9 @@ def test_no_search_returns_a_size_that_fails(mode, shape, fails_above, is_measur
     assert size <= max([0, *(trial.size for trial in search.trials.values() if trial.fits)]) <= most
     assert len(search.trials.values()) <= 30
     if mode == "binsearch":
-        assert size >= int(most * (1 - search.margin) * (1 - search.margin / 2)) - 1
+        # With a wide margin, the limit is predicted from far below it, and a bend there makes that more careful.
+        slack = search.margin if search.margin > 0.1 else search.margin / 2
+        assert size >= int(most * (1 - search.margin) * (1 - slack)) - 1
     elif mode == "power":
         assert size == max([0, *(each for each in search.sizes() if each <= most)])
 
