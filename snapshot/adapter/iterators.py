@@ -46,10 +46,11 @@ def read_cursor(loader: Loader, iterator: Iterator[Any], taken: int) -> dict[str
         return {"state": loader.state_dict()}
     if not isinstance(iterator, dataloader._BaseDataLoaderIter):
         return {"taken": taken, **read_insides(iterator, loader)}
+    is_indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
     return {
         "taken": iterator._num_yielded,
         "seed": iterator._base_seed,
-        "samples": None if isinstance(loader.dataset, IterableDataset) else length_of(loader.dataset),
+        "samples": length_of(loader.dataset) if is_indexed else None,
         **read_insides(_source(iterator), loader),
         "regrouped": vars(iterator).get("_regrouped"),
         "in_flight": [info[1] for info in _in_flight(iterator).values()],

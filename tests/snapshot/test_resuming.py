@@ -243,3 +243,25 @@ def test_a_large_batch_is_not_taken_for_data(monkeypatch):
     monkeypatch.setattr("snapshot.objects.walk.SMALL_BYTES", 0)
     monkeypatch.setitem(LARGE_BYTES, Policy.PLAIN, 100)
     check_both_ways("iterable", "first", [("on_train_batch_start", 7)])
+
+
+def test_a_loader_that_only_hands_on_a_dataloaders_iterator_can_be_captured():
+    class Wrapper:
+        def __init__(self, loader):
+            self._loader = loader
+
+        def __iter__(self):
+            return iter(self._loader)
+
+    class Stores(pl.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 2:
+                snapshot.capture(trainer, url="wrapped")
+
+    first = kit.seeded()
+    kit.make_trainer(Stores()).fit(first, Wrapper(first.train_dataloader()))
+    trainer, second = kit.make_trainer(), kit.seeded()
+    snapshot.restore("wrapped", trainer, second)
+    with pytest.warns(UserWarning, match="for the rest of this epoch could not be recovered"):
+        trainer.fit(second, Wrapper(second.train_dataloader()))
+    assert (trainer.global_step, len(kit.steps())) == (15, 13)
