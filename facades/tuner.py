@@ -11,7 +11,7 @@ from finders.learning_rate.find import RATE_DEFAULTS, LearningRateResult, RateOp
 from finders.num_workers.find import WORKER_DEFAULTS, WorkerOptions
 from finders.search import Aims, Options, TimeLimit, in_seconds
 from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, check_trainer
-from snapshot.live.run_state import logger_for, request_for
+from snapshot.live.run_state import request_for, tell
 from snapshot.live.side_effects import is_trial_or_replay
 
 # By Trainer. On the Trainer itself, results would travel with it to spawned ranks, which a user's own rule may not.
@@ -192,7 +192,7 @@ def tune(
     results = run_searches(request, searches, seconds, aims)
     if not is_trial_or_replay(trainer):
         _found.setdefault(trainer, {}).update(results)
-        if (advice := advice_on(searches, method)) and trainer.is_global_zero:
-            logger_for(trainer).info("%s", advice)
+        if advice := advice_on(searches, method):
+            tell(trainer, advice)
     numbers = SizeOptions.name, WorkerOptions.name
     return {name: each.suggestion() if name in numbers else each for name, each in results.items()}

@@ -19,7 +19,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 from finders.batch_size.search import Cap
-from finders.trial.loaders import Around, Collate, is_shuffling, is_stream, share_workers
+from finders.trial.loaders import Around, Collate, Wrapper, is_shuffling, is_stream, share_workers
 from finders.trial.ranks import ASKED
 from finders.trial.session import Session
 from snapshot import UsageError
@@ -266,27 +266,19 @@ def at_its_heaviest(loader: DataLoader, found: LargestSamples) -> Any:
     return altered(loader, batch_sampler=_Heaviest(loader.batch_sampler, found, batches_plainly(loader)))
 
 
-class _Heaviest:
+class _Heaviest(Wrapper):
     """A batch sampler that yields the heaviest batches, as many times as the one that it wraps yields a batch."""
 
     def __init__(self, batches: Any, found: LargestSamples, is_plain: bool) -> None:
-        self._batches, self._found, self._is_plain = batches, found, is_plain
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or "state_dict" in name:
-            raise AttributeError(name)
-        return getattr(self._batches, name)
-
-    def __len__(self) -> int:
-        return len(self._batches)
+        self._wrapped, self._found, self._is_plain = batches, found, is_plain
 
     def __iter__(self) -> Iterator[list[Any]]:
         if not self._is_plain:
-            batches = list(first_batches(self._batches))
+            batches = list(first_batches(self._wrapped))
             yield from itertools.islice(itertools.cycle(self._of_its_own(batches)), len(batches))
             return
         full: list[Any] = []
-        for batch in self._batches:
+        for batch in self._wrapped:
             full = full or (self._of_any_samples(len(batch)) if self._found.heaviest else batch)
             yield list(full) if self._found.heaviest or len(batch) < len(full) else batch
 

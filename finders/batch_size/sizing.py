@@ -143,7 +143,8 @@ class MemoryProbe:
             reading = self._meter.end(queued)
             if reading is not None and stages == ("predict",):
                 reading = self._with_all_predictions(trial, reading)
-            if not (timed := seconds[-1 if blank.stage == "val" else 0]):
+            timed = seconds[-1 if blank.stage == "val" else 0]
+            if not timed:
                 raise SearchError(
                     f"The {stages[0]} loader gave no batch at size {blank.size}, so nothing shows that it fits. Give "
                     "the search data that can be read more than once, or lower `max_val`."

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from finders.num_workers.search import Mark, Timing, WorkerTrial, ends_a_round, is_enough, whole_epoch
 from finders.trial import loops, memory
-from finders.trial.loaders import is_shuffling, is_stream, stop_workers
+from finders.trial.loaders import Wrapper, is_shuffling, is_stream, stop_workers
 from finders.trial.memory import USABLE_SHARE, Meter, in_units
 from finders.trial.session import Session
 from finders.trial.trial import Trial
@@ -81,25 +81,17 @@ class _Rotated:
         return itertools.islice(self._batches, self._length)
 
 
-class Timed(Transient):
+class Timed(Wrapper, Transient):
     """Stands in for a loader, and counts the time spent waiting for it. No worker starts until a batch is asked for."""
 
     def __init__(self, loader: Loader) -> None:
-        self._loader, self._iterators = loader, list[Iterator[Any]]()
+        self._wrapped, self._iterators = loader, list[Iterator[Any]]()
         self.waited, self.last_batch = 0.0, None
         self.ending: float | None = None  # the time that it took to say that the data has ended, and stop its workers
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or "state_dict" in name:
-            raise AttributeError(name)
-        return getattr(self._loader, name)
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
     def __iter__(self) -> Iterator[Any]:
         asked = time.perf_counter()
-        self._iterators.append(iter(self._loader))
+        self._iterators.append(iter(self._wrapped))
         _look_for_dead_workers(self._iterators[-1])
         for batch in self._iterators[-1]:
             self.waited, self.last_batch = self.waited + time.perf_counter() - asked, batch
@@ -111,7 +103,7 @@ class Timed(Transient):
         """End the workers, and begin the count again."""
         while self._iterators:
             stop_workers(self._iterators.pop())
-        self._loader = altered(self._loader) if isinstance(self._loader, DataLoader) else self._loader
+        self._wrapped = altered(self._wrapped) if isinstance(self._wrapped, DataLoader) else self._wrapped
         self.waited, self.ending = 0.0, None
 
 

@@ -45,6 +45,20 @@ class Around:
         return self.step(self.collate, samples)
 
 
+class Wrapper:
+    """Stands in for a loader or a sampler, with its length and its public attributes, but not its `state_dict`."""
+
+    _wrapped: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or "state_dict" in name:
+            raise AttributeError(name)
+        return getattr(self._wrapped, name)
+
+    def __len__(self) -> int:
+        return len(self._wrapped)
+
+
 class Workers(Unwalked):
     """The workers of one of the job's loaders."""
 

@@ -26,7 +26,7 @@ from snapshot.live.rates import (
     scale_rates,
     schedulers_of,
 )
-from snapshot.live.run_state import Request, RunLength, length_of_run, logger_for, make_optimizers, schedulers_in
+from snapshot.live.run_state import Request, RunLength, length_of_run, make_optimizers, schedulers_in, tell
 
 ByGroup = list[list[float]]  # by optimizer and group
 LOOK_AHEAD = 20_000  # steps of a schedule that are searched for its peak
@@ -129,9 +129,9 @@ def run_schedules(trainer: Trainer) -> list[list[list[float]]]:
                 for config in (each for each in configs if each.interval == "step" or step % epoch == 0):
                     cast(Any, type(config.scheduler)).step(config.scheduler)  # a trial mutes the instance's own
             except Exception as error:  # one may need a metric, or end before the run does
-                if step < length and trainer.is_global_zero:
-                    message = "%s fails at step %d when it is run on its own (%r), so its peak is sought before that."
-                    logger_for(trainer).info(message, type(config.scheduler).__name__, step, error)
+                if step < length:
+                    failure = f"{type(config.scheduler).__name__} fails at step {step} when it is run on its own"
+                    tell(trainer, f"{failure} ({error!r}), so its peak is sought before that.")
                 break
     return courses
 
