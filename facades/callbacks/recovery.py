@@ -13,8 +13,8 @@ class OutOfMemoryRecoveryBase:
     """When a training step runs out of memory, undo it and run the same batch in smaller pieces.
 
     The loss and each logged number may be a mean or a sum over the samples: a few forward passes in each epoch tell
-    which. Where they show that the loss is neither, it raises a `UsageError`. A weighted mean, and some losses across
-    samples, pass for a mean, and see each piece alone as under gradient accumulation.
+    which. A mean may be weighted, as by padding. Where they show that the loss is neither, it raises a `UsageError`.
+    Some losses across samples pass for a mean, and see each piece alone as under gradient accumulation.
 
     It takes back logged values, metrics, small buffers, torch's generators and the LightningModule's own attributes,
     but no deeper state. With accumulation, a shared weight under reentrant checkpointing may miss part of a gradient.

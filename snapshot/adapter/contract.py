@@ -84,6 +84,8 @@ IN_TORCH = {
     "torch": "_foreach_add _foreach_norm _make_per_channel_quantized_tensor _make_per_tensor_quantized_tensor",
     "torch:Tensor": "_backward_hooks _indices _nnz _post_accumulate_grad_hooks _values _version",
     "torch._C": "DisableTorchFunction _current_graph_task_id _get_privateuse1_backend_name",
+    "torch._C:_functions.NllLossBackward0": "_input_metadata _saved_reduction _saved_total_weight",
+    "torch._C:_functions.DivBackward0": "_saved_other",
     "torch.nn:Module": "_buffers _modules _non_persistent_buffers_set _parameters _save_to_state_dict "
     "_state_dict_hooks _state_dict_pre_hooks _version",
     "torch.nn.modules.batchnorm": "_BatchNorm",

@@ -3,16 +3,17 @@
 import collections
 import copy
 import dataclasses
+import functools
 import itertools
 import math
-import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any, Protocol
 
 import attrs
 import torch
 from lightning_utilities import apply_to_collection
+from torch.autograd.graph import saved_tensors_hooks
 
 from snapshot import UsageError
 from snapshot.interface import (
@@ -21,6 +22,7 @@ from snapshot.interface import (
     TorchGenerator,
     Trainer,
     Unwalked,
+    do_nothing,
     global_rngs,
     module_for,
     patched,
@@ -29,9 +31,10 @@ from snapshot.interface import (
 )
 from snapshot.live.side_effects import in_trial
 from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of, release_memory
+from snapshot.recovery.reductions import ROUNDS, Piece, Reduction, Weights, is_too_noisy, joined, terms_of
 
+Pass = Callable[[Any, int, list[torch.Tensor]], Piece]
 LARGEST_BUFFER = 1 << 16  # bytes. Running statistics are smaller; masks and tables, which no step changes, are larger
-ROUNDS, MOST_ROUNDS = 12, 240  # of forward passes. A step that draws random numbers may need many to show a sum
 _STEADIED = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
 _REMEDY = "Use BatchSizeFinder, with a `margin`."
 
@@ -214,71 +217,6 @@ def _version(parameter: torch.Tensor) -> tuple[int, int] | None:
     return None if grad is None else (id(grad), grad._version)
 
 
-class Piece(NamedTuple):
-    """The forward pass of some samples of a batch."""
-
-    size: int
-    result: Any  # Lightning's, with the `loss` and the `extra` outputs
-    logged: dict[str, tuple[Any, int]]  # by key, the value and the batch size that `self.log` was given
-
-    def numbers(self) -> dict[str, torch.Tensor]:
-        """Its lone numbers, of which each may be a mean or a sum: the loss, other outputs, and what it has logged."""
-        values = self.result.asdict() | {key: value for key, (value, _) in self.logged.items()}
-        tensors = {name: each for name, each in values.items() if isinstance(each, torch.Tensor)}
-        return {name: each.detach().clone() for name, each in tensors.items() if each.numel() == 1}
-
-
-def joined(values: Sequence[Any], sizes: list[int], *, is_sum: bool = False) -> Any:
-    """Join the pieces' values: samples end to end, lone numbers by their sum or mean, and else the last piece's."""
-    first = values[0]
-    if isinstance(first, Mapping) and all(isinstance(each, Mapping) and each.keys() == first.keys() for each in values):
-        return {key: joined([each[key] for each in values], sizes) for key in first}
-    if not all(isinstance(each, torch.Tensor) and each.shape[1:] == first.shape[1:] for each in values):
-        return values[-1]
-    if first.ndim and [len(each) for each in values] == sizes and not is_sum:
-        return torch.cat(list(values))
-    if first.numel() == 1 and (is_sum or first.is_floating_point()):
-        return sum(each if is_sum else each * (size / sum(sizes)) for each, size in zip(values, sizes, strict=True))
-    return values[-1]
-
-
-class Reduction(NamedTuple):
-    """The value of a number for a batch and for its two halves, as means over rounds, and the noise that is left."""
-
-    whole: float
-    first: float
-    second: float
-    noise: float
-
-    @classmethod
-    def of(cls, values: list[float]) -> "Reduction":
-        series = values[0::3], values[1::3], values[2::3]
-        whole, first, second = map(statistics.fmean, series)
-        return cls(whole, first, second, math.hypot(*map(statistics.pstdev, series)) / math.sqrt(len(series[0])))
-
-    @property
-    def off_sum(self) -> float:
-        return abs(self.whole - self.first - self.second)
-
-    @property
-    def off_mean(self) -> float:
-        """A mean lies between the halves' values, however it is weighted."""
-        return max(0.0, min(self.first, self.second) - self.whole, self.whole - max(self.first, self.second))
-
-    def is_neither(self, rounding: float) -> bool:
-        allowed = 8 * self.noise + rounding * max(abs(self.whole), 0.1)  # wide, as a refusal by chance would end a run
-        return min(self.off_sum, self.off_mean) > allowed
-
-
-def _is_too_noisy(passes: list[dict[str, torch.Tensor]]) -> bool:
-    """Whether more rounds are needed to tell if the loss is a sum or a mean."""
-    losses = [each["loss"].item() if "loss" in each else math.nan for each in passes]
-    if not math.isfinite(sum(losses)) or len(passes) >= 3 * MOST_ROUNDS:
-        return False
-    found = Reduction.of(losses)
-    return 10 * found.noise > abs(found.first + found.second) / 2
-
-
 class Owner(Protocol):
     """What is needed of the OutOfMemoryRecovery callback. It lasts from one epoch to the next."""
 
@@ -292,6 +230,7 @@ class StepInPieces(Unwalked):
     def __init__(self, epoch: "PiecewiseEpoch", closure: Any, kwargs: collections.OrderedDict[str, Any]) -> None:
         self._closure, self._kwargs, self._trainer, self._watch = closure, kwargs, epoch.trainer, epoch.watch
         self._splitter, self._owner, self._is_sum = epoch.splitter, epoch.callback, epoch.is_sum
+        self._epoch, self._weights = epoch, Weights()
 
     def consume_result(self) -> Any:
         return self._closure.consume_result()
@@ -308,10 +247,7 @@ class StepInPieces(Unwalked):
                 length = self._splitter.count(batch)
                 has_share = self._after_failure(error, undo, length)
         assert length is not None
-        if closure._zero_grad_fn is not None:
-            closure._zero_grad_fn()
-        self._measure(batch, length, {"loss"})
-        pieces = list(self._in_pieces(batch, length, length, has_share))
+        pieces = self._train(batch, length, has_share)
         numbers = [pair for piece in pieces for pair in piece.numbers().items()]
         self._measure(batch, length, {name for name, each in numbers if name not in self._is_sum and each.item()})
         self._log(pieces)
@@ -320,8 +256,7 @@ class StepInPieces(Unwalked):
             owner._has_warned = True
             warn(
                 f"A training step ran out of memory. From step {self._trainer.global_step} on, batches run in pieces "
-                f"of at most {owner.piece_size} samples. As under gradient accumulation, BatchNorm, a weighted mean "
-                "and a loss across samples see each piece alone."
+                f"of at most {owner.piece_size} samples. BatchNorm then sees each piece alone."
             )
         return closure._result.loss
 
@@ -331,33 +266,71 @@ class StepInPieces(Unwalked):
         results.batch, results.batch_size = batch, None  # `self.log` weighs its means by this
         with patched(results, "update_metrics", lambda key, value, count: logged.update({key: (value, count)})):
             optimization = self._trainer.fit_loop.epoch_loop.automatic_optimization
-            return Piece(size, optimization._training_step(self._kwargs | {"batch": batch}), logged)
+            result = optimization._training_step(self._kwargs | {"batch": batch})
+        divisors = {name: term.divisor for name, term in terms_of(result.closure_loss).items()}
+        return Piece(size, result, logged, divisors)
 
-    def _in_pieces(self, batch: Any, length: int, total: int, has_share: list[torch.Tensor]) -> Iterator[Piece]:
-        """Run forward and backward on each piece. `has_share` already have their gradient, from a failed pass."""
+    def _train(self, batch: Any, length: int, has_share: list[torch.Tensor]) -> list[Piece]:
+        """Run forward and backward on each piece. A weighted mean needs a pass before that, for its counts."""
+        zero_grad = self._closure._zero_grad_fn or do_nothing
+        zero_grad()
+        self._measure(batch, length, {"loss"})
+        train = functools.partial(self._train_on, length)
+        if not self._is_sum.get("loss"):
+            # A first pass that trains saves the second, but could not be taken back from gradients that wait.
+            looks_ahead = self._epoch.is_weighted or zero_grad is do_nothing
+            undo = StepUndo(self._watch)
+            pieces = list(self._in_pieces(self._look_at if looks_ahead else train, batch, length, has_share))
+            self._epoch.is_weighted |= self._weights.learn_from(pieces, self._is_sum)
+            if not (looks_ahead or self._epoch.is_weighted):
+                return pieces
+            undo.undo()
+            if not looks_ahead:
+                zero_grad()
+        return list(self._in_pieces(train, batch, length, has_share))
+
+    def _in_pieces(self, run: Pass, batch: Any, length: int, has_share: list[torch.Tensor]) -> Iterator[Piece]:
+        """Run each piece, in halves if it fails. `has_share` already have their gradient, from a failed pass."""
         for part, size in self._splitter.pieces(batch, length, self._owner.piece_size or 1):
             reached: list[torch.Tensor] = []
             if size <= (self._owner.piece_size or 1):
                 undo = StepUndo(self._watch)
                 try:
-                    piece = self._train_on(part, size, 1.0 if self._is_sum.get("loss") else size / total, has_share)
+                    piece = run(part, size, has_share)
                 except Exception as error:
                     reached = self._after_failure(error, undo, size)
                 else:
                     yield piece
                     continue
-            yield from self._in_pieces(part, size, total, [*has_share, *reached])
+            yield from self._in_pieces(run, part, size, [*has_share, *reached])
 
     @torch.enable_grad()
-    def _train_on(self, batch: Any, size: int, weight: float, has_share: list[torch.Tensor]) -> Piece:
+    def _look_at(self, batch: Any, size: int, has_share: list[torch.Tensor]) -> Piece:
+        piece = self._forward(batch, size)
+        piece.result.closure_loss = None
+        return piece
+
+    @torch.enable_grad()
+    def _train_on(self, total: int, batch: Any, size: int, has_share: list[torch.Tensor]) -> Piece:
         with ExitStack() as hooks:
             for parameter in has_share:
                 hooks.callback(parameter.register_hook(torch.zeros_like).remove)
             piece = self._forward(batch, size)
-            if piece.result.closure_loss is not None and self._closure._backward_fn is not None:
-                self._closure._backward_fn(piece.result.closure_loss * weight)
+            loss, share = piece.result.closure_loss, 1.0 if self._is_sum.get("loss") else size / total
+            self._weights.correct(loss, share)
+            if loss is not None and self._closure._backward_fn is not None:
+                self._closure._backward_fn(loss * share)
         piece.result.closure_loss = None
         return piece
+
+    def _joined(self, name: str, values: Sequence[Any], pieces: list[Piece]) -> Any:
+        """Join the pieces' values of one number. One that is the loss under another name is weighted as that is."""
+        sizes, weights = [each.size for each in pieces], [self._weights.of_loss(each) for each in pieces]
+        if self._is_sum.get(name):
+            return joined(values, sizes, None)
+        factor = 1 if name == "loss" else self._trainer.accumulate_grad_batches
+        is_the_loss = weights != sizes and all(map(Piece.has_loss, pieces, values, itertools.repeat(factor)))
+        return joined(values, sizes, weights if is_the_loss else sizes)
 
     def _log(self, pieces: list[Piece]) -> None:
         """Log what the step would have logged for the whole batch."""
@@ -370,7 +343,7 @@ class StepInPieces(Unwalked):
             if results[key].is_tensor and (meta.is_max_reduction or meta.is_min_reduction) and not is_sum:
                 value = meta.reduce_fx(torch.stack(values))
             else:
-                value = joined(values, [each.size for each in having], is_sum=is_sum)
+                value = self._joined(key, values, having)
             results.update_metrics(key, value, sum(counts))
 
     def _join(self, pieces: list[Piece]) -> Any:
@@ -379,7 +352,7 @@ class StepInPieces(Unwalked):
         try:
             for name in having[0].result.asdict() if having else ():
                 values = [each.result.asdict().get(name) for each in having]
-                outputs[name] = joined(values, [each.size for each in having], is_sum=self._is_sum.get(name, False))
+                outputs[name] = self._joined(name, values, having)
         except RuntimeError as error:
             _advise(error, "OutOfMemoryRecovery cannot join what the pieces returned. Return less, or on the CPU.")
             raise
@@ -393,9 +366,9 @@ class StepInPieces(Unwalked):
         for trio in self._splitter.wholes_and_halves(batch, length, max(2, size)):
             undo = StepUndo(self._watch)
             try:
-                with torch.set_grad_enabled(size > 1):  # where one sample is all that fits, two still may with no graph
+                with nullcontext() if size > 1 else _without_activations():
                     passes = self._numbers_of(trio * ROUNDS)
-                    while _is_too_noisy(passes):
+                    while is_too_noisy(passes):
                         passes += self._numbers_of(trio * ROUNDS)
             except Exception as error:
                 if size == 1:
@@ -418,7 +391,8 @@ class StepInPieces(Unwalked):
                     stack.enter_context(patched(module, "training", False))
             for batch in batches:
                 undo = StepUndo(watch)
-                passes.append(self._forward(batch, 0).numbers())
+                piece = self._look_at(batch, 0, [])
+                passes.append(piece.numbers() | {name: torch.tensor(each) for name, each in piece.divisors.items()})
                 undo.undo()
         return passes
 
@@ -438,11 +412,11 @@ class StepInPieces(Unwalked):
             self._is_sum[name] = found.off_sum < found.off_mean
 
     def _why_unmeasured(self, error: Exception, sample: Any) -> Exception:
-        """The error for a step that has failed on two samples with no graph, unless it fails on one as well."""
+        """The error for a step that has failed on two samples without activations, unless it fails on one too."""
         let_go_of(error)
         undo = StepUndo(self._watch)
         try:
-            self._train_on(sample, 1, 0.0, [])
+            self._train_on(1, sample, 1, [])
         except Exception as alone:
             self._after_failure(alone, undo, 1)
         return UsageError(
@@ -469,6 +443,11 @@ class StepInPieces(Unwalked):
         return reached
 
 
+def _without_activations() -> AbstractContextManager[None]:
+    """Keep a graph with only its lone numbers. Where one sample is all that fits, two still may that way."""
+    return saved_tensors_hooks(lambda saved: None if saved.ndim else saved.detach(), lambda kept: kept)
+
+
 def _advise(error: Exception, advice: str) -> None:
     error.args = (f"{error.args[0] if error.args else ''}\n{advice}", *error.args[1:])
 
@@ -481,6 +460,7 @@ class PiecewiseEpoch(RunPatch):
     callback: Owner
     watch: Watch
     is_sum: dict[str, bool] = attrs.Factory(dict)  # by the name of a number that the step returns or logs
+    is_weighted: bool = False  # whether the loss has been seen to be a weighted mean
 
     def __call__(self, kwargs: collections.OrderedDict[str, Any], *args: object) -> StepInPieces:
         return StepInPieces(self, self.original(kwargs, *args), kwargs)

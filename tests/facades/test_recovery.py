@@ -10,6 +10,7 @@ import torchmetrics
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
 import finders
@@ -21,6 +22,15 @@ from tests.limited import finishes, needs_rlimit, under_memory_limit
 
 pytestmark = pytest.mark.filterwarnings("ignore:A training step ran out of memory")
 FAILED = []
+
+
+def keeps_activations():
+    """A step with no graph, or with hooks that drop its tensors, has room for more samples."""
+    weight = torch.ones(2, requires_grad=True)
+    try:
+        return torch.is_grad_enabled() and weight.exp().grad_fn._saved_result is not None
+    except (RuntimeError, TypeError):
+        return False
 
 
 class Tight(Classifier):
@@ -38,13 +48,13 @@ class Tight(Classifier):
         x, y = batch
         hidden = self.backbone(x)
         logits = self.head(hidden)
-        loss = nn.functional.cross_entropy(logits, y)
+        loss = cross_entropy(logits, y)
         self.samples += len(x)
         self.count += len(x)
         self.history.extend(y.tolist())
         self.accuracy.update(logits, y)
         self.log("loss", loss, on_step=False, on_epoch=True, batch_size=len(x))
-        most = self.most if torch.is_grad_enabled() else self.most and 2 * self.most  # as no graph takes memory
+        most = self.most if keeps_activations() else self.most and 2 * self.most  # as no graph takes memory
         if most is not None and len(x) > most and (batch_idx >= self.from_batch or self.current_epoch):
             self.fail() if self.where == "forward" else hidden.register_hook(self.fail)
         return {"loss": loss, "labels": y}
@@ -87,9 +97,9 @@ def test_the_run_equals_an_unlimited_one(where, accumulate, from_batch, most):
 
 class Sums(Classifier):
     def training_step(self, batch, batch_idx):
-        if self.limit and len(batch[0]) > self.limit and torch.is_grad_enabled():
+        if self.limit and len(batch[0]) > self.limit and keeps_activations():
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        self.last = nn.functional.cross_entropy(self.head[1](self.backbone(batch[0])), batch[1], reduction="sum")
+        self.last = cross_entropy(self.head[1](self.backbone(batch[0])), batch[1], reduction="sum")
         return self.last
 
     def on_train_batch_end(self, outputs, *_):
@@ -124,9 +134,9 @@ class Reduces(Sums):
         self.name, self.seen = name, []
 
     def training_step(self, batch, batch_idx):
-        if self.limit and len(batch[0]) > self.limit * (1 if torch.is_grad_enabled() else 2):
+        if self.limit and len(batch[0]) > self.limit * (1 if keeps_activations() else 2):
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        each = nn.functional.cross_entropy(self.head[1](self.backbone(batch[0])), batch[1], reduction="none")
+        each = cross_entropy(self.head[1](self.backbone(batch[0])), batch[1], reduction="none")
         count = (batch[1] == 2).sum()
         self.log_dict({"sum": each.sum(), "mean": each.mean(), "count": count.float()}, on_step=True, on_epoch=True)
         self.log("total", each.sum(), on_step=False, on_epoch=True, reduce_fx="sum")
@@ -157,6 +167,59 @@ def test_a_loss_that_pieces_cannot_make_up_is_refused_before_any_update(name, mo
     with pytest.raises(snapshot.UsageError, match="neither a mean nor a sum"):
         fit(model := seeded(Reduces, name, most), OutOfMemoryRecovery(), limit_val_batches=0)
     torch.testing.assert_close(model.state_dict(), seeded(Reduces, name).state_dict(), rtol=0, atol=0)
+
+
+def _masked_mean(logits, labels):
+    is_real = labels >= 0
+    return (cross_entropy(logits, labels.clamp(0), reduction="none") * is_real).sum() / is_real.sum()
+
+
+WEIGHTED = {
+    "ignore_index": cross_entropy,
+    "class weights": lambda logits, labels: cross_entropy(logits, labels.clamp(0), torch.tensor([0.0, 1.0, 9.0])),
+    "label smoothing": lambda logits, labels: cross_entropy(logits, labels, label_smoothing=0.1),
+    "pixels": lambda logits, labels: cross_entropy(logits[..., None, None], labels[..., None, None]),
+    "a masked mean": _masked_mean,
+    "a selection": lambda logits, labels: logits[labels >= 0].square().mean(),
+    "a plain mean beside it": lambda logits, labels: cross_entropy(logits, labels) + logits.square().mean(),
+    "stacked terms": lambda logits, labels: torch.stack([cross_entropy(logits, labels), logits.mean()]).mean(),
+    "a loop over samples": lambda logits, labels: torch.stack(
+        [row[: 2 + int(label > 0)].square().mean() for row, label in zip(logits, labels, strict=True)]
+    ).mean(),
+    "a mean in two steps": lambda logits, labels: logits.square().mean(0).sum(),
+}
+
+
+class Padded(Sums):
+    def __init__(self, name, limit=None):
+        super().__init__(limit=limit)
+        self.name, self.seen = name, []
+
+    def training_step(self, batch, batch_idx):
+        if self.limit and len(batch[0]) > self.limit and keeps_activations():
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        loss = WEIGHTED[self.name](self.head[1](self.backbone(batch[0])), batch[1])
+        self.log("train_loss", loss)
+        return loss
+
+    on_train_batch_end = Reduces.on_train_batch_end
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("most", [6, 3, 2, 1])
+@pytest.mark.parametrize("name", WEIGHTED)
+def test_a_weighted_mean_gets_the_update_of_the_whole_batch(name, most, accumulate):
+    """The first batch has no padding, and a later one has a piece with nothing else."""
+    labels = torch.tensor([1] * 11 + [-100] * 7 + [0, 2, 1, 2] + [2, -100, 1, 0, 0, -100, -100, -100, 2, -100, 1] * 2)
+    rows = torch.utils.data.TensorDataset(torch.linspace(-1, 1, 220).view(44, 5).mul(99).sin(), labels)
+
+    def run(limit):
+        trainer = make_trainer(OutOfMemoryRecovery(), limit_val_batches=0, accumulate_grad_batches=accumulate)
+        trainer.fit(model := seeded(Padded, name, limit), DataLoader(rows, 11))
+        has_one_term = name not in ("a plain mean beside it", "stacked terms")
+        return model.state_dict(), model.seen if has_one_term else None
+
+    torch.testing.assert_close(run(most), run(None))
 
 
 @pytest.mark.parametrize("reduce", [torch.mean, torch.sum])
