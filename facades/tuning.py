@@ -32,7 +32,7 @@ from snapshot.interface import (
     warn,
     whole,
 )
-from snapshot.live.apply import Applied, apply, name_of
+from snapshot.live.apply import Applied, apply, apply_after_resume, name_of
 from snapshot.live.attribute import Attribute, missing_rate, used_up
 from snapshot.live.optimizers import ready_made_optimizers
 from snapshot.live.rates import USUAL_NAMES
@@ -207,7 +207,10 @@ def _apply(request: Request, search: Search, result: Report) -> Applied:
         return Applied(request, [], "It was not applied, as `update_attr` is False.")
     values = search.options.values(result)
     _note_untuned(request, [name for key in values if (name := name_of(key))])
-    return apply(request, values) if values else Applied(request, [])
+    applied = apply(request, values) if values else Applied(request, [])
+    if values and isinstance(search.options, RateOptions) and search.options.ckpt_path and request.live.method is None:
+        apply_after_resume(request, values, search.options.ckpt_path)
+    return applied
 
 
 def _call_of(searches: Sequence[Search], aims: Aims, method: str, within: frozenset[str] | None) -> Call:
@@ -248,6 +251,8 @@ def _check_can_apply(request: Request, searches: Sequence[Search]) -> None:
             is_named = not search.is_bare or name not in _USUAL or name == getattr(search.options, "attr_name", None)
             if not is_named:  # the search leaves it, and says why
                 continue
+            if isinstance(search.options, CompareOptions) and search is not searches[0] and not attribute.exists:
+                raise attribute.unknown()  # its own search says more, but only after the others have run
             attribute.check_writable()
             if attribute.exists and (paths := used_up(attribute, but=names)):
                 raise UsageError(

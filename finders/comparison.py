@@ -323,13 +323,13 @@ class _Comparing:
     def _result(self, why_unverified: str) -> Comparison:
         race, monitor, decision = self._race, self._session.monitor, self._decision
         best, reason = race.best, self._reason()
-        is_verified = decision is not None and monitor.metric is not None and decision.rival is not None
-        if decision is not None and is_verified and race.share < 1:
+        has_whole_runs = decision is not None and monitor.metric is not None and decision.rival is not None
+        if decision is not None and has_whole_runs and race.share < 1:
             is_clear = decision.lead > 0 and not (race.is_within_noise and decision.lead <= (race.noise or 0.0))
             best = (decision.rival or 0) if is_clear else 0
             reason = " ".join([decision.reason(best), *self._on_the_noise()])
-        elif best and not is_verified:
-            reason += f" {estimate_as(why_unverified)}"
+        elif best and (why := self._budget.why_the_fit_may_differ if has_whole_runs else why_unverified):
+            reason += f" {estimate_as(why)}"
         return Comparison(
             self._current,
             self._candidates[best],
@@ -340,7 +340,7 @@ class _Comparing:
             maximize=monitor.maximize,
             noise=race.noise,
             within_noise=race.is_within_noise and not best,
-            verified=is_verified,
+            verified=decision is not None and has_whole_runs and decision.is_verified,
         )
 
     def _reason(self) -> str:

@@ -14,7 +14,7 @@ from finders.trial.ranks import Deadline
 from finders.trial.run import Until
 from finders.trial.session import Session
 from snapshot.live.apply import Values
-from snapshot.live.run_state import tell
+from snapshot.live.run_state import is_inside_epoch, tell
 
 Candidate = TypeVar("Candidate", bound=Hashable)
 _MOST_STEPS = 10_000  # that a search may spend, unless it is given a budget
@@ -53,11 +53,13 @@ class Budget:
         first = session.first_look(own)
         self._details = details = details_of(first)
         self.own_run: RunTrial | None = None
-        samples_a_step = details.trained / first.steps
-        costs = samples_a_step, _cost_of_validating(details, samples_a_step), details.validated
+        costs = details.samples_a_step, _cost_of_validating(details), details.validated
         self._samples_a_step, self._weight, self._validated = max(session.ranks.gather(costs))
+        self._most_steps = math.inf if runs else steps or _MOST_STEPS
+        self._stretch = 1.0  # the real steps of a run for each that its first epoch foretells
+        self._run_samples: float | None = None  # those that the user's run has taken, where it has such a stretch
         if self.length.patience is not None and self.can_score_whole_runs and (runs or math.inf) >= 2:
-            self._follow(math.inf if runs else _FOLLOWED * (steps or _MOST_STEPS))
+            self._follow(_FOLLOWED * self._most_steps)
         self.steps = session.lengths.steps(self.length)
         if self.can_score_whole_runs or is_racing:
             usual = max(_MOST_RUNS, 2 + _FEWEST_STEPS / self.steps)
@@ -95,9 +97,20 @@ class Budget:
             return "whole runs do not fit in the time limit"
         return f"whole runs do not fit in a budget of {self.runs:.2g} runs"
 
+    @property
+    def why_the_fit_may_differ(self) -> str:
+        """Why a whole trial is not the very run that follows, to follow "as". Empty if it is."""
+        session, position = self.session, self.session.request.position
+        if session.follows_a_fit and not session.is_resumed:
+            return "a second fit of this Trainer starts otherwise than a trial"
+        if is_inside_epoch(position) and position.hook not in ("on_train_epoch_start", "on_train_epoch_end"):
+            return "a trial that starts inside an epoch draws other batches"
+        if session.lengths.is_ended_by_the_clock:
+            return "the clock decides where the run ends"
+        return ""
+
     def spent(self) -> float:
-        session = self.session
-        return max(session.ranks.gather(session.trained + self._weight * session.validated)) / self._samples_of(1.0)
+        return self._samples_spent() / (self._run_samples or self._samples_of(1.0))
 
     def left(self) -> float:
         return self.runs - self.spent()
@@ -132,20 +145,37 @@ class Budget:
 
     def whole(self, settings: Values, until: Until | None = None) -> RunTrial:
         """Run the whole run, as far as the budget goes. A part of one tells something only if its best is kept."""
-        if settings == self._own and self.own_run is not None:
+        is_own = settings == self._own
+        if is_own and self.own_run is not None:
             return self.own_run
-        left = self.left()
+        left, before = self.left(), self._samples_spent()
         if left < (0.5 if self.session.monitor.keeps_best else 0.95):
             raise OverBudget
-        most = max(left, 1.0) if left >= 0.95 else left
+        most = (max(left, 1.0) if left >= 0.95 else left) * self._stretch
+        allowed = self._most_steps - self.session.steps if is_own else 0  # it costs one run, however long it is
 
         def is_over(steps: int, planned: int, curve: Curve) -> bool:
-            return steps > most * planned or (until is not None and until(steps, planned, curve))
+            return steps > max(most * planned, allowed) or (until is not None and until(steps, planned, curve))
 
         trial = self.session.run(settings, until=is_over)
-        if settings == self._own and not trial.stopped:
-            self.own_run = trial
+        if is_own and not trial.stopped:
+            self._learn_from_own(trial, self._samples_spent() - before)
+            if self._stretch > 1:
+                self.runs = min(self.runs, self._most_steps / trial.steps)
         return trial
+
+    def _learn_from_own(self, trial: RunTrial, samples: float) -> None:
+        """Count in the user's real run from now on. Its epochs may differ, as the accumulation or the data changes."""
+        self.own_run, lengths = trial, self.session.lengths
+        if trial.diverged:
+            return
+        self.session.monitor.check_direction([value for _, value in trial.curve])
+        if trial.steps != lengths.steps(self.length) and lengths.seconds_left == math.inf:
+            self._stretch, self._run_samples = trial.steps / lengths.steps(self.length), samples
+
+    def _samples_spent(self) -> float:
+        session = self.session
+        return max(session.ranks.gather(session.trained + self._weight * session.validated))
 
     def announce(self, plan: str) -> None:
         """Say what is about to be done, and what it may cost."""
@@ -172,18 +202,20 @@ class Budget:
             return
         end = Deadline.after(_FOLLOWED * session.deadline.seconds_left)
         session.progress.begin("your run", 4 * self.length.steps)
+        before = self._samples_spent()
         trial = session.run(self._own, until=lambda steps, *_: steps > most_steps or end.has_passed(session.ranks))
         if trial.stopped:
             session.lengths.stops_after = max(self.length.steps, 2 * trial.steps)
         else:
-            self.own_run, session.lengths.stops_after = trial, self.length.steps if trial.diverged else trial.steps
+            session.lengths.stops_after = self.length.steps if trial.diverged else trial.steps
+            self._learn_from_own(trial, self._samples_spent() - before)
 
 
-def _cost_of_validating(details: Details, samples_a_step: float) -> float:
+def _cost_of_validating(details: Details) -> float:
     """What a validated sample costs, beside one that is trained on."""
     if details.validation_seconds <= _SLOW_VALIDATION or not details.validated:
         return _VALIDATED
-    timed = details.validation_seconds / details.validated * samples_a_step / max(details.step_seconds, 1e-9)
+    timed = details.validation_seconds / details.validated * details.samples_a_step / max(details.step_seconds, 1e-9)
     return 2.0 ** round(math.log2(timed)) if timed > 1 else _VALIDATED  # rounded, so that answers seldom vary
 
 
@@ -240,16 +272,27 @@ class Decision(Generic[Candidate]):
             return math.nan
         return self.loss(self.own) - self.loss(self.rival)
 
+    @property
+    def is_verified(self) -> bool:
+        """Whether whole runs have decided, and the fit will score what its run has."""
+        has_compared = self.rival is not None and (self.own is None or not math.isnan(self.lead))
+        return has_compared and self.share == 1 and not self._budget.why_the_fit_may_differ
+
     def reason(self, best: Candidate) -> str:
-        """A sentence whose first score is that of the answer."""
+        """The scores, of which the first is that of the answer, and any doubt about them."""
+        why = self._budget.why_the_fit_may_differ if self.share == 1 and best != self.own else ""
+        return f"{self._scores(best)} {estimate_as(why)}" if why else self._scores(best)
+
+    def _scores(self, best: Candidate) -> str:
         monitor, where = self.monitor, in_trials_of(self.share).capitalize()
         if self.own is None:
             return f"{where}, it had the best {monitor.name}, {monitor.as_loss(self.loss(best)):.4g}."
-        if self.rival is None:
+        rival = self.trials.get(self.rival)  # type: ignore[arg-type]
+        if rival is None or (best == self.own and monitor.as_loss(rival.score) < self.loss(best)):
             return "Yours stay, as no other values could be run to the end."
         if best == self.own:
-            scores = monitor.versus(self.loss(best), monitor.as_loss(self.trials[self.rival].score))
-            how = "where that was stopped" if self.trials[self.rival].stopped else in_trials_of(self.share)
+            scores = monitor.versus(self.loss(best), monitor.as_loss(rival.score))
+            how = "where that was stopped" if rival.stopped else in_trials_of(self.share)
             return f"Yours are as good as any tried: {scores} for the best of the others, {how}."
         return f"{where}: {monitor.versus(self.loss(best), self.loss(self.own))} with yours."
 

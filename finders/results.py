@@ -58,7 +58,7 @@ class Details:
     rates: tuple[float, ...] = ()  # of the first parameter group at each step. Empty if a plateau moves them
     options: str = ""  # the numbers that the optimizers and the schedulers began with
     planned: int = 0  # the steps of the whole run with these settings
-    trained: int = 0  # samples
+    samples_a_step: float = 0.0
     validated: float = 0.0  # samples in one validation
     step_seconds: float = math.inf  # of the quickest step
     validation_seconds: float = 0.0  # of the quickest validation

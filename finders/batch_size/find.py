@@ -206,6 +206,8 @@ def _check_request(request: Request, options: SizeOptions, *, needs_a_size: bool
     for argument, path in needed.items():
         if path and not (attribute := Attribute(path, request.model, request.datamodule)).exists:
             raise attribute.missing(argument)
+        if path and isinstance(size := attribute.read(), float) and not size.is_integer():
+            raise UsageError(f"{argument}={path!r} holds {size}, which is no batch size. Name a whole number.")
     if needs_a_size:
         resized_sources(request.sources, 1)  # which refuses loaders that cannot be resized
     for argument in ("effective_batch_size", "val_batch_arg_name"):

@@ -67,7 +67,7 @@ class LearningRateResult(Report):
         optimizers: The numbers of the optimizers that the rate is for.
         quality_trials: The runs that decided between the current rate and others, with their curves.
         previous: The rate that the run had.
-        verified: Whether whole runs decided. If not, a new rate is an estimate.
+        verified: Whether whole runs decided, and the fit will score alike. If not, a new rate is an estimate.
     """
 
     _setting = "lr"
@@ -412,9 +412,10 @@ class RateFinder:
     def estimate(self, why: str) -> LearningRateResult:
         """The result, with the warning that no whole run has checked it."""
         result = self.result
+        excuse = "" if result.quality_trials else self._session.monitor.excuse
         if not result.tried or result.suggestion() == result.previous:
             return result
-        return attrs.evolve(result, reason=f"{result.reason} {estimate_as(why)}")
+        return attrs.evolve(result, reason=f"{result.reason} {estimate_as(why)}{excuse}")
 
     def adopt(self, decision: Decision[Choice]) -> LearningRateResult:
         """Take over the rate that has won, and the runs that show it."""
@@ -422,13 +423,12 @@ class RateFinder:
         if best is None:
             return self.estimate("no whole run came to its end")
         low, high = result.usable or (best.rate, best.rate)
-        is_verified = decision.share == 1 and decision.rival is not None
         return self.update(
             rate=best.rate,
             reason=decision.reason(best) + decision.monitor.excuse,
             tried=result.tried or decision.rival is not None,
-            verified=is_verified,
-            confident=result.confident or is_verified,
+            verified=decision.is_verified,
+            confident=result.confident or decision.is_verified,
             usable=(min(low, best.rate), max(high, best.rate)),
             steps=self._session.steps,
             monitor=decision.monitor.metric,

@@ -102,7 +102,7 @@ class Route:
         """Raise, before any step, if the answer could not be applied. Warn if it would move fixed groups too."""
         session, name = self._session, self._name
         has_optimizers = self._is_ready_made or not session.request.position.is_ahead("configure_optimizers")
-        if not (self.rebuilds or has_optimizers or (session.is_resumed and self.attribute)):
+        if not (self.rebuilds or has_optimizers or (session.is_resumed and self._follows)):
             if name is None:
                 raise missing_rate(session.model)
             raise UsageError(

@@ -1,9 +1,8 @@
-"""The user's run as a trial: what judges it, how long it is, and what it scores, whole or shortened."""
+"""The user's run as a trial: how long it is, and what it scores, whole or shortened."""
 
 import functools
 import itertools
 import math
-import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
@@ -13,10 +12,10 @@ import attrs
 
 from finders.results import Curve, Details, RunTrial, early_and_late, finite, label_of
 from finders.trial import loops
+from finders.trial.monitor import keeping_checkpoints
 from finders.trial.ranks import Deadline
 from finders.trial.trial import Trial, is_divergence
-from snapshot import UsageError
-from snapshot.interface import Trainer, batch_size_of, did_you_mean, is_a, timer_of
+from snapshot.interface import Trainer, batch_size_of, timer_of
 from snapshot.live.apply import Values, name_of
 from snapshot.live.run_state import RunLength, length_of_run, schedulers_in, share_of_epoch_done
 
@@ -28,82 +27,6 @@ Until = Callable[[int, int, Curve], bool]
 _LOSS_POINTS = 16  # of a curve of the training loss
 _STEPS_TO_TIME = 3  # the first pays for starting up
 _MOST_COUNTED, _SECONDS_TO_COUNT = 4096, 30.0  # batches of a loader that has no length
-_COUNTERS = ("step", "global_step", "epoch")  # a ModelCheckpoint monitors these to keep the latest few
-_LIKE_A_LOSS = re.compile(r"loss|err|nll|perplexity|ppl|(?<![a-z])(r?mse|mae|s?mape)(?![a-z])", re.IGNORECASE)
-_LIKE_A_SCORE = re.compile("acc|f1|auc|auroc|iou|dice|bleu|rouge|psnr|ssim|precision|recall|reward", re.IGNORECASE)
-
-
-@attrs.frozen
-class Monitor:
-    """The value that trials are scored by: one that the user names, a callback monitors, or validation logs."""
-
-    metric: str | None = None  # its logged name. None for the training loss
-    maximize: bool = False
-    keeps_best: bool = False  # or else the last value counts
-    is_named: bool = False  # by the user, so no other may stand in
-    is_open: bool = False  # nothing names one, and no validation has shown yet what it logs
-    stands_in_for: str | None = None  # a monitor that trials do not log
-
-    @property
-    def name(self) -> str:
-        return self.metric or "training loss"
-
-    @property
-    def worst(self) -> float:
-        return -math.inf if self.maximize else math.inf
-
-    def as_loss(self, score: float) -> float:
-        """The score with its sign set so that less is better."""
-        return -score if self.maximize else score
-
-    def versus(self, loss: float, other: float) -> str:
-        first, second = ("divergence" if each == math.inf else f"{self.as_loss(each):.4g}" for each in (loss, other))
-        return f"{self.name} {first} against {second}"
-
-    @property
-    def excuse(self) -> str:
-        """A sentence to end a reason with, if the run's own monitor could not be used."""
-        return f" `{self.stands_in_for}` could not judge, as no trial logs it." if self.stands_in_for else ""
-
-    def score(self, values: Sequence[float]) -> float:
-        counted = values if self.keeps_best else values[-1:]
-        return min(filter(math.isfinite, counted), key=self.as_loss, default=self.worst)
-
-    def among(self, validated: Sequence[str]) -> "Monitor":
-        """The monitor among the names that validation logs: a loss, or else a score."""
-        for pattern in (re.compile("loss", re.IGNORECASE), _LIKE_A_LOSS, _LIKE_A_SCORE):
-            if names := list(filter(pattern.search, validated)):
-                return Monitor(min(names, key=len), pattern is _LIKE_A_SCORE)
-        return Monitor()
-
-    def without_its_metric(self, logged: list[str]) -> "Monitor":
-        if self.is_named:
-            hint = did_you_mean(self.name, logged) if logged else "Nothing is."
-            raise UsageError(f"monitor={self.name!r} is not logged in a trial. {hint} Log it in `validation_step`.")
-        return Monitor(stands_in_for=self.metric)
-
-
-def keeping_checkpoints(trainer: Trainer) -> list[Any]:
-    return [each for each in trainer.callbacks if is_a(each, "ModelCheckpoint") and each.save_top_k != 0]
-
-
-def monitor_of(trainer: Trainer, monitor: str | None, maximize: bool | None) -> Monitor:
-    """The monitor of a run. The Trainer must have the callbacks of `configure_callbacks` already."""
-    checkpoints = keeping_checkpoints(trainer)
-    stoppers = [each for each in trainer.callbacks if is_a(each, "EarlyStopping")]
-    modes: dict[str, str] = {}
-    for callback in (*checkpoints, *stoppers):
-        if callback.monitor is not None and callback.monitor not in _COUNTERS:
-            modes.setdefault(callback.monitor, callback.mode)
-    name = monitor or next(iter(modes), None)
-    if name is None:
-        if maximize:
-            raise UsageError("maximize=True needs a score, and no callback monitors one. Name it with `monitor=`.")
-        return Monitor(is_open=True)
-    if maximize is None:
-        is_a_score = bool(_LIKE_A_SCORE.search(name) and not _LIKE_A_LOSS.search(name))
-        maximize = modes[name] == "max" if name in modes else is_a_score
-    return Monitor(name, maximize, any(each.monitor == name for each in checkpoints), monitor is not None)
 
 
 class Lengths:
@@ -125,6 +48,10 @@ class Lengths:
         self.own, self.stops_after, self.is_counted = RunLength(), math.inf, True
         self.validates = self.is_over = self._has_measured = self._has_counted = False
         self._steps_in_time = self._stream_samples = math.inf
+
+    @property
+    def is_ended_by_the_clock(self) -> bool:
+        return self._steps_in_time <= self.own.cap + 1 < math.inf
 
     def measure(self, settings: Values, *, counts: bool = True) -> RunLength:
         """Return the length of the user's run. Without `counts`, a stream is not read to find its end."""
@@ -207,10 +134,16 @@ class ScoredRun:
     def __init__(self, session: "Session", share: float, until: Until | None) -> None:
         self._session, self._trainer, self._share, self._until = session, session.trainer, share, until
         self._details, self._losses, self._rates = Details(), list[float](), list[float]()
-        self._curve: dict[int, float] = {}
+        self._curves: dict[str, dict[int, float]] = {}  # by name. Until the monitor is settled, of all that is logged
         self._kept: list[float] = []  # the values that the run's ModelCheckpoint has looked at
         self._logged: dict[str, Any] = {}  # a tensor stays among the metrics until there is a new one
         self._has_validated = self._has_diverged = self._is_stopped = False
+
+    @property
+    def _curve(self) -> Curve:
+        monitor = self._session.monitor
+        points = self._curves.get(monitor.metric or "", {}).items()
+        return tuple((step, value if math.isfinite(value) else monitor.worst) for step, value in points)
 
     def is_divergence(self, error: Exception) -> bool:
         return bool(self._losses) and is_divergence(error, self._session.model)
@@ -222,7 +155,7 @@ class ScoredRun:
         length, label = session.lengths.of_trial(trial), label_of(by_name(session.on_trial), "=") or "your values"
         planned = session.lengths.steps(length)
         options, quickest, began = _options_of(trainer), math.inf, time.perf_counter()
-        trial.on_batch_start = self._note_rate
+        accumulation, trial.on_batch_start = trainer.accumulate_grad_batches, self._note_rate
         can_be_lost = not trial.has_lost_weights()  # it may hold infinities, as masks
         try:
             for _ in trial.steps(self._whole() if self._share == 1 else self._shortened(length, planned)):
@@ -230,25 +163,29 @@ class ScoredRun:
                 session.progress.advance(label)
                 self._has_diverged = can_be_lost and trial.has_lost_weights()
                 if self._until is not None:
-                    self._is_stopped = self._until(len(self._losses), planned, tuple(self._curve.items()))
+                    self._is_stopped = self._until(len(self._losses), planned, self._curve)
                 if self._has_diverged or self._is_stopped:
                     break
         finally:
             samples, seconds = min(trial.validations, key=lambda each: each[1], default=(0, 0.0))
             rates = () if any(each.reduce_on_plateau for each in trainer.lr_scheduler_configs) else self._rates
-            costs = planned, trial.trained, samples, quickest, seconds
+            samples_a_step = trial.trained / max(1, len(self._losses))
+            if trainer.accumulate_grad_batches != accumulation:  # `planned` goes by the first
+                samples_a_step = trial.trained / max(1, trial.batches) * accumulation
+            costs = planned, samples_a_step, samples, quickest, seconds
             self._details = Details(tuple(self._losses), tuple(rates), options, *costs)
 
     def record(self, settings: Values, has_failed: bool) -> RunTrial:
         session, diverged, stopped = self._session, self._has_diverged or has_failed, self._is_stopped
-        if session.monitor.metric is not None and not (self._curve or diverged or stopped):
-            session.monitor = session.monitor.without_its_metric([])
-        monitor, curve = session.monitor, tuple(self._curve.items())
+        last = {name: points[max(points)] for name, points in self._curves.items()}
+        if not session.monitor.is_settled and (session.monitor.choice_among(last) or not (diverged or stopped)):
+            session.monitor = session.monitor.settled_by(last)
+        monitor, curve = session.monitor, self._curve
         if monitor.metric is None:
             curve, score = loss_curve(self._losses), early_and_late(self._losses)[1]
         else:
             kept = session.ranks.gather(monitor.score(self._kept) if self._kept else None)
-            values = list(self._curve.values())
+            values = [value for _, value in curve]
             last_or_best = monitor.score(values[-1:] if self._share == 1 else values)
             score = last_or_best if None in kept else fmean(each or 0.0 for each in kept)
         diverged |= not (math.isfinite(score) or stopped)
@@ -269,10 +206,24 @@ class ScoredRun:
             self._note(False)
 
     def _shortened(self, length: RunLength, planned: int) -> Iterator[None]:
-        into_epoch = self._session.lengths.into_epoch
+        trainer, into_epoch = self._trainer, self._session.lengths.into_epoch
         if into_epoch >= 1 and not self._trial.has_left_the_epoch:
-            loops.start_next_epoch(self._trainer)
-        return loops.shortened_run(self._trainer, length, planned, self._share, into_epoch, self._note)
+            loops.start_next_epoch(trainer)
+        first = trainer.current_epoch
+        yield from loops.shortened_run(trainer, length, planned, self._share, into_epoch, self._note)
+        # A costly score may be logged only in some epochs, and most likely in the last or the first.
+        for epoch in (first + int((planned - 1) // length.epoch), first):
+            if trainer.enable_validation and self._lacks_a_last_score():
+                loops.set_epoch(trainer, epoch)
+                loops.validate(trainer)
+                self._note(False)
+
+    def _lacks_a_last_score(self) -> bool:
+        monitor, steps = self._session.monitor, len(self._losses)
+        if monitor.is_settled and monitor.metric is None:
+            return False
+        last = {name: points[steps] for name, points in self._curves.items() if steps in points}
+        return monitor.choice_among(last) is None or monitor.metric not in (None, *last)
 
     def _note_rate(self) -> None:
         groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
@@ -284,21 +235,18 @@ class ScoredRun:
             self._kept.append(float(metrics[monitor]))
 
     def _note(self, has_epoch_ended: bool) -> None:
-        session, metrics = self._session, self._trainer.callback_metrics
+        """Add the values that have been logged since the last call, as their means over the ranks."""
+        session, monitor, metrics = self._session, self._session.monitor, self._trainer.callback_metrics
         self._has_validated |= not has_epoch_ended
-        has_had_its_chance = self._has_validated or not self._trainer.enable_validation
-        if session.monitor.is_open and has_had_its_chance:
-            session.monitor = session.monitor.among(max(session.ranks.gather(self._trial.validation_names), key=len))
-        monitor = session.monitor
-        if monitor.metric is None:
-            return
-        logged = metrics.get(monitor.metric)
-        own = None if logged is None or logged is self._logged.get(monitor.metric) else float(logged)
-        self._logged[monitor.metric] = logged
-        if values := [value for value in session.ranks.gather(own) if value is not None]:
-            self._curve[len(self._losses)] = fmean(values) if all(map(math.isfinite, values)) else monitor.worst
-        if has_epoch_ended and has_had_its_chance and not self._curve:
-            session.monitor = monitor.without_its_metric(list(metrics))
+        names = {monitor.name, *(() if monitor.is_settled else self._trial.validation_names)}
+        own = {
+            name: float(each) for name, each in metrics.items() if name in names and each is not self._logged.get(name)
+        }
+        self._logged = dict(metrics)
+        by_rank = session.ranks.gather(own)
+        for name in dict.fromkeys(name for each in by_rank for name in each):
+            values = [each[name] for each in by_rank if name in each]
+            self._curves.setdefault(name, {})[len(self._losses)] = sum(values) / len(values)
 
 
 def by_name(settings: Values) -> dict[str, Any]:

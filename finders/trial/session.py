@@ -24,9 +24,10 @@ from finders.results import RunTrial, label_of
 from finders.trial import loops
 from finders.trial.loaders import Recording, Workers, seed_rngs
 from finders.trial.memory import free_host_memory, in_units
+from finders.trial.monitor import monitor_of
 from finders.trial.output import Progress, quiet_lightning, silence_callbacks
 from finders.trial.ranks import Deadline, Lockstep, OutOfTime, PeerFailed, share_weights, sigterm_held
-from finders.trial.run import Lengths, ScoredRun, Until, by_name, monitor_of
+from finders.trial.run import Lengths, ScoredRun, Until, by_name
 from finders.trial.trial import Trial, device_assert_error, is_device_assert
 from snapshot import Error, UsageError
 from snapshot.interface import (
@@ -73,7 +74,7 @@ class Session:
     """A context that puts everything back as it ends. All ranks must make each call.
 
     Attributes:
-        monitor: What scores the trials. The first trial that validates may settle it.
+        monitor: What scores the trials. The first trial that runs to its end settles it.
         steps: The optimizer steps that all trials have taken.
         trained, validated: The samples that all trials have taken.
         on_trial, highest_rate: The settings of the trial at hand, and the highest rate that it was given.
@@ -87,6 +88,7 @@ class Session:
         self._options, self._aims, self._most_in_memory = options, aims, most_in_memory
         self.deadline, self.progress = deadline, Progress(do_nothing, deadline)
         self.lengths, self.at_exit = Lengths(self), ExitStack()
+        self.follows_a_fit = request.position.method is None and self.trainer.global_step > 0
         self.steps = self.trained = self.validated = 0
         self.on_trial: Values = {}
         self.highest_rate = 0.0
@@ -157,6 +159,8 @@ class Session:
         if share < 1:
             self.lengths.measure({})
             self.settle_scaler(settings)
+        elif self.monitor.is_named and not self.monitor.is_settled:
+            self.first_look(settings)  # or a misspelt name would cost a whole run
         run = ScoredRun(self, share, until)
         with self.tolerating(run.is_divergence) as attempt, self.trial(settings, self.replayed, share, seed) as trial:
             run.take_steps(trial)

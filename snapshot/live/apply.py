@@ -1,6 +1,7 @@
 """`apply`: give a run another rate, size or setting, before it starts or while it goes on."""
 
 import functools
+import os
 import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,9 +11,15 @@ import attrs
 from snapshot.interface import (
     LightningDataModule,
     LightningModule,
+    NextFitsOptimizers,
     Savepoint,
+    Trainer,
+    Url,
     batch_size_of,
+    before_next,
+    between_hooks,
     do_nothing,
+    hook_position,
     listing,
     module_for,
     undone,
@@ -131,6 +138,21 @@ def apply(request: Request, values: Values, *, moves_optimizers: bool = True) ->
             "answer itself. To have it follow your own code, do that arithmetic in `configure_optimizers`."
         )
     return attrs.evolve(applied, places=places, advice=advice, warning=warning)
+
+
+def apply_after_resume(request: Request, values: Values, ckpt_path: Url) -> None:
+    """Apply values again if the next fit resumes from this checkpoint, which puts its own into the optimizers."""
+    action = functools.partial(_await_checkpoint, values, ckpt_path)
+    NextFitsOptimizers(request.trainer, request.model, action).put_in_place()
+
+
+def _await_checkpoint(values: Values, ckpt_path: Url, trainer: Trainer) -> None:
+    def apply_again() -> None:
+        apply(run_state.request_for(trainer, trainer.lightning_module), values)
+
+    given = (each for each in (trainer.ckpt_path, hook_position(trainer).ckpt_path) if each)
+    if os.path.abspath(ckpt_path) in map(os.path.abspath, given):
+        before_next(trainer, trainer.fit_loop, "run", lambda: between_hooks(trainer, "on_train_start", apply_again))
 
 
 def _has(values: Values, kind: Any) -> bool:

@@ -10,7 +10,7 @@ from argparse import Namespace
 from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from dataclasses import is_dataclass
-from types import SimpleNamespace
+from types import CellType, SimpleNamespace
 from typing import Any, Literal
 
 import attrs
@@ -238,6 +238,8 @@ def used_up(setting: Attribute, but: Collection[str] = ()) -> list[str]:
                 # Without arithmetic, as in `val_size or batch_size`, only the value shows which branch was taken.
                 if numbers and (origin == "arithmetic" or setting.read() in numbers):
                     paths.append(f"{type(owner).__name__}.{path}")
+        closures = (name for name, each in vars(owner).items() if _closes_over(each, setting))
+        paths += [f"{type(owner).__name__}.{name}" for name in closures if name in read and name not in renewed]
     return list(dict.fromkeys(paths))
 
 
@@ -251,6 +253,14 @@ def saved_as(setting: Attribute) -> list[str]:
             if target == f"self.{setting.name}" and source != setting.name and source in saved:
                 names.append(source)
     return names
+
+
+def _closes_over(function: object, setting: Attribute) -> bool:
+    """Whether this is a function that holds the constructor's own argument, as a lambda for a schedule may."""
+    if not inspect.isfunction(function) or setting.read() is None:
+        return False
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    return cells.get(setting.name) == CellType(setting.read())
 
 
 def _numbers_of(value: Any) -> list[float]:

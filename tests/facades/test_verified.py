@@ -1,0 +1,158 @@
+"""A result is `verified` only if the run's own score has decided, and the fit then scores what the answer's run did."""
+
+import pytest
+import torch
+from pytorch_lightning.callbacks import GradientAccumulationScheduler, ModelCheckpoint
+from torch.utils.data import DataLoader, Subset
+
+import facades
+import snapshot
+from tests import kit
+from tests.kit import Classifier, make_trainer, no_steps, seeded
+
+pytestmark = pytest.mark.slow
+
+
+class Logs(Classifier):
+    def __init__(self, values=lambda epoch, loss: {"val_loss": loss}):
+        super().__init__(lr=3e-4, rows=64)
+        self.values = values
+
+    def validation_step(self, batch, batch_idx):
+        self.log_dict(self.values(self.current_epoch, self.loss("val", batch)), batch_size=len(batch[0]))
+
+
+def promised(result):
+    return next(each.loss for each in result.quality_trials if each.rate == result.suggestion())
+
+
+def tuned_and_fitted(model, *callbacks, flags=None, **arguments):
+    trainer = make_trainer(*callbacks, **{"max_epochs": 10} | (flags or {}))
+    result = facades.tune(trainer, model, **arguments)["lr_find"]
+    trainer.fit(model)
+    assert result.verified and result.suggestion() > 3e-4
+    assert promised(result) == float(trainer.callback_metrics[result.monitor])
+    return result
+
+
+EPOCHS = {"late": range(4, 10), "last": [9], "odd": range(1, 10, 2), "every fifth": [0, 5]}
+
+
+@pytest.mark.parametrize("monitor", [None, "val_loss"])
+@pytest.mark.parametrize("epochs", EPOCHS)
+def test_a_score_that_only_some_epochs_log_decides(epochs, monitor):
+    model = seeded(Logs, lambda epoch, loss: {"val_loss": loss} if epoch in EPOCHS[epochs] else {})
+    assert tuned_and_fitted(model, monitor=monitor).monitor == "val_loss"
+
+
+def test_compare_ranks_shortened_runs_by_such_a_score():
+    model = seeded(Logs, lambda epoch, loss: {"val_loss": loss} if epoch in EPOCHS["every fifth"] else {})
+    result = facades.Tuner(make_trainer(max_epochs=10)).compare(model, {"lr": [1e-5, 1e-4, 1e-3, 2e-2]})
+    assert (result.monitor, result.changes) == ("val_loss", {"lr": 2e-2})
+    assert not any(each.diverged for each in result.trials)
+
+
+@pytest.mark.parametrize(
+    ("factors", "chosen"),
+    [
+        ({"val/kl_loss": 0.1, "val/recon_loss": 0.9, "val/total_loss": 1}, "val/total_loss"),
+        ({"kl_loss": 0.1, "elbo_loss": 1}, "elbo_loss"),
+        ({"kl_loss": 30, "valid/loss": 1}, "valid/loss"),
+        ({"val_r2": -1}, "val_r2"),
+        ({"mAP": -1}, "mAP"),
+        ({"ndcg@10": -1, "val_mape": 1}, "val_mape"),
+    ],
+)
+def test_the_choice_among_what_validation_logs(factors, chosen):
+    model = seeded(Logs, lambda epoch, loss: {name: factor * loss for name, factor in factors.items()})
+    assert tuned_and_fitted(model).monitor == chosen
+
+
+def test_a_name_that_tells_no_direction_is_not_minimised_against_the_evidence():
+    def model():
+        return seeded(Logs, lambda epoch, loss: {"goodness": -loss, "badness": loss})
+
+    with pytest.raises(snapshot.UsageError, match=r"'goodness' rises .* `maximize=True`"):
+        facades.tune(make_trainer(max_epochs=10), model(), monitor="goodness")
+    tuned_and_fitted(model(), monitor="goodness", maximize=True)
+    tuned_and_fitted(model(), monitor="badness")
+
+
+def test_a_checkpoint_that_keeps_every_epoch_does_not_turn_a_score_into_a_loss(tmp_path):
+    saver = ModelCheckpoint(tmp_path, monitor="val_acc", save_top_k=-1)
+    model = seeded(Logs, lambda epoch, loss: {"val_acc": -loss})
+    assert facades.tune(make_trainer(saver, enable_checkpointing=True), model)["lr_find"].suggestion() > 3e-3
+
+
+def test_the_validation_loss_stands_in_for_a_monitor_that_is_not_logged(tmp_path):
+    trainer = make_trainer(ModelCheckpoint(tmp_path, monitor="val_acc"), enable_checkpointing=True)
+    result = facades.tune(trainer, seeded(Logs))["lr_find"]
+    assert result.monitor == "val_loss" and "`val_acc` could not judge" in result.reason
+
+
+class Grows(Logs):
+    def train_dataloader(self):
+        return DataLoader(Subset(self.train_set, range(8 * min(8, 1 + self.current_epoch))), 8, shuffle=True)
+
+
+@pytest.mark.parametrize("plan", [{0: 8, 2: 1}, {0: 1, 2: 8}, None])
+def test_a_run_whose_epochs_differ_in_their_steps_is_run_to_its_end(plan):
+    callbacks = [GradientAccumulationScheduler(plan)] if plan else []
+    tuned_and_fitted(seeded(Logs if plan else Grows), *callbacks, flags={"reload_dataloaders_every_n_epochs": 1})
+    assert sum(kit.sizes(trial=True)) <= (12 if plan else 5) * sum(kit.sizes())
+
+
+def test_a_rate_for_a_checkpoint_holds_in_the_fit_that_resumes_from_it(tmp_path):
+    first = make_trainer()
+    first.fit(seeded(Logs))
+    first.save_checkpoint(path := tmp_path / "third.ckpt")
+    trainer, model = make_trainer(max_epochs=10), seeded(Logs)
+    result = facades.Tuner(trainer).lr_find(model, ckpt_path=path)
+    trainer.fit(model, ckpt_path=path)
+    assert result.verified and trainer.optimizers[0].param_groups[0]["lr"] == result.suggestion() > 3e-4
+    assert promised(result) == float(trainer.callback_metrics["val_loss"])
+
+
+def test_after_a_fit_the_answer_is_an_estimate():
+    trainer, model = make_trainer(cls=facades.Trainer), seeded(Logs)
+    trainer.fit(model)
+    trainer.max_epochs += 5
+    result = trainer.tune(model)["lr_find"]
+    assert not result.verified and "estimate, and may do worse than yours, as a second fit" in result.reason
+
+
+def test_inside_an_epoch_the_answer_is_an_estimate():
+    class Tunes(Logs):
+        def on_train_batch_end(self, *_):
+            if self.global_step == 3:
+                results.append(facades.Tuner(self.trainer).compare(self, {"lr": [1e-2]}))
+
+    results = []
+    make_trainer().fit(seeded(Tunes))
+    assert results[-1].changes and not results[-1].verified and "inside an epoch" in results[-1].reason
+
+
+def test_a_rate_that_a_lambda_of_the_constructor_holds_stays():
+    class Closes(Classifier):
+        def __init__(self, lr=3e-4):
+            super().__init__(lr)
+            self.factor = lambda epoch: (1e-5 + lr * 0.9**epoch) / lr
+
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, self.factor)]
+
+    result = facades.tune(make_trainer(), seeded(Closes))["lr_find"]
+    assert result.suggestion() == 3e-4 and "Closes.factor" in result.reason
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"batch_arg_name": "lr"}, "holds 0.01, which is no batch size"),
+        ({"lr_find_kwargs": {}, "compare_kwargs": {"candidates": {"nois": [1]}}}, "`nois` is no attribute"),
+    ],
+)
+def test_a_name_that_cannot_be_meant_is_refused_before_any_search(arguments, message):
+    with no_steps(), pytest.raises(snapshot.UsageError, match=message):
+        facades.tune(make_trainer(), Classifier(), **arguments)
