@@ -22,6 +22,7 @@ from snapshot.interface import (
     Transient,
     Url,
     check_namespace,
+    is_a,
     is_replaying,
     rng_kept,
     whole,
@@ -38,6 +39,8 @@ class _Script(Transient):
 
     untuned: dict[str, Any] = attrs.Factory(dict)
     signals: set[int] = attrs.Factory(set)
+    finished_fits: int = 0
+    built: dict[str, Any] = attrs.Factory(dict)  # by a fit that has failed, and that the next goes on with
     # The model of its last fit, and what the first fit of that model began with.
     model: object = None
     began: tuple[ScriptSettings, Baseline] | None = None
@@ -115,6 +118,11 @@ class AutoResumeBase(SearchMemory):
             return
         if sum(isinstance(each, AutoResumeBase) for each in trainer.callbacks) > 1:
             raise UsageError("This Trainer has several AutoResume callbacks. Keep one.")
+        if any(is_a(each, "ModelPruning") for each in trainer.callbacks):
+            raise UsageError(
+                "AutoResume cannot continue a run that ModelPruning has pruned, as a new start lacks the masks' hooks. "
+                "Leave one of the two out, or prune with `torch.nn.utils.prune` in the model's `setup`."
+            )
         series, ranks = self._series(), Ranks(trainer, "callbacks")
         with rng_kept():
             newest = self._to_continue(trainer, series, ranks)
@@ -165,7 +173,8 @@ class AutoResumeBase(SearchMemory):
     def teardown(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:
         fit = self._fit
         if fit is not None and not in_trial():
-            self._fit = None
+            self._fit, script = None, self._this_script()
+            script.finished_fits, script.built = script.finished_fits + 1, {}
             fit.close()
 
     def on_exception(self, trainer: AnyTrainer, pl_module: AnyModule, exception: BaseException) -> None:
@@ -189,8 +198,9 @@ class AutoResumeBase(SearchMemory):
         settings = ScriptSettings.of(trainer, script.untuned, baseline)
         first = began[0] if began else settings
         script.model, script.began = trainer.lightning_module, (first, baseline)
-        kept = {name: getattr(first, name) for name in ("attributes", "numbers", "built", "origin")}
-        return attrs.evolve(settings, **kept), baseline
+        kept = {name: getattr(first, name) for name in ("attributes", "numbers", "origin")}
+        script.built = script.built if began else {}
+        return attrs.evolve(settings, earlier_fits=script.finished_fits, built=script.built, **kept), baseline
 
     def _to_continue(self, trainer: Trainer, series: Series, ranks: Ranks) -> Snapshot | None:
         if is_replaying(trainer) and self._has_run:  # it goes on from its own last fit
@@ -205,7 +215,13 @@ class AutoResumeBase(SearchMemory):
                 f"This Trainer is set to continue a run, and AutoResume has another in {self.url}. Restore only "
                 "while `snapshot.latest(url)` is None."
             )
-        return newest
+        return None if newest is not None and self._has_passed(trainer, newest) else newest
+
+    def _has_passed(self, trainer: Trainer, snapshot: Snapshot) -> bool:
+        """Whether an earlier fit of this Trainer has ended with the snapshot, which would undo what came since."""
+        script, earlier_fits = self._this_script(), notes_of(snapshot).get("declared", {}).get("earlier_fits", 0)
+        is_there = script.model is trainer.lightning_module and trainer.global_step == snapshot.loops.global_step
+        return is_there and earlier_fits < script.finished_fits
 
     def _series(self) -> Series:
         return Series.at_url(self.url, self.storage_options)

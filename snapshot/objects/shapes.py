@@ -129,6 +129,8 @@ class Rules:
         """The attributes that mean nothing in another process, and so are not stored."""
         if cls is DeviceStream:
             return {"device"}
+        if cls.__name__ == "OptimizedModule":  # `torch.compile` makes them again
+            return {"dynamo_ctx", "forward", "get_compiler_config", "_torchdynamo_wrapper_id"}
         # A scheduler's wrapper of `step` only notes that it was called.
         own = {"step"} if issubclass(cls, torch.optim.Optimizer) else set(getattr(cls, "_process_local", ()))
         return own | {"_iterator"} if hasattr(cls, "__iter__") else own

@@ -30,7 +30,15 @@ from snapshot.objects.shapes import shape_of
 from snapshot.objects.undo import REGISTRIES, attribute_step, item_step, plain_torch
 from snapshot.objects.walk import Walk
 from snapshot.objects.withheld import Digests, Edge, Slot, digest_of, mark, slots_of, with_marks
-from snapshot.trainer.capture import copies_of, left_out_strings, marks_for, parameters_of, without_url_passwords
+from snapshot.trainer.capture import (
+    copies_of,
+    is_credential,
+    left_out,
+    marks_for,
+    named_texts,
+    parameters_of,
+    without_url_passwords,
+)
 from snapshot.trainer.record import contents_of
 
 OPTIMIZERS, LOADERS = ("optimizers", "schedulers"), ("train_loaders", "val_loaders")  # the roots that a fit builds
@@ -41,11 +49,6 @@ _LONGEST_LIST, _WIDEST_DICT = 8, 100  # a larger container is one value
 _RATES = {*GROUP_RATES, *SCHEDULER_RATES, "last_epoch"}  # an edit scales them, as schedules keep changing them
 _OF_A_MODULE = (*REGISTRIES, "_non_persistent_buffers_set")  # `state_dict` is read from these
 _NOISE = re.compile(r"\{.*\}|\._(content|val|modules|buffers)\b")  # a callback's key, and the insides of holders
-# A name and its value. A tokenizer's tokens come in brackets, and the key of a column is short.
-_CREDENTIAL = re.compile(
-    r"(token|password|passwd|secret|credentials?|auth|authorization|(api|access|secret)_?key(_id)?)=[^<\[]|key=\S{20}",
-    re.IGNORECASE,
-)
 
 
 class Owner(enum.IntEnum):
@@ -237,6 +240,8 @@ class Baseline(Transient):
         self.seen: dict[str, Seen] = {}
         self.lists: dict[str, Listed] = {}
         self.secrets: set[str] = set()
+        self._secret_names: set[str] = set()  # by which one is known that the run has renewed
+        self.from_hooks: set[str] | None = None  # the paths that `on_fit_start` has set, once that is known
         self.is_seeded: bool | None = None
         self._large: dict[int, LargeData] = {}  # by `id`, so that large data is read once
 
@@ -252,7 +257,7 @@ class Baseline(Transient):
         """
         if self.is_seeded is None:
             self.is_seeded = is_seeded()
-            self.secrets = {text for each in roots.values() for text in left_out_strings(each).values()}
+            self.secrets = {text for each in roots.values() for text in left_out(each).values() if type(text) is str}
         now = self._look_at(trainer, roots)
         known = {path: each for path, each in self.seen.items() if path.startswith(tuple(roots))}
         changed = {path for path, old in known.items() if path not in now or now[path].digest != old.digest}
@@ -260,10 +265,34 @@ class Baseline(Transient):
         new_roots = tuple(name for name in roots if name not in self.seen)
         new = {path: each for path, each in now.items() if path.startswith(new_roots) and path not in self.seen}
         self.seen |= new
-        texts = {readable(path): each.text for path, each in new.items() if isinstance(each.text, str)}
-        self.secrets |= {text for name, text in texts.items() if _is_credential(name, text)}
+        texts = {readable(path): each.text for path, each in now.items() if isinstance(each.text, str)}
+        credentials = {name: text for name, text in texts.items() if is_credential(name, text)}
+        self.secrets.update(credentials.values())
+        self._secret_names.update(name.rpartition(".")[2] for name in credentials)
         for path in changed | {path for path, each in new.items() if each.digest in aliases}:
             self.seen[path] = attrs.evolve(self.seen[path], owner=max(self.seen[path].owner, Owner.SCRIPT_BUT_STORED))
+
+    def read_after_start_hooks(self, trainer: Trainer, roots: Mapping[str, Any]) -> None:
+        """Add the strings and the numbers that `on_fit_start` has set, as every start sets them again."""
+        if self.from_hooks is not None:  # a later fit of the same model, which the run has changed since
+            return
+        self.from_hooks = set()
+        for path, new in self._look_at(trainer, roots).items():
+            old = self.seen.get(path)
+            if old is not None and old.digest == new.digest:
+                continue
+            if new.parts:  # each is judged by itself, and an edit from before the hook must still show
+                digest = new.digest + digest_of(old.digest if old else "", self.salt)
+                self.seen[path] = attrs.evolve(new, digest=digest, owner=Owner.RUN)
+            elif old and old.is_argument and old.digest != "None" and path.startswith(("model", "datamodule")):
+                continue  # a search has replaced it
+            elif new.text is not None:
+                self.seen[path] = new
+            elif "#" not in new.digest:  # it may be the time, or the step that this start has resumed at
+                self.seen[path] = attrs.evolve(new, owner=Owner.SCRIPT_BUT_STORED if new.is_argument else Owner.DRAWN)
+                self.from_hooks.add(path)
+            elif old is None:
+                self.seen[path] = attrs.evolve(new, owner=Owner.RUN)
 
     def _look_at(self, trainer: Trainer, roots: Mapping[str, Any]) -> dict[str, Seen]:
         walk = Walk(roots, rules=LIGHTNING_RULES, stop_at=(module_for(trainer).Trainer,), checks=False)
@@ -293,14 +322,14 @@ class Baseline(Transient):
 
     def withholding(self, callbacks: dict[str, str]) -> Callable[[Snapshot, list[Source]], list[Node]]:
         """A function for another thread, which gives a snapshot's nodes without what belongs to the script."""
-        seen = dict(self.seen)
+        seen, secrets, names = dict(self.seen), set(self.secrets), set(self._secret_names)
 
         def nodes_of(snapshot: Snapshot, sources: list[Source]) -> list[Node]:
             nodes = contents_of(snapshot).nodes
-            digests, marks = (
-                Digests.lent(nodes, sources, self.salt),
-                marks_for(copies_of(self.secrets, nodes), self.salt),
-            )
+            texts = named_texts(nodes, range(len(nodes) if names else 0))
+            renewed = {text for _, name, text in texts if name in names}
+            digests = Digests.lent(nodes, sources, self.salt)
+            marks = marks_for(copies_of(secrets | renewed, nodes), self.salt)
             roots = roots_in(snapshot, callbacks)
             queue = [(path, roots[path]) for path in roots if path in seen and path not in OPTIMIZERS]
             for holder, value in queue:
@@ -348,10 +377,6 @@ def parts_in(nodes: Sequence[Node], value: Value, seen: Seen) -> Iterator[tuple[
     if isinstance(value, Ref) and seen.parts:
         slots = dict(slots_of(nodes[value.index]))
         yield from (((value.index, slot), path, slots[slot]) for slot, path in seen.parts.items() if slot in slots)
-
-
-def _is_credential(name: str, text: str) -> bool:
-    return any(found.start() < len(name) for found in _CREDENTIAL.finditer(f"{name}={text[:20]}"))
 
 
 def _tells(nodes: Sequence[Node], value: Value) -> bool:

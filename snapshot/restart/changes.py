@@ -177,8 +177,8 @@ class BaselineDiff:
     def _may_be_drawn(self, holder: str, path: str) -> bool:
         """Whether a value may differ by chance. Labels do not, beside inputs that are as they were."""
         new = self._now.seen[path]
-        if "#" not in new.digest:  # a number, which may have been worked out from an argument
-            return not self._has_new_arguments
+        if "#" not in new.digest:  # a number, which may have been worked out from an argument or the run's length
+            return not (self._has_new_arguments or (self._is_longer and path in (self._now.from_hooks or ())))
         if new.is_data and self._has_new_lengths:
             return self._may_be_split_anew
         if str(self._earlier[path]).rpartition("#")[0] != new.form:

@@ -8,7 +8,7 @@ file that each start opens for TensorBoard is noted in the same way.
 import csv
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -93,7 +93,9 @@ class Checkpoints(Transient):
         self._note()
 
     def is_latest(self, path: str) -> bool:
-        """Whether a `ckpt_path` is the `last.ckpt` of one of the run's own callbacks, or the one for a requeue."""
+        """Whether a `ckpt_path` is the run's own `last.ckpt`, or one that Lightning has taken by itself."""
+        if any(is_a(each, "OnExceptionCheckpoint") and each.ckpt_path == path for each in self._trainer.callbacks):
+            return True
         place = self._place_of(path) or self._place_of(os.path.realpath(path))
         return _is_for_requeue(path) or (place is not None and os.path.basename(path).startswith("last"))
 
@@ -248,12 +250,27 @@ def _loggers(trainer: Trainer, name: str) -> list[Any]:
     return [each for each in trainer.loggers if is_a(each, name) and trainer.is_global_zero]
 
 
-def keep_logged_parameters(trainer: Trainer) -> AbstractContextManager[object]:
-    """A context in which an MLflow run keeps the hyperparameters that it has. It refuses a second value for one."""
+def keep_logged_parameters(trainer: Trainer, events: Iterable[str]) -> AbstractContextManager[object]:
+    """A context in which a restart leaves the record of the settings that the first start has made.
+
+    The CLI would refuse to write its config again, MLflow refuses a second value for a parameter, and TensorBoard would
+    show a second `hp_metric` in the folder that has the earlier `events` files.
+    """
     patches = ExitStack()
+    for saver in (each for each in trainer.callbacks if is_a(each, "SaveConfigCallback") and not each.overwrite):
+        if (folder := trainer.log_dir) and _exists(folder, saver.config_filename):
+            saver.already_saved = True
+    for logger in _loggers(trainer, "TensorBoardLogger"):
+        if any(_exists(logger.log_dir, name) for name in events):
+            patches.enter_context(patched(logger, "_default_hp_metric", False))
     for logger in _loggers(trainer, "MLFlowLogger"):
         patches.enter_context(patched(logger, "log_hyperparams", _unless_logged(logger.log_hyperparams)))
     return patches
+
+
+def _exists(folder: str, name: str) -> bool:
+    fs, path = url_to_fs(os.path.join(folder, name))
+    return fs.exists(path)
 
 
 def _unless_logged(log: Callable[..., None]) -> Callable[..., None]:

@@ -138,6 +138,9 @@ class ResumableFit(Transient):
 
     def _read_optimizers(self) -> None:
         trainer = self._trainer
+        # The searching callbacks do not search again in a restart's hooks.
+        repeating = {key: each for key, each in self._owners().items() if not hasattr(each, "_records")}
+        self._baseline.read_after_start_hooks(trainer, repeating)
         self._baseline.read(trainer, {"optimizers": trainer.optimizers, "schedulers": trainer.lr_scheduler_configs})
         self._settings.read_optimizers(trainer, has_checkpoint=bool(self._ckpt_path))
 
@@ -168,12 +171,12 @@ class ResumableFit(Transient):
             for name in (name for name in LOADERS if getattr(snapshot.data, name) is not None):
                 Stage(self._trainer, name.removesuffix("_loaders")).build()
             self.read_loaders()
-            if edits is None:
+            url, is_over = str(self._owner.url), not self._has_started
+            with nullcontext() if edits is None else edits.around_restore(self._baseline, url, is_over=is_over):
+                tell(self._trainer, f"Continuing from step {snapshot.loops.global_step}, stored at {snapshot.url}.")
                 yield
-                return
-            with edits.around_restore(self._baseline, str(self._owner.url), is_over=not self._has_started):
-                yield
-            self._restore_files(notes)
+            if notes:
+                self._restore_files(notes)
 
         by_stored_name = {} if edits is None else edits.by_stored_name()
         goes_on = edits is not None and edits.overrule_a_stop(states)
@@ -184,8 +187,7 @@ class ResumableFit(Transient):
         self._is_resumed, self._newest = True, Series.number_of(snapshot)
         older = [each for each in self._series.numbers(committed=True) if each < self._newest]
         self._sound = notes.get("sound") or max(older, default=None)
-        self._patches.enter_context(keep_logged_parameters(self._trainer))
-        tell(self._trainer, f"Continuing from step {snapshot.loops.global_step}, stored at {snapshot.url}.")
+        self._patches.enter_context(keep_logged_parameters(self._trainer, notes.get("events", ())))
 
     def _check_ckpt_path(self, notes: Values) -> None:
         """Refuse a checkpoint that the run did not begin from. Its own last one only stands for going on."""

@@ -75,9 +75,9 @@ class Plan:
         missing += self._added() if self._stage != "before" and not has_script else []
         if missing:
             warn(
-                f"The snapshot at {self._snapshot.url} does not hold these, as they are large, cannot be built "
-                f"here or did not exist, so they stay as they are: {listing(missing, 30)}. Make sure that your code "
-                "sets them up. Large state is stored if it is in a buffer, or in an object that has a `state_dict`."
+                f"The snapshot at {self._snapshot.url} does not hold these, as they are large or secret, cannot be "
+                f"built here or did not exist, so they stay as they are: {listing(missing, 30)}. Make sure that your "
+                "code sets them up. Large state is stored if it is in a buffer, or in an object with a `state_dict`."
             )
         self._warn_of_move()
         return frozenset(missing)

@@ -3,6 +3,7 @@
 import collections
 import functools
 import inspect
+import re
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,7 +19,7 @@ from snapshot.adapter.loops import fetcher_of, live_iterators, logged_results, o
 from snapshot.adapter.patches import patched
 from snapshot.blobs import Source
 from snapshot.errors import without_passwords
-from snapshot.objects.nodes import Node, Numbering, Ref
+from snapshot.objects.nodes import Node, Numbering, Ref, reachable
 from snapshot.objects.shapes import Unwalked
 from snapshot.objects.undo import hold_weakly, plain_torch
 from snapshot.objects.withheld import Edge, digest_of, mark, slots_of, with_marks
@@ -33,6 +34,11 @@ KEPT_BY_TRAINER = 4  # stored snapshots whose live half outlasts their record, f
 in_process: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictionary()
 
 _TELLING = 12  # characters, from which a string is taken for the secret wherever it turns up, as in a header
+# A name and its value. A tokenizer's tokens come in brackets, and the key of a column is short.
+_CREDENTIAL = re.compile(
+    r"(token|password|passwd|secret|credentials?|auth|authorization|(api|access|secret)_?key(_id)?)=[^<\[]|key=\S{20}",
+    re.IGNORECASE,
+)
 
 
 def take(job: Job, position: HookPosition, folder: Folder | None) -> Snapshot:
@@ -117,24 +123,40 @@ def _parameters(cls: type) -> frozenset[str]:
     return frozenset(name for each in constructors for name in inspect.signature(each).parameters)
 
 
-def left_out_strings(owner: object) -> dict[str, str]:
-    """By attribute, the strings that a module or datamodule was built with, and has not saved as hyperparameters."""
+def left_out(owner: object) -> dict[str, Any]:
+    """By attribute, the arguments that a module or datamodule was built with, and has not saved as hyperparameters."""
     saved = hyperparameters_of(owner)[1]
     if saved is None or "_hparams_name" not in vars(owner):
         return {}
     names = {name for name in parameters_of(owner) if name not in saved}
-    return {name: value for name, value in vars(owner).items() if name.lstrip("_") in names and type(value) is str}
+    return {name: value for name, value in vars(owner).items() if name.lstrip("_") in names}
+
+
+def is_credential(name: str, text: str) -> bool:
+    return any(found.start() < len(name) for found in _CREDENTIAL.finditer(f"{name}={text[:20]}"))
+
+
+def named_texts(nodes: Sequence[Node], indices: Iterable[int]) -> Iterator[tuple[Edge, str, str]]:
+    """The strings that these nodes hold, each with its place and its name there."""
+    for index in indices:
+        yield from (((index, slot), str(slot[1]), text) for slot, text in slots_of(nodes[index]) if type(text) is str)
 
 
 def without_secrets(snapshot: Snapshot) -> list[Node]:
-    """The nodes of a snapshot that has just been taken, with a salted digest in place of each such string."""
+    """The nodes of a snapshot that has just been taken, with a salted digest in place of each secret.
+
+    Those are the strings among the arguments that are left out, and the credentials inside any other of them.
+    """
     contents, job = contents_of(snapshot), live_of(snapshot).job
-    found: dict[Edge, str] = {}
+    nodes, found = contents.nodes, dict[Edge, str]()
     for root, owner in ((snapshot.model.module, job.model), (snapshot.data.datamodule, job.datamodule)):
         if isinstance(root, Ref):
-            found |= {(root.index, (True, name)): text for name, text in left_out_strings(owner).items() if text}
-    marks = marks_for(found | copies_of(found.values(), contents.nodes), contents.id)
-    return without_url_passwords(with_marks(contents.nodes, marks))
+            held = {name: nodes[root.index].attributes.get(name) for name in left_out(owner)}
+            found |= {(root.index, (True, name)): text for name, text in held.items() if type(text) is str and text}
+            inside = named_texts(nodes, reachable(nodes, held.values()))
+            found |= {edge: text for edge, name, text in inside if is_credential(name, text)}
+    marks = marks_for(found | copies_of(found.values(), nodes), contents.id)
+    return without_url_passwords(with_marks(nodes, marks))
 
 
 def without_url_passwords(nodes: list[Node]) -> list[Node]:
@@ -154,12 +176,8 @@ def without_url_passwords(nodes: list[Node]) -> list[Node]:
 def copies_of(secrets: Iterable[str], nodes: Sequence[Node]) -> dict[Edge, str]:
     """The strings in the nodes that hold one of the secrets."""
     telling = [each for each in secrets if len(each) >= _TELLING]
-    return {
-        (index, slot): text
-        for index, node in enumerate(nodes if telling else ())
-        for slot, text in slots_of(node)
-        if type(text) is str and any(each in text for each in telling)
-    }
+    texts = named_texts(nodes, range(len(nodes) if telling else 0))
+    return {edge: text for edge, _, text in texts if any(each in text for each in telling)}
 
 
 def marks_for(texts: dict[Edge, str], salt: str) -> dict[Edge, Node]:

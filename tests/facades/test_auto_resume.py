@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import pytorch_lightning as pl
 import torch
+from torch.nn.utils import prune
 
 import finders
 import snapshot
@@ -155,6 +156,32 @@ def test_only_the_checkpoint_that_the_run_began_from_may_be_given_again():
     with pytest.raises(snapshot.UsageError, match=r"other\.ckpt.*did not begin from that"):
         start(fit={"ckpt_path": "other.ckpt"})
     assert start(**run) == expected and len(steps()) == 7
+
+
+def test_the_checkpoint_that_lightning_takes_after_an_exception_is_no_other_beginning():
+    def saver():
+        return [pl.callbacks.OnExceptionCheckpoint("saved")]
+
+    crashed(7, more=saver, every_n_steps=2, flags={"enable_checkpointing": True})
+    assert start(more=saver, flags={"enable_checkpointing": True})["weights"] == start(url=None)["weights"]
+
+
+def test_a_run_that_lightning_would_prune_is_refused_as_it_starts():
+    with pytest.raises(snapshot.UsageError, match="ModelPruning"):
+        start(more=lambda: [pl.callbacks.ModelPruning("l1_unstructured", parameter_names=["weight"])])
+    assert not steps()
+
+
+def test_a_model_that_prunes_itself_in_setup_goes_on():
+    class Pruned(Decays):
+        def setup(self, stage):
+            prune.identity(self.head[1], "weight")
+
+        def on_train_epoch_end(self):
+            self.head[1].weight_mask.view(-1)[self.current_epoch] = 0
+
+    crashed(7, cls=Pruned, every_n_steps=2)
+    assert start(cls=Pruned) == start(url=None, cls=Pruned)
 
 
 def test_the_runs_own_last_checkpoint_stands_for_going_on():

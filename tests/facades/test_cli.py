@@ -165,6 +165,17 @@ def test_callbacks_from_yaml(strategy, recwarn):
     assert not [each for each in recwarn if "subclass spec" in str(each.message)]
 
 
+def test_a_restart_in_the_same_log_folder_keeps_the_first_config():
+    def steps_after(epochs):
+        logger = "--trainer.logger=CSVLogger", "--trainer.logger.save_dir=logs", "--trainer.logger.version=0"
+        resume = "--trainer.callbacks+=facades.AutoResume", "--trainer.callbacks.url=runs"
+        arguments = ["fit", "--config=config.yaml", *logger, *resume, f"--trainer.max_epochs={epochs}"]
+        return facades.TunerCLI(Model, Data, args=arguments).trainer.global_step
+
+    assert steps_after(1) * 2 == steps_after(2)
+    assert "max_epochs: 1" in pathlib.Path("logs/lightning_logs/version_0/config.yaml").read_text()
+
+
 @pytest.mark.parametrize("namespace", ["pytorch_lightning", "lightning.pytorch"])
 def test_each_namespaces_finetuning_declares_its_strategies(namespace, recwarn):
     module = facades if namespace == "pytorch_lightning" else facades.lightning

@@ -61,7 +61,7 @@ def test_the_files_are_those_of_the_undisturbed_run_after_a_write_that_failed(mo
 def test_tensorboard_has_the_undisturbed_runs_curves(crashes):
     def curves(folder, *steps):
         for At.step in (*steps, None, None):
-            At.action, logger = crash, TensorBoardLogger(folder, "", 0, default_hp_metric=False)
+            At.action, logger = crash, TensorBoardLogger(folder, "", 0)
             resume = AutoResume(f"{folder}/runs", every_n_steps=4)
             with contextlib.suppress(Crash):
                 make_trainer(At(), LearningRateMonitor("step"), resume, logger=logger).fit(seeded())

@@ -1,9 +1,11 @@
 """At a restart, what the run never changed is the script's, unless the script may have drawn it at random."""
 
+import argparse
 import contextlib
 import dataclasses
 import gc
 import logging
+import os
 import random
 import shutil
 import uuid
@@ -114,6 +116,91 @@ def test_a_renewed_token_is_used_and_neither_stored_nor_shown(caplog):
         start(seeded(Private, "made-up-token-3"))  # which makes it no other run
     assert model.headers == {"Authorization": "Bearer made-up-token-2"} and not is_stored("made-up")
     assert "model._token" in caplog.text and "made-up" not in caplog.text + str([each.message for each in caught])
+
+
+class Starts(Classifier):
+    def on_fit_start(self):
+        self.folder, self.floor, self.began_at = os.environ["FOLDER"], self.hparams.lr / 10, self.global_step
+        self.length, self.noise = self.trainer.max_epochs, torch.rand(40)
+
+    def on_train_start(self):
+        self.headers = {"Authorization": f"Bearer {os.environ['FOLDER']}"}
+
+    def on_train_epoch_end(self):
+        self.headers["Authorization"] += "-renewed"
+
+
+@pytest.mark.parametrize(("lr", "epochs"), [(0.01, 3), (0.5, 3), (0.01, 5)])
+def test_what_the_start_hooks_set_is_the_scripts(lr, epochs, monkeypatch):
+    monkeypatch.setenv("FOLDER", "made-up-first")
+    first = start(seeded(Starts), crash_at=7)
+    monkeypatch.setenv("FOLDER", "made-up-second")
+    with pytest.warns(UserWarning, match=r"stay as they are: model.headers\['Authorization'\]\. "):
+        model = start(seeded(Starts, lr), max_epochs=epochs)
+    assert (model.folder, model.floor, model.length) == ("made-up-second", lr / 10, epochs)
+    assert model.noise.equal(first.noise) and not is_stored("made-up")
+    assert model.began_at == 0 or (lr, epochs) != (0.01, 3), "an unedited restart is exact"
+
+
+def test_weight_averaging_follows_a_raised_limit():
+    def run(epochs, url, crash_at=None):
+        At.step, At.action = crash_at, crash
+        model, averaging = seeded(), pl.callbacks.StochasticWeightAveraging(0.01)
+        model.backbone.append(torch.nn.BatchNorm1d(8))
+        with contextlib.suppress(Crash):
+            make_trainer(At(), averaging, AutoResume(url, every_n_steps=1), max_epochs=epochs).fit(model)
+        return weights(model)
+
+    run(5, "raised", crash_at=7)
+    assert run(10, "raised") == run(10, "whole")
+
+
+@pytest.mark.filterwarnings("ignore:A later fit")
+@pytest.mark.parametrize("crashes", [(), (7,), (12,), (7, 12, 17)])
+def test_a_script_with_two_fits_of_one_trainer_is_the_same_under_auto_resume(crashes):
+    def run(*callbacks, crash_at=None):
+        At.step, At.action = crash_at, crash
+        model, trainer = seeded(), make_trainer(At(), *callbacks, max_epochs=2)
+        model.backbone.requires_grad_(False)
+        with contextlib.suppress(Crash):
+            trainer.fit(model, DataLoader(Blobs(seed=2), 8, shuffle=True))
+            model.backbone.requires_grad_(True)
+            model.head[1].reset_parameters()
+            model.hparams.lr, trainer.fit_loop.max_epochs = 0.003, 4
+            trainer.fit(model, DataLoader(Blobs(seed=3), 8, shuffle=True))
+        return weights(model)
+
+    ends = [run(AutoResume("runs", every_n_steps=1), crash_at=step) for step in (*crashes, None)]
+    assert ends[-1] == run()
+
+
+@pytest.mark.parametrize("holder", [dict, argparse.Namespace])
+def test_a_snapshot_by_hand_leaves_out_a_credential_inside_an_argument_that_is_not_saved(holder):
+    snapshot.capture(make_trainer(), seeded(Private, holder(api_key="made-up", phase="warm-up")), url="runs")
+    assert is_stored("warm-up") and not is_stored("made-up")
+
+
+def test_two_arguments_with_the_same_edit_are_both_named(caplog):
+    class Two(Classifier):
+        def __init__(self, decay, smoothing):
+            super().__init__()
+            self.decay, self.smoothing = decay, smoothing
+
+    caplog.set_level(logging.INFO)
+    start(seeded(Two, 0.0, 0.0), crash_at=7)
+    start(seeded(Two, 0.1, 0.1))
+    assert "model.decay from 0.0 to 0.1, model.smoothing from 0.0 to 0.1" in caplog.text
+
+
+def test_a_compiled_layer_restarts_without_a_word(caplog):
+    def model():
+        built = seeded()
+        built.backbone = torch.compile(built.backbone, backend="eager")
+        return built
+
+    caplog.set_level(logging.INFO)
+    start(model(), crash_at=7)
+    assert weights(start(model())) == weights(start(model(), url=None)) and "not used" not in caplog.text
 
 
 def test_a_snapshot_by_hand_leaves_out_what_checkpoints_do():

@@ -34,8 +34,8 @@ NOT_REQUIRED = (
     "_parse_time_interval_seconds _val_check_time_interval "
     # Those that an object has only once it is in use, and that are read with a default.
     "_class_path _experiment _fs _hparams _hparams_initial _should _sync "
-    # TensorBoard's and tensorboardX's.
-    "_ev_writer _file_name _get_file_writer "
+    # Those that need TensorBoard or tensorboardX.
+    "_default_hp_metric _ev_writer _file_name _get_file_writer "
     # Parts of names, and our own.
     "_snaptune_pace _snaptune_steps_owed _asked_for _regrouped _dataloader _kwargs "
     "_answer _before _deciding_runs _figure _found_too _summary "
