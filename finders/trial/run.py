@@ -157,15 +157,19 @@ class ScoredRun:
         options, quickest, began = _options_of(trainer), math.inf, time.perf_counter()
         accumulation, trial.on_batch_start = trainer.accumulate_grad_batches, self._note_rate
         can_be_lost = not trial.has_lost_weights()  # it may hold infinities, as masks
+        training = self._whole() if self._share == 1 else self._shortened(length, planned)
+        first_epoch = trainer.current_epoch
         try:
-            for _ in trial.steps(self._whole() if self._share == 1 else self._shortened(length, planned)):
+            for _ in trial.steps(training):
                 quickest, began = min(quickest, time.perf_counter() - began), time.perf_counter()
                 session.progress.advance(label)
                 self._has_diverged = can_be_lost and trial.has_lost_weights()
                 if self._until is not None:
                     self._is_stopped = self._until(len(self._losses), planned, self._curve)
                 if self._has_diverged or self._is_stopped:
-                    break
+                    return
+            if self._share < 1:
+                self._validate_for_a_score(first_epoch + int((planned - 1) // length.epoch), first_epoch)
         finally:
             samples, seconds = min(trial.validations, key=lambda each: each[1], default=(0, 0.0))
             rates = () if any(each.reduce_on_plateau for each in trainer.lr_scheduler_configs) else self._rates
@@ -206,16 +210,17 @@ class ScoredRun:
             self._note(False)
 
     def _shortened(self, length: RunLength, planned: int) -> Iterator[None]:
-        trainer, into_epoch = self._trainer, self._session.lengths.into_epoch
+        into_epoch = self._session.lengths.into_epoch
         if into_epoch >= 1 and not self._trial.has_left_the_epoch:
-            loops.start_next_epoch(trainer)
-        first = trainer.current_epoch
-        yield from loops.shortened_run(trainer, length, planned, self._share, into_epoch, self._note)
-        # A costly score may be logged only in some epochs, and most likely in the last or the first.
-        for epoch in (first + int((planned - 1) // length.epoch), first):
-            if trainer.enable_validation and self._lacks_a_last_score():
-                loops.set_epoch(trainer, epoch)
-                loops.validate(trainer)
+            loops.start_next_epoch(self._trainer)
+        return loops.shortened_run(self._trainer, length, planned, self._share, into_epoch, self._note)
+
+    def _validate_for_a_score(self, *epochs: int) -> None:
+        """End a shortened run with a score. A costly one may be logged only in some epochs, and so try these."""
+        for epoch in epochs:
+            if self._trainer.enable_validation and self._lacks_a_last_score():
+                loops.set_epoch(self._trainer, epoch)
+                loops.validate(self._trainer)
                 self._note(False)
 
     def _lacks_a_last_score(self) -> bool:
