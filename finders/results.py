@@ -1,6 +1,13 @@
 """What a search returns or raises: the records of its trials, and its result as text, JSON, HTML and a plot."""
 
+import base64
+import html
+import importlib.util
+import io
+import json
 import math
+import types
+import typing
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -11,14 +18,6 @@ from snapshot import Error, UsageError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-import base64
-import html
-import importlib.util
-import io
-import json
-import types
-import typing
 
 Curve = tuple[tuple[int, float], ...]  # steps taken, and the value there
 Table = Sequence[Sequence[str]]  # the first row is the heading

@@ -1,1 +1,1 @@
-"""The learning-rate finder. `search`, `sweep` and `rules` are pure: they are handed a function that trains."""
+"""The learning-rate finder. `trials` and `sweep` are pure: they are handed a function that trains."""
