@@ -8,6 +8,7 @@ import itertools
 import json
 import marshal
 import operator
+import sys
 import zlib
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -157,6 +158,8 @@ class LargeData:
         elif kind == "table":
             columns = [column for _, column in obj.items()] if obj.ndim == 2 else [obj]
             arrays = [column.to_numpy() for column in (obj.index, *columns)]
+            if self._has_room(obj.size):
+                self._copies.append(functools.partial(_refill_table, obj, obj.copy()))
             self._passing.append(arrays)
             self._add_values(arrays)
         elif kind == "object":
@@ -203,3 +206,10 @@ def checksum_of(obj: object, shape: ShapeOf) -> str:
 def _refill(kind: str, containers: list[Any], copies: list[Any]) -> None:
     for container, old in zip(containers, copies, strict=True):
         write_items(container, kind, *read_items(old, kind))
+
+
+def _refill_table(table: Any, old: Any) -> None:
+    """Give a pandas table its old rows and columns. No public method but the constructor replaces both in place."""
+    pandas = sys.modules["pandas"]
+    (pandas.DataFrame if table.ndim == 2 else pandas.Series).__init__(table, old.copy())
+    table.attrs = old.attrs

@@ -8,6 +8,7 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -142,3 +143,15 @@ def test_an_object_that_resists_is_named_and_stops_no_other(count, named):
     with pytest.raises(snapshot.StorageError, match=f"{named} could not be put back"):
         start.rewind()
     assert weight == 0
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_table_that_is_changed_in_place_is_put_back():
+    table, column = pd.DataFrame({"epoch": [0], "name": ["a"]}), pd.Series([1.0], name="loss")
+    held = {"table": table, "column": column}
+    with snapshot.rewindable(held):
+        table.loc[1] = 1, "b"
+        table["new"] = 2
+        column.iloc[0], column.loc[1] = 5, 6
+    assert held["table"] is table and table.to_dict("list") == {"epoch": [0], "name": ["a"]}
+    assert (column.name, column.tolist()) == ("loss", [1.0])
