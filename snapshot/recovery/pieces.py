@@ -31,7 +31,7 @@ from snapshot.interface import (
 )
 from snapshot.live.side_effects import in_trial
 from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of, release_memory
-from snapshot.recovery.reductions import ROUNDS, Piece, Reduction, Weights, is_too_noisy, joined, terms_of
+from snapshot.recovery.reductions import DIVISOR, ROUNDS, Piece, Reduction, Weights, is_too_noisy, joined, terms_of
 
 Pass = Callable[[Any, int, list[torch.Tensor]], Piece]
 LARGEST_BUFFER = 1 << 16  # bytes. Running statistics are smaller; masks and tables, which no step changes, are larger
@@ -267,7 +267,7 @@ class StepInPieces(Unwalked):
         with patched(results, "update_metrics", lambda key, value, count: logged.update({key: (value, count)})):
             optimization = self._trainer.fit_loop.epoch_loop.automatic_optimization
             result = optimization._training_step(self._kwargs | {"batch": batch})
-        divisors = {name: term.divisor for name, term in terms_of(result.closure_loss).items()}
+        divisors = {name: term.divisor for name, term in terms_of(result.closure_loss, sees_masks=size > 0).items()}
         return Piece(size, result, logged, divisors)
 
     def _train(self, batch: Any, length: int, has_share: list[torch.Tensor]) -> list[Piece]:
@@ -392,13 +392,16 @@ class StepInPieces(Unwalked):
             for batch in batches:
                 undo = StepUndo(watch)
                 piece = self._look_at(batch, 0, [])
-                passes.append(piece.numbers() | {name: torch.tensor(each) for name, each in piece.divisors.items()})
+                divisors = piece.divisors if piece.result.loss else {}  # a count of no samples may be clamped to 1
+                passes.append(piece.numbers() | {name: torch.tensor(each) for name, each in divisors.items()})
                 undo.undo()
         return passes
 
     def _note_reductions(self, passes: list[dict[str, torch.Tensor]]) -> None:
         for name in set(passes[0]).intersection(*passes) - self._is_sum.keys():
             values, sample = [each[name].item() for each in passes], passes[0][name]
+            if name.startswith(DIVISOR) and not any(values):
+                self._is_sum[name] = True  # only a count can be zero
             if not any(values) or not math.isfinite(sum(values)):
                 continue  # other samples may tell
             precision = torch.finfo(sample.dtype).eps if sample.is_floating_point() else 0.0

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 ROUNDS, _MOST_ROUNDS = 12, 240  # of forward passes. A step that draws random numbers may need many to show a sum
+DIVISOR = "the divisor of term"  # begins the name that one has among the numbers of a step
 _MEAN = 1  # ATen's number for `reduction="mean"`
 
 
@@ -60,25 +61,41 @@ class Term(NamedTuple):
     divisor: float
 
 
-def terms_of(loss: torch.Tensor | None) -> dict[str, Term]:
-    """The terms of a loss. Two losses share their names only if they are made of the same kinds of terms."""
+def terms_of(loss: torch.Tensor | None, *, sees_masks: bool = True) -> dict[str, Term]:
+    """The terms of a loss. Two losses share their names only if they are made of the same kinds of terms.
+
+    Without `sees_masks`, only the graph's lone numbers are read.
+    """
     divisors: dict[Any, float] = {} if loss is None or loss.grad_fn is None or loss.ndim else {loss.grad_fn: 1.0}
     queue, terms = list(divisors), []
     for node in queue:
         inputs = {each: each._input_metadata[number].shape for each, number in node.next_functions if each is not None}
         divisor = divisors[node] * _divisor_of(node, max(map(math.prod, inputs.values()), default=1))
         if any(shape and not _is_a_stack_of_numbers(each) for each, shape in inputs.items()):
-            terms.append(Term(node, divisor))
+            terms.append(Term(node, 0.0 if sees_masks and _is_empty(node, inputs) else divisor))
             continue
         for each in (each for each in inputs if each not in divisors):
             divisors[each] = divisor
             queue.append(each)
     form = hash(tuple(term.node.name() for term in terms))
-    return {f"divisor {place} of {form}": term for place, term in enumerate(terms)}
+    return {f"{DIVISOR} {place} of {form}": term for place, term in enumerate(terms)}
 
 
 def _is_a_stack_of_numbers(node: Any) -> bool:
     return node.name().startswith("Stack") and len(node._input_metadata[0].shape) == 1
+
+
+def _is_empty(node: Any, inputs: Mapping[Any, Sequence[int]]) -> bool:
+    """Whether a term has no samples. Its divisor need not show that, as it may be clamped to 1."""
+    if node.name().startswith("NllLoss"):
+        return not node._saved_total_weight
+    if any(0 in shape for shape in inputs.values()):
+        return True
+    for product in (each for each in inputs if each.name() == "MulBackward0"):
+        (first, _), (second, _) = product.next_functions
+        if first is None or second is None:
+            return not (product._saved_self if first is None else product._saved_other).any()
+    return False
 
 
 def _divisor_of(node: Any, elements: int) -> float:
@@ -121,10 +138,12 @@ class Weights:
         """Add up the counts over a whole batch. Return whether any goes by something else than its samples."""
         having, self._totals = [each for each in pieces if each.divisors], {}
         for name in having[0].divisors if having else ():
-            if is_sum.get(name) and all(name in each.divisors for each in having):
-                for_a_sample = [each.divisors[name] / each.size for each in having]
-                if not math.isclose(min(for_a_sample), max(for_a_sample), rel_tol=1e-6):
-                    self._totals[name] = sum(each.divisors[name] for each in having)
+            if name in is_sum and all(name in each.divisors for each in having):
+                counts = [each.divisors.get(name, 0.0) for each in pieces]  # a step may return None for no samples
+                for_a_sample = [count / each.size for count, each in zip(counts, pieces, strict=True)]
+                varies = len({each.divisors[name] for each in having}) > 1  # those that were measured may have had none
+                if (is_sum[name] or varies) and not math.isclose(min(for_a_sample), max(for_a_sample), rel_tol=1e-6):
+                    self._totals[name] = sum(counts)
         return bool(self._totals)
 
     def correct(self, loss: torch.Tensor | None, share: float) -> None:

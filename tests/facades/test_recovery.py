@@ -169,9 +169,9 @@ def test_a_loss_that_pieces_cannot_make_up_is_refused_before_any_update(name, mo
     torch.testing.assert_close(model.state_dict(), seeded(Reduces, name).state_dict(), rtol=0, atol=0)
 
 
-def _masked_mean(logits, labels):
-    is_real = labels >= 0
-    return (cross_entropy(logits, labels.clamp(0), reduction="none") * is_real).sum() / is_real.sum()
+def _masked_mean(logits, labels, is_real=None, guard=lambda count: count):
+    is_real = labels >= 0 if is_real is None else is_real
+    return (cross_entropy(logits, labels.clamp(0), reduction="none") * is_real).sum() / guard(is_real.sum())
 
 
 WEIGHTED = {
@@ -180,8 +180,17 @@ WEIGHTED = {
     "label smoothing": lambda logits, labels: cross_entropy(logits, labels, label_smoothing=0.1),
     "pixels": lambda logits, labels: cross_entropy(logits[..., None, None], labels[..., None, None]),
     "a masked mean": _masked_mean,
+    "a clamped count": lambda logits, labels: _masked_mean(logits, labels, labels == 2, lambda count: max(1, count)),
+    "a count with an epsilon": lambda logits, labels: _masked_mean(
+        logits, labels, labels == 2, lambda count: count + 1e-9
+    ),
+    "a clamped selection": lambda logits, labels: logits[labels == 2].sum() / (labels == 2).sum().clamp(min=1),
+    "None for no samples": lambda logits, labels: cross_entropy(logits, labels) if labels.max() >= 0 else None,
     "a selection": lambda logits, labels: logits[labels >= 0].square().mean(),
     "a plain mean beside it": lambda logits, labels: cross_entropy(logits, labels) + logits.square().mean(),
+    "a rare term": lambda logits, labels: (
+        logits.square().mean() + cross_entropy(logits, labels.where(labels == 2, -100)).nan_to_num()
+    ),
     "stacked terms": lambda logits, labels: torch.stack([cross_entropy(logits, labels), logits.mean()]).mean(),
     "a loop over samples": lambda logits, labels: torch.stack(
         [row[: 2 + int(label > 0)].square().mean() for row, label in zip(logits, labels, strict=True)]
@@ -199,7 +208,8 @@ class Padded(Sums):
         if self.limit and len(batch[0]) > self.limit and keeps_activations():
             raise torch.OutOfMemoryError("CUDA out of memory.")
         loss = WEIGHTED[self.name](self.head[1](self.backbone(batch[0])), batch[1])
-        self.log("train_loss", loss)
+        if loss is not None:
+            self.log("train_loss", loss)
         return loss
 
     on_train_batch_end = Reduces.on_train_batch_end
@@ -216,7 +226,7 @@ def test_a_weighted_mean_gets_the_update_of_the_whole_batch(name, most, accumula
     def run(limit):
         trainer = make_trainer(OutOfMemoryRecovery(), limit_val_batches=0, accumulate_grad_batches=accumulate)
         trainer.fit(model := seeded(Padded, name, limit), DataLoader(rows, 11))
-        has_one_term = name not in ("a plain mean beside it", "stacked terms")
+        has_one_term = name not in ("a plain mean beside it", "a rare term", "stacked terms")
         return model.state_dict(), model.seen if has_one_term else None
 
     torch.testing.assert_close(run(most), run(None))
