@@ -14,7 +14,7 @@ from finders.trial.ranks import Deadline
 from finders.trial.run import Until
 from finders.trial.session import Session
 from snapshot.live.apply import Values
-from snapshot.live.run_state import is_inside_epoch, tell
+from snapshot.live.run_state import epochs_may_differ, is_inside_epoch, tell
 
 Candidate = TypeVar("Candidate", bound=Hashable)
 _MOST_STEPS = 10_000  # that a search may spend, unless it is given a budget
@@ -58,14 +58,16 @@ class Budget:
         self._most_steps = math.inf if runs else steps or _MOST_STEPS
         self._stretch = 1.0  # the real steps of a run for each that its first epoch foretells
         self._run_samples: float | None = None  # those that the user's run has taken, where it has such a stretch
-        if self.length.patience is not None and self.can_score_whole_runs and (runs or math.inf) >= 2:
+        is_unforeseen = self.length.patience is not None or epochs_may_differ(session.trainer)
+        if is_unforeseen and self.can_score_whole_runs and (runs or math.inf) >= 2:
             self._follow(_FOLLOWED * self._most_steps)
         self.steps = session.lengths.steps(self.length)
+        real_steps = self.steps * self._stretch
         if self.can_score_whole_runs or is_racing:
-            usual = max(_MOST_RUNS, 2 + _FEWEST_STEPS / self.steps)
+            usual = max(_MOST_RUNS, 2 + _FEWEST_STEPS / real_steps)
         else:
             usual = max(_RUNS_UNSCORED, _FEWEST_STEPS / self.steps)
-        self.runs = runs or steps / self.steps or min(usual, _MOST_STEPS / self.steps)
+        self.runs = runs or steps / real_steps or min(usual, _MOST_STEPS / real_steps)
 
     @property
     def has_an_end(self) -> bool:
@@ -99,25 +101,32 @@ class Budget:
 
     @property
     def why_the_fit_may_differ(self) -> str:
-        """Why a whole trial is not the very run that follows, to follow "as". Empty if it is."""
+        """Why a whole trial's score is not that of the fit that follows, to follow "as". Empty if it is."""
         session, position = self.session, self.session.request.position
         if session.follows_a_fit and not session.is_resumed:
             return "a second fit of this Trainer starts otherwise than a trial"
         if is_inside_epoch(position) and position.hook not in ("on_train_epoch_start", "on_train_epoch_end"):
             return "a trial that starts inside an epoch draws other batches"
+        if session.monitor.stands_in_for:
+            return "the run keeps its model by another score"
         if session.lengths.is_ended_by_the_clock:
             return "the clock decides where the run ends"
         return ""
 
     def spent(self) -> float:
-        return self._samples_spent() / (self._run_samples or self._samples_of(1.0))
+        return self._samples_spent() / self._samples_of_a_run
 
     def left(self) -> float:
         return self.runs - self.spent()
 
     def cost(self, share: float) -> float:
         """What a trial of this share costs."""
-        return self._samples_of(share) / self._samples_of(1.0)
+        return 1.0 if share == 1 else self._samples_of(share) / self._samples_of_a_run
+
+    @property
+    def steps_for_a_run(self) -> float:
+        """How many steps of short trials cost as much as one run."""
+        return self.steps * (self._samples_of_a_run / self._samples_of(1.0))
 
     def require(self, cost: float, spare: float = 0.0) -> None:
         if cost > self.left() - spare + 1e-9:
@@ -173,6 +182,10 @@ class Budget:
         if trial.steps != lengths.steps(self.length) and lengths.seconds_left == math.inf:
             self._stretch, self._run_samples = trial.steps / lengths.steps(self.length), samples
 
+    @property
+    def _samples_of_a_run(self) -> float:
+        return self._run_samples or self._samples_of(1.0)
+
     def _samples_spent(self) -> float:
         session = self.session
         return max(session.ranks.gather(session.trained + self._weight * session.validated))
@@ -196,7 +209,7 @@ class Budget:
         return steps_of_share(self.steps, share) * self._samples_a_step + validations * self._weight * self._validated
 
     def _follow(self, most_steps: float) -> None:
-        """Run the user's run until EarlyStopping ends it, as only that shows its length."""
+        """Run the user's run first, as only that shows where EarlyStopping ends it, or how its epochs differ."""
         session = self.session
         if self.length.fewest_steps > most_steps:
             return
@@ -204,10 +217,11 @@ class Budget:
         session.progress.begin("your run", 4 * self.length.steps)
         before = self._samples_spent()
         trial = session.run(self._own, until=lambda steps, *_: steps > most_steps or end.has_passed(session.ranks))
-        if trial.stopped:
+        if self.length.patience is not None and trial.stopped:
             session.lengths.stops_after = max(self.length.steps, 2 * trial.steps)
-        else:
+        elif self.length.patience is not None:
             session.lengths.stops_after = self.length.steps if trial.diverged else trial.steps
+        if not trial.stopped:
             self._learn_from_own(trial, self._samples_spent() - before)
 
 
@@ -289,7 +303,7 @@ class Decision(Generic[Candidate]):
             return f"{where}, it had the best {monitor.name}, {monitor.as_loss(self.loss(best)):.4g}."
         rival = self.trials.get(self.rival)  # type: ignore[arg-type]
         if rival is None or (best == self.own and monitor.as_loss(rival.score) < self.loss(best)):
-            return "Yours stay, as no other values could be run to the end."
+            return "Yours stay, as no other values could be run to the end within the budget."
         if best == self.own:
             scores = monitor.versus(self.loss(best), monitor.as_loss(rival.score))
             how = "where that was stopped" if rival.stopped else in_trials_of(self.share)

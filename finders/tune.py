@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _STEPS_A_SCALE = 5  # the most that `lr_find` usually takes, for each of `num_training`
 _FAR_OFF = 30  # times the proposal: such a rate is a placeholder, and a doubtful answer is still better
-_BLIND = "the training loss does not fall as the training goes on, and nothing else is logged to judge by"
+_BLIND = "the training loss does not fall as training goes on, and `monitor=` names nothing else to judge by"
 _ENOUGH = "Short trials nearly solved the job, so this rate is enough for the run, and a higher one would add noise."
 
 
@@ -49,8 +49,8 @@ def tune(options: "SizeOptions", reach: Reach, call: Call, session: Session) -> 
     budget.announce("Tuning")
     spare, least = budget.to_spare_for(3), budget.to_spare_for(2)
     if not why_rate_stays:
-        rates.probe.before_trial = lambda steps: budget.require(steps / budget.steps, least)
-        affordable = round((budget.left() - spare) * budget.steps / _STEPS_A_SCALE)
+        rates.probe.before_trial = lambda steps: budget.require(steps / budget.steps_for_a_run, least)
+        affordable = round((budget.left() - spare) * budget.steps_for_a_run / _STEPS_A_SCALE)
         for _ in rates.propose(min(rates.options.num_training, max(8, affordable)), sweeps=False):
             yield answer(sizes.first, rates.estimate(ENDED_EARLY))
     if session.monitor.metric is None and own is not None:

@@ -20,6 +20,7 @@ _LIKE_A_SCORE = re.compile(
     "|sensitivity|specificity|exact_?match|(?<![a-z])(r2|mcc|m?ap|mrr|em|corr(elation|coef)?|top_?\\d+|snr|sdr)(?![a-z])",
     re.IGNORECASE,
 )
+_OF_A_SETTING = re.compile("(weight|scale|coef|lambda|factor)s?(?![a-z])", re.IGNORECASE)  # as in `kl_loss_weight`
 _WHOLE_LOSS = re.compile(
     r"(val|valid|validation|eval|dev|total|mean|avg|epoch|loss|dataloader_idx|[\W\d_])+", re.IGNORECASE
 )
@@ -56,7 +57,9 @@ class Monitor:
     @property
     def excuse(self) -> str:
         """A sentence to end a reason with, if the run's own monitor could not be used."""
-        return f" `{self.stands_in_for}` could not judge, as no trial logs it." if self.stands_in_for else ""
+        if self.stands_in_for is None:
+            return ""
+        return f" `{self.stands_in_for}` could not judge, as neither the first nor the last epoch logs it."
 
     def score(self, values: Sequence[float]) -> float:
         counted = values if self.keeps_best else values[-1:]
@@ -66,10 +69,11 @@ class Monitor:
         """Its own name if that is logged. Unless the user has named it, else the whole loss, an error or a score."""
         if self.metric in logged or self.is_named or self.is_settled:
             return self.metric if self.metric in logged else None
-        if losses := [name for name in logged if "loss" in name.lower()]:
+        if losses := [name for name in logged if "loss" in name.lower() and not _OF_A_SETTING.search(name)]:
             whole = list(filter(_WHOLE_LOSS.fullmatch, losses))
             return min(whole, key=len) if whole else max(losses, key=logged.__getitem__)  # a sum exceeds its terms
-        names = list(filter(_LIKE_A_LOSS.search, logged)) or list(filter(_LIKE_A_SCORE.search, logged))
+        errors = [name for name in logged if _LIKE_A_LOSS.search(name) and not _OF_A_SETTING.search(name)]
+        names = errors or list(filter(_LIKE_A_SCORE.search, logged))
         return min(names, key=len, default=None)
 
     def settled_by(self, logged: Mapping[str, float]) -> "Monitor":
@@ -78,8 +82,9 @@ class Monitor:
         if name == self.metric:
             return attrs.evolve(self, is_settled=True)
         if self.is_named:
+            remedy = "Log it in `validation_step`, in the first or the last epoch at least."
             hint = did_you_mean(self.name, list(logged)) if logged else "Nothing is."
-            raise UsageError(f"monitor={self.name!r} is not logged in a trial. {hint} Log it in `validation_step`.")
+            raise UsageError(f"monitor={self.name!r} is not logged in a trial. {hint} {remedy}")
         return Monitor(name, _is_a_score(name or ""), is_settled=True, stands_in_for=self.metric)
 
     def check_direction(self, values: Sequence[float]) -> None:

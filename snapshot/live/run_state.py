@@ -392,6 +392,12 @@ def length_of_run(trainer: Trainer, into_epoch: float = 0.0) -> RunLength:
     )
 
 
+def epochs_may_differ(trainer: Trainer) -> bool:
+    """Whether later epochs may have other numbers of steps than this one, by which `length_of_run` goes."""
+    has_a_plan = any(is_a(each, "GradientAccumulationScheduler") for each in trainer.callbacks)
+    return has_a_plan or bool(settings_of(trainer)["reload_dataloaders_every_n_epochs"])
+
+
 def _left(limit: int | None, done: float) -> float:
     """What is left of a limit. A run that is over is taken to be followed by one as long."""
     if limit is None or limit < 1:

@@ -58,6 +58,7 @@ def test_compare_ranks_shortened_runs_by_such_a_score():
         ({"val/kl_loss": 0.1, "val/recon_loss": 0.9, "val/total_loss": 1}, "val/total_loss"),
         ({"kl_loss": 0.1, "elbo_loss": 1}, "elbo_loss"),
         ({"kl_loss": 30, "valid/loss": 1}, "valid/loss"),
+        ({"kl_loss_weight": 30, "val_mse_loss": 1}, "val_mse_loss"),
         ({"val_r2": -1}, "val_r2"),
         ({"mAP": -1}, "mAP"),
         ({"ndcg@10": -1, "val_mape": 1}, "val_mape"),
@@ -87,19 +88,29 @@ def test_a_checkpoint_that_keeps_every_epoch_does_not_turn_a_score_into_a_loss(t
 def test_the_validation_loss_stands_in_for_a_monitor_that_is_not_logged(tmp_path):
     trainer = make_trainer(ModelCheckpoint(tmp_path, monitor="val_acc"), enable_checkpointing=True)
     result = facades.tune(trainer, seeded(Logs))["lr_find"]
-    assert result.monitor == "val_loss" and "`val_acc` could not judge" in result.reason
+    assert result.monitor == "val_loss" and "`val_acc` could not judge" in result.reason and not result.verified
 
 
-class Grows(Logs):
+class Changes(Logs):
     def train_dataloader(self):
-        return DataLoader(Subset(self.train_set, range(8 * min(8, 1 + self.current_epoch))), 8, shuffle=True)
+        return DataLoader(Subset(self.train_set, range(self.rows_in(self.current_epoch))), 8, shuffle=True)
 
 
-@pytest.mark.parametrize("plan", [{0: 8, 2: 1}, {0: 1, 2: 8}, None])
-def test_a_run_whose_epochs_differ_in_their_steps_is_run_to_its_end(plan):
-    callbacks = [GradientAccumulationScheduler(plan)] if plan else []
-    tuned_and_fitted(seeded(Logs if plan else Grows), *callbacks, flags={"reload_dataloaders_every_n_epochs": 1})
-    assert sum(kit.sizes(trial=True)) <= (12 if plan else 5) * sum(kit.sizes())
+@pytest.mark.parametrize(
+    ("plan", "rows_in"),
+    [
+        ({0: 8, 2: 1}, lambda epoch: 256),
+        ({0: 1, 2: 8}, lambda epoch: 256),
+        (None, lambda epoch: 25 * (1 + epoch)),
+        (None, lambda epoch: 64 if epoch else 256),
+    ],
+)
+def test_a_run_whose_epochs_differ_in_their_steps_is_run_to_its_end_within_the_budget(plan, rows_in):
+    callbacks, model = [GradientAccumulationScheduler(plan)] if plan else [], seeded(Changes)
+    model.train_set, model.rows_in = kit.Blobs(256), rows_in
+    tuned_and_fitted(model, *callbacks, flags={"reload_dataloaders_every_n_epochs": int(plan is None)})
+    spent, a_run = (sum(kit.sizes(trial=each)) + sum(kit.sizes("val", each)) / 3 for each in (True, False))
+    assert spent <= 4.1 * a_run
 
 
 def test_a_rate_for_a_checkpoint_holds_in_the_fit_that_resumes_from_it(tmp_path):
