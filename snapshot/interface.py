@@ -73,7 +73,7 @@ from snapshot.objects.shapes import Transient, Unwalked
 from snapshot.objects.undo import UndoLog
 from snapshot.resume.last_fit import continue_last_fit, watching_for_stop
 from snapshot.resume.next_fit import continue_from, has_pending_resume
-from snapshot.resume.replay import is_replaying, position_to_capture
+from snapshot.resume.replay import call_off_replay, is_replaying, position_to_capture
 from snapshot.signals import HeldSignals, uninterrupted
 from snapshot.storage import Url
 from snapshot.trainer.savepoint import Savepoint, look_at, remember, undone

@@ -4,14 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import attrs
-
 from facades.callbacks.searching import answers_of, recall_first
 from facades.signatures import arguments_checked
 from facades.tuning import SearchMemory
 from finders.results import Report
 from finders.search import Options, TimeLimit, in_seconds
-from snapshot import Snapshot, StorageError, UsageError
+from snapshot import StorageError, UsageError
 from snapshot.interface import (
     AnyModule,
     AnyTrainer,
@@ -19,31 +17,16 @@ from snapshot.interface import (
     Ranks,
     Series,
     Trainer,
-    Transient,
     Url,
     check_namespace,
     is_a,
-    is_replaying,
     rng_kept,
     whole,
 )
 from snapshot.live.side_effects import in_trial, is_trial_or_replay
-from snapshot.restart.baseline import Baseline
-from snapshot.restart.edits import ScriptSettings, plain
-from snapshot.restart.fit import ResumableFit, notes_of, stored_state, warning_signals, workers_sheltered
-
-
-@attrs.define
-class _Script(Transient):
-    """What this start of the script has done before the fit that is next."""
-
-    untuned: dict[str, Any] = attrs.Factory(dict)
-    signals: set[int] = attrs.Factory(set)
-    finished_fits: int = 0
-    built: dict[str, Any] = attrs.Factory(dict)  # by a fit that has failed, and that the next goes on with
-    # The model of its last fit, and what the first fit of that model began with.
-    model: object = None
-    began: tuple[ScriptSettings, Baseline] | None = None
+from snapshot.restart.edits import plain
+from snapshot.restart.fit import ResumableFit, warning_signals, workers_sheltered
+from snapshot.restart.script import Script, notes_of, stored_state
 
 
 class AutoResumeBase(SearchMemory):
@@ -59,7 +42,7 @@ class AutoResumeBase(SearchMemory):
 
     _process_local = ("url", "every_n_steps", "every", "keep", "storage_options", "_fit", "_has_run", "_script")
     _notes = ""  # in a snapshot: the settings, the logs and the checkpoints that a restart goes by
-    _script: _Script | None = None
+    _script: Script | None = None
 
     @arguments_checked
     def __init__(
@@ -123,12 +106,12 @@ class AutoResumeBase(SearchMemory):
                 "AutoResume cannot continue a run that ModelPruning has pruned, as a new start lacks the masks' hooks. "
                 "Leave one of the two out, or prune with `torch.nn.utils.prune` in the model's `setup`."
             )
-        series, ranks = self._series(), Ranks(trainer, "callbacks")
+        series, ranks, script = self._series(), Ranks(trainer, "callbacks"), self._this_script()
         with rng_kept():
-            newest = self._to_continue(trainer, series, ranks)
-            self._fit = ResumableFit(self, trainer, series, *self._beginning(trainer, notes_of(newest).get("salt")))
+            newest = script.snapshot_to_continue(trainer, series, ranks)
+            self._fit = ResumableFit(self, trainer, series, script, notes_of(newest).get("salt"))
             self._fit.lock()
-            self._fit.hold_early_warnings(self._this_script().signals)
+            self._fit.hold_early_warnings()
             self._has_run = True
             if newest is not None:
                 self._fit.continue_from(newest, functools.partial(recall_first, trainer))
@@ -173,8 +156,7 @@ class AutoResumeBase(SearchMemory):
     def teardown(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:
         fit = self._fit
         if fit is not None and not in_trial():
-            self._fit, script = None, self._this_script()
-            script.finished_fits, script.built = script.finished_fits + 1, {}
+            self._fit = None
             fit.close()
 
     def on_exception(self, trainer: AnyTrainer, pl_module: AnyModule, exception: BaseException) -> None:
@@ -186,42 +168,9 @@ class AutoResumeBase(SearchMemory):
     def _before_storing(self, trainer: Trainer) -> None:
         self._answers = answers_of(trainer)
 
-    def _this_script(self) -> _Script:
-        self._script = self._script or _Script()
+    def _this_script(self) -> Script:
+        self._script = self._script or Script()
         return self._script
-
-    def _beginning(self, trainer: Trainer, salt: str | None) -> tuple[ScriptSettings, Baseline]:
-        """What the script begins with. A second fit goes by the model as it was before the first changed it."""
-        script = self._this_script()
-        began = script.began if script.model is trainer.lightning_module else None
-        baseline = began[1] if began else Baseline(salt)
-        settings = ScriptSettings.of(trainer, script.untuned, baseline)
-        first = began[0] if began else settings
-        script.model, script.began = trainer.lightning_module, (first, baseline)
-        kept = {name: getattr(first, name) for name in ("attributes", "numbers", "origin")}
-        script.built = script.built if began else {}
-        return attrs.evolve(settings, earlier_fits=script.finished_fits, built=script.built, **kept), baseline
-
-    def _to_continue(self, trainer: Trainer, series: Series, ranks: Ranks) -> Snapshot | None:
-        if is_replaying(trainer) and self._has_run:  # it goes on from its own last fit
-            return None
-        newest = series.newest(ranks, trainer.global_rank, trainer.world_size)
-        if newest is None and series.damaged:
-            raise StorageError(
-                f"No snapshot in {self.url} is whole. To start afresh, remove them or name another place."
-            )
-        if newest is not None and is_replaying(trainer):
-            raise UsageError(
-                f"This Trainer is set to continue a run, and AutoResume has another in {self.url}. Restore only "
-                "while `snapshot.latest(url)` is None."
-            )
-        return None if newest is not None and self._has_passed(trainer, newest) else newest
-
-    def _has_passed(self, trainer: Trainer, snapshot: Snapshot) -> bool:
-        """Whether an earlier fit of this Trainer has ended with the snapshot, which would undo what came since."""
-        script, earlier_fits = self._this_script(), notes_of(snapshot).get("declared", {}).get("earlier_fits", 0)
-        is_there = script.model is trainer.lightning_module and trainer.global_step == snapshot.loops.global_step
-        return is_there and earlier_fits < script.finished_fits
 
     def _series(self) -> Series:
         return Series.at_url(self.url, self.storage_options)

@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from snapshot import Snapshot
 from snapshot.blobs import Source
+from snapshot.errors import without_passwords
 from snapshot.interface import LIGHTNING_RULES, Trainer, Transient, is_a, module_for, stored_callbacks
 from snapshot.live.rates import GROUP_RATES, SCHEDULER_RATES
 from snapshot.objects.large import FEW, LargeData
@@ -41,6 +42,7 @@ from snapshot.trainer.capture import (
 )
 from snapshot.trainer.record import contents_of
 
+OWNERS = ("model", "datamodule")  # the roots that a script builds, beside its callbacks
 OPTIMIZERS, LOADERS = ("optimizers", "schedulers"), ("train_loaders", "val_loaders")  # the roots that a fit builds
 
 _DEEPEST = 20
@@ -268,7 +270,8 @@ class Baseline(Transient):
         texts = {readable(path): each.text for path, each in now.items() if isinstance(each.text, str)}
         credentials = {name: text for name, text in texts.items() if is_credential(name, text)}
         self.secrets.update(credentials.values())
-        self._secret_names.update(name.rpartition(".")[2] for name in credentials)
+        urls = [name for name, text in texts.items() if name.startswith(OWNERS) and without_passwords(text) != text]
+        self._secret_names.update(name.rpartition(".")[2] for name in (*credentials, *urls))
         for path in changed | {path for path, each in new.items() if each.digest in aliases}:
             self.seen[path] = attrs.evolve(self.seen[path], owner=max(self.seen[path].owner, Owner.SCRIPT_BUT_STORED))
 
@@ -284,7 +287,7 @@ class Baseline(Transient):
             if new.parts:  # each is judged by itself, and an edit from before the hook must still show
                 digest = new.digest + digest_of(old.digest if old else "", self.salt)
                 self.seen[path] = attrs.evolve(new, digest=digest, owner=Owner.RUN)
-            elif old and old.is_argument and old.digest != "None" and path.startswith(("model", "datamodule")):
+            elif old and old.is_argument and old.digest != "None" and path.startswith(OWNERS):
                 continue  # a search has replaced it
             elif new.text is not None:
                 self.seen[path] = new
@@ -325,7 +328,7 @@ class Baseline(Transient):
         seen, secrets, names = dict(self.seen), set(self.secrets), set(self._secret_names)
 
         def nodes_of(snapshot: Snapshot, sources: list[Source]) -> list[Node]:
-            nodes = contents_of(snapshot).nodes
+            nodes = without_url_passwords(list(contents_of(snapshot).nodes))
             texts = named_texts(nodes, range(len(nodes) if names else 0))
             renewed = {text for _, name, text in texts if name in names}
             digests = Digests.lent(nodes, sources, self.salt)
@@ -342,7 +345,7 @@ class Baseline(Transient):
                         marks[edge] = mark(seen[path].digest)
                     elif seen[path].parts:
                         queue.append((path, held))
-            return without_url_passwords(with_marks(nodes, marks))
+            return with_marks(nodes, marks)
 
         return nodes_of
 

@@ -44,7 +44,7 @@ from snapshot.live.rates import (
 )
 from snapshot.live.run_state import change_setting, loaders_of, request_for, settings_of, tell
 from snapshot.objects.withheld import digest_of
-from snapshot.restart.baseline import Baseline, callbacks_by_key, readable
+from snapshot.restart.baseline import OWNERS, Baseline, callbacks_by_key, readable
 from snapshot.restart.changes import BaselineDiff, Change
 from snapshot.restart.files import follow_lower_top_k
 from snapshot.restart.split import Split
@@ -75,7 +75,6 @@ class ScriptSettings:
     edited: Values = attrs.Factory(dict)  # the attributes whose edits replace the answers of a search
     numbers: Values = attrs.Factory(dict)  # all that a callback's search may replace, by the digests of their paths
     split: Values = attrs.Factory(dict)  # which shows another fold
-    earlier_fits: int = 0  # that this start of the script has made with the same callback
 
     @classmethod
     def of(cls, trainer: Trainer, untuned: Values, baseline: Baseline) -> "ScriptSettings":
@@ -248,17 +247,10 @@ class Edits:
         )
         built = {f"the batch size of `{stage}`": each for stage, each in sizes.items()}
         built |= {self._name_of_rate(key): each for key, each in rates.items()}
-        is_passed = is_over and earlier.earlier_fits > now.earlier_fits  # a later fit of the script is to be checked
         with Ranks(trainer, "callbacks").together(UsageError):
-            if not is_passed:
-                self._check(url, diff, built, baseline, is_over=is_over)
+            self._check(url, diff, built, baseline, is_over=is_over)
         diff.leave_to_the_script()
         yield
-        if is_passed and trainer.is_global_zero:
-            warn(
-                f"A later fit of this script has stored step {trainer.global_step} in {url}, so this fit ends with the "
-                "model of that step. If you use the model between fits, give each fit a Trainer and a `url` of its own."
-            )
         if is_over:  # it stays as it has ended, for a later start that raises its limits
             tell(trainer, f"The run in {url} has finished, by the limits that it has now. Nothing is trained.")
             return
@@ -411,7 +403,7 @@ def _said(changes: list[Change], edits: dict[str, Edit]) -> str:
     named: dict[object, dict[str, str]] = {}  # by the old and the new value, and then by the name of an argument
     for change in changes:
         alike, name = named.setdefault((change.old, change.new.digest), {}), readable(change.path).rpartition(".")[2]
-        if not alike or (change.new.is_argument and change.path.startswith(("model", "datamodule"))):
+        if not alike or (change.new.is_argument and change.path.startswith(OWNERS)):
             alike.setdefault(name.lstrip("_"), str(change))
     for name, (old, new) in edits.items():
         text = name if isinstance(new, str) else f"{name} from {old!r} to {new!r}"

@@ -8,7 +8,7 @@ file that each start opens for TensorBoard is noted in the same way.
 import csv
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -30,8 +30,9 @@ _PATHS = ("best_model_path", "kth_best_model_path", "last_model_path", "_last_ch
 class Checkpoints(Transient):
     """Tracks which checkpoint files the callbacks and the snapshots need. It acts only on the first rank."""
 
-    def __init__(self, trainer: Trainer, series: Series) -> None:
-        self._trainer, self._series = trainer, series
+    def __init__(self, trainer: Trainer, series: Series, kept: Collection[str]) -> None:
+        """Those that are `kept` are never deleted."""
+        self._trainer, self._series, self._kept = trainer, series, kept
         self.current: dict[str, Place] = {}  # by path: those that the callbacks count on
         self._spent: dict[str, Place] = {}  # those that they are done with
         self._stored: set[str] = set()  # by the newest whole snapshot
@@ -88,7 +89,7 @@ class Checkpoints(Transient):
         place = self.current.pop(path, [])
         if self._is_needed(path):
             self._spent[path] = place
-        else:
+        elif path not in self._kept:
             delete_checkpoint(self._trainer, path)
         self._note()
 
@@ -144,6 +145,10 @@ class Checkpoints(Transient):
 
 def _savers(trainer: Trainer) -> dict[str, Any]:
     return {key: each for key, each in callbacks_by_key(trainer).items() if is_a(each, "ModelCheckpoint")}
+
+
+def best_checkpoints(trainer: Trainer) -> list[str]:
+    return [each.best_model_path for each in _savers(trainer).values()]
 
 
 def _is_for_requeue(path: str) -> bool:

@@ -42,10 +42,11 @@ from snapshot.live.loaders import before_next_epoch
 from snapshot.live.rates import left_of_run
 from snapshot.live.run_state import loaders_of, tell
 from snapshot.recovery.health import Health, steps_done
-from snapshot.restart.baseline import LOADERS, OPTIMIZERS, Baseline, callbacks_by_key
+from snapshot.restart.baseline import LOADERS, OPTIMIZERS, callbacks_by_key
 from snapshot.restart.changes import meanings_of
-from snapshot.restart.edits import Edits, ScriptSettings, Values, rates_of
+from snapshot.restart.edits import Edits, Values, rates_of
 from snapshot.restart.files import Checkpoints, event_files, follow_moves, keep_logged_parameters, read_logs, write_logs
+from snapshot.restart.script import Script, notes_of, stored_state
 
 
 class ResumeCallback(Protocol):
@@ -61,16 +62,6 @@ class ResumeCallback(Protocol):
     def _before_storing(self, trainer: Trainer) -> None: ...
 
 
-def stored_state(snapshot: Snapshot | None) -> tuple[Values, dict[str, Values]]:
-    """The attributes of the snapshot's AutoResume, and those of all its callbacks."""
-    states = snapshot.callbacks.states() if snapshot else {}
-    return next((state for state in states.values() if "_tuned" in (state or ())), {}), states
-
-
-def notes_of(snapshot: Snapshot | None) -> Values:
-    return json.loads(stored_state(snapshot)[0].get("_notes") or "{}")
-
-
 def _searches_in(answers: Values, finder: str) -> int:
     """How often the callbacks have called a finder, by their stored answers."""
     return sum(len(each.get(finder, {}).get("results", ())) for each in answers.values())
@@ -80,15 +71,15 @@ class ResumableFit(Transient):
     """Decides when to store, and continues a stored run. With several ranks, all must make each call."""
 
     def __init__(
-        self, owner: ResumeCallback, trainer: Trainer, series: Series, settings: ScriptSettings, baseline: Baseline
+        self, owner: ResumeCallback, trainer: Trainer, series: Series, script: Script, salt: str | None
     ) -> None:
-        self._owner, self._trainer, self._series = owner, trainer, series
+        self._owner, self._trainer, self._series, self._script = owner, trainer, series, script
         self.ranks = Ranks(trainer, "callbacks")
         self._writer = Writer(series, owner.keep, Ranks(trainer, "writer"))
-        self._checkpoints = Checkpoints(trainer, series)
-        self._settings, self._baseline = settings, baseline
+        self._checkpoints = Checkpoints(trainer, series, script.checkpoints)
+        self._settings, self._baseline = script.begin_fit(trainer, salt)
         self._ckpt_path = str(hook_position(trainer).ckpt_path or "")
-        self._begun_from = baseline.key_of(self._ckpt_path)
+        self._begun_from = self._baseline.key_of(self._ckpt_path)
         self.signals, self._patches = HeldSignals(), ExitStack()
         self._health: Health | None = None
         self._stored_at, self._step = time.monotonic(), 0
@@ -98,9 +89,9 @@ class ResumableFit(Transient):
         self._sound: int | None = None
         self.check_weights: Callable[[], None] = do_nothing  # DivergenceRecovery puts its own here
 
-    def hold_early_warnings(self, received: set[int]) -> None:
+    def hold_early_warnings(self) -> None:
         """Keep a cluster's warning that comes during the set-up, as in a search, until there is a step to store."""
-        self.signals.received = received
+        self.signals.received = self._script.signals
         self._patches.enter_context(workers_sheltered(self._trainer))
         self._patches.callback(self.signals.release)
         hold_until_lightning_handles(self._trainer, self.signals)
@@ -175,7 +166,8 @@ class ResumableFit(Transient):
             with nullcontext() if edits is None else edits.around_restore(self._baseline, url, is_over=is_over):
                 tell(self._trainer, f"Continuing from step {snapshot.loops.global_step}, stored at {snapshot.url}.")
                 yield
-            if notes:
+            self._owner._notes = ""
+            if notes and not (is_over and self._script.is_passing):  # the later fit has files of its own
                 self._restore_files(notes)
 
         by_stored_name = {} if edits is None else edits.by_stored_name()
@@ -199,7 +191,7 @@ class ResumableFit(Transient):
             )
 
     def _restore_files(self, notes: Values) -> None:
-        self._owner._notes, moves = "", {}
+        moves = {}
         with rng_kept(), self.ranks.together(StorageError):
             if self._trainer.is_global_zero:
                 write_logs(self._trainer, notes["logs"], notes.get("events", {}) if self._has_started else {})
@@ -270,7 +262,7 @@ class ResumableFit(Transient):
         if _searches_in(owner._answers, "lr_find") > rate_searches:  # an edit is to replace the rate that it has found
             self._settings.rates = rates_of(trainer)
         notes: Values = {"declared": attrs.asdict(self._settings), "sound": self._sound, "begun_from": self._begun_from}
-        notes |= self._baseline.notes()
+        notes |= self._baseline.notes() | {"ends": self._script.ends}
         notes |= {"left": left_of_run(trainer, position), "checkpoints": self._checkpoints.to_store()}
         with rng_kept(), self.ranks.together(StorageError):
             events = {os.path.basename(url): size for url, size in event_files(trainer).items()}
@@ -279,7 +271,7 @@ class ResumableFit(Transient):
         owner._notes = json.dumps(notes)
         try:
             withholding = self._baseline.withholding(self._settings.names_of_callbacks)
-            self._newest = self._writer.store(trainer, position, withholding, self._sound)
+            self._newest = self._writer.store(trainer, position, withholding, [self._sound, *self._script.ends])
         finally:
             owner._notes = ""
         self._checkpoints.begin_snapshot()
@@ -317,6 +309,7 @@ class ResumableFit(Transient):
     def close(self) -> None:
         with self._patches:
             self.wait()
+        self._script.end_fit(self._trainer, self._newest)
 
     def close_after(self, exception: BaseException) -> None:
         was_replaying, is_preempted = is_replaying(self._trainer), is_a(exception, "SIGTERMException")

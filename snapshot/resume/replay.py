@@ -47,7 +47,7 @@ RESUMABLE = (*_START, *_IN_LOOP, *FINISHED, BETWEEN_BATCHES, BETWEEN_VALIDATION_
 
 Action = Callable[[], None]
 
-_replaying: set[int] = set()
+_replaying: dict[int, "Replay"] = {}  # by the `id` of the Trainer
 
 _WAIT_FOR_RANKS = 10  # seconds
 _STARTS_AFRESH = (*SET_UP, "configure_optimizers")
@@ -57,6 +57,12 @@ _CAPTURE_INSTEAD = "Capture in a hook of the loop, such as on_train_batch_end or
 def is_replaying(trainer: Trainer) -> bool:
     """Whether this fit is going through hooks that the run it continues has already run."""
     return id(trainer) in _replaying
+
+
+def call_off_replay(trainer: Trainer) -> None:
+    """Have a fit that is still setting up no longer head for its snapshot, so that it can head for another."""
+    if is_replaying(trainer):
+        _replaying[id(trainer)].__exit__()
 
 
 def attach(trainer: Trainer, model: LightningModule | None, datamodule: LightningDataModule | None) -> None:
@@ -107,8 +113,8 @@ class Replay:
     def __init__(self, trainer: Trainer, plan: Callable[[], Destination]) -> None:
         self._trainer, self._plan = trainer, plan
         self._patches = ExitStack()
-        _replaying.add(id(trainer))
-        self._patches.callback(_replaying.discard, id(trainer))
+        _replaying[id(trainer)] = self
+        self._patches.callback(_replaying.pop, id(trainer), None)
 
     def __enter__(self) -> None:
         self._around(self._trainer._data_connector, "prepare_data", before=self._begin)

@@ -171,10 +171,10 @@ class Series:
             elif fs.exists(path):
                 fs.rm_file(path)
 
-    def prune(self, keep: int, spared: int | None = None) -> None:
-        """Remove all snapshots but `spared` and the newest `keep` whole ones. Never call it during a write."""
+    def prune(self, keep: int, spared: Collection[int | None] = ()) -> None:
+        """Remove all snapshots but those `spared` and the newest `keep` whole ones. Never call it during a write."""
         kept = [number for number in self.numbers(committed=True) if number not in self.damaged][:keep]
-        self._clear(but=[*kept, spared])
+        self._clear(but=[*kept, *spared])
 
     def clear_leftovers(self) -> None:
         self._clear(but=self.numbers(committed=True))
@@ -205,8 +205,8 @@ class Writer:
             sources = walk_job(job_of(trainer), HookPosition(), checks=False)[1].sources
             self._start(self._warm, sum(blob.size for blob, _ in sources))
 
-    def store(self, trainer: Trainer, position: HookPosition, nodes_of: NodesOf, spared: int | None = None) -> int:
-        """Copy the state to host memory, start writing it, and return its number. Pruning keeps snapshot `spared`."""
+    def store(self, trainer: Trainer, position: HookPosition, nodes_of: NodesOf, spared: list[int | None]) -> int:
+        """Copy the state to host memory, start writing it, and return its number. Pruning keeps those `spared`."""
         self.wait()
         job = job_of(trainer)
         settle_buckets(trainer)
@@ -242,7 +242,7 @@ class Writer:
         with suppress(OSError):  # the first snapshot asks again, on all ranks together
             self._staging.warm(size)
 
-    def _write(self, snapshot: Snapshot, sources: list[Source], nodes_of: NodesOf, spared: int | None) -> None:
+    def _write(self, snapshot: Snapshot, sources: list[Source], nodes_of: NodesOf, spared: list[int | None]) -> None:
         try:
             with self._ranks.together(StorageError):
                 self._checks.confirm_rest(live_of(snapshot).log)

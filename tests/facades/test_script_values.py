@@ -155,25 +155,6 @@ def test_weight_averaging_follows_a_raised_limit():
     assert run(10, "raised") == run(10, "whole")
 
 
-@pytest.mark.filterwarnings("ignore:A later fit")
-@pytest.mark.parametrize("crashes", [(), (7,), (12,), (7, 12, 17)])
-def test_a_script_with_two_fits_of_one_trainer_is_the_same_under_auto_resume(crashes):
-    def run(*callbacks, crash_at=None):
-        At.step, At.action = crash_at, crash
-        model, trainer = seeded(), make_trainer(At(), *callbacks, max_epochs=2)
-        model.backbone.requires_grad_(False)
-        with contextlib.suppress(Crash):
-            trainer.fit(model, DataLoader(Blobs(seed=2), 8, shuffle=True))
-            model.backbone.requires_grad_(True)
-            model.head[1].reset_parameters()
-            model.hparams.lr, trainer.fit_loop.max_epochs = 0.003, 4
-            trainer.fit(model, DataLoader(Blobs(seed=3), 8, shuffle=True))
-        return weights(model)
-
-    ends = [run(AutoResume("runs", every_n_steps=1), crash_at=step) for step in (*crashes, None)]
-    assert ends[-1] == run()
-
-
 @pytest.mark.parametrize("holder", [dict, argparse.Namespace])
 def test_a_snapshot_by_hand_leaves_out_a_credential_inside_an_argument_that_is_not_saved(holder):
     snapshot.capture(make_trainer(), seeded(Private, holder(api_key="made-up", phase="warm-up")), url="runs")

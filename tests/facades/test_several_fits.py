@@ -1,0 +1,111 @@
+"""A script that fits several times with one Trainer is the same under AutoResume, however often it is started."""
+
+import contextlib
+
+import pytest
+from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
+from torch.utils.data import DataLoader
+
+import facades
+import snapshot
+from tests.facades.test_auto_resume import At, Crash, crash, names
+from tests.facades.test_script_values import is_stored
+from tests.kit import Blobs, Classifier, as_lists, make_trainer, seeded, steps
+
+pytestmark = pytest.mark.slow
+
+
+def unfreezes(trainer, model):
+    model.backbone.requires_grad_(False)
+    trainer.fit(model, DataLoader(Blobs(seed=2), 8, shuffle=True))
+    model.backbone.requires_grad_(True)
+    model.head[1].reset_parameters()
+    model.hparams.lr /= 10
+    trainer.max_epochs = trainer.current_epoch + 2
+    trainer.fit(model, DataLoader(Blobs(seed=3), 8, shuffle=True))
+
+
+def validates_in_rounds(trainer, model):
+    scores = []
+    for trainer.max_epochs in range(1, 5):
+        trainer.fit(model)
+        scores += trainer.validate(model, verbose=False)
+    return scores
+
+
+def keeps_the_optimizers(trainer, model):
+    trainer.fit(model)
+    trainer.max_epochs += 2
+    trainer.fit(model, keep_optimizers=True)
+
+
+def takes_a_new_model(trainer, model):
+    trainer.fit(model)
+    trainer.max_epochs = 4
+    trainer.fit(Classifier(lr=0.003))
+
+
+def stops_early_first(trainer, model):
+    trainer.max_epochs = 4
+    trainer.callbacks.insert(0, EarlyStopping("val_loss", min_delta=9, patience=1))
+    trainer.fit(model)
+    trainer.should_stop, trainer.early_stopping_callback.patience, model.hparams.lr = False, 9, 0.003
+    trainer.fit(model)
+
+
+def scores_the_best_between(trainer, model):
+    trainer.callbacks.append(ModelCheckpoint(f"saved{len(trainer.callbacks)}"))
+    trainer.fit(model)
+    scores = trainer.test(model, ckpt_path="best", verbose=False)
+    trainer.max_epochs = 4
+    trainer.fit(model)
+    return scores
+
+
+def start(script, url, crash_at=None):
+    At.step, At.action = crash_at, crash
+    resume = [facades.AutoResume(url, every_n_steps=1, keep=1)] if url else []
+    trainer = make_trainer(At(), *resume, cls=facades.Trainer, max_epochs=2)
+    with contextlib.suppress(Crash):
+        return script(trainer, seeded()), as_lists(dict(trainer.lightning_module.state_dict())), trainer.global_step
+
+
+@pytest.mark.parametrize("crashes", [(), (7,), (10,), (7, 12, 17)])
+@pytest.mark.parametrize(
+    "script",
+    [
+        unfreezes,
+        validates_in_rounds,
+        keeps_the_optimizers,
+        takes_a_new_model,
+        stops_early_first,
+        scores_the_best_between,
+    ],
+)
+def test_each_start_ends_as_the_script_does_without_auto_resume(script, crashes):
+    expected = start(script, None)
+    assert [start(script, "runs", step) for step in (*crashes, None)][-1] == expected
+    assert start(script, "runs") == expected and not steps()
+    assert snapshot.latest("runs").loops.global_step == 20
+    assert len(names()) == (4 if script is validates_in_rounds else 2)
+
+
+def test_one_longer_fit_goes_on_from_the_newest_snapshot():
+    start(keeps_the_optimizers, "runs", crash_at=17)
+
+    def one_fit(trainer, model):
+        trainer.max_epochs = 4
+        trainer.fit(model)
+
+    ended = start(one_fit, "runs")
+    assert len(steps()) == 3 and ended == start(one_fit, None)
+
+
+def test_a_password_that_the_script_sets_between_two_fits_is_not_stored():
+    def connects(trainer, model):
+        trainer.fit(model)
+        model.database, trainer.max_epochs = "postgres://ann:made-up@localhost/rows", 4
+        trainer.fit(model)
+
+    start(connects, "runs", crash_at=12)
+    assert start(connects, "runs") == start(connects, None) and not is_stored("made-up")
