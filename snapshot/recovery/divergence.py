@@ -6,10 +6,11 @@ the reading of its loss. The norms are read now and then, and whenever the loss 
 harmful then has the state copied just before its update, so that a bad batch costs only itself.
 """
 
+import enum
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import attrs
 import torch
@@ -25,11 +26,13 @@ from snapshot.recovery.health import (
     NOT_FINITE,
     RUINED,
     SUDDEN,
+    WARY,
     Health,
     History,
     Peaks,
     Reading,
     are_lost,
+    distance,
     steps_done,
 )
 
@@ -39,10 +42,12 @@ PROBATION = 10  # updates that a copy must survive before it takes the place of 
 CALM = 200  # updates after which a run counts as recovered, however it diverges next
 READ_EVERY = 50  # updates between two readings of the norms, while nothing is unusual
 PATIENCE = 53  # bad updates in a row, after which calm weights are suspected. Few shards end at so odd a number
+SPIKES = 3  # in a row, after which either the weights are to blame or the loss itself has changed
 LONGEST_SHARD = 1000  # bad updates more than good ones, and at most an epoch of them
 UNUSUAL = 3  # times the largest earlier update
 STEEP = 10  # times the largest earlier gradient or update: it may do harm
 POISON = 100  # likewise: it does, if only to an optimizer's running means
+SOARING = 2  # times the norm of all weights. Only growth can move them so far, and no pruning or averaging
 _UNREAD = Reading()
 
 
@@ -87,6 +92,31 @@ class Course:
         self.history, self.gradients, self.updates = History(), Peaks(), Peaks()
 
 
+@attrs.define
+class Streak:
+    """The bad updates since the last healthy one."""
+
+    length: int = 0
+    has_rewound: bool = False  # so the weights are those of the trusted copy
+    is_shard: bool = False  # its high loss was taken for usual, and that did harm
+
+
+class Suspect(NamedTuple):
+    """Weights that are set aside while the trusted copy is tried on the next batch, and how they have failed."""
+
+    copy: StateCopy
+    loss: float
+    fault: str
+
+
+class Standing(enum.Enum):
+    """What is known of the trusted copy. The first of a fit has served no probation."""
+
+    LEAPT = enum.auto()  # it was taken just after a leap, which no losses have cleared yet
+    RESUMED = enum.auto()  # nothing speaks against it, but an earlier snapshot may be better
+    GOOD = enum.auto()
+
+
 class Owner(Protocol):
     """What is needed of the DivergenceRecovery callback."""
 
@@ -126,16 +156,15 @@ class Rewinder(Transient):
         self._count_searches, self._find_stored, self._scaler = searches, stored, trainer.scaler
         self._trusted: StateCopy | None = None
         self._pending: StateCopy | None = None  # on probation
-        self._suspect: StateCopy | None = None  # set aside while the trusted one is tried on the next batch
+        self._suspect: Suspect | None = None
         self._layout: tuple[object, ...] = ((),)
         self._next_batch, self._is_copy_due, self._next_time, self._on_probation = 0, True, 0.0, 0
         self._usual: list[float] = []  # the losses since the norms were read
         self._ceiling, self._until_reading = -math.inf, 0
         self._reads_every_gradient = self._ranks.is_shared  # as another rank's loss may be unusual
-        self._bad_in_a_row = self._surplus = 0  # updates, and how many more have lately been bad than good
+        self._streak = Streak()
+        self._surplus = 0  # how many more updates have lately been bad than good
         self._has_new_level = False  # a high loss has been taken for usual since the trusted copy
-        self._is_level_harmful = False
-        self._is_proven = False  # whether a step from the first copy has gone well
         self._begin_update()
         _CheckFirst(trainer, trainer, "save_checkpoint", self.check_weights).install()
 
@@ -160,7 +189,7 @@ class Rewinder(Transient):
         layout, newest = (groups, self._count_searches()), self._pending or self._trusted
         if layout != self._layout or (newest and newest.step > steps_done(trainer)):  # a restore has gone back
             self._start_afresh(layout)
-        if self._is_copy_due and not (self._bad_in_a_row and self._trusted):
+        if self._is_copy_due and not (self._streak.length and self._trusted):
             began = time.perf_counter()
             self._health.look_again()
             self._note_statistics()
@@ -170,16 +199,19 @@ class Rewinder(Transient):
             self._plan_next_reading()
 
     def _start_afresh(self, layout: tuple[object, ...]) -> None:
-        trainer = self._trainer
+        trainer, course = self._trainer, self._course
         self._health, self._stored = Health(trainer.lightning_module), self._find_stored()
         if self._stored is not None:
             self._stored.check_weights = self.check_weights
         self._read_at = steps_done(trainer)
-        if self._trusted is None and self._course.norms:  # those from before a restart may show a leap
-            self._read_at -= READ_EVERY
-        else:
-            self._course.norms = self._health.read().norms
-        self._layout, self._is_copy_due = layout, True
+        # The norms from before a restart may show a leap.
+        (moved,) = self._ranks.totals(self._move_to(self._health.read().norms, steps=READ_EVERY))
+        course.updates = course.updates.after(moved / trainer.world_size) if moved else course.updates
+        is_resumed = self._trusted is None and self._stored is not None and self._read_at
+        self._standing = Standing.RESUMED if is_resumed else Standing.GOOD
+        if course.updates.has_leapt(STEEP):
+            self._standing = Standing.LEAPT
+        self._layout, self._is_copy_due, self._calm_norms = layout, True, course.norms
         self._trusted = self._pending = self._suspect = None
         by_length = max(PROBATION, length_of_run(trainer).steps // FEWEST_COPIES)
         self._every = self._owner.every_n_steps or min(self._ranks.gather(by_length))
@@ -270,11 +302,11 @@ class Rewinder(Transient):
         if self._trusted is None or is_trial_or_replay(self._trainer) or self._loss is not None:
             return
         with torch.inference_mode(False):
-            if self._suspect is not None and self._bad_in_a_row == PATIENCE:  # calm weights stay until they are tried
+            if self._suspect is not None and self._streak.length > 1:  # calm weights stay until they are tried
                 self._undo_update()
-                self._bad_in_a_row -= 1
+                self._streak.length -= 1
             elif self._suspect is not None:
-                self._rewind(math.nan, NOT_FINITE)
+                self._rewind(self._suspect.loss, self._suspect.fault)
             elif self._ranks.is_shared:  # they have read every gradient
                 return
             elif self._usual and are_lost(self._health.read().norms):
@@ -287,24 +319,25 @@ class Rewinder(Transient):
         trainer, course, reading = self._trainer, self._course, self._reading or _UNREAD
         usual, self._usual = self._usual, []
         self._note_healthy(usual)
-        # The weights wander, so their move since the last reading grows with the root of the steps. Take it over a few.
-        moved = self._move_to(reading.norms) / math.sqrt(max(1, (steps_done(trainer) - self._read_at) / LASTING))
+        moved = self._move_to(reading.norms, steps=steps_done(trainer) - self._read_at)
         is_time = self._owner.every_n_steps is None and time.perf_counter() >= self._next_time
-        own = self._loss or 0.0, self._loss is not None, reading.gradient, moved, is_time
-        total, losses, gradient, moved, is_time_on_any = self._ranks.totals(*own)
+        own = self._loss or 0.0, self._loss is not None, reading.gradient, moved, self._have_soared(reading.norms)
+        total, losses, gradient, moved, have_soared, is_time_on_any = self._ranks.totals(*own, is_time)
         loss, gradient = total / losses if losses else None, gradient / trainer.world_size
         course.updates = course.updates.after(moved / trainer.world_size, len(usual))
-        if len(usual) >= LASTING and self._is_usual(loss):  # the loss shows that this move has done no harm
+        # Usual losses clear a move, but not a huge one: that may have come last, and one loss can be low by chance.
+        if len(usual) >= LASTING and self._is_usual(loss) and not have_soared:
             course.updates = course.updates.after(0.0, LAG)
         is_unusual = not self._is_usual(loss) or self._is_steep(gradient) or are_lost(reading.norms)
         if is_unusual and self._recover_from_harm(loss, gradient):
             return
         if self._suspect is not None:  # the trusted weights do well where those had failed
-            self._rewind(math.nan, NOT_FINITE)
+            self._rewind(self._suspect.loss, self._suspect.fault)
             return
         course.gradients = course.gradients.after(gradient, len(usual))
         self._note_healthy([loss] if loss is not None and math.isfinite(loss) else [])
-        self._renew_copies(has_read_weights=bool(reading.norms), is_time=bool(is_time_on_any))
+        if reading.norms:
+            self._renew_copies(is_time=bool(is_time_on_any))
 
     def _recover_from_harm(self, loss: float | None, gradient: float) -> bool:
         """Read the weights after an unusual update. Return whether it has done harm, which is then taken back."""
@@ -317,18 +350,24 @@ class Rewinder(Transient):
         course.updates = course.updates.after(update / trainer.world_size)
         is_not_finite = loss is not None and not math.isfinite(loss)
         fault = self._fault(loss, gradient, is_ruined=bool(lost or ruined))
-        self._bad_in_a_row += bool(fault) or is_not_finite
+        self._streak.length += bool(fault) or is_not_finite
         if fault is not None:
             has_good_weights = not without_copy or (fault == NOT_FINITE and not lost)
             can_undo = has_good_weights and (was_calm or fault in (NOT_FINITE, RUINED))
             self._recover(number, fault, can_undo=can_undo, has_leapt=has_leapt)
         return fault is not None
 
-    def _move_to(self, norms: Sequence[float]) -> float:
-        """How far the weights have moved since they were last read. These norms are then the last."""
+    def _move_to(self, norms: Sequence[float], steps: int = 1) -> float:
+        """How far the weights have moved since they were read so many steps ago. These norms are then the last."""
         before = self._course.norms
         self._course.norms = norms or before
-        return math.dist(norms, before) if len(norms) == len(before) else 0.0
+        # The weights wander, so their move grows with the root of the steps. Take it over a few.
+        return distance(norms, before) / math.sqrt(max(1, steps / LASTING))
+
+    def _have_soared(self, norms: Sequence[float]) -> bool:
+        """Whether the weights have grown to several times their size since they were calm, far faster than ever."""
+        moved, size = distance(norms, self._calm_norms), max(math.hypot(*self._calm_norms), 1.0)
+        return moved > SOARING * size and self._course.updates.is_passed_by(moved, POISON)
 
     def _fault(self, loss: float | None, gradient: float, *, is_ruined: bool) -> str | None:
         """How the run has diverged, or None if it has not."""
@@ -336,9 +375,11 @@ class Rewinder(Transient):
         is_poison = course.gradients.is_passed_by(gradient, POISON) and not self._trainer.gradient_clip_val
         if loss is not None and not math.isfinite(loss):  # as for a batch with no labels, unless it has done harm
             is_harmful = is_ruined or is_poison or not math.isfinite(gradient) or course.updates.has_leapt(POISON)
-            return NOT_FINITE if is_harmful or self._suspect or self._bad_in_a_row + 1 >= PATIENCE else None
+            return NOT_FINITE if is_harmful or self._suspect or self._streak.length + 1 >= PATIENCE else None
         if is_ruined or loss is None:
             return RUINED if is_ruined else None
+        if self._suspect is not None:  # do the trusted weights fail as those did?
+            return SUDDEN if loss > self._suspect.loss / WARY and not self._is_usual(loss) else None
         is_wary = course.updates.has_leapt(STEEP) or (course.retries > 1 and course.healthy < PROBATION)
         fault = course.history.fault(loss, is_wary=is_wary)
         return fault if course.updates.has_leapt(UNUSUAL) or (is_poison and fault == SUDDEN) else None
@@ -346,27 +387,28 @@ class Rewinder(Transient):
     def _note_healthy(self, losses: list[float]) -> None:
         course = self._course
         if losses:
-            self._bad_in_a_row, self._is_level_harmful = 0, False
+            self._streak = Streak()
         course.history, self._surplus = course.history.after(*losses), max(0, self._surplus - len(losses))
         if (course.healthy + len(losses)) // CALM > course.healthy // CALM:
             course.retries, course.eager = 0, course.eager * 2
         course.healthy += len(losses)
         self._on_probation += len(losses)
 
-    def _renew_copies(self, *, has_read_weights: bool, is_time: bool) -> None:
-        """After a healthy update, end the newest copy's probation, and see whether the next is due."""
+    def _renew_copies(self, *, is_time: bool) -> None:
+        """After a healthy update whose weights were read, end the newest copy's probation, and see if one is due."""
         assert self._trusted is not None
         course = self._course
         interval, is_calm = min(self._every, course.eager), not course.updates.has_leapt(UNUSUAL)
         if self._stored is not None and is_calm and not course.retries:
             self._stored.note_sound_step()
-        if not has_read_weights:
-            return
+        if is_calm:
+            self._calm_norms = course.norms
+            self._standing = Standing.RESUMED if self._standing is Standing.LEAPT else self._standing
         if self._pending is not None and self._on_probation >= min(PROBATION, interval):
             # Since a rewind, a copy with a higher loss than the trusted one's must not replace that.
             good = max(self._trusted.history.recent[-PROBATION:] or course.history.first[:1])
             if is_calm and not (course.retries and max(course.history.recent[-self._on_probation :]) > good):
-                self._trusted, self._is_proven, self._has_new_level = self._pending, True, False
+                self._trusted, self._standing, self._has_new_level = self._pending, Standing.GOOD, False
             self._pending = None
         is_old = steps_done(self._trainer) - self._trusted.step >= interval
         self._is_copy_due = self._pending is None and (is_time or is_old)
@@ -376,28 +418,36 @@ class Rewinder(Transient):
     def _recover(self, loss: float, fault: str, *, can_undo: bool, has_leapt: bool) -> None:
         """Undo the update if its batch is to blame, and otherwise rewind. Where that is in doubt, try it out."""
         assert self._trusted is not None
-        course = self._course
+        course, streak = self._course, self._streak
         is_spike = fault not in (NOT_FINITE, RUINED)
+        keeps_spiking = is_spike and streak.length >= SPIKES and not streak.is_shard
+        has_good_weights = (streak.has_rewound or self._suspect) and self._standing is not Standing.LEAPT
         # A spike right after a rewind to the state that a restart began with puts that state in doubt.
-        is_in_doubt = is_spike and course.retries and not course.healthy and self._can_go_further_back
-        if is_spike and self._bad_in_a_row > 2 and not self._is_level_harmful:
-            # The weights are good ones, so the loss itself has changed. If that proves harmful, it is a bad shard.
-            self._pending, self._has_new_level = None, True
-            course.forget()
-            course.retries = self._bad_in_a_row = 0
-            self._plan_next_reading()
+        is_in_doubt = is_spike and course.retries and not course.healthy and self._standing is not Standing.GOOD
+        if keeps_spiking and has_good_weights:
+            self._accept_level(loss)
         elif not can_undo or is_in_doubt or self._has_new_level or not self._owner.max_retries:
             self._rewind(loss, fault)
-        elif self._suspect is None and self._bad_in_a_row == (1 if has_leapt else PATIENCE):
+        elif self._suspect is None and (keeps_spiking or streak.length == (1 if has_leapt else PATIENCE)):
             self._undo_update()
-            self._suspect = self._copy()
+            self._suspect = Suspect(self._copy(), loss, fault)
             self._go_back_to(self._trusted)
         else:
             self._pass_over(loss, fault)
 
-    @property
-    def _can_go_further_back(self) -> bool:
-        return bool(self._stored and self._trusted and self._trusted.step and not self._is_proven)
+    def _accept_level(self, loss: float) -> None:
+        """Take the loss itself to have changed, as good weights have it too. If that does harm, it is a bad shard."""
+        if self._suspect is not None:
+            self._undo_update()
+        self._pending, self._has_new_level, self._streak = None, True, Streak()
+        self._course.forget()
+        self._course.retries = 0
+        self._plan_next_reading()
+        if self._trainer.is_global_zero:
+            warn(
+                f"At step {steps_done(self._trainer)} the loss is high ({loss:.4g}) with earlier, good weights too. "
+                "So it counts as usual from now on, and training goes on. If no change was meant, check the data."
+            )
 
     def _go_back_to(self, copy: StateCopy) -> None:
         course = self._course
@@ -408,7 +458,7 @@ class Rewinder(Transient):
 
     def _undo_update(self) -> None:
         """Go back to just before it, with the running statistics from before its forward passes."""
-        if copy := self._suspect or self._undo:
+        if copy := self._suspect.copy if self._suspect else self._undo:
             self._go_back_to(copy)
         self._suspect, self._losses = None, []
         self._trainer.lightning_module.zero_grad()
@@ -436,16 +486,19 @@ class Rewinder(Transient):
         # The first loss after a rewind comes from good weights, so the rate cannot have raised it.
         may_be_the_rate = course.healthy or fault == RUINED or self._suspect
         self._go_back_to(self._trusted)
-        if self._stored is not None and course.retries and self._can_go_further_back:
-            self._is_proven, earlier = True, self._stored.earlier_snapshot()
+        if course.retries and self._standing is not Standing.GOOD:
+            earlier = self._stored.earlier_snapshot() if self._stored else None
             if earlier is not None and load_weights(trainer, earlier):
                 course.forget()
                 course.norms = self._health.read().norms  # or the way back would count as an ordinary update
-                self._trusted = self._copy(cast(int, earlier.loops.global_step))
+                self._trusted, self._standing = self._copy(cast(int, earlier.loops.global_step)), Standing.GOOD
+            elif self._standing is Standing.RESUMED:  # there is no better one
+                self._standing = Standing.GOOD
         self._note_statistics()
         course.eager = max(1, course.healthy // 8)  # or a fault in every epoch could undo all that the epoch has learnt
         self._pending, self._suspect, self._is_copy_due = None, None, False
-        self._is_level_harmful, self._has_new_level = self._is_level_harmful or self._has_new_level, False
+        self._streak.is_shard |= self._has_new_level
+        self._streak.has_rewound, self._has_new_level = True, False
         self._reads_every_gradient = True  # so that the next bad gradient costs only its own update
         if course.retries >= owner.max_retries:
             raise Diverged(

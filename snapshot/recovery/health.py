@@ -107,6 +107,11 @@ def are_lost(weight_norms: Sequence[float]) -> bool:
     return not sum(weight_norms) < LOST
 
 
+def distance(norms: Sequence[float], others: Sequence[float]) -> float:
+    """Between two readings of the weights, or 0 if they are not of the same weights."""
+    return math.dist(norms, others) if len(norms) == len(others) else 0.0
+
+
 class Peaks(NamedTuple):
     """The latest of a series of sizes, and the largest of those before them."""
 

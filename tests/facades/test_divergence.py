@@ -16,7 +16,7 @@ import facades
 import snapshot
 from facades import AutoResume, DivergenceRecovery, LearningRateFinder
 from snapshot.recovery.divergence import PATIENCE
-from snapshot.recovery.health import History
+from snapshot.recovery.health import SUDDEN, History
 from tests.benchmarks import divergence
 from tests.distributed.ranks import ddp_trainer, on_ranks
 from tests.kit import make_trainer, outcome, seeded
@@ -381,6 +381,73 @@ def test_a_loss_that_has_changed_for_good_leaves_the_rate_alone():
 
     events = fitted(seeded(Shifted, lr=0.01), every_n_steps=20)
     assert len(events) <= 2 and all(each.lr_factor == 1 for each in events)
+
+
+class Leaps(Regression):
+    """One update ruins the weights, and the next batch has a loss of 0 by chance, as a classifier's may."""
+
+    def __init__(self, at=45, factor=1e4, stop_at=None):
+        super().__init__(lr=0.01)
+        self.at, self.factor, self.stop_at = at, factor, stop_at
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) * (self.global_step != self.at)
+
+    def optimizer_step(self, *args):
+        super().optimizer_step(*args)
+        self.net[2].weight.data *= self.factor if self.global_step + 1 == self.at else 1
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), self.lr)
+
+    def on_train_batch_start(self, *_):
+        if self.global_step == self.stop_at:
+            raise ConnectionError
+
+
+@pytest.mark.parametrize("at", [1, *range(36, 46)])  # at one of these the norms are read with the loss of 0
+def test_one_low_loss_does_not_clear_a_leap(at):
+    events = fitted(model := seeded(Leaps, at), every_n_steps=8)
+    assert events[-1].to_step < at and model.error() < 0.1
+
+
+def test_spikes_are_tried_on_the_older_copy_before_they_count_as_usual(recwarn):
+    class Turned(Leaps):  # no norm of a weight shows this
+        def training_step(self, batch, batch_idx):
+            self.net[2].bias.data *= -1 if self.global_step == 100 else 1
+            return Regression.training_step(self, (batch[0], batch[1] + 1000), batch_idx)
+
+    model = seeded(Turned, factor=1)
+    model.net[2].bias.data += 1000
+    events = fitted(model, every_n_steps=20)
+    model.net[2].bias.data -= 1000
+    assert [(each.step, each.to_step, each.reason) for each in events] == [(101, 100, SUDDEN), (104, 80, SUDDEN)]
+    assert model.error() < 0.1 and not [each for each in recwarn if "counts as usual" in str(each.message)]
+
+
+@pytest.mark.parametrize("is_restarted", [False, True])
+def test_a_loss_that_is_high_with_good_weights_too_counts_as_usual(is_restarted):
+    class Scaled(Leaps):
+        def training_step(self, batch, batch_idx):
+            return Regression.training_step(self, batch, batch_idx) * (1e4 if self.global_step >= 60 else 1)
+
+    if is_restarted:
+        with pytest.raises(ConnectionError):
+            fitted(seeded(Scaled, factor=1, stop_at=60), AutoResume("runs", every_n_steps=60))
+    with pytest.warns(UserWarning, match="At step 64 the loss is high .* counts as usual"):
+        events = fitted(model := seeded(Scaled, factor=1), AutoResume("runs", every_n_steps=60))
+    assert [(each.step, each.to_step) for each in events] == [(61, 60)] and model.error() < 0.1
+
+
+def test_a_restart_from_weights_that_have_leapt_gives_up_if_it_has_no_others():
+    class Fragile(Leaps):  # its leap is too small for the snapshot to be sure of
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * (1e4 if self.net[2].weight.norm() > 3 else 1)
+
+    with pytest.raises(ConnectionError):
+        fitted(seeded(Fragile, factor=6, stop_at=45), AutoResume("runs", every_n_steps=45))
+    with pytest.raises(snapshot.Error, match="rewinds in a row have not helped"):
+        fitted(seeded(Fragile, factor=6), AutoResume("runs", every_n_steps=45))
 
 
 def test_it_gives_up_where_most_batches_are_undone():
