@@ -10,6 +10,7 @@ import enum
 import math
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol, cast
 
 import attrs
@@ -202,7 +203,7 @@ class Rewinder(Transient):
         trainer, course = self._trainer, self._course
         self._health, self._stored = Health(trainer.lightning_module), self._find_stored()
         if self._stored is not None:
-            self._stored.check_weights = self.check_weights
+            self._stored.check_weights = partial(self.check_weights, is_for_restart=True)
         self._read_at = steps_done(trainer)
         # The norms from before a restart may show a leap.
         (moved,) = self._ranks.totals(self._move_to(self._health.read().norms, steps=READ_EVERY))
@@ -297,7 +298,7 @@ class Rewinder(Transient):
             self._note_statistics()
         self._begin_update()
 
-    def check_weights(self) -> None:
+    def check_weights(self, *, is_for_restart: bool = False) -> None:
         """Before they are validated or saved, see that they are the run's, and that no unread gradient ruined them."""
         if self._trusted is None or is_trial_or_replay(self._trainer) or self._loss is not None:
             return
@@ -307,6 +308,9 @@ class Rewinder(Transient):
                 self._streak.length -= 1
             elif self._suspect is not None:
                 self._rewind(self._suspect.loss, self._suspect.fault)
+            elif is_for_restart and any(self._ranks.gather(self._have_soared(self._health.read().norms))):
+                # The next losses would tell, but by then the good copy may have ended with the process.
+                self._rewind((math.nan, *self._course.history.recent, *self._usual)[-1], RUINED)
             elif self._ranks.is_shared:  # they have read every gradient
                 return
             elif self._usual and are_lost(self._health.read().norms):

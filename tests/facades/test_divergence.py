@@ -318,7 +318,7 @@ def test_a_rewind_covers_a_moving_average_in_a_dict():
 
 
 @pytest.mark.parametrize("later_spike", [False, True])
-def test_a_restart_from_damaged_weights_falls_back_on_the_snapshot_before(later_spike):
+def test_a_restart_from_damaged_weights_falls_back_on_the_snapshot_before(later_spike, monkeypatch):
     class Damaged(Regression):
         stop_at = 30
 
@@ -332,7 +332,8 @@ def test_a_restart_from_damaged_weights_falls_back_on_the_snapshot_before(later_
                 Damaged.stop_at = None
                 raise ConnectionError
 
-    with pytest.raises(ConnectionError):
+    with pytest.raises(ConnectionError), monkeypatch.context() as patch:
+        patch.setattr("snapshot.recovery.divergence.SOARING", math.inf)  # or the snapshot would take the good copy
         fitted(seeded(Damaged), AutoResume("runs", every_n_steps=10, keep=1))
     events = fitted(model := seeded(Damaged), AutoResume("runs", every_n_steps=10, keep=1))
     assert [each.to_step for each in events if each.step < 100][-1] == 20 and model.error() < 0.1
@@ -437,6 +438,25 @@ def test_a_loss_that_is_high_with_good_weights_too_counts_as_usual(is_restarted)
     with pytest.warns(UserWarning, match="At step 64 the loss is high .* counts as usual"):
         events = fitted(model := seeded(Scaled, factor=1), AutoResume("runs", every_n_steps=60))
     assert [(each.step, each.to_step) for each in events] == [(61, 60)] and model.error() < 0.1
+
+
+@pytest.mark.parametrize("stored_at", [45, 46])
+def test_a_snapshot_takes_the_good_copy_if_the_weights_have_just_soared(stored_at):
+    with pytest.raises(ConnectionError), pytest.warns(UserWarning, match="has ruined the model"):
+        fitted(seeded(Leaps, stop_at=stored_at), AutoResume("runs", every_n_steps=stored_at), every_n_steps=8)
+    assert snapshot.latest("runs").model.state_dict()["net.2.weight"].norm() < 3
+    events = fitted(model := seeded(Leaps), AutoResume("runs"), every_n_steps=8)
+    assert [each.step for each in events] == [stored_at] and model.error() < 0.1
+
+
+@pytest.mark.integration
+def test_all_ranks_store_the_good_copy():
+    def run():
+        recovery = DivergenceRecovery(every_n_steps=8)
+        ddp_trainer(recovery, AutoResume("runs", every_n_steps=45), max_epochs=5).fit(seeded(Leaps))
+        return [(each.step, each.to_step < 45) for each in recovery.events]
+
+    assert on_ranks(2, run) == [[(45, True)]] * 2
 
 
 def test_a_restart_from_weights_that_have_leapt_gives_up_if_it_has_no_others():
