@@ -20,7 +20,7 @@ from snapshot import Error, Snapshot
 from snapshot.interface import Ranks, RunPatch, Trainer, Transient, warn
 from snapshot.live.run_state import is_accumulating, length_of_run
 from snapshot.live.side_effects import is_trial_or_replay
-from snapshot.recovery.copies import StateCopy, cut_rates, load_weights
+from snapshot.recovery.copies import StateCopy, cut_rates, load_weights, logged_sums, mend_logged_means
 from snapshot.recovery.health import (
     LAG,
     LASTING,
@@ -183,6 +183,8 @@ class Rewinder(Transient):
         """Copy the state if that is due. `configure_callbacks` may have replaced the owner since the set-up."""
         trainer, is_in_turn = self._trainer, batch_idx == self._next_batch
         self._owner, self._next_batch = owner, batch_idx + 1
+        if not self._losses:  # an update begins
+            self._logged = logged_sums(trainer)
         groups = [(id(each), len(each.param_groups)) for each in trainer.optimizers]
         if is_in_turn and groups == self._layout[0] and not self._is_copy_due:
             return
@@ -466,6 +468,7 @@ class Rewinder(Transient):
             self._go_back_to(copy)
         self._suspect, self._losses = None, []
         self._trainer.lightning_module.zero_grad()
+        mend_logged_means(self._trainer, self._logged)
         for live, sound in zip(self._health.running_statistics, self._statistics, strict=False):
             live.copy_(sound)
 
@@ -499,6 +502,7 @@ class Rewinder(Transient):
             elif self._standing is Standing.RESUMED:  # there is no better one
                 self._standing = Standing.GOOD
         self._note_statistics()
+        mend_logged_means(trainer, self._logged)
         course.eager = max(1, course.healthy // 8)  # or a fault in every epoch could undo all that the epoch has learnt
         self._pending, self._suspect, self._is_copy_due = None, None, False
         self._streak.is_shard |= self._has_new_level

@@ -304,6 +304,23 @@ def test_no_validation_sees_a_bad_update():
     assert model.global_step == 40 and model.error() < 0.2
 
 
+@pytest.mark.parametrize("accumulate", [1, 4])
+@pytest.mark.parametrize("at", [0, 20, 25, 39])
+@pytest.mark.parametrize("fault", ["loss", "gradient"])
+def test_an_undone_batch_leaves_the_epochs_mean_finite(fault, at, accumulate):
+    class Logs(Regression):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            if self.trainer.fit_loop.total_batch_idx == at:
+                loss = loss * math.nan if fault == "loss" else loss + (loss * 0).sqrt()
+            self.log("loss", loss, on_step=True, on_epoch=True)
+            return loss
+
+    stopper, model = pl.callbacks.EarlyStopping("loss_epoch", patience=99), seeded(Logs)
+    assert fitted(model, stopper, flags={"max_epochs": 3, "accumulate_grad_batches": accumulate})
+    assert model.current_epoch == 3 and model.trainer.callback_metrics["loss_epoch"] < 1
+
+
 def test_a_rewind_covers_a_moving_average_in_a_dict():
     class Average(pl.Callback):
         def on_fit_start(self, trainer, model):
