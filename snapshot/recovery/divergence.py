@@ -11,7 +11,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, Protocol, cast
 
 import attrs
 import torch
@@ -98,16 +98,9 @@ class Streak:
     """The bad updates since the last healthy one."""
 
     length: int = 0
+    to_try: tuple[float, str] | None = None  # a loss and its fault, while the trusted copy is to try the next batch
     has_rewound: bool = False  # so the weights are those of the trusted copy
     is_shard: bool = False  # its high loss was taken for usual, and that did harm
-
-
-class Suspect(NamedTuple):
-    """Weights that are set aside while the trusted copy is tried on the next batch, and how they have failed."""
-
-    copy: StateCopy
-    loss: float
-    fault: str
 
 
 class Standing(enum.Enum):
@@ -157,7 +150,7 @@ class Rewinder(Transient):
         self._count_searches, self._find_stored, self._scaler = searches, stored, trainer.scaler
         self._trusted: StateCopy | None = None
         self._pending: StateCopy | None = None  # on probation
-        self._suspect: Suspect | None = None
+        self._suspect: StateCopy | None = None  # set aside while the trusted one is tried
         self._layout: tuple[object, ...] = ((),)
         self._next_batch, self._is_copy_due, self._next_time, self._on_probation = 0, True, 0.0, 0
         self._usual: list[float] = []  # the losses since the norms were read
@@ -186,12 +179,15 @@ class Rewinder(Transient):
         if not self._losses:  # an update begins
             self._logged = logged_sums(trainer)
         groups = [(id(each), len(each.param_groups)) for each in trainer.optimizers]
-        if is_in_turn and groups == self._layout[0] and not self._is_copy_due:
+        if is_in_turn and groups == self._layout[0] and not (self._is_copy_due or self._streak.to_try):
             return
         # A copy from before these changed would undo an unfreeze or a tuned value.
         layout, newest = (groups, self._count_searches()), self._pending or self._trusted
         if layout != self._layout or (newest and newest.step > steps_done(trainer)):  # a restore has gone back
             self._start_afresh(layout)
+        if self._streak.to_try and self._trusted and self._suspect is None:
+            self._suspect = self._copy()
+            self._go_back_to(self._trusted)
         if self._is_copy_due and not (self._streak.length and self._trusted):
             began = time.perf_counter()
             self._health.look_again()
@@ -215,7 +211,7 @@ class Rewinder(Transient):
         if course.updates.has_leapt(STEEP):
             self._standing = Standing.LEAPT
         self._layout, self._is_copy_due, self._calm_norms = layout, True, course.norms
-        self._trusted = self._pending = self._suspect = None
+        self._trusted = self._pending = self._suspect = self._streak.to_try = None
         by_length = max(PROBATION, length_of_run(trainer).steps // FEWEST_COPIES)
         self._every = self._owner.every_n_steps or min(self._ranks.gather(by_length))
         self._note_statistics()
@@ -305,11 +301,10 @@ class Rewinder(Transient):
         if self._trusted is None or is_trial_or_replay(self._trainer) or self._loss is not None:
             return
         with torch.inference_mode(False):
-            if self._suspect is not None and self._streak.length > 1:  # calm weights stay until they are tried
+            if self._streak.to_try and self._streak.length == 1:  # they have leapt, and failed at once
+                self._rewind(*self._streak.to_try)
+            elif self._suspect is not None:  # in the midst of an accumulation. The next batch begins the try anew
                 self._undo_update()
-                self._streak.length -= 1
-            elif self._suspect is not None:
-                self._rewind(self._suspect.loss, self._suspect.fault)
             elif is_for_restart and any(self._ranks.gather(self._have_soared(self._health.read().norms))):
                 # The next losses would tell, but by then the good copy may have ended with the process.
                 self._rewind((math.nan, *self._course.history.recent, *self._usual)[-1], RUINED)
@@ -337,8 +332,8 @@ class Rewinder(Transient):
         is_unusual = not self._is_usual(loss) or self._is_steep(gradient) or are_lost(reading.norms)
         if is_unusual and self._recover_from_harm(loss, gradient):
             return
-        if self._suspect is not None:  # the trusted weights do well where those had failed
-            self._rewind(self._suspect.loss, self._suspect.fault)
+        if self._streak.to_try:  # the trusted weights do well where the others had failed
+            self._rewind(*self._streak.to_try)
             return
         course.gradients = course.gradients.after(gradient, len(usual))
         self._note_healthy([loss] if loss is not None and math.isfinite(loss) else [])
@@ -384,8 +379,8 @@ class Rewinder(Transient):
             return NOT_FINITE if is_harmful or self._suspect or self._streak.length + 1 >= PATIENCE else None
         if is_ruined or loss is None:
             return RUINED if is_ruined else None
-        if self._suspect is not None:  # do the trusted weights fail as those did?
-            return SUDDEN if loss > self._suspect.loss / WARY and not self._is_usual(loss) else None
+        if self._streak.to_try:  # do the trusted weights fail as the others did?
+            return SUDDEN if loss > self._streak.to_try[0] / WARY and not self._is_usual(loss) else None
         is_wary = course.updates.has_leapt(STEEP) or (course.retries > 1 and course.healthy < PROBATION)
         fault = course.history.fault(loss, is_wary=is_wary)
         return fault if course.updates.has_leapt(UNUSUAL) or (is_poison and fault == SUDDEN) else None
@@ -423,21 +418,19 @@ class Rewinder(Transient):
 
     def _recover(self, loss: float, fault: str, *, can_undo: bool, has_leapt: bool) -> None:
         """Undo the update if its batch is to blame, and otherwise rewind. Where that is in doubt, try it out."""
-        assert self._trusted is not None
         course, streak = self._course, self._streak
         is_spike = fault not in (NOT_FINITE, RUINED)
         keeps_spiking = is_spike and streak.length >= SPIKES and not streak.is_shard
-        has_good_weights = (streak.has_rewound or self._suspect) and self._standing is not Standing.LEAPT
+        is_from_good_weights = (streak.has_rewound or self._suspect) and self._standing is not Standing.LEAPT
         # A spike right after a rewind to the state that a restart began with puts that state in doubt.
         is_in_doubt = is_spike and course.retries and not course.healthy and self._standing is not Standing.GOOD
-        if keeps_spiking and has_good_weights:
+        if keeps_spiking and is_from_good_weights:
             self._accept_level(loss)
         elif not can_undo or is_in_doubt or self._has_new_level or not self._owner.max_retries:
             self._rewind(loss, fault)
         elif self._suspect is None and (keeps_spiking or streak.length == (1 if has_leapt else PATIENCE)):
             self._undo_update()
-            self._suspect = Suspect(self._copy(), loss, fault)
-            self._go_back_to(self._trusted)
+            streak.to_try = loss, fault
         else:
             self._pass_over(loss, fault)
 
@@ -464,7 +457,7 @@ class Rewinder(Transient):
 
     def _undo_update(self) -> None:
         """Go back to just before it, with the running statistics from before its forward passes."""
-        if copy := self._suspect.copy if self._suspect else self._undo:
+        if copy := self._suspect or self._undo:
             self._go_back_to(copy)
         self._suspect, self._losses = None, []
         self._trainer.lightning_module.zero_grad()
@@ -477,7 +470,7 @@ class Rewinder(Transient):
         trainer, course = self._trainer, self._course
         to_step = self._undo.step if self._undo else steps_done(trainer)
         self._undo_update()
-        self._surplus += 1
+        self._streak.to_try, self._surplus = None, self._surplus + 1
         if course.healthy or course.last_fault is None:
             self._record(loss, fault, to_step, 1.0)
         if self._surplus > min(trainer.num_training_batches / trainer.accumulate_grad_batches, LONGEST_SHARD):
@@ -491,7 +484,7 @@ class Rewinder(Transient):
         assert self._trusted is not None
         owner, course, trainer = self._owner, self._course, self._trainer
         # The first loss after a rewind comes from good weights, so the rate cannot have raised it.
-        may_be_the_rate = course.healthy or fault == RUINED or self._suspect
+        may_be_the_rate = course.healthy or fault == RUINED or self._streak.to_try
         self._go_back_to(self._trusted)
         if course.retries and self._standing is not Standing.GOOD:
             earlier = self._stored.earlier_snapshot() if self._stored else None
@@ -505,8 +498,8 @@ class Rewinder(Transient):
         mend_logged_means(trainer, self._logged)
         course.eager = max(1, course.healthy // 8)  # or a fault in every epoch could undo all that the epoch has learnt
         self._pending, self._suspect, self._is_copy_due = None, None, False
-        self._streak.is_shard |= self._has_new_level
-        self._streak.has_rewound, self._has_new_level = True, False
+        is_shard, self._has_new_level = self._streak.is_shard or self._has_new_level, False
+        self._streak = Streak(self._streak.length, has_rewound=True, is_shard=is_shard)
         self._reads_every_gradient = True  # so that the next bad gradient costs only its own update
         if course.retries >= owner.max_retries:
             raise Diverged(

@@ -476,6 +476,24 @@ def test_all_ranks_store_the_good_copy():
     assert on_ranks(2, run) == [[(45, True)]] * 2
 
 
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_validation_after_every_batch_does_not_put_off_the_try_of_the_older_copy(accumulate):
+    class Scaled(Leaps):
+        val_dataloader = Regression.train_dataloader
+
+        def training_step(self, batch, batch_idx):
+            return Regression.training_step(self, batch, batch_idx) * (1e4 if self.global_step >= 30 else 1)
+
+        def validation_step(self, batch, batch_idx):
+            weights[self.global_step] = self.net[0].weight.tolist()
+
+    weights = {}
+    flags = {"max_steps": 36, "val_check_interval": 1, "limit_val_batches": 1, "accumulate_grad_batches": accumulate}
+    with pytest.warns(UserWarning, match="At step 34 the loss is high"):
+        fitted(seeded(Scaled, factor=1), flags=flags)
+    assert weights[30] == weights[33] == weights[34] != weights[35]
+
+
 def test_a_restart_from_weights_that_have_leapt_gives_up_if_it_has_no_others():
     class Fragile(Leaps):  # its leap is too small for the snapshot to be sure of
         def training_step(self, batch, batch_idx):
