@@ -52,14 +52,9 @@ class StateCopy:
             trainer.scaler.load_state_dict(self.scale)
 
 
-def logged_sums(trainer: Trainer) -> dict[str, dict[str, Any]]:
-    """The epoch's running sums behind `self.log`. Lightning replaces their tensors, so none needs to be copied."""
-    return {key: vars(each).copy() for key, each in trainer.fit_loop.epoch_loop._results.items()}
-
-
-def mend_logged_means(trainer: Trainer, before: dict[str, dict[str, Any]]) -> None:
+def mend_logged_means(logged: dict[str, Any], before: dict[str, dict[str, Any]]) -> None:
     """Take back what has made a running mean not finite, or EarlyStopping would end the run that has been saved."""
-    for key, each in trainer.fit_loop.epoch_loop._results.items():
+    for key, each in logged.items():
         if each.is_tensor and each.meta.on_epoch and each.meta.is_mean_reduction and not each.value.isfinite():
             for name in ("value", "cumulated_batch_size"):
                 setattr(each, name, before[key][name] if key in before else torch.zeros_like(getattr(each, name)))

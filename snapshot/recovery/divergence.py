@@ -20,7 +20,7 @@ from snapshot import Error, Snapshot
 from snapshot.interface import Ranks, RunPatch, Trainer, Transient, warn
 from snapshot.live.run_state import is_accumulating, length_of_run
 from snapshot.live.side_effects import is_trial_or_replay
-from snapshot.recovery.copies import StateCopy, cut_rates, load_weights, logged_sums, mend_logged_means
+from snapshot.recovery.copies import StateCopy, cut_rates, load_weights, mend_logged_means
 from snapshot.recovery.health import (
     LAG,
     LASTING,
@@ -159,6 +159,8 @@ class Rewinder(Transient):
         self._streak = Streak()
         self._surplus = 0  # how many more updates have lately been bad than good
         self._has_new_level = False  # a high loss has been taken for usual since the trusted copy
+        self._logged = trainer.fit_loop.epoch_loop._results  # the running sums behind `self.log`, by key
+        self._logged_before: dict[str, dict[str, Any]] = {}  # this update
         self._begin_update()
         _CheckFirst(trainer, trainer, "save_checkpoint", self.check_weights).install()
 
@@ -176,8 +178,8 @@ class Rewinder(Transient):
         """Copy the state if that is due. `configure_callbacks` may have replaced the owner since the set-up."""
         trainer, is_in_turn = self._trainer, batch_idx == self._next_batch
         self._owner, self._next_batch = owner, batch_idx + 1
-        if not self._losses:  # an update begins
-            self._logged = logged_sums(trainer)
+        if self._logged and not self._losses:  # Lightning replaces the tensors of these sums, so none needs a copy
+            self._logged_before = {key: vars(each).copy() for key, each in self._logged.items()}
         groups = [(id(each), len(each.param_groups)) for each in trainer.optimizers]
         if is_in_turn and groups == self._layout[0] and not (self._is_copy_due or self._streak.to_try):
             return
@@ -461,7 +463,7 @@ class Rewinder(Transient):
             self._go_back_to(copy)
         self._suspect, self._losses = None, []
         self._trainer.lightning_module.zero_grad()
-        mend_logged_means(self._trainer, self._logged)
+        mend_logged_means(self._logged, self._logged_before)
         for live, sound in zip(self._health.running_statistics, self._statistics, strict=False):
             live.copy_(sound)
 
@@ -495,7 +497,7 @@ class Rewinder(Transient):
             elif self._standing is Standing.RESUMED:  # there is no better one
                 self._standing = Standing.GOOD
         self._note_statistics()
-        mend_logged_means(trainer, self._logged)
+        mend_logged_means(self._logged, self._logged_before)
         course.eager = max(1, course.healthy // 8)  # or a fault in every epoch could undo all that the epoch has learnt
         self._pending, self._suspect, self._is_copy_due = None, None, False
         is_shard, self._has_new_level = self._streak.is_shard or self._has_new_level, False

@@ -321,6 +321,27 @@ def test_an_undone_batch_leaves_the_epochs_mean_finite(fault, at, accumulate):
     assert model.current_epoch == 3 and model.trainer.callback_metrics["loss_epoch"] < 1
 
 
+def test_the_epochs_mean_is_mended_after_a_search_and_a_restart():
+    class Logs(Regression):
+        def training_step(self, batch, batch_idx):
+            if self.global_step == stop_at:
+                raise ConnectionError
+            loss = super().training_step(batch, batch_idx) * (math.nan if self.global_step == 39 else 1)
+            self.log("loss", loss, on_step=False, on_epoch=True)
+            return loss
+
+    def run():
+        callbacks = AutoResume("runs", every_n_steps=5), LearningRateFinder(num_training_steps=5)
+        fitted(model := seeded(Logs), *callbacks, flags={"max_epochs": 2})
+        return model.trainer.callback_metrics["loss"]
+
+    stop_at = 25
+    with pytest.raises(ConnectionError):
+        run()
+    stop_at = None
+    assert run().isfinite()
+
+
 def test_a_rewind_covers_a_moving_average_in_a_dict():
     class Average(pl.Callback):
         def on_fit_start(self, trainer, model):
