@@ -52,6 +52,14 @@ class StateCopy:
             trainer.scaler.load_state_dict(self.scale)
 
 
+def mend_logged_means(logged: dict[str, Any], before: dict[str, dict[str, Any]]) -> None:
+    """Take back what has made a running mean not finite, or EarlyStopping would end the run that has been saved."""
+    for key, each in logged.items():
+        if each.is_tensor and each.meta.on_epoch and each.meta.is_mean_reduction and not each.value.isfinite():
+            for name in ("value", "cumulated_batch_size"):
+                setattr(each, name, before[key][name] if key in before else torch.zeros_like(getattr(each, name)))
+
+
 def cut_rates(trainer: Trainer, factor: float) -> None:
     with _rates_in_place(trainer):
         for optimizer in trainer.optimizers:

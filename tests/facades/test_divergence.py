@@ -16,7 +16,7 @@ import facades
 import snapshot
 from facades import AutoResume, DivergenceRecovery, LearningRateFinder
 from snapshot.recovery.divergence import PATIENCE
-from snapshot.recovery.health import History
+from snapshot.recovery.health import SUDDEN, History
 from tests.benchmarks import divergence
 from tests.distributed.ranks import ddp_trainer, on_ranks
 from tests.kit import make_trainer, outcome, seeded
@@ -304,6 +304,44 @@ def test_no_validation_sees_a_bad_update():
     assert model.global_step == 40 and model.error() < 0.2
 
 
+@pytest.mark.parametrize("accumulate", [1, 4])
+@pytest.mark.parametrize("at", [0, 20, 25, 39])
+@pytest.mark.parametrize("fault", ["loss", "gradient"])
+def test_an_undone_batch_leaves_the_epochs_mean_finite(fault, at, accumulate):
+    class Logs(Regression):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            if self.trainer.fit_loop.total_batch_idx == at:
+                loss = loss * math.nan if fault == "loss" else loss + (loss * 0).sqrt()
+            self.log("loss", loss, on_step=True, on_epoch=True)
+            return loss
+
+    stopper, model = pl.callbacks.EarlyStopping("loss_epoch", patience=99), seeded(Logs)
+    assert fitted(model, stopper, flags={"max_epochs": 3, "accumulate_grad_batches": accumulate})
+    assert model.current_epoch == 3 and model.trainer.callback_metrics["loss_epoch"] < 1
+
+
+def test_the_epochs_mean_is_mended_after_a_search_and_a_restart():
+    class Logs(Regression):
+        def training_step(self, batch, batch_idx):
+            if self.global_step == stop_at:
+                raise ConnectionError
+            loss = super().training_step(batch, batch_idx) * (math.nan if self.global_step == 39 else 1)
+            self.log("loss", loss, on_step=False, on_epoch=True)
+            return loss
+
+    def run():
+        callbacks = AutoResume("runs", every_n_steps=5), LearningRateFinder(num_training_steps=5)
+        fitted(model := seeded(Logs), *callbacks, flags={"max_epochs": 2})
+        return model.trainer.callback_metrics["loss"]
+
+    stop_at = 25
+    with pytest.raises(ConnectionError):
+        run()
+    stop_at = None
+    assert run().isfinite()
+
+
 def test_a_rewind_covers_a_moving_average_in_a_dict():
     class Average(pl.Callback):
         def on_fit_start(self, trainer, model):
@@ -318,7 +356,7 @@ def test_a_rewind_covers_a_moving_average_in_a_dict():
 
 
 @pytest.mark.parametrize("later_spike", [False, True])
-def test_a_restart_from_damaged_weights_falls_back_on_the_snapshot_before(later_spike):
+def test_a_restart_from_damaged_weights_falls_back_on_the_snapshot_before(later_spike, monkeypatch):
     class Damaged(Regression):
         stop_at = 30
 
@@ -332,7 +370,8 @@ def test_a_restart_from_damaged_weights_falls_back_on_the_snapshot_before(later_
                 Damaged.stop_at = None
                 raise ConnectionError
 
-    with pytest.raises(ConnectionError):
+    with pytest.raises(ConnectionError), monkeypatch.context() as patch:
+        patch.setattr("snapshot.recovery.divergence.SOARING", math.inf)  # or the snapshot would take the good copy
         fitted(seeded(Damaged), AutoResume("runs", every_n_steps=10, keep=1))
     events = fitted(model := seeded(Damaged), AutoResume("runs", every_n_steps=10, keep=1))
     assert [each.to_step for each in events if each.step < 100][-1] == 20 and model.error() < 0.1
@@ -381,6 +420,110 @@ def test_a_loss_that_has_changed_for_good_leaves_the_rate_alone():
 
     events = fitted(seeded(Shifted, lr=0.01), every_n_steps=20)
     assert len(events) <= 2 and all(each.lr_factor == 1 for each in events)
+
+
+class Leaps(Regression):
+    """One update ruins the weights, and the next batch has a loss of 0 by chance, as a classifier's may."""
+
+    def __init__(self, at=45, factor=1e4, stop_at=None):
+        super().__init__(lr=0.01)
+        self.at, self.factor, self.stop_at = at, factor, stop_at
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) * (self.global_step != self.at)
+
+    def optimizer_step(self, *args):
+        super().optimizer_step(*args)
+        self.net[2].weight.data *= self.factor if self.global_step + 1 == self.at else 1
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), self.lr)
+
+    def on_train_batch_start(self, *_):
+        if self.global_step == self.stop_at:
+            raise ConnectionError
+
+
+@pytest.mark.parametrize("at", [1, *range(36, 46)])  # at one of these the norms are read with the loss of 0
+def test_one_low_loss_does_not_clear_a_leap(at):
+    events = fitted(model := seeded(Leaps, at), every_n_steps=8)
+    assert events[-1].to_step < at and model.error() < 0.1
+
+
+def test_spikes_are_tried_on_the_older_copy_before_they_count_as_usual(recwarn):
+    class Turned(Leaps):  # no norm of a weight shows this
+        def training_step(self, batch, batch_idx):
+            self.net[2].bias.data *= -1 if self.global_step == 100 else 1
+            return Regression.training_step(self, (batch[0], batch[1] + 1000), batch_idx)
+
+    model = seeded(Turned, factor=1)
+    model.net[2].bias.data += 1000
+    events = fitted(model, every_n_steps=20)
+    model.net[2].bias.data -= 1000
+    assert [(each.step, each.to_step, each.reason) for each in events] == [(101, 100, SUDDEN), (104, 80, SUDDEN)]
+    assert model.error() < 0.1 and not [each for each in recwarn if "counts as usual" in str(each.message)]
+
+
+@pytest.mark.parametrize("is_restarted", [False, True])
+def test_a_loss_that_is_high_with_good_weights_too_counts_as_usual(is_restarted):
+    class Scaled(Leaps):
+        def training_step(self, batch, batch_idx):
+            return Regression.training_step(self, batch, batch_idx) * (1e4 if self.global_step >= 60 else 1)
+
+    if is_restarted:
+        with pytest.raises(ConnectionError):
+            fitted(seeded(Scaled, factor=1, stop_at=60), AutoResume("runs", every_n_steps=60))
+    with pytest.warns(UserWarning, match="At step 64 the loss is high .* counts as usual"):
+        events = fitted(model := seeded(Scaled, factor=1), AutoResume("runs", every_n_steps=60))
+    assert [(each.step, each.to_step) for each in events] == [(61, 60)] and model.error() < 0.1
+
+
+@pytest.mark.parametrize("stored_at", [45, 46])
+def test_a_snapshot_takes_the_good_copy_if_the_weights_have_just_soared(stored_at):
+    with pytest.raises(ConnectionError), pytest.warns(UserWarning, match="has ruined the model"):
+        fitted(seeded(Leaps, stop_at=stored_at), AutoResume("runs", every_n_steps=stored_at), every_n_steps=8)
+    assert snapshot.latest("runs").model.state_dict()["net.2.weight"].norm() < 3
+    events = fitted(model := seeded(Leaps), AutoResume("runs"), every_n_steps=8)
+    assert [each.step for each in events] == [stored_at] and model.error() < 0.1
+
+
+@pytest.mark.integration
+def test_all_ranks_store_the_good_copy():
+    def run():
+        recovery = DivergenceRecovery(every_n_steps=8)
+        ddp_trainer(recovery, AutoResume("runs", every_n_steps=45), max_epochs=5).fit(seeded(Leaps))
+        return [(each.step, each.to_step < 45) for each in recovery.events]
+
+    assert on_ranks(2, run) == [[(45, True)]] * 2
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_validation_after_every_batch_does_not_put_off_the_try_of_the_older_copy(accumulate):
+    class Scaled(Leaps):
+        val_dataloader = Regression.train_dataloader
+
+        def training_step(self, batch, batch_idx):
+            return Regression.training_step(self, batch, batch_idx) * (1e4 if self.global_step >= 30 else 1)
+
+        def validation_step(self, batch, batch_idx):
+            weights[self.global_step] = self.net[0].weight.tolist()
+
+    weights = {}
+    flags = {"max_steps": 36, "val_check_interval": 1, "limit_val_batches": 1, "accumulate_grad_batches": accumulate}
+    with pytest.warns(UserWarning, match="At step 34 the loss is high"):
+        fitted(seeded(Scaled, factor=1), flags=flags)
+    assert weights[30] == weights[33] == weights[34] != weights[35]
+
+
+def test_a_restart_from_weights_that_have_leapt_gives_up_if_it_has_no_others():
+    class Fragile(Leaps):  # its leap is too small for the snapshot to be sure of
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * (1e4 if self.net[2].weight.norm() > 3 else 1)
+
+    with pytest.raises(ConnectionError):
+        fitted(seeded(Fragile, factor=6, stop_at=45), AutoResume("runs", every_n_steps=45))
+    with pytest.raises(snapshot.Error, match="rewinds in a row have not helped"):
+        fitted(seeded(Fragile, factor=6), AutoResume("runs", every_n_steps=45))
 
 
 def test_it_gives_up_where_most_batches_are_undone():
