@@ -272,6 +272,11 @@ def is_accumulating(trainer: Trainer) -> bool:
     return bool(trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate())
 
 
+def logged_sums(trainer: Trainer) -> Any:
+    """The running sums behind `self.log` in training, by key."""
+    return trainer.fit_loop.epoch_loop._results
+
+
 def kept_predictions(trainer: Trainer) -> list[list[Any]]:
     """The results that `predict` has collected so far, by loader and batch."""
     return list(trainer.predict_loop._predictions)

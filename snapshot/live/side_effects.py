@@ -80,7 +80,7 @@ def searching(finder: str) -> Iterator[None]:
 
 def is_trial_or_replay(trainer: Trainer) -> bool:
     """Whether this call comes from a trial, or from a hook that a resumed run goes through again."""
-    return in_trial() or is_replaying(trainer)
+    return bool(_under_way and in_trial()) or is_replaying(trainer)  # hooks ask at each step, so it must be quick
 
 
 _PLACE = re.compile("dir|path|folder|file")  # a trial must not write there

@@ -18,7 +18,7 @@ import torch
 
 from snapshot import Error, Snapshot
 from snapshot.interface import Ranks, RunPatch, Trainer, Transient, warn
-from snapshot.live.run_state import is_accumulating, length_of_run
+from snapshot.live.run_state import is_accumulating, length_of_run, logged_sums
 from snapshot.live.side_effects import is_trial_or_replay
 from snapshot.recovery.copies import StateCopy, cut_rates, load_weights, mend_logged_means
 from snapshot.recovery.health import (
@@ -159,7 +159,7 @@ class Rewinder(Transient):
         self._streak = Streak()
         self._surplus = 0  # how many more updates have lately been bad than good
         self._has_new_level = False  # a high loss has been taken for usual since the trusted copy
-        self._logged = trainer.fit_loop.epoch_loop._results  # the running sums behind `self.log`, by key
+        self._logged = logged_sums(trainer)
         self._logged_before: dict[str, dict[str, Any]] = {}  # this update
         self._begin_update()
         _CheckFirst(trainer, trainer, "save_checkpoint", self.check_weights).install()

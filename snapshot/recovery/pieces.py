@@ -29,6 +29,7 @@ from snapshot.interface import (
     require_strategy,
     warn,
 )
+from snapshot.live.run_state import logged_sums
 from snapshot.live.side_effects import in_trial
 from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of, release_memory
 from snapshot.recovery.reductions import DIVISOR, ROUNDS, Piece, Reduction, Weights, is_too_noisy, joined, terms_of
@@ -158,7 +159,7 @@ class Watch:
         # Python's and NumPy's generators serve the data, not the step, and cost more to read than all the rest.
         generators = [each for each in global_rngs(trainer).values() if isinstance(each, TorchGenerator)]
         owners = [modules[0], *(module for module in modules if hasattr(module, "add_state"))]
-        return cls(trainer.fit_loop.epoch_loop._results, owners, buffers, generators, list(modules[0].parameters()))
+        return cls(logged_sums(trainer), owners, buffers, generators, list(modules[0].parameters()))
 
 
 class StepUndo:

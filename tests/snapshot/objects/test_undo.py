@@ -251,8 +251,9 @@ def test_the_collector_is_left_as_it_was(enabled):
     model.many = nn.ParameterList(torch.ones(1) for _ in range(5000))
     (gc.enable if enabled else gc.disable)()
     try:
+        gc.freeze()
         snapshot.capture(trainer, model)
-        assert gc.get_freeze_count(), "the suite's own freeze stays"
+        assert gc.get_freeze_count(), "the caller's own freeze stays"
         gc.unfreeze()
         snapshot.capture(trainer, model)
         assert (gc.isenabled(), gc.get_freeze_count()) == (enabled, 0)
