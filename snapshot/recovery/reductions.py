@@ -67,13 +67,19 @@ def terms_of(loss: torch.Tensor | None, *, sees_masks: bool = True) -> dict[str,
     Without `sees_masks`, only the graph's lone numbers are read.
     """
     divisors: dict[Any, float] = {} if loss is None or loss.grad_fn is None or loss.ndim else {loss.grad_fn: 1.0}
+    above_one: set[Any] = set()  # the nodes whose nearest divisor is too large to be a guard against zero
     queue, terms = list(divisors), []
     for node in queue:
         inputs = {each: each._input_metadata[number].shape for each, number in node.next_functions if each is not None}
-        divisor = divisors[node] * _divisor_of(node, max(map(math.prod, inputs.values()), default=1))
+        own = _divisor_of(node, max(map(math.prod, inputs.values()), default=1))
+        divisor = divisors[node] * own
         if any(shape and not _is_a_stack_of_numbers(each) for each, shape in inputs.items()):
-            terms.append(Term(node, 0.0 if sees_masks and _is_empty(node, inputs) else divisor))
+            may_be_guarded = sees_masks and node not in above_one and not node.name().startswith("Mean")
+            terms.append(Term(node, 0.0 if may_be_guarded and _is_empty(node, inputs) else divisor))
             continue
+        divides = node.name().startswith("DivBackward")
+        if (divides and own > 1) or (not divides and node in above_one):
+            above_one.update(inputs)
         for each in (each for each in inputs if each not in divisors):
             divisors[each] = divisor
             queue.append(each)
