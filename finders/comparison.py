@@ -328,8 +328,10 @@ class _Comparing:
             is_clear = decision.lead > 0 and not (race.is_within_noise and decision.lead <= (race.noise or 0.0))
             best = (decision.rival or 0) if is_clear else 0
             reason = " ".join([decision.reason(best), *self._on_the_noise()])
-        elif best and (why := self._budget.why_the_fit_may_differ if has_whole_runs else why_unverified):
-            reason += f" {estimate_as(why)}"
+        elif best:
+            why = self._budget.why_the_fit_may_differ if has_whole_runs else why_unverified
+            if why:
+                reason += f" {estimate_as(why)}"
         return Comparison(
             self._current,
             self._candidates[best],

@@ -225,10 +225,10 @@ class ScoredRun:
 
     def _lacks_a_last_score(self) -> bool:
         monitor, steps = self._session.monitor, len(self._losses)
-        if monitor.is_settled and monitor.metric is None:
-            return False
         last = {name: points[steps] for name, points in self._curves.items() if steps in points}
-        return monitor.choice_among(last) is None or monitor.metric not in (None, *last)
+        if monitor.metric is not None:
+            return monitor.metric not in last
+        return not monitor.is_settled and monitor.choice_among(last) is None
 
     def _note_rate(self) -> None:
         groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
