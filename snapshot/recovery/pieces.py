@@ -32,7 +32,17 @@ from snapshot.interface import (
 from snapshot.live.run_state import logged_sums
 from snapshot.live.side_effects import in_trial
 from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of, release_memory
-from snapshot.recovery.reductions import DIVISOR, ROUNDS, Piece, Reduction, Weights, is_too_noisy, joined, terms_of
+from snapshot.recovery.reductions import (
+    DIVISOR,
+    ROUNDS,
+    Piece,
+    Reduction,
+    Weights,
+    is_empty,
+    is_too_noisy,
+    joined,
+    terms_of,
+)
 
 Pass = Callable[[Any, int, list[torch.Tensor]], Piece]
 LARGEST_BUFFER = 1 << 16  # bytes. Running statistics are smaller; masks and tables, which no step changes, are larger
@@ -262,14 +272,18 @@ class StepInPieces(Unwalked):
         return closure._result.loss
 
     def _forward(self, batch: Any, size: int) -> Piece:
-        """Run `training_step`. What it logs is held back, to be logged once for the whole batch."""
+        """Run `training_step`. What it logs is held back, to be logged once for the whole batch.
+
+        A `size` of 0 marks a pass that only measures. Its graph may have no masks to read.
+        """
         results, logged = self._watch.logged, {}
         results.batch, results.batch_size = batch, None  # `self.log` weighs its means by this
         with patched(results, "update_metrics", lambda key, value, count: logged.update({key: (value, count)})):
             optimization = self._trainer.fit_loop.epoch_loop.automatic_optimization
             result = optimization._training_step(self._kwargs | {"batch": batch})
-        divisors = {name: term.divisor for name, term in terms_of(result.closure_loss, sees_masks=size > 0).items()}
-        return Piece(size, result, logged, divisors)
+        terms = terms_of(result.closure_loss)
+        empty = [name for name, term in terms.items() if size and term.divisor and is_empty(term.node)]
+        return Piece(size, result, logged, {name: term.divisor for name, term in terms.items()}, empty)
 
     def _train(self, batch: Any, length: int, has_share: list[torch.Tensor]) -> list[Piece]:
         """Run forward and backward on each piece. A weighted mean needs a pass before that, for its counts."""
@@ -301,9 +315,21 @@ class StepInPieces(Unwalked):
                 except Exception as error:
                     reached = self._after_failure(error, undo, size)
                 else:
-                    yield piece
+                    guards = [name for name in piece.empty if self._is_a_guard(name, part, size)]
+                    yield piece._replace(divisors=piece.divisors | dict.fromkeys(guards, 0.0))
                     continue
             yield from self._in_pieces(run, part, size, [*has_share, *reached])
+
+    def _is_a_guard(self, name: str, part: Any, size: int) -> bool:
+        """Whether the divisor of a term with no samples is a count that is kept from zero. A size would halve."""
+        trios = self._splitter.wholes_and_halves(part, size, max(2, size))
+        if name not in self._epoch.is_a_guard and (trio := next(trios, None)):
+            undo = StepUndo(self._watch)
+            with _without_activations():
+                whole, half = self._steady_passes(trio[:2])
+            undo.undo()
+            self._epoch.is_a_guard[name] = whole.divisors.get(name) == half.divisors.get(name)
+        return self._epoch.is_a_guard.get(name, True)
 
     @torch.enable_grad()
     def _look_at(self, batch: Any, size: int, has_share: list[torch.Tensor]) -> Piece:
@@ -384,19 +410,23 @@ class StepInPieces(Unwalked):
         self._is_sum |= dict.fromkeys(names - self._is_sum.keys() - {"loss"}, False)
 
     def _numbers_of(self, batches: Iterable[Any]) -> list[dict[str, torch.Tensor]]:
+        passes = []
+        for piece in self._steady_passes(batches):
+            divisors = piece.divisors if piece.result.loss else {}  # a count of no samples may be clamped to 1
+            passes.append(piece.numbers() | {name: torch.tensor(each) for name, each in divisors.items()})
+        return passes
+
+    def _steady_passes(self, batches: Iterable[Any]) -> Iterator[Piece]:
         """Run forward on each, without dropout or a batch's statistics. Only the generators go on between passes."""
-        watch, passes = attrs.evolve(self._watch, generators=[]), []
+        watch = attrs.evolve(self._watch, generators=[])
         with ExitStack() as stack:
             for module in self._trainer.lightning_module.modules():
                 if isinstance(module, _STEADIED):
                     stack.enter_context(patched(module, "training", False))
             for batch in batches:
                 undo = StepUndo(watch)
-                piece = self._look_at(batch, 0, [])
-                divisors = piece.divisors if piece.result.loss else {}  # a count of no samples may be clamped to 1
-                passes.append(piece.numbers() | {name: torch.tensor(each) for name, each in divisors.items()})
+                yield self._look_at(batch, 0, [])
                 undo.undo()
-        return passes
 
     def _note_reductions(self, passes: list[dict[str, torch.Tensor]]) -> None:
         for name in set(passes[0]).intersection(*passes) - self._is_sum.keys():
@@ -464,6 +494,7 @@ class PiecewiseEpoch(RunPatch):
     callback: Owner
     watch: Watch
     is_sum: dict[str, bool] = attrs.Factory(dict)  # by the name of a number that the step returns or logs
+    is_a_guard: dict[str, bool] = attrs.Factory(dict)  # by the name of a divisor, where its term has no samples
     is_weighted: bool = False  # whether the loss has been seen to be a weighted mean
 
     def __call__(self, kwargs: collections.OrderedDict[str, Any], *args: object) -> StepInPieces:

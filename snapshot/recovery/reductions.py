@@ -61,25 +61,16 @@ class Term(NamedTuple):
     divisor: float
 
 
-def terms_of(loss: torch.Tensor | None, *, sees_masks: bool = True) -> dict[str, Term]:
-    """The terms of a loss. Two losses share their names only if they are made of the same kinds of terms.
-
-    Without `sees_masks`, only the graph's lone numbers are read.
-    """
+def terms_of(loss: torch.Tensor | None) -> dict[str, Term]:
+    """The terms of a loss. Two losses share their names only if they are made of the same kinds of terms."""
     divisors: dict[Any, float] = {} if loss is None or loss.grad_fn is None or loss.ndim else {loss.grad_fn: 1.0}
-    above_one: set[Any] = set()  # the nodes whose nearest divisor is too large to be a guard against zero
     queue, terms = list(divisors), []
     for node in queue:
-        inputs = {each: each._input_metadata[number].shape for each, number in node.next_functions if each is not None}
-        own = _divisor_of(node, max(map(math.prod, inputs.values()), default=1))
-        divisor = divisors[node] * own
+        inputs = _inputs_of(node)
+        divisor = divisors[node] * _divisor_of(node, max(map(math.prod, inputs.values()), default=1))
         if any(shape and not _is_a_stack_of_numbers(each) for each, shape in inputs.items()):
-            may_be_guarded = sees_masks and node not in above_one and not node.name().startswith("Mean")
-            terms.append(Term(node, 0.0 if may_be_guarded and _is_empty(node, inputs) else divisor))
+            terms.append(Term(node, divisor))
             continue
-        divides = node.name().startswith("DivBackward")
-        if (divides and own > 1) or (not divides and node in above_one):
-            above_one.update(inputs)
         for each in (each for each in inputs if each not in divisors):
             divisors[each] = divisor
             queue.append(each)
@@ -87,14 +78,20 @@ def terms_of(loss: torch.Tensor | None, *, sees_masks: bool = True) -> dict[str,
     return {f"{DIVISOR} {place} of {form}": term for place, term in enumerate(terms)}
 
 
+def _inputs_of(node: Any) -> dict[Any, Sequence[int]]:
+    """The nodes that lead to this one, with the shapes that they give it."""
+    return {each: each._input_metadata[number].shape for each, number in node.next_functions if each is not None}
+
+
 def _is_a_stack_of_numbers(node: Any) -> bool:
     return node.name().startswith("Stack") and len(node._input_metadata[0].shape) == 1
 
 
-def _is_empty(node: Any, inputs: Mapping[Any, Sequence[int]]) -> bool:
+def is_empty(node: Any) -> bool:
     """Whether a term has no samples. Its divisor need not show that, as it may be clamped to 1."""
     if node.name().startswith("NllLoss"):
         return not node._saved_total_weight
+    inputs = _inputs_of(node)
     if any(0 in shape for shape in inputs.values()):
         return True
     for product in (each for each in inputs if each.name() == "MulBackward0"):
@@ -119,6 +116,7 @@ class Piece(NamedTuple):
     result: Any  # Lightning's, with the `loss` and the `extra` outputs
     logged: dict[str, tuple[Any, int]]  # by key, the value and the batch size that `self.log` was given
     divisors: dict[str, float]  # of the terms of its loss
+    empty: list[str]  # the terms that have no samples, and yet a divisor
 
     def numbers(self) -> dict[str, torch.Tensor]:
         """Its lone numbers, of which each may be a mean or a sum: the loss, other outputs, and what it has logged."""

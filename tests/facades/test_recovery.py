@@ -185,6 +185,8 @@ WEIGHTED = {
         logits, labels, labels == 2, lambda count: count + 1e-9
     ),
     "a clamped selection": lambda logits, labels: logits[labels == 2].sum() / (labels == 2).sum().clamp(min=1),
+    "a sum by the batch size": lambda logits, labels: cross_entropy(logits, labels, reduction="sum") / len(labels),
+    "a masked sum by the batch size": lambda logits, labels: _masked_mean(logits, labels, guard=lambda _: len(labels)),
     "a masked plain mean": lambda logits, labels: (logits.square().sum(1) * (labels >= 0)).mean(),
     "None for no samples": lambda logits, labels: cross_entropy(logits, labels) if labels.max() >= 0 else None,
     "a selection": lambda logits, labels: logits[labels >= 0].square().mean(),
@@ -231,15 +233,6 @@ def test_a_weighted_mean_gets_the_update_of_the_whole_batch(name, most, accumula
         return model.state_dict(), model.seen if has_one_term else None
 
     torch.testing.assert_close(run(most), run(None))
-
-
-@pytest.mark.parametrize("most", [6, 3])
-def test_a_piece_of_padding_counts_in_a_sum_that_is_divided_by_the_batch_size(most, monkeypatch):
-    def by_size(logits, labels):
-        return cross_entropy(logits, labels, reduction="sum") / len(labels)
-
-    monkeypatch.setitem(WEIGHTED, "by size", by_size)
-    test_a_weighted_mean_gets_the_update_of_the_whole_batch("by size", most, 1)
 
 
 @pytest.mark.parametrize("reduce", [torch.mean, torch.sum])
