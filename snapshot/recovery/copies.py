@@ -1,7 +1,9 @@
 """Copies of the model to go back to after a divergence. The loops, the data and the schedules go on."""
 
 import copy
-from collections.abc import Iterator
+import enum
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,8 +16,11 @@ from torch.utils._pytree import tree_leaves
 from snapshot import Snapshot
 from snapshot.interface import Trainer, UndoLog, hook_name_kept, module_for, remember
 from snapshot.live.rates import scale_rates
-from snapshot.recovery.health import History, Peaks
+from snapshot.live.run_state import logged_sums
+from snapshot.recovery.health import Health, History, Peaks
+from snapshot.recovery.updates import PROBATION, Course
 
+SHARE = 0.003  # of the run's time, for the copies
 _LIGHTNING = ("pytorch_lightning.", "lightning.")
 _GOING_ON = (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler, data.DataLoader, data.Dataset, data.Sampler)
 
@@ -52,12 +57,87 @@ class StateCopy:
             trainer.scaler.load_state_dict(self.scale)
 
 
-def mend_logged_means(logged: dict[str, Any], before: dict[str, dict[str, Any]]) -> None:
-    """Take back what has made a running mean not finite, or EarlyStopping would end the run that has been saved."""
-    for key, each in logged.items():
-        if each.is_tensor and each.meta.on_epoch and each.meta.is_mean_reduction and not each.value.isfinite():
-            for name in ("value", "cumulated_batch_size"):
-                setattr(each, name, before[key][name] if key in before else torch.zeros_like(getattr(each, name)))
+class Standing(enum.Enum):
+    """What is known of the trusted copy. The first of a fit has served no probation."""
+
+    LEAPT = enum.auto()  # it was taken just after a leap, which no losses have cleared yet
+    RESUMED = enum.auto()  # nothing speaks against it, but an earlier snapshot may be better
+    GOOD = enum.auto()
+
+
+class Copies:
+    """The copy to go back to, and a newer one that takes its place once it has served its probation.
+
+    Attributes:
+        on_probation: The healthy updates since the newer one was made.
+        has_new_level: Whether a high loss has been taken for usual since the trusted one was made.
+    """
+
+    def __init__(self, make: Callable[[], StateCopy], every: int, standing: Standing) -> None:
+        self._make, self._every, self.standing = make, every, standing
+        self.trusted = self._timed_copy()
+        self.pending: StateCopy | None = None
+        self.on_probation, self.is_due, self.has_new_level = 0, False, False
+
+    @property
+    def newest(self) -> StateCopy:
+        return self.pending or self.trusted
+
+    @property
+    def is_time(self) -> bool:
+        """Whether another copy would keep them within their share of the run's time."""
+        return time.perf_counter() >= self._next_time
+
+    def add(self, unread: int) -> None:
+        """Make the copy that is due. The `unread` updates came before it, and will not count for its probation."""
+        self.pending, self.is_due, self.on_probation = self._timed_copy(), False, -unread
+
+    def updates_left(self, course: Course, step: int) -> float:
+        """Until a copy falls due, or ends its probation."""
+        interval = min(self._every, course.eager)
+        if self.pending is None:
+            return interval - (step - self.trusted.step)
+        return min(PROBATION, interval) - self.on_probation
+
+    def renew(self, course: Course, step: int, *, is_time: bool) -> None:
+        """After a healthy update whose weights were read, end the newer copy's probation, and see if one is due."""
+        if course.is_calm and self.standing is Standing.LEAPT:
+            self.standing = Standing.RESUMED
+        if self.pending is not None and self.updates_left(course, step) <= 0:
+            # Since a rewind, a copy with a higher loss than the trusted one's must not replace that.
+            good = max(self.trusted.history.recent[-PROBATION:] or course.history.first[:1])
+            if course.is_calm and not (course.retries and max(course.history.recent[-self.on_probation :]) > good):
+                self.trusted, self.standing, self.has_new_level = self.pending, Standing.GOOD, False
+            self.pending = None
+        self.is_due = self.pending is None and (is_time or self.updates_left(course, step) <= 0)
+
+    def _timed_copy(self) -> StateCopy:
+        began, state = time.perf_counter(), self._make()
+        self._next_time = began + (time.perf_counter() - began) / SHARE
+        return state
+
+
+class ForwardUndo:
+    """What forward passes change before their loss can be seen: BatchNorm's running statistics, and the logged sums."""
+
+    def __init__(self, trainer: Trainer, health: Health) -> None:
+        self._health, self._logged, statistics = health, logged_sums(trainer), health.running_statistics
+        self._statistics = torch._foreach_add(statistics, 0) if statistics else ()
+        # Lightning replaces the tensors of these sums, so none needs a copy.
+        self._sums = {key: vars(each).copy() for key, each in self._logged.items()}
+
+    def undo(self) -> None:
+        self.mend_logged_means()
+        for live, sound in zip(self._health.running_statistics, self._statistics, strict=False):
+            live.copy_(sound)
+
+    def mend_logged_means(self) -> None:
+        """Take back what has made a running mean not finite, or EarlyStopping would end the run that has been saved."""
+        for key, each in self._logged.items():
+            if each.is_tensor and each.meta.on_epoch and each.meta.is_mean_reduction and not each.value.isfinite():
+                for name in ("value", "cumulated_batch_size"):
+                    before = self._sums[key][name] if key in self._sums else torch.zeros_like(getattr(each, name))
+                    setattr(each, name, before)
 
 
 def cut_rates(trainer: Trainer, factor: float) -> None:

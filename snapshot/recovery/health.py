@@ -48,6 +48,10 @@ def _values(tensor: Tensor) -> Tensor:
     return local._values() if local.is_sparse else local.values()
 
 
+def _floats_in(values: Sequence[object]) -> list[Tensor]:
+    return [each for each in values if isinstance(each, Tensor) and each.is_floating_point()]
+
+
 class Reading(NamedTuple):
     gradient: float = 0.0  # the norm of all
     norms: Sequence[float] = ()  # of each weight
@@ -72,8 +76,12 @@ class Health:
 
     @property
     def running_statistics(self) -> list[Tensor]:
-        """Those of BatchNorm and its like, which a forward pass changes."""
-        return [each for module in self._normalisers for each in (module.running_mean, module.running_var)]
+        """Those of BatchNorm and its like, which a forward pass changes. With no momentum, the count is one too."""
+        counts = [each.num_batches_tracked for each in self._normalisers if getattr(each, "momentum", 0) is None]
+        return [each for module in self._normalisers for each in (module.running_mean, module.running_var)] + counts
+
+    def has_ruined_statistics(self) -> bool:
+        return not math.isfinite(sum(norms_of(_floats_in(self.running_statistics))))
 
     def read(self, losses: Sequence[Tensor] = (), *, gradients: bool = False, weights: bool = True) -> Reading:
         """Read all that is asked for, with one wait for the device."""
@@ -88,8 +96,7 @@ class Health:
         """Whether a batch has ruined the statistics, an optimizer's state, or gradients that wait for an update."""
         # An infinite second moment leaves the weights finite, and stops them for good.
         states = tree_leaves([list(getattr(each, "state", {}).values()) for each in trainer.optimizers])
-        tensors = [each for each in states if isinstance(each, Tensor) and each.is_floating_point()]
-        total = sum(norms_of(self.running_statistics + tensors))
+        total = sum(norms_of(_floats_in(self.running_statistics + states)))
         if is_accumulating(trainer) and trainer.scaler is None:  # a scaler passes over such gradients
             total += self.read(gradients=True, weights=False).gradient
         return not math.isfinite(total)

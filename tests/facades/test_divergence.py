@@ -355,6 +355,43 @@ def test_a_rewind_covers_a_moving_average_in_a_dict():
     assert events and all(each.abs().max() < 5 for each in average.weights.values())
 
 
+@pytest.mark.parametrize("bad", [[0], [7], [19], [3, 4, 5, 12]], ids=str)
+def test_a_bad_batch_is_left_out_of_the_statistics_of_an_averaged_model(bad):
+    class Averaged(Regression):
+        def __init__(self, skips):
+            super().__init__()
+            self.skips = skips
+
+        def training_step(self, batch, batch_idx):
+            if self.current_epoch < 4 or batch_idx not in bad:
+                return super().training_step(batch, batch_idx)
+            return None if self.skips else super().training_step((batch[0] * math.nan, batch[1]), batch_idx)
+
+    def averaging():
+        return pl.callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2)
+
+    make_trainer(averaging(), max_epochs=4).fit(expected := seeded(Averaged, skips=True))
+    events = fitted(model := seeded(Averaged, skips=False), averaging(), flags={"max_epochs": 4})
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert [(each.step, each.to_step) for each in events] in ([(80, 80)], [(81, 81)])
+
+
+@pytest.mark.parametrize("accumulate", [1, 4])
+@pytest.mark.parametrize("at", [20, 21, 23])
+def test_a_step_that_returns_none_for_its_nan_loses_only_that_batch(at, accumulate):
+    class Guarded(Regression):
+        def training_step(self, batch, batch_idx):
+            is_bad = self.trainer.fit_loop.total_batch_idx == at
+            loss = super().training_step((batch[0] * (math.nan if is_bad else 1), batch[1]), batch_idx)
+            return loss if loss.isfinite() else None
+
+    flags = {"accumulate_grad_batches": accumulate}
+    make_trainer(max_epochs=8, **flags).fit(unguarded := seeded(Guarded))
+    (event,) = fitted(model := seeded(Guarded), flags=flags)
+    torch.testing.assert_close(list(model.parameters()), list(unguarded.parameters()), rtol=0, atol=0)
+    assert event.step == event.to_step and math.isnan(unguarded.error()) and model.error() < 0.1
+
+
 @pytest.mark.parametrize("later_spike", [False, True])
 def test_a_restart_from_damaged_weights_falls_back_on_the_snapshot_before(later_spike, monkeypatch):
     class Damaged(Regression):
@@ -371,7 +408,7 @@ def test_a_restart_from_damaged_weights_falls_back_on_the_snapshot_before(later_
                 raise ConnectionError
 
     with pytest.raises(ConnectionError), monkeypatch.context() as patch:
-        patch.setattr("snapshot.recovery.divergence.SOARING", math.inf)  # or the snapshot would take the good copy
+        patch.setattr("snapshot.recovery.updates.SOARING", math.inf)  # or the snapshot would take the good copy
         fitted(seeded(Damaged), AutoResume("runs", every_n_steps=10, keep=1))
     events = fitted(model := seeded(Damaged), AutoResume("runs", every_n_steps=10, keep=1))
     assert [each.to_step for each in events if each.step < 100][-1] == 20 and model.error() < 0.1
