@@ -46,7 +46,7 @@ def capture(
         model: By default, the Trainer's.
         datamodule: By default, the Trainer's.
         url: A path or an fsspec URL, where a snapshot that is there is replaced in one step. With several ranks,
-            all must call this. None is a fresh place under `memory://`, freed with the record.
+            all must call this. None keeps it in host memory, which is freed with the record.
         storage_options: For the fsspec store.
 
     Raises:

@@ -55,23 +55,16 @@ class Blob:
 Source = tuple[Blob, Callable[[], tuple[memoryview, object]]]
 
 
-@attrs.frozen(eq=False)
-class _Buffer(Place):
-    stream: io.BytesIO
+class _Block(Place):
+    """Host memory, which lasts as long as a blob refers to it."""
+
+    def __init__(self, size: int) -> None:
+        content = bytes_at(None, size)  # unfilled. BytesIO adopts it, so the copy is the only pass over the memory
+        prefer_huge_pages(id(content), size)
+        self.stream = io.BytesIO(content)
 
     def open(self, stack: ExitStack) -> memoryview:
         return self.stream.getbuffer()
-
-
-def _new_buffer(content: bytes) -> tuple[Place, io.BytesIO]:
-    stream = io.BytesIO(content)
-    return _Buffer(stream), stream
-
-
-def _new_block(size: int) -> bytes:
-    block: bytes = bytes_at(None, size)  # unfilled. BytesIO adopts it, so the copy is the only pass over the memory
-    prefer_huge_pages(id(block), size)
-    return block
 
 
 def prefer_huge_pages(address: int, size: int) -> None:
@@ -81,9 +74,7 @@ def prefer_huge_pages(address: int, size: int) -> None:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(address + lead), ctypes.c_size_t(size - lead), mmap.MADV_HUGEPAGE)
 
 
-def copy_to_memory(
-    sources: Sequence[Source], new_place: Callable[[bytes], tuple[Place, io.BytesIO]] = _new_buffer
-) -> None:
+def copy_to_memory(sources: Sequence[Source]) -> None:
     """Copy the sources into blocks of moderate size.
 
     The allocator can serve such sizes from memory that training has freed. One large block would always be fresh
@@ -98,13 +89,13 @@ def copy_to_memory(
         source[0].offset = sizes[-1]
         sizes[-1] += source[0].size
         groups[-1].append(source)
-    places = [new_place(_new_block(size)) for size in sizes]
-    for (place, stream), group in zip(places, groups, strict=True):
-        with stream.getbuffer() as buffer:
+    blocks = [_Block(size) for size in sizes]
+    for block, group in zip(blocks, groups, strict=True):
+        with block.stream.getbuffer() as buffer:
             for blob, lend in group:
                 view, _owner = lend()
                 copy_bytes(buffer[blob.offset : blob.offset + blob.size], view)
-                blob.place = place
+                blob.place = block
 
 
 class Reader:

@@ -24,9 +24,9 @@ import attrs
 import fsspec
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
-from fsspec.implementations.memory import MemoryFile, MemoryFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
 
-from snapshot.blobs import CHUNK, PARALLEL_COPY, Blob, Place, Source, copy_to_memory, reading
+from snapshot.blobs import CHUNK, PARALLEL_COPY, Blob, Place, Source, reading
 from snapshot.errors import Damaged, Error, StorageError
 
 Url = str | os.PathLike[str]
@@ -271,26 +271,6 @@ def _remove_scratch(folders: list[Folder], snapshot_id: str) -> None:
     for folder in folders:
         with folder.errors("discard"):
             folder.remove(snapshot_id, with_folder=True)
-
-
-def write_to_memory(file_for: Callable[[int], File], sources: Sequence[Source], owner: object) -> None:
-    """Store the sources in numbered files under memory://, which last as long as their owner."""
-    streams: list[MemoryFile] = []
-
-    def new_file(content: bytes) -> tuple[File, io.BytesIO]:
-        file = attrs.evolve(file_for(len(streams)), size=len(content))
-        streams.append(MemoryFile(file.fs, file.path, content))
-        return file, streams[-1]
-
-    copy_to_memory(sources, new_file)
-    for stream in streams:
-        stream.commit()
-        weakref.finalize(owner, _remove_if_there, stream.fs, stream.path)
-
-
-def _remove_if_there(fs: AbstractFileSystem, path: str) -> None:
-    with suppress(FileNotFoundError):
-        fs.rm_file(path)
 
 
 def write_to_file(

@@ -17,13 +17,13 @@ from snapshot.adapter.hooks import HookPosition
 from snapshot.adapter.job import Job, rng_kept
 from snapshot.adapter.loops import fetcher_of, live_iterators, logged_results, on_host, weakly
 from snapshot.adapter.patches import patched
-from snapshot.blobs import Source
+from snapshot.blobs import Source, copy_to_memory
 from snapshot.errors import without_passwords
 from snapshot.objects.nodes import Node, Numbering, Ref, reachable
 from snapshot.objects.shapes import Unwalked
 from snapshot.objects.undo import hold_weakly, plain_torch
 from snapshot.objects.withheld import Edge, digest_of, mark, slots_of, with_marks
-from snapshot.storage import Folder, fresh_id, write_to_memory
+from snapshot.storage import Folder, fresh_id
 from snapshot.trainer.archive import write_archive
 from snapshot.trainer.record import Contents, Live, Snapshot, contents_of, live_of
 from snapshot.trainer.savepoint import walk_job, warn_of_one_shots
@@ -47,15 +47,12 @@ def take(job: Job, position: HookPosition, folder: Folder | None) -> Snapshot:
     # The list is there before the walk, or a restore would take it off the Trainer again.
     recent = vars(trainer).setdefault("_snapshots", _Recent()) if folder else None
     with taking(job, position, folder) as (snapshot, sources):
-        contents = contents_of(snapshot)
-        if recent is None:  # a manifest is of use only to another process, and costs more than the copy
-            write_to_memory(
-                lambda number: contents.folder.file(f"payload-{contents.id}-{number}.bin"), sources, contents
-            )
+        if recent is None:  # the stored format is of use only to another process, and costs more than the copy
+            copy_to_memory(sources)
         else:
             write_archive(snapshot, without_secrets, sources, Ranks(trainer), trainer)
             recent.add(snapshot)
-    in_process[contents.id] = snapshot
+    in_process[contents_of(snapshot).id] = snapshot
     return snapshot
 
 

@@ -112,13 +112,15 @@ class Snapshot(Unwalked):
         return sum(blob.size for blob in self._contents.blobs)
 
     def discard(self) -> None:
-        """Remove the snapshot's own files, and let go of the live objects. A second call does nothing."""
+        """Remove the snapshot's own files, and free its memory and its live objects. A second call does nothing."""
         contents = self._contents
         if contents.discarded:
             return
         with contents.folder.errors("discard"):
             contents.folder.remove(contents.id, with_folder=contents.own_folder)
         contents.discarded, contents.live, contents.described = True, None, None
+        for blob in contents.blobs:
+            blob.place = None  # which frees those that are in memory
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Snapshot":
         return self  # averaging callbacks copy the model, and with it any snapshot that it holds

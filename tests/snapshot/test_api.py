@@ -3,6 +3,7 @@ import gc
 import os
 import pickle
 import signal
+import tracemalloc
 import weakref
 
 import attrs
@@ -65,17 +66,30 @@ def test_preserved_works_in_every_hook_of_a_fit():
     assert Run("accumulation").fit(meddle) == Run("accumulation").fit()
 
 
-def test_memory_is_freed_with_the_record():
+def test_a_snapshot_in_memory_is_found_by_its_url_while_its_record_lives():
     trainer, model = kit.make_trainer(), kit.Classifier()
-    gc.collect()
-    stored = in_memory()
     taken = snapshot.capture(trainer, model)
     url = taken.url
-    assert snapshot.load(url) is taken and len(in_memory() - stored) == 1
+    assert snapshot.load(url) is taken
     del taken
-    assert in_memory() == stored
     with pytest.raises(snapshot.StorageError, match="no snapshot"):
         snapshot.load(url)
+
+
+@pytest.mark.parametrize("release", [list.clear, lambda held: held[0].discard()], ids=["dropped", "discarded"])
+def test_memory_is_freed_with_the_record(release):
+    trainer, model = kit.make_trainer(), kit.Classifier()
+    model.register_buffer("table", torch.zeros(5_000_000))
+    gc.disable()
+    tracemalloc.start()
+    try:
+        held = [snapshot.capture(trainer, model)]
+        assert tracemalloc.get_traced_memory()[0] > model.table.nbytes
+        release(held)
+        assert tracemalloc.get_traced_memory()[0] < model.table.nbytes / 4
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 def test_a_stored_snapshot_does_not_keep_the_model_alive():
