@@ -10,7 +10,7 @@ import attrs
 import torch
 
 from snapshot.objects.large import checksum_of
-from snapshot.objects.nodes import Node, Ref, Value, find_imported, hook_names, name_of, qualified, sample_of
+from snapshot.objects.nodes import Node, Ref, Value, find_imported, hook_names, name_of, qualified
 from snapshot.objects.rng import rng_family
 from snapshot.objects.shapes import (
     CONTAINERS,
@@ -22,7 +22,7 @@ from snapshot.objects.shapes import (
     read_items,
     shape_of,
 )
-from snapshot.objects.tensors import Values, fingerprint, wrapper_signature
+from snapshot.objects.tensors import Values, wrapper_signature
 from snapshot.objects.undo import plain_torch
 from snapshot.objects.withheld import digest_of, is_mark
 
@@ -131,11 +131,6 @@ class Match:
         if "checksum" in node.detail:
             with plain_torch():
                 return checksum_of(live, self.shape) == node.detail["checksum"]
-        if "fingerprint" in node.detail:
-            kind = self.shape(type(live)).kind
-            if kind in CONTAINERS:
-                return sample_of(read_items(live, kind)[1]) == node.detail["fingerprint"]
-            return kind in ("tensor", "array") and fingerprint(live) == node.detail["fingerprint"]
         return node.kind == "code" and name_of(live).rpartition(".")[2] == node.detail["name"].rpartition(".")[2]
 
     def _agrees(self, node: Node, obj: Any, is_root: bool) -> bool:

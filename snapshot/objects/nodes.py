@@ -4,7 +4,6 @@ import array
 import collections
 import enum
 import functools
-import hashlib
 import math
 import sys
 import types
@@ -18,7 +17,6 @@ from snapshot.former_names import home_of
 from snapshot.objects.large import MOST_BYTES, checksum_of
 from snapshot.objects.rng import SavedRNG
 from snapshot.objects.shapes import (
-    ATOM_TYPES,
     CONSTANTS,
     CONTAINERS,
     describe_numpy_dtype,
@@ -151,12 +149,6 @@ def name_of(obj: Any) -> str:
         return f"{type(obj).__name__}({int.__repr__(obj)})"
     named = isinstance(obj, type) or (callable(obj) and type(obj).__module__ == "builtins")
     return str(getattr(obj, "__qualname__", "")) if named and "proxy" not in type(obj).__name__.lower() else ""
-
-
-def sample_of(items: Sequence[Any]) -> str:
-    """What format 1 has for a long container: a digest of its length and of some of its literals."""
-    sample = [item if type(item) in ATOM_TYPES else None for item in items[:: max(1, len(items) // 64)]]
-    return hashlib.sha256(repr((len(items), sample)).encode()).hexdigest()[:16]
 
 
 def is_hook_table(name: str, value: Any) -> bool:

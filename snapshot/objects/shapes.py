@@ -269,7 +269,7 @@ def torch_dtype(name: str) -> torch.dtype:
 
 def numpy_dtype(description: Any) -> Any:
     numpy = sys.modules["numpy"]
-    dtype = numpy.lib.format.descr_to_dtype(_as_tuples(description))
+    dtype = numpy.lib.format.descr_to_dtype(description)
     if dtype.hasobject:
         raise ValueError("raw bytes cannot hold Python objects")
     return dtype
@@ -277,12 +277,6 @@ def numpy_dtype(description: Any) -> Any:
 
 def describe_numpy_dtype(dtype: Any) -> Any:
     return json.loads(json.dumps(sys.modules["numpy"].lib.format.dtype_to_descr(dtype)))
-
-
-def _as_tuples(description: Any) -> Any:
-    if isinstance(description, str):
-        return description
-    return [(name, _as_tuples(kind), *map(tuple, shape)) for name, kind, *shape in description]
 
 
 def _numpy_scalar(text: str) -> Any:

@@ -315,7 +315,7 @@ def bytes_to_check(array: Any) -> Iterator[memoryview | bytes]:
     """Yield what a checksum covers: the dtype, the shape and the bytes. A large read-only array is only sampled."""
     yield f"{array.dtype}{tuple(array.shape)}".encode()
     if not isinstance(array, torch.Tensor) and not array.flags.writeable and array.nbytes > CHUNK:
-        yield fingerprint(array).encode()
+        yield _digest_of_sample(array).encode()
     elif array.nbytes <= CHUNK:
         view, owner = lend_bytes(array)
         yield _bytes_of(owner) if isinstance(owner, torch.Tensor) else view
@@ -330,22 +330,10 @@ def _bytes_of(tensor: torch.Tensor) -> bytes:
     return next(map(bytes_at, map(torch.Tensor.data_ptr, [tensor]), [tensor.nbytes]))
 
 
-def fingerprint(array: Any) -> str:
-    """A digest of an array's dtype, shape and an even sample of its values. Format 1 has this for all large arrays."""
-    shape = tuple(array.shape)
-    count = array.numel() if isinstance(array, torch.Tensor) else array.size
-    digest = hashlib.sha256(repr((str(array.dtype), shape)).encode())
-    if count and shape:
-        flat = torch.arange(0, count, max(1, count // _SAMPLES) | 1)
-        index = []
-        for length in reversed(shape):
-            index.append(flat % length)
-            flat = flat // length
-        if isinstance(array, torch.Tensor):
-            view, _owner = lend_bytes(array.detach()[tuple(reversed(index))])
-            digest.update(view)
-        else:
-            digest.update(array[tuple(axis.tolist() for axis in reversed(index))].tobytes())
+def _digest_of_sample(array: Any) -> str:
+    """A digest of a NumPy array's dtype, shape and an even sample of its values."""
+    digest = hashlib.sha256(repr((str(array.dtype), array.shape)).encode())
+    digest.update(array.flat[:: max(1, array.size // _SAMPLES) | 1].tobytes())
     return digest.hexdigest()[:16]
 
 

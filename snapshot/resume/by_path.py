@@ -178,7 +178,7 @@ class Plan:
         node, found = self._nodes[index], index in self._match.found
         if is_mark(node):
             return self._stage != "before" and not self._match.is_as_stored(index)
-        is_checked_later = any(name in node.detail for name in ("checksum", "fingerprint", "hooks"))
+        is_checked_later = "checksum" in node.detail or "hooks" in node.detail
         if self._stage == "before" and (is_checked_later or not found):
             return node.kind == "reference" and len(node.detail) == 1  # the fit's set-up may yet make the others
         if node.kind in ("reference", "code") and (found or index in self._transfer.unbuildable):

@@ -15,6 +15,7 @@ import torch
 import finders
 import snapshot
 from snapshot.objects.tensors import lend_bytes
+from snapshot.storage import encode_manifest
 from tests import kit
 
 pytestmark = pytest.mark.filterwarnings("error:.*(The snapshot at|changed after the capture)")
@@ -56,6 +57,16 @@ def test_a_replay_buffer_past_the_limit_for_data_is_stored():
 def test_one_changed_value_in_a_large_array_is_named_in_another_process():
     with pytest.warns(UserWarning, match="model.train_set.held"):
         moved(lambda: np.zeros((3000, 1000), np.float32), lambda held: held.put(1_234_567, 1))
+
+
+def test_large_data_that_format_1_only_sampled_is_named():
+    snapshot.capture(*holding(np.zeros(10**7)), url="made")
+    manifest = Path("made").rename("stored") / "manifest.json"
+    content = json.loads(manifest.read_text().replace('"checksum"', '"fingerprint"'))
+    del content["sha256"]
+    manifest.write_bytes(encode_manifest(content | {"version": 1}, ""))
+    with pytest.warns(UserWarning, match="model.train_set.held"):
+        snapshot.restore("stored", *holding(np.zeros(10**7)))
 
 
 def test_read_only_data_is_not_read(monkeypatch):
