@@ -12,9 +12,8 @@ from snapshot.adapter.job import Job, job_of, rng_kept
 from snapshot.adapter.settings import override as override
 from snapshot.adapter.usage import UsageError
 from snapshot.errors import StorageError
-from snapshot.resume import replay
 from snapshot.resume.next_fit import has_pending_resume
-from snapshot.resume.replay import position_to_capture
+from snapshot.resume.replay import is_replaying, position_to_capture
 from snapshot.resume.restore import prepare_restore
 from snapshot.signals import uninterrupted
 from snapshot.storage import Folder, Url
@@ -58,7 +57,7 @@ def capture(
 
 def _capture(job: Job, url: Url | None, storage_options: dict[str, Any] | None, *, to_keep: bool) -> Snapshot:
     trainer, folder = job.trainer, None if url is None else folder_at(url, storage_options)
-    if replay.is_replaying(trainer):
+    if is_replaying(trainer):
         folder = None  # the run that is being continued has been through this hook, and has stored the real thing
     position = position_to_capture(trainer, folder.url if folder and to_keep else None)
     if folder is not None and has_pending_resume(trainer):

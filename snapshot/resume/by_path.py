@@ -1,7 +1,6 @@
 """Restore into other objects than those that were captured, in this process or another, by finding them by path."""
 
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from snapshot.adapter.usage import UsageError
 from snapshot.blobs import reading
 from snapshot.errors import listing, warn
 from snapshot.objects.match import CPU, Devices, Match
-from snapshot.objects.nodes import Node, Ref, Value, node_at
+from snapshot.objects.nodes import Ref, Value, node_at
 from snapshot.objects.plain import modules_in, registered
 from snapshot.objects.rng import host_rngs
 from snapshot.objects.shapes import read_attributes
@@ -50,7 +49,7 @@ class Plan:
         self._parts: dict[State, dict[str, Value]] = {}
         reshard(job.model)
         with plain_torch(), contents.folder.errors("read"), reading() as reader:
-            is_built = check_parameters(self._nodes, snapshot.model.module, job, stage, snapshot.url)
+            is_built = check_parameters(snapshot, job, may_set_up=stage == "before")
             states = [state for state in states_of(snapshot) if is_built or state.name in ("loops", "random")]
             roots = [root for state in states for root in self._pair(state)]
             self._match.settle_withheld()
@@ -241,12 +240,12 @@ def _packages(job: Job) -> set[str]:
     return {type(owner).__module__.partition(".")[0] for owner in owners if owner is not None} | {"__main__"}
 
 
-def check_parameters(nodes: Sequence[Node], root: Value, job: Job, stage: str, url: str) -> bool:
+def check_parameters(snapshot: Snapshot, job: Job, *, may_set_up: bool) -> bool:
     """Raise for a model of another shape. Return False if the fit's set-up is yet to run, and may mend that."""
     model = job.model
-    if model is None or root is None:
+    if model is None or snapshot.model.module is None:
         return True
-    stored = _stored_parameters(nodes, root, model)
+    stored = _stored_parameters(snapshot, model)
     faults = []
     for name, live in _parameters(model).items():
         if name not in stored:
@@ -255,24 +254,24 @@ def check_parameters(nodes: Sequence[Node], root: Value, job: Job, stage: str, u
             continue
         elif list(live.shape) != list(stored[name].shape):
             faults.append(f"{name} has shape {list(live.shape)} instead of {list(stored[name].shape)}")
-    if faults and not (stage == "before" and _sets_up(model)):
+    if faults and not (may_set_up and _sets_up(model)):
         raise UsageError(
-            f"{type(model).__name__} has another shape than the model in the snapshot at {url}: "
+            f"{type(model).__name__} has another shape than the model in the snapshot at {snapshot.url}: "
             f"{listing(faults, 5)}. Build the model as it was, or start afresh with another `url`."
         )
     return not faults
 
 
-def warn_of_added_layers(nodes: Sequence[Node], root: Value, job: Job, url: str) -> None:
+def warn_of_added_layers(snapshot: Snapshot, job: Job) -> None:
     """Name the parameters that only the snapshot has. The run may have built them, or the script dropped them."""
     model = job.model
-    if model is None or root is None or _sets_up(model):
+    if model is None or snapshot.model.module is None or _sets_up(model):
         return
     live = _parameters(model)
-    absent = [name for name in _stored_parameters(nodes, root, model) if name not in live]
+    absent = [name for name in _stored_parameters(snapshot, model) if name not in live]
     if absent:
         warn(
-            f"{type(model).__name__} gets these parameters from the snapshot at {url}, as it lacks them: "
+            f"{type(model).__name__} gets these parameters from the snapshot at {snapshot.url}, as it lacks them: "
             f"{listing(absent, 5)}. That is right if the run has built them. If you have removed them, start afresh."
         )
 
@@ -286,9 +285,10 @@ def _sets_up(model: LightningModule) -> bool:
     return any(is_overridden(hook, model) for hook in ("setup", "configure_model"))
 
 
-def _stored_parameters(nodes: Sequence[Node], root: Value, model: LightningModule) -> dict[str, Any]:
+def _stored_parameters(snapshot: Snapshot, model: LightningModule) -> dict[str, Any]:
+    nodes = contents_of(snapshot).nodes
     found: dict[str, Any] = {}
-    for prefix, module in modules_in(nodes, root):
+    for prefix, module in modules_in(nodes, snapshot.model.module):
         held = registered(nodes, module, "_parameters", "tensor")
         found |= {f"{prefix}{name}": nodes[item.index].detail["values"] for name, item in held.items()}
         if module.items is not None:  # a scripted module, whose tensors are stored in their order

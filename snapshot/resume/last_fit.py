@@ -13,8 +13,8 @@ from snapshot.adapter.loaders import Stage, batch_size_of, has_batches_left, is_
 from snapshot.adapter.patches import MethodPatch
 from snapshot.objects.shapes import Unwalked
 from snapshot.objects.undo import UndoLog
-from snapshot.resume import replay
 from snapshot.resume.next_fit import InPlaceResume
+from snapshot.resume.replay import is_replaying
 from snapshot.trainer.savepoint import ByKind, remember, undone
 from snapshot.trainer.state import KINDS
 
@@ -54,7 +54,7 @@ def watching_for_stop(trainer: Trainer) -> Iterator[None]:
 
 def _note_stop(trainer: Trainer) -> None:
     vars(trainer).pop(_STOP, None)
-    if has_batches_left(trainer) and not replay.is_replaying(trainer):
+    if has_batches_left(trainer) and not is_replaying(trainer):
         job = Job(trainer, trainer.lightning_module, trainer.datamodule)
         values = _capture(job, BETWEEN_BATCHES, ("loops", "data"))
         sums = values["loops"]["metrics"], values["loops"]["running"]

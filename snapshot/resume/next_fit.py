@@ -5,9 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-import attrs
-
-from snapshot.adapter.classes import LIGHTNING_RULES, LightningModule, Trainer, is_a, module_for
+from snapshot.adapter.classes import LIGHTNING_RULES, LightningModule, Trainer, module_for
 from snapshot.adapter.distributed import Ranks, move_to, reshard, rewrap, trainable_parameters, write_buckets
 from snapshot.adapter.hooks import HookPosition
 from snapshot.adapter.iterators import forget_workers, is_stateful, seek
@@ -17,7 +15,6 @@ from snapshot.adapter.loops import (
     has_workers_running,
     iterating,
     last_batch,
-    on_device,
     read_counters,
     with_cursors,
     write_counters,
@@ -28,15 +25,14 @@ from snapshot.adapter.usage import UsageError
 from snapshot.errors import StorageError, listing, warn
 from snapshot.objects.nodes import node_at
 from snapshot.objects.undo import UndoLog
-from snapshot.resume import replay
 from snapshot.resume.by_path import Plan, check_parameters, rebuild
-from snapshot.resume.replay import Replay
+from snapshot.resume.replay import FINISHED, Destination, Replay
 from snapshot.trainer.archive import folder_at, read_archive
 from snapshot.trainer.record import Snapshot, contents_of, live_of, states_of
 from snapshot.trainer.savepoint import ByKind, remember, undone
-from snapshot.trainer.state import BOUND_TO_PROCESS, KINDS, by_name
+from snapshot.trainer.state import KINDS, OptimizerState, TrainerState, stored_callbacks
 
-_EPOCH_IS_OVER = ("on_train_epoch_end", *replay.FINISHED)
+_EPOCH_IS_OVER = ("on_train_epoch_end", *FINISHED)
 
 
 def has_pending_resume(trainer: Trainer) -> bool:
@@ -47,10 +43,9 @@ def has_pending_resume(trainer: Trainer) -> bool:
 class Resume(NextRun):
     """Stands in for the Trainer's next run. `validate`, `test` and `predict` pass through, and leave it waiting."""
 
-    def __init__(self, job: Job, by_stored_name: dict[str, Any] | None = None) -> None:
-        """`by_stored_name` are the callbacks that go by other names in the snapshot."""
+    def __init__(self, job: Job) -> None:
         super().__init__(job.trainer)
-        self.job, self._by_stored_name = job, by_stored_name
+        self.job = job
 
     def __call__(self, model: LightningModule, *args: Any, **kwargs: Any) -> Any:
         trainer = self.job.trainer
@@ -65,45 +60,14 @@ class Resume(NextRun):
         self.lift()
         self.job = Job(trainer, model, trainer.datamodule)
         self.get_ready()
-        with replay.Replay(trainer, self.destination):
+        with Replay(trainer, self.destination):
             return self.original(model, *args, **kwargs)
 
     def get_ready(self) -> None:
         raise NotImplementedError
 
-    def destination(self) -> replay.Destination:
+    def destination(self) -> Destination:
         raise NotImplementedError
-
-    def _heading_for(
-        self, loops: dict[str, Any], should_stop: Any, started: list[Any], put_back: Callable[[], ByKind]
-    ) -> replay.Destination:
-        def was_called(owner: object) -> bool:
-            owners = by_name(self.job.trainer) | (self._by_stored_name or {}) | {"model": self.job.model}
-            return any(owners.get(name) is owner for name in loops["had"])
-
-        wake = functools.partial(self._wake, put_back)
-        arguments = on_device(loops["arguments"], self.job.trainer.strategy.root_device)
-        return replay.Destination(
-            loops["hook"], was_called, arguments, loops["counters"], bool(should_stop), started, wake
-        )
-
-    def _wake(self, put_back: Callable[[], ByKind]) -> None:
-        job, trainer = self.job, self.job.trainer
-        trainable = list(map(id, trainable_parameters(trainer.lightning_module)))
-        values = put_back()
-        data = values["data"].get("train_loaders"), values["data"].get("val_loaders"), job.datamodule
-        with undone(trainer, *data):  # building a loader draws
-            for kind in KINDS:
-                kind.restore(job, values[kind.name])
-            has_finished = values["loops"]["hook"] in replay.FINISHED
-            for stage in ("train", "val"):
-                if has_finished and values["data"].get(f"{stage}_loaders") is None:
-                    Stage(trainer, stage).renew()  # this fit's loaders are from before the state came back
-            if trainable != list(map(id, trainable_parameters(trainer.lightning_module))):
-                rewrap(trainer)
-            write_buckets(trainer, values["loops"].get("buckets"))
-        seek_data(job, values)
-        warn_of_rnn_dropout(trainer, "a resume")
 
 
 class InPlaceResume(Resume):
@@ -115,39 +79,25 @@ class InPlaceResume(Resume):
 
     def get_ready(self) -> None:
         job, values = self.job, self._values
-        for kind in KINDS:
-            if kind.name in ("optimizers", "trainer"):
-                values[kind.name] = kind.capture(job, HookPosition()) | {
-                    "should_stop": values["trainer"]["should_stop"]
-                }
-        lightning = module_for(job.trainer, "callbacks")
-        self._callbacks = list(job.trainer.callbacks)
-        callbacks = [callback for callback in self._callbacks if not is_a(callback, *BOUND_TO_PROCESS)]
+        values["optimizers"] = OptimizerState.capture(job, HookPosition())
+        values["trainer"]["settings"] = TrainerState.capture(job, HookPosition())["settings"]
         if job.datamodule is not self._datamodule:  # one that is new to the run must keep what its `setup` makes
             values["data"] = dict.fromkeys(values["data"])
-        self._passed = passed_loaders(job.trainer)
+        self._callbacks, self._passed = list(job.trainer.callbacks), passed_loaders(job.trainer)
+        callbacks, lightning = stored_callbacks(job.trainer), module_for(job.trainer, "callbacks")
         objects = global_rngs(job.trainer), job.model, callbacks, self._datamodule, self._passed, values
         self._state = remember(job.trainer, *objects, weights=True, stop_at=(lightning.ProgressBar, lightning.Timer))
 
-    def destination(self) -> replay.Destination:
-        def put_back() -> ByKind:
-            job = self.job
-            device = job.trainer.strategy.root_device
-            reshard(job.model)
-            self._put_back_state()
-            move_to(job.trainer.lightning_module, self._values["optimizers"]["optimizers"], device)
-            data = self._values["data"]
-            for stage in self._passed.keys() & {"train", "val"}:  # what this fit was given is what it trains on
-                data[f"{stage}_loaders"] = None
-            return self._values
+    def destination(self) -> Destination:
+        job, values = self.job, self._values
+        wake = functools.partial(_wake, job, self._put_back)
+        started = [*stored_callbacks(job.trainer).values(), job.model]
+        return Destination(job, values["loops"], values["trainer"]["should_stop"], wake, started=started)
 
-        callbacks = [callback for callback in self.job.trainer.callbacks if not is_a(callback, *BOUND_TO_PROCESS)]
-        should_stop = self._values["trainer"]["should_stop"]
-        return self._heading_for(self._values["loops"], should_stop, [*callbacks, self.job.model], put_back)
-
-    def _put_back_state(self) -> None:
+    def _put_back(self) -> ByKind:
         """Put the objects' state back. What this fit's set-up has given the callbacks for its own use stays."""
-        callbacks = self.job.trainer.callbacks
+        trainer, values, callbacks = self.job.trainer, self._values, self.job.trainer.callbacks
+        reshard(self.job.model)
         own = [
             {name: value for name, value in vars(each).items() if name in LIGHTNING_RULES.process_local(type(each))}
             for each in callbacks
@@ -159,20 +109,17 @@ class InPlaceResume(Resume):
             callbacks[:] = self._callbacks
         for callback, attributes in zip(callbacks, own, strict=True):
             vars(callback).update(attributes)
+        move_to(trainer.lightning_module, values["optimizers"]["optimizers"], trainer.strategy.root_device)
+        for stage in self._passed.keys() & {"train", "val"}:  # what this fit was given is what it trains on
+            values["data"][f"{stage}_loaders"] = None
+        return values
 
 
 class ResumeByPath(Resume):
     """The fit sets up from the objects as they were built, and the snapshot is written over what that makes."""
 
-    def __init__(
-        self,
-        job: Job,
-        snapshot: Snapshot,
-        as_built: UndoLog,
-        warned: frozenset[str],
-        by_stored_name: dict[str, Any] | None = None,
-    ) -> None:
-        super().__init__(job, by_stored_name)
+    def __init__(self, job: Job, snapshot: Snapshot, as_built: UndoLog, warned: frozenset[str]) -> None:
+        super().__init__(job)
         self._snapshot: Snapshot | None = snapshot
         self._where = snapshot.url, contents_of(snapshot).folder.storage_options
         self._as_built, self._warned = as_built, warned
@@ -184,46 +131,67 @@ class ResumeByPath(Resume):
     def get_ready(self) -> None:
         if self._as_built is not None:
             self._as_built.put_back()
-        replay.reattach(self.job)
+        for owner in (self.job.model, self.job.datamodule):
+            if owner is not None:
+                owner.trainer = self.job.trainer
 
-    def destination(self) -> replay.Destination:
-        job, snapshot = self.job, self._snapshot
-        ranks = Ranks(job.trainer)
-        with ranks.together(StorageError), rng_kept():
-            if snapshot is None or contents_of(snapshot).rank != job.trainer.global_rank:
-                snapshot = read_archive(folder_at(*self._where), job.trainer.global_rank, job.trainer.world_size)
-            loops = stored_position(snapshot, job)
+    def destination(self) -> Destination:
+        job, trainer, snapshot = self.job, self.job.trainer, self._snapshot
+        with Ranks(trainer).together(StorageError), rng_kept():
+            if snapshot is None or contents_of(snapshot).rank != trainer.global_rank:
+                snapshot = read_archive(folder_at(*self._where), trainer.global_rank, trainer.world_size)
+            position = stored_position(snapshot, job)
+        put_back = functools.partial(_put_back_by_path, snapshot, job, warned=self._warned)
+        return Destination(job, position, bool(snapshot.trainer.should_stop), functools.partial(_wake, job, put_back))
 
-        def put_back() -> ByKind:
-            assert snapshot is not None
-            for stage in ("train", "val"):
-                if getattr(snapshot.data, f"{stage}_loaders") is not None:
-                    Stage(job.trainer, stage).build()
-            with ranks.together(StorageError):
-                plan = Plan(snapshot, job, "inside", self._by_stored_name)
-                values = plan.carry_out()
-            plan.warn_of_missing(but=self._warned)
-            device = job.trainer.strategy.root_device
-            if plan.devices.stored.type != device.type or snapshot.loops.hook in replay.FINISHED:
-                move_to(job.trainer.lightning_module, values["optimizers"]["optimizers"], device)
-            return values
 
-        return self._heading_for(loops, snapshot.trainer.should_stop, [], put_back)
+def _put_back_by_path(
+    snapshot: Snapshot, job: Job, by_stored_name: dict[str, Any] | None = None, warned: frozenset[str] = frozenset()
+) -> ByKind:
+    for stage in ("train", "val"):
+        if getattr(snapshot.data, f"{stage}_loaders") is not None:
+            Stage(job.trainer, stage).build()
+    with Ranks(job.trainer).together(StorageError):
+        plan = Plan(snapshot, job, "inside", by_stored_name)
+        values = plan.carry_out()
+    plan.warn_of_missing(but=warned)
+    device = job.trainer.strategy.root_device
+    if plan.devices.stored.type != device.type or snapshot.loops.hook in FINISHED:
+        move_to(job.trainer.lightning_module, values["optimizers"]["optimizers"], device)
+    return values
+
+
+def _wake(job: Job, put_back: Callable[[], ByKind]) -> None:
+    """Have `put_back` restore the objects, and bring the Trainer, its wrapper and its loaders in line with them."""
+    trainer = job.trainer
+    trainable = list(map(id, trainable_parameters(trainer.lightning_module)))
+    values = put_back()
+    data = values["data"].get("train_loaders"), values["data"].get("val_loaders"), job.datamodule
+    with undone(trainer, *data):  # building a loader draws
+        for kind in KINDS:
+            kind.restore(job, values[kind.name])
+        has_finished = values["loops"]["hook"] in FINISHED
+        for stage in ("train", "val"):
+            if has_finished and values["data"].get(f"{stage}_loaders") is None:
+                Stage(trainer, stage).renew()  # this fit's loaders are from before the state came back
+        if trainable != list(map(id, trainable_parameters(trainer.lightning_module))):
+            rewrap(trainer)
+        write_buckets(trainer, values["loops"].get("buckets"))
+    seek_data(job, values)
+    warn_of_rnn_dropout(trainer, "a resume")
 
 
 def stored_position(snapshot: Snapshot, job: Job) -> dict[str, Any]:
-    loops = snapshot.loops
-    had, counters, arguments = rebuild(snapshot, job, loops.had, loops.counters, loops.arguments)
-    if arguments is None and loops.hook == "on_train_batch_start":
+    """The fields of `snapshot.loops` that a replay heads for. An argument of the hook that was not stored is None."""
+    loops, contents = snapshot.loops, contents_of(snapshot)
+    with contents.folder.errors("read"):
+        stored = node_at(contents.nodes, loops.arguments, "list").items or []
+    had, counters, *arguments = rebuild(snapshot, job, loops.had, loops.counters, *stored)
+    if loops.hook == "on_train_batch_start" and arguments[0] is None and stored[0] is not None:
         raise UsageError(
             f"The snapshot at {snapshot.url} was taken in on_train_batch_start, with a batch that cannot be stored. "
             "Capture in on_train_batch_end."
         )
-    with contents_of(snapshot).folder.errors("read"):
-        if arguments is None:
-            arguments = rebuild(
-                snapshot, job, *node_at(contents_of(snapshot).nodes, loops.arguments, "list").items or ()
-            )
     return {"hook": loops.hook, "had": had, "counters": counters, "arguments": arguments}
 
 
@@ -261,9 +229,10 @@ def continue_from(
             f"The snapshot at {snapshot.url} is of a {stored}, and this model is a {own}. Give each run a folder of "
             "its own."
         )
-    check_parameters(nodes, snapshot.model.module, job, "before", snapshot.url)
-    plain = ResumeByPath(job, snapshot, UndoLog(), frozenset(), by_stored_name).destination()
-    should_stop, counters = plain.should_stop and not overrules_stop, read_counters(trainer)
+    check_parameters(snapshot, job, may_set_up=True)
+    with Ranks(trainer).together(StorageError), rng_kept():
+        position = stored_position(snapshot, job)
+    should_stop, counters = bool(snapshot.trainer.should_stop) and not overrules_stop, read_counters(trainer)
 
     def wake() -> None:
         with ExitStack() as stack:
@@ -272,10 +241,11 @@ def continue_from(
             except UsageError:
                 write_counters(trainer, counters)  # the replay has moved them
                 raise
-            plain.wake()
+            _wake(job, functools.partial(_put_back_by_path, snapshot, job, by_stored_name))
             trainer.should_stop = should_stop
 
-    replay = Replay(trainer, lambda: attrs.evolve(plain, should_stop=should_stop, wake=wake))
+    destination = Destination(job, position, should_stop, wake, by_stored_name=by_stored_name)
+    replay = Replay(trainer, lambda: destination)
     replay.begin_in_setup(after_setup)
     return replay.__exit__
 

@@ -8,13 +8,13 @@ puts the state back, and Lightning's own code goes on from there. So no part of 
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import attrs
 
-from snapshot.adapter.classes import LightningDataModule, LightningModule, Trainer, is_a
+from snapshot.adapter.classes import Trainer, is_a
 from snapshot.adapter.distributed import Ranks
 from snapshot.adapter.hooks import (
     BETWEEN_BATCHES,
@@ -29,12 +29,12 @@ from snapshot.adapter.hooks import (
 )
 from snapshot.adapter.interpreter import in_signal_handler
 from snapshot.adapter.job import Job
-from snapshot.adapter.loops import write_counters
+from snapshot.adapter.loops import on_device, write_counters
 from snapshot.adapter.patches import do_nothing, patched
 from snapshot.adapter.usage import UsageError
 from snapshot.errors import warn
-from snapshot.resume import replay
 from snapshot.trainer.record import Snapshot
+from snapshot.trainer.state import by_name
 
 _START = ("on_fit_start", "on_train_start")
 _BATCH = ("on_train_batch_start", "on_train_batch_end")
@@ -65,19 +65,6 @@ def call_off_replay(trainer: Trainer) -> None:
         _replaying[id(trainer)].__exit__()
 
 
-def attach(trainer: Trainer, model: LightningModule | None, datamodule: LightningDataModule | None) -> None:
-    """Connect the model and the datamodule to the Trainer. Which counter is `global_step` depends on the model."""
-    trainer.datamodule = datamodule
-    if model is not None:
-        trainer.strategy.connect(model)
-
-
-def reattach(job: Job) -> None:
-    for owner in (job.model, job.datamodule):
-        if owner is not None:
-            owner.trainer = job.trainer
-
-
 @contextmanager
 def leaving_the_run(trainer: Trainer) -> Iterator[None]:
     """Around a restore, outside any run, of state from inside one: keep what says that no run is going on."""
@@ -91,17 +78,32 @@ def leaving_the_run(trainer: Trainer) -> Iterator[None]:
     trainer.lightning_module._current_fx_name = None
 
 
-@attrs.frozen
 class Destination:
     """The hook and the batch that a replay heads for, and `wake`, which puts the state back there."""
 
-    hook: str
-    was_called: Callable[[Any], bool]
-    arguments: list[Any]
-    counters: dict[str, Any]
-    should_stop: bool
-    started: list[Any]  # the owners that need no start hooks, as they are the very objects that ran them
-    wake: Callable[[], None]
+    def __init__(
+        self,
+        job: Job,
+        loops: dict[str, Any],
+        should_stop: bool,
+        wake: Action,
+        *,
+        started: Sequence[object] = (),
+        by_stored_name: dict[str, Any] | None = None,
+    ) -> None:
+        """`loops` has the values of a `LoopState`, and `by_stored_name` the callbacks that go by other names there.
+
+        Those `started` need no start hooks, as they are the very objects that ran them.
+        """
+        self.hook, self.counters = loops["hook"], loops["counters"]
+        self.arguments = on_device(loops["arguments"], job.trainer.strategy.root_device)
+        self.should_stop, self.wake, self.started = should_stop, wake, started
+        self._job, self._had, self._by_stored_name = job, loops["had"], by_stored_name or {}
+
+    def was_called(self, owner: object) -> bool:
+        """Whether this callback or model had run the hook when the snapshot was taken."""
+        owners = by_name(self._job.trainer) | self._by_stored_name | {"model": self._job.model}
+        return any(owners.get(name) is owner for name in self._had)
 
     def batches(self, loop: str = "") -> dict[str, Any]:
         return self.counters[f"fit_loop.epoch_loop.{loop}batch_progress"]
@@ -309,7 +311,7 @@ def position_to_capture(trainer: Trainer, stored_at: str | None) -> HookPosition
             f"Send SIGTERM to all of them. {_CAPTURE_INSTEAD}"
         )
     hook = position.place
-    if stored_at is not None and position.method == "fit" and hook not in ("", *_STARTS_AFRESH, *replay.RESUMABLE):
+    if stored_at is not None and position.method == "fit" and hook not in ("", *_STARTS_AFRESH, *RESUMABLE):
         warn(f"No fit can continue from the snapshot at {stored_at}, as it is taken inside {hook}. {_CAPTURE_INSTEAD}")
     return position
 
@@ -324,7 +326,7 @@ def is_resumable(snapshot: Snapshot, trainer: Trainer) -> bool:
         )
     if hook in (None, "on_exception", *_STARTS_AFRESH):
         return False
-    if hook not in replay.RESUMABLE:
+    if hook not in RESUMABLE:
         raise UsageError(
             f"The snapshot at {snapshot.url} was taken inside {hook}, and no fit can continue from the middle of that. "
             f"{_CAPTURE_INSTEAD}"

@@ -12,10 +12,9 @@ from snapshot.adapter.usage import UsageError
 from snapshot.blobs import reading
 from snapshot.errors import warn
 from snapshot.objects.rng import rngs_in_use
-from snapshot.resume import replay
 from snapshot.resume.by_path import Plan, warn_of_added_layers
 from snapshot.resume.next_fit import InPlaceResume, ResumeByPath, live_values, seek_data, stored_position
-from snapshot.resume.replay import is_resumable
+from snapshot.resume.replay import is_resumable, leaving_the_run
 from snapshot.signals import uninterrupted
 from snapshot.trainer.archive import check_world_size
 from snapshot.trainer.record import Live, Snapshot, contents_of, live_of
@@ -45,7 +44,7 @@ def _in_place(snapshot: Snapshot, now: HookPosition, *, resumes: bool, has_moved
     job = live.job
     late = _attached_since(live)
     leaving = now.method is None and live.position.method is not None
-    with replay.leaving_the_run(job.trainer) if leaving else nullcontext():
+    with leaving_the_run(job.trainer) if leaving else nullcontext():
         undo(live.job, live.log)
     if resumes:
         InPlaceResume(live.job, live_values(snapshot)).put_in_place()
@@ -127,13 +126,15 @@ def _by_path(snapshot: Snapshot, job: Job, plan: Plan, *, resumes: bool) -> None
         earlier.get_ready()
     objects = rngs_in_use(None), job.model, job.datamodule, *trainer.callbacks
     as_built = remember(trainer, *objects) if resumes else None
-    warn_of_added_layers(contents_of(snapshot).nodes, snapshot.model.module, job, snapshot.url)
+    warn_of_added_layers(snapshot, job)
     with uninterrupted(), contents_of(snapshot).folder.errors("restore"):
         values = plan.carry_out()
         for kind in KINDS:
             waits_for_the_fit = resumes and kind.name != "loops"
             kind.restore(job, {} if waits_for_the_fit else values[kind.name])
-        replay.attach(trainer, job.model, job.datamodule)
+        trainer.datamodule = job.datamodule
+        if job.model is not None:  # which counter is `global_step` depends on the model
+            trainer.strategy.connect(job.model)
     warned = plan.warn_of_missing()
     if earlier is not None:
         earlier.lift()
