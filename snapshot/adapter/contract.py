@@ -4,7 +4,7 @@ import functools
 import inspect
 import operator
 import pkgutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -126,7 +126,6 @@ IN_TORCH_FOR = {
     },
 }
 
-Wanted = tuple[str, Callable[[], object], str]  # the path to an owner, a way to get it, and the names that it must have
 
 _passed: set[type] = set()  # the classes of strategy, which tell the namespace too
 
@@ -135,12 +134,16 @@ def check_contract(trainer: Trainer) -> None:
     """Refuse a Lightning or a torch that lacks any of these names."""
     if type(trainer.strategy) in _passed:
         return
-    libraries = [
-        (module_for(trainer), _wanted_of_lightning(trainer), TESTED_LIGHTNING),
-        (torch, _wanted_of_torch(trainer), TESTED_TORCH),
+    of_lightning = [
+        *_missing(IN_MODULES, functools.partial(module_for, trainer)),
+        *_missing(ON_TRAINER, lambda path: operator.attrgetter(path)(trainer) if path else trainer, prefix="Trainer."),
+        *_missing(ON_INSTANCES, functools.partial(_instance_of, trainer)),
     ]
-    for library, wanted, tested in libraries:
-        if moved := _missing(wanted):
+    tables = [IN_TORCH, *(table for strategy, table in IN_TORCH_FOR.items() if is_a(trainer.strategy, strategy))]
+    of_torch = [name for table in tables for name in _missing(table, pkgutil.resolve_name)]
+    libraries = (module_for(trainer), of_lightning, TESTED_LIGHTNING), (torch, of_torch, TESTED_TORCH)
+    for library, moved, tested in libraries:
+        if moved:
             raise UsageError(
                 f"{library.__name__} {library.__version__} lacks {listing(moved)}, which snaptune relies on. "
                 f"Nothing has been changed. Install its version {tested}, or a newer snaptune."
@@ -148,32 +151,17 @@ def check_contract(trainer: Trainer) -> None:
     _passed.add(type(trainer.strategy))
 
 
-def _wanted_of_lightning(trainer: Trainer) -> Iterator[Wanted]:
-    for path, names in IN_MODULES.items():
-        yield path, functools.partial(module_for, trainer, path), names
-    for path, names in ON_TRAINER.items():
-        find = operator.attrgetter(path) if path else lambda itself: itself
-        yield f"Trainer.{path}".rstrip("."), functools.partial(find, trainer), names
-    for path, names in ON_INSTANCES.items():
-        yield path, functools.partial(_instance_of, trainer, path), names
-
-
-def _wanted_of_torch(trainer: Trainer) -> Iterator[Wanted]:
-    tables = [IN_TORCH, *(table for strategy, table in IN_TORCH_FOR.items() if is_a(trainer.strategy, strategy))]
-    for table in tables:
-        for path, names in table.items():
-            yield path, functools.partial(pkgutil.resolve_name, path), names
-
-
-def _missing(wanted: Iterable[Wanted]) -> list[str]:
+def _missing(table: dict[str, str], find: Callable[[str], object], prefix: str = "") -> list[str]:
+    """The names of a table that their owners lack. `find` gets an owner by its path."""
     missing = []
-    for path, find, names in wanted:
+    for path, names in table.items():
+        owner = f"{prefix}{path}".rstrip(".")
         try:
-            present = _names_in(find())
+            present = _names_in(find(path))
         except (ImportError, AttributeError, TypeError):
-            missing.append(path)
+            missing.append(owner)
         else:
-            missing += [f"{path}.{name}" for name in names.split() if name not in present]
+            missing += [f"{owner}.{name}" for name in names.split() if name not in present]
     return missing
 
 

@@ -23,44 +23,9 @@ FIXED = (
 AS_CALLBACKS = ("enable_checkpointing", "enable_progress_bar", "enable_model_summary")
 
 
-def home_of(trainer: Trainer, name: str) -> tuple[dict[str, Any], str]:
-    """The dict that holds a setting, and its key there."""
-    if name in ("max_epochs", "min_epochs"):
-        return vars(trainer.fit_loop), name
-    if name in ("max_steps", "min_steps"):
-        return vars(trainer.fit_loop.epoch_loop), name
-    return vars(trainer), "_loggers" if name == "loggers" else name
-
-
-def batch_limit(trainer: Trainer, name: str, value: Any) -> Any:
-    return module_for(trainer, "trainer.setup")._determine_batch_limits(value, name)
-
-
 def ordered_callbacks(trainer: Trainer, callbacks: list[Any]) -> list[Any]:
     module_for(trainer, "trainer.connectors.callback_connector")._validate_callbacks_list(callbacks)
     return trainer._callback_connector._reorder_callbacks(callbacks)
-
-
-def time_interval(trainer: Trainer, value: Any) -> datetime.timedelta:
-    setup = module_for(trainer, "trainer.setup")
-    if not hasattr(setup, "_parse_time_interval_seconds"):
-        raise ValueError("this Lightning takes no length of time here")
-    return datetime.timedelta(seconds=setup._parse_time_interval_seconds(value))
-
-
-def read_validation_interval(trainer: Trainer) -> Any:
-    seconds = vars(trainer).get("_val_check_time_interval")
-    return vars(trainer).get("val_check_interval") if seconds is None else datetime.timedelta(seconds=seconds)
-
-
-def write_validation_interval(trainer: Trainer, value: Any) -> None:
-    timed = isinstance(value, datetime.timedelta)
-    if timed:
-        vars(trainer).setdefault("_last_val_time", time.monotonic())
-    else:
-        vars(trainer)["val_check_interval"] = value
-    if timed or "_val_check_time_interval" in vars(trainer):
-        vars(trainer)["_val_check_time_interval"] = value.total_seconds() if timed else None
 
 
 def duration_of(timer: Any) -> datetime.timedelta | None:
@@ -71,29 +36,6 @@ def timer_of(trainer: Trainer) -> Any:
     return next((callback for callback in trainer.callbacks if is_a(callback, "Timer")), None)
 
 
-def read_time_limit(trainer: Trainer) -> datetime.timedelta | None:
-    return duration_of(timer_of(trainer))
-
-
-def write_time_limit(trainer: Trainer, limit: datetime.timedelta | None) -> None:
-    """Set `max_time`, which is a Timer. One that is there keeps the time that has passed."""
-    timer = timer_of(trainer)
-    if timer is not None:
-        timer._duration = None if limit is None else limit.total_seconds()
-    elif limit is not None:
-        timer = module_for(trainer, "callbacks").Timer(limit)
-        if trainer.state.status == "running":
-            timer.on_train_start(trainer, trainer.lightning_module)
-        trainer.callbacks[:] = ordered_callbacks(trainer, [*trainer.callbacks, timer])
-
-
-# Settings that the Trainer does not keep as they were given: how to read and to write each.
-DERIVED: dict[str, tuple[Any, Any]] = {
-    "val_check_interval": (read_validation_interval, write_validation_interval),
-    "max_time": (read_time_limit, write_time_limit),
-}
-
-
 def environment_defaults(trainer_class: Any, like: Any) -> dict[str, Any]:
     """The arguments of a Trainer class that `PL_TRAINER_*` variables give."""
     return vars(
@@ -101,10 +43,10 @@ def environment_defaults(trainer_class: Any, like: Any) -> dict[str, Any]:
     )
 
 
-def _whole(least: int, *, optional: bool = False) -> Check:
+def _whole(least: int, *, optional: bool = False, default: int | None = None) -> Check:
     def check(trainer: Trainer, name: str, value: Any) -> Any:
-        if value is None and optional:
-            return None
+        if value is None and (optional or default):
+            return default
         if not is_whole(value, least):
             raise ValueError(f"it must be a whole number of {least} or more{', or None' if optional else ''}")
         return int(value)
@@ -115,12 +57,16 @@ def _whole(least: int, *, optional: bool = False) -> Check:
 def _limit(trainer: Trainer, name: str, value: Any) -> Any:
     if value is not None and not isinstance(value, int | float):
         raise ValueError("it must be a number of batches, or a share of them from 0.0 to 1.0")
-    return batch_limit(trainer, name, value)
+    return module_for(trainer, "trainer.setup")._determine_batch_limits(value, name)
 
 
 def _interval(trainer: Trainer, name: str, value: Any) -> Any:
-    timed = isinstance(value, str | dict | datetime.timedelta)
-    return time_interval(trainer, value) if timed else _limit(trainer, name, value)
+    if not isinstance(value, str | dict | datetime.timedelta):
+        return _limit(trainer, name, value)
+    setup = module_for(trainer, "trainer.setup")
+    if not hasattr(setup, "_parse_time_interval_seconds"):
+        raise ValueError("this Lightning takes no length of time here")
+    return datetime.timedelta(seconds=setup._parse_time_interval_seconds(value))
 
 
 def _time_limit(trainer: Trainer, name: str, value: Any) -> Any:
@@ -132,11 +78,7 @@ def _time_limit(trainer: Trainer, name: str, value: Any) -> Any:
 def _sanity_steps(trainer: Trainer, name: str, value: Any) -> Any:
     if value in (-1, float("inf")):
         return float("inf")
-    return _whole(0)(trainer, name, 2 if value is None else value)
-
-
-def _log_steps(trainer: Trainer, name: str, value: Any) -> Any:
-    return _whole(0)(trainer, name, 50 if value is None else value)
+    return _whole(0, default=2)(trainer, name, value)
 
 
 def _clip_value(trainer: Trainer, name: str, value: Any) -> Any:
@@ -168,28 +110,71 @@ def _list_of(cls: str) -> Check:
 
 @attrs.frozen
 class Setting:
+    """One setting that the Trainer keeps as it was given. Each of the others has a subclass."""
+
     name: str
     check: Check
     is_list: bool = False
     stage: str | None = None  # whose batches must be counted again, if a fit is under way
 
+    def home(self, trainer: Trainer) -> tuple[dict[str, Any], str]:
+        """The dict that holds it, and its key there."""
+        if self.name in ("max_epochs", "min_epochs"):
+            return vars(trainer.fit_loop), self.name
+        if self.name in ("max_steps", "min_steps"):
+            return vars(trainer.fit_loop.epoch_loop), self.name
+        return vars(trainer), "_loggers" if self.name == "loggers" else self.name
+
     def read(self, trainer: Trainer) -> Any:
-        if self.name in DERIVED:
-            return DERIVED[self.name][0](trainer)
-        home, key = home_of(trainer, self.name)
+        home, key = self.home(trainer)
         return home.get(key)
 
     def write(self, trainer: Trainer, value: Any) -> None:
         """Store a value that has been checked. A list is changed in place."""
-        home, key = home_of(trainer, self.name)
-        if self.name in DERIVED:
-            DERIVED[self.name][1](trainer, value)
-        elif self.is_list and key in home:
+        self._store(trainer, value)
+        if self.stage and trainer.state.status == "running":
+            Stage(trainer, self.stage).recount()
+
+    def _store(self, trainer: Trainer, value: Any) -> None:
+        home, key = self.home(trainer)
+        if self.is_list and key in home:
             home[key][:] = value
         else:
             home[key] = value
-        if self.stage and trainer.state.status == "running":
-            Stage(trainer, self.stage).recount()
+
+
+class _ValidationInterval(Setting):
+    """Lightning keeps a length of time apart from a number or a share of batches."""
+
+    def read(self, trainer: Trainer) -> Any:
+        seconds = vars(trainer).get("_val_check_time_interval")
+        return super().read(trainer) if seconds is None else datetime.timedelta(seconds=seconds)
+
+    def _store(self, trainer: Trainer, value: Any) -> None:
+        timed = isinstance(value, datetime.timedelta)
+        if timed:
+            vars(trainer).setdefault("_last_val_time", time.monotonic())
+        else:
+            vars(trainer)[self.name] = value
+        if timed or "_val_check_time_interval" in vars(trainer):
+            vars(trainer)["_val_check_time_interval"] = value.total_seconds() if timed else None
+
+
+class _TimeLimit(Setting):
+    """`max_time` is a Timer. One that is there keeps the time that has passed."""
+
+    def read(self, trainer: Trainer) -> Any:
+        return duration_of(timer_of(trainer))
+
+    def _store(self, trainer: Trainer, value: Any) -> None:
+        timer = timer_of(trainer)
+        if timer is not None:
+            timer._duration = None if value is None else value.total_seconds()
+        elif value is not None:
+            timer = module_for(trainer, "callbacks").Timer(value)
+            if trainer.state.status == "running":
+                timer.on_train_start(trainer, trainer.lightning_module)
+            trainer.callbacks[:] = ordered_callbacks(trainer, [*trainer.callbacks, timer])
 
 
 SETTINGS = {
@@ -199,16 +184,16 @@ SETTINGS = {
         Setting("min_epochs", _whole(0, optional=True)),
         Setting("max_steps", _whole(-1)),
         Setting("min_steps", _whole(0, optional=True)),
-        Setting("max_time", _time_limit),
+        _TimeLimit("max_time", _time_limit),
         Setting("limit_train_batches", _limit, stage="train"),
         Setting("limit_val_batches", _limit, stage="val"),
         Setting("limit_test_batches", _limit),
         Setting("limit_predict_batches", _limit),
-        Setting("val_check_interval", _interval, stage="train"),
+        _ValidationInterval("val_check_interval", _interval, stage="train"),
         Setting("check_val_every_n_epoch", _whole(1, optional=True)),
         Setting("num_sanity_val_steps", _sanity_steps),
         Setting("reload_dataloaders_every_n_epochs", _whole(0)),
-        Setting("log_every_n_steps", _log_steps),
+        Setting("log_every_n_steps", _whole(0, default=50)),
         Setting("gradient_clip_val", _clip_value),
         Setting("gradient_clip_algorithm", _clip_algorithm),
         Setting("accumulate_grad_batches", _whole(1)),
@@ -277,7 +262,7 @@ def override(trainer: AnyTrainer, **settings: Any) -> Iterator[None]:
             before = setting.read(trainer)
             stack.callback(setting.write, trainer, list(before) if setting.is_list else before)
             if setting.is_list:  # `configure_callbacks` makes the Trainer start a new list
-                home, key = home_of(trainer, name)
+                home, key = setting.home(trainer)
                 stack.callback(home.__setitem__, key, before)
             if name in values:
                 setting.write(trainer, values[name])
@@ -299,7 +284,7 @@ def _assign(setting: Setting, trainer: Any, value: object) -> None:
     if trainer._is_built:
         setting.write(trainer, checked_settings(trainer, {setting.name: value})[setting.name])
     else:
-        home, key = home_of(trainer, setting.name)
+        home, key = setting.home(trainer)
         home[key] = value
 
 
