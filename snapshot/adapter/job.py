@@ -12,7 +12,6 @@ from snapshot.adapter.classes import (
     LightningModule,
     Trainer,
     is_a,
-    module_for,
     namespace_of,
     uncompiled,
 )
@@ -32,10 +31,6 @@ class Job:
     model: LightningModule | None = None
     datamodule: LightningDataModule | None = None
     loaders: dict[str, Any] = attrs.Factory(dict)  # ready-made ones that the Trainer has not been given yet
-
-    @property
-    def trainer_class(self) -> type:
-        return module_for(self.trainer).Trainer
 
     def connect(self) -> None:
         """Start and join the other ranks as `fit` would, unless they are to be spawned: then there are none yet."""

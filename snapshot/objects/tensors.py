@@ -61,11 +61,14 @@ class Values:
     offset: int = 0
     memory: Any = None  # dense: what tells its storage from the others of the capture
     view: Any = None  # dense, sharing its storage: the number of the group, and its offset there
-    is_left_out: bool = False  # `put_back` restores only the tensor's memory and layout
 
     @property
     def start(self) -> int:
         return self.offset * self.dtype.itemsize
+
+    @property
+    def is_on_accelerator(self) -> bool:
+        return self.layout == "dense" and self.device.type != "cpu"
 
     @classmethod
     def of(cls, tensor: Tensor) -> tuple["Values", list[Tensor]]:
@@ -78,8 +81,8 @@ class Values:
             values.memory = tensor.device, tensor.untyped_storage().data_ptr()
         return values, sources
 
-    def put_back(self, tensor: Tensor, reader: Reader) -> None:
-        """Give the tensor its old memory again where that still exists, and then its old values."""
+    def put_back_memory(self, tensor: Tensor) -> None:
+        """Give the tensor its old layout, in its old memory where that still exists. `fill` can then take it."""
         if self.layout == "dense":
             storage = self.storage() if isinstance(self.storage, weakref.ref) else self.storage
             if storage is not None and self.parts[0].blob.size and not storage.nbytes():
@@ -90,8 +93,6 @@ class Values:
                 self.storage, self.offset = _memory_of(tensor), int(tensor.storage_offset())
         elif self.layout == "lazy" or (self.device.type == "meta" and tensor.is_meta):
             tensor.data = torch.empty(self.shape, dtype=self.dtype, device=self.device)
-        if not self.is_left_out:
-            self.fill(tensor, reader)
 
     def fill(self, tensor: Tensor, reader: Reader) -> None:
         """Overwrite a tensor that already has the right shape and type."""
@@ -222,7 +223,7 @@ class SavedTensor:
     grad: Values | None = None
     grad_tensor: Any = None  # weak: a gradient that training has replaced must not go on taking device memory
 
-    def put_back(self, tensor: Tensor, reader: Reader) -> None:
+    def put_back(self, tensor: Tensor, reader: Reader, device_values: bool) -> None:
         if tensor._backward_hooks and self.hooks[0] is None:
             tensor._backward_hooks.clear()
         if tensor._post_accumulate_grad_hooks and self.hooks[1] is None:
@@ -231,7 +232,9 @@ class SavedTensor:
         grad = self.grad_tensor() if self.grad_tensor else None
         if is_leaf and tensor.grad is not grad:
             tensor.grad = None
-        self.values.put_back(tensor, reader)
+        self.values.put_back_memory(tensor)
+        if device_values or not self.values.is_on_accelerator:
+            self.values.fill(tensor, reader)
         if not is_leaf:
             return
         if tensor.requires_grad != self.requires_grad:
@@ -240,7 +243,8 @@ class SavedTensor:
         if self.grad is None:
             return
         if grad is not None:
-            self.grad.put_back(grad, reader)
+            self.grad.put_back_memory(grad)
+            self.grad.fill(grad, reader)
         else:
             grad = new_gradient(self.grad, tensor, reader)
             self.grad_tensor = weakref.ref(grad)

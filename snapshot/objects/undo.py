@@ -59,7 +59,7 @@ class Entry:
     is_whole: bool = True  # False: it is large data, and the walk did not go on into what it holds
     large: LargeData | None = None
 
-    def put_back(self, reader: Reader) -> None:
+    def put_back(self, reader: Reader, device_values: bool) -> None:
         obj = self.obj
         if type(obj) is not self.cls:
             object.__setattr__(obj, "__class__", self.cls)
@@ -69,7 +69,9 @@ class Entry:
             write_attributes(obj, self.shape, self.attributes)
         if self.items is not None and self.shape.kind in CONTAINERS:
             write_items(obj, self.shape.kind, self.keys, self.items)
-        if self.saved is not None:
+        if isinstance(self.saved, SavedTensor):
+            self.saved.put_back(obj, reader, device_values)
+        elif self.saved is not None:
             self.saved.put_back(obj, reader)
         if self.large is not None:
             self.large.put_back(obj)
@@ -119,8 +121,11 @@ class UndoLog(Unwalked):
         self.put_back()
         self.warn_of_changes()
 
-    def put_back(self) -> None:
-        """Undo every change. Ctrl-C waits until that is done, and an object that fails does not stop the others."""
+    def put_back(self, *, device_values: bool = True) -> None:
+        """Undo every change. Ctrl-C waits until that is done, and an object that fails does not stop the others.
+
+        With `device_values=False`, tensors on accelerators get back their memory and layout, but not their values.
+        """
         failures = []
         with uninterrupted(), plain_torch(), reading() as reader:
             for container in filter(None, self.empties):
@@ -130,7 +135,7 @@ class UndoLog(Unwalked):
                 held[key] = recall()
             for entry in self.entries.values():
                 try:
-                    entry.put_back(reader)
+                    entry.put_back(reader, device_values)
                 except Exception as error:
                     failures.append((entry, error))
             for (held, key, _), placeholder in zip(self.loose, placeholders, strict=True):
@@ -160,23 +165,6 @@ class UndoLog(Unwalked):
 
     def objects(self, cls: Any) -> list[Any]:
         return [entry.obj for entry in self.entries.values() if issubclass(entry.cls, cls)]
-
-    def on_devices(self) -> list[Entry]:
-        """The entries of the dense tensors that were copied from an accelerator."""
-        saved = ((entry, entry.saved.values) for entry in self.entries.values() if isinstance(entry.saved, SavedTensor))
-        return [entry for entry, values in saved if values and values.layout == "dense" and values.device.type != "cpu"]
-
-    @contextmanager
-    def device_values_left(self) -> Iterator[None]:
-        """Within the block, `put_back` restores the memory and layout of `on_devices` tensors, but not their values."""
-        left = [entry.saved.values for entry in self.on_devices() if isinstance(entry.saved, SavedTensor)]
-        for values in left:
-            values.is_left_out = True
-        try:
-            yield
-        finally:
-            for values in left:
-                values.is_left_out = False
 
     def changed_data(self) -> list[str]:
         """The paths of the large data that differs from what it was at the capture. It is all read to tell."""
@@ -269,8 +257,8 @@ def hold_weakly(log: UndoLog) -> dict[int, StandIn]:
 
 def _droppable(log: UndoLog) -> list[Entry]:
     """The entries of the accelerator tensors that a new tensor could replace: not keys, nor any that share memory."""
-    with plain_torch():
-        memory = {each: (each.obj.device, each.obj.untyped_storage().data_ptr()) for each in log.on_devices()}
+    tensors = ((entry, entry.saved.values) for entry in log.entries.values() if isinstance(entry.saved, SavedTensor))
+    memory = {entry: values.memory for entry, values in tensors if values.is_on_accelerator}
     if not memory:
         return []
     users = collections.Counter(memory.values())

@@ -55,8 +55,7 @@ class Savepoint(Unwalked):
 
     def rewind_but_device_values(self) -> None:
         """Rewind, but not the values of tensors on accelerators, which may hold anything until the next `rewind`."""
-        with self._log.device_values_left():
-            self.rewind()
+        undo(self._job, self._log, device_values=False)
 
     def holds(self, obj: object) -> bool:
         """Whether the object was part of the job at the capture."""
@@ -110,18 +109,19 @@ def walk_job(
     # Workers end when the loop drops their iterator, and a fit that continues makes new ones.
     holders = holders_of_workers(trainer) if position.method == "fit" and position.hook else []
     iterators = [holder._iterator for holder, _ in holders]
-    walk = Walk(roots, rules=LIGHTNING_RULES, stop_at=(job.trainer_class,), checks=checks, whole=_WHOLE, skip=iterators)
+    stop_at = (module_for(trainer).Trainer,)
+    walk = Walk(roots, rules=LIGHTNING_RULES, stop_at=stop_at, checks=checks, whole=_WHOLE, skip=iterators)
     for holder, recall in holders:
         walk.log.let_go(holder, "_iterator", recall)
     return values, walk
 
 
-def undo(job: Job, log: UndoLog) -> None:
+def undo(job: Job, log: UndoLog, *, device_values: bool = True) -> None:
     """Put back what `walk_job` saw, with no checks."""
     with uninterrupted():
         sharded = sharded_modules(job.model)
         reshard(job.model)
-        log.put_back()
+        log.put_back(device_values=device_values)
         mend_sharding(sharded, job.model)
 
 

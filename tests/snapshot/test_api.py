@@ -51,7 +51,12 @@ def test_ctrl_c_during_a_restore_waits_for_its_end(monkeypatch):
     from snapshot.objects.undo import UndoLog
 
     trainer, model, put_back, stored = kit.make_trainer(), kit.Classifier(), UndoLog.put_back, in_memory()
-    monkeypatch.setattr(UndoLog, "put_back", lambda *args: (signal.raise_signal(signal.SIGINT), put_back(*args)))
+
+    def interrupted(log, **options):
+        signal.raise_signal(signal.SIGINT)
+        put_back(log, **options)
+
+    monkeypatch.setattr(UndoLog, "put_back", interrupted)
     with pytest.raises(KeyboardInterrupt), snapshot.preserved(trainer, model, url="snapshot"):
         model.note = 1
     assert not hasattr(model, "note") and in_memory() <= stored and not os.listdir()
