@@ -139,17 +139,20 @@ class Match:
         if kind != node.kind:
             return False
         if kind == "tensor":
-            stored = node.detail["values"].device
+            values = node.detail["values"]
+            stored = values.device
             is_parameter = isinstance(obj, torch.nn.Parameter)
             # The run itself has moved such a tensor, and nothing would move this one.
             is_astray = self.follows_devices and stored.type != "cpu" and obj.device != self.devices.place(stored)
-            return is_parameter == node.detail["parameter"] and (is_parameter or not is_astray)
+            was_subclass = cls is torch.Tensor and node.class_name != "Tensor" and values.layout == "dense"
+            return is_parameter == node.detail["parameter"] and (is_parameter or not (is_astray or was_subclass))
         if kind == "generator":
             is_same_device = torch.device(node.detail["device"]).type == getattr(obj, "device", CPU).type
             return rng_family(cls) == node.detail["family"] and is_same_device
         if kind == "array":
             same_type = not obj.dtype.hasobject and describe_numpy_dtype(obj.dtype) == node.detail["dtype"]
-            return same_type and list(obj.shape) == node.detail["shape"] and obj.flags.writeable
+            is_alike = same_type and cls.__name__ == node.class_name and list(obj.shape) == node.detail["shape"]
+            return is_alike and obj.flags.writeable
         if kind == "deque" and obj.maxlen != node.detail["maxlen"]:
             return False
         if kind == "buffer" and getattr(obj, "typecode", "") != node.detail["typecode"]:

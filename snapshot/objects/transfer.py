@@ -9,6 +9,7 @@ import collections
 import dataclasses
 import enum
 import math
+import random
 import sys
 import types
 from collections.abc import Collection, Iterable, Sequence
@@ -95,6 +96,9 @@ class Transfer:
         for index in (index for index in new if self._nodes[index].kind == "array"):
             if (view := array_view(self._nodes[index], self._objects)) is not None:
                 self._objects[index] = view
+        for index in (index for index in new if _is_of_subclass(self._nodes[index])):
+            cls = class_for(self._nodes[index], self._match, self._packages)
+            self._objects[index] = _as_instance(cls, self._objects[index])
         for index in new:
             self._build_tuples(index)
 
@@ -225,7 +229,22 @@ def class_for(node: Node, match: Match, packages: Collection[str]) -> Any:
         return None
     is_record = dataclasses.is_dataclass(cls) or hasattr(cls, "__attrs_attrs__")
     is_trusted = issubclass(cls, _STATE_CLASSES) or cls.__module__.partition(".")[0] in packages
-    return cls if is_record or is_trusted else None
+    return cls if is_record or is_trusted or _is_of_subclass(node) else None
+
+
+def _is_of_subclass(node: Node) -> bool:
+    """Whether a tensor, an array or a `random.Random` has another class than the one that it is built as."""
+    if node.kind == "tensor":  # a wrapper gets its class from a template
+        return node.class_name not in ("Tensor", "Parameter") and node.detail["values"].layout != "wrapped"
+    is_plain = node.class_name in ("ndarray", "Random")
+    return not is_plain and (node.kind == "array" or node.detail.get("family") == "python")
+
+
+def _as_instance(cls: type, built: Any) -> Any:
+    if isinstance(built, torch.Tensor | random.Random):
+        built.__class__ = cls
+        return built
+    return built.view(cls)
 
 
 def _code_for(node: Node, packages: Collection[str]) -> Any:
@@ -241,6 +260,8 @@ def _code_for(node: Node, packages: Collection[str]) -> Any:
 def can_build(node: Node, match: Match, packages: Collection[str]) -> bool:
     if node.kind in ("reference", "code"):
         return node.kind == "code" and _code_for(node, packages) is not None
+    if _is_of_subclass(node) and class_for(node, match, packages) is None:
+        return False
     if node.kind == "tensor":
         values = node.detail["values"]
         return values.detail in match.wrappers if values.layout == "wrapped" else values.layout != "lazy"

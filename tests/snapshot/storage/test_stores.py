@@ -1,11 +1,13 @@
 import gc
 import os
+import random
 import resource
 import signal
 import tracemalloc
 from pathlib import Path
 
 import fsspec
+import numpy as np
 import psutil
 import pytest
 import pytorch_lightning as pl
@@ -222,6 +224,37 @@ def test_plain_values_come_back_exactly():
     model.held["containers"][2] = other.held["containers"][2] if other.held["containers"][2] == {"a", "b"} else None
     assert repr(other.held) == repr(model.held)
     assert other.loop[0] is other.held and other.loop[1] is other.loop
+
+
+class Boxes(torch.Tensor):
+    pass
+
+
+class OnSphere(torch.nn.Parameter):
+    pass
+
+
+class Dice(random.Random):
+    pass
+
+
+@pytest.mark.filterwarnings("error:The snapshot")
+@pytest.mark.parametrize("built_with", [list, lambda: [torch.zeros(2), None, np.zeros((1, 2))]], ids=["none", "plain"])
+def test_a_subclass_of_a_tensor_an_array_or_a_generator_keeps_its_class(built_with):
+    model, other = kit.Classifier(), kit.Classifier()
+    model.held = [torch.ones(2).as_subclass(Boxes), OnSphere(torch.ones(2)), np.matrix([[1.0, 2.0]]), Dice(1)]
+    model.held[0].canvas, other.held = (3, 4), built_with()
+    snapshot.restore(snapshot.capture(kit.make_trainer(), model), kit.make_trainer(), other)
+    assert list(map(type, other.held)) == list(map(type, model.held))
+    assert repr(other.held[:3]) == repr(model.held[:3]) and other.held[0].canvas == (3, 4)
+    assert other.held[3].random() == model.held[3].random()
+
+
+def test_a_tensor_whose_class_cannot_be_found_is_named():
+    model = kit.Classifier()
+    model.held = torch.ones(2).as_subclass(type("Local", (torch.Tensor,), {}))
+    with pytest.warns(UserWarning, match="model.held"):
+        snapshot.restore(snapshot.capture(kit.make_trainer(), model), kit.make_trainer(), kit.Classifier())
 
 
 def test_tensors_that_no_longer_shared_memory_are_parted():
