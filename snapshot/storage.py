@@ -195,27 +195,18 @@ class Folder:
         found = re.search(rb'"id": ?"([0-9a-f]{32})"', head)
         return found[1].decode() if found else None
 
-    def remove(self, snapshot_id: str, *, with_folder: bool) -> None:
-        """Remove one snapshot's files, and leave alone a newer one that has taken its place."""
-        self.fs.invalidate_cache(self.path)
-        if self.current_id() == snapshot_id:
+    def remove(self, snapshot_id: str | None, *, with_folder: bool) -> None:
+        """Remove one snapshot's files, and leave alone a newer one in its place. None is any, whole or not."""
+        names = self.names()
+        if MANIFEST in names and (snapshot_id is None or snapshot_id == self.current_id()):
             self.fs.rm_file(self._join(MANIFEST))
-        self._remove_files([name for name in self.names() if snapshot_id in name])
+        self._remove_files([name for name in names if snapshot_id is None or snapshot_id in name])
         if with_folder and not self.fs.async_impl:
             with suppress(OSError):  # it is not empty
                 self.fs.rmdir(self.path)
 
     def has_manifest(self) -> bool:
         return MANIFEST in self.names()
-
-    def clear(self) -> None:
-        """Remove whatever snapshot is here, whole or not, and the folder if nothing else is in it."""
-        if self.has_manifest():
-            self.fs.rm_file(self._join(MANIFEST))
-        self.remove_all_but(())
-        if not self.fs.async_impl:
-            with suppress(OSError):
-                self.fs.rmdir(self.path)
 
     def remove_all_but(self, keep: Collection[str]) -> None:
         """Remove what earlier snapshots, and writes that were killed, have left."""

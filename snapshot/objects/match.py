@@ -176,7 +176,7 @@ class Match:
         }
         by_identity = dict(zip(map(id, keys), items, strict=True))
         by_name = {name_of(key): key for key in keys if self.shape(type(key)).kind == "opaque"}
-        for key, value in zip(node.keys or (), node.items or (), strict=True):
+        for key, value in node.as_dict().items():
             if isinstance(key, Ref) and self.nodes[key.index].kind == "code":
                 self.pair(key, by_name.get(self.nodes[key.index].detail["name"]))
             if isinstance(key, Ref) and key.index in self.found:

@@ -55,6 +55,10 @@ class Node:
     def class_name(self) -> str:
         return self.cls.rpartition(":")[2].rpartition(".")[2]
 
+    def as_dict(self) -> dict[Value, Value]:
+        """The items of a dict by their keys. Any other kind has none."""
+        return dict(zip(self.keys or (), self.items or (), strict=False))
+
 
 class Numbering:
     """Gives each object a node number when it is first met."""

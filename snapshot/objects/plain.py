@@ -33,8 +33,7 @@ def modules_in(nodes: Sequence[Node], root: Value) -> Iterator[tuple[str, Node]]
 def registered(nodes: Sequence[Node], module: Node, registry: str, kind: str) -> dict[Value, Ref]:
     """A module's parameters, buffers or modules, by name."""
     table = module.attributes.get(registry)
-    node = nodes[table.index] if isinstance(table, Ref) else Node("dict", "")
-    pairs = zip(node.keys or (), node.items or (), strict=False)
+    pairs = nodes[table.index].as_dict().items() if isinstance(table, Ref) else ()
     return {name: item for name, item in pairs if isinstance(item, Ref) and nodes[item.index].kind == kind}
 
 

@@ -41,8 +41,8 @@ class Plan:
         self._snapshot, self._job, self._stage, self._by_stored_name = snapshot, job, stage, by_stored_name
         contents = contents_of(snapshot)
         self._nodes = contents.nodes
-        streams = node_at(self._nodes, snapshot.random.generators, "dict")
-        self._streams = dict(zip(map(str, streams.keys or ()), streams.items or (), strict=True))
+        streams = node_at(self._nodes, snapshot.random.generators, "dict").as_dict()
+        self._streams = {str(name): value for name, value in streams.items()}
         self.devices = Devices() if stage == "before" else self._devices()
         self._match = Match(self._nodes, LIGHTNING_RULES, self.devices)
         self._match.follows_devices = stage == "inside"
@@ -214,12 +214,8 @@ class Plan:
         return roots
 
     def _pair_callbacks(self, stored: Value, live: dict[Any, Any]) -> list[Value]:
-        node = node_at(self._nodes, stored, "dict")
-        pairs = [
-            (value, live[name])
-            for name, value in zip(node.keys or (), node.items or (), strict=True)
-            if live.get(name) is not None
-        ]
+        by_name = node_at(self._nodes, stored, "dict").as_dict()
+        pairs = [(value, live[name]) for name, value in by_name.items() if live.get(name) is not None]
         for value, callback in pairs:
             self._match.pair(value, callback)
         return [value for value, _ in pairs]

@@ -183,7 +183,7 @@ class Series:
         for number in self.numbers(committed=False):
             if number not in but:
                 with self.at(number).errors("discard"):
-                    self.at(number).clear()
+                    self.at(number).remove(None, with_folder=True)
 
 
 class Writer:

@@ -6,7 +6,7 @@ without the record in older files. Searches then restore it too.
 
 import collections
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -34,7 +34,7 @@ from snapshot.adapter.pace import heed_pace
 from snapshot.adapter.settings import SETTINGS
 from snapshot.adapter.usage import UsageError
 from snapshot.errors import without_passwords
-from snapshot.objects.nodes import Node, Value, node_at
+from snapshot.objects.nodes import Value, node_at
 from snapshot.objects.plain import PlainValues
 from snapshot.objects.shapes import MAPPINGS
 from snapshot.objects.undo import plain_torch
@@ -239,20 +239,13 @@ def _packed_state_dict(values: PlainValues, optimizer: Value) -> dict[str, Any]:
     groups = []
     attributes = node_at(nodes, optimizer, "object").attributes
     for group in node_at(nodes, attributes["param_groups"], "list").items or ():
-        settings = _pairs(nodes, group)
+        settings = node_at(nodes, group, *MAPPINGS).as_dict()
         parameters = node_at(nodes, settings.pop("params"), "list").items or ()
         packed = [numbers.setdefault(each, next(count)) for each in parameters]
         groups.append({name: values.of(each) for name, each in settings.items()} | {"params": packed})
-    state = {
-        numbers[key] if key in numbers else values.of(key): values.of(each)
-        for key, each in _pairs(nodes, attributes["state"]).items()
-    }
+    stored = node_at(nodes, attributes["state"], *MAPPINGS).as_dict()
+    state = {numbers[key] if key in numbers else values.of(key): values.of(each) for key, each in stored.items()}
     return {"state": state, "param_groups": groups}
-
-
-def _pairs(nodes: Sequence[Node], mapping: Value) -> dict[Value, Value]:
-    node = node_at(nodes, mapping, *MAPPINGS)
-    return dict(zip(node.keys or (), node.items or (), strict=True))
 
 
 @attrs.frozen
