@@ -71,11 +71,8 @@ class Transfer:
         self._objects = dict(match.found)
         self._unfilled: Collection[int] = ()
         self.reached = reachable(self._nodes, roots)
-        self.unbuildable = {
-            index
-            for index in self.reached
-            if index not in match.found and not can_build(self._nodes[index], match, packages)
-        }
+        self.new = [index for index in self.reached if index not in match.found]  # those with no live object
+        self.unbuildable = {index for index in self.new if not self._can_build(self._nodes[index])}
         self.spare: set[int] = set()  # the nodes that only shadow a method, and may go missing
         self.lost = self._spread(self.unbuildable)
 
@@ -87,18 +84,17 @@ class Transfer:
         return self._objects.get(value.index) if isinstance(value, Ref) else value
 
     def prepare(self, reader: Reader) -> None:
-        new = [index for index in self.reached if index not in self._objects and index not in self.unbuildable]
+        new = [index for index in self.new if index not in self.unbuildable]
         self._unfilled = views = new_views(self._nodes, self._match.found, new, self._match.devices)
         self._objects |= {index: as_stored(self._nodes[index], view) for index, view in views.items()}
         for index in new:
             if self._nodes[index].kind not in _IMMUTABLE and index not in views:
-                self._objects[index] = build_shell(self._nodes[index], self._match, self._packages, reader)
+                self._objects[index] = self._build_shell(self._nodes[index], reader)
         for index in (index for index in new if self._nodes[index].kind == "array"):
             if (view := array_view(self._nodes[index], self._objects)) is not None:
                 self._objects[index] = view
         for index in (index for index in new if _is_of_subclass(self._nodes[index])):
-            cls = class_for(self._nodes[index], self._match, self._packages)
-            self._objects[index] = _as_instance(cls, self._objects[index])
+            self._objects[index] = _as_instance(self._class_for(self._nodes[index]), self._objects[index])
         for index in new:
             self._build_tuples(index)
 
@@ -130,21 +126,90 @@ class Transfer:
     def _spread(self, unbuildable: set[int]) -> set[int]:
         """The unbuildable nodes, and the new objects that hold them: half an object is worse than the old one."""
         holders = collections.defaultdict(list)
-        for index in self.reached:
-            if index not in self._match.found:
-                node = self._nodes[index]
-                cls = class_for(node, self._match, self._packages) if node.attributes else None
-                # A function that only shadows a method, as a scheduler's wrapper of `step` does, can go missing.
-                spare = [name for name in node.attributes if callable(getattr(cls, name, None))]
-                self.spare |= set(held_nodes(node)) - set(held_nodes(node, but=spare))
-                for child in held_nodes(node, but=spare):
-                    holders[child].append(index)
+        for index in self.new:
+            node = self._nodes[index]
+            cls = self._class_for(node) if node.attributes else None
+            # A function that only shadows a method, as a scheduler's wrapper of `step` does, can go missing.
+            spare = [name for name in node.attributes if callable(getattr(cls, name, None))]
+            self.spare |= set(held_nodes(node)) - set(held_nodes(node, but=spare))
+            for child in held_nodes(node, but=spare):
+                holders[child].append(index)
         lost, queue = set(unbuildable), list(unbuildable)
         for index in queue:
             fresh = [holder for holder in holders[index] if holder not in lost]
             lost.update(fresh)
             queue.extend(fresh)
         return lost
+
+    def _can_build(self, node: Node) -> bool:
+        if node.kind in ("reference", "code"):
+            return node.kind == "code" and self._code_for(node) is not None
+        if _is_of_subclass(node) and self._class_for(node) is None:
+            return False
+        if node.kind == "tensor":
+            values = node.detail["values"]
+            return values.detail in self._match.wrappers if values.layout == "wrapped" else values.layout != "lazy"
+        if node.kind == "generator":  # each type of device has a state of its own kind
+            device = torch.device(node.detail["device"])
+            return self._match.devices.place(device).type == device.type
+        if node.kind in (*CONTAINERS, "object", "enum"):
+            return self._class_for(node) is not None
+        return True
+
+    def _class_for(self, node: Node) -> Any:
+        """The class to build a node with, or None if there is none that may be used."""
+        cls = self._match.classes.get(node.cls) or find_imported(node.cls)
+        if not isinstance(cls, type) or hasattr(cls, "__del__"):
+            return None
+        if node.kind == "enum":
+            return cls if issubclass(cls, enum.Enum) and node.detail["name"] in cls.__members__ else None
+        if self._match.shape(cls).kind != node.kind or issubclass(cls, torch.jit.ScriptModule):
+            return None
+        if node.detail.get("factory") and node.detail["factory"] not in _FACTORIES:
+            return None
+        is_record = dataclasses.is_dataclass(cls) or hasattr(cls, "__attrs_attrs__")
+        is_trusted = issubclass(cls, _STATE_CLASSES) or cls.__module__.partition(".")[0] in self._packages
+        return cls if is_record or is_trusted or _is_of_subclass(node) else None
+
+    def _code_for(self, node: Node) -> Any:
+        """The function or class that a node names, if it is one of the job's own or a building block of torch."""
+        home, name = node.detail["module"], node.detail["name"]
+        if home.partition(".")[0] not in self._packages and not f"{home}.".startswith(_BUILDING_BLOCKS):
+            return None
+        found = find_imported(f"{home}:{name}")
+        # What a module has merely imported, such as `os.system`, is not its own.
+        return found if isinstance(found, type | types.FunctionType) and qualified(found) == f"{home}:{name}" else None
+
+    def _build_shell(self, node: Node, reader: Reader) -> Any:
+        """A new object for any node but a tuple. Containers and objects come empty, as they may hold each other."""
+        kind, detail = node.kind, node.detail
+        if kind == "code":
+            return self._code_for(node)
+        if kind == "tensor":
+            return as_stored(node, self._build_tensor(detail["values"], reader))
+        if kind == "objects":
+            return sys.modules["numpy"].empty(detail["shape"], object)
+        if kind in ("atom", "array", "buffer", "generator"):
+            return build_leaf(node, reader, self._match.devices)
+        cls = self._class_for(node)
+        if kind == "enum":
+            return cls[detail["name"]]
+        if kind == "object":
+            return types.SimpleNamespace.__new__(cls) if issubclass(cls, types.SimpleNamespace) else object.__new__(cls)
+        base = collections.defaultdict if issubclass(cls, collections.defaultdict) else CONTAINERS[kind]
+        container = base.__new__(cls)
+        if kind == "deque":
+            base.__init__(container, maxlen=detail["maxlen"])
+        elif base is collections.defaultdict:
+            container.default_factory = _FACTORIES.get(detail.get("factory", ""))
+        return container
+
+    def _build_tensor(self, values: Values, reader: Reader) -> torch.Tensor:
+        if values.layout != "wrapped":
+            return values.build(reader, self._match.devices.place(values.device, values))
+        tensor = torch.empty_like(self._match.wrappers[values.detail], dtype=values.dtype)
+        values.fill(tensor, reader)
+        return tensor
 
     def _build_tuples(self, top: int) -> None:
         stack, entered = [top], set()
@@ -161,7 +226,7 @@ class Transfer:
             entered.add(index)
             stack.extend(waiting)
             if not waiting:
-                cls = class_for(node, self._match, self._packages)
+                cls = self._class_for(node)
                 self._objects[index] = build_tuple(node, cls, [self.get(item) for item in node.items or ()])
 
     def _write_tensor(self, node: Node, tensor: Any, is_live: bool, reader: Reader) -> None:
@@ -175,7 +240,7 @@ class Transfer:
         elif is_live and (values.layout == "wrapped" or hasattr(tensor, "__tensor_flatten__") or tensor.is_meta):
             return  # it is not sharded or materialised yet: that happens in the fit, which transfers again
         elif is_live:
-            tensor.data = build_tensor(values, self._match, reader).to(tensor.device)
+            tensor.data = self._build_tensor(values, reader).to(tensor.device)
             if torch.nn.parameter.is_lazy(tensor):
                 tensor.__class__ = tensor.cls_to_become  # type: ignore[union-attr]
         if tensor.is_leaf and not tensor.is_inference():
@@ -216,22 +281,6 @@ class Transfer:
         write_attributes(obj, shape, attributes)
 
 
-def class_for(node: Node, match: Match, packages: Collection[str]) -> Any:
-    """The class to build a node with, or None if there is none that may be used."""
-    cls = match.classes.get(node.cls) or find_imported(node.cls)
-    if not isinstance(cls, type) or hasattr(cls, "__del__"):
-        return None
-    if node.kind == "enum":
-        return cls if issubclass(cls, enum.Enum) and node.detail["name"] in cls.__members__ else None
-    if match.shape(cls).kind != node.kind or issubclass(cls, torch.jit.ScriptModule):
-        return None
-    if node.detail.get("factory") and node.detail["factory"] not in _FACTORIES:
-        return None
-    is_record = dataclasses.is_dataclass(cls) or hasattr(cls, "__attrs_attrs__")
-    is_trusted = issubclass(cls, _STATE_CLASSES) or cls.__module__.partition(".")[0] in packages
-    return cls if is_record or is_trusted or _is_of_subclass(node) else None
-
-
 def _is_of_subclass(node: Node) -> bool:
     """Whether a tensor, an array or a `random.Random` has another class than the one that it is built as."""
     if node.kind == "tensor":  # a wrapper gets its class from a template
@@ -245,57 +294,6 @@ def _as_instance(cls: type, built: Any) -> Any:
         built.__class__ = cls
         return built
     return built.view(cls)
-
-
-def _code_for(node: Node, packages: Collection[str]) -> Any:
-    """The function or class that a node names, if it is one of the job's own or a building block of torch."""
-    home, name = node.detail["module"], node.detail["name"]
-    if home.partition(".")[0] not in packages and not f"{home}.".startswith(_BUILDING_BLOCKS):
-        return None
-    found = find_imported(f"{home}:{name}")
-    # What a module has merely imported, such as `os.system`, is not its own.
-    return found if isinstance(found, type | types.FunctionType) and qualified(found) == f"{home}:{name}" else None
-
-
-def can_build(node: Node, match: Match, packages: Collection[str]) -> bool:
-    if node.kind in ("reference", "code"):
-        return node.kind == "code" and _code_for(node, packages) is not None
-    if _is_of_subclass(node) and class_for(node, match, packages) is None:
-        return False
-    if node.kind == "tensor":
-        values = node.detail["values"]
-        return values.detail in match.wrappers if values.layout == "wrapped" else values.layout != "lazy"
-    if node.kind == "generator":  # each type of device has a state of its own kind
-        device = torch.device(node.detail["device"])
-        return match.devices.place(device).type == device.type
-    if node.kind in (*CONTAINERS, "object", "enum"):
-        return class_for(node, match, packages) is not None
-    return True
-
-
-def build_shell(node: Node, match: Match, packages: Collection[str], reader: Reader) -> Any:
-    """A new object for any node but a tuple. Containers and objects come empty, as they may hold each other."""
-    kind, detail = node.kind, node.detail
-    if kind == "code":
-        return _code_for(node, packages)
-    if kind == "tensor":
-        return as_stored(node, build_tensor(detail["values"], match, reader))
-    if kind == "objects":
-        return sys.modules["numpy"].empty(detail["shape"], object)
-    if kind in ("atom", "array", "buffer", "generator"):
-        return build_leaf(node, reader, match.devices)
-    cls = class_for(node, match, packages)
-    if kind == "enum":
-        return cls[detail["name"]]
-    if kind == "object":
-        return types.SimpleNamespace.__new__(cls) if issubclass(cls, types.SimpleNamespace) else object.__new__(cls)
-    base = collections.defaultdict if issubclass(cls, collections.defaultdict) else CONTAINERS[kind]
-    container = base.__new__(cls)
-    if kind == "deque":
-        base.__init__(container, maxlen=detail["maxlen"])
-    elif base is collections.defaultdict:
-        container.default_factory = _FACTORIES.get(detail.get("factory", ""))
-    return container
 
 
 def build_leaf(node: Node, reader: Reader, devices: Devices | None = None) -> Any:
@@ -325,14 +323,6 @@ def build_tuple(node: Node, cls: Any, items: list[Any]) -> Any:
     if hasattr(cls, "n_sequence_fields"):  # such as what torch.max returns
         return cls(items)
     return CONTAINERS[node.kind].__new__(cls, items)
-
-
-def build_tensor(values: Values, match: Match, reader: Reader) -> torch.Tensor:
-    if values.layout != "wrapped":
-        return values.build(reader, match.devices.place(values.device, values))
-    tensor = torch.empty_like(match.wrappers[values.detail], dtype=values.dtype)
-    values.fill(tensor, reader)
-    return tensor
 
 
 def untangle(nodes: Sequence[Any], found: dict[int, Any]) -> None:

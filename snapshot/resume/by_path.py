@@ -146,8 +146,8 @@ class Plan:
         stored, now = self.devices.stored.type, self.devices.live.type
         if stored == now or spawns(self._job.trainer):
             return
-        new = [index for index in self._transfer.reached if index not in self._match.found]
-        moved = [index for index in new if self._nodes[index].detail.get("values") in self.devices.followers]
+        followers = self.devices.followers
+        moved = [index for index in self._transfer.new if self._nodes[index].detail.get("values") in followers]
         paths = paths_in(self._snapshot)
         names = listing([paths[index] for index in moved])
         guess = (
