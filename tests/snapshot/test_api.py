@@ -7,7 +7,6 @@ import tracemalloc
 import weakref
 
 import attrs
-import fsspec
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -15,10 +14,6 @@ import torch
 import snapshot
 from tests import kit
 from tests.snapshot.resuming_kit import Run
-
-
-def in_memory():
-    return set(fsspec.filesystem("memory").store)
 
 
 @pytest.mark.parametrize("name", ["plain", "callbacks", "averaging", "finetuning", "metrics", "datamodule", "growing"])
@@ -34,15 +29,15 @@ def test_a_fit_inside_preserved_leaves_no_trace(name):
 @pytest.mark.parametrize("url", [None, "snapshot"])
 @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
 def test_preserved_restores_after_an_error_or_ctrl_c(error, url):
-    whole, run, stored, handler = Run("plain").fit(), Run("plain"), in_memory(), signal.getsignal(signal.SIGINT)
+    whole, run, handler = Run("plain").fit(), Run("plain"), signal.getsignal(signal.SIGINT)
 
     def fail(trainer, hook):
         if trainer.global_step == 7:
             raise error
 
-    with pytest.raises((error, SystemExit)), snapshot.preserved(run.trainer, run.model, url=url):
+    with pytest.raises((error, SystemExit)), snapshot.preserved(run.trainer, run.model, url=url) as taken:
         run.fit(fail)
-    assert in_memory() <= stored and not os.listdir() and signal.getsignal(signal.SIGINT) is handler
+    assert "discarded" in repr(taken) and not os.listdir() and signal.getsignal(signal.SIGINT) is handler
     kit.JOURNAL.clear()
     assert run.fit() == whole
 
@@ -50,16 +45,16 @@ def test_preserved_restores_after_an_error_or_ctrl_c(error, url):
 def test_ctrl_c_during_a_restore_waits_for_its_end(monkeypatch):
     from snapshot.objects.undo import UndoLog
 
-    trainer, model, put_back, stored = kit.make_trainer(), kit.Classifier(), UndoLog.put_back, in_memory()
+    trainer, model, put_back = kit.make_trainer(), kit.Classifier(), UndoLog.put_back
 
     def interrupted(log, **options):
         signal.raise_signal(signal.SIGINT)
         put_back(log, **options)
 
     monkeypatch.setattr(UndoLog, "put_back", interrupted)
-    with pytest.raises(KeyboardInterrupt), snapshot.preserved(trainer, model, url="snapshot"):
+    with pytest.raises(KeyboardInterrupt), snapshot.preserved(trainer, model, url="snapshot") as taken:
         model.note = 1
-    assert not hasattr(model, "note") and in_memory() <= stored and not os.listdir()
+    assert not hasattr(model, "note") and "discarded" in repr(taken) and not os.listdir()
 
 
 def test_preserved_works_in_every_hook_of_a_fit():
