@@ -10,7 +10,7 @@ import attrs
 import torch
 
 from snapshot.objects.large import checksum_of
-from snapshot.objects.nodes import Node, Ref, Value, find_imported, hook_names, name_of, qualified, sample_of
+from snapshot.objects.nodes import Node, Ref, Value, find_imported, hook_names, name_of, qualified
 from snapshot.objects.rng import rng_family
 from snapshot.objects.shapes import (
     CONTAINERS,
@@ -22,7 +22,7 @@ from snapshot.objects.shapes import (
     read_items,
     shape_of,
 )
-from snapshot.objects.tensors import Values, fingerprint, wrapper_signature
+from snapshot.objects.tensors import Values, wrapper_signature
 from snapshot.objects.undo import plain_torch
 from snapshot.objects.withheld import digest_of, is_mark
 
@@ -131,11 +131,6 @@ class Match:
         if "checksum" in node.detail:
             with plain_torch():
                 return checksum_of(live, self.shape) == node.detail["checksum"]
-        if "fingerprint" in node.detail:
-            kind = self.shape(type(live)).kind
-            if kind in CONTAINERS:
-                return sample_of(read_items(live, kind)[1]) == node.detail["fingerprint"]
-            return kind in ("tensor", "array") and fingerprint(live) == node.detail["fingerprint"]
         return node.kind == "code" and name_of(live).rpartition(".")[2] == node.detail["name"].rpartition(".")[2]
 
     def _agrees(self, node: Node, obj: Any, is_root: bool) -> bool:
@@ -144,17 +139,20 @@ class Match:
         if kind != node.kind:
             return False
         if kind == "tensor":
-            stored = node.detail["values"].device
+            values = node.detail["values"]
+            stored = values.device
             is_parameter = isinstance(obj, torch.nn.Parameter)
             # The run itself has moved such a tensor, and nothing would move this one.
             is_astray = self.follows_devices and stored.type != "cpu" and obj.device != self.devices.place(stored)
-            return is_parameter == node.detail["parameter"] and (is_parameter or not is_astray)
+            was_subclass = cls is torch.Tensor and node.class_name != "Tensor" and values.layout == "dense"
+            return is_parameter == node.detail["parameter"] and (is_parameter or not (is_astray or was_subclass))
         if kind == "generator":
             is_same_device = torch.device(node.detail["device"]).type == getattr(obj, "device", CPU).type
             return rng_family(cls) == node.detail["family"] and is_same_device
         if kind == "array":
             same_type = not obj.dtype.hasobject and describe_numpy_dtype(obj.dtype) == node.detail["dtype"]
-            return same_type and list(obj.shape) == node.detail["shape"] and obj.flags.writeable
+            is_alike = same_type and cls.__name__ == node.class_name and list(obj.shape) == node.detail["shape"]
+            return is_alike and obj.flags.writeable
         if kind == "deque" and obj.maxlen != node.detail["maxlen"]:
             return False
         if kind == "buffer" and getattr(obj, "typecode", "") != node.detail["typecode"]:
@@ -178,7 +176,7 @@ class Match:
         }
         by_identity = dict(zip(map(id, keys), items, strict=True))
         by_name = {name_of(key): key for key in keys if self.shape(type(key)).kind == "opaque"}
-        for key, value in zip(node.keys or (), node.items or (), strict=True):
+        for key, value in node.as_dict().items():
             if isinstance(key, Ref) and self.nodes[key.index].kind == "code":
                 self.pair(key, by_name.get(self.nodes[key.index].detail["name"]))
             if isinstance(key, Ref) and key.index in self.found:
