@@ -105,8 +105,12 @@ class Budget:
         session, position = self.session, self.session.request.position
         if session.follows_a_fit and not session.is_resumed:
             return "a second fit of this Trainer starts otherwise than a trial"
-        if is_inside_epoch(position) and position.hook not in ("on_train_epoch_start", "on_train_epoch_end"):
-            return "a trial that starts inside an epoch draws other batches"
+        if is_inside_epoch(position):
+            return "a trial that starts inside an epoch does not end that epoch as the fit does"
+        if session.is_told_to_stop:
+            return "the run has been told to stop, and a trial has not"
+        if session.lengths.draws_anew:
+            return "a trial in mid-run builds its loaders again, and these then draw other batches"
         if session.monitor.stands_in_for:
             return "the run keeps its model by another score"
         if session.lengths.is_ended_by_the_clock:
@@ -179,8 +183,9 @@ class Budget:
         if trial.diverged:
             return
         self.session.monitor.check_direction([value for _, value in trial.curve])
-        if trial.steps != lengths.steps(self.length) and lengths.seconds_left == math.inf:
-            self._stretch, self._run_samples = trial.steps / lengths.steps(self.length), samples
+        steps = max(1, trial.steps)  # EarlyStopping may end it before an accumulation does
+        if steps != lengths.steps(self.length) and lengths.seconds_left == math.inf:
+            self._stretch, self._run_samples = steps / lengths.steps(self.length), samples
 
     @property
     def _samples_of_a_run(self) -> float:

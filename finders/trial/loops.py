@@ -99,7 +99,7 @@ def start_fit(trainer: Trainer, position: HookPosition, is_whole: bool, building
         checkpoints.restore_training_state()
         trainer.fit_loop.restarting = trainer.fit_loop.epoch_loop.restarting = False
         trainer.fit_loop.epoch_progress.current.completed = trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
-    trainer.lightning_module.zero_grad()
+    drop_gradients(trainer.lightning_module, position)
     if is_whole and position.is_ahead("sanity check"):
         with module_for(trainer, "utilities.seed").isolate_rng():
             trainer._run_sanity_check()
@@ -110,6 +110,12 @@ def start_fit(trainer: Trainer, position: HookPosition, is_whole: bool, building
         Stage(trainer, "val").build()
     _call(trainer, position, "on_train_start")
     _call(trainer, position, "on_train_epoch_start")
+
+
+def drop_gradients(model: LightningModule, position: HookPosition) -> None:
+    """As a fit does before it trains. Once it has begun, a manual step may be keeping them for a later update."""
+    if model.automatic_optimization or position.is_ahead("on_train_start"):
+        model.zero_grad()
 
 
 def training_data(trainer: Trainer) -> Iterable[Any]:

@@ -89,6 +89,7 @@ class Session:
         self.deadline, self.progress = deadline, Progress(do_nothing, deadline)
         self.lengths, self.at_exit = Lengths(self), ExitStack()
         self.follows_a_fit = request.position.method is None and self.trainer.global_step > 0
+        self.is_told_to_stop = request.position.method == "fit" and self.trainer.should_stop
         self.steps = self.trained = self.validated = 0
         self.on_trial: Values = {}
         self.highest_rate = 0.0
@@ -359,7 +360,7 @@ class Session:
 
     def _savepoint(self) -> Savepoint:
         if self.request.method == "fit":
-            self.model.zero_grad()  # each trial would begin by dropping them
+            loops.drop_gradients(self.model, self.request.position)  # as each trial would, so they need no copy
         return Savepoint(self.request.job, self._place_for, self.before)
 
     def _set_aside(self) -> None:

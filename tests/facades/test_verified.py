@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from pytorch_lightning.callbacks import GradientAccumulationScheduler, ModelCheckpoint
+from pytorch_lightning.callbacks import EarlyStopping, GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint
 from torch.utils.data import DataLoader, Subset
 
 import facades
+import finders
 import snapshot
 from tests import kit
 from tests.kit import Classifier, make_trainer, no_steps, seeded
@@ -141,6 +142,64 @@ def test_inside_an_epoch_the_answer_is_an_estimate():
     results = []
     make_trainer().fit(seeded(Tunes))
     assert results[-1].changes and not results[-1].verified and "inside an epoch" in results[-1].reason
+
+
+def found_in_mid_run(model, *callbacks, hook="on_train_epoch_start", **flags):
+    def search(trainer, model):
+        if trainer.current_epoch == 1 and not finders.in_trial():
+            results.append(facades.Tuner(trainer).lr_find(model, num_training=20))
+
+    results = []
+    make_trainer(LambdaCallback(**{hook: search}), *callbacks, max_epochs=6, **flags).fit(model)
+    return results[0]
+
+
+class Seeds(Logs):
+    def train_dataloader(self):
+        generator = getattr(self, "generator", None) or torch.Generator().manual_seed(0)
+        return DataLoader(self.train_set, 8, shuffle=True, generator=generator)
+
+
+class Accumulates(Logs):
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(super().training_step(batch, batch_idx))
+        if batch_idx % 3 == 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+    def on_validation_model_zero_grad(self):
+        """The last batches of an epoch count in the first update of the next."""
+
+
+@pytest.mark.parametrize("cls", [Logs, Seeds, Accumulates])
+def test_as_an_epoch_starts_the_fit_scores_what_the_answer_did(cls):
+    model = seeded(cls)
+    model.generator = torch.Generator().manual_seed(0)
+    result = found_in_mid_run(model)
+    assert result.verified and promised(result) == float(model.trainer.callback_metrics["val_loss"])
+
+
+@pytest.mark.parametrize(
+    ("cls", "flags", "why"),
+    [
+        (Logs, {"hook": "on_train_epoch_end"}, "inside an epoch"),
+        (Logs, {"reload_dataloaders_every_n_epochs": 2}, "draw other batches"),
+        (Seeds, {}, "draw other batches"),
+        (Logs, {"min_epochs": 3}, "told to stop"),
+    ],
+)
+def test_a_search_in_mid_run_says_if_its_trials_are_not_the_rest_of_the_fit(cls, flags, why):
+    stopper = EarlyStopping("val_loss", patience=9, stopping_threshold=9 if "min_epochs" in flags else 0)
+    result = found_in_mid_run(seeded(cls), stopper, **flags)
+    assert not result.verified and why in result.reason
+
+
+def test_a_run_that_stops_before_its_next_update_keeps_its_rate():
+    stopper = EarlyStopping("val_loss", patience=2, min_delta=9)
+    flags = {"limit_train_batches": 4, "accumulate_grad_batches": 4, "val_check_interval": 2}
+    assert found_in_mid_run(seeded(Logs), stopper, **flags).suggestion() == 3e-4
 
 
 def test_a_rate_that_a_lambda_of_the_constructor_holds_stays():
