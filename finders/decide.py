@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from finders.results import Curve, Details, QualityTrial, RunTrial, details_of, in_trials_of
 from finders.trial.loops import steps_of_share, validations_of_share
+from finders.trial.monitor import Monitor
 from finders.trial.ranks import Deadline
 from finders.trial.run import Until
 from finders.trial.session import Session
@@ -27,7 +28,8 @@ _FOLLOWED = 1 / 3  # of the budget or the time, for following the user's run unt
 _FEWEST_BESIDE = 24  # steps that whole runs leave to the short trials
 _ALIKE = 1.3  # rates within this factor train alike, and only luck would choose between them
 _CORRECTION = 2.5  # short trials favour high rates, by about this much more than `lr_find` allows for
-_LEAST_SHARE = 0.1  # of its rate, for a proposal that overfits
+_LEAST_SHARE = 0.1  # of its rate, for a run that overfits
+_LATE_GAIN = 0.1  # of all that a run gains after its first validation
 _RISES = 3  # validations in a row above the best, after which a curve may have turned
 
 
@@ -327,7 +329,7 @@ class Decision(Generic[Candidate]):
 
 
 def decide(decision: Decision[Choice], proposal: Choice, allowed: Callable[[float], float]) -> None:
-    """Run the user's values, the proposal and one correction of it, as far as the budget goes.
+    """Run the user's values, the proposal and one correction, as far as the budget goes.
 
     `allowed` gives the nearest rate that may be the answer.
     """
@@ -337,10 +339,11 @@ def decide(decision: Decision[Choice], proposal: Choice, allowed: Callable[[floa
             decision.run(own)
         if own is not None and are_alike(own, proposal):
             proposal = own
-        trial = decision.run(proposal)
+        decision.run(proposal)
         if decision.share < 1:
             return
-        corrected = Choice(proposal.size, allowed(proposal.rate * _correction(decision, trial)))
+        base, factor = _correction(decision, proposal)
+        corrected = Choice(base.size, allowed(base.rate * factor))
         if not any(are_alike(corrected, each) for each in decision.trials):
             decision.run(corrected)
 
@@ -363,15 +366,34 @@ def quality_trials(trials: Mapping[Choice, RunTrial], role_of: Callable[[Choice]
     return tuple(records)
 
 
-def _correction(decision: Decision[Choice], trial: RunTrial) -> float:
-    """The factor for the rate. A run whose last score counts, and that was best early, should get there at its end."""
-    monitor = decision.monitor
-    if trial.curve and not (monitor.keeps_best or trial.diverged):
-        best_at, _ = min(trial.curve, key=lambda point: monitor.as_loss(point[1]))
-        share = best_at / (details_of(trial).planned if trial.stopped else trial.steps)
-        if share < 0.5:
-            return max(_LEAST_SHARE, share)
-    return 1 / _CORRECTION
+def _correction(decision: Decision[Choice], proposal: Choice) -> tuple[Choice, float]:
+    """A choice that has run, and the factor for its rate. The curves show on which side of it the best rate lies."""
+    monitor, trials = decision.monitor, decision.trials
+    from_the_gentlest = sorted(trials, key=lambda each: each.rate / math.sqrt(each.size or 1))
+    for choice in () if monitor.keeps_best else from_the_gentlest:
+        if (share := _share_to_its_best(trials[choice], monitor)) < 0.5:  # it should get there only at its end
+            return choice, max(_LEAST_SHARE, share)
+    boldest = from_the_gentlest[-1]
+    if best_of(decision) == boldest and _is_still_improving(trials[boldest], monitor):
+        return boldest, _CORRECTION
+    return proposal, 1 / _CORRECTION
+
+
+def _share_to_its_best(trial: RunTrial, monitor: Monitor) -> float:
+    """How far into the run its best score came. One that has diverged tells nothing of that, and counts as 1."""
+    if trial.diverged or not trial.curve:
+        return 1.0
+    best_at, _ = min(trial.curve, key=lambda point: monitor.as_loss(point[1]))
+    return best_at / max(1, details_of(trial).planned if trial.stopped else trial.steps)
+
+
+def _is_still_improving(trial: RunTrial, monitor: Monitor) -> bool:
+    """Whether a run was best near its end, and has made a good part of its gain in its second half."""
+    losses = [monitor.as_loss(value) for _, value in trial.curve]
+    if trial.diverged or len(losses) < 3 or _share_to_its_best(trial, monitor) <= 0.75:
+        return False
+    half_way, best = min(losses[: math.ceil(len(losses) / 2)]), min(losses)
+    return half_way - best > _LATE_GAIN * (losses[0] - best)
 
 
 def are_alike(first: Choice, second: Choice) -> bool:

@@ -1,7 +1,7 @@
 """Whole runs, each of which starts at the values that are customary for its optimizer.
 
 `DEVELOPMENT` was in view while the constants of the short trials were chosen, and `HELD_OUT` was not. Keep it that
-way, or move the job.
+way, or move the job. Both were in view for the rule that corrects a whole run. `LATER` was written to check that rule.
 """
 
 import itertools
@@ -222,6 +222,48 @@ def momentum_overfits() -> Job:
     return Job(_mislabelled(task, 0.25), 25, 0.01, rows=1000, keeps="last")
 
 
+def brief_sigmoids() -> Job:
+    return Job(lr_tasks.sigmoid_plateau_momentum(), 6, 0.01, rows=3000, keeps="last")
+
+
+def brief_tokens() -> Job:
+    return Job(_task(lr_tasks.half_trained_adam().net, chain()), 8, 3e-4, rows=2500, keeps="best")
+
+
+def brief_deep_tanh() -> Job:
+    return Job(lr_tasks.deep_tanh_rmsprop(), 8, batch_size=64, rows=2500, keeps="last")
+
+
+def brief_warm_up() -> Job:
+    return Job(lr_tasks.residual_layernorm_adamw(), 6, 3e-4, rows=2000, keeps="best")
+
+
+def brief_huber() -> Job:
+    return Job(lr_tasks.regression_adagrad(), 10, 0.01, rows=1500, keeps="last")
+
+
+def brief_radam() -> Job:
+    return Job(lr_tasks.self_warming_radam(), 10, rows=1500, keeps="best")
+
+
+def few_tokens_overfit() -> Job:
+    net = nn.Sequential(nn.Embedding(12, 16), nn.Flatten(), mlp(128, 96, 12))
+    return Job(_task(net, chain()), 30, rows=700, keeps="last")
+
+
+def few_noisy_waves_overfit() -> Job:
+    return Job(_mislabelled(_task(mlp(24, 128, 128, 6), waves(), optim.AdamW), 0.3), 30, rows=600, keeps="last")
+
+
+def few_clusters_overfit() -> Job:
+    return Job(_task(mlp(24, 128, 128, 6), clusters(), momentum), 40, 0.05, rows=500, keeps="last")
+
+
+def few_cancer_rows_overfit() -> Job:
+    task = _task(mlp(30, 64, 64, 2), table(datasets.load_breast_cancer(return_X_y=True)))
+    return Job(_mislabelled(task, 0.2), 40, batch_size=16, rows=250, keeps="last")
+
+
 def residual_adamw() -> Job:
     return Job(lr_tasks.residual_layernorm_adamw(), 6)
 
@@ -297,4 +339,16 @@ HELD_OUT = [
     small_table_overfits,
     momentum_overfits,
 ]
-JOBS = DEVELOPMENT + HELD_OUT
+LATER = [
+    brief_sigmoids,
+    brief_tokens,
+    brief_deep_tanh,
+    brief_warm_up,
+    brief_huber,
+    brief_radam,
+    few_tokens_overfit,
+    few_noisy_waves_overfit,
+    few_clusters_overfit,
+    few_cancer_rows_overfit,
+]
+JOBS = DEVELOPMENT + HELD_OUT + LATER

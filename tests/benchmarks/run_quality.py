@@ -34,7 +34,12 @@ from tests.benchmarks.run_jobs import Job, fit, validate
 
 GOOD, HARMED, SEEDS = 0.02, 0.01, (0, 1, 2)
 METHODS = ["customary", "snaptune", "optuna-3"]
-SUITES = {"all": run_jobs.JOBS, "development": run_jobs.DEVELOPMENT, "held-out": run_jobs.HELD_OUT}
+SUITES = {
+    "all": run_jobs.JOBS,
+    "development": run_jobs.DEVELOPMENT,
+    "held-out": run_jobs.HELD_OUT,
+    "later": run_jobs.LATER,
+}
 Make = Callable[[], Job]
 
 
