@@ -2,7 +2,8 @@
 
 A checkpoint that a snapshot knows of is not deleted until a newer snapshot is whole. One that is written after the
 newest snapshot is noted beside the snapshots first, so that a restart can remove it, and nothing else. The
-file that each start opens for TensorBoard is noted in the same way.
+file that each start opens for TensorBoard is noted in the same way. A note has no password, so a file with one in its
+URL is found again by its `Place`.
 """
 
 import csv
@@ -16,51 +17,55 @@ import attrs
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from snapshot.errors import without_passwords
-from snapshot.interface import RunPatch, Series, Trainer, Transient, is_a, patched, rng_kept, warn
+from snapshot.errors import StorageError, without_passwords
+from snapshot.interface import Ranks, RunPatch, Series, Trainer, Transient, is_a, patched, rng_kept, warn
 from snapshot.restart.baseline import callbacks_by_key
 
-Place = list[str]  # the key of a callback, and a path inside its folder. It outlasts a move of that folder
+Place = list[str]  # who writes a file, and the rest of its path after that one's prefix. It outlasts a move
 _FOR_REQUEUE = "hpc_ckpt_"  # on SLURM, Lightning would load such a file in every later `fit` and `test`
 _DIRECTORY_BYTES = 1 << 16  # at the end of a checkpoint, where the zip format keeps the checksums of its parts
-_STARS = ":***@"  # in a stored URL whose folder, and so whose password, this start does not have
+_STARS = ":***@"  # in a stored URL, for its password
 _PATHS = ("best_model_path", "kth_best_model_path", "last_model_path", "_last_checkpoint_saved")
 
 
-class Checkpoints(Transient):
-    """Tracks which checkpoint files the callbacks and the snapshots need. It acts only on the first rank."""
+class RunFiles(Transient):
+    """Tracks which files the callbacks and the snapshots need. Only the first rank touches them."""
 
     def __init__(self, trainer: Trainer, series: Series, kept: Collection[str]) -> None:
         """Those that are `kept` are never deleted."""
         self._trainer, self._series, self._kept = trainer, series, kept
-        self.current: dict[str, Place] = {}  # by path: those that the callbacks count on
+        self._current: dict[str, Place] = {}  # by path: those that the callbacks count on
         self._spent: dict[str, Place] = {}  # those that they are done with
         self._stored: set[str] = set()  # by the newest whole snapshot
         self._storing: set[str] | None = None  # by the one that is being written
         self._noted: dict[str, Place] | None = None
         if trainer.is_global_zero:
-            _Saving(trainer, trainer.strategy, "save_checkpoint", self.note_saving).install()
-            _Removing(trainer, trainer.strategy, "remove_checkpoint", self.remove).install()
+            _Saving(trainer, trainer.strategy, "save_checkpoint", self._note_saving).install()
+            _Removing(trainer, trainer.strategy, "remove_checkpoint", self._remove).install()
 
-    def to_store(self) -> dict[str, Place]:
-        return self._starred(self.current)
+    def notes(self) -> dict[str, Any]:
+        """What a snapshot holds of the files."""
+        events = {os.path.basename(url): size for url, size in _event_files(self._trainer).items()}
+        return {"checkpoints": _starred(self._current), "logs": _read_tables(self._trainer), "events": events}
 
-    def go_back_to(self, stored: dict[str, Place]) -> dict[str, str]:
-        """Remove what was written after a snapshot that knew of these. Return the new paths of those that moved."""
-        stored, noted = self._unstarred(stored), self._unstarred(self._series.read_notes())
-        later = {path: place for path, place in noted.items() if path not in stored}
-        now = {path: self._where(path, place) for path, place in (stored | later).items()}
-        self.current = {now[path]: place for path, place in stored.items()}
-        self._stored = set(self.current)
-        for path in map(now.__getitem__, later):
-            is_ours = _STARS not in path and (self._place_of(path) or _is_for_requeue(path) or self._is_log(path))
-            if is_ours and path not in self.current:
-                delete_checkpoint(self._trainer, path)
-        self._note()
-        return {path: now[path] for path in stored if now[path] != path}
+    def go_back_to(self, notes: dict[str, Any], ranks: Ranks, *, trains: bool) -> None:
+        """Bring the files back to a snapshot with these notes, or with none to the beginning. All ranks must call it.
+
+        A start that `trains` also takes over TensorBoard's files.
+        """
+        trainer, moves = self._trainer, {}
+        with rng_kept(), ranks.together(StorageError):
+            if trainer.is_global_zero:
+                _write_tables(trainer, notes.get("logs", []))
+                moves = self._remove_all_since(notes.get("checkpoints", {}))
+            if trains:
+                _cut_event_files(trainer, notes.get("events", {}))
+                for path in _event_files(trainer):
+                    self._note_saving(path)
+        _follow_moves(trainer, ranks.gather(moves)[0])
 
     def begin_snapshot(self) -> None:
-        self._storing = set(self.current)
+        self._storing = set(self._current)
 
     def abandon_snapshot(self) -> None:
         self._storing = None
@@ -69,78 +74,85 @@ class Checkpoints(Transient):
         """Once a snapshot is whole, delete the files that only the last one needed. A second call does nothing."""
         if self._storing is not None:
             self._stored, self._storing = self._storing, None
-            self.sweep()
-
-    def sweep(self) -> None:
-        for path in [each for each in self._spent if not self._is_needed(each)]:
-            delete_checkpoint(self._trainer, path)
-            del self._spent[path]
-        self._note()
-
-    def note_saving(self, path: str) -> None:
-        if (place := self._place_of(path)) or self._is_log(path):
-            self.current[path] = place or []
-            self._spent.pop(path, None)
-        if _is_for_requeue(path):
-            self._spent[path] = self.current.pop(path, [])
-        self._note()
-
-    def remove(self, path: str) -> None:
-        place = self.current.pop(path, [])
-        if self._is_needed(path):
-            self._spent[path] = place
-        elif path not in self._kept:
-            delete_checkpoint(self._trainer, path)
-        self._note()
+            self._sweep()
 
     def is_latest(self, path: str) -> bool:
         """Whether a `ckpt_path` is the run's own `last.ckpt`, or one that Lightning has taken by itself."""
         if any(is_a(each, "OnExceptionCheckpoint") and each.ckpt_path == path for each in self._trainer.callbacks):
             return True
         place = self._place_of(path) or self._place_of(os.path.realpath(path))
-        return _is_for_requeue(path) or (place is not None and os.path.basename(path).startswith("last"))
+        return _is_for_requeue(path) or (bool(place) and os.path.basename(path).startswith("last"))
 
-    def _starred(self, places: dict[str, Place]) -> dict[str, Place]:
-        return {without_passwords(path) if "://" in path else path: place for path, place in places.items()}
+    def _remove_all_since(self, stored: dict[str, Place]) -> dict[str, str]:
+        """Remove what was written after a snapshot that knew of these. Return their paths now, by those in it."""
+        now = {path: self._where(path, place) for path, place in stored.items()}
+        self._current = {now[path]: place for path, place in stored.items()}
+        self._stored = set(self._current)
+        noted = [self._where(path, place) for path, place in self._series.read_notes().items()]
+        self._spent |= {path: place for path in noted if path not in self._stored and (place := self._place_of(path))}
+        self._sweep()
+        return now
 
-    def _unstarred(self, places: dict[str, Place]) -> dict[str, Place]:
-        """Give stored URLs the passwords of this start's folders."""
-        logs = [each.log_dir for each in _loggers(self._trainer, "TensorBoardLogger")]
-        for folder in (*self._folders().values(), *logs, self._trainer.default_root_dir):
-            places = {path.replace(without_passwords(folder), folder, 1): place for path, place in places.items()}
-        return places
+    def _note_saving(self, path: str) -> None:
+        if _is_for_requeue(path):
+            self._spent[path] = self._place_of(path)
+        elif place := self._place_of(path):
+            self._current[path] = place
+            self._spent.pop(path, None)
+        self._note()
 
-    def _is_log(self, path: str) -> bool:
-        folder, name = os.path.split(url_to_fs(path)[1])
-        is_here = any(url_to_fs(each.log_dir)[1] == folder for each in _loggers(self._trainer, "TensorBoardLogger"))
-        return is_here and name.startswith("events.out.tfevents.")
+    def _remove(self, path: str) -> None:
+        place = self._current.pop(path, [])
+        if path not in self._kept:
+            self._spent[path] = place
+        self._sweep()
 
-    def _is_needed(self, path: str) -> bool:
-        return path in self._stored or path in (self._storing or ())
+    def _sweep(self) -> None:
+        """Delete the spent files that no snapshot needs."""
+        strategy = self._trainer.strategy
+        for path in self._spent.keys() - self._stored - (self._storing or set()):
+            type(strategy).remove_checkpoint(strategy, path)  # the instance's method is `_remove`
+            del self._spent[path]
+        self._note()
 
     def _note(self) -> None:
-        notes = {path: place for path, place in self.current.items() if path not in self._stored} | self._spent
+        notes = {path: place for path, place in self._current.items() if path not in self._stored} | self._spent
         if notes != self._noted and self._trainer.is_global_zero:
             with rng_kept():
-                self._series.write_notes(self._starred(notes))
+                self._series.write_notes(_starred(notes))
             self._noted = notes
 
-    def _place_of(self, path: str) -> Place | None:
-        for key, folder in self._folders().items():
-            if path.startswith(folder):
-                return [key, path.removeprefix(folder)]
-        return None
+    def _prefixes(self) -> dict[str, str]:
+        """How the paths of the run's files begin at this start, by who writes them."""
+        prefixes = {key: os.path.join(each.dirpath, "") for key, each in _savers(self._trainer).items() if each.dirpath}
+        for number, logger in enumerate(_loggers(self._trainer, "TensorBoardLogger")):
+            prefixes[f"TensorBoardLogger {number}"] = os.path.join(_absolute(logger.log_dir), "events.out.tfevents.")
+        return prefixes | {"Trainer": os.path.join(self._trainer.default_root_dir, _FOR_REQUEUE)}
+
+    def _place_of(self, path: str) -> Place:
+        """Empty for a file that is not the run's."""
+        for key, prefix in self._prefixes().items():
+            if path.startswith(prefix):
+                return [key, path.removeprefix(prefix)]
+        return []
 
     def _where(self, path: str, place: Place) -> str:
-        """A checkpoint's path now. A namesake in a new folder counts only if it is a copy, or the first has gone."""
-        folder = self._folders().get(place[0]) if place else None
-        if folder is None or folder + place[1] == path:
+        """A noted file's path now. A namesake in a new folder counts only if it is a copy, or the first has gone."""
+        if not place or (prefix := self._prefixes().get(place[0])) is None:
             return path
-        new, old = _ending(folder + place[1]), None if _STARS in path else _ending(path)
-        return folder + place[1] if new is not None and old in (None, new) else path
+        here = prefix + place[1]
+        if path in (here, without_passwords(here)):
+            return here
+        new, old = _ending(here), None if _STARS in path else _ending(path)
+        return here if new is not None and old in (None, new) else path
 
-    def _folders(self) -> dict[str, str]:
-        return {key: os.path.join(each.dirpath, "") for key, each in _savers(self._trainer).items() if each.dirpath}
+
+def _starred(places: dict[str, Place]) -> dict[str, Place]:
+    return {without_passwords(path) if "://" in path else path: place for path, place in places.items()}
+
+
+def _absolute(url: str) -> str:
+    return url if "://" in url else os.path.abspath(url)
 
 
 def _savers(trainer: Trainer) -> dict[str, Any]:
@@ -180,15 +192,8 @@ class _Removing(RunPatch):
         self.remove(os.fspath(filepath))
 
 
-def delete_checkpoint(trainer: Trainer, path: str) -> None:
-    """Really delete one, whether or not the checkpoints are being watched."""
-    type(trainer.strategy).remove_checkpoint(trainer.strategy, path)
-
-
-def follow_moves(trainer: Trainer, moves: dict[str, str]) -> None:
+def _follow_moves(trainer: Trainer, moves: dict[str, str]) -> None:
     """Give the ModelCheckpoints the new paths of files whose folder has moved."""
-    if not moves:
-        return
     for saver in _savers(trainer).values():
         saver.best_k_models = {moves.get(path, path): score for path, score in saver.best_k_models.items()}
         for name in _PATHS:
@@ -206,39 +211,20 @@ def follow_lower_top_k(trainer: Trainer) -> None:
             saver.kth_best_model_path, saver.kth_value = best[-1], scores[best[-1]]
 
 
-def read_logs(trainer: Trainer) -> list[str]:
+def _read_tables(trainer: Trainer) -> list[str]:
     """The text of each CSVLogger's file, for a snapshot: a new start deletes the file before any callback runs."""
     texts = []
-    for writer in _writers(trainer):
+    for writer in (each.experiment for each in _loggers(trainer, "CSVLogger")):
         writer.save()
         path = writer.metrics_file_path
         texts.append(writer._fs.cat_file(path).decode(errors="surrogateescape") if writer._fs.isfile(path) else "")
     return texts
 
 
-def event_files(trainer: Trainer) -> dict[str, int]:
-    """The file that each TensorBoardLogger is writing, with its size once all that was logged is in it."""
-    sizes = {}
-    for logger in _loggers(trainer, "TensorBoardLogger"):
-        events = logger.experiment._get_file_writer().event_writer
-        events.flush()
-        url = getattr(events, "_ev_writer", events)._file_name  # tensorboardX has one more layer
-        fs, path = url_to_fs(url)
-        sizes[url if "://" in url else path] = fs.size(path) if fs.exists(path) else 0
-    return sizes
-
-
-def write_logs(trainer: Trainer, texts: list[str], events: dict[str, int]) -> None:
-    """Put those texts back, and cut those files back. What this start has logged so far is in them already."""
-    for logger, (url, size) in zip(_loggers(trainer, "TensorBoardLogger"), events.items(), strict=False):
-        fs, path = url_to_fs(os.path.join(logger.log_dir, os.path.basename(url)))
-        if not fs.isfile(path) or fs.size(path) <= size:
-            continue
-        if isinstance(fs, LocalFileSystem):
-            os.truncate(path, size)
-        else:
-            fs.pipe_file(path, fs.cat_file(path, end=size))
-    for writer, text in zip(_writers(trainer), texts, strict=False):
+def _write_tables(trainer: Trainer, texts: list[str]) -> None:
+    """Put those texts back. What this start has logged so far is in them already."""
+    for logger, text in zip(_loggers(trainer, "CSVLogger"), texts, strict=False):
+        writer = logger.experiment
         writer.metrics = []
         writer.metrics_keys = next(csv.reader([text.partition("\n")[0]]), [])
         if text:
@@ -247,8 +233,27 @@ def write_logs(trainer: Trainer, texts: list[str], events: dict[str, int]) -> No
             writer._fs.rm_file(writer.metrics_file_path)
 
 
-def _writers(trainer: Trainer) -> list[Any]:
-    return [each.experiment for each in _loggers(trainer, "CSVLogger")]
+def _event_files(trainer: Trainer) -> dict[str, int]:
+    """The file that each TensorBoardLogger is writing, with its size once all that was logged is in it."""
+    sizes = {}
+    for logger in _loggers(trainer, "TensorBoardLogger"):
+        events = logger.experiment._get_file_writer().event_writer
+        events.flush()
+        url = getattr(events, "_ev_writer", events)._file_name  # tensorboardX has one more layer
+        fs, path = url_to_fs(url)
+        sizes[_absolute(url)] = fs.size(path) if fs.exists(path) else 0
+    return sizes
+
+
+def _cut_event_files(trainer: Trainer, sizes: dict[str, int]) -> None:
+    for logger, (name, size) in zip(_loggers(trainer, "TensorBoardLogger"), sizes.items(), strict=False):
+        fs, path = url_to_fs(os.path.join(logger.log_dir, name))
+        if not fs.isfile(path) or fs.size(path) <= size:
+            continue
+        if isinstance(fs, LocalFileSystem):
+            os.truncate(path, size)
+        else:
+            fs.pipe_file(path, fs.cat_file(path, end=size))
 
 
 def _loggers(trainer: Trainer, name: str) -> list[Any]:

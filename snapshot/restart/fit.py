@@ -45,7 +45,7 @@ from snapshot.recovery.health import Health, steps_done
 from snapshot.restart.baseline import LOADERS, OPTIMIZERS, callbacks_by_key
 from snapshot.restart.changes import meanings_of
 from snapshot.restart.edits import Edits, Values, rates_of
-from snapshot.restart.files import Checkpoints, event_files, follow_moves, keep_logged_parameters, read_logs, write_logs
+from snapshot.restart.files import RunFiles, keep_logged_parameters
 from snapshot.restart.script import Script, notes_of, stored_state
 
 
@@ -76,7 +76,7 @@ class ResumableFit(Transient):
         self._owner, self._trainer, self._series, self._script = owner, trainer, series, script
         self.ranks = Ranks(trainer, "callbacks")
         self._writer = Writer(series, owner.keep, Ranks(trainer, "writer"))
-        self._checkpoints = Checkpoints(trainer, series, script.checkpoints)
+        self._files = RunFiles(trainer, series, script.checkpoints)
         self._settings, self._baseline = script.begin_fit(trainer, salt)
         self._ckpt_path = str(hook_position(trainer).ckpt_path or "")
         self._begun_from = self._baseline.key_of(self._ckpt_path)
@@ -167,8 +167,8 @@ class ResumableFit(Transient):
                 tell(self._trainer, f"Continuing from step {snapshot.loops.global_step}, stored at {snapshot.url}.")
                 yield
             self._owner._notes = ""
-            if notes and not (is_over and self._script.is_passing):  # the later fit has files of its own
-                self._restore_files(notes)
+            if not (is_over and self._script.is_passing):  # the later fit has files of its own
+                self._files.go_back_to(notes, self.ranks, trains=not is_over)
 
         by_stored_name = {} if edits is None else edits.by_stored_name()
         goes_on = edits is not None and edits.overrule_a_stop(states)
@@ -184,24 +184,11 @@ class ResumableFit(Transient):
     def _check_ckpt_path(self, notes: Values) -> None:
         """Refuse a checkpoint that the run did not begin from. Its own last one only stands for going on."""
         given, self._begun_from = self._begun_from, notes.get("begun_from", self._begun_from)
-        if self._ckpt_path and given != self._begun_from and not self._checkpoints.is_latest(self._ckpt_path):
+        if self._ckpt_path and given != self._begun_from and not self._files.is_latest(self._ckpt_path):
             raise UsageError(
                 f"`fit` was given ckpt_path={self._ckpt_path!r}, and {self._owner.url} holds a run that did not begin "
                 "from that. To go on with that run, leave `ckpt_path` out. For a new one, use another `url`."
             )
-
-    def _restore_files(self, notes: Values) -> None:
-        moves = {}
-        with rng_kept(), self.ranks.together(StorageError):
-            if self._trainer.is_global_zero:
-                write_logs(self._trainer, notes["logs"], notes.get("events", {}) if self._has_started else {})
-                moves = self._checkpoints.go_back_to(notes["checkpoints"])
-                self._note_event_files()
-        follow_moves(self._trainer, self.ranks.gather(moves)[0])
-
-    def _note_event_files(self) -> None:
-        for path in event_files(self._trainer) if self._has_started else ():
-            self._checkpoints.note_saving(path)
 
     def start_training(self, owner: ResumeCallback) -> None:
         """Get ready to store. A second call only notes the step and the owner, which `keep_optimizers` may swap."""
@@ -216,9 +203,8 @@ class ResumableFit(Transient):
         with rng_kept(), self.ranks.together(StorageError):
             if trainer.is_global_zero and self._is_resumed:  # a finished run may be in a folder that is read-only
                 self._series.check_writable()
-            if trainer.is_global_zero and starts_afresh and stores_as_it_goes:
-                self._checkpoints.go_back_to({})  # of a start that ended before its first snapshot
-                self._note_event_files()
+        if starts_afresh and stores_as_it_goes:  # an earlier start may have ended before its first snapshot
+            self._files.go_back_to({}, self.ranks, trains=True)
 
     def after_batch(self) -> None:
         every, step = self._owner.every_n_steps, steps_done(self._trainer)
@@ -263,10 +249,9 @@ class ResumableFit(Transient):
             self._settings.rates = rates_of(trainer)
         notes: Values = {"declared": attrs.asdict(self._settings), "sound": self._sound, "begun_from": self._begun_from}
         notes |= self._baseline.notes() | {"ends": self._script.ends}
-        notes |= {"left": left_of_run(trainer, position), "checkpoints": self._checkpoints.to_store()}
+        notes |= {"left": left_of_run(trainer, position)}
         with rng_kept(), self.ranks.together(StorageError):
-            events = {os.path.basename(url): size for url, size in event_files(trainer).items()}
-            notes |= {"logs": read_logs(trainer), "events": events}
+            notes |= self._files.notes()
             notes |= {"meanings": meanings_of(self._baseline)} if is_last else {}
         owner._notes = json.dumps(notes)
         try:
@@ -274,7 +259,7 @@ class ResumableFit(Transient):
             self._newest = self._writer.store(trainer, position, withholding, [self._sound, *self._script.ends])
         finally:
             owner._notes = ""
-        self._checkpoints.begin_snapshot()
+        self._files.begin_snapshot()
         self._stored_at = time.monotonic()
         return True
 
@@ -282,9 +267,9 @@ class ResumableFit(Transient):
         try:
             self._writer.wait()
         except BaseException:
-            self._checkpoints.abandon_snapshot()
+            self._files.abandon_snapshot()
             raise
-        self._checkpoints.end_snapshot()
+        self._files.end_snapshot()
 
     def finish(self) -> None:
         self._sound = None
