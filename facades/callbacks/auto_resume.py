@@ -9,11 +9,10 @@ from facades.signatures import arguments_checked
 from facades.tuning import SearchMemory
 from finders.results import Report
 from finders.search import Options, TimeLimit, in_seconds
-from snapshot import StorageError, UsageError
+from snapshot import UsageError
 from snapshot.interface import (
     AnyModule,
     AnyTrainer,
-    HeldSignals,
     Ranks,
     Series,
     Trainer,
@@ -24,9 +23,9 @@ from snapshot.interface import (
     whole,
 )
 from snapshot.live.side_effects import in_trial, is_trial_or_replay
-from snapshot.restart.edits import plain
-from snapshot.restart.fit import ResumableFit, warning_signals, workers_sheltered
+from snapshot.restart.fit import ResumableFit
 from snapshot.restart.script import Script, notes_of, stored_state
+from snapshot.restart.signals import warnings_held
 
 
 class AutoResumeBase(SearchMemory):
@@ -40,7 +39,7 @@ class AutoResumeBase(SearchMemory):
         storage_options: For the fsspec store. They are not stored.
     """
 
-    _process_local = ("url", "every_n_steps", "every", "keep", "storage_options", "_fit", "_has_run", "_script")
+    _process_local = ("url", "every_n_steps", "every", "keep", "storage_options", "_fit", "_script")
     _notes = ""  # in a snapshot: the settings, the logs and the checkpoints that a restart goes by
     _script: Script | None = None
 
@@ -59,17 +58,16 @@ class AutoResumeBase(SearchMemory):
         self.every_n_steps = None if every_n_steps is None else whole("every_n_steps", every_n_steps, 1)
         self.every, self.keep = in_seconds(every, "every"), whole("keep", keep, 1)
         self._fit: ResumableFit | None = None
-        self._has_run = False
         self._answers: dict[str, Any] = {}  # of the searching callbacks
         self._tuned: list[list[Any]] = []  # the finder and the result of each search before the fit
 
     def note_untuned(self, values: dict[str, Any]) -> None:
         script = self._this_script()
-        script.untuned = {name: plain(value) for name, value in values.items()} | script.untuned
+        script.untuned = values | script.untuned
 
     def once(self, trainer: Trainer, options: Options, find: Callable[[], Report]) -> Report:
         with rng_kept():
-            newest = None if self._has_run else self._series().newest(Ranks(None))
+            newest = None if self._this_script().has_fitted else self._series().newest(Ranks(None))
         earlier = stored_state(newest)[0].get("_tuned", [])[len(self._tuned) :]
         if earlier and earlier[0][0] == options.name:
             result = options.result_class.from_dict(earlier[0][1])
@@ -83,14 +81,8 @@ class AutoResumeBase(SearchMemory):
         if trainer.is_global_zero:
             with rng_kept():
                 self._series().check_writable()
-        signals = HeldSignals()
-        signals.hold(warning_signals(trainer))
-        try:
-            with workers_sheltered(trainer):
-                return find()
-        finally:
-            signals.release()
-            self._this_script().signals |= signals.received
+        with warnings_held(trainer, self._this_script().signals):
+            return find()
 
     def setup(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:
         check_namespace(trainer, self)
@@ -106,21 +98,11 @@ class AutoResumeBase(SearchMemory):
                 "AutoResume cannot continue a run that ModelPruning has pruned, as a new start lacks the masks' hooks. "
                 "Leave one of the two out, or prune with `torch.nn.utils.prune` in the model's `setup`."
             )
-        series, ranks, script = self._series(), Ranks(trainer, "callbacks"), self._this_script()
+        series, script = self._series(), self._this_script()
         with rng_kept():
-            newest = script.snapshot_to_continue(trainer, series, ranks)
+            newest = script.snapshot_to_continue(trainer, series, Ranks(trainer, "callbacks"))
             self._fit = ResumableFit(self, trainer, series, script, notes_of(newest).get("salt"))
-            self._fit.lock()
-            self._fit.hold_early_warnings()
-            self._has_run = True
-            if newest is not None:
-                self._fit.continue_from(newest, functools.partial(recall_first, trainer))
-            self._fit.watch_the_set_up()
-            with ranks.together(StorageError):
-                if trainer.is_global_zero:
-                    series.clear_leftovers()
-                    if newest is None:
-                        series.check_writable()
+            self._fit.set_up(newest, functools.partial(recall_first, trainer))
 
     def on_train_start(self, trainer: AnyTrainer, pl_module: AnyModule) -> None:
         if self._fit is not None and not in_trial():

@@ -98,11 +98,6 @@ def use_resized(trainer: Trainer, sources: dict[str, Any], size: int) -> None:
         Stage(trainer, stage).set_source(source)
 
 
-def resize_stage(trainer: Trainer, stage: str, size: int) -> None:
-    """Do what `use_resized` does for one stage alone, and the loaders that it has now."""
-    use_resized(trainer, {stage: Stage(trainer, stage).source}, size)
-
-
 def _update_saved_argument(obj: Any, name: str, value: object) -> None:
     """Change an argument in Lightning's note of how a loader was built, from which it builds one for DDP."""
     saved = vars(obj)

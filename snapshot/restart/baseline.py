@@ -247,8 +247,8 @@ class Baseline(Transient):
         self.is_seeded: bool | None = None
         self._large: dict[int, LargeData] = {}  # by `id`, so that large data is read once
 
-    def forget(self, *roots: str) -> None:
-        self.seen = {path: each for path, each in self.seen.items() if not path.startswith(roots)}
+    def forget_what_a_fit_builds(self) -> None:
+        self.seen = {path: each for path, each in self.seen.items() if not path.startswith(OPTIMIZERS + LOADERS)}
         self.lists = {path: each for path, each in self.lists.items() if path in self.seen}
         self._large.clear()
 

@@ -1,18 +1,16 @@
 """Have a restarted run follow the edits of its script, or refuse them before anything changes.
 
-A value that the run never changed needs nothing here, as the snapshot leaves it alone. An edit of the Trainer's
-settings, a rate or a size needs more than a new value, so those are kept as plain `ScriptSettings` beside the digests.
+A value that the run never changed needs nothing here, as the snapshot leaves it alone. The edits that need more are
+those of the `ScriptSettings`.
 """
 
-import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import attrs
-import torch
-from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from snapshot import Snapshot, UsageError, override
 from snapshot.interface import (
@@ -21,20 +19,16 @@ from snapshot.interface import (
     Ranks,
     Stage,
     Trainer,
-    batch_size_of,
     has_batches_left,
-    length_of,
     listing,
-    stored_callbacks,
     warn,
 )
 from snapshot.live.apply import Accumulation, Size, apply
 from snapshot.live.attribute import Attribute, numbers_held
-from snapshot.live.loaders import before_next_epoch, is_stuck_in_epoch, resize_stage
+from snapshot.live.loaders import before_next_epoch, is_stuck_in_epoch, use_resized
 from snapshot.live.rates import (
     USUAL_NAMES,
     align_lambdas,
-    factors_of,
     follow_new_limits,
     left_of_run,
     nominal_rates,
@@ -42,125 +36,18 @@ from snapshot.live.rates import (
     schedulers_of,
     warn_of_spent_lambdas,
 )
-from snapshot.live.run_state import change_setting, loaders_of, request_for, settings_of, tell
-from snapshot.objects.withheld import digest_of
-from snapshot.restart.baseline import OWNERS, Baseline, callbacks_by_key, readable
+from snapshot.live.run_state import change_setting, request_for, settings_of, tell
+from snapshot.restart.baseline import OWNERS, callbacks_by_key, readable
 from snapshot.restart.changes import BaselineDiff, Change
 from snapshot.restart.files import follow_lower_top_k
-from snapshot.restart.split import Split
-from snapshot.trainer.capture import parameters_of
+from snapshot.restart.script import Script
+from snapshot.restart.settings import ScriptSettings, Values, split_of
 
-Values = dict[str, Any]
-RATE_AND_SIZE = (*USUAL_NAMES, "batch_size")
 _LIMITS = ("max_epochs", "max_steps", "limit_train_batches")
 _CLIPPING = ("gradient_clip_val", "gradient_clip_algorithm")
 _ACCUMULATION = "accumulate_grad_batches"
 _OF_THE_TRAINING = (*_CLIPPING, _ACCUMULATION, "limit_train_batches", "precision")
 _BETWEEN_EPOCHS = HookPosition("fit", "on_train_end")
-
-
-@attrs.define
-class ScriptSettings:
-    attributes: Values  # that a search may replace, by the paths that `Attribute` takes
-    trainer: Values
-    callbacks: dict[str, Values]  # by key: its `name` in a snapshot, its `state_key`, and its numeric `arguments`
-    # What the fit has built, before a checkpoint or a snapshot is written over it.
-    rates: Values = attrs.Factory(dict)
-    configured: Values = attrs.Factory(dict)  # the rates as `configure_optimizers` gave them, before any search
-    sizes: Values = attrs.Factory(dict)
-    built: Values = attrs.Factory(dict)  # what a run cannot change to
-    lengths: Values = attrs.Factory(dict)  # of the data
-    factors: Values = attrs.Factory(dict)  # of each LambdaLR at some steps, which show whether its function is new
-    origin: Values = attrs.Factory(dict)  # the seed and the first weights, of a script that is seeded
-    edited: Values = attrs.Factory(dict)  # the attributes whose edits replace the answers of a search
-    numbers: Values = attrs.Factory(dict)  # all that a callback's search may replace, by the digests of their paths
-    split: Values = attrs.Factory(dict)  # which shows another fold
-
-    @classmethod
-    def of(cls, trainer: Trainer, untuned: Values, baseline: Baseline) -> "ScriptSettings":
-        """Read the settings as the fit sets up. `untuned` has the values that a search has replaced since."""
-        settings = {name: plain(value) for name, value in settings_of(trainer).items()}
-        names = {id(callback): name for name, callback in stored_callbacks(trainer).items()}
-        callbacks = {
-            key: {"name": names[id(each)], "state_key": str(each.state_key), "arguments": _numeric_arguments(each)}
-            for key, each in callbacks_by_key(trainer).items()
-        }
-        usual = {name: Attribute(name, trainer.lightning_module, trainer.datamodule).read() for name in RATE_AND_SIZE}
-        attributes = {name: plain(value) for name, value in usual.items() if value is not None} | untuned
-        held = numbers_held(trainer.lightning_module, trainer.datamodule)
-        numbers = {baseline.key_of(name): plain(value) for name, value in held.items()}
-        return cls(attributes, settings | {"precision": trainer.precision}, callbacks, numbers=numbers)
-
-    @property
-    def names_of_callbacks(self) -> dict[str, str]:
-        return {key: each["name"] for key, each in self.callbacks.items()}
-
-    def read_model(self, trainer: Trainer, *, is_seeded: bool) -> None:
-        """A later fit of the same model keeps what its first has read, as the run has changed the model since."""
-        weights = list(trainer.lightning_module.parameters())
-        self.built.setdefault("the number of frozen parameters", sum(not each.requires_grad for each in weights))
-        if is_seeded and not self.origin:
-            dense = [each for each in weights if type(each) is torch.nn.Parameter and not each.is_meta]
-            sample = [
-                each.detach().flatten()[:8].tolist() for each in dense[:: len(dense) // 16 + 1] if not each.is_sparse
-            ]
-            self.origin |= {"the seed": torch.initial_seed(), "the first weights": digest_of(repr(sample), "")}
-
-    def read_optimizers(self, trainer: Trainer, *, has_checkpoint: bool) -> None:
-        for number, optimizer in enumerate(trainer.optimizers):
-            name = f"optimizer {number}" if trainer.optimizers[1:] else "the optimizer"
-            self.built.setdefault(f"the class of {name}", type(optimizer).__name__)
-            schedule = [type(each).__name__ for each in schedulers_of(trainer, optimizer)]
-            self.built.setdefault(f"the schedule of {name}", schedule)
-            if not has_checkpoint:  # from which finetuning callbacks have added groups by now
-                groups = [len(each["params"]) for each in optimizer.param_groups]
-                self.built.setdefault(f"the parameters in each group of {name}", groups)
-        self.rates = rates_of(trainer)
-        self.built.setdefault("the number of optimizers", len(trainer.optimizers))
-
-    def read_loaders(self, trainer: Trainer, baseline: Baseline) -> None:
-        self.split = split_of(trainer, baseline).notes()
-        for stage in ("train", "val"):
-            if stage not in self.sizes and (loaders := loaders_of(trainer, stage)) is not None:
-                self.lengths[stage] = [plain(length_of(getattr(each, "dataset", each))) for each in loaders]
-                self.sizes[stage] = batch_size_of(loaders)
-        for number, config in enumerate(trainer.lr_scheduler_configs):
-            if isinstance(config.scheduler, LambdaLR) and loaders_of(trainer, "train") is not None:
-                end = trainer.estimated_stepping_batches if config.interval == "step" else trainer.max_epochs or 0
-                steps = (2**power for power in range(40) if 2**power < end < math.inf)
-                self.factors.setdefault(str(number), factors_of(config.scheduler, steps))
-
-
-def rates_of(trainer: Trainer) -> Values:
-    """By the numbers of the optimizer and of the group."""
-    rates = [nominal_rates(trainer, each) for each in trainer.optimizers]
-    return {f"{number} {index}": plain(rate) for number, own in enumerate(rates) for index, rate in enumerate(own)}
-
-
-def split_of(trainer: Trainer, baseline: Baseline) -> Split:
-    """That of the first loaders. A run that reloads its data may move samples between them itself, and so has none."""
-    is_fixed = not getattr(trainer, "reload_dataloaders_every_n_epochs", 0)
-    train, val = (next(iter((is_fixed and loaders_of(trainer, stage)) or ()), None) for stage in ("train", "val"))
-    return Split.of(train, val, baseline.salt)
-
-
-def plain(value: Any) -> Any:
-    """A setting as JSON takes it, the same in every process."""
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else str(value)
-    if isinstance(value, list | tuple):
-        return list(map(plain, value))
-    if value is None or type(value) in (bool, int, str):
-        return value
-    return f"a {type(value).__name__}" if " at 0x" in str(value) else str(value)
-
-
-def _numeric_arguments(callback: object) -> Values:
-    names, left_out = parameters_of(callback), getattr(callback, "_process_local", ())
-    own = {name.lstrip("_"): value for name, value in vars(callback).items() if name not in left_out}
-    return {
-        name: plain(value) for name, value in own.items() if name in names and isinstance(value, int | float | None)
-    }
 
 
 class Edit(NamedTuple):
@@ -176,12 +63,12 @@ def _edits(old: Values, new: Values) -> dict[str, Edit]:
 class Edits:
     """The edits of one restart."""
 
-    def __init__(
-        self, trainer: Trainer, snapshot: Snapshot, notes: Values, now: ScriptSettings, searched: set[str]
-    ) -> None:
+    def __init__(self, trainer: Trainer, snapshot: Snapshot, notes: Values, script: Script, searched: set[str]) -> None:
         """`searched` has the finders whose answers the script does not hold. Those are no edits."""
-        self._trainer, self._snapshot, self._notes, self._now, self._searched = trainer, snapshot, notes, now, searched
-        self._earlier = earlier = ScriptSettings(**notes["declared"])
+        self._trainer, self._snapshot, self._notes, self._searched = trainer, snapshot, notes, searched
+        self._baseline, self._untuned = script.baseline, script.untuned
+        self._now = now = script.settings
+        self._earlier = earlier = ScriptSettings(**notes["declared"]) if notes else now  # an older snaptune took none
         self._callbacks = callbacks_by_key(trainer)
         self._gone = [key for key in earlier.callbacks if key not in now.callbacks]
         self._flags = _edits(earlier.trainer, now.trainer)
@@ -198,9 +85,11 @@ class Edits:
         """Who gets the state of each stored callback, by its name in the snapshot."""
         return {name: self._callbacks.get(key) for key, name in self._earlier.names_of_callbacks.items()}
 
-    def renamed_keys(self) -> dict[str, str]:
-        both = self._earlier.callbacks.keys() & self._now.callbacks.keys()
-        return {self._earlier.callbacks[key]["state_key"]: self._now.callbacks[key]["state_key"] for key in both}
+    def by_new_state_key(self, answers: Values) -> Values:
+        """A finder's `state_key` changes with its `epochs`, and it keeps its answers."""
+        earlier, now = self._earlier.callbacks, self._now.callbacks
+        new_keys = {earlier[key]["state_key"]: now[key]["state_key"] for key in earlier.keys() & now.keys()}
+        return {new_keys.get(key, key): each for key, each in answers.items()}
 
     def overrule_a_stop(self, states: dict[str, Values]) -> bool:
         """Whether what has stopped the run has been edited. `states` are the stored callbacks' attributes."""
@@ -215,21 +104,20 @@ class Edits:
         return bool(edits["patience"].new > state["wait_count"] if edits.keys() == {"patience"} else edits)
 
     @contextmanager
-    def around_recall(self, baseline: Baseline) -> Iterator[None]:
+    def around_recall(self) -> Iterator[None]:
         """Let the block apply the stored answers of searches again, and write edited attributes over them."""
         owners = self._trainer.lightning_module, self._trainer.datamodule
         before = numbers_held(*owners)
         yield
         for name in _edits(before, numbers_held(*owners)).keys() - self._now.attributes.keys():
-            if (old := self._earlier.numbers.get(baseline.key_of(name))) is not None:
+            if (old := self._earlier.numbers.get(self._baseline.key_of(name))) is not None:
                 self._now.attributes[name] = before[name]
                 self._attributes |= _edits({name: old}, before)
-        names = (self._earlier.edited | self._attributes).keys() & self._now.attributes.keys()
-        self._now.edited = {name: self._now.attributes[name] for name in names}
+        self._now.edited = sorted(self._now.attributes.keys() & {*self._earlier.edited, *self._attributes})
         self._write(self._now.edited)
 
     @contextmanager
-    def around_restore(self, baseline: Baseline, url: str, *, is_over: bool) -> Iterator[None]:
+    def around_restore(self, url: str, *, is_over: bool) -> Iterator[None]:
         """Refuse what cannot be used, let the block write the rest of the snapshot, and then apply the edits."""
         trainer, earlier, now = self._trainer, self._earlier, self._now
         settings, rates, sizes = settings_of(trainer), self._rates(), self._sizes()
@@ -240,7 +128,7 @@ class Edits:
         diff = BaselineDiff(
             self._snapshot,
             self._notes,
-            baseline,
+            self._baseline,
             earlier.names_of_callbacks,
             is_longer=is_longer,
             has_its_seed=has_its_seed,
@@ -248,7 +136,7 @@ class Edits:
         built = {f"the batch size of `{stage}`": each for stage, each in sizes.items()}
         built |= {self._name_of_rate(key): each for key, each in rates.items()}
         with Ranks(trainer, "callbacks").together(UsageError):
-            self._check(url, diff, built, baseline, is_over=is_over)
+            self._check(url, diff, built, is_over=is_over)
         diff.leave_to_the_script()
         yield
         if is_over:  # it stays as it has ended, for a later start that raises its limits
@@ -268,7 +156,7 @@ class Edits:
             self._postpone(sizes)
         elif is_longer:
             self._use_sizes(sizes, position)
-        self._write({name: now.edited[name] for name in self._attributes if not is_postponed or name != "batch_size"})
+        self._write(name for name in self._attributes if not is_postponed or name != "batch_size")
         self._announce(url, diff.changes, built, is_postponed=is_postponed)
 
     def _name_of_rate(self, key: str) -> str:
@@ -290,9 +178,7 @@ class Edits:
             return {}
         return {stage: each for stage, each in _edits(self._earlier.sizes, self._now.sizes).items() if all(each)}
 
-    def _check(
-        self, url: str, diff: BaselineDiff, built: dict[str, Edit], baseline: Baseline, *, is_over: bool
-    ) -> None:
+    def _check(self, url: str, diff: BaselineDiff, built: dict[str, Edit], *, is_over: bool) -> None:
         if unusable := _edits(self._earlier.built, self._now.built):
             raise UsageError(
                 f"The run in {url} cannot go on with these edits: {_said([], unusable)}. Undo them, or give AutoResume "
@@ -307,7 +193,7 @@ class Edits:
             others = _said(diff.of_another_fold_or_seed(), seed)
         if not others and self._earlier.split:
             is_seeded = bool(self._now.origin) and not origin
-            if split_of(self._trainer, baseline).is_another_fold(self._earlier.split, is_seeded=is_seeded):
+            if split_of(self._trainer, self._baseline).is_another_fold(self._earlier.split, is_seeded=is_seeded):
                 others = "its fold, as it trains on the samples that the stored run holds out"
         if others:
             remedy = "raise the limit or the patience that has stopped it" if is_over else "undo that"
@@ -317,7 +203,7 @@ class Edits:
             )
         if diff.replaces_the_data() and self._trainer.enable_validation:
             Stage(self._trainer, "val").build()
-            if split_of(self._trainer, baseline).validates_on_trained(self._earlier.split):
+            if split_of(self._trainer, self._baseline).validates_on_trained(self._earlier.split):
                 raise UsageError(
                     f"The run in {url} cannot go on with this data: it is split anew, so the run would validate on "
                     "samples that it has trained on. Keep each sample on its side of the split, or give AutoResume "
@@ -347,29 +233,27 @@ class Edits:
                 scale_rates(trainer, optimizer, moves)
 
     def _postpone(self, sizes: dict[str, Edit]) -> None:
-        """Use the sizes from the next epoch. Until then snapshots note the old ones, so a restart sees them again."""
-        now = self._now
-        wanted = attrs.evolve(now)
-        now.sizes, now.attributes, now.trainer = self._earlier.sizes, dict(now.attributes), dict(now.trainer)
-        now.factors, now.trainer[_ACCUMULATION] = self._earlier.factors, self._earlier.trainer[_ACCUMULATION]
-        now.attributes |= {name: each.old for name, each in self._attributes.items() if name == "batch_size"}
-
-        def use() -> None:
-            now.sizes, now.attributes, now.trainer = wanted.sizes, wanted.attributes, wanted.trainer
-            now.factors = wanted.factors
-            self._use_sizes(sizes, _BETWEEN_EPOCHS)
-
-        before_next_epoch(self._trainer, use)
+        """Use the sizes from the next epoch. Until then snapshots note the old ones."""
+        earlier, now = self._earlier, self._now
+        old_size = {name: each.old for name, each in self._attributes.items() if name == "batch_size"}
+        now.postponed = {
+            "sizes": earlier.sizes,
+            "factors": earlier.factors,
+            "attributes": now.attributes | old_size,
+            "trainer": now.trainer | {_ACCUMULATION: earlier.trainer[_ACCUMULATION]},
+        }
+        before_next_epoch(self._trainer, lambda: self._use_sizes(sizes, _BETWEEN_EPOCHS))
 
     def _use_sizes(self, sizes: dict[str, Edit], position: HookPosition) -> None:
         trainer = self._trainer
-        self._write({name: each.new for name, each in self._attributes.items() if name == "batch_size"})
+        self._now.postponed = {}
+        self._write(self._attributes.keys() & {"batch_size"})
         values: dict[Any, int] = {Size(None, stage == "val"): each.new for stage, each in sizes.items()}
         if _ACCUMULATION in self._flags:
             values[Accumulation()] = self._flags[_ACCUMULATION].new
-        if "val" in sizes:
-            resize_stage(trainer, "val", sizes["val"].new)
         request = request_for(trainer, trainer.lightning_module)
+        if "val" in sizes:
+            use_resized(trainer, {"val": request.sources["val"]}, sizes["val"].new)
         sources = {"train": request.sources["train"]}  # validation has its own edit, or keeps its size
         apply(attrs.evolve(request, live=position, sources=sources), values)
         pairs = [(factors, self._earlier.factors.get(key)) for key, factors in self._now.factors.items()]
@@ -377,8 +261,10 @@ class Edits:
             align_lambdas(trainer, position)  # the script has made their functions for the new length
         warn_of_spent_lambdas(trainer, position)
 
-    def _write(self, values: Values) -> None:
-        for name, value in values.items():
+    def _write(self, names: Iterable[str]) -> None:
+        """Give attributes the script's own values. Only `untuned` has a tuple or a class as the script gave it."""
+        for name in names:
+            value = self._untuned.get(name, self._now.attributes[name])
             Attribute(name, self._trainer.lightning_module, self._trainer.datamodule).write(value, force=True)
 
     def _announce(self, url: str, changes: list[Change], built: dict[str, Edit], *, is_postponed: bool) -> None:

@@ -1,18 +1,11 @@
 """One fit under AutoResume: go on from the newest snapshot, and store new ones as they fall due."""
 
-import functools
 import json
-import os
 import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from multiprocessing import forkserver, resource_tracker
-from multiprocessing.process import BaseProcess
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Protocol
-
-import attrs
 
 from snapshot import Snapshot, StorageError, UsageError
 from snapshot.adapter.patches import before_checkpoint_loads
@@ -32,9 +25,7 @@ from snapshot.interface import (
     hook_position,
     is_a,
     is_replaying,
-    patched,
     position_to_capture,
-    requeue_signal,
     rng_kept,
     warn,
 )
@@ -42,11 +33,13 @@ from snapshot.live.loaders import before_next_epoch
 from snapshot.live.rates import left_of_run
 from snapshot.live.run_state import loaders_of, tell
 from snapshot.recovery.health import Health, steps_done
-from snapshot.restart.baseline import LOADERS, OPTIMIZERS, callbacks_by_key
+from snapshot.restart.baseline import LOADERS, callbacks_by_key
 from snapshot.restart.changes import meanings_of
-from snapshot.restart.edits import Edits, Values, rates_of
+from snapshot.restart.edits import Edits
 from snapshot.restart.files import RunFiles, keep_logged_parameters
 from snapshot.restart.script import Script, notes_of, stored_state
+from snapshot.restart.settings import Values, rates_of
+from snapshot.restart.signals import ending_signals, warnings_held
 
 
 class ResumeCallback(Protocol):
@@ -70,6 +63,8 @@ def _searches_in(answers: Values, finder: str) -> int:
 class ResumableFit(Transient):
     """Decides when to store, and continues a stored run. With several ranks, all must make each call."""
 
+    _signals: HeldSignals  # from `set_up` on
+
     def __init__(
         self, owner: ResumeCallback, trainer: Trainer, series: Series, script: Script, salt: str | None
     ) -> None:
@@ -77,10 +72,11 @@ class ResumableFit(Transient):
         self.ranks = Ranks(trainer, "callbacks")
         self._writer = Writer(series, owner.keep, Ranks(trainer, "writer"))
         self._files = RunFiles(trainer, series, script.checkpoints)
-        self._settings, self._baseline = script.begin_fit(trainer, salt)
+        script.begin_fit(trainer, salt)
+        self._settings, self._baseline = script.settings, script.baseline
         self._ckpt_path = str(hook_position(trainer).ckpt_path or "")
         self._begun_from = self._baseline.key_of(self._ckpt_path)
-        self.signals, self._patches = HeldSignals(), ExitStack()
+        self._patches = ExitStack()
         self._health: Health | None = None
         self._stored_at, self._step = time.monotonic(), 0
         self._is_resumed = self._has_started = self._has_passed_on = self._has_warned = False
@@ -89,21 +85,26 @@ class ResumableFit(Transient):
         self._sound: int | None = None
         self.check_weights: Callable[[], None] = do_nothing  # DivergenceRecovery puts its own here
 
-    def hold_early_warnings(self) -> None:
-        """Keep a cluster's warning that comes during the set-up, as in a search, until there is a step to store."""
-        self.signals.received = self._script.signals
-        self._patches.enter_context(workers_sheltered(self._trainer))
-        self._patches.callback(self.signals.release)
-        hold_until_lightning_handles(self._trainer, self.signals)
-
-    def lock(self) -> None:
+    def set_up(self, newest: Snapshot | None, recall: Callable[[Values], None]) -> None:
+        """Take the folder, and go on from a snapshot if there is one. `recall` applies the searches' stored answers."""
+        trainer = self._trainer
         with self.ranks.together(StorageError):
-            if self._trainer.is_global_zero:
+            if trainer.is_global_zero:
                 self._patches.enter_context(self._series.locked())
+        self._signals = self._patches.enter_context(warnings_held(trainer, self._script.signals))
+        before_signal_handlers(trainer, self._signals.release)  # Lightning adds no handler where it finds one
+        if newest is not None:
+            self._continue_from(newest, recall)
+        self._watch_the_set_up()  # after that, or the replay would hide its patches
+        with self.ranks.together(StorageError):
+            if trainer.is_global_zero:
+                self._series.clear_leftovers()
+                if newest is None:
+                    self._series.check_writable()
 
-    def watch_the_set_up(self) -> None:
-        """Read what the script begins with, as the fit builds it. Call it last, so that a replay cannot hide this."""
-        self._baseline.forget(*OPTIMIZERS, *LOADERS)
+    def _watch_the_set_up(self) -> None:
+        """Read what the script begins with, as the fit builds it."""
+        self._baseline.forget_what_a_fit_builds()
         before_checkpoint_loads(self._trainer, self._read_model, self._read_optimizers)
         before_next_epoch(self._trainer, self.read_loaders)
         if tuning := self._rate_from_tuner():  # it scales the optimizers as soon as they are made
@@ -142,38 +143,34 @@ class ResumableFit(Transient):
             self._baseline.read(self._trainer, self._owners() | new)
             self._settings.read_loaders(self._trainer, self._baseline)
 
-    def continue_from(self, snapshot: Snapshot, recall: Callable[[Values], None]) -> None:
-        """Have this fit go on from a snapshot. `recall` applies what the searching callbacks had found."""
+    def _continue_from(self, snapshot: Snapshot, recall: Callable[[Values], None]) -> None:
         own, states = stored_state(snapshot)
-        answers, notes, edits = own.get("_answers", {}), notes_of(snapshot), None
+        answers, notes = own.get("_answers", {}), notes_of(snapshot)
         self._check_ckpt_path(notes)
-        if notes:  # an older snaptune took none
-            searched = {name for name in ("lr_find", "scale_batch_size") if _searches_in(answers, name)}
-            searched |= {"lr_find"} if self._rate_from_tuner() else set()
-            edits = Edits(self._trainer, snapshot, notes, self._settings, searched)
-            answers = {edits.renamed_keys().get(key, key): each for key, each in answers.items()}
+        searched = {name for name in ("lr_find", "scale_batch_size") if _searches_in(answers, name)}
+        searched |= {"lr_find"} if self._rate_from_tuner() else set()
+        edits = Edits(self._trainer, snapshot, notes, self._script, searched)
 
         def after_setup() -> None:
-            with nullcontext() if edits is None else edits.around_recall(self._baseline):
-                recall(answers)
+            with edits.around_recall():
+                recall(edits.by_new_state_key(answers))
 
         @contextmanager
         def around_restore() -> Iterator[None]:
             for name in (name for name in LOADERS if getattr(snapshot.data, name) is not None):
                 Stage(self._trainer, name.removesuffix("_loaders")).build()
             self.read_loaders()
-            url, is_over = str(self._owner.url), not self._has_started
-            with nullcontext() if edits is None else edits.around_restore(self._baseline, url, is_over=is_over):
+            is_over = not self._has_started
+            with edits.around_restore(str(self._owner.url), is_over=is_over):
                 tell(self._trainer, f"Continuing from step {snapshot.loops.global_step}, stored at {snapshot.url}.")
                 yield
             self._owner._notes = ""
             if not (is_over and self._script.is_passing):  # the later fit has files of its own
                 self._files.go_back_to(notes, self.ranks, trains=not is_over)
 
-        by_stored_name = {} if edits is None else edits.by_stored_name()
-        goes_on = edits is not None and edits.overrule_a_stop(states)
+        goes_on = edits.overrule_a_stop(states)
         if_it_fails = continue_from(
-            snapshot, self._trainer, after_setup, around_restore, by_stored_name, overrules_stop=goes_on
+            snapshot, self._trainer, after_setup, around_restore, edits.by_stored_name(), overrules_stop=goes_on
         )
         self._patches.callback(if_it_fails)
         self._is_resumed, self._newest = True, Series.number_of(snapshot)
@@ -197,7 +194,7 @@ class ResumableFit(Transient):
         if self._has_started:
             return
         self._has_started, self._health = True, Health(trainer.lightning_module)
-        self.signals.hold(ending_signals(trainer))
+        self._signals.hold(ending_signals(trainer))
         stores_as_it_goes = self._owner.every is not None or self._owner.every_n_steps is not None
         starts_afresh = not self._is_resumed and not trainer.global_step
         with rng_kept(), self.ranks.together(StorageError):
@@ -215,7 +212,7 @@ class ResumableFit(Transient):
     def store_if_due(self, is_due: bool = False) -> None:
         owner, numbers = self._owner, ending_signals(self._trainer)
         is_late = owner.every_n_steps is None and time.monotonic() - self._stored_at >= (owner.every or float("inf"))
-        received = [number in self.signals.received for number in numbers]
+        received = [number in self._signals.received for number in numbers]
         is_busy = self._writer.is_busy
         late, busy, failed, *counts = self.ranks.totals(is_late, is_busy, self._writer.has_failed, *received)
         signals = [number for number, count in zip(numbers, counts, strict=True) if count]
@@ -228,9 +225,9 @@ class ResumableFit(Transient):
                 step = self._trainer.global_step
                 tell(self._trainer, f"Stored step {step} in {owner.url}, as the job has been told to end.")
             self._has_passed_on |= bool(counts[0])
-            self.signals.received.difference_update(signals)
+            self._signals.received.difference_update(signals)
             for number in signals:
-                self.signals.pass_on(number)
+                self._signals.pass_on(number)
 
     def store(self, *, is_last: bool = False) -> bool:
         """Start writing a snapshot, unless the state is not finite. Return whether one was started."""
@@ -247,7 +244,7 @@ class ResumableFit(Transient):
         owner._before_storing(trainer)
         if _searches_in(owner._answers, "lr_find") > rate_searches:  # an edit is to replace the rate that it has found
             self._settings.rates = rates_of(trainer)
-        notes: Values = {"declared": attrs.asdict(self._settings), "sound": self._sound, "begun_from": self._begun_from}
+        notes: Values = {"declared": self._settings.notes(), "sound": self._sound, "begun_from": self._begun_from}
         notes |= self._baseline.notes() | {"ends": self._script.ends}
         notes |= {"left": left_of_run(trainer, position)}
         with rng_kept(), self.ranks.together(StorageError):
@@ -317,75 +314,3 @@ class ResumableFit(Transient):
                 "snapshots stay. Add DivergenceRecovery, or start again with a lower rate."
             )
         self._has_warned = True
-
-
-def warning_signals(trainer: Trainer) -> list[int]:
-    """The signals that a cluster sends some time before SIGTERM."""
-    wanted = getattr(signal, "SIGUSR1", None), requeue_signal(trainer)
-    return [number for number in dict.fromkeys(wanted) if number not in (None, signal.SIGTERM) and number]
-
-
-def ending_signals(trainer: Trainer) -> list[int]:
-    return [signal.SIGTERM, *warning_signals(trainer)]
-
-
-def hold_until_lightning_handles(trainer: Trainer, signals: HeldSignals) -> None:
-    """Hold the warning signals while a fit sets up. Lightning adds no handler where it finds one, so let go by then."""
-    signals.hold(warning_signals(trainer))
-    before_signal_handlers(trainer, signals.release)
-
-
-@contextmanager
-def workers_sheltered(trainer: Trainer) -> Iterator[None]:
-    """Have workers that start in the block outlive those signals, so that the run can get to its next snapshot.
-
-    Each loader library starts its workers by code of its own, and all of them as daemons of `multiprocessing`.
-    """
-    start, numbers = BaseProcess.start, ending_signals(trainer)
-
-    def start_sheltered(process: Any) -> None:
-        with ExitStack() as stack:
-            if process.daemon and process._target is not None and os.name == "posix":
-                process._target = functools.partial(_sheltered, numbers, os.getpid(), process._target)
-                if hasattr(signal, "sigwaitinfo"):
-                    connect = functools.partial(_connect_to_own_server, numbers)
-                    stack.enter_context(patched(forkserver, "connect_to_new_process", connect))
-            start(process)
-
-    with patched(BaseProcess, "start", start_sheltered):
-        yield
-
-
-def _connect_to_own_server(numbers: list[int], descriptors: list[int]) -> tuple[int, int]:
-    """Fork a worker from a server that blocks the signals. From Python 3.14, workers end with their server."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-    try:
-        resource_tracker.ensure_running()
-        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)  # that has let SIGTERM through again
-        return _own_server(os.getpid()).connect_to_new_process(descriptors)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-@functools.cache
-def _own_server(process: int) -> forkserver.ForkServer:
-    """A fork server for loader workers alone, as the user's other processes must go on obeying signals."""
-    server = forkserver.ForkServer()
-    server.set_forkserver_preload(forkserver._forkserver._preload_modules)  # type: ignore[attr-defined]
-    return server
-
-
-def _sheltered(numbers: list[int], parent: int, work: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
-    os.setpgid(0, 0)  # torchrun and `timeout` signal the process group
-    if hasattr(signal, "sigwaitinfo"):  # systemd and SLURM signal each process
-        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-        threading.Thread(target=_obey_only, args=(parent, numbers), daemon=True).start()
-    work(*args, **kwargs)
-
-
-def _obey_only(parent: int, numbers: list[int]) -> None:
-    """Swallow the signals, apart from a SIGTERM from the parent, which is how that ends a worker."""
-    while True:
-        received = signal.sigwaitinfo(numbers)
-        if received.si_signo == signal.SIGTERM and received.si_pid == parent:
-            os._exit(0)

@@ -12,8 +12,8 @@ import attrs
 from snapshot import Snapshot, StorageError, UsageError
 from snapshot.interface import Ranks, Series, Trainer, Transient, call_off_replay, is_replaying
 from snapshot.restart.baseline import Baseline
-from snapshot.restart.edits import ScriptSettings, Values
 from snapshot.restart.files import best_checkpoints
+from snapshot.restart.settings import ScriptSettings, Values
 
 
 def stored_state(snapshot: Snapshot | None) -> tuple[Values, dict[str, Values]]:
@@ -26,7 +26,7 @@ def notes_of(snapshot: Snapshot | None) -> Values:
     return json.loads(stored_state(snapshot)[0].get("_notes") or "{}")
 
 
-@attrs.define
+@attrs.define(eq=False)
 class Script(Transient):
     """What this start of the script has done before the fit that is next.
 
@@ -36,6 +36,7 @@ class Script(Transient):
         ends: For each earlier fit of this Trainer, the number of the snapshot that it ended with, if any.
         checkpoints: The best ones of those fits, which the code between the fits may load again at a restart.
         is_passing: Whether the fit at hand only ends as it did before, as the store has snapshots of a later one.
+        settings, baseline: What the fit at hand has begun with.
     """
 
     untuned: dict[str, Any] = attrs.Factory(dict)
@@ -43,15 +44,19 @@ class Script(Transient):
     ends: list[int | None] = attrs.Factory(list)
     checkpoints: set[str] = attrs.Factory(set)
     is_passing: bool = False
+    settings: ScriptSettings = attrs.field(init=False)
+    baseline: Baseline = attrs.field(init=False)
     _trainer: object = None
     _is_in_a_fit: bool = False  # or the last one has failed
     _model: object = None
-    _began: tuple[ScriptSettings, Baseline] | None = None  # the first fit of that model
-    _built: Values = attrs.Factory(dict)  # by the fit at hand, or by its first attempt
+
+    @property
+    def has_fitted(self) -> bool:
+        return self._trainer is not None
 
     def snapshot_to_continue(self, trainer: Trainer, series: Series, ranks: Ranks) -> Snapshot | None:
         """None if the fit is to start from the live objects. All ranks must call this."""
-        has_fitted, self.is_passing = self._trainer is not None, False
+        has_fitted, self.is_passing = self.has_fitted, False
         if trainer is not self._trainer:
             self._trainer, self.ends = trainer, []
         if is_replaying(trainer) and has_fitted and (self._is_in_a_fit or not self.ends):  # restored by hand
@@ -80,16 +85,17 @@ class Script(Transient):
         call_off_replay(trainer)  # of `keep_optimizers`
         return newest
 
-    def begin_fit(self, trainer: Trainer, salt: str | None) -> tuple[ScriptSettings, Baseline]:
-        """What the script begins with. A later fit goes by the model as it was before the first changed it."""
-        began = self._began if self._model is trainer.lightning_module else None
-        baseline = began[1] if began else Baseline(salt)
-        settings = ScriptSettings.of(trainer, self.untuned, baseline)
-        first = began[0] if began else settings
-        self._built = self._built if began and self._is_in_a_fit else {}
-        self._model, self._began, self._is_in_a_fit = trainer.lightning_module, (first, baseline), True
-        kept = {name: getattr(first, name) for name in ("attributes", "numbers", "origin")}
-        return attrs.evolve(settings, built=self._built, **kept), baseline
+    def begin_fit(self, trainer: Trainer, salt: str | None) -> None:
+        """Read what the script begins with. A later fit goes by the model as it was before the first changed it."""
+        is_same_model = self._model is trainer.lightning_module
+        if not is_same_model:
+            self.baseline = Baseline(salt)
+        settings = ScriptSettings.of(trainer, self.untuned, self.baseline)
+        if is_same_model:
+            last = self.settings
+            settings.attributes, settings.numbers, settings.origin = last.attributes, last.numbers, last.origin
+            settings.built = last.built if self._is_in_a_fit else {}  # another attempt goes by what the first built
+        self.settings, self._model, self._is_in_a_fit = settings, trainer.lightning_module, True
 
     def end_fit(self, trainer: Trainer, last_snapshot: int | None) -> None:
         self.checkpoints.update(best_checkpoints(trainer))

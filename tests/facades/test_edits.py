@@ -140,6 +140,24 @@ def test_a_tuned_rate_gives_way_to_an_edit_of_a_literal_or_of_another_attribute(
     assert [run(3e-3, 11), run(3e-3, 13), run(1e-5, None)] == pytest.approx([3e-3, 3e-3, 1e-5])
 
 
+def test_an_edit_of_a_compared_class_reaches_the_model_as_a_class():
+    class Activates(Model):
+        def forward(self, x):
+            return super().forward(self.layer()(x))
+
+    def run(layer, step):
+        At.step, At.action, model = step, crash, seeded(Activates)
+        model.layer = layer
+        trainer = make_trainer(At(), AutoResume("runs", every_n_steps=1))
+        Tuner(trainer).compare(model, {"layer": [torch.nn.ReLU]})
+        with contextlib.suppress(Crash):
+            trainer.fit(model)
+        return model.layer
+
+    run(torch.nn.Tanh, 7)
+    assert [run(torch.nn.GELU, 9), run(torch.nn.GELU, None)] == [torch.nn.GELU] * 2
+
+
 def test_half_the_size_and_twice_the_accumulation_go_on_with_the_epochs_other_rows(start):
     start(crash_at=7)
     start(model={"batch_size": 4}, accumulate_grad_batches=2)
