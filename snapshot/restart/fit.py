@@ -32,6 +32,7 @@ from snapshot.interface import (
 from snapshot.live.loaders import before_next_epoch
 from snapshot.live.rates import left_of_run
 from snapshot.live.run_state import loaders_of, tell
+from snapshot.live.side_effects import in_trial
 from snapshot.recovery.health import Health, steps_done
 from snapshot.restart.baseline import LOADERS, callbacks_by_key
 from snapshot.restart.changes import meanings_of
@@ -76,7 +77,7 @@ class ResumableFit(Transient):
         self._settings, self._baseline = script.settings, script.baseline
         self._ckpt_path = str(hook_position(trainer).ckpt_path or "")
         self._begun_from = self._baseline.key_of(self._ckpt_path)
-        self._patches = ExitStack()
+        self._ctrl_c, self._patches = HeldSignals(self._on_ctrl_c), ExitStack()
         self._health: Health | None = None
         self._stored_at, self._step = time.monotonic(), 0
         self._is_resumed = self._has_started = self._has_passed_on = self._has_warned = False
@@ -195,6 +196,8 @@ class ResumableFit(Transient):
             return
         self._has_started, self._health = True, Health(trainer.lightning_module)
         self._signals.hold(ending_signals(trainer))
+        self._ctrl_c.hold([signal.SIGINT])
+        self._patches.callback(self._ctrl_c.release)
         stores_as_it_goes = self._owner.every is not None or self._owner.every_n_steps is not None
         starts_afresh = not self._is_resumed and not trainer.global_step
         with rng_kept(), self.ranks.together(StorageError):
@@ -210,24 +213,42 @@ class ResumableFit(Transient):
             self._writer.get_ready(self._trainer)
 
     def store_if_due(self, is_due: bool = False) -> None:
-        owner, numbers = self._owner, ending_signals(self._trainer)
+        owner, numbers = self._owner, [*ending_signals(self._trainer), signal.SIGINT]
         is_late = owner.every_n_steps is None and time.monotonic() - self._stored_at >= (owner.every or float("inf"))
-        received = [number in self._signals.received for number in numbers]
+        received = [number in self._signals.received or number in self._ctrl_c.received for number in numbers]
         is_busy = self._writer.is_busy
         late, busy, failed, *counts = self.ranks.totals(is_late, is_busy, self._writer.has_failed, *received)
-        signals = [number for number, count in zip(numbers, counts, strict=True) if count]
         if failed or not busy:
             self.wait()
-        has_stored = bool(is_due or (late and not busy) or signals) and self.store()
-        if signals:
-            self.wait()
-            if has_stored:
-                step = self._trainer.global_step
-                tell(self._trainer, f"Stored step {step} in {owner.url}, as the job has been told to end.")
-            self._has_passed_on |= bool(counts[0])
-            self._signals.received.difference_update(signals)
-            for number in signals:
+        if signals := [number for number, count in zip(numbers, counts, strict=True) if count]:
+            self._store_and_pass_on(signals)
+        elif is_due or (late and not busy):
+            self.store()
+
+    def _store_and_pass_on(self, signals: list[int]) -> None:
+        has_stored = self.store()
+        self.wait()
+        if has_stored:
+            step = self._trainer.global_step
+            tell(self._trainer, f"Stored step {step} in {self._owner.url}, as the job has been told to end.")
+        self._has_passed_on |= signal.SIGTERM in signals
+        self._signals.received.difference_update(signals)
+        for number in signals:
+            if number == signal.SIGINT:
+                self._pass_on_ctrl_c()
+            else:
                 self._signals.pass_on(number)
+
+    def _on_ctrl_c(self) -> None:
+        """Only the first Ctrl-C waits for a snapshot, as a step may hang. None waits for a search."""
+        self._ctrl_c.release()
+        if in_trial():
+            self._pass_on_ctrl_c()
+
+    def _pass_on_ctrl_c(self) -> None:
+        self._ctrl_c.release()
+        self._ctrl_c.received.clear()
+        signal.raise_signal(signal.SIGINT)
 
     def store(self, *, is_last: bool = False) -> bool:
         """Start writing a snapshot, unless the state is not finite. Return whether one was started."""
@@ -272,6 +293,9 @@ class ResumableFit(Transient):
         self._sound = None
         self.store(is_last=True)
         self.wait()
+        self._ctrl_c.release()
+        if self._ctrl_c.received:
+            self._pass_on_ctrl_c()
 
     def note_sound_step(self) -> None:
         self._sound = self._newest

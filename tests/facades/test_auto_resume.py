@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 import signal
@@ -98,6 +99,55 @@ def test_sigterm_stores_the_run_and_then_ends_it():
     assert ended.value.code == 143
     assert snapshot.latest("runs").loops.global_step == 7
     assert start() == start(url=None)
+
+
+@pytest.fixture
+def ctrl_c():
+    """Lightning ignores Ctrl-C once it has had one."""
+    yield functools.partial(signal.raise_signal, signal.SIGINT)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def interrupted(trainer, model):
+    with contextlib.suppress(SystemExit):  # which older Lightnings do not raise
+        trainer.fit(model)
+    assert trainer.interrupted
+
+
+@pytest.mark.parametrize("is_restarted", [False, True])
+def test_ctrl_c_stores_the_run_so_that_no_step_is_lost(is_restarted, ctrl_c):
+    expected = start(url=None)["weights"]
+    At.step, At.action = 6, ctrl_c
+    model, trainer = seeded(Decays, noise=0.1), make_trainer(At(), AutoResume("runs", every_n_steps=4))
+    interrupted(trainer, model)
+    assert snapshot.latest("runs").loops.global_step == 7
+    if is_restarted:
+        assert start()["weights"] == expected and len(steps()) == 8
+    else:
+        trainer.fit(model)
+        assert outcome(trainer, model)["weights"] == expected and len(steps()) == 15
+
+
+def test_a_second_ctrl_c_does_not_wait(ctrl_c):
+    At.step, At.action = 6, lambda: (ctrl_c(), ctrl_c())
+    interrupted(make_trainer(At(), AutoResume("runs", every_n_steps=4)), seeded())
+    assert len(steps()) == 6 and snapshot.latest("runs").loops.global_step == 4
+
+
+def test_ctrl_c_does_not_wait_for_a_search(ctrl_c):
+    class Interrupts(Classifier):
+        def on_train_batch_start(self, *_):
+            if finders.in_trial():
+                ctrl_c()
+
+    interrupted(make_trainer(LearningRateFinder(epochs=[1]), AutoResume("runs")), seeded(Interrupts))
+    assert len(steps()) == 5 and not steps(trial=True)
+
+
+def test_ctrl_c_after_the_last_batch_is_not_lost(ctrl_c):
+    last = pl.callbacks.LambdaCallback(on_train_end=lambda *_: ctrl_c())
+    interrupted(make_trainer(last, AutoResume("runs")), seeded())
+    assert snapshot.latest("runs").loops.global_step == 15
 
 
 def test_under_slurm_the_job_is_requeued_once_it_is_stored_and_its_checkpoint_is_passed_over(tmp_path):

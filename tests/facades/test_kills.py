@@ -113,10 +113,11 @@ def in_a_job(script):
         *((number, to_each, "fork") for number in (signal.SIGTERM, signal.SIGUSR1) for to_each in (False, True)),
         (signal.SIGTERM, True, "forkserver"),  # the default from Python 3.14
         (signal.SIGUSR1, False, "forkserver"),
+        (signal.SIGINT, False, "fork"),
     ],
 )
 def test_a_signal_to_the_whole_job_stores_a_run_that_has_workers(number, to_each, start_method):
-    """systemd and SLURM signal each process, and torchrun the group."""
+    """systemd and SLURM signal each process, and torchrun and a terminal the group."""
 
     class Signalled(Classifier):
         def train_dataloader(self):
@@ -135,7 +136,7 @@ def test_a_signal_to_the_whole_job_stores_a_run_that_has_workers(number, to_each
         with contextlib.suppress(SystemExit):  # which is how Lightning ends after SIGTERM
             make_trainer(AutoResume("runs"), max_epochs=1).fit(seeded(Signalled))
 
-    assert in_a_job(script) == (0 if number == signal.SIGTERM else -number)
+    assert in_a_job(script) == (-number if number == signal.SIGUSR1 else 0)
     assert snapshot.latest("runs").loops.global_step == 4
 
 
