@@ -11,7 +11,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -26,7 +26,7 @@ from snapshot.errors import without_passwords
 from snapshot.interface import LIGHTNING_RULES, Trainer, Transient, is_a, module_for, stored_callbacks
 from snapshot.live.rates import GROUP_RATES, SCHEDULER_RATES
 from snapshot.objects.large import FEW, LargeData
-from snapshot.objects.nodes import Node, Numbering, Ref, Value, describe
+from snapshot.objects.nodes import Node, Numbering, Ref, Value, describe, reachable
 from snapshot.objects.shapes import shape_of
 from snapshot.objects.undo import REGISTRIES, attribute_step, item_step, plain_torch
 from snapshot.objects.walk import Walk
@@ -242,7 +242,6 @@ class Baseline(Transient):
         self.seen: dict[str, Seen] = {}
         self.lists: dict[str, Listed] = {}
         self.secrets: set[str] = set()
-        self._secret_names: set[str] = set()  # by which one is known that the run has renewed
         self.from_hooks: set[str] | None = None  # the paths that `on_fit_start` has set, once that is known
         self.is_seeded: bool | None = None
         self._large: dict[int, LargeData] = {}  # by `id`, so that large data is read once
@@ -267,11 +266,8 @@ class Baseline(Transient):
         new_roots = tuple(name for name in roots if name not in self.seen)
         new = {path: each for path, each in now.items() if path.startswith(new_roots) and path not in self.seen}
         self.seen |= new
-        texts = {readable(path): each.text for path, each in now.items() if isinstance(each.text, str)}
-        credentials = {name: text for name, text in texts.items() if is_credential(name, text)}
-        self.secrets.update(credentials.values())
-        urls = [name for name, text in texts.items() if name.startswith(OWNERS) and without_passwords(text) != text]
-        self._secret_names.update(name.rpartition(".")[2] for name in (*credentials, *urls))
+        texts = ((readable(path), each.text) for path, each in now.items() if isinstance(each.text, str))
+        self.secrets.update(text for name, text in texts if is_credential(name, text))
         for path in changed | {path for path, each in new.items() if each.digest in aliases}:
             self.seen[path] = attrs.evolve(self.seen[path], owner=max(self.seen[path].owner, Owner.SCRIPT_BUT_STORED))
 
@@ -324,28 +320,15 @@ class Baseline(Transient):
         return {"salt": self.salt, "digests": digests, "orders": orders}
 
     def withholding(self, callbacks: dict[str, str]) -> Callable[[Snapshot, list[Source]], list[Node]]:
-        """A function for another thread, which gives a snapshot's nodes without what belongs to the script."""
-        seen, secrets, names = dict(self.seen), set(self.secrets), set(self._secret_names)
+        """A function for another thread, which gives a snapshot's nodes without the script's values and secrets."""
+        seen, secrets = dict(self.seen), set(self.secrets)
 
         def nodes_of(snapshot: Snapshot, sources: list[Source]) -> list[Node]:
-            nodes = without_url_passwords(list(contents_of(snapshot).nodes))
-            texts = named_texts(nodes, range(len(nodes) if names else 0))
-            renewed = {text for _, name, text in texts if name in names}
-            digests = Digests.lent(nodes, sources, self.salt)
-            marks = marks_for(copies_of(secrets | renewed, nodes), self.salt)
-            roots = roots_in(snapshot, callbacks)
-            queue = [(path, roots[path]) for path in roots if path in seen and path not in OPTIMIZERS]
-            for holder, value in queue:
-                for edge, path, held in parts_in(nodes, value, seen[holder]):
-                    if (
-                        seen[path].owner is Owner.SCRIPT
-                        and _tells(nodes, held)
-                        and digests.of(held) == seen[path].digest
-                    ):
-                        marks[edge] = mark(seen[path].digest)
-                    elif seen[path].parts:
-                        queue.append((path, held))
-            return with_marks(nodes, marks)
+            nodes, roots = without_url_passwords(list(contents_of(snapshot).nodes)), roots_in(snapshot, callbacks)
+            nodes = with_marks(nodes, _marks_of_the_script(nodes, roots, seen, Digests.lent(nodes, sources, self.salt)))
+            of_the_run = named_texts(nodes, reachable(nodes, roots.values()))
+            fetched = {text for _, name, text in of_the_run if _is_secret(name, text)}
+            return with_marks(nodes, marks_for(copies_of(secrets | fetched, nodes), self.salt))
 
         return nodes_of
 
@@ -375,11 +358,28 @@ def roots_in(snapshot: Snapshot, callbacks: dict[str, str]) -> dict[str, Value]:
     }
 
 
-def parts_in(nodes: Sequence[Node], value: Value, seen: Seen) -> Iterator[tuple[Edge, str, Value]]:
-    """The parts of `seen` that a stored value has too: where each is, its path, and what it holds."""
-    if isinstance(value, Ref) and seen.parts:
-        slots = dict(slots_of(nodes[value.index]))
-        yield from (((value.index, slot), path, slots[slot]) for slot, path in seen.parts.items() if slot in slots)
+def _marks_of_the_script(
+    nodes: Sequence[Node], roots: dict[str, Value], seen: dict[str, Seen], digests: Digests
+) -> dict[Edge, Node]:
+    """A mark for each value of a snapshot that belongs to the script, and is still as the script began with it."""
+    marks: dict[Edge, Node] = {}
+    queue = [(seen[path], root) for path, root in roots.items() if path in seen and path not in OPTIMIZERS]
+    for holder, value in queue:
+        if not (holder.parts and isinstance(value, Ref)):
+            continue
+        for slot, held in slots_of(nodes[value.index]):
+            if slot not in holder.parts:
+                continue
+            part = seen[holder.parts[slot]]
+            if part.owner is Owner.SCRIPT and _tells(nodes, held) and digests.of(held) == part.digest:
+                marks[value.index, slot] = mark(part.digest)
+            else:
+                queue.append((part, held))
+    return marks
+
+
+def _is_secret(name: str, text: str) -> bool:
+    return is_credential(name, text) or ("://" in text and without_passwords(text) != text)
 
 
 def _tells(nodes: Sequence[Node], value: Value) -> bool:

@@ -118,6 +118,20 @@ def test_a_renewed_token_is_used_and_neither_stored_nor_shown(caplog):
     assert "model._token" in caplog.text and "made-up" not in caplog.text + str([each.message for each in caught])
 
 
+def test_a_token_that_the_run_has_fetched_is_not_stored():
+    class LogsIn(Classifier):
+        token = None
+
+        def on_train_epoch_end(self):
+            self.token = self.token or "made-up-in-mid-run"
+            self.header = f"Bearer {self.token}"
+
+    start(seeded(LogsIn), crash_at=7)
+    assert not is_stored("made-up")
+    with pytest.warns(UserWarning, match="model.token"):
+        assert weights(start(seeded(LogsIn))) == weights(start(seeded(LogsIn), url=None))
+
+
 class Starts(Classifier):
     def on_fit_start(self):
         self.folder, self.floor, self.began_at = os.environ["FOLDER"], self.hparams.lr / 10, self.global_step
