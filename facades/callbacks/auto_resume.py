@@ -25,7 +25,7 @@ from snapshot.interface import (
 from snapshot.live.side_effects import in_trial, is_trial_or_replay
 from snapshot.restart.fit import ResumableFit
 from snapshot.restart.script import Script, notes_of, stored_state
-from snapshot.restart.signals import warnings_held
+from snapshot.restart.signals import WaitingSignals
 
 
 class AutoResumeBase(SearchMemory):
@@ -81,7 +81,7 @@ class AutoResumeBase(SearchMemory):
         if trainer.is_global_zero:
             with rng_kept():
                 self._series().check_writable()
-        with warnings_held(trainer, self._this_script().signals):
+        with WaitingSignals(self._this_script().signals).holding_warnings(trainer):
             return find()
 
     def setup(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:

@@ -10,7 +10,6 @@ from typing import Any, Protocol
 from snapshot import Snapshot, StorageError, UsageError
 from snapshot.adapter.patches import before_checkpoint_loads
 from snapshot.interface import (
-    HeldSignals,
     NextFitsOptimizers,
     Ranks,
     Series,
@@ -32,7 +31,6 @@ from snapshot.interface import (
 from snapshot.live.loaders import before_next_epoch
 from snapshot.live.rates import left_of_run
 from snapshot.live.run_state import loaders_of, tell
-from snapshot.live.side_effects import in_trial
 from snapshot.recovery.health import Health, steps_done
 from snapshot.restart.baseline import LOADERS, callbacks_by_key
 from snapshot.restart.changes import meanings_of
@@ -40,7 +38,7 @@ from snapshot.restart.edits import Edits
 from snapshot.restart.files import RunFiles, keep_logged_parameters
 from snapshot.restart.script import Script, notes_of, stored_state
 from snapshot.restart.settings import Values, rates_of
-from snapshot.restart.signals import ending_signals, warnings_held
+from snapshot.restart.signals import WaitingSignals, ending_signals
 
 
 class ResumeCallback(Protocol):
@@ -64,8 +62,6 @@ def _searches_in(answers: Values, finder: str) -> int:
 class ResumableFit(Transient):
     """Decides when to store, and continues a stored run. With several ranks, all must make each call."""
 
-    _signals: HeldSignals  # from `set_up` on
-
     def __init__(
         self, owner: ResumeCallback, trainer: Trainer, series: Series, script: Script, salt: str | None
     ) -> None:
@@ -77,7 +73,7 @@ class ResumableFit(Transient):
         self._settings, self._baseline = script.settings, script.baseline
         self._ckpt_path = str(hook_position(trainer).ckpt_path or "")
         self._begun_from = self._baseline.key_of(self._ckpt_path)
-        self._ctrl_c, self._patches = HeldSignals(self._on_ctrl_c), ExitStack()
+        self._signals, self._patches = WaitingSignals(script.signals), ExitStack()
         self._health: Health | None = None
         self._stored_at, self._step = time.monotonic(), 0
         self._is_resumed = self._has_started = self._has_passed_on = self._has_warned = False
@@ -92,7 +88,7 @@ class ResumableFit(Transient):
         with self.ranks.together(StorageError):
             if trainer.is_global_zero:
                 self._patches.enter_context(self._series.locked())
-        self._signals = self._patches.enter_context(warnings_held(trainer, self._script.signals))
+        self._patches.enter_context(self._signals.holding_warnings(trainer))
         before_signal_handlers(trainer, self._signals.release)  # Lightning adds no handler where it finds one
         if newest is not None:
             self._continue_from(newest, recall)
@@ -196,8 +192,6 @@ class ResumableFit(Transient):
             return
         self._has_started, self._health = True, Health(trainer.lightning_module)
         self._signals.hold(ending_signals(trainer))
-        self._ctrl_c.hold([signal.SIGINT])
-        self._patches.callback(self._ctrl_c.release)
         stores_as_it_goes = self._owner.every is not None or self._owner.every_n_steps is not None
         starts_afresh = not self._is_resumed and not trainer.global_step
         with rng_kept(), self.ranks.together(StorageError):
@@ -213,9 +207,9 @@ class ResumableFit(Transient):
             self._writer.get_ready(self._trainer)
 
     def store_if_due(self, is_due: bool = False) -> None:
-        owner, numbers = self._owner, [*ending_signals(self._trainer), signal.SIGINT]
+        owner, numbers = self._owner, ending_signals(self._trainer)
         is_late = owner.every_n_steps is None and time.monotonic() - self._stored_at >= (owner.every or float("inf"))
-        received = [number in self._signals.received or number in self._ctrl_c.received for number in numbers]
+        received = [number in self._signals.received for number in numbers]
         is_busy = self._writer.is_busy
         late, busy, failed, *counts = self.ranks.totals(is_late, is_busy, self._writer.has_failed, *received)
         if failed or not busy:
@@ -234,21 +228,7 @@ class ResumableFit(Transient):
         self._has_passed_on |= signal.SIGTERM in signals
         self._signals.received.difference_update(signals)
         for number in signals:
-            if number == signal.SIGINT:
-                self._pass_on_ctrl_c()
-            else:
-                self._signals.pass_on(number)
-
-    def _on_ctrl_c(self) -> None:
-        """Only the first Ctrl-C waits for a snapshot, as a step may hang. None waits for a search."""
-        self._ctrl_c.release()
-        if in_trial():
-            self._pass_on_ctrl_c()
-
-    def _pass_on_ctrl_c(self) -> None:
-        self._ctrl_c.release()
-        self._ctrl_c.received.clear()
-        signal.raise_signal(signal.SIGINT)
+            self._signals.pass_on(number)
 
     def store(self, *, is_last: bool = False) -> bool:
         """Start writing a snapshot, unless the state is not finite. Return whether one was started."""
@@ -293,9 +273,6 @@ class ResumableFit(Transient):
         self._sound = None
         self.store(is_last=True)
         self.wait()
-        self._ctrl_c.release()
-        if self._ctrl_c.received:
-            self._pass_on_ctrl_c()
 
     def note_sound_step(self) -> None:
         self._sound = self._newest
@@ -315,6 +292,8 @@ class ResumableFit(Transient):
     def close(self) -> None:
         with self._patches:
             self.wait()
+            if signal.SIGINT in self._signals.received:  # it has come after the last batch
+                self._signals.pass_on(signal.SIGINT)
         self._script.end_fit(self._trainer, self._newest)
 
     def close_after(self, exception: BaseException) -> None:

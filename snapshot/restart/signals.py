@@ -11,29 +11,42 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from snapshot.interface import HeldSignals, Trainer, patched, requeue_signal
+from snapshot.live.side_effects import in_trial
 
 
 def _warning_signals(trainer: Trainer) -> list[int]:
     """The signals that a cluster sends some time before SIGTERM."""
     wanted = getattr(signal, "SIGUSR1", None), requeue_signal(trainer)
-    return [number for number in dict.fromkeys(wanted) if number not in (None, signal.SIGTERM) and number]
+    return [number for number in dict.fromkeys(wanted) if number and number not in (signal.SIGTERM, signal.SIGINT)]
 
 
 def ending_signals(trainer: Trainer) -> list[int]:
-    return [signal.SIGTERM, *_warning_signals(trainer)]
+    return [signal.SIGTERM, *_warning_signals(trainer), signal.SIGINT]
 
 
-@contextmanager
-def warnings_held(trainer: Trainer, received: set[int]) -> Iterator[HeldSignals]:
-    """Keep a cluster's warning that comes in the block in `received`, until there is a step to store."""
-    signals = HeldSignals()
-    signals.received = received
-    signals.hold(_warning_signals(trainer))
-    try:
-        with _workers_sheltered(trainer):
-            yield signals
-    finally:
-        signals.release()
+class WaitingSignals(HeldSignals):
+    """Signals that wait in `received` until there is a step to store."""
+
+    def __init__(self, received: set[int]) -> None:
+        super().__init__(self._let_ctrl_c_through)
+        self.received, self._is_interrupted = received, False
+
+    @contextmanager
+    def holding_warnings(self, trainer: Trainer) -> Iterator[None]:
+        self.hold(_warning_signals(trainer))
+        try:
+            with _workers_sheltered(trainer):
+                yield
+        finally:
+            self.release()
+            self.received.discard(signal.SIGINT)  # unlike a cluster's warning, it is not meant for a later fit
+
+    def _let_ctrl_c_through(self) -> None:
+        """Only the first waits, as a step may hang, and none waits for a search."""
+        if signal.SIGINT in self.received and (self._is_interrupted or in_trial()):
+            self.received.remove(signal.SIGINT)
+            self.pass_on(signal.SIGINT)
+        self._is_interrupted = signal.SIGINT in self.received
 
 
 @contextmanager
