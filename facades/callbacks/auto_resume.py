@@ -101,7 +101,8 @@ class AutoResumeBase(SearchMemory):
         series, script = self._series(), self._this_script()
         with rng_kept():
             newest = script.snapshot_to_continue(trainer, series, Ranks(trainer, "callbacks"))
-            self._fit = ResumableFit(self, trainer, series, script, notes_of(newest).get("salt"))
+            script.begin_fit(notes_of(newest).get("salt"))
+            self._fit = ResumableFit(self, trainer, series, script)
             self._fit.set_up(newest, functools.partial(recall_first, trainer))
 
     def on_train_start(self, trainer: AnyTrainer, pl_module: AnyModule) -> None:
@@ -119,7 +120,7 @@ class AutoResumeBase(SearchMemory):
 
     def on_validation_start(self, trainer: AnyTrainer, pl_module: AnyModule) -> None:
         if self._fit is not None and not (trainer.sanity_checking or is_trial_or_replay(trainer)):
-            self._fit.read_loaders()
+            self._this_script().read_loaders()
 
     def on_validation_batch_end(self, trainer: AnyTrainer, *args: Any, **kwargs: Any) -> None:
         # Ranks may have different numbers of these batches, and so cannot agree here.

@@ -5,7 +5,7 @@ those of the `ScriptSettings`.
 """
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -40,8 +40,7 @@ from snapshot.live.run_state import change_setting, request_for, settings_of, te
 from snapshot.restart.baseline import OWNERS, callbacks_by_key, readable
 from snapshot.restart.changes import BaselineDiff, Change
 from snapshot.restart.files import follow_lower_top_k
-from snapshot.restart.script import Script
-from snapshot.restart.settings import ScriptSettings, Values, split_of
+from snapshot.restart.script import Script, ScriptSettings, Values, notes_of, rate_from_tuner, searches_in, stored_state
 
 _LIMITS = ("max_epochs", "max_steps", "limit_train_batches")
 _CLIPPING = ("gradient_clip_val", "gradient_clip_algorithm")
@@ -63,10 +62,11 @@ def _edits(old: Values, new: Values) -> dict[str, Edit]:
 class Edits:
     """The edits of one restart."""
 
-    def __init__(self, trainer: Trainer, snapshot: Snapshot, notes: Values, script: Script, searched: set[str]) -> None:
-        """`searched` has the finders whose answers the script does not hold. Those are no edits."""
-        self._trainer, self._snapshot, self._notes, self._searched = trainer, snapshot, notes, searched
-        self._baseline, self._untuned = script.baseline, script.untuned
+    def __init__(self, trainer: Trainer, snapshot: Snapshot, script: Script, url: str) -> None:
+        self._trainer, self._snapshot, self._script, self._url = trainer, snapshot, script, url
+        own, self._states = stored_state(snapshot)
+        self._answers = own.get("_answers", {})
+        self._notes = notes = notes_of(snapshot)
         self._now = now = script.settings
         self._earlier = earlier = ScriptSettings(**notes["declared"]) if notes else now  # an older snaptune took none
         self._callbacks = callbacks_by_key(trainer)
@@ -85,15 +85,9 @@ class Edits:
         """Who gets the state of each stored callback, by its name in the snapshot."""
         return {name: self._callbacks.get(key) for key, name in self._earlier.names_of_callbacks.items()}
 
-    def by_new_state_key(self, answers: Values) -> Values:
-        """A finder's `state_key` changes with its `epochs`, and it keeps its answers."""
-        earlier, now = self._earlier.callbacks, self._now.callbacks
-        new_keys = {earlier[key]["state_key"]: now[key]["state_key"] for key in earlier.keys() & now.keys()}
-        return {new_keys.get(key, key): each for key, each in answers.items()}
-
-    def overrule_a_stop(self, states: dict[str, Values]) -> bool:
-        """Whether what has stopped the run has been edited. `states` are the stored callbacks' attributes."""
-        stoppers = {key: states.get(name) or {} for key, name in self._earlier.names_of_callbacks.items()}
+    def overrule_a_stop(self) -> bool:
+        """Whether what has stopped the run has been edited."""
+        stoppers = {key: self._states.get(name) or {} for key, name in self._earlier.names_of_callbacks.items()}
         stoppers = {key: state for key, state in stoppers.items() if _has_stopped_early(state)}
         if not stoppers:
             return bool(any(self._arguments.values()) or self._gone or "max_time" in self._flags)
@@ -103,21 +97,22 @@ class Edits:
         edits = self._arguments[key]
         return bool(edits["patience"].new > state["wait_count"] if edits.keys() == {"patience"} else edits)
 
-    @contextmanager
-    def around_recall(self) -> Iterator[None]:
-        """Let the block apply the stored answers of searches again, and write edited attributes over them."""
-        owners = self._trainer.lightning_module, self._trainer.datamodule
+    def recall_answers(self, recall: Callable[[Values], None]) -> None:
+        """Have the searching callbacks apply their stored answers again, and write edited attributes over those."""
+        earlier, now, owners = self._earlier, self._now, (self._trainer.lightning_module, self._trainer.datamodule)
+        both = earlier.callbacks.keys() & now.callbacks.keys()  # a finder's `state_key` changes with its `epochs`
+        new_keys = {earlier.callbacks[key]["state_key"]: now.callbacks[key]["state_key"] for key in both}
         before = numbers_held(*owners)
-        yield
-        for name in _edits(before, numbers_held(*owners)).keys() - self._now.attributes.keys():
-            if (old := self._earlier.numbers.get(self._baseline.key_of(name))) is not None:
-                self._now.attributes[name] = before[name]
+        recall({new_keys.get(key, key): each for key, each in self._answers.items()})
+        for name in _edits(before, numbers_held(*owners)).keys() - now.attributes.keys():
+            if (old := earlier.numbers.get(self._script.baseline.key_of(name))) is not None:
+                now.attributes[name] = before[name]
                 self._attributes |= _edits({name: old}, before)
-        self._now.edited = sorted(self._now.attributes.keys() & {*self._earlier.edited, *self._attributes})
-        self._write(self._now.edited)
+        now.edited = sorted(now.attributes.keys() & {*earlier.edited, *self._attributes})
+        self._write(now.edited)
 
     @contextmanager
-    def around_restore(self, url: str, *, is_over: bool) -> Iterator[None]:
+    def around_restore(self, *, is_over: bool) -> Iterator[None]:
         """Refuse what cannot be used, let the block write the rest of the snapshot, and then apply the edits."""
         trainer, earlier, now = self._trainer, self._earlier, self._now
         settings, rates, sizes = settings_of(trainer), self._rates(), self._sizes()
@@ -128,7 +123,7 @@ class Edits:
         diff = BaselineDiff(
             self._snapshot,
             self._notes,
-            self._baseline,
+            self._script.baseline,
             earlier.names_of_callbacks,
             is_longer=is_longer,
             has_its_seed=has_its_seed,
@@ -136,11 +131,11 @@ class Edits:
         built = {f"the batch size of `{stage}`": each for stage, each in sizes.items()}
         built |= {self._name_of_rate(key): each for key, each in rates.items()}
         with Ranks(trainer, "callbacks").together(UsageError):
-            self._check(url, diff, built, is_over=is_over)
+            self._check(diff, built, is_over=is_over)
         diff.leave_to_the_script()
         yield
         if is_over:  # it stays as it has ended, for a later start that raises its limits
-            tell(trainer, f"The run in {url} has finished, by the limits that it has now. Nothing is trained.")
+            tell(trainer, f"The run in {self._url} has finished, by the limits that it has now. Nothing is trained.")
             return
         position = HookPosition("fit", str(self._snapshot.loops.hook))
         self._use_callbacks()
@@ -157,7 +152,7 @@ class Edits:
         elif is_longer:
             self._use_sizes(sizes, position)
         self._write(name for name in self._attributes if not is_postponed or name != "batch_size")
-        self._announce(url, diff.changes, built, is_postponed=is_postponed)
+        self._announce(diff.changes, built, is_postponed=is_postponed)
 
     def _name_of_rate(self, key: str) -> str:
         optimizer, group = key.split()
@@ -168,21 +163,22 @@ class Edits:
     def _rates(self) -> dict[str, Edit]:
         """A tuned rate holds until the script's own is edited, and so the rates in use are handed on."""
         earlier, now = self._earlier, self._now
-        if "lr_find" in self._searched and self._attributes.keys().isdisjoint(USUAL_NAMES):
+        is_tuned = searches_in(self._answers, "lr_find") or rate_from_tuner(self._trainer)
+        if is_tuned and self._attributes.keys().isdisjoint(USUAL_NAMES):
             own = {key: each.new for key, each in _edits(earlier.configured, now.configured).items()}
             now.rates = {key: own.get(key, earlier.rates.get(key, rate)) for key, rate in now.rates.items()}
         return _edits(earlier.rates, now.rates)
 
     def _sizes(self) -> dict[str, Edit]:
-        if "scale_batch_size" in self._searched and "batch_size" not in self._attributes:
+        if searches_in(self._answers, "scale_batch_size") and "batch_size" not in self._attributes:
             return {}
         return {stage: each for stage, each in _edits(self._earlier.sizes, self._now.sizes).items() if all(each)}
 
-    def _check(self, url: str, diff: BaselineDiff, built: dict[str, Edit], *, is_over: bool) -> None:
+    def _check(self, diff: BaselineDiff, built: dict[str, Edit], *, is_over: bool) -> None:
         if unusable := _edits(self._earlier.built, self._now.built):
             raise UsageError(
-                f"The run in {url} cannot go on with these edits: {_said([], unusable)}. Undo them, or give AutoResume "
-                "another `url` for a new run."
+                f"The run in {self._url} cannot go on with these edits: {_said([], unusable)}. Undo them, or give "
+                "AutoResume another `url` for a new run."
             )
         origin = _edits(self._earlier.origin, self._now.origin)
         if is_over:
@@ -193,21 +189,21 @@ class Edits:
             others = _said(diff.of_another_fold_or_seed(), seed)
         if not others and self._earlier.split:
             is_seeded = bool(self._now.origin) and not origin
-            if split_of(self._trainer, self._baseline).is_another_fold(self._earlier.split, is_seeded=is_seeded):
+            if self._script.split().is_another_fold(self._earlier.split, is_seeded=is_seeded):
                 others = "its fold, as it trains on the samples that the stored run holds out"
         if others:
             remedy = "raise the limit or the patience that has stopped it" if is_over else "undo that"
             raise UsageError(
-                f"{url} holds {'a finished run' if is_over else 'a run'}, and this is another: it differs in "
+                f"{self._url} holds {'a finished run' if is_over else 'a run'}, and this is another: it differs in "
                 f"{others}. Give each run a `url` of its own. To go on with the stored one, {remedy}."
             )
         if diff.replaces_the_data() and self._trainer.enable_validation:
             Stage(self._trainer, "val").build()
-            if split_of(self._trainer, self._baseline).validates_on_trained(self._earlier.split):
+            if self._script.split().validates_on_trained(self._earlier.split):
                 raise UsageError(
-                    f"The run in {url} cannot go on with this data: it is split anew, so the run would validate on "
-                    "samples that it has trained on. Keep each sample on its side of the split, or give AutoResume "
-                    "another `url` for a new run."
+                    f"The run in {self._url} cannot go on with this data: it is split anew, so the run would "
+                    "validate on samples that it has trained on. Keep each sample on its side of the split, or give "
+                    "AutoResume another `url` for a new run."
                 )
 
     def _use_callbacks(self) -> None:
@@ -236,7 +232,7 @@ class Edits:
         """Use the sizes from the next epoch. Until then snapshots note the old ones."""
         earlier, now = self._earlier, self._now
         old_size = {name: each.old for name, each in self._attributes.items() if name == "batch_size"}
-        now.postponed = {
+        self._script.postponed = {
             "sizes": earlier.sizes,
             "factors": earlier.factors,
             "attributes": now.attributes | old_size,
@@ -246,7 +242,7 @@ class Edits:
 
     def _use_sizes(self, sizes: dict[str, Edit], position: HookPosition) -> None:
         trainer = self._trainer
-        self._now.postponed = {}
+        self._script.postponed = {}
         self._write(self._attributes.keys() & {"batch_size"})
         values: dict[Any, int] = {Size(None, stage == "val"): each.new for stage, each in sizes.items()}
         if _ACCUMULATION in self._flags:
@@ -264,10 +260,10 @@ class Edits:
     def _write(self, names: Iterable[str]) -> None:
         """Give attributes the script's own values. Only `untuned` has a tuple or a class as the script gave it."""
         for name in names:
-            value = self._untuned.get(name, self._now.attributes[name])
+            value = self._script.untuned.get(name, self._now.attributes[name])
             Attribute(name, self._trainer.lightning_module, self._trainer.datamodule).write(value, force=True)
 
-    def _announce(self, url: str, changes: list[Change], built: dict[str, Edit], *, is_postponed: bool) -> None:
+    def _announce(self, changes: list[Change], built: dict[str, Edit], *, is_postponed: bool) -> None:
         trainer, edits = self._trainer, self._attributes | built | self._flags
         new = [f"{key} is new" for key in self._now.callbacks if key not in self._earlier.callbacks]
         if used := "; ".join(filter(None, [_said([each for each in changes if each.is_used], edits), *new])):
@@ -281,7 +277,7 @@ class Edits:
         unused = [f"{key} is gone, and its state is dropped" for key in self._gone]
         unused += [f"{name} stays {old!r}, and is not {new!r}" for name, (old, new) in self._unused.items()]
         if unused and trainer.is_global_zero:
-            warn(f"The script has changed since the run in {url} began: {listing(unused, 30)}.")
+            warn(f"The script has changed since the run in {self._url} began: {listing(unused, 30)}.")
 
 
 def _said(changes: list[Change], edits: dict[str, Edit]) -> str:

@@ -1,5 +1,6 @@
 """One fit under AutoResume: go on from the newest snapshot, and store new ones as they fall due."""
 
+import functools
 import json
 import signal
 import time
@@ -8,16 +9,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Protocol
 
 from snapshot import Snapshot, StorageError, UsageError
-from snapshot.adapter.patches import before_checkpoint_loads
 from snapshot.interface import (
-    NextFitsOptimizers,
     Ranks,
     Series,
     Stage,
     Trainer,
     Transient,
     Writer,
-    before_next,
     before_signal_handlers,
     continue_from,
     do_nothing,
@@ -28,16 +26,14 @@ from snapshot.interface import (
     rng_kept,
     warn,
 )
-from snapshot.live.loaders import before_next_epoch
 from snapshot.live.rates import left_of_run
-from snapshot.live.run_state import loaders_of, tell
+from snapshot.live.run_state import tell
 from snapshot.recovery.health import Health, steps_done
-from snapshot.restart.baseline import LOADERS, callbacks_by_key
+from snapshot.restart.baseline import LOADERS
 from snapshot.restart.changes import meanings_of
 from snapshot.restart.edits import Edits
 from snapshot.restart.files import RunFiles, keep_logged_parameters
-from snapshot.restart.script import Script, notes_of, stored_state
-from snapshot.restart.settings import Values, rates_of
+from snapshot.restart.script import Script, Values, notes_of, rates_of, searches_in
 from snapshot.restart.signals import WaitingSignals, ending_signals
 
 
@@ -54,25 +50,16 @@ class ResumeCallback(Protocol):
     def _before_storing(self, trainer: Trainer) -> None: ...
 
 
-def _searches_in(answers: Values, finder: str) -> int:
-    """How often the callbacks have called a finder, by their stored answers."""
-    return sum(len(each.get(finder, {}).get("results", ())) for each in answers.values())
-
-
 class ResumableFit(Transient):
     """Decides when to store, and continues a stored run. With several ranks, all must make each call."""
 
-    def __init__(
-        self, owner: ResumeCallback, trainer: Trainer, series: Series, script: Script, salt: str | None
-    ) -> None:
+    def __init__(self, owner: ResumeCallback, trainer: Trainer, series: Series, script: Script) -> None:
         self._owner, self._trainer, self._series, self._script = owner, trainer, series, script
         self.ranks = Ranks(trainer, "callbacks")
         self._writer = Writer(series, owner.keep, Ranks(trainer, "writer"))
         self._files = RunFiles(trainer, series, script.checkpoints)
-        script.begin_fit(trainer, salt)
-        self._settings, self._baseline = script.settings, script.baseline
         self._ckpt_path = str(hook_position(trainer).ckpt_path or "")
-        self._begun_from = self._baseline.key_of(self._ckpt_path)
+        self._begun_from = script.baseline.key_of(self._ckpt_path)
         self._signals, self._patches = WaitingSignals(script.signals), ExitStack()
         self._health: Health | None = None
         self._stored_at, self._step = time.monotonic(), 0
@@ -92,80 +79,31 @@ class ResumableFit(Transient):
         before_signal_handlers(trainer, self._signals.release)  # Lightning adds no handler where it finds one
         if newest is not None:
             self._continue_from(newest, recall)
-        self._watch_the_set_up()  # after that, or the replay would hide its patches
+        self._script.watch_the_set_up(has_checkpoint=bool(self._ckpt_path))  # last, or the replay would hide it
         with self.ranks.together(StorageError):
             if trainer.is_global_zero:
                 self._series.clear_leftovers()
                 if newest is None:
                     self._series.check_writable()
 
-    def _watch_the_set_up(self) -> None:
-        """Read what the script begins with, as the fit builds it."""
-        self._baseline.forget_what_a_fit_builds()
-        before_checkpoint_loads(self._trainer, self._read_model, self._read_optimizers)
-        before_next_epoch(self._trainer, self.read_loaders)
-        if tuning := self._rate_from_tuner():  # it scales the optimizers as soon as they are made
-            before_next(self._trainer, tuning, "_action", self._read_own_rates)
-        else:
-            before_next(self._trainer, self._trainer.strategy, "setup_precision_plugin", self._read_own_rates)
-
-    def _rate_from_tuner(self) -> NextFitsOptimizers | None:
-        """What will give the optimizers a rate that was tuned before the fit, if no attribute holds that."""
-        return NextFitsOptimizers.on(self._trainer.strategy, "setup_optimizers")
-
-    def _read_own_rates(self) -> None:
-        self._settings.configured = rates_of(self._trainer)
-
-    def _owners(self) -> Values:
-        trainer = self._trainer
-        callbacks = {key: each for key, each in callbacks_by_key(trainer).items() if not hasattr(each, "_tuned")}
-        return {"datamodule": trainer.datamodule, "model": trainer.lightning_module} | callbacks
-
-    def _read_model(self) -> None:
-        self._baseline.read(self._trainer, self._owners())
-        self._settings.read_model(self._trainer, is_seeded=bool(self._baseline.is_seeded))
-
-    def _read_optimizers(self) -> None:
-        trainer = self._trainer
-        # The searching callbacks do not search again in a restart's hooks.
-        repeating = {key: each for key, each in self._owners().items() if not hasattr(each, "_records")}
-        self._baseline.read_after_start_hooks(trainer, repeating)
-        self._baseline.read(trainer, {"optimizers": trainer.optimizers, "schedulers": trainer.lr_scheduler_configs})
-        self._settings.read_optimizers(trainer, has_checkpoint=bool(self._ckpt_path))
-
-    def read_loaders(self) -> None:
-        """Read the loaders that have been built since the last call. Those of validation may come late."""
-        built = {name: loaders_of(self._trainer, name.removesuffix("_loaders")) for name in LOADERS}
-        if new := {name: each for name, each in built.items() if each is not None and name not in self._baseline.seen}:
-            self._baseline.read(self._trainer, self._owners() | new)
-            self._settings.read_loaders(self._trainer, self._baseline)
-
     def _continue_from(self, snapshot: Snapshot, recall: Callable[[Values], None]) -> None:
-        own, states = stored_state(snapshot)
-        answers, notes = own.get("_answers", {}), notes_of(snapshot)
+        notes, edits = notes_of(snapshot), Edits(self._trainer, snapshot, self._script, str(self._owner.url))
         self._check_ckpt_path(notes)
-        searched = {name for name in ("lr_find", "scale_batch_size") if _searches_in(answers, name)}
-        searched |= {"lr_find"} if self._rate_from_tuner() else set()
-        edits = Edits(self._trainer, snapshot, notes, self._script, searched)
-
-        def after_setup() -> None:
-            with edits.around_recall():
-                recall(edits.by_new_state_key(answers))
 
         @contextmanager
         def around_restore() -> Iterator[None]:
             for name in (name for name in LOADERS if getattr(snapshot.data, name) is not None):
                 Stage(self._trainer, name.removesuffix("_loaders")).build()
-            self.read_loaders()
+            self._script.read_loaders()
             is_over = not self._has_started
-            with edits.around_restore(str(self._owner.url), is_over=is_over):
+            with edits.around_restore(is_over=is_over):
                 tell(self._trainer, f"Continuing from step {snapshot.loops.global_step}, stored at {snapshot.url}.")
                 yield
             self._owner._notes = ""
             if not (is_over and self._script.is_passing):  # the later fit has files of its own
                 self._files.go_back_to(notes, self.ranks, trains=not is_over)
 
-        goes_on = edits.overrule_a_stop(states)
+        after_setup, goes_on = functools.partial(edits.recall_answers, recall), edits.overrule_a_stop()
         if_it_fails = continue_from(
             snapshot, self._trainer, after_setup, around_restore, edits.by_stored_name(), overrules_stop=goes_on
         )
@@ -232,7 +170,7 @@ class ResumableFit(Transient):
 
     def store(self, *, is_last: bool = False) -> bool:
         """Start writing a snapshot, unless the state is not finite. Return whether one was started."""
-        trainer, owner = self._trainer, self._owner
+        trainer, owner, script = self._trainer, self._owner, self._script
         position = position_to_capture(trainer, str(owner.url))
         self.check_weights()
         self._stored_at = time.monotonic()
@@ -241,20 +179,19 @@ class ResumableFit(Transient):
             self._warn_of_ruin(fault)
             return False
         self.wait()
-        rate_searches = _searches_in(owner._answers, "lr_find")
+        rate_searches = searches_in(owner._answers, "lr_find")
         owner._before_storing(trainer)
-        if _searches_in(owner._answers, "lr_find") > rate_searches:  # an edit is to replace the rate that it has found
-            self._settings.rates = rates_of(trainer)
-        notes: Values = {"declared": self._settings.notes(), "sound": self._sound, "begun_from": self._begun_from}
-        notes |= self._baseline.notes() | {"ends": self._script.ends}
-        notes |= {"left": left_of_run(trainer, position)}
+        if searches_in(owner._answers, "lr_find") > rate_searches:  # an edit is to replace the rate that it has found
+            script.settings.rates = rates_of(trainer)
+        notes = script.notes() | {"sound": self._sound, "begun_from": self._begun_from}
+        notes["left"] = left_of_run(trainer, position)
         with rng_kept(), self.ranks.together(StorageError):
             notes |= self._files.notes()
-            notes |= {"meanings": meanings_of(self._baseline)} if is_last else {}
+            notes |= {"meanings": meanings_of(script.baseline)} if is_last else {}
         owner._notes = json.dumps(notes)
         try:
-            withholding = self._baseline.withholding(self._settings.names_of_callbacks)
-            self._newest = self._writer.store(trainer, position, withholding, [self._sound, *self._script.ends])
+            withholding = script.baseline.withholding(script.settings.names_of_callbacks)
+            self._newest = self._writer.store(trainer, position, withholding, [self._sound, *script.ends])
         finally:
             owner._notes = ""
         self._files.begin_snapshot()
@@ -294,7 +231,7 @@ class ResumableFit(Transient):
             self.wait()
             if signal.SIGINT in self._signals.received:  # it has come after the last batch
                 self._signals.pass_on(signal.SIGINT)
-        self._script.end_fit(self._trainer, self._newest)
+        self._script.end_fit(self._newest)
 
     def close_after(self, exception: BaseException) -> None:
         was_replaying, is_preempted = is_replaying(self._trainer), is_a(exception, "SIGTERMException")

@@ -1,19 +1,43 @@
-"""One start of a script, which may fit several times, and the snapshot that each of its fits goes on from.
+"""One start of a script: what it begins with, and the snapshot that each of its fits goes on from.
 
 The last snapshot of each fit of a Trainer is kept for as long as later fits store theirs. At a restart, each earlier
 fit then ends with the state that it had ended with, so the code between the fits does again what it did.
 """
 
 import json
+import math
 from typing import Any
 
 import attrs
+import torch
+from torch.optim.lr_scheduler import LambdaLR
 
 from snapshot import Snapshot, StorageError, UsageError
-from snapshot.interface import Ranks, Series, Trainer, Transient, call_off_replay, is_replaying
-from snapshot.restart.baseline import Baseline
+from snapshot.adapter.patches import before_checkpoint_loads
+from snapshot.interface import (
+    NextFitsOptimizers,
+    Ranks,
+    Series,
+    Trainer,
+    Transient,
+    batch_size_of,
+    before_next,
+    call_off_replay,
+    is_replaying,
+    length_of,
+    stored_callbacks,
+)
+from snapshot.live.attribute import Attribute, numbers_held
+from snapshot.live.loaders import before_next_epoch
+from snapshot.live.rates import USUAL_NAMES, factors_of, nominal_rates, schedulers_of
+from snapshot.live.run_state import loaders_of, settings_of
+from snapshot.objects.withheld import digest_of
+from snapshot.restart.baseline import Baseline, callbacks_by_key
 from snapshot.restart.files import best_checkpoints
-from snapshot.restart.settings import ScriptSettings, Values
+from snapshot.restart.split import Split
+from snapshot.trainer.capture import parameters_of
+
+Values = dict[str, Any]
 
 
 def stored_state(snapshot: Snapshot | None) -> tuple[Values, dict[str, Values]]:
@@ -26,38 +50,57 @@ def notes_of(snapshot: Snapshot | None) -> Values:
     return json.loads(stored_state(snapshot)[0].get("_notes") or "{}")
 
 
-@attrs.define(eq=False)
-class Script(Transient):
-    """What this start of the script has done before the fit that is next.
+def searches_in(answers: Values, finder: str) -> int:
+    """How often the callbacks have called a finder, by their stored answers."""
+    return sum(len(each.get(finder, {}).get("results", ())) for each in answers.values())
 
-    Attributes:
-        untuned: The attributes that searches have replaced, as they were before.
-        signals: A cluster's warnings that came during a search.
-        ends: For each earlier fit of this Trainer, the number of the snapshot that it ended with, if any.
-        checkpoints: The best ones of those fits, which the code between the fits may load again at a restart.
-        is_passing: Whether the fit at hand only ends as it did before, as the store has snapshots of a later one.
-        settings, baseline: What the fit at hand has begun with.
-    """
 
-    untuned: dict[str, Any] = attrs.Factory(dict)
-    signals: set[int] = attrs.Factory(set)
-    ends: list[int | None] = attrs.Factory(list)
-    checkpoints: set[str] = attrs.Factory(set)
-    is_passing: bool = False
-    settings: ScriptSettings = attrs.field(init=False)
-    baseline: Baseline = attrs.field(init=False)
-    _trainer: object = None
-    _is_in_a_fit: bool = False  # or the last one has failed
-    _model: object = None
+@attrs.define
+class ScriptSettings:
+    """The settings whose edits need more than a new value. A snapshot has them beside the baseline's digests."""
+
+    attributes: Values  # that a search may replace, by the paths that `Attribute` takes
+    trainer: Values
+    callbacks: dict[str, Values]  # by key: its `name` in a snapshot, its `state_key`, and its numeric `arguments`
+    # What the fit has built, before a checkpoint or a snapshot is written over it.
+    rates: Values = attrs.Factory(dict)
+    configured: Values = attrs.Factory(dict)  # the rates as `configure_optimizers` gave them, before any search
+    sizes: Values = attrs.Factory(dict)
+    built: Values = attrs.Factory(dict)  # what a run cannot change to
+    lengths: Values = attrs.Factory(dict)  # of the data
+    factors: Values = attrs.Factory(dict)  # of each LambdaLR at some steps, which show whether its function is new
+    origin: Values = attrs.Factory(dict)  # the seed and the first weights, of a script that is seeded
+    edited: list[str] = attrs.Factory(list)  # the attributes whose edits replace the answers of a search
+    numbers: Values = attrs.Factory(dict)  # all that a callback's search may replace, by the digests of their paths
+    split: Values = attrs.Factory(dict)  # which shows another fold
 
     @property
-    def has_fitted(self) -> bool:
-        return self._trainer is not None
+    def names_of_callbacks(self) -> dict[str, str]:
+        return {key: each["name"] for key, each in self.callbacks.items()}
+
+
+class Script(Transient):
+    """What this start of the script has done before the fit at hand, and what that fit begins with."""
+
+    settings: ScriptSettings
+    baseline: Baseline
+    _trainer: Trainer
+
+    def __init__(self) -> None:
+        self.untuned: Values = {}  # the attributes that searches have replaced, as they were before
+        self.signals: set[int] = set()  # a cluster's warnings that came during a search
+        self.ends: list[int | None] = []  # for each earlier fit of this Trainer, the number of its last snapshot
+        self.checkpoints: set[str] = set()  # the best of those fits, which the code between them may load again
+        self.postponed: Values = {}  # by field of the settings: the old values, for as long as an edit has to wait
+        self.has_fitted = False
+        self.is_passing = False  # the fit at hand only ends as it did before, as the store has a later one
+        self._is_in_a_fit = False  # or the last one has failed
+        self._model: object = None
 
     def snapshot_to_continue(self, trainer: Trainer, series: Series, ranks: Ranks) -> Snapshot | None:
         """None if the fit is to start from the live objects. All ranks must call this."""
-        has_fitted, self.is_passing = self.has_fitted, False
-        if trainer is not self._trainer:
+        has_fitted, self.has_fitted, self.is_passing = self.has_fitted, True, False
+        if not has_fitted or trainer is not self._trainer:
             self._trainer, self.ends = trainer, []
         if is_replaying(trainer) and has_fitted and (self._is_in_a_fit or not self.ends):  # restored by hand
             return None
@@ -85,18 +128,135 @@ class Script(Transient):
         call_off_replay(trainer)  # of `keep_optimizers`
         return newest
 
-    def begin_fit(self, trainer: Trainer, salt: str | None) -> None:
-        """Read what the script begins with. A later fit goes by the model as it was before the first changed it."""
-        is_same_model = self._model is trainer.lightning_module
-        if not is_same_model:
-            self.baseline = Baseline(salt)
-        settings = ScriptSettings.of(trainer, self.untuned, self.baseline)
-        if is_same_model:
+    def begin_fit(self, salt: str | None) -> None:
+        """Read the settings. A later fit of the same model goes by the model as it was before the first changed it."""
+        trainer, model = self._trainer, self._trainer.lightning_module
+        names = {id(callback): name for name, callback in stored_callbacks(trainer).items()}
+        callbacks = {
+            key: {"name": names[id(each)], "state_key": str(each.state_key), "arguments": _numeric_arguments(each)}
+            for key, each in callbacks_by_key(trainer).items()
+        }
+        flags = {name: _plain(value) for name, value in settings_of(trainer).items()} | {"precision": trainer.precision}
+        if model is self._model:
             last = self.settings
-            settings.attributes, settings.numbers, settings.origin = last.attributes, last.numbers, last.origin
-            settings.built = last.built if self._is_in_a_fit else {}  # another attempt goes by what the first built
-        self.settings, self._model, self._is_in_a_fit = settings, trainer.lightning_module, True
+            self.settings = ScriptSettings(last.attributes, flags, callbacks, numbers=last.numbers, origin=last.origin)
+            self.settings.built = last.built if self._is_in_a_fit else {}  # another attempt must build the same
+            self.baseline.forget_what_a_fit_builds()
+        else:
+            self.baseline = Baseline(salt)
+            usual = {name: Attribute(name, model, trainer.datamodule).read() for name in (*USUAL_NAMES, "batch_size")}
+            own = {name: value for name, value in usual.items() if value is not None} | self.untuned
+            held = numbers_held(model, trainer.datamodule)
+            numbers = {self.baseline.key_of(name): _plain(value) for name, value in held.items()}
+            attributes = {name: _plain(value) for name, value in own.items()}
+            self.settings = ScriptSettings(attributes, flags, callbacks, numbers=numbers)
+        self._model, self._is_in_a_fit, self.postponed = model, True, {}
 
-    def end_fit(self, trainer: Trainer, last_snapshot: int | None) -> None:
-        self.checkpoints.update(best_checkpoints(trainer))
+    def watch_the_set_up(self, *, has_checkpoint: bool) -> None:
+        """Read the rest of what the script begins with, as the fit builds it."""
+        trainer = self._trainer
+        before_checkpoint_loads(trainer, self._read_model, lambda: self._read_optimizers(has_checkpoint=has_checkpoint))
+        before_next_epoch(trainer, self.read_loaders)
+        if tuning := rate_from_tuner(trainer):  # it scales the optimizers as soon as they are made
+            before_next(trainer, tuning, "_action", self._read_own_rates)
+        else:
+            before_next(trainer, trainer.strategy, "setup_precision_plugin", self._read_own_rates)
+
+    def _owners(self) -> Values:
+        trainer = self._trainer
+        callbacks = {key: each for key, each in callbacks_by_key(trainer).items() if not hasattr(each, "_tuned")}
+        return {"datamodule": trainer.datamodule, "model": trainer.lightning_module} | callbacks
+
+    def _read_model(self) -> None:
+        self.baseline.read(self._trainer, self._owners())
+        weights, origin = list(self._trainer.lightning_module.parameters()), self.settings.origin
+        frozen = sum(not each.requires_grad for each in weights)
+        self.settings.built.setdefault("the number of frozen parameters", frozen)
+        if self.baseline.is_seeded and not origin:
+            dense = [each for each in weights if type(each) is torch.nn.Parameter and not each.is_meta]
+            some = [each for each in dense[:: len(dense) // 16 + 1] if not each.is_sparse]
+            sample = [each.detach().flatten()[:8].tolist() for each in some]
+            origin |= {"the seed": torch.initial_seed(), "the first weights": digest_of(repr(sample), "")}
+
+    def _read_own_rates(self) -> None:
+        self.settings.configured = rates_of(self._trainer)
+
+    def _read_optimizers(self, *, has_checkpoint: bool) -> None:
+        trainer, built = self._trainer, self.settings.built
+        # The searching callbacks do not search again in a restart's hooks.
+        repeating = {key: each for key, each in self._owners().items() if not hasattr(each, "_records")}
+        self.baseline.read_after_start_hooks(trainer, repeating)
+        self.baseline.read(trainer, {"optimizers": trainer.optimizers, "schedulers": trainer.lr_scheduler_configs})
+        for number, optimizer in enumerate(trainer.optimizers):
+            name = f"optimizer {number}" if trainer.optimizers[1:] else "the optimizer"
+            built.setdefault(f"the class of {name}", type(optimizer).__name__)
+            schedule = [type(each).__name__ for each in schedulers_of(trainer, optimizer)]
+            built.setdefault(f"the schedule of {name}", schedule)
+            if not has_checkpoint:  # from which finetuning callbacks have added groups by now
+                groups = [len(each["params"]) for each in optimizer.param_groups]
+                built.setdefault(f"the parameters in each group of {name}", groups)
+        built.setdefault("the number of optimizers", len(trainer.optimizers))
+        self.settings.rates = rates_of(trainer)
+
+    def read_loaders(self) -> None:
+        """Read the loaders that have been built since the last call. Those of validation may come late."""
+        trainer, settings = self._trainer, self.settings
+        built = {stage: loaders_of(trainer, stage) for stage in ("train", "val") if stage not in settings.sizes}
+        new = {stage: loaders for stage, loaders in built.items() if loaders is not None}
+        if not new:
+            return
+        self.baseline.read(trainer, self._owners() | {f"{stage}_loaders": loaders for stage, loaders in new.items()})
+        settings.split = self.split().notes()
+        for stage, loaders in new.items():
+            settings.lengths[stage] = [_plain(length_of(getattr(each, "dataset", each))) for each in loaders]
+            settings.sizes[stage] = batch_size_of(loaders)
+        for number, config in enumerate(trainer.lr_scheduler_configs):
+            if isinstance(config.scheduler, LambdaLR) and "train" in new:
+                end = trainer.estimated_stepping_batches if config.interval == "step" else trainer.max_epochs or 0
+                steps = (2**power for power in range(40) if 2**power < end < math.inf)
+                settings.factors[str(number)] = factors_of(config.scheduler, steps)
+
+    def split(self) -> Split:
+        """That of the first loaders. A run that reloads its data may move samples between them, and so has none."""
+        trainer = self._trainer
+        is_fixed = not getattr(trainer, "reload_dataloaders_every_n_epochs", 0)
+        train, val = (next(iter((is_fixed and loaders_of(trainer, stage)) or ()), None) for stage in ("train", "val"))
+        return Split.of(train, val, self.baseline.salt)
+
+    def notes(self) -> Values:
+        """What the next start compares itself with. It is to see a postponed edit again."""
+        return {"declared": attrs.asdict(self.settings) | self.postponed, "ends": self.ends} | self.baseline.notes()
+
+    def end_fit(self, last_snapshot: int | None) -> None:
+        self.checkpoints.update(best_checkpoints(self._trainer))
         self.ends, self._is_in_a_fit = [*self.ends, last_snapshot], False
+
+
+def rate_from_tuner(trainer: Trainer) -> NextFitsOptimizers | None:
+    """What will give the optimizers a rate that was tuned before the fit, if no attribute holds that."""
+    return NextFitsOptimizers.on(trainer.strategy, "setup_optimizers")
+
+
+def rates_of(trainer: Trainer) -> Values:
+    """By the numbers of the optimizer and of the group."""
+    rates = [nominal_rates(trainer, each) for each in trainer.optimizers]
+    return {f"{number} {index}": _plain(rate) for number, own in enumerate(rates) for index, rate in enumerate(own)}
+
+
+def _plain(value: Any) -> Any:
+    """A setting as JSON takes it, the same in every process."""
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value)
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if value is None or type(value) in (bool, int, str):
+        return value
+    return f"a {type(value).__name__}" if " at 0x" in str(value) else str(value)
+
+
+def _numeric_arguments(callback: object) -> Values:
+    names, left_out = parameters_of(callback), getattr(callback, "_process_local", ())
+    own = {name.lstrip("_"): value for name, value in vars(callback).items() if name not in left_out}
+    return {
+        name: _plain(value) for name, value in own.items() if name in names and isinstance(value, int | float | None)
+    }
