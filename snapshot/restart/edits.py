@@ -138,6 +138,7 @@ class Edits:
             tell(trainer, f"The run in {self._url} has finished, by the limits that it has now. Nothing is trained.")
             return
         position = HookPosition("fit", str(self._snapshot.loops.hook))
+        self._write(self._attributes)
         self._use_callbacks()
         self._use_rates(rates)
         for name in self._flags.keys() & _CLIPPING:
@@ -151,7 +152,6 @@ class Edits:
             self._postpone(sizes)
         elif is_longer:
             self._use_sizes(sizes, position)
-        self._write(name for name in self._attributes if not is_postponed or name != "batch_size")
         self._announce(diff.changes, built, is_postponed=is_postponed)
 
     def _name_of_rate(self, key: str) -> str:
@@ -170,7 +170,9 @@ class Edits:
         return _edits(earlier.rates, now.rates)
 
     def _sizes(self) -> dict[str, Edit]:
-        if searches_in(self._answers, "scale_batch_size") and "batch_size" not in self._attributes:
+        """A tuned size holds until the script's own is edited. Under any name, that is a whole number."""
+        is_edited = any(type(self._now.attributes[name]) is int for name in self._now.edited)
+        if searches_in(self._answers, "scale_batch_size") and not is_edited:
             return {}
         return {stage: each for stage, each in _edits(self._earlier.sizes, self._now.sizes).items() if all(each)}
 
@@ -230,20 +232,14 @@ class Edits:
 
     def _postpone(self, sizes: dict[str, Edit]) -> None:
         """Use the sizes from the next epoch. Until then snapshots note the old ones."""
-        earlier, now = self._earlier, self._now
-        old_size = {name: each.old for name, each in self._attributes.items() if name == "batch_size"}
-        self._script.postponed = {
-            "sizes": earlier.sizes,
-            "factors": earlier.factors,
-            "attributes": now.attributes | old_size,
-            "trainer": now.trainer | {_ACCUMULATION: earlier.trainer[_ACCUMULATION]},
-        }
+        earlier = self._earlier
+        flags = self._now.trainer | {_ACCUMULATION: earlier.trainer[_ACCUMULATION]}
+        self._script.postponed = {"sizes": earlier.sizes, "factors": earlier.factors, "trainer": flags}
         before_next_epoch(self._trainer, lambda: self._use_sizes(sizes, _BETWEEN_EPOCHS))
 
     def _use_sizes(self, sizes: dict[str, Edit], position: HookPosition) -> None:
         trainer = self._trainer
         self._script.postponed = {}
-        self._write(self._attributes.keys() & {"batch_size"})
         values: dict[Any, int] = {Size(None, stage == "val"): each.new for stage, each in sizes.items()}
         if _ACCUMULATION in self._flags:
             values[Accumulation()] = self._flags[_ACCUMULATION].new

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
+from pytorch_lightning.callbacks import BackboneFinetuning, EarlyStopping, ModelCheckpoint
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 import snapshot
-from facades import AutoResume, LearningRateFinder, Trainer, Tuner
+from facades import AutoResume, BatchSizeFinder, LearningRateFinder, Trainer, Tuner
 from tests.facades.test_auto_resume import At, Crash, crash
 from tests.kit import Blobs, Classifier, make_trainer, outcome, seeded, sizes
 
@@ -158,6 +158,40 @@ def test_an_edit_of_a_compared_class_reaches_the_model_as_a_class():
     assert [run(torch.nn.GELU, 9), run(torch.nn.GELU, None)] == [torch.nn.GELU] * 2
 
 
+@pytest.mark.parametrize("how", ["callback", "tuner"])
+@pytest.mark.parametrize("name", ["batch_size", "rows_per_step"])
+def test_a_tuned_size_gives_way_to_an_edit_under_any_name(name, how):
+    class Named(Model):
+        def train_dataloader(self):
+            return DataLoader(self.train_set, self.hparams[name])
+
+    def run(size, step):
+        At.step, At.action, model = step, crash, seeded(Named)
+        model.hparams[name], options = size, {"batch_arg_name": name, "max_val": 10}
+        finder = [BatchSizeFinder(**options)] if how == "callback" else []
+        trainer = make_trainer(At(), *finder, AutoResume("runs", every_n_steps=1))
+        if not finder:
+            Tuner(trainer).scale_batch_size(model, **options)
+        with contextlib.suppress(Crash):
+            trainer.fit(model)
+        return set(sizes())
+
+    assert [run(4, 3), run(4, 5), run(2, 9), run(2, None)] == [{10}, {10}, {2}, {2}]
+
+
+def test_a_thawed_backbone_follows_a_new_rate():
+    def backbone_rate(step, lr):
+        At.step, At.action = step, crash
+        finetuning = BackboneFinetuning(1, lambda_func=lambda epoch: 1, should_align=False)
+        trainer = make_trainer(At(), finetuning, AutoResume("runs", every_n_steps=1))
+        with contextlib.suppress(Crash):
+            trainer.fit(seeded(lr=lr))
+        return trainer.optimizers[0].param_groups[1]["lr"]
+
+    before = backbone_rate(7, 0.01)
+    assert backbone_rate(None, 0.002) == pytest.approx(before / 5)
+
+
 def test_half_the_size_and_twice_the_accumulation_go_on_with_the_epochs_other_rows(start):
     start(crash_at=7)
     start(model={"batch_size": 4}, accumulate_grad_batches=2)
@@ -197,6 +231,25 @@ def test_loaders_that_are_passed_in_get_their_new_sizes(stream):
     first = sum(sizes(epoch=1))
     run(None, 4, 16)
     assert first + sum(sizes(epoch=1)) == 24 and sizes(epoch=2) == [4] * 10 and sizes("val", epoch=3) == [16]
+
+
+def test_a_size_that_must_wait_for_the_next_epoch_outlasts_another_restart(caplog):
+    class TwoLoaders(Model):
+        def train_dataloader(self):
+            return [super().train_dataloader(), super().train_dataloader()]
+
+        def training_step(self, batches, batch_idx):
+            return super().training_step(batches[0], batch_idx)
+
+    def run(step, size):
+        At.step, At.action = step, crash
+        with contextlib.suppress(Crash):
+            make_trainer(At(), AutoResume("runs", every_n_steps=1)).fit(seeded(TwoLoaders, batch_size=size))
+        return sizes()
+
+    caplog.set_level(logging.INFO)
+    assert [run(7, 8), run(9, 4), run(12, 4), run(None, 4)] == [[8] * 7, [8] * 2, [8, 4, 4], [4] * 8]
+    assert caplog.text.count("get their new size with the next epoch") == 2
 
 
 def test_clipping_is_used(start):
