@@ -20,6 +20,7 @@ from snapshot.live.rates import (
     SCHEDULER_RATES,
     HasOptimizers,
     factors_of,
+    move_backbone_rate,
     moved,
     nominal_rates,
     reference_rate,
@@ -230,10 +231,7 @@ class RateChange:
                 scheduler.base_lrs = bases[scheduler]
                 for group, base in zip(scheduler.optimizer.param_groups, scheduler.base_lrs, strict=False):
                     group["initial_lr"] = base
-        # BackboneFinetuning sets the backbone's rate each epoch, from a copy of its own.
-        for callback in (*trainer.callbacks, *(getattr(each, "strategy", None) for each in trainer.callbacks)):
-            if getattr(callback, "previous_backbone_lr", None) is not None and old:
-                callback.previous_backbone_lr = new * (callback.previous_backbone_lr / old)  # type: ignore[union-attr]
+        move_backbone_rate(trainer, old, new)
 
 
 def _lambda_factors(trainer: Trainer) -> dict[Any, float]:

@@ -88,6 +88,14 @@ def scale_rates(trainer: HasOptimizers, optimizer: Optimizer, moves: Sequence[tu
             scheduler.eta_min = moved(scheduler.eta_min, *moves[0])
 
 
+def move_backbone_rate(trainer: Trainer, old: float, new: float) -> None:
+    """BackboneFinetuning sets the backbone's rate each epoch, from a copy of its own."""
+    callbacks: list[Any] = [*trainer.callbacks, *(getattr(each, "strategy", None) for each in trainer.callbacks)]
+    for callback in callbacks:
+        if getattr(callback, "previous_backbone_lr", None) is not None and old:
+            callback.previous_backbone_lr = moved(callback.previous_backbone_lr, old, new)
+
+
 def set_rate(group: dict[str, Any], rate: float) -> None:
     if isinstance(group["lr"], torch.Tensor):
         group["lr"].fill_(rate)

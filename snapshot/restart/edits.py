@@ -31,6 +31,7 @@ from snapshot.live.rates import (
     align_lambdas,
     follow_new_limits,
     left_of_run,
+    move_backbone_rate,
     nominal_rates,
     scale_rates,
     schedulers_of,
@@ -218,7 +219,7 @@ class Edits:
 
     def _use_rates(self, rates: dict[str, Edit]) -> None:
         """Scale each group by its own edit, as the script may give each a rate of its own."""
-        trainer = self._trainer
+        trainer, last_move = self._trainer, (1.0, 1.0)
         for number, optimizer in enumerate(trainer.optimizers):
             is_lowered = any(isinstance(each, ReduceLROnPlateau) for each in schedulers_of(trainer, optimizer))
             moves: list[tuple[float, float]] = []
@@ -229,6 +230,8 @@ class Edits:
                     moves.append((1.0, 1.0) if f"{number} {index}" in self._now.rates else moves[0])
             if any(old != new for old, new in moves):
                 scale_rates(trainer, optimizer, moves)
+                last_move = moves[-1]
+        move_backbone_rate(trainer, *last_move)
 
     def _postpone(self, sizes: dict[str, Edit]) -> None:
         """Use the sizes from the next epoch. Until then snapshots note the old ones."""
