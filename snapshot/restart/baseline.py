@@ -62,6 +62,13 @@ class Owner(enum.IntEnum):
     RUN = 3
 
 
+class Listed(NamedTuple):
+    """A list of distinct records, which a script may have shuffled or split at random."""
+
+    live: list[Any]
+    order: list[str]  # the digests of its items
+
+
 @attrs.frozen
 class Seen:
     """One value as the script began with it."""
@@ -74,17 +81,7 @@ class Seen:
     indices: list[int] | None  # the first few, if it is a list or array of distinct integers
     text: Any  # the value itself, if it is a string, a path or a list with paths
     first_path: str  # another than its own, if the same object has been met before
-
-    @property
-    def form(self) -> str:
-        return self.digest.rpartition("#")[0]
-
-
-class Listed(NamedTuple):
-    """A list of distinct records, which a script may have shuffled or split at random."""
-
-    live: list[Any]
-    order: list[str]  # the digests of its items
+    listed: Listed | None  # only at its first path
 
 
 def readable(path: str) -> str:
@@ -121,9 +118,9 @@ class OwnerFinder:
         self._nodes, self._objects, self._digests, self._is_seeded = nodes, objects, digests, is_seeded
         self._owners: dict[int, Owner] = {}
         self._indices: dict[Value, list[int]] = {}
+        self._lists: dict[str, Listed] = {}
         self._paths: dict[Value, str] = {}
         self.seen: dict[str, Seen] = {}
-        self.lists: dict[str, Listed] = {}
 
     def visit(self, value: Value, place: Place) -> Owner:
         parts: dict[Slot, str] = {}
@@ -144,7 +141,7 @@ class OwnerFinder:
             first_path = self._paths.setdefault(value, place.path) if isinstance(value, Ref) else place.path
             text = _if_text(self._objects[value.index] if isinstance(value, Ref) else value)
             facts = place.is_argument, place.is_data, parts, self._indices.get(value), text, first_path
-            self.seen[place.path] = Seen(self._digests.of(value), owner, *facts)
+            self.seen[place.path] = Seen(self._digests.of(value), owner, *facts, self._lists.get(place.path))
         return owner
 
     def _has_its_own_root(self, obj: object, place: Place) -> bool:
@@ -183,7 +180,7 @@ class OwnerFinder:
                 parts[slot] = path
         if node.kind == "list" and is_long and is_data and owner is Owner.SCRIPT and not place.is_in_bulk:
             order = [self._digests.of(each)[-12:] for each in node.items or ()]
-            self.lists |= {place.path: Listed(obj, order)} if len(set(order)) == len(order) else {}
+            self._lists |= {place.path: Listed(obj, order)} if len(set(order)) == len(order) else {}
         return Owner.RUN if owner is Owner.DRAWN and not is_bulk else owner
 
     def _of_array(self, index: int, place: Place) -> Owner:
@@ -240,15 +237,17 @@ class Baseline(Transient):
     def __init__(self, salt: str | None) -> None:
         self.salt = salt or os.urandom(16).hex()
         self.seen: dict[str, Seen] = {}
-        self.lists: dict[str, Listed] = {}
         self.secrets: set[str] = set()
         self.from_hooks: set[str] | None = None  # the paths that `on_fit_start` has set, once that is known
         self.is_seeded: bool | None = None
         self._large: dict[int, LargeData] = {}  # by `id`, so that large data is read once
 
+    @property
+    def lists(self) -> dict[str, Listed]:
+        return {path: each.listed for path, each in self.seen.items() if each.listed}
+
     def forget_what_a_fit_builds(self) -> None:
         self.seen = {path: each for path, each in self.seen.items() if not path.startswith(OPTIMIZERS + LOADERS)}
-        self.lists = {path: each for path, each in self.lists.items() if path in self.seen}
         self._large.clear()
 
     def read(self, trainer: Trainer, roots: Mapping[str, Any]) -> None:
@@ -306,7 +305,6 @@ class Baseline(Transient):
             finder = OwnerFinder(nodes, numbering.objects, Digests.lent(nodes, walk.sources, self.salt), self.is_seeded)
             for name, value in values.items():
                 finder.visit(value, Place(name, is_data=name in LOADERS))
-        self.lists |= {path: each for path, each in finder.lists.items() if path not in self.seen}
         return finder.seen
 
     def key_of(self, path: str) -> str:

@@ -65,7 +65,7 @@ class BaselineDiff:
         self._dealt_digests = {now.seen[path].digest for path in self._dealt}  # which their aliases have too
         self._secrets = {f"#{digest_of(each, now.salt)}" for each in now.secrets}
         self._has_new_arguments = any(
-            each.is_argument and not each.parts and self._differs(path) and not self.is_secret(each)
+            each.is_argument and not each.parts and self._differs(path) and each.digest not in self._secrets
             for path, each in now.seen.items()
             if each.owner < Owner.DRAWN
         )
@@ -104,10 +104,7 @@ class BaselineDiff:
         if new.owner is Owner.DRAWN and not change.is_used:
             is_chosen = new.indices == sorted(new.indices) if new.indices else new.is_data
             return "#" not in new.digest or not (self._now.is_seeded or is_chosen)
-        return not (change.is_used or change.path in self._dealt) or _is_own_text(new) or self.is_secret(new)
-
-    def is_secret(self, seen: Seen) -> bool:
-        return seen.digest in self._secrets
+        return not (change.is_used or change.path in self._dealt) or _is_own_text(new) or new.digest in self._secrets
 
     def leave_to_the_script(self) -> None:
         contents_of(self._snapshot).described = with_marks(self._nodes, self._marks)
@@ -122,13 +119,14 @@ class BaselineDiff:
     def _dealt_anew(self, orders: dict[str, list[str]]) -> dict[str, list[str]]:
         """The run's order for each list, if the script has only shuffled or split the same records otherwise."""
         now = self._now
-        dealt = {path: orders.get(now.key_of(path), []) for path in now.lists if self._differs(path)}
+        lists = {path: each for path, each in now.lists.items() if self._differs(path)}
+        dealt = {path: orders.get(now.key_of(path), []) for path in lists}
         old = {key for order in dealt.values() for key in order}
-        new = {key for path in dealt for key in now.lists[path].order}
+        new = {key for each in lists.values() for key in each.order}
         shown = {now.seen[path].digest for path in dealt}
         others = [each for path, each in now.seen.items() if each.is_data and not each.parts and self._differs(path)]
         # Labels beside the records must go back with them, and can only if they are stored.
-        is_whole = all(each.digest in shown or each.owner > Owner.SCRIPT or not _rows(each) for each in others)
+        is_whole = all(each.digest in shown or each.owner > Owner.SCRIPT or not _rows(each.digest) for each in others)
         return dealt if old == new and is_whole else {}
 
     def _differs(self, path: str) -> bool:
@@ -137,7 +135,7 @@ class BaselineDiff:
     def _growth(self, path: str) -> int:
         """How many rows a value has gained. An alias counts for none."""
         old, new = self._earlier[path], self._now.seen[path]
-        return _rows(new) - _rows(attrs.evolve(new, digest=old)) if old and new.first_path == path else 0
+        return _rows(new.digest) - _rows(old) if old and new.first_path == path else 0
 
     def _compare_parts(self, holder: str, value: Value, *, is_used: bool) -> bool:
         """Note the changes inside a value. Return whether any was found, if only as the alias of another."""
@@ -152,7 +150,7 @@ class BaselineDiff:
             has_room = node is not None and (slot in slots or (node.keys is not None and not slot[0]))
             if is_scripts and not is_used and has_room and isinstance(value, Ref):
                 self._marks[value.index, slot] = mark(new.digest)
-            count, is_alike = len(self.changes), old is not None and old.rpartition("#")[0] == new.form
+            count, is_alike = len(self.changes), old is not None and _form(old) == _form(new.digest)
             is_explained = is_alike and self._compare_parts(path, held, is_used=is_scripts)
             is_an_alias = new.first_path != path and new.first_path in self._earlier and self._differs(new.first_path)
             is_a_copy = is_an_alias or "__pl_saved" in path  # Lightning's note of how a loader was built
@@ -181,15 +179,15 @@ class BaselineDiff:
             return not (self._has_new_arguments or (self._is_longer and path in (self._now.from_hooks or ())))
         if new.is_data and self._has_new_lengths:
             return self._may_be_split_anew
-        if str(self._earlier[path]).rpartition("#")[0] != new.form:
+        if _form(self._earlier[path] or "") != _form(new.digest):
             return False
         others = [each for each in self._now.seen[holder].parts.values() if each != path]
-        beside = [each for each in others if _rows(self._now.seen[each]) == _rows(new)]
+        beside = [each for each in others if _rows(self._now.seen[each].digest) == _rows(new.digest)]
         if new.indices:  # a column of ids must go with the rows that it names
             edited = (each for each in beside if self._differs(each) and each not in self._dealt)
             return not any(self._now.seen[each].owner < Owner.DRAWN for each in edited)
-        if not (new.is_data or _rows(new) > FEW):  # such as class weights, which the same seed would draw alike
-            return not (self._has_its_seed and "," not in new.form)
+        if not (new.is_data or _rows(new.digest) > FEW):  # such as class weights, which the same seed would draw alike
+            return not (self._has_its_seed and "," not in _form(new.digest))
         drawn = [each for each in beside if each in self._dealt or self._now.seen[each].owner is Owner.DRAWN]
         return drawn == beside and all(map(self._differs, beside))
 
@@ -199,8 +197,13 @@ def _is_own_text(seen: Seen) -> bool:
     return seen.digest.startswith("#") and not (seen.is_argument or seen.is_data)
 
 
-def _rows(seen: Seen) -> int:
-    found = re.search(r"\[(\d+)", seen.form)
+def _form(digest: str) -> str:
+    """The class and the shape that a digest begins with."""
+    return digest.rpartition("#")[0]
+
+
+def _rows(digest: str) -> int:
+    found = re.search(r"\[(\d+)", _form(digest))
     return int(found[1]) if found else 0
 
 

@@ -98,6 +98,17 @@ def test_data_and_credentials_are_not_stored():
     assert data.login["ann"] == "renewed-password"
 
 
+def test_a_data_set_that_a_loaders_hook_keeps_restarts_exactly():
+    class Late(pl.LightningDataModule):
+        def train_dataloader(self):
+            self.rows = Records(records())
+            return DataLoader(self.rows, 8, shuffle=True)
+
+    start(seeded(), Late(), crash_at=7)
+    assert not is_stored("patient-")
+    assert weights(start(seeded(), Late())) == weights(start(seeded(), Late(), url=None))
+
+
 class Private(Classifier):
     def __init__(self, token):
         super().__init__()
