@@ -98,6 +98,17 @@ def test_data_and_credentials_are_not_stored():
     assert data.login["ann"] == "renewed-password"
 
 
+def test_a_data_set_that_a_loaders_hook_keeps_restarts_exactly():
+    class Late(pl.LightningDataModule):
+        def train_dataloader(self):
+            self.rows = Records(records())
+            return DataLoader(self.rows, 8, shuffle=True)
+
+    start(seeded(), Late(), crash_at=7)
+    assert not is_stored("patient-")
+    assert weights(start(seeded(), Late())) == weights(start(seeded(), Late(), url=None))
+
+
 class Private(Classifier):
     def __init__(self, token):
         super().__init__()
@@ -116,6 +127,20 @@ def test_a_renewed_token_is_used_and_neither_stored_nor_shown(caplog):
         start(seeded(Private, "made-up-token-3"))  # which makes it no other run
     assert model.headers == {"Authorization": "Bearer made-up-token-2"} and not is_stored("made-up")
     assert "model._token" in caplog.text and "made-up" not in caplog.text + str([each.message for each in caught])
+
+
+def test_a_token_that_the_run_has_fetched_is_not_stored():
+    class LogsIn(Classifier):
+        token = None
+
+        def on_train_epoch_end(self):
+            self.token = self.token or "made-up-in-mid-run"
+            self.header = f"Bearer {self.token}"
+
+    start(seeded(LogsIn), crash_at=7)
+    assert not is_stored("made-up")
+    with pytest.warns(UserWarning, match="model.token"):
+        assert weights(start(seeded(LogsIn))) == weights(start(seeded(LogsIn), url=None))
 
 
 class Starts(Classifier):
