@@ -28,8 +28,9 @@ _MOVES = {
     "finders.results": ("QualityTrial RunTrial", "finders.batch.miniatures finders.common.curves finders.trial.player"),
     "snapshot.live.freezing": ("Freezing Thaw", "facades.freezing finders.live.freezing"),
     "snapshot.live.optimizers": ("Built Drift", "finders.live.optimizers finders.lr.built"),
-    "snapshot.recovery.divergence": ("Course Diverged Rewind", "finders.live.divergence"),
+    "snapshot.recovery.divergence": ("Diverged Rewind", "finders.live.divergence"),
     "snapshot.recovery.health": ("History Peaks", "finders.live.spikes"),
+    "snapshot.recovery.updates": ("Course", "finders.live.divergence snapshot.recovery.divergence"),
 }
 _HOMES = {
     (former, name): home

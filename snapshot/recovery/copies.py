@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from snapshot import Snapshot
 from snapshot.interface import Trainer, UndoLog, hook_name_kept, module_for, remember
-from snapshot.live.rates import scale_rates
+from snapshot.live.rates import move_backbone_rate, scale_rates
 from snapshot.live.run_state import logged_sums
 from snapshot.recovery.health import Health, History, Peaks
 from snapshot.recovery.updates import PROBATION, Course
@@ -144,6 +144,7 @@ def cut_rates(trainer: Trainer, factor: float) -> None:
     with _rates_in_place(trainer):
         for optimizer in trainer.optimizers:
             scale_rates(trainer, optimizer, [(1.0, factor)] * len(optimizer.param_groups))
+    move_backbone_rate(trainer, 1.0, factor)
 
 
 def load_weights(trainer: Trainer, snapshot: Snapshot) -> bool:

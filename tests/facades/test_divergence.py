@@ -611,3 +611,19 @@ def test_the_rate_never_falls_below_a_quarter():
     model = seeded(Shaken)
     assert len(fitted(model, flags={"max_epochs": 40}, every_n_steps=10)) == 8
     assert model.trainer.optimizers[0].param_groups[0]["lr"] == 0.05 / 4
+
+
+def test_a_thawed_backbone_keeps_its_lower_rate():
+    class Shaken(Regression):
+        backbone = property(lambda self: self.net[0])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([each for each in self.parameters() if each.requires_grad], self.lr)
+
+        def optimizer_step(self, *args):
+            super().optimizer_step(*args)
+            self.net[2].weight.data *= 1e4 if self.global_step in (100, 105) else 1
+
+    thawing = pl.callbacks.BackboneFinetuning(1, lambda epoch: 1)
+    fitted(model := seeded(Shaken), thawing, every_n_steps=10)
+    assert [each["lr"] for each in model.trainer.optimizers[0].param_groups] == pytest.approx([0.025, 0.0025])
