@@ -79,7 +79,8 @@ class SavedRNG:
             return cls(family, generator.get_state())
         if family == "numpy.RandomState":
             return cls(family, generator.get_state(legacy=False))
-        return cls(family, getattr(generator, "bit_generator", generator).state)
+        bits = getattr(generator, "bit_generator", generator)
+        return cls(family, bits.state | {"seeds": getattr(_seeds_of(bits), "state", None)})
 
     def put_back(self, generator: Any, reader: Reader | None = None) -> None:
         if self.family == "python":
@@ -87,7 +88,10 @@ class SavedRNG:
         elif self.family in ("torch", "numpy.RandomState"):
             generator.set_state(self.state)
         else:
-            getattr(generator, "bit_generator", generator).state = self.state
+            bits = getattr(generator, "bit_generator", generator)
+            bits.state, seeds = self.state, _seeds_of(bits)
+            if seeds is not None and self.state.get("seeds"):
+                seeds.__init__(**self.state["seeds"])  # its attributes are read-only
 
     def to_json(self) -> Any:
         return bytes(self.state.tolist()).hex() if self.family == "torch" else _as_lists(self.state)
@@ -131,9 +135,14 @@ def rng_family(cls: type) -> str | None:
     return None
 
 
+def _seeds_of(bits: Any) -> Any:
+    """The SeedSequence of a NumPy bit generator, which counts the generators that it has spawned."""
+    return getattr(bits, "seed_seq", None)
+
+
 def _as_lists(state: Any) -> Any:
     if isinstance(state, dict):
         return {key: _as_lists(value) for key, value in state.items()}
-    if isinstance(state, tuple):
+    if isinstance(state, tuple | list | range):
         return [_as_lists(value) for value in state]
     return state.tolist() if hasattr(state, "tolist") else state

@@ -186,3 +186,22 @@ def test_a_restore_into_new_objects(plan, edits, on_data):
     assert new_owner.beside["count"][0] == 1
     if shown(owner.state) == shown(build(plan)):
         assert not is_named
+
+
+@pytest.mark.parametrize("into", ["the same model", "a new model", "a model without it"])
+def test_a_numpy_generator_spawns_the_same_children_after_a_restore(into, tmp_path):
+    def fitted(seed):
+        kit.make_trainer(max_steps=1).fit(model := kit.Classifier())
+        model.rng = np.random.default_rng([seed, np.int64(7)])
+        return model
+
+    model = fitted(0)
+    model.rng.spawn(2)
+    taken = snapshot.capture(model.trainer, url=tmp_path / "taken")
+    expected = model.rng.spawn(1)[0].random()
+    if into != "the same model":
+        model, taken = fitted(1), snapshot.load(taken.url)
+    if into == "a model without it":
+        del model.rng
+    snapshot.restore(taken, model.trainer)
+    assert model.rng.spawn(1)[0].random() == expected
