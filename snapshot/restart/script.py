@@ -31,6 +31,7 @@ from snapshot.live.attribute import Attribute, numbers_held
 from snapshot.live.loaders import before_next_epoch
 from snapshot.live.rates import USUAL_NAMES, factors_of, nominal_rates, schedulers_of
 from snapshot.live.run_state import loaders_of, settings_of
+from snapshot.live.side_effects import in_trial
 from snapshot.objects.withheld import digest_of
 from snapshot.restart.baseline import Baseline, callbacks_by_key
 from snapshot.restart.files import best_checkpoints
@@ -64,7 +65,7 @@ class ScriptSettings:
     callbacks: dict[str, Values]  # by key: its `name` in a snapshot, its `state_key`, and its numeric `arguments`
     # What the fit has built, before a checkpoint or a snapshot is written over it.
     rates: Values = attrs.Factory(dict)
-    configured: Values = attrs.Factory(dict)  # the rates as `configure_optimizers` gave them, before any search
+    configured: Values = attrs.Factory(dict)  # the rates as `configure_optimizers` gave them, before any are scaled
     sizes: Values = attrs.Factory(dict)
     built: Values = attrs.Factory(dict)  # what a run cannot change to
     lengths: Values = attrs.Factory(dict)  # of the data
@@ -160,7 +161,7 @@ class Script(Transient):
         if tuning := rate_from_tuner(trainer):  # it scales the optimizers as soon as they are made
             before_next(trainer, tuning, "_action", self._read_own_rates)
         else:
-            before_next(trainer, trainer.strategy, "setup_precision_plugin", self._read_own_rates)
+            before_next(trainer, trainer.strategy, "setup_precision_plugin", self._read_rates_as_built)
 
     def _owners(self) -> Values:
         trainer = self._trainer
@@ -180,6 +181,12 @@ class Script(Transient):
 
     def _read_own_rates(self) -> None:
         self.settings.configured = rates_of(self._trainer)
+
+    def _read_rates_as_built(self) -> None:
+        """A search as the fit starts builds the optimizers again with its answer, which a restart begins with."""
+        if not (in_trial() or self.settings.rates):
+            self._read_own_rates()
+            before_next(self._trainer, self._trainer.strategy, "setup_precision_plugin", self._read_rates_as_built)
 
     def _read_optimizers(self, *, has_checkpoint: bool) -> None:
         trainer, built = self._trainer, self.settings.built

@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 
 import finders
 import snapshot
-from facades import AutoResume, BatchSizeFinder, LearningRateFinder, Tuner
+from facades import AutoResume, BatchSizeFinder, Finetuning, LearningRateFinder, Tuner
 from snapshot.objects.tensors import bytes_to_check
 from snapshot.storage import Folder
 from snapshot.trainer.series import DataChecks
@@ -91,6 +91,24 @@ def test_searches_are_not_repeated_and_their_answers_stay(how):
     crashed(14, every_n_steps=3, **run)
     assert start(every_n_steps=3, **run) == expected
     assert not steps(trial=True)
+
+
+@pytest.mark.parametrize(
+    "search", [lambda: LearningRateFinder(epochs=[0, 1]), lambda: Finetuning(("freeze_unfreeze", 1))]
+)
+def test_a_restart_keeps_the_answer_of_a_later_search(search):
+    class Thaws(Classifier):
+        def configure_optimizers(self):
+            return torch.optim.SGD([each for each in self.parameters() if each.requires_grad], self.hparams.lr)
+
+        def training_step(self, batch, batch_idx):  # so the second answer is far from the first
+            return super().training_step(batch, batch_idx) * (30 if self.current_epoch else 1)
+
+    run = {"more": lambda: [search()], "cls": Thaws, "flags": {"limit_val_batches": 0}}
+    expected = start(url=None, **run)
+    crashed(7, every_n_steps=3, **run)
+    crashed(13, every_n_steps=3, **run)
+    assert start(every_n_steps=3, **run) == expected
 
 
 def test_sigterm_stores_the_run_and_then_ends_it():
