@@ -131,8 +131,9 @@ class Budget:
 
     @property
     def steps_for_a_run(self) -> float:
-        """How many steps of short trials cost as much as one run."""
-        return self.steps * (self._samples_of_a_run / self._samples_of(1.0))
+        """How many updates of short trials cost as much as one run."""
+        steps = self.steps / self.session.lengths.steps_an_update(self._own)
+        return steps * (self._samples_of_a_run / self._samples_of(1.0))
 
     def require(self, cost: float, spare: float = 0.0) -> None:
         if cost > self.left() - spare + 1e-9:
@@ -185,9 +186,8 @@ class Budget:
         if trial.diverged:
             return
         self.session.monitor.check_direction([value for _, value in trial.curve])
-        steps = max(1, trial.steps)  # EarlyStopping may end it before an accumulation does
-        if steps != lengths.steps(self.length) and lengths.seconds_left == math.inf:
-            self._stretch, self._run_samples = steps / lengths.steps(self.length), samples
+        if trial.steps != lengths.steps(self.length) and lengths.seconds_left == math.inf:
+            self._stretch, self._run_samples = trial.steps / lengths.steps(self.length), samples
 
     @property
     def _samples_of_a_run(self) -> float:

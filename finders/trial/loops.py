@@ -4,6 +4,7 @@ import bisect
 import copy
 import functools
 import math
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -85,8 +86,10 @@ def checkpoint_to_load(trainer: Trainer, method: str, position: HookPosition, ck
     return trainer._checkpoint_connector._select_ckpt_path(fn, ckpt_path, model_provided=True, model_connected=True)
 
 
-def start_fit(trainer: Trainer, position: HookPosition, is_whole: bool, building: AbstractContextManager[None]) -> None:
-    """Load a pending checkpoint, build the loaders and run the start hooks. `is_whole` adds the sanity check.
+def prepare_fit(
+    trainer: Trainer, position: HookPosition, is_whole: bool, building: AbstractContextManager[None]
+) -> None:
+    """Run `on_fit_start`, load a pending checkpoint and build the loaders. `is_whole` adds the sanity check.
 
     `building` is the context in which the training loader is built, and draws its seeds.
     """
@@ -108,6 +111,9 @@ def start_fit(trainer: Trainer, position: HookPosition, is_whole: bool, building
     # Training hooks may look at them. A fit builds them late if its first epoch does not validate.
     if trainer.fit_loop.epoch_loop._should_check_val_epoch() if is_whole else trainer.enable_validation:
         Stage(trainer, "val").build()
+
+
+def start_training(trainer: Trainer, position: HookPosition) -> None:
     _call(trainer, position, "on_train_start")
     _call(trainer, position, "on_train_epoch_start")
 
@@ -329,6 +335,25 @@ def shortened_run(
             return
 
 
+def is_from_a_hurried_epoch(error: Exception) -> bool:
+    """Whether the fast clock was ending an epoch, whose hooks may need its validation or every epoch before it."""
+    return any(frame.f_code is _Clock.end_epochs.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def start_of_run(trainer: Trainer, position: HookPosition, steps: int, note: Note) -> Iterator[None]:
+    """Take the run's first steps by its own clock, and then validate and end the epoch."""
+    for _ in whole_run(trainer, position, note):
+        yield
+        steps -= not run_state.is_accumulating(trainer)
+        if not steps:
+            if trainer.enable_validation:
+                validate(trainer)
+            note(False)
+            trainer.fit_loop.on_advance_end()
+            note(True)
+            return
+
+
 class _Clock:
     """The fast clock of a shortened run: where the real run's schedules, `global_step` and epochs would be."""
 
@@ -338,11 +363,8 @@ class _Clock:
         self._steps_before = trainer.global_step - self._steps
         self._configs = trainer.lr_scheduler_configs if trainer.lightning_module.automatic_optimization else []
         stepped = [config.scheduler for config in self._configs]
-        self._stepped_by_user = {
-            each: each.last_epoch
-            for each in run_state.schedulers_in(trainer)
-            if each not in stepped and hasattr(each, "last_epoch") and not is_a(each, "ReduceLROnPlateau")
-        }
+        by_user = [each for each in run_state.schedulers_in(trainer) if each not in stepped]
+        self._stepped_by_user = {each: each.last_epoch for each in by_user if _goes_by_a_count(each)}
         self._has_news = False  # for the schedulers that wait for a plateau
         patch(trainer.fit_loop.epoch_loop, "update_lr_schedulers", do_nothing)
 
@@ -432,3 +454,7 @@ def _jump(scheduler: Any, position: int) -> bool:
         warnings.simplefilter("ignore")  # that the argument is deprecated
         scheduler.step(position)
     return True
+
+
+def _goes_by_a_count(scheduler: Any) -> bool:
+    return hasattr(scheduler, "last_epoch") and not isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)

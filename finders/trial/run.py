@@ -49,6 +49,7 @@ class Lengths:
         self.own, self.stops_after, self.is_counted = RunLength(), math.inf, True
         self.validates = self.is_over = self.draws_anew = self._has_measured = self._has_counted = False
         self._steps_in_time = self._stream_samples = math.inf
+        self._steps_an_update = 1 if session.model.automatic_optimization else None
 
     @property
     def is_ended_by_the_clock(self) -> bool:
@@ -95,6 +96,16 @@ class Lengths:
             return length.steps
         ratio = length.epoch / self.own.epoch if max(length.epoch, self.own.epoch) < math.inf else 1.0
         return round(min(length.cap, max(1, self.stops_after * ratio)))
+
+    def steps_an_update(self, settings: Values) -> int:
+        """A length counts each batch of a manual optimization as a step, and the model may accumulate several."""
+        session = self._session
+        if self._steps_an_update is None:
+            with session.probe(settings, session.replayed) as trial:
+                trial.start_fit()
+                next(trial.steps(), None)
+            self._steps_an_update = max(1, *session.ranks.gather(trial.batches))
+        return self._steps_an_update
 
     def _look_at(self, trial: Trial) -> None:
         trainer = trial.trainer
@@ -147,7 +158,7 @@ class ScoredRun:
         self._curves: dict[str, dict[int, float]] = {}  # by name. Until the monitor is settled, of all that is logged
         self._kept: list[float] = []  # the values that the run's ModelCheckpoint has looked at
         self._logged: dict[str, Any] = {}  # a tensor stays among the metrics until there is a new one
-        self._has_validated = self._has_diverged = self._is_stopped = False
+        self._has_validated = self._has_diverged = self._is_stopped = self.was_too_fast = False
 
     @property
     def _curve(self) -> Curve:
@@ -155,8 +166,12 @@ class ScoredRun:
         points = self._curves.get(monitor.metric or "", {}).items()
         return tuple((step, value if math.isfinite(value) else monitor.worst) for step, value in points)
 
-    def is_divergence(self, error: Exception) -> bool:
-        return bool(self._losses) and is_divergence(error, self._session.model)
+    def is_expected(self, error: Exception) -> bool:
+        """Whether it has diverged, or has been too fast for the user's hooks."""
+        if self._losses and is_divergence(error, self._session.model):
+            return True
+        self.was_too_fast = loops.is_from_a_hurried_epoch(error)
+        return self.was_too_fast
 
     def take_steps(self, trial: Trial) -> None:
         session, trainer = self._session, self._trainer
@@ -184,7 +199,8 @@ class ScoredRun:
             samples, seconds = min(trial.validations, key=lambda each: each[1], default=(0, 0.0))
             rates = () if any(each.reduce_on_plateau for each in trainer.lr_scheduler_configs) else self._rates
             samples_a_step = trial.trained / max(1, len(self._losses))
-            if trainer.accumulate_grad_batches != accumulation:  # `planned` goes by the first
+            # `planned` goes by the Trainer's first accumulation, and not by a later one or by the model's own.
+            if trainer.accumulate_grad_batches != accumulation or not trial.model.automatic_optimization:
                 samples_a_step = trial.trained / max(1, trial.batches) * accumulation
             costs = planned, samples_a_step, samples, quickest, seconds
             self._details = Details(tuple(self._losses), tuple(rates), options, *costs)
@@ -220,7 +236,10 @@ class ScoredRun:
             self._note(False)
 
     def _shortened(self, length: RunLength, planned: int) -> Iterator[None]:
-        into_epoch = self._session.lengths.into_epoch
+        session, into_epoch = self._session, self._session.lengths.into_epoch
+        if not session.has_a_fast_clock:
+            steps = loops.steps_of_share(planned, self._share)
+            return loops.start_of_run(self._trainer, session.request.position, steps, self._note)
         if into_epoch >= 1 and not self._trial.has_left_the_epoch:
             loops.start_next_epoch(self._trainer)
         return loops.shortened_run(self._trainer, length, planned, self._share, into_epoch, self._note)

@@ -90,6 +90,7 @@ class Session:
         self.lengths, self.at_exit = Lengths(self), ExitStack()
         self.follows_a_fit = request.position.method is None and self.trainer.global_step > 0
         self.is_told_to_stop = request.position.method == "fit" and self.trainer.should_stop
+        self.has_a_fast_clock = True  # in shortened runs
         self.steps = self.trained = self.validated = 0
         self.on_trial: Values = {}
         self.highest_rate = 0.0
@@ -163,8 +164,13 @@ class Session:
         elif self.monitor.is_named and not self.monitor.is_settled:
             self.first_look(settings)  # or a misspelt name would cost a whole run
         run = ScoredRun(self, share, until)
-        with self.tolerating(run.is_divergence) as attempt, self.trial(settings, self.replayed, share, seed) as trial:
+        with self.tolerating(run.is_expected) as attempt, self.trial(settings, self.replayed, share, seed) as trial:
             run.take_steps(trial)
+        if attempt.has_failed and any(self.ranks.gather(run.was_too_fast)):
+            failure = f"A hook fails where the epochs go by faster ({attempt.failure})"
+            tell(self.trainer, f"{failure}, so each short trial is the start of the run, with its own schedule.")
+            self.has_a_fast_clock = False
+            return self.run(settings, share, seed=seed, until=until)
         return run.record(settings, attempt.has_failed)
 
     @contextmanager
@@ -200,7 +206,7 @@ class Session:
                     trial.while_building = drawing_nothing(self.trainer)
                 if waits:
                     between_epochs = attrs.evolve(self.request, live=HookPosition("fit", "on_train_start"))
-                    trial.on_started = lambda: apply(between_epochs, settings)
+                    trial.on_prepared = lambda: apply(between_epochs, settings)
                 try:
                     yield trial
                 finally:

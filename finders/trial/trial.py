@@ -58,7 +58,7 @@ class Trial:
         self._needs_buckets = self._averages and not has_ddp_buckets
         self._has_own_buffers = True  # DDP shares rank 0's again after each pass that has averaged the gradients
         self.while_building: AbstractContextManager[None] = nullcontext()  # around the training loader's first draws
-        self.on_started: Callable[[], object] = do_nothing
+        self.on_prepared: Callable[[], object] = do_nothing  # where the live run would get an answer
         self.on_batch_start: Callable[[], None] = do_nothing
         self.on_before_backward: Callable[[torch.Tensor], None] = do_nothing
         self.on_before_update: Callable[[], None] = do_nothing  # at least once between backward and the update
@@ -107,14 +107,15 @@ class Trial:
             silence_early_stopping(self.trainer)
         if not self._share:
             hold_weight_averaging(self.trainer)
-        loops.start_fit(self.trainer, self._position, self._share == 1, self.while_building)
+        loops.prepare_fit(self.trainer, self._position, self._share == 1, self.while_building)
+        if self._share and self._position.hook == "on_train_epoch_end":
+            loops.start_next_epoch(self.trainer)
+            self.has_left_the_epoch = True
+        self.on_prepared()
+        loops.start_training(self.trainer, self._position)
         if not self._share:
             run_state.hold_schedules(self.trainer)
             hold_finetuning(self.trainer)
-        elif self._position.hook == "on_train_epoch_end":
-            loops.start_next_epoch(self.trainer)
-            self.has_left_the_epoch = True
-        self.on_started()
         silence_trackers(self.model)
         if self._needs_buckets:  # DDP keeps a second copy of the gradients, in its buckets
             self._held = [torch.zeros_like(parameter) for parameter in trainable_parameters(self.model)]
@@ -149,10 +150,15 @@ class Trial:
             else:
                 is_done = self._updates.total() > updates or self.batches - batches >= MOST_BATCHES_PER_STEP
             if is_done:
-                losses = [loss if math.isfinite(loss) else math.inf for loss in (read() for read in pending)]
-                self.losses.append(self._ranks.mean(sum(losses) / len(losses) if losses else math.nan))
-                yield self.losses[-1]
+                yield self._end_step(pending)
                 pending, updates, batches = [], self._updates.total(), self.batches
+        if self.batches and not self.losses:  # it has ended inside its first accumulation
+            yield self._end_step(pending)
+
+    def _end_step(self, pending: list[Callable[[], float]]) -> float:
+        losses = [loss if math.isfinite(loss) else math.inf for loss in (read() for read in pending)]
+        self.losses.append(self._ranks.mean(sum(losses) / len(losses) if losses else math.nan))
+        return self.losses[-1]
 
     def evaluate(self, stage: str, batches: int, *, keep_gradients: bool) -> None:
         """Run the first batches of a stage. The watchers of `start_fit` see those of a fit's validation."""
