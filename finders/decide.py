@@ -8,14 +8,18 @@ from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import attrs
+
 from finders.results import Curve, Details, QualityTrial, RunTrial, details_of, in_trials_of
 from finders.trial.loops import steps_of_share, validations_of_share
 from finders.trial.monitor import Monitor
+from finders.trial.output import has_our_callback
 from finders.trial.ranks import Deadline
 from finders.trial.run import Until
 from finders.trial.session import Session
 from snapshot.live.apply import Values
 from snapshot.live.run_state import epochs_may_differ, is_inside_epoch, tell
+from snapshot.recovery.health import History
 
 Candidate = TypeVar("Candidate", bound=Hashable)
 _MOST_STEPS = 10_000  # that a search may spend, unless it is given a budget
@@ -91,6 +95,8 @@ class Budget:
     @property
     def why_unverified(self) -> str:
         """Why no whole runs decide, to follow "as"."""
+        if not self.session.monitor.is_settled:
+            return "no trial of the run has come to its end"
         if self.session.monitor.metric is None:
             return "the run logs no validation score to check it by"
         if self.session.lengths.is_over or not self.has_an_end:
@@ -105,8 +111,12 @@ class Budget:
     def why_the_fit_may_differ(self) -> str:
         """Why a whole trial's score is not that of the fit that follows, to follow "as". Empty if it is."""
         session, position = self.session, self.session.request.position
-        if session.follows_a_fit and not session.is_resumed:
+        if session.is_resumed:
+            return "a fit from a checkpoint starts otherwise than a trial"
+        if session.follows_a_fit:
             return "a second fit of this Trainer starts otherwise than a trial"
+        if self.own_run is not None and self._may_be_rewound(self.own_run):
+            return "DivergenceRecovery may save your own run, and is off in trials"
         if is_inside_epoch(position):
             return "a trial that starts inside an epoch does not end that epoch as the fit does"
         if session.is_told_to_stop:
@@ -178,7 +188,20 @@ class Budget:
             self._learn_from_own(trial, self._samples_spent() - before)
             if self._stretch > 1:
                 self.runs = min(self.runs, self._most_steps / trial.steps)
+        if not is_own and self._may_be_rewound(trial):  # its score says nothing of the fit's
+            return attrs.evolve(trial, score=self.session.monitor.worst, diverged=True)
         return trial
+
+    def _may_be_rewound(self, trial: RunTrial) -> bool:
+        """Whether DivergenceRecovery could step in on the fit that this trial stands for."""
+        if not has_our_callback(self.session.trainer, "DivergenceRecovery"):
+            return False
+        history = History()
+        for loss in (each for each in details_of(trial).losses if not math.isnan(each)):
+            if loss == math.inf or history.fault(loss, is_wary=True):
+                return True
+            history = history.after(loss)
+        return trial.diverged
 
     def _learn_from_own(self, trial: RunTrial, samples: float) -> None:
         """Count in the user's real run from now on. Its epochs may differ, as the accumulation or the data changes."""

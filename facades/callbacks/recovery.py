@@ -45,8 +45,7 @@ class OutOfMemoryRecoveryBase:
             check_can_recover(trainer, pl_module)
 
     def on_train_batch_start(self, trainer: AnyTrainer, pl_module: AnyModule, batch: Any, batch_idx: int) -> None:
-        # A search for the batch size must see the failures.
-        if running_finder() != "scale_batch_size":
+        if running_finder() != "memory":  # a trial that measures it must see the failures
             PiecewiseEpoch.begin(trainer, Splitter(self._split, self._length), self, is_new_epoch=batch_idx == 0)
 
     def teardown(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:

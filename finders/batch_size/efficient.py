@@ -17,6 +17,7 @@ from finders.batch_size.sizing import FEW_STEPS, Sizing
 from finders.decide import Budget, Choice, OverBudget, quality_trials
 from finders.learning_rate.find import RateFinder
 from finders.results import RunTrial, details_of, early_and_late, finite
+from finders.trial.output import has_our_callback
 from finders.trial.ranks import OutOfTime
 from finders.trial.run import loss_curve
 from finders.trial.session import Session
@@ -141,8 +142,15 @@ class EfficientSize:
             raise sizing.nothing_fits(sizing.search)
         self._sizing = sizing
         is_all_the_data = size >= sizing.data.samples and (self.own or math.inf) <= self._options.max_val
-        if size != self.own and not is_all_the_data:
+        if size != self.own and self._runs_in_pieces(sizing):
+            self.why_it_stays = self.why_it_stays or "OutOfMemoryRecovery runs it in pieces"
+        elif size != self.own and not is_all_the_data:
             self.first = sizing.without_a_last_batch_of_one(Answer(size)).size
+
+    def _runs_in_pieces(self, sizing: Sizing) -> bool:
+        """Whether the user's size is allowed and has run out of memory, and their run can recover from that."""
+        has_failed = bool(self.own and self.own <= self._options.max_val and sizing.search.at_the_limit().failure)
+        return has_failed and has_our_callback(self._session.trainer, "OutOfMemoryRecovery")
 
     def _move_by(self, sizing: Sizing, factor: float) -> bool:
         """Choose the size by this factor from the chosen one, if it fits and trains well enough. Return whether."""

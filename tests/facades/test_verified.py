@@ -114,14 +114,21 @@ def test_a_run_whose_epochs_differ_in_their_steps_is_run_to_its_end_within_the_b
     assert spent <= 4.1 * a_run
 
 
-def test_a_rate_for_a_checkpoint_holds_in_the_fit_that_resumes_from_it(tmp_path):
+class WarmsUp(Logs):
+    def on_train_epoch_start(self):
+        self.optimizers().param_groups[0]["lr"] = self.hparams.lr * min(1, (self.current_epoch + 1) / 6)
+
+
+@pytest.mark.parametrize("cls", [Logs, WarmsUp])
+def test_a_rate_for_a_checkpoint_holds_in_the_fit_that_resumes_from_it(cls, tmp_path):
     first = make_trainer()
-    first.fit(seeded(Logs))
+    first.fit(seeded(cls))
     first.save_checkpoint(path := tmp_path / "third.ckpt")
-    trainer, model = make_trainer(max_epochs=10), seeded(Logs)
+    trainer, model = make_trainer(max_epochs=10), seeded(cls)
     result = facades.Tuner(trainer).lr_find(model, ckpt_path=path)
     trainer.fit(model, ckpt_path=path)
-    assert result.verified and trainer.optimizers[0].param_groups[0]["lr"] == result.suggestion() > 3e-4
+    assert not result.verified and "as a fit from a checkpoint" in result.reason
+    assert trainer.optimizers[0].param_groups[0]["lr"] == result.suggestion() > 3e-4
     assert promised(result) == float(trainer.callback_metrics["val_loss"])
 
 
@@ -161,11 +168,11 @@ class Seeds(Logs):
 
 
 class Accumulates(Logs):
-    automatic_optimization = False
+    automatic_optimization, every = False, 3
 
     def training_step(self, batch, batch_idx):
         self.manual_backward(super().training_step(batch, batch_idx))
-        if batch_idx % 3 == 2:
+        if (batch_idx + 1) % self.every == 0:
             self.optimizers().step()
             self.optimizers().zero_grad()
 
@@ -173,7 +180,7 @@ class Accumulates(Logs):
         """The last batches of an epoch count in the first update of the next."""
 
 
-@pytest.mark.parametrize("cls", [Logs, Seeds, Accumulates])
+@pytest.mark.parametrize("cls", [Logs, Seeds, Accumulates, WarmsUp])
 def test_as_an_epoch_starts_the_fit_scores_what_the_answer_did(cls):
     model = seeded(cls)
     model.generator = torch.Generator().manual_seed(0)
@@ -200,6 +207,80 @@ def test_a_run_that_stops_before_its_next_update_keeps_its_rate():
     stopper = EarlyStopping("val_loss", patience=2, min_delta=9)
     flags = {"limit_train_batches": 4, "accumulate_grad_batches": 4, "val_check_interval": 2}
     assert found_in_mid_run(seeded(Logs), stopper, **flags).suggestion() == 3e-4
+
+
+@pytest.mark.parametrize("every", [2, 8])
+def test_a_model_that_accumulates_by_hand_is_tuned_within_the_budget(every):
+    model = seeded(Accumulates)
+    model.every = every
+    tuned_and_fitted(model, flags={"max_epochs": 60})
+    spent, a_run = (sum(kit.sizes(trial=each)) + sum(kit.sizes("val", each)) / 3 for each in (True, False))
+    assert spent <= 4.1 * a_run
+
+
+class Stacks(Logs):
+    def on_fit_start(self):
+        self.outputs, self.history = [], []
+
+    def validation_step(self, batch, batch_idx):
+        self.outputs.append(self.loss("val", batch))
+
+    def on_train_epoch_end(self):
+        self.history.append(torch.stack(self.outputs).mean())
+        self.log("val_loss", self.history[self.current_epoch])
+        self.outputs.clear()
+
+
+class StepsOnAPlateau(Accumulates):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)]
+
+    def on_train_epoch_end(self):
+        self.lr_schedulers().step(self.trainer.callback_metrics["val_loss"])
+
+
+@pytest.mark.parametrize(("cls", "has_a_fast_clock"), [(Stacks, False), (StepsOnAPlateau, True)])
+def test_an_epoch_may_end_with_a_hook_that_needs_its_validation(cls, has_a_fast_clock, caplog):
+    with caplog.at_level("INFO"):
+        tuned_and_fitted(seeded(cls), monitor="val_loss")
+    assert ("each short trial is the start of the run" in caplog.text) != has_a_fast_clock
+
+
+def test_a_hook_that_fails_by_any_clock_ends_the_search():
+    class Fails(Logs):
+        def on_train_epoch_end(self):
+            raise KeyError("column")
+
+    with pytest.raises(KeyError, match="column"):
+        facades.tune(make_trainer(), seeded(Fails))
+
+
+@pytest.mark.parametrize("lr", [0.003, 0.03])
+def test_runs_that_divergence_recovery_would_change_cannot_replace_yours(lr):
+    class Spikes(Logs):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * (1e4 if self.global_step in (17, 44) else 1)
+
+    model = seeded(Spikes)
+    model.hparams.lr = lr
+    result = facades.tune(make_trainer(facades.DivergenceRecovery(), max_epochs=10), model)["lr_find"]
+    assert result.suggestion() == lr and not result.verified
+
+
+def test_a_healthy_run_is_verified_beside_divergence_recovery():
+    tuned_and_fitted(seeded(Logs), facades.DivergenceRecovery())
+
+
+def test_a_size_that_runs_in_pieces_stays_and_its_rate_is_verified():
+    class Tight(Logs):
+        def val_dataloader(self):
+            return DataLoader(self.val_set, 4)
+
+    model = seeded(Tight)
+    model.limit = 5
+    tuned_and_fitted(model, facades.OutOfMemoryRecovery())
+    assert model.hparams.batch_size == 8
 
 
 def test_a_rate_that_a_lambda_of_the_constructor_holds_stays():
