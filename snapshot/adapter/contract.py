@@ -96,7 +96,6 @@ IN_TORCH = {
     "torch.optim.lr_scheduler:CosineAnnealingLR": "_get_closed_form_lr",
     "torch.optim.lr_scheduler:OneCycleLR": "_schedule_phases",
     "torch.optim.lr_scheduler:SequentialLR": "_milestones _schedulers",
-    "torch.serialization": "_open_zipfile_writer",
     "torch.utils._pytree": "tree_leaves",
     "torch.utils.data._utils.worker": "_worker_info",
     "torch.utils.data.dataloader": "_DatasetKind",

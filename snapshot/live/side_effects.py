@@ -205,13 +205,18 @@ def trackers_muted(folder: str) -> Iterator[None]:
     """Have a block's own calls to trackers, such as `wandb.log`, do nothing. Only those that are imported can be."""
     with ExitStack() as stack:
         for place, pattern in _REPORTS.items():
-            module, _, cls = place.partition(":")
-            owner = getattr(sys.modules.get(module), cls, None) if cls else sys.modules.get(module)
+            owner = _imported(place)
             for name in filter(pattern.fullmatch, list(getattr(owner, "__dict__", ()))):
-                stack.enter_context(patched(owner, name, do_nothing if cls else Nowhere(folder)))
+                stack.enter_context(patched(owner, name, do_nothing if ":" in place else Nowhere(folder)))
         if "wandb" in sys.modules:  # in the real run, the logger will have started one
             stack.enter_context(patched(sys.modules["wandb"], "run", Nowhere(folder)))
         yield
+
+
+def _imported(place: str) -> object:
+    """The module, or the `module:class`, if it has been imported."""
+    module, _, cls = place.partition(":")
+    return getattr(sys.modules.get(module), cls, None) if cls else sys.modules.get(module)
 
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -227,8 +232,13 @@ _EVENTS = {
     "os.symlink": (slice(1, 2), slice(2, 3)),
     "shutil.rmtree": (slice(1), slice(1, 2)),
 }
-# These write from C++ or Rust, which raises no event. By module: the function, and which argument is the path.
-_NATIVE_WRITERS = {"torch.serialization": ("_open_zipfile_writer", 0), "safetensors.torch": ("serialize_file", 1)}
+# By module or class, the functions that write from C++ or Rust, which raises no event.
+_NATIVE_WRITERS = {
+    "torch._C:PyTorchFileWriter": "__init__",  # behind `torch.save`, `torch.export.save` and `torch.package`
+    "torch._C:ScriptModule": "save",
+    "torch._C:ScriptFunction": "save",
+    "safetensors.torch": "serialize_file",
+}
 _CACHING = (
     *("importlib.", "torch._dynamo.convert_frame.", "torch._inductor.", "torch.utils.cpp_extension.", "triton."),
     *("torch.hub.", "huggingface_hub.", "urllib.", "datasets.", "joblib.memory.", "matplotlib.font_manager."),
@@ -254,10 +264,10 @@ class WrittenFiles:
         _listen()
         self._ends = self._ends or [_end_of(each) for each in self._open if not each.closed]
         with ExitStack() as stack:
-            for module, (name, number) in _NATIVE_WRITERS.items():
-                if hasattr(sys.modules.get(module), name):
-                    announced = functools.partial(_announce, getattr(sys.modules[module], name), number)
-                    stack.enter_context(patched(sys.modules[module], name, announced))
+            for place, name in _NATIVE_WRITERS.items():
+                owner = _imported(place)
+                if name in getattr(owner, "__dict__", ()):
+                    stack.enter_context(patched(owner, name, _announced(getattr(owner, name))))
             stack.enter_context(patched(_watching, "files", self))
             yield
 
@@ -317,10 +327,16 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
                 files.keep(where, bool(flags & os.O_APPEND))
 
 
-def _announce(writer: Callable[..., Any], number: int, *args: Any, **kwargs: Any) -> Any:
-    if len(args) > number and isinstance(args[number], str | os.PathLike):
-        _on_event("open", (args[number], "w", os.O_TRUNC))
-    return writer(*args, **kwargs)
+def _announced(writer: Callable[..., Any]) -> Callable[..., Any]:
+    """A native writer that raises the event for its path, which is the first string that it is given."""
+
+    def write(*args: Any, **kwargs: Any) -> Any:
+        paths = [each for each in (*args, *kwargs.values()) if isinstance(each, str | os.PathLike)]
+        if paths:
+            _on_event("open", (paths[0], "w", os.O_TRUNC))
+        return writer(*args, **kwargs)
+
+    return write
 
 
 def _is_own_file(file: Any) -> bool:

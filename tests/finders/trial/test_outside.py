@@ -11,6 +11,7 @@ import optuna
 import pytest
 import pytorch_lightning as pl
 import torch
+import torch.package
 
 import facades
 import finders
@@ -65,6 +66,30 @@ def test_what_hooks_write_is_put_back(writer, by_a_callback):
     callbacks = [pl.callbacks.LambdaCallback(on_train_start=hook)] * by_a_callback
     find_size(make_trainer(*callbacks), seeded() if by_a_callback else variant(on_train_batch_end=hook))
     assert files() == before
+
+
+EXPORTS = {
+    "jit.save": lambda layer, path: torch.jit.save(torch.jit.script(layer), path),
+    "a traced module": lambda layer, path: torch.jit.trace(layer, torch.ones(1)).save(Path(path)),
+    "a traced function": lambda layer, path: torch.jit.trace(lambda x: x + 1, torch.ones(1)).save(filename=path),
+    "export.save": lambda layer, path: torch.export.save(torch.export.export(layer, (torch.ones(1),)), path),
+    "package": lambda layer, path: torch.package.PackageExporter(path).close(),
+}
+
+
+@pytest.mark.filterwarnings("ignore")  # TorchScript is deprecated
+@pytest.mark.parametrize("export", EXPORTS)
+def test_a_model_that_torch_exports_is_put_back(export):
+    def save(*_):
+        EXPORTS[export](torch.nn.Linear(1, 1), "old/best.pt2")
+
+    Path("old/best.pt2").write_text("mine")
+    before = files()
+    with finders.trial_runs(make_trainer(max_epochs=1), variant(on_train_start=save)) as run:
+        run({})
+    assert files() == before
+    save()
+    assert files() != before
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
