@@ -24,7 +24,8 @@ FEWEST_COPIES = 10  # in a run, however short
 CALM = 200  # updates after which a run counts as recovered, however it diverges next
 PATIENCE = 53  # bad updates in a row, after which calm weights are suspected. Few shards end at so odd a number
 SPIKES = 3  # in a row, after which either the weights are to blame or the loss itself has changed
-LONGEST_SHARD = 1000  # bad updates more than good ones, and at most an epoch of them
+# The bad updates may outnumber the good ones by an epoch's length, within these bounds.
+LEAST_SURPLUS, MOST_SURPLUS = 20, 1000
 
 
 class Diverged(Error, RuntimeError):
@@ -135,6 +136,11 @@ class Rewinder(Transient):
 
     def _start_afresh(self, layout: tuple[object, ...]) -> None:
         trainer, self._stored = self._trainer, self._find_stored()
+        if self._has_begun and self._has_lost_weights():
+            raise Diverged(
+                f"At step {steps_done(trainer)} the weights are not finite, and no copy can be put back, as an "
+                "unfreeze or a search has just changed the optimizers. Check the hooks that change the weights."
+            )
         if self._stored is not None:
             self._stored.check_weights = partial(self.check_weights, is_for_restart=True)
         self._watcher.start()
@@ -155,7 +161,7 @@ class Rewinder(Transient):
 
     def _plan_next_reading(self) -> None:
         trainer, batches = self._trainer, self._trainer.num_training_batches
-        # The last update of an epoch is read, or `check_weights` would wait for the device a second time.
+        # The last update of an epoch is read, so that a bad gradient there costs no rewind before the validation.
         of_epoch = (batches - self._next_batch or batches) / trainer.accumulate_grad_batches
         self._watcher.read_within(min(self._copies.updates_left(self._course, steps_done(trainer)), of_epoch))
 
@@ -194,10 +200,11 @@ class Rewinder(Transient):
         return True
 
     def check_weights(self, *, is_for_restart: bool = False) -> None:
-        """Before they are validated or saved, see that they are the run's, and that no unread gradient ruined them."""
+        """Before they are validated or saved, see that they are the run's, and that no gradient or hook ruined them."""
         watcher = self._watcher
         if not self._has_begun or is_trial_or_replay(self._trainer) or watcher.loss is not None:
             return
+        last_loss = (math.nan, *self._course.history.recent, *watcher.usual)[-1]
         with torch.inference_mode(False):
             if self._streak.to_try and self._streak.length == 1:  # they have leapt, and failed at once
                 self._rewind(*self._streak.to_try)
@@ -205,13 +212,16 @@ class Rewinder(Transient):
                 self._undo_update()
             elif is_for_restart and any(self._ranks.gather(watcher.have_soared(watcher.health.read().norms))):
                 # The next losses would tell, but by then the good copy may have ended with the process.
-                self._rewind((math.nan, *self._course.history.recent, *watcher.usual)[-1], RUINED)
-            elif self._ranks.is_shared:  # they have read every gradient
+                self._rewind(last_loss, RUINED)
+            elif self._has_lost_weights():
+                self._rewind(last_loss, RUINED)
+            elif self._ranks.is_shared:  # they read every gradient before its update
                 return
-            elif watcher.usual and are_lost(watcher.health.read().norms):
-                self._rewind(watcher.usual[-1], RUINED)
             elif watcher.losses and watcher.health.has_ruined_batch(self._trainer):  # in the midst of an accumulation
                 self._pass_over(math.nan, NOT_FINITE)
+
+    def _has_lost_weights(self) -> bool:
+        return any(self._ranks.gather(are_lost(self._watcher.health.read().norms)))
 
     def _judge(self) -> None:
         """Take in the usual losses since the last reading, and then this update's loss and norms."""
@@ -315,7 +325,8 @@ class Rewinder(Transient):
         self._undo_update()
         self._streak.to_try, self._surplus = None, self._surplus + 1
         self._record_bad_batch(loss, fault, to_step)
-        if self._surplus > min(trainer.num_training_batches / trainer.accumulate_grad_batches, LONGEST_SHARD):
+        epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
+        if self._surplus > min(max(epoch, LEAST_SURPLUS), MOST_SURPLUS):
             raise Diverged(
                 f"At step {steps_done(trainer)} the loss {fault} ({loss:.4g}), as it has for most batches of late, so "
                 "rewinds do not help. The model has its state from before them. Check the data and the loss."

@@ -304,6 +304,48 @@ def test_no_validation_sees_a_bad_update():
     assert model.global_step == 40 and model.error() < 0.2
 
 
+class RuinedByAHook(Regression):
+    backbone = property(lambda self: self.net[0])
+    val_dataloader = Regression.train_dataloader
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if self.trainer.is_last_batch and self.current_epoch == 1 and self.trainer.is_global_zero:
+            self.net[2].bias.data.fill_(math.nan)
+
+    def validation_step(self, batch, batch_idx):
+        assert self.training_step(batch, batch_idx).isfinite()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD([each for each in self.parameters() if each.requires_grad], self.lr)
+
+
+@pytest.mark.parametrize("flags", [{}, {"limit_val_batches": 0}, {"limit_val_batches": 0, "max_epochs": 2}], ids=str)
+def test_weights_that_a_hook_ruins_after_an_epochs_last_update_are_neither_validated_nor_copied(flags):
+    events = fitted(model := seeded(RuinedByAHook), pl.callbacks.BackboneFinetuning(2), flags={"max_epochs": 3} | flags)
+    assert [each.step for each in events] == [40] and math.isfinite(model.error())
+
+
+@pytest.mark.integration
+def test_all_ranks_go_back_when_a_hook_ruins_the_weights_of_one():
+    def run():
+        ddp_trainer(recovery := DivergenceRecovery(), max_epochs=3).fit(seeded(RuinedByAHook))
+        return [each.step for each in recovery.events]
+
+    assert on_ranks(2, run) == [[20]] * 2
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_weights_that_are_lost_just_as_the_optimizer_changes_are_not_trusted(value):
+    class Late(RuinedByAHook):
+        on_train_batch_end = Regression.on_train_batch_end
+
+        def on_train_epoch_start(self):
+            self.net[2].bias.data += value if self.current_epoch == 2 else 0
+
+    with pytest.raises(snapshot.Error, match="At step 40 the weights are not finite, and no copy"):
+        fitted(seeded(Late), pl.callbacks.BackboneFinetuning(2))
+
+
 @pytest.mark.parametrize("accumulate", [1, 4])
 @pytest.mark.parametrize("at", [0, 20, 25, 39])
 @pytest.mark.parametrize("fault", ["loss", "gradient"])
@@ -572,6 +614,15 @@ def test_it_gives_up_where_most_batches_are_undone():
         fitted(seeded(Hopeless))
 
 
+def test_a_few_bad_batches_do_not_end_a_run_with_short_epochs():
+    class Short(Regression):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * (math.nan if 4 <= self.global_step < 9 else 1)
+
+    events = fitted(model := seeded(Short), flags={"limit_train_batches": 2, "max_epochs": 30})
+    assert len(events) == 1 and model.error() < 0.2
+
+
 def test_a_rate_that_is_a_tensor_stays_that_tensor():
     class InPlace(Regression):
         def configure_optimizers(self):
@@ -599,6 +650,7 @@ def test_an_ordinary_step_reads_from_the_device_once(cls, monkeypatch):
     for name in ("item", "tolist", "__float__", "__bool__"):
         monkeypatch.setattr(torch.Tensor, name, counted(getattr(torch.Tensor, name)))
     fitted(model, flags={"max_epochs": 2}, every_n_steps=1000)
+    reads[19] -= 1  # the weights are checked as the epoch ends
     assert {reads[batch] for batch in range(10, 39)} == {1}
 
 
