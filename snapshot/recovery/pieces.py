@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import attrs
@@ -35,9 +35,11 @@ from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of, release
 from snapshot.recovery.reductions import (
     DIVISOR,
     ROUNDS,
+    TURNS,
     Piece,
     Reduction,
     Weights,
+    alternates,
     is_empty,
     is_too_noisy,
     joined,
@@ -242,6 +244,7 @@ class StepInPieces(Unwalked):
         self._closure, self._kwargs, self._trainer, self._watch = closure, kwargs, epoch.trainer, epoch.watch
         self._splitter, self._owner, self._is_sum = epoch.splitter, epoch.callback, epoch.is_sum
         self._epoch, self._weights = epoch, Weights()
+        self._metrics: dict[str, Any] = {}  # the torchmetrics objects that the step logs, by key
 
     def consume_result(self) -> Any:
         return self._closure.consume_result()
@@ -249,6 +252,7 @@ class StepInPieces(Unwalked):
     def __call__(self, *args: object, **kwargs: object) -> Any:
         owner, closure, batch = self._owner, self._closure, self._kwargs.get("batch")
         has_share: list[torch.Tensor] = []
+        zeroings = self._zeroings()
         length = self._splitter.count(batch) if owner.piece_size is not None else None
         if length is None or length <= (owner.piece_size or 0):
             undo = StepUndo(self._watch, keeps_gradients=closure._zero_grad_fn is None)
@@ -258,18 +262,68 @@ class StepInPieces(Unwalked):
                 length = self._splitter.count(batch)
                 has_share = self._after_failure(error, undo, length)
         assert length is not None
-        pieces = self._train(batch, length, has_share)
-        numbers = [pair for piece in pieces for pair in piece.numbers().items()]
-        self._measure(batch, length, {name for name, each in numbers if name not in self._is_sum and each.item()})
-        self._log(pieces)
+        with self._zeroing(has_called_hook=self._zeroings() > zeroings) as zero_grad:
+            pieces = self._train(batch, length, has_share, zero_grad)
+            numbers = [pair for piece in pieces for pair in piece.numbers().items()]
+            self._measure(batch, length, {name for name, each in numbers if name not in self._is_sum and each.item()})
+            self._warn_once(batch, length)
+            self._log(pieces)
         closure._result = self._join(pieces)
-        if not owner._has_warned and not in_trial():
-            owner._has_warned = True
-            warn(
-                f"A training step ran out of memory. From step {self._trainer.global_step} on, batches run in pieces "
-                f"of at most {owner.piece_size} samples. BatchNorm then sees each piece alone."
-            )
         return closure._result.loss
+
+    def _warn_once(self, batch: Any, length: int) -> None:
+        owner, trainer = self._owner, self._trainer
+        if owner._has_warned or in_trial():
+            return
+        owner._has_warned = True
+        warn(
+            f"A training step ran out of memory. From step {trainer.global_step} on, batches run in pieces "
+            f"of at most {owner.piece_size} samples. BatchNorm then sees each piece alone."
+        )
+        # It is no refusal, as a running scale of the loss shows the same, and does no harm.
+        if self._remembers_samples(batch, length):
+            warn(
+                f"The loss of {type(trainer.lightning_module).__name__}.training_step depends on samples that earlier "
+                "steps have left behind, as in a queue of negatives or a running centre. Under OutOfMemoryRecovery "
+                "each piece sees the pieces before it, so the update is not that of the whole batch. Change that "
+                "state in `on_train_batch_end`, or have BatchSizeFinder find a size that fits."
+            )
+
+    def _zeroings(self) -> int:
+        """How often `on_before_zero_grad` has run."""
+        optimization = self._trainer.fit_loop.epoch_loop.automatic_optimization
+        return optimization.optim_progress.optimizer.zero_grad.total.started
+
+    @contextmanager
+    def _zeroing(self, *, has_called_hook: bool) -> Iterator[Callable[[], object]]:
+        """Give the block the function that clears the gradients, and have `on_before_zero_grad` run once.
+
+        Lightning calls that hook after the forward pass, with the last update's gradients. So the pieces collect
+        theirs apart, and add them once it has run. That takes memory, and is done only if there is such a hook.
+        """
+        zero_grad = self._closure._zero_grad_fn
+        if zero_grad is None or not _has_zero_grad_hook(self._trainer):
+            yield zero_grad or do_nothing
+            return
+        (optimizer,) = self._trainer.optimizers
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+
+        def clear() -> None:
+            for parameter in parameters:
+                parameter.grad = None
+
+        if has_called_hook:  # the whole batch has failed in its backward pass
+            yield clear
+            return
+        earlier = [each.grad for each in parameters]
+        yield clear
+        collected = [each.grad for each in parameters]
+        for parameter, gradient in zip(parameters, earlier, strict=True):
+            parameter.grad = gradient
+        zero_grad()
+        for parameter, gradient in zip(parameters, collected, strict=True):
+            if gradient is not None:
+                parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
 
     def _forward(self, batch: Any, size: int) -> Piece:
         """Run `training_step`. What it logs is held back, to be logged once for the whole batch.
@@ -278,16 +332,23 @@ class StepInPieces(Unwalked):
         """
         results, logged = self._watch.logged, {}
         results.batch, results.batch_size = batch, None  # `self.log` weighs its means by this
-        with patched(results, "update_metrics", lambda key, value, count: logged.update({key: (value, count)})):
+
+        def hold_back(key: str, value: Any, count: int) -> None:
+            if not isinstance(value, torch.Tensor):  # a metric, which keeps only its last call's value
+                self._metrics[key], value = value, value._forward_cache
+            logged[key] = value, count
+
+        with patched(results, "update_metrics", hold_back):
             optimization = self._trainer.fit_loop.epoch_loop.automatic_optimization
             result = optimization._training_step(self._kwargs | {"batch": batch})
         terms = terms_of(result.closure_loss)
         empty = [name for name, term in terms.items() if size and term.divisor and is_empty(term.node)]
         return Piece(size, result, logged, {name: term.divisor for name, term in terms.items()}, empty)
 
-    def _train(self, batch: Any, length: int, has_share: list[torch.Tensor]) -> list[Piece]:
+    def _train(
+        self, batch: Any, length: int, has_share: list[torch.Tensor], zero_grad: Callable[[], object]
+    ) -> list[Piece]:
         """Run forward and backward on each piece. A weighted mean needs a pass before that, for its counts."""
-        zero_grad = self._closure._zero_grad_fn or do_nothing
         zero_grad()
         self._measure(batch, length, {"loss"})
         train = functools.partial(self._train_on, length)
@@ -371,7 +432,9 @@ class StepInPieces(Unwalked):
                 value = meta.reduce_fx(torch.stack(values))
             else:
                 value = self._joined(key, values, having)
-            results.update_metrics(key, value, sum(counts))
+            if key in self._metrics:
+                self._metrics[key]._forward_cache = value
+            results.update_metrics(key, self._metrics.get(key, value), sum(counts))
 
     def _join(self, pieces: list[Piece]) -> Any:
         """Lightning's result for the whole batch. A piece whose step has returned None has no part in it."""
@@ -417,16 +480,42 @@ class StepInPieces(Unwalked):
         return passes
 
     def _steady_passes(self, batches: Iterable[Any]) -> Iterator[Piece]:
-        """Run forward on each, without dropout or a batch's statistics. Only the generators go on between passes."""
+        """Run forward on each, steadied. Only the generators go on between passes."""
         watch = attrs.evolve(self._watch, generators=[])
-        with ExitStack() as stack:
-            for module in self._trainer.lightning_module.modules():
-                if isinstance(module, _STEADIED):
-                    stack.enter_context(patched(module, "training", False))
+        with _steadied(self._trainer.lightning_module):
             for batch in batches:
                 undo = StepUndo(watch)
                 yield self._look_at(batch, 0, [])
                 undo.undo()
+
+    def _remembers_samples(self, batch: Any, length: int) -> bool:
+        """Whether the loss of some samples depends on which others came before them.
+
+        Both candidates for that are equally many, so a counter or a power iteration moves alike after either.
+        """
+        parts = self._splitter.pieces(batch, length, max(1, (self._owner.piece_size or 1) // 2))
+        pairs = ((one, other) for (one, size), (other, count) in itertools.combinations(parts, 2) if size == count)
+        pair = next(pairs, None)
+        if pair is None:
+            return False
+        with _steadied(self._trainer.lightning_module):
+            losses = [self._loss_after(earlier, pair[0]) for earlier in pair * TURNS]
+        return alternates(losses[1:])  # the first pass may leave what no undo reaches, as in a large buffer
+
+    def _loss_after(self, earlier: Any, batch: Any) -> float:
+        """The loss of a batch that follows another, always with the same random draws. NaN if there is none."""
+        undo, draws = StepUndo(self._watch), [each.get_state() for each in self._watch.generators]
+        try:
+            self._look_at(earlier, 0, [])
+            for generator, state in zip(self._watch.generators, draws, strict=True):
+                generator.set_state(state)
+            loss = self._look_at(batch, 0, []).result.loss
+        except Exception as error:
+            if not is_out_of_memory(error, smaller_has_run=True):
+                raise
+            loss = None
+        undo.undo()
+        return math.nan if loss is None else loss.item()
 
     def _note_reductions(self, passes: list[dict[str, torch.Tensor]]) -> None:
         for name in set(passes[0]).intersection(*passes) - self._is_sum.keys():
@@ -477,9 +566,26 @@ class StepInPieces(Unwalked):
         return reached
 
 
+@contextmanager
+def _steadied(model: LightningModule) -> Iterator[None]:
+    """Run without dropout or a batch's statistics."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(module, _STEADIED):
+                stack.enter_context(patched(module, "training", False))
+        yield
+
+
 def _without_activations() -> AbstractContextManager[None]:
     """Keep a graph with only its lone numbers. Where one sample is all that fits, two still may that way."""
     return saved_tensors_hooks(lambda saved: None if saved.ndim else saved.detach(), lambda kept: kept)
+
+
+def _has_zero_grad_hook(trainer: Trainer) -> bool:
+    lightning = module_for(trainer)
+    empty = lightning.LightningModule.on_before_zero_grad, lightning.Callback.on_before_zero_grad
+    hooks = [each.on_before_zero_grad for each in (trainer.lightning_module, *trainer.callbacks)]
+    return any(getattr(hook, "__func__", hook) not in empty for hook in hooks)
 
 
 def _advise(error: Exception, advice: str) -> None:

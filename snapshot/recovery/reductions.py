@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 ROUNDS, _MOST_ROUNDS = 12, 240  # of forward passes. A step that draws random numbers may need many to show a sum
+TURNS = 6  # of two passes in turn. In fewer, a loss that tosses a coin could follow them by chance
 DIVISOR = "the divisor of term"  # begins the name that one has among the numbers of a step
 _MEAN = 1  # ATen's number for `reduction="mean"`
 
@@ -52,6 +53,13 @@ def is_too_noisy(passes: list[dict[str, torch.Tensor]]) -> bool:
         return False
     found = Reduction.of(losses)
     return 10 * found.noise > abs(found.first + found.second) / 2
+
+
+def alternates(losses: list[float]) -> bool:
+    """Whether every second loss lies apart from the others, by far more than noise, a drift or rounding."""
+    even, odd = losses[0::2], losses[1::2]
+    gap, spread = abs(even[0] - odd[0]), max(even) - min(even) + max(odd) - min(odd)
+    return math.isfinite(sum(losses)) and gap > 10 * spread + 1e-4 * abs(even[0])
 
 
 class Term(NamedTuple):

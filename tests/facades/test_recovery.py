@@ -1,10 +1,13 @@
 """OutOfMemoryRecovery: a run with failed steps equals, closely, the run with all the memory it wanted."""
 
 import collections
+import copy
 import dataclasses
+import random
 import warnings
 
 import pytest
+import pytorch_lightning as pl
 import torch
 import torchmetrics
 from hypothesis import given
@@ -249,6 +252,118 @@ def test_a_step_that_cannot_run_two_samples_even_with_no_graph_is_refused():
         fit(Classifier(limit=1), OutOfMemoryRecovery(), limit_val_batches=0)
 
 
+class Taught(Padded):
+    """Follows a moving average of itself, by a weighted mean, for which a first try of the pieces is taken back."""
+
+    def __init__(self, limit=None, set_to_none=True):
+        super().__init__("class weights", limit)
+        self.teacher, self.set_to_none = copy.deepcopy(self.backbone).requires_grad_(False), set_to_none
+        nn.init.ones_(self.teacher[0].weight)
+
+    def training_step(self, batch, batch_idx):
+        return (
+            super().training_step(batch, batch_idx) + (self.backbone(batch[0]) - self.teacher(batch[0])).square().mean()
+        )
+
+    def follow(self):
+        for average, weight in zip(self.teacher.parameters(), self.backbone.parameters(), strict=True):
+            average.data = average.lerp(weight.data, 0.3)
+        gradient = self.head[1].bias.grad
+        self.seen.append(None if gradient is None else gradient.clone())
+
+    def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+        optimizer.zero_grad(self.set_to_none)
+
+    def on_train_batch_end(self, *_):
+        pass
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("by_a_callback", [False, True])
+def test_on_before_zero_grad_runs_once_after_the_forward_passes(by_a_callback, accumulate, set_to_none):
+    def run(limit):
+        model, callbacks = seeded(Taught, limit, set_to_none), [OutOfMemoryRecovery()]
+        if by_a_callback:
+            callbacks.append(pl.callbacks.LambdaCallback(on_before_zero_grad=lambda *_: model.follow()))
+        else:
+            model.on_before_zero_grad = lambda optimizer: model.follow()
+        fit(model, *callbacks, accumulate_grad_batches=accumulate, limit_val_batches=0)
+        return model.state_dict(), model.seen
+
+    torch.testing.assert_close(run(3), run(None))
+
+
+def test_on_before_zero_grad_is_not_repeated_after_a_failed_backward_pass():
+    def run(most):
+        steps = []
+        hook = pl.callbacks.LambdaCallback(on_before_zero_grad=lambda trainer, *_: steps.append(trainer.global_step))
+        fit(model := seeded(Tight, most, "backward", 1), OutOfMemoryRecovery(), hook)
+        return model.state_dict(), steps
+
+    torch.testing.assert_close(run(2), run(None))
+
+
+class Stateful(Sums):
+    def __init__(self, name, limit=4):
+        super().__init__(limit=limit)
+        self.name, self.calls, self.samples, self.outputs = name, 0, 0, []
+        self.backbone = nn.Sequential(nn.utils.spectral_norm(nn.Linear(5, 8)), nn.BatchNorm1d(8))
+        self.register_buffer("queue", torch.randn(4096 if name == "a large queue" else 32, 8))
+        self.register_buffer("centre", torch.zeros(8))
+
+    def training_step(self, batch, batch_idx):
+        if len(batch[0]) > self.limit:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        keys, start = nn.functional.normalize(self.backbone(batch[0])), self.samples % 32
+        loss = STATEFUL[self.name](self, keys).mean()
+        self.queue.data[start : start + len(keys)] = 9 * keys.detach()
+        self.centre = self.centre.lerp(keys.detach().mean(0), 0.1)
+        self.calls, self.samples = self.calls + 1, self.samples + len(keys)
+        self.outputs.append(loss.detach())
+        return loss
+
+
+STATEFUL = {
+    "a queue": lambda model, keys: (keys @ model.queue.clone().T).logsumexp(1),
+    "a large queue": lambda model, keys: (keys @ model.queue.clone().T).logsumexp(1),
+    "a centre": lambda model, keys: (keys - model.centre).square(),
+    "state that is not read": lambda model, keys: keys.exp(),
+    "an annealed weight": lambda model, keys: keys.exp() * (1 + model.calls + model.samples),
+    "torch's draws": lambda model, keys: keys.exp() * torch.rand(int(keys.argmax()) + 1)[-1],
+    "Python's draws": lambda model, keys: keys.exp() * random.uniform(1, 2),
+}
+
+
+@pytest.mark.parametrize("name", STATEFUL)
+def test_a_loss_that_reads_the_samples_of_earlier_pieces_is_warned_of_once(name):
+    with pytest.warns(UserWarning, match="ran out of memory") as caught:
+        fit(model := seeded(Stateful, name), OutOfMemoryRecovery(), limit_val_batches=0)
+    warned = [each for each in caught if "Stateful.training_step depends on samples" in str(each.message)]
+    assert len(warned) == (name in list(STATEFUL)[:3])
+    assert (model.samples, len(model.outputs), model.backbone[1].num_batches_tracked) == (80, 20, 20)
+
+
+@pytest.mark.parametrize("most", [5, 3])
+def test_a_logged_metric_has_the_value_of_the_whole_batch_at_each_step(most):
+    class Scores(Tight):
+        def training_step(self, batch, batch_idx):
+            self.accuracy(self(batch[0]), batch[1])
+            self.total(batch[1])
+            self.log_dict({"accuracy": self.accuracy, "total": self.total}, on_step=True, on_epoch=True)
+            return super().training_step(batch, batch_idx)
+
+        def on_train_batch_end(self, *_):
+            self.history.append(dict(self.trainer.callback_metrics))
+
+    def run(most):
+        model = seeded(Scores, most)
+        model.total = torchmetrics.SumMetric()
+        return fit(model, OutOfMemoryRecovery()).callback_metrics, model.history
+
+    torch.testing.assert_close(run(most), run(None))
+
+
 def test_steps_that_do_not_fail_are_untouched():
     plain, guarded = seeded(Classifier), seeded(Classifier)
     torch.manual_seed(1)
@@ -271,7 +386,7 @@ def test_pieces_are_even():
     model = Classifier(rows=49, batch_size=32, limit=20)
     model.backbone.append(nn.BatchNorm1d(8))
     fit(model, OutOfMemoryRecovery())
-    assert sizes(epoch=0)[-4:] == [16, 16, 8, 9]
+    assert sizes(epoch=1)[-4:] == [16, 16, 8, 9]
 
 
 def test_when_one_sample_does_not_fit_the_error_comes_through_with_advice():
@@ -321,7 +436,8 @@ def test_a_batch_of_another_kind_needs_a_split_function():
     with pytest.raises(torch.OutOfMemoryError, match="`split` function"):
         fit(TakesRows(limit=3), OutOfMemoryRecovery(), limit_val_batches=0)
     fit(TakesRows(limit=3), OutOfMemoryRecovery(split), limit_val_batches=0)
-    assert sizes() == ([2, 1, 1] * 12 + [2] * 4) * 2  # the first passes of an epoch tell a mean from a sum
+    epoch = [2, 1, 1] * 12 + [2] * 4  # its first passes tell a mean from a sum
+    assert sizes() == epoch + [1] * 24 + epoch  # and once, others tell whether the step remembers samples
     with pytest.raises(snapshot.UsageError, match="every sample once"):
         fit(TakesRows(limit=3), OutOfMemoryRecovery(lambda batch, size: [batch]), limit_val_batches=0)
 
