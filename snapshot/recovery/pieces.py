@@ -292,7 +292,7 @@ class StepInPieces(Unwalked):
     def _zeroings(self) -> int:
         """How often `on_before_zero_grad` has run."""
         optimization = self._trainer.fit_loop.epoch_loop.automatic_optimization
-        return optimization.optim_progress.optimizer.zero_grad.total.started
+        return optimization.optim_progress.optimizer.zero_grad.total.completed
 
     @contextmanager
     def _zeroing(self, *, has_called_hook: bool) -> Iterator[Callable[[], object]]:
@@ -377,7 +377,8 @@ class StepInPieces(Unwalked):
                     reached = self._after_failure(error, undo, size)
                 else:
                     guards = [name for name in piece.empty if self._is_a_guard(name, part, size)]
-                    yield piece._replace(divisors=piece.divisors | dict.fromkeys(guards, 0.0))
+                    piece.divisors.update(dict.fromkeys(guards, 0.0))
+                    yield piece
                     continue
             yield from self._in_pieces(run, part, size, [*has_share, *reached])
 
@@ -584,7 +585,7 @@ def _without_activations() -> AbstractContextManager[None]:
 def _has_zero_grad_hook(trainer: Trainer) -> bool:
     lightning = module_for(trainer)
     empty = lightning.LightningModule.on_before_zero_grad, lightning.Callback.on_before_zero_grad
-    hooks = [each.on_before_zero_grad for each in (trainer.lightning_module, *trainer.callbacks)]
+    hooks = [trainer.lightning_module.on_before_zero_grad, *(each.on_before_zero_grad for each in trainer.callbacks)]
     return any(getattr(hook, "__func__", hook) not in empty for hook in hooks)
 
 
