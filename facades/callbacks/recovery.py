@@ -6,7 +6,8 @@ from typing import Any
 from snapshot import UsageError
 from snapshot.interface import AnyModule, AnyTrainer, check_namespace
 from snapshot.live.side_effects import running_finder
-from snapshot.recovery.pieces import PiecewiseEpoch, Splitter, check_can_recover
+from snapshot.recovery.pieces import PiecewiseEpoch, check_can_recover
+from snapshot.recovery.splitting import Splitter
 
 
 class OutOfMemoryRecoveryBase:

@@ -1,8 +1,6 @@
 """Survive a training step that runs out of memory: undo it, and run its batch again in pieces. The idea is toma's."""
 
 import collections
-import copy
-import dataclasses
 import functools
 import itertools
 import math
@@ -12,24 +10,20 @@ from typing import Any, Protocol
 
 import attrs
 import torch
-from lightning_utilities import apply_to_collection
 from torch.autograd.graph import saved_tensors_hooks
 
 from snapshot import UsageError
 from snapshot.interface import (
     LightningModule,
     RunPatch,
-    TorchGenerator,
     Trainer,
     Unwalked,
     do_nothing,
-    global_rngs,
     module_for,
     patched,
     require_strategy,
     warn,
 )
-from snapshot.live.run_state import logged_sums
 from snapshot.live.side_effects import in_trial
 from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of, release_memory
 from snapshot.recovery.reductions import (
@@ -45,9 +39,10 @@ from snapshot.recovery.reductions import (
     joined,
     terms_of,
 )
+from snapshot.recovery.splitting import Splitter
+from snapshot.recovery.step_undo import StepUndo, Watch
 
 Pass = Callable[[Any, int, list[torch.Tensor]], Piece]
-LARGEST_BUFFER = 1 << 16  # bytes. Running statistics are smaller; masks and tables, which no step changes, are larger
 _STEADIED = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
 _REMEDY = "Use BatchSizeFinder, with a `margin`."
 
@@ -62,172 +57,6 @@ def check_can_recover(trainer: Trainer, model: LightningModule) -> None:
             f"OutOfMemoryRecovery cannot run a step of {type(model).__name__} again: under manual optimization, or "
             f"with `dataloader_iter`, the step may already have updated weights or taken data. {_REMEDY}"
         )
-
-
-class _Whole(type):
-    def __instancecheck__(cls, value: object) -> bool:
-        is_record = dataclasses.is_dataclass(value) and not isinstance(value, type)
-        return _is_array(value) or _is_column(value) or is_record
-
-
-class _Part(metaclass=_Whole):
-    """What `apply_to_collection` is not to look into. It would refuse a frozen dataclass."""
-
-
-def length_of_batch(batch: object) -> int | None:
-    """The number of samples, or None if the arrays in the batch disagree, or there are none."""
-    lengths: set[int] = set()
-    _each_sequence(batch, lambda part: lengths.add(len(part)) if _is_array(part) else None)
-    return lengths.pop() if len(lengths) == 1 else None
-
-
-def piece_of(batch: object, length: int, start: int, stop: int) -> Any:
-    """Samples `start` to `stop`. Whatever is not per sample, such as a scalar or a name, goes to every piece."""
-    return _each_sequence(batch, lambda part: part[start:stop] if _is_array(part) or len(part) == length else part)
-
-
-def _each_sequence(batch: object, function: Callable[[Any], object]) -> Any:
-    """A copy of the batch, with the function applied to its arrays and columns."""
-
-    def apply(part: Any) -> object:
-        if not dataclasses.is_dataclass(part):
-            return function(part)
-        changed = copy.copy(part)
-        for field in dataclasses.fields(part):
-            object.__setattr__(changed, field.name, _each_sequence(getattr(part, field.name), function))
-        return changed
-
-    return apply_to_collection(batch, _Part, apply)
-
-
-def _is_array(value: Any) -> bool:
-    return getattr(value, "ndim", 0) > 0 and hasattr(value, "dtype")
-
-
-def _is_column(value: Any) -> bool:
-    """Whether this is a list of strings or numbers, one for each sample, as the default collator leaves them."""
-    kinds = str | bytes | int | float
-    return isinstance(value, list | tuple) and bool(value) and all(isinstance(each, kinds) for each in value)
-
-
-@attrs.frozen
-class Splitter:
-    """Counts and cuts batches, by the user's own functions where there are any."""
-
-    _split: Callable[[Any, int], Iterable[Any]] | None
-    _length: Callable[[Any], int] | None
-
-    def count(self, batch: Any) -> int | None:
-        if self._length is not None:
-            return self._length(batch)
-        length = length_of_batch(batch)
-        return len(batch) if length is None and self._split is not None and hasattr(batch, "__len__") else length
-
-    def pieces(self, batch: Any, length: int, size: int) -> list[tuple[Any, int]]:
-        """The pieces with their sizes, as even as they can be: a remainder of one sample would break BatchNorm."""
-        number = math.ceil(length / size)
-        if self._split is None:
-            bounds = itertools.pairwise(length * index // number for index in range(number + 1))
-            return [(piece_of(batch, length, start, stop), stop - start) for start, stop in bounds]
-        pieces = [(piece, self.count(piece) or 0) for piece in self._split(batch, math.ceil(length / number))]
-        counts = [count for _, count in pieces]
-        if sum(counts) != length or max(counts) >= length:
-            raise UsageError(
-                f"`split` cut a batch of {length} samples into pieces of {counts}, when asked for at most {size} each. "
-                "It must return smaller batches that hold every sample once; `count=` says how to count them."
-            )
-        return [(piece, count) for piece, count in pieces if count]
-
-    def wholes_and_halves(self, batch: Any, length: int, size: int) -> Iterator[tuple[Any, Any, Any]]:
-        """Batches of up to `size` samples, each with its halves. Where they can be, the halves are the same samples."""
-        if self._split is not None:
-            for whole, count in self.pieces(batch, length, size) if length > size else [(batch, length)]:
-                halves = [half for half, _ in self.pieces(whole, count, math.ceil(count / 2))] if count > 1 else []
-                yield from [(whole, *halves)] if len(halves) == 2 else ()
-            return
-        for half, count in self.pieces(batch, length, size // 2):
-
-            def doubled(part: Any, count: int = count) -> Any:
-                return part[list(range(count)) * 2] if _is_array(part) else part * (2 if len(part) == count else 1)
-
-            yield _each_sequence(half, doubled), half, half
-
-
-@attrs.frozen(eq=False)
-class Watch:
-    """What a step may change. Finding that walks the model, so it is done once an epoch."""
-
-    logged: Any  # the running sums behind `self.log`, by key
-    owners: list[Any]  # the LightningModule and its metrics
-    buffers: list[tuple[dict[str, Any], str]]
-    generators: list[Any]
-    parameters: list[torch.Tensor]
-
-    @classmethod
-    def of(cls, trainer: Trainer) -> "Watch":
-        modules = list(trainer.lightning_module.modules())
-        tables = [module._buffers for module in modules]
-        buffers = [(table, name) for table in tables for name, buffer in table.items() if _is_small_tensor(buffer)]
-        # Python's and NumPy's generators serve the data, not the step, and cost more to read than all the rest.
-        generators = [each for each in global_rngs(trainer).values() if isinstance(each, TorchGenerator)]
-        owners = [modules[0], *(module for module in modules if hasattr(module, "add_state"))]
-        return cls(logged_sums(trainer), owners, buffers, generators, list(modules[0].parameters()))
-
-
-class StepUndo:
-    """Takes back what a failed step has done. It is made before every step, so it is far leaner than a snapshot."""
-
-    def __init__(self, watch: Watch, *, keeps_gradients: bool = True) -> None:
-        self._watch = watch
-        self._logged = dict(watch.logged)
-        self._attributes = [(vars(each), vars(each).copy()) for each in (*watch.owners, *self._logged.values())]
-        model, *metrics = watch.owners
-        states = [vars(metric)[name] for metric in metrics for name in metric._defaults]
-        values = [*vars(model).values(), *states]
-        self._lengths = [(value, len(value)) for value in values if type(value) in (list, collections.deque)]
-        self._buffers = [table[name] for table, name in watch.buffers]
-        small = [each for each in values if _is_small_tensor(each) and each.is_leaf]
-        self._tensors = [*filter(torch.is_tensor, self._buffers), *small]
-        with torch.no_grad():
-            self._copies = [each.clone() for each in self._tensors]
-        self._generators = [each.get_state() for each in watch.generators]
-        # Copying the gradients would take the very memory that is short. Their versions tell which were added to.
-        self._versions = [_version(each) for each in watch.parameters] if keeps_gradients else None
-
-    def undo(self) -> list[torch.Tensor]:
-        """Put it back. Return the parameters whose gradient has the failed pass's share, which must stay."""
-        logged = self._watch.logged
-        for key in logged.keys() - self._logged.keys():
-            del logged[key]
-        for attributes, before in self._attributes:
-            attributes.clear()
-            attributes.update(before)
-        for container, length in self._lengths:
-            while len(container) > length:
-                container.pop()
-        for (table, name), buffer in zip(self._watch.buffers, self._buffers, strict=True):
-            table[name] = buffer
-        for tensor, saved in zip(self._tensors, self._copies, strict=True):
-            if tensor.shape == saved.shape and not torch.equal(tensor, saved):
-                tensor.data.copy_(saved)
-        for state, generator in zip(self._generators, self._watch.generators, strict=True):
-            generator.set_state(state)
-        reached = []
-        for parameter, version in zip(self._watch.parameters, self._versions or (), strict=False):
-            if version is None:
-                parameter.grad = None
-            elif version != _version(parameter):
-                reached.append(parameter)
-        return reached
-
-
-def _is_small_tensor(value: Any) -> bool:
-    return type(value) is torch.Tensor and value.layout is torch.strided and value.nbytes <= LARGEST_BUFFER
-
-
-def _version(parameter: torch.Tensor) -> tuple[int, int] | None:
-    grad = parameter.grad
-    return None if grad is None else (id(grad), grad._version)
 
 
 class Owner(Protocol):

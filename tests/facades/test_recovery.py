@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 import finders
 import snapshot
 from facades import OutOfMemoryRecovery
-from snapshot.recovery.pieces import length_of_batch, piece_of
+from snapshot.recovery.splitting import length_of_batch, piece_of
 from tests.kit import Blobs, Classifier, make_trainer, seeded, sizes
 from tests.limited import finishes, needs_rlimit, under_memory_limit
 

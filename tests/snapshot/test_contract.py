@@ -24,6 +24,7 @@ PRIVATE = [
     ROOT / "finders/trial/loops.py",
     *(ROOT / f"snapshot/live/{name}.py" for name in ("loaders", "run_state")),
     ROOT / "snapshot/recovery/pieces.py",
+    ROOT / "snapshot/recovery/step_undo.py",
     ROOT / "snapshot/restart/files.py",
     ROOT / "facades/tuning.py",
 ]

@@ -1,0 +1,102 @@
+"""Count the samples of a batch, and cut it into pieces."""
+
+import copy
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import attrs
+from lightning_utilities import apply_to_collection
+
+from snapshot import UsageError
+
+
+class _Whole(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        is_record = dataclasses.is_dataclass(value) and not isinstance(value, type)
+        return _is_array(value) or _is_column(value) or is_record
+
+
+class _Part(metaclass=_Whole):
+    """What `apply_to_collection` is not to look into. It would refuse a frozen dataclass."""
+
+
+def length_of_batch(batch: object) -> int | None:
+    """The number of samples, or None if the arrays in the batch disagree, or there are none."""
+    lengths: set[int] = set()
+    _each_sequence(batch, lambda part: lengths.add(len(part)) if _is_array(part) else None)
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def piece_of(batch: object, length: int, start: int, stop: int) -> Any:
+    """Samples `start` to `stop`. Whatever is not per sample, such as a scalar or a name, goes to every piece."""
+    return _each_sequence(batch, lambda part: part[start:stop] if _is_array(part) or len(part) == length else part)
+
+
+def _each_sequence(batch: object, function: Callable[[Any], object]) -> Any:
+    """A copy of the batch, with the function applied to its arrays and columns."""
+
+    def apply(part: Any) -> object:
+        if not dataclasses.is_dataclass(part):
+            return function(part)
+        changed = copy.copy(part)
+        for field in dataclasses.fields(part):
+            object.__setattr__(changed, field.name, _each_sequence(getattr(part, field.name), function))
+        return changed
+
+    return apply_to_collection(batch, _Part, apply)
+
+
+def _is_array(value: Any) -> bool:
+    return getattr(value, "ndim", 0) > 0 and hasattr(value, "dtype")
+
+
+def _is_column(value: Any) -> bool:
+    """Whether this is a list of strings or numbers, one for each sample, as the default collator leaves them."""
+    kinds = str | bytes | int | float
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(each, kinds) for each in value)
+
+
+@attrs.frozen
+class Splitter:
+    """Counts and cuts batches, by the user's own functions where there are any."""
+
+    _split: Callable[[Any, int], Iterable[Any]] | None
+    _length: Callable[[Any], int] | None
+
+    def count(self, batch: Any) -> int | None:
+        if self._length is not None:
+            return self._length(batch)
+        length = length_of_batch(batch)
+        return len(batch) if length is None and self._split is not None and hasattr(batch, "__len__") else length
+
+    def pieces(self, batch: Any, length: int, size: int) -> list[tuple[Any, int]]:
+        """The pieces with their sizes, as even as they can be: a remainder of one sample would break BatchNorm."""
+        number = math.ceil(length / size)
+        if self._split is None:
+            bounds = itertools.pairwise(length * index // number for index in range(number + 1))
+            return [(piece_of(batch, length, start, stop), stop - start) for start, stop in bounds]
+        pieces = [(piece, self.count(piece) or 0) for piece in self._split(batch, math.ceil(length / number))]
+        counts = [count for _, count in pieces]
+        if sum(counts) != length or max(counts) >= length:
+            raise UsageError(
+                f"`split` cut a batch of {length} samples into pieces of {counts}, when asked for at most {size} each. "
+                "It must return smaller batches that hold every sample once; `count=` says how to count them."
+            )
+        return [(piece, count) for piece, count in pieces if count]
+
+    def wholes_and_halves(self, batch: Any, length: int, size: int) -> Iterator[tuple[Any, Any, Any]]:
+        """Batches of up to `size` samples, each with its halves. Where they can be, the halves are the same samples."""
+        if self._split is not None:
+            for whole, count in self.pieces(batch, length, size) if length > size else [(batch, length)]:
+                halves = [half for half, _ in self.pieces(whole, count, math.ceil(count / 2))] if count > 1 else []
+                yield from [(whole, *halves)] if len(halves) == 2 else ()
+            return
+        for half, count in self.pieces(batch, length, size // 2):
+
+            def doubled(part: Any, count: int = count) -> Any:
+                return part[list(range(count)) * 2] if _is_array(part) else part * (2 if len(part) == count else 1)
+
+            yield _each_sequence(half, doubled), half, half

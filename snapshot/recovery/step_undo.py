@@ -1,0 +1,93 @@
+"""Take back one training step, or one pass of it."""
+
+import collections
+from typing import Any
+
+import attrs
+import torch
+
+from snapshot.interface import (
+    TorchGenerator,
+    Trainer,
+    global_rngs,
+)
+from snapshot.live.run_state import logged_sums
+
+LARGEST_BUFFER = 1 << 16  # bytes. Running statistics are smaller; masks and tables, which no step changes, are larger
+
+
+@attrs.frozen(eq=False)
+class Watch:
+    """What a step may change. Finding that walks the model, so it is done once an epoch."""
+
+    logged: Any  # the running sums behind `self.log`, by key
+    owners: list[Any]  # the LightningModule and its metrics
+    buffers: list[tuple[dict[str, Any], str]]
+    generators: list[Any]
+    parameters: list[torch.Tensor]
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "Watch":
+        modules = list(trainer.lightning_module.modules())
+        tables = [module._buffers for module in modules]
+        buffers = [(table, name) for table in tables for name, buffer in table.items() if _is_small_tensor(buffer)]
+        # Python's and NumPy's generators serve the data, not the step, and cost more to read than all the rest.
+        generators = [each for each in global_rngs(trainer).values() if isinstance(each, TorchGenerator)]
+        owners = [modules[0], *(module for module in modules if hasattr(module, "add_state"))]
+        return cls(logged_sums(trainer), owners, buffers, generators, list(modules[0].parameters()))
+
+
+class StepUndo:
+    """Takes back what a failed step has done. It is made before every step, so it is far leaner than a snapshot."""
+
+    def __init__(self, watch: Watch, *, keeps_gradients: bool = True) -> None:
+        self._watch = watch
+        self._logged = dict(watch.logged)
+        self._attributes = [(vars(each), vars(each).copy()) for each in (*watch.owners, *self._logged.values())]
+        model, *metrics = watch.owners
+        states = [vars(metric)[name] for metric in metrics for name in metric._defaults]
+        values = [*vars(model).values(), *states]
+        self._lengths = [(value, len(value)) for value in values if type(value) in (list, collections.deque)]
+        self._buffers = [table[name] for table, name in watch.buffers]
+        small = [each for each in values if _is_small_tensor(each) and each.is_leaf]
+        self._tensors = [*filter(torch.is_tensor, self._buffers), *small]
+        with torch.no_grad():
+            self._copies = [each.clone() for each in self._tensors]
+        self._generators = [each.get_state() for each in watch.generators]
+        # Copying the gradients would take the very memory that is short. Their versions tell which were added to.
+        self._versions = [_version(each) for each in watch.parameters] if keeps_gradients else None
+
+    def undo(self) -> list[torch.Tensor]:
+        """Put it back. Return the parameters whose gradient has the failed pass's share, which must stay."""
+        logged = self._watch.logged
+        for key in logged.keys() - self._logged.keys():
+            del logged[key]
+        for attributes, before in self._attributes:
+            attributes.clear()
+            attributes.update(before)
+        for container, length in self._lengths:
+            while len(container) > length:
+                container.pop()
+        for (table, name), buffer in zip(self._watch.buffers, self._buffers, strict=True):
+            table[name] = buffer
+        for tensor, saved in zip(self._tensors, self._copies, strict=True):
+            if tensor.shape == saved.shape and not torch.equal(tensor, saved):
+                tensor.data.copy_(saved)
+        for state, generator in zip(self._generators, self._watch.generators, strict=True):
+            generator.set_state(state)
+        reached = []
+        for parameter, version in zip(self._watch.parameters, self._versions or (), strict=False):
+            if version is None:
+                parameter.grad = None
+            elif version != _version(parameter):
+                reached.append(parameter)
+        return reached
+
+
+def _is_small_tensor(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout is torch.strided and value.nbytes <= LARGEST_BUFFER
+
+
+def _version(parameter: torch.Tensor) -> tuple[int, int] | None:
+    grad = parameter.grad
+    return None if grad is None else (id(grad), grad._version)
