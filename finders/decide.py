@@ -57,6 +57,7 @@ class Budget:
         self.session, self._own = session, own
         self.length = session.lengths.measure(own)
         first = session.first_look(own)
+        session.lengths.count_accumulation(own)
         self._details = details = details_of(first)
         self.own_run: RunTrial | None = None
         costs = details.samples_a_step, _cost_of_validating(details), details.validated
@@ -142,7 +143,7 @@ class Budget:
     @property
     def steps_for_a_run(self) -> float:
         """How many updates of short trials cost as much as one run."""
-        steps = self.steps / self.session.lengths.steps_an_update(self._own)
+        steps = self.steps / self.session.lengths.steps_an_update
         return steps * (self._samples_of_a_run / self._samples_of(1.0))
 
     def require(self, cost: float, spare: float = 0.0) -> None:

@@ -40,7 +40,7 @@ class RateProbe:
         length = session.lengths.measure(route.own_settings, counts=False)
         if options.monitor is not None and not session.lengths.validates:
             raise UsageError(f"monitor={options.monitor!r} needs validation, and this run has none. Give it some.")
-        steps = math.ceil(session.lengths.steps(length) / session.lengths.steps_an_update(route.own_settings))
+        steps = math.ceil(session.lengths.steps(length) / session.lengths.steps_an_update)
         if session.lengths.seconds_left < math.inf:  # a power of two, so that the answer seldom moves with the clock
             steps = 1 << round(math.log2(steps))
         self._ends_epochs = loops.overrides(self._trainer, "on_train_epoch_end")

@@ -38,6 +38,7 @@ class Lengths:
         own: What is left of the user's run, once `measure` has been called.
         stops_after: The steps that it takes, once it has been seen to stop early or to go on.
         is_counted: False if a stream's epoch is only known to be at least as long as `own` has it.
+        steps_an_update: Under manual optimization each batch counts as a step, and the model may accumulate several.
         draws_anew: Whether the live run's loaders are in a state that a trial's new ones do not begin in.
     """
 
@@ -49,7 +50,7 @@ class Lengths:
         self.own, self.stops_after, self.is_counted = RunLength(), math.inf, True
         self.validates = self.is_over = self.draws_anew = self._has_measured = self._has_counted = False
         self._steps_in_time = self._stream_samples = math.inf
-        self._steps_an_update = 1 if session.model.automatic_optimization else None
+        self.steps_an_update = 1
 
     @property
     def is_ended_by_the_clock(self) -> bool:
@@ -97,15 +98,14 @@ class Lengths:
         ratio = length.epoch / self.own.epoch if max(length.epoch, self.own.epoch) < math.inf else 1.0
         return round(min(length.cap, max(1, self.stops_after * ratio)))
 
-    def steps_an_update(self, settings: Values) -> int:
-        """A length counts each batch of a manual optimization as a step, and the model may accumulate several."""
+    def count_accumulation(self, settings: Values) -> None:
+        """Measure `steps_an_update`, which takes one update with these settings."""
         session = self._session
-        if self._steps_an_update is None:
+        if not session.model.automatic_optimization:
             with session.probe(settings, session.replayed) as trial:
                 trial.start_fit()
                 next(trial.steps(), None)
-            self._steps_an_update = max(1, *session.ranks.gather(trial.batches))
-        return self._steps_an_update
+            self.steps_an_update = max(1, *session.ranks.gather(trial.batches))
 
     def _look_at(self, trial: Trial) -> None:
         trainer = trial.trainer
