@@ -24,7 +24,7 @@ from snapshot.interface import (
 )
 from snapshot.live.side_effects import in_trial, is_trial_or_replay
 from snapshot.restart.fit import ResumableFit
-from snapshot.restart.script import Script, notes_of, stored_state
+from snapshot.restart.script import Script, stored_state
 from snapshot.restart.signals import WaitingSignals
 
 
@@ -101,7 +101,7 @@ class AutoResumeBase(SearchMemory):
         series, script = self._series(), self._this_script()
         with rng_kept():
             newest = script.snapshot_to_continue(trainer, series, Ranks(trainer, "callbacks"))
-            script.begin_fit(notes_of(newest).get("salt"))
+            script.begin_fit(newest)
             self._fit = ResumableFit(self, trainer, series, script)
             self._fit.set_up(newest, functools.partial(recall_first, trainer))
 

@@ -4,6 +4,7 @@ A value that the run never changed needs nothing here, as the snapshot leaves it
 those of the `ScriptSettings`.
 """
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -32,6 +33,7 @@ from snapshot.live.rates import (
     follow_new_limits,
     left_of_run,
     move_backbone_rate,
+    moved,
     nominal_rates,
     scale_rates,
     schedulers_of,
@@ -166,9 +168,17 @@ class Edits:
         earlier, now = self._earlier, self._now
         is_tuned = searches_in(self._answers, "lr_find") or rate_from_tuner(self._trainer)
         if is_tuned and self._attributes.keys().isdisjoint(USUAL_NAMES):
-            own = {key: each.new for key, each in _edits(earlier.configured, now.configured).items()}
-            now.rates = {key: own.get(key, earlier.rates.get(key, rate)) for key, rate in now.rates.items()}
+            now.rates = {key: earlier.rates.get(key, rate) for key, rate in now.rates.items()}
+            for key, edit in _edits(earlier.configured, now.configured).items():
+                if key in now.rates:
+                    now.rates[key] = moved(now.rates[key], *edit) if self._follows_the_size(edit) else edit.new
         return _edits(earlier.rates, now.rates)
+
+    def _follows_the_size(self, rate: Edit) -> bool:
+        """Whether a rate has moved with an edited batch size or its root. It then keeps what the run has made of it."""
+        size = self._sizes().get("train")
+        scaled = [rate.old * (size.new / size.old) ** power for power in (1, 0.5)] if size else []
+        return any(math.isclose(rate.new, each, rel_tol=1e-6) for each in scaled)
 
     def _sizes(self) -> dict[str, Edit]:
         """A tuned size holds until the script's own is edited. Under any name, that is a whole number."""
@@ -194,6 +204,11 @@ class Edits:
             is_seeded = bool(self._now.origin) and not origin
             if self._script.split().is_another_fold(self._earlier.split, is_seeded=is_seeded):
                 others = "its fold, as it trains on the samples that the stored run holds out"
+        if others and self._script.is_passing:
+            raise UsageError(
+                f"The run in {self._url} has gone on to a later fit, and these edits would change one that has ended: "
+                f"{others}. Make them between the fits, or give AutoResume another `url` for a new run."
+            )
         if others:
             remedy = "raise the limit or the patience that has stopped it" if is_over else "undo that"
             raise UsageError(
@@ -225,7 +240,7 @@ class Edits:
             moves: list[tuple[float, float]] = []
             for index, top in enumerate(nominal_rates(trainer, optimizer)):
                 if (edit := rates.get(f"{number} {index}")) is not None:
-                    moves.append((edit.old if is_lowered else top, edit.new))
+                    moves.append((edit.old if is_lowered or self._follows_the_size(edit) else top, edit.new))
                 else:  # a group that was added in mid-run goes with the first
                     moves.append((1.0, 1.0) if f"{number} {index}" in self._now.rates else moves[0])
             if any(old != new for old, new in moves):

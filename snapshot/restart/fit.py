@@ -246,6 +246,7 @@ class ResumableFit(Transient):
             warn(str(error))
         finally:
             self._patches.close()
+            self._script.note_failure()
 
     def _warn_of_ruin(self, fault: str) -> None:
         if not self._has_warned and self._trainer.is_global_zero:

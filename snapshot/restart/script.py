@@ -97,6 +97,8 @@ class Script(Transient):
         self.is_passing = False  # the fit at hand only ends as it did before, as the store has a later one
         self._is_in_a_fit = False  # or the last one has failed
         self._model: object = None
+        self._first_rates: Values = {}  # for a later fit, which builds its optimizers from values that are tuned
+        self._numbers_at_failure: Values = {}
 
     def snapshot_to_continue(self, trainer: Trainer, series: Series, ranks: Ranks) -> Snapshot | None:
         """None if the fit is to start from the live objects. All ranks must call this."""
@@ -125,11 +127,13 @@ class Script(Transient):
                 own = series.read(number, trainer.global_rank, trainer.world_size)
             limits = notes_of(own)["declared"]["trainer"]
             self.is_passing = all(limits[name] == getattr(trainer, name) for name in ("max_epochs", "max_steps"))
+            if not self.is_passing:
+                _check_reaches(trainer, notes_of(newest)["declared"]["trainer"], series)
             newest = own if self.is_passing else newest
         call_off_replay(trainer)  # of `keep_optimizers`
         return newest
 
-    def begin_fit(self, salt: str | None) -> None:
+    def begin_fit(self, newest: Snapshot | None) -> None:
         """Read the settings. A later fit of the same model goes by the model as it was before the first changed it."""
         trainer, model = self._trainer, self._trainer.lightning_module
         names = {id(callback): name for name, callback in stored_callbacks(trainer).items()}
@@ -143,8 +147,10 @@ class Script(Transient):
             self.settings = ScriptSettings(last.attributes, flags, callbacks, numbers=last.numbers, origin=last.origin)
             self.settings.built = last.built if self._is_in_a_fit else {}  # another attempt must build the same
             self.baseline.forget_what_a_fit_builds()
+            is_unedited = newest is not None and numbers_held(model, trainer.datamodule) == self._numbers_at_failure
+            self._first_rates = last.configured if is_unedited or not self._is_in_a_fit else {}
         else:
-            self.baseline = Baseline(salt)
+            self.baseline, self._first_rates = Baseline(notes_of(newest).get("salt")), {}
             usual = {name: Attribute(name, model, trainer.datamodule).read() for name in (*USUAL_NAMES, "batch_size")}
             own = {name: value for name, value in usual.items() if value is not None} | self.untuned
             held = numbers_held(model, trainer.datamodule)
@@ -180,7 +186,7 @@ class Script(Transient):
             origin |= {"the seed": torch.initial_seed(), "the first weights": digest_of(repr(sample), "")}
 
     def _read_own_rates(self) -> None:
-        self.settings.configured = rates_of(self._trainer)
+        self.settings.configured = self._first_rates or rates_of(self._trainer)
 
     def _read_rates_as_built(self) -> None:
         """A search as the fit starts builds the optimizers again with its answer, which a restart begins with."""
@@ -238,10 +244,24 @@ class Script(Transient):
         self.checkpoints.update(best_checkpoints(self._trainer))
         self.ends, self._is_in_a_fit = [*self.ends, last_snapshot], False
 
+    def note_failure(self) -> None:
+        """The user may edit the live objects before another attempt."""
+        self._numbers_at_failure = numbers_held(self._trainer.lightning_module, self._trainer.datamodule)
+
 
 def rate_from_tuner(trainer: Trainer) -> NextFitsOptimizers | None:
     """What will give the optimizers a rate that was tuned before the fit, if no attribute holds that."""
     return NextFitsOptimizers.on(trainer.strategy, "setup_optimizers")
+
+
+def _check_reaches(trainer: Trainer, limits: Values, series: Series) -> None:
+    """A first fit with new limits may stand for all the stored ones, but not if it ends before the last of them."""
+    for name in ("max_epochs", "max_steps"):
+        if (limit := getattr(trainer, name)) is not None and 0 <= limit < (limits[name] or 0):
+            raise UsageError(
+                f"The run in {series.folder.url} has gone on to a later fit, with {name}={limits[name]}, so an earlier "
+                f"one cannot be given {name}={limit}. Undo that, or give AutoResume another `url` for a new run."
+            )
 
 
 def rates_of(trainer: Trainer) -> Values:

@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+import torch
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from torch.utils.data import DataLoader
 
@@ -62,6 +63,20 @@ def scores_the_best_between(trainer, model):
     return scores
 
 
+class Steepens(Classifier):
+    def training_step(self, batch, batch_idx):  # so each search has another answer
+        return super().training_step(batch, batch_idx) * 10**self.current_epoch
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.hparams.lr)
+
+
+def searches_in_both(trainer, model):
+    trainer.limit_val_batches, model = 0, seeded(Steepens)
+    trainer.callbacks.append(facades.LearningRateFinder(num_training_steps=10, epochs=[0, 1]))
+    keeps_the_optimizers(trainer, model)
+
+
 def start(script, url, crash_at=None):
     At.step, At.action = crash_at, crash
     resume = [facades.AutoResume(url, every_n_steps=1, keep=1)] if url else []
@@ -80,6 +95,7 @@ def start(script, url, crash_at=None):
         takes_a_new_model,
         stops_early_first,
         scores_the_best_between,
+        searches_in_both,
     ],
 )
 def test_each_start_ends_as_the_script_does_without_auto_resume(script, crashes):
@@ -99,6 +115,62 @@ def test_one_longer_fit_goes_on_from_the_newest_snapshot():
 
     ended = start(one_fit, "runs")
     assert len(steps()) == 3 and ended == start(one_fit, None)
+
+
+@pytest.mark.parametrize(("edit", "why"), [({"max_epochs": 3}, "cannot be given"), ({"lr": 0.1}, "between the fits")])
+def test_an_edit_of_a_fit_that_has_ended_is_refused(edit, why):
+    def edited(trainer, model):
+        trainer.max_epochs, model.hparams.lr = edit.get("max_epochs", 2), edit.get("lr", model.hparams.lr)
+        keeps_the_optimizers(trainer, model)
+
+    start(keeps_the_optimizers, "runs", crash_at=12)
+    with pytest.raises(snapshot.UsageError, match=f"has gone on to a later fit.*{why}"):
+        start(edited, "runs")
+    assert start(keeps_the_optimizers, "runs") == start(keeps_the_optimizers, None)
+
+
+def searches_late(trainer, model):
+    trainer.limit_val_batches, trainer.max_epochs = 0, 4
+    trainer.callbacks.append(facades.LearningRateFinder(num_training_steps=10, epochs=[1]))
+    trainer.fit(model)
+
+
+def test_a_second_attempt_in_one_process_leaves_a_tuned_rate_for_the_restart():
+    def tries_again(trainer, model):
+        with contextlib.suppress(Crash):
+            searches_late(trainer, model)
+        At.step = 13
+        trainer.fit(model)
+
+    start(tries_again, "runs", crash_at=7)
+    assert start(searches_late, "runs") == start(searches_late, None)
+
+
+def test_a_rate_that_is_edited_before_a_second_attempt_replaces_the_tuned_one():
+    def tries_again(trainer, model):
+        with contextlib.suppress(Crash):
+            searches_late(trainer, model)
+        model.hparams.lr = 1e-5
+        trainer.fit(model)
+        return trainer.optimizers[0].param_groups[0]["lr"]
+
+    assert start(tries_again, "runs", crash_at=7)[0] == 1e-5
+
+
+def test_a_tuned_rate_that_goes_by_the_batch_size_follows_an_edit_of_that():
+    class Scales(Classifier):
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), self.hparams.lr * self.hparams.batch_size / 8)
+
+    def rate_at(size):
+        def script(trainer, _):
+            searches_late(trainer, seeded(Scales, batch_size=size))
+            return trainer.optimizers[0].param_groups[0]["lr"]
+
+        return script
+
+    start(rate_at(8), "runs", crash_at=7)
+    assert start(rate_at(4), "runs")[0] == pytest.approx(start(rate_at(8), None)[0] / 2) != 0.005
 
 
 def test_a_password_that_the_script_sets_between_two_fits_is_not_stored():
