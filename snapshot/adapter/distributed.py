@@ -1,5 +1,6 @@
 """Several processes: starting them, having them agree, and what DDP and FSDP2 keep out of the undo log's reach."""
 
+import gc
 import math
 import pickle
 import sys
@@ -158,8 +159,14 @@ def _deliver(function: Callable[..., None], args: tuple[Any, ...]) -> None:
 
 
 def _call_pickled(call: bytes) -> Any:
+    """Make the call in a spawned rank, which ends right after it."""
     function, args = pickle.loads(call)
-    return function(*args)
+    result = function(*args)
+    # A thread of gloo's that lets go of its last tensors while Python shuts down aborts the process.
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+        gc.collect()  # a group joins its threads only as it is freed
+    return result
 
 
 def family_of(trainer: Trainer) -> str | None:
