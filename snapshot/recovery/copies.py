@@ -3,7 +3,7 @@
 import copy
 import enum
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -121,10 +121,17 @@ class ForwardUndo:
     """What forward passes change before their loss can be seen: BatchNorm's running statistics, and the logged sums."""
 
     def __init__(self, trainer: Trainer, health: Health) -> None:
-        self._health, self._logged, statistics = health, logged_sums(trainer), health.running_statistics
-        self._statistics = torch._foreach_add(statistics, 0) if statistics else ()
-        # Lightning replaces the tensors of these sums, so none needs a copy.
-        self._sums = {key: vars(each).copy() for key, each in self._logged.items()}
+        self._health, self._logged = health, logged_sums(trainer)
+        self._statistics: Sequence[torch.Tensor] = health.running_statistics
+        self._sums: dict[str, dict[str, Any]] = {}
+        self.note()
+
+    def note(self) -> None:
+        """Take them as they are now. This runs before each update, so it must be quick where there are none."""
+        if self._statistics:
+            self._statistics = torch._foreach_add(self._health.running_statistics, 0)
+        if self._logged:  # Lightning replaces the tensors of these sums, so none needs a copy
+            self._sums = {key: vars(each).copy() for key, each in self._logged.items()}
 
     def undo(self) -> None:
         self.mend_logged_means()

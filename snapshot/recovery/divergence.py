@@ -118,7 +118,7 @@ class Rewinder(Transient):
         if not is_in_turn or groups != self._layout[0] or self._copies.is_due or self._streak.to_try:
             self._keep_up_copies((groups, self._count_searches()))
         if self._suspect is None and not self._watcher.losses:
-            self._forward = ForwardUndo(trainer, self._watcher.health)
+            self._forward.note()
         if self._suspect is None and self._streak.to_try:
             self._suspect = self._copy()
             self._go_back_to(self._copies.trusted)
@@ -132,6 +132,7 @@ class Rewinder(Transient):
             self._copies.add(unread=len(self._watcher.usual))
         else:
             return
+        self._forward = ForwardUndo(self._trainer, self._watcher.health)  # the model may have other layers by now
         self._plan_next_reading()
 
     def _start_afresh(self, layout: tuple[object, ...]) -> None:
@@ -341,7 +342,7 @@ class Rewinder(Transient):
         if course.retries and copies.standing is not Standing.GOOD:
             self._try_earlier_snapshot()
         self._forward.mend_logged_means()
-        self._forward = ForwardUndo(trainer, self._watcher.health)
+        self._forward.note()
         course.eager = max(1, course.healthy // 8)  # or a fault in every epoch could undo all that the epoch has learnt
         is_shard = self._streak.is_shard or copies.has_new_level
         copies.pending, copies.is_due, copies.has_new_level = None, False, False
