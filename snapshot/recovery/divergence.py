@@ -137,7 +137,7 @@ class Rewinder(Transient):
 
     def _start_afresh(self, layout: tuple[object, ...]) -> None:
         trainer, self._stored = self._trainer, self._find_stored()
-        if self._has_begun and self._has_lost_weights():
+        if self._has_begun and self._has_ruined_weights():
             raise Diverged(
                 f"At step {steps_done(trainer)} the weights are not finite, and no copy can be put back, as an "
                 "unfreeze or a search has just changed the optimizers. Check the hooks that change the weights."
@@ -205,24 +205,25 @@ class Rewinder(Transient):
         watcher = self._watcher
         if not self._has_begun or is_trial_or_replay(self._trainer) or watcher.loss is not None:
             return
-        last_loss = (math.nan, *self._course.history.recent, *watcher.usual)[-1]
         with torch.inference_mode(False):
             if self._streak.to_try and self._streak.length == 1:  # they have leapt, and failed at once
                 self._rewind(*self._streak.to_try)
             elif self._suspect is not None:  # in the midst of an accumulation. The next batch begins the try anew
                 self._undo_update()
-            elif is_for_restart and any(self._ranks.gather(watcher.have_soared(watcher.health.read().norms))):
-                # The next losses would tell, but by then the good copy may have ended with the process.
-                self._rewind(last_loss, RUINED)
-            elif self._has_lost_weights():
-                self._rewind(last_loss, RUINED)
+            elif self._has_ruined_weights(is_for_restart=is_for_restart):
+                self._rewind((math.nan, *self._course.history.recent, *watcher.usual)[-1], RUINED)
             elif self._ranks.is_shared:  # they read every gradient before its update
                 return
             elif watcher.losses and watcher.health.has_ruined_batch(self._trainer):  # in the midst of an accumulation
                 self._pass_over(math.nan, NOT_FINITE)
 
-    def _has_lost_weights(self) -> bool:
-        return any(self._ranks.gather(are_lost(self._watcher.health.read().norms)))
+    def _has_ruined_weights(self, *, is_for_restart: bool = False) -> bool:
+        """Whether any rank's are lost. For a restart, weights that have soared count too.
+
+        The next losses would tell of those, but by then the good copy may have ended with the process.
+        """
+        norms = self._watcher.health.read().norms
+        return any(self._ranks.gather(are_lost(norms) or (is_for_restart and self._watcher.have_soared(norms))))
 
     def _judge(self) -> None:
         """Take in the usual losses since the last reading, and then this update's loss and norms."""
