@@ -117,7 +117,7 @@ class Lockstep(Ranks):
         """Tell the other ranks where this one is and whether it has failed. Return whether all are at one place."""
         place = zlib.crc32(coming.encode())
         news = torch.tensor([failed, ASKED.is_set(), place, -place], dtype=torch.int64, device="cpu")
-        distributed.all_reduce(news, distributed.ReduceOp.MAX, group=self._group)
+        self._reduced(news, distributed.ReduceOp.MAX)
         self._has_failed, self._is_ending = bool(news[0]), bool(news[1])
         if self._is_ending:
             ASKED.set()

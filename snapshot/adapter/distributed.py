@@ -1,6 +1,8 @@
 """Several processes: starting them, having them agree, and what DDP and FSDP2 keep out of the undo log's reach."""
 
+import collections
 import gc
+import io
 import math
 import pickle
 import sys
@@ -22,6 +24,7 @@ from snapshot.errors import Error, listing, warn
 
 T = TypeVar("T")
 _groups: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+_latest_work = collections.deque[Any](maxlen=16)
 
 if TYPE_CHECKING:
     from pytorch_lightning.strategies import DDPStrategy
@@ -45,17 +48,33 @@ class Ranks:
         """The sums over the ranks. Only for a channel."""
         if not self.is_shared:
             return list(values)
-        sums = torch.tensor(values, dtype=torch.float64, device="cpu")
-        distributed.all_reduce(sums, group=self._group)
-        return sums.tolist()
+        return self._reduced(torch.tensor(values, dtype=torch.float64, device="cpu")).tolist()
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value."""
         if not self.is_shared:
             return [value]
         values: list[Any] = [None] * distributed.get_world_size()
-        distributed.all_gather_object(values, value, group=self._group)
-        return values
+        if self._group is None:
+            distributed.all_gather_object(values, value)
+            return values
+        rank, own = distributed.get_rank(), bytearray(pickle.dumps(value))
+        sizes = [int(size) for size in self.totals(*(len(own) if each == rank else 0 for each in range(len(values))))]
+        pickles = bytearray(sum(sizes[:rank])) + own + bytearray(sum(sizes[rank + 1 :]))
+        self._reduced(torch.frombuffer(pickles, dtype=torch.uint8))  # each rank adds zeros outside its own place
+        stream = io.BytesIO(pickles)
+        return [pickle.load(stream) for _ in sizes]
+
+    def _reduced(self, tensor: torch.Tensor, operation: Any = distributed.ReduceOp.SUM) -> torch.Tensor:
+        """Reduce a tensor over the channel, and keep the work, so that no thread of gloo's is the last to hold it.
+
+        Such a thread enters Python to free the tensor. Before Python 3.12, a loader's worker that is forked at that
+        moment can hang for good (python/cpython#112275). `all_gather_object` does not give out its work.
+        """
+        work: Any = distributed.all_reduce(tensor, operation, group=self._group, async_op=True)
+        work.wait()
+        _latest_work.append(work)
+        return tensor
 
     def raise_together(self, error: BaseException | None, kind: type[Error]) -> None:
         """If any rank has an error, that rank raises it, and the others raise a `kind` that says what it was."""
