@@ -15,6 +15,7 @@ class OutOfMemoryRecoveryBase:
 
     The loss and each logged number may be a mean or a sum over the samples: a few forward passes in each epoch tell
     which. A mean may be weighted, as by padding. Where they show that the loss is neither, it raises a `UsageError`.
+    So it does for a step that updates a queue or a momentum encoder, which each piece would see anew.
     Some losses across samples pass for a mean, and see each piece alone as under gradient accumulation.
 
     It takes back logged values, metrics, small buffers, torch's generators and the LightningModule's own attributes,

@@ -29,7 +29,6 @@ from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of, release
 from snapshot.recovery.reductions import (
     DIVISOR,
     ROUNDS,
-    TURNS,
     Piece,
     Reduction,
     Weights,
@@ -44,6 +43,7 @@ from snapshot.recovery.step_undo import StepUndo, Watch
 
 Pass = Callable[[Any, int, list[torch.Tensor]], Piece]
 _STEADIED = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
+_TURNS = (3, 15)  # for a suspicion, and then so many that a loss that tosses a coin cannot follow them by chance
 _REMEDY = "Use BatchSizeFinder, with a `margin`."
 
 
@@ -95,27 +95,19 @@ class StepInPieces(Unwalked):
             pieces = self._train(batch, length, has_share, zero_grad)
             numbers = [pair for piece in pieces for pair in piece.numbers().items()]
             self._measure(batch, length, {name for name, each in numbers if name not in self._is_sum and each.item()})
-            self._warn_once(batch, length)
+            if self._epoch.is_due_for_a_check():
+                self._check_pieces_are_independent(batch, length)
+            self._warn_once()
             self._log(pieces)
         closure._result = self._join(pieces)
         return closure._result.loss
 
-    def _warn_once(self, batch: Any, length: int) -> None:
-        owner, trainer = self._owner, self._trainer
-        if owner._has_warned or in_trial():
-            return
-        owner._has_warned = True
-        warn(
-            f"A training step ran out of memory. From step {trainer.global_step} on, batches run in pieces "
-            f"of at most {owner.piece_size} samples. BatchNorm then sees each piece alone."
-        )
-        # It is no refusal, as a running scale of the loss shows the same, and does no harm.
-        if self._remembers_samples(batch, length):
+    def _warn_once(self) -> None:
+        if not (self._owner._has_warned or in_trial()):
+            self._owner._has_warned = True
             warn(
-                f"The loss of {type(trainer.lightning_module).__name__}.training_step depends on samples that earlier "
-                "steps have left behind, as in a queue of negatives or a running centre. Under OutOfMemoryRecovery "
-                "each piece sees the pieces before it, so the update is not that of the whole batch. Change that "
-                "state in `on_train_batch_end`, or have BatchSizeFinder find a size that fits."
+                f"A training step ran out of memory. From step {self._trainer.global_step} on, batches run in pieces "
+                f"of at most {self._owner.piece_size} samples. BatchNorm then sees each piece alone."
             )
 
     def _zeroings(self) -> int:
@@ -318,19 +310,36 @@ class StepInPieces(Unwalked):
                 yield self._look_at(batch, 0, [])
                 undo.undo()
 
-    def _remembers_samples(self, batch: Any, length: int) -> bool:
-        """Whether the loss of some samples depends on which others came before them.
+    def _check_pieces_are_independent(self, batch: Any, length: int) -> None:
+        """Refuse a step that leaves the next piece something to read, which the whole batch would not have had.
 
-        Both candidates for that are equally many, so a counter or a power iteration moves alike after either.
+        Some samples follow one of two others in turn. Those are equally many, so a counter moves alike after either.
         """
         parts = self._splitter.pieces(batch, length, max(1, (self._owner.piece_size or 1) // 2))
         pairs = ((one, other) for (one, size), (other, count) in itertools.combinations(parts, 2) if size == count)
-        pair = next(pairs, None)
-        if pair is None:
-            return False
-        with _steadied(self._trainer.lightning_module):
-            losses = [self._loss_after(earlier, pair[0]) for earlier in pair * TURNS]
-        return alternates(losses[1:])  # the first pass may leave what no undo reaches, as in a large buffer
+        if (pair := next(pairs, None)) is None:
+            return
+        model = self._trainer.lightning_module
+
+        def follows_the_others(turns: int) -> bool:
+            return alternates([self._loss_after(earlier, pair[0]) for earlier in pair * turns])
+
+        with _steadied(model):
+            self._loss_after(pair[1], pair[0])  # a first pass may set things up, or leave what no undo reaches
+            before = _untrained_weights(model)
+            reads_earlier_samples = all(map(follows_the_others, _TURNS))
+        moved = [name for name, values in _untrained_weights(model).items() if values != before.get(name, values)]
+        if moved:
+            what = f"changes the weight `{moved[0]}` each time that it runs, as it would a momentum encoder"
+        elif reads_earlier_samples:
+            what = "has a loss that depends on the samples of earlier steps, as through a queue or a running centre"
+        else:
+            return
+        raise UsageError(
+            f"A training step ran out of memory, and OutOfMemoryRecovery cannot make up its update from pieces: "
+            f"{type(model).__name__}.training_step {what}. Change that state in `on_train_batch_end`, or have "
+            "BatchSizeFinder find a size that fits."
+        )
 
     def _loss_after(self, earlier: Any, batch: Any) -> float:
         """The loss of a batch that follows another, always with the same random draws. NaN if there is none."""
@@ -406,6 +415,13 @@ def _steadied(model: LightningModule) -> Iterator[None]:
         yield
 
 
+def _untrained_weights(model: LightningModule) -> dict[str, str]:
+    """The first values of each parameter that has got no gradient, as text, in which NaN equals NaN."""
+    plain = {name: each for name, each in model.named_parameters() if type(each) is torch.nn.Parameter}
+    dense = {name: each for name, each in plain.items() if each.layout is torch.strided and not each.is_meta}
+    return {name: str(each.flatten()[:64].tolist()) for name, each in dense.items() if each.grad is None}
+
+
 def _without_activations() -> AbstractContextManager[None]:
     """Keep a graph with only its lone numbers. Where one sample is all that fits, two still may that way."""
     return saved_tensors_hooks(lambda saved: None if saved.ndim else saved.detach(), lambda kept: kept)
@@ -432,6 +448,12 @@ class PiecewiseEpoch(RunPatch):
     is_sum: dict[str, bool] = attrs.Factory(dict)  # by the name of a number that the step returns or logs
     is_a_guard: dict[str, bool] = attrs.Factory(dict)  # by the name of a divisor, where its term has no samples
     is_weighted: bool = False  # whether the loss has been seen to be a weighted mean
+    _batches_cut: int = 0
+
+    def is_due_for_a_check(self) -> bool:
+        """Count a batch in pieces. The 1st, 8th, 64th and so on are due, as a teacher begins equal to its student."""
+        self._batches_cut += 1
+        return math.log2(self._batches_cut) % 3 == 0
 
     def __call__(self, kwargs: collections.OrderedDict[str, Any], *args: object) -> StepInPieces:
         return StepInPieces(self, self.original(kwargs, *args), kwargs)

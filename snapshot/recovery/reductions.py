@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 
 ROUNDS, _MOST_ROUNDS = 12, 240  # of forward passes. A step that draws random numbers may need many to show a sum
-TURNS = 6  # of two passes in turn. In fewer, a loss that tosses a coin could follow them by chance
 DIVISOR = "the divisor of term"  # begins the name that one has among the numbers of a step
 _MEAN = 1  # ATen's number for `reduction="mean"`
 

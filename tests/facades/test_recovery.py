@@ -267,7 +267,7 @@ class Taught(Padded):
 
     def follow(self):
         for average, weight in zip(self.teacher.parameters(), self.backbone.parameters(), strict=True):
-            average.data = average.lerp(weight.data, 0.3)
+            average.data = average.lerp(weight.data, 0.1)
         gradient = self.head[1].bias.grad
         self.seen.append(None if gradient is None else gradient.clone())
 
@@ -328,20 +328,41 @@ STATEFUL = {
     "a queue": lambda model, keys: (keys @ model.queue.clone().T).logsumexp(1),
     "a large queue": lambda model, keys: (keys @ model.queue.clone().T).logsumexp(1),
     "a centre": lambda model, keys: (keys - model.centre).square(),
+    "a centre, later": lambda model, keys: (keys - model.centre * model.current_epoch).square(),
     "state that is not read": lambda model, keys: keys.exp(),
     "an annealed weight": lambda model, keys: keys.exp() * (1 + model.calls + model.samples),
     "torch's draws": lambda model, keys: keys.exp() * torch.rand(int(keys.argmax()) + 1)[-1],
     "Python's draws": lambda model, keys: keys.exp() * random.uniform(1, 2),
+    "Python's coin": lambda model, keys: keys.exp() * random.choice([1, 1.1]),
 }
 
 
-@pytest.mark.parametrize("name", STATEFUL)
-def test_a_loss_that_reads_the_samples_of_earlier_pieces_is_warned_of_once(name):
-    with pytest.warns(UserWarning, match="ran out of memory") as caught:
-        fit(model := seeded(Stateful, name), OutOfMemoryRecovery(), limit_val_batches=0)
-    warned = [each for each in caught if "Stateful.training_step depends on samples" in str(each.message)]
-    assert len(warned) == (name in list(STATEFUL)[:3])
+@pytest.mark.parametrize("name", list(STATEFUL)[:4])
+def test_a_loss_that_reads_the_samples_of_earlier_pieces_is_refused_before_any_update(name):
+    trainer = make_trainer(OutOfMemoryRecovery(), limit_val_batches=0, max_epochs=2)
+    with pytest.raises(snapshot.UsageError, match=r"Stateful\.training_step has a loss that depends on the samples"):
+        trainer.fit(seeded(Stateful, name))
+    assert (trainer.current_epoch, trainer.global_step) == ((1, 5) if "later" in name else (0, 0))
+
+
+@pytest.mark.parametrize("name", list(STATEFUL)[4:])
+def test_state_that_keeps_no_samples_for_the_loss_moves_once_for_each_piece(name):
+    fit(model := seeded(Stateful, name), OutOfMemoryRecovery(), limit_val_batches=0)
     assert (model.samples, len(model.outputs), model.backbone[1].num_batches_tracked) == (80, 20, 20)
+
+
+@pytest.mark.parametrize("begins_equal", [False, True])
+def test_a_teacher_that_the_step_itself_moves_is_refused(begins_equal):
+    class FollowsInTheStep(Taught):
+        def training_step(self, batch, batch_idx):
+            self.follow()
+            return super().training_step(batch, batch_idx)
+
+    model = seeded(FollowsInTheStep, 3)
+    if begins_equal:
+        model.teacher.load_state_dict(model.backbone.state_dict())
+    with pytest.raises(snapshot.UsageError, match=r"changes the weight `teacher\.0\.weight`"):
+        fit(model, OutOfMemoryRecovery(), limit_val_batches=0)
 
 
 @pytest.mark.parametrize("most", [5, 3])
@@ -386,7 +407,7 @@ def test_pieces_are_even():
     model = Classifier(rows=49, batch_size=32, limit=20)
     model.backbone.append(nn.BatchNorm1d(8))
     fit(model, OutOfMemoryRecovery())
-    assert sizes(epoch=1)[-4:] == [16, 16, 8, 9]
+    assert sizes(epoch=1)[-2:] == [8, 9] and sizes(epoch=1)[36:38] == [16, 16]  # between them, passes that measure
 
 
 def test_when_one_sample_does_not_fit_the_error_comes_through_with_advice():
@@ -436,8 +457,8 @@ def test_a_batch_of_another_kind_needs_a_split_function():
     with pytest.raises(torch.OutOfMemoryError, match="`split` function"):
         fit(TakesRows(limit=3), OutOfMemoryRecovery(), limit_val_batches=0)
     fit(TakesRows(limit=3), OutOfMemoryRecovery(split), limit_val_batches=0)
-    epoch = [2, 1, 1] * 12 + [2] * 4  # its first passes tell a mean from a sum
-    assert sizes() == epoch + [1] * 24 + epoch  # and once, others tell whether the step remembers samples
+    mean_or_sum, pieces, remembers_samples = [2, 1, 1] * 12, [2] * 4, [1] * 14
+    assert sizes() == (mean_or_sum + pieces + remembers_samples) * 2
     with pytest.raises(snapshot.UsageError, match="every sample once"):
         fit(TakesRows(limit=3), OutOfMemoryRecovery(lambda batch, size: [batch]), limit_val_batches=0)
 
