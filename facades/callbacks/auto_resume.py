@@ -103,7 +103,7 @@ class AutoResumeBase(SearchMemory):
             newest = script.snapshot_to_continue(trainer, series, Ranks(trainer, "callbacks"))
             script.begin_fit(newest)
             self._fit = ResumableFit(self, trainer, series, script)
-            self._fit.set_up(newest, functools.partial(recall_first, trainer))
+            self._fit.set_up(newest, functools.partial(recall_first, trainer, follows_a_fit=script.follows_a_fit))
 
     def on_train_start(self, trainer: AnyTrainer, pl_module: AnyModule) -> None:
         if self._fit is not None and not in_trial():

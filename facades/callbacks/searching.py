@@ -46,6 +46,9 @@ class Record:
             self.first = result
         self.results[request.trainer.current_epoch] = result
 
+    def has_its_first_from(self, epoch: int) -> bool:
+        return bool(self.first and epoch in self.results and self.results[epoch].to_json() == self.first.to_json())
+
     def state_dict(self) -> dict[str, Any]:
         """The results in plain types only, as checkpoints are loaded with `weights_only=True`."""
         results = {epoch: result.to_dict() for epoch, result in self.results.items()}
@@ -159,12 +162,17 @@ def searches_made(trainer: Trainer) -> int:
     return sum(len(record.results) for callback in _searching(trainer) for record in callback._records().values())
 
 
-def recall_first(trainer: Trainer, answers: dict[str, Any]) -> None:
-    """Have a fit that continues a run make its schedules for the values that the run made them for."""
+def recall_first(trainer: Trainer, answers: dict[str, Any], *, follows_a_fit: bool) -> None:
+    """Have a fit that continues a run make its schedules for the values that the run made them for.
+
+    One that follows another has begun with what that and the script have left, unless it has searched as it began.
+    """
     for callback in (each for each in _searching(trainer) if each.state_key in answers):
-        for finder, record in callback._records().items():
+        records = callback._records()
+        for finder, record in records.items():
             record.load_state_dict(answers[callback.state_key].get(finder.name, {}), finder)
-        between_hooks(trainer, "on_load_checkpoint", functools.partial(callback._recall, "first", trainer))
+        if not follows_a_fit or any(each.has_its_first_from(trainer.current_epoch) for each in records.values()):
+            between_hooks(trainer, "on_load_checkpoint", functools.partial(callback._recall, "first", trainer))
 
 
 def _put_in_turn(trainer: Trainer) -> None:

@@ -241,14 +241,19 @@ class Baseline(Transient):
         self.from_hooks: set[str] | None = None  # the paths that `on_fit_start` has set, once that is known
         self.is_seeded: bool | None = None
         self._large: dict[int, LargeData] = {}  # by `id`, so that large data is read once
+        self._left_by_fit: dict[str, str] = {}  # the digests, from the end of one fit until the next has read them
 
     @property
     def lists(self) -> dict[str, Listed]:
         return {path: each.listed for path, each in self.seen.items() if each.listed}
 
+    def end_fit(self, trainer: Trainer, roots: Mapping[str, Any]) -> None:
+        """Note what a fit has left, so that the next one can tell what the script has set since."""
+        self._left_by_fit = {path: each.digest for path, each in self._look_at(trainer, roots).items()}
+        self._large.clear()
+
     def forget_what_a_fit_builds(self) -> None:
         self.seen = {path: each for path, each in self.seen.items() if not path.startswith(OPTIMIZERS + LOADERS)}
-        self._large.clear()
 
     def read(self, trainer: Trainer, roots: Mapping[str, Any]) -> None:
         """Add the roots that are new. What has changed in the others is stored from now on, whatever it holds then.
@@ -259,16 +264,34 @@ class Baseline(Transient):
             self.is_seeded = is_seeded()
             self.secrets = {text for each in roots.values() for text in left_out(each).values() if type(text) is str}
         now = self._look_at(trainer, roots)
+        new_roots = tuple(name for name in roots if name not in self.seen)
+        self._add_what_is_set_between_fits({path: each for path, each in now.items() if not path.startswith(new_roots)})
         known = {path: each for path, each in self.seen.items() if path.startswith(tuple(roots))}
         changed = {path for path, old in known.items() if path not in now or now[path].digest != old.digest}
         aliases = {now[path].digest for path in changed & now.keys()}
-        new_roots = tuple(name for name in roots if name not in self.seen)
         new = {path: each for path, each in now.items() if path.startswith(new_roots) and path not in self.seen}
         self.seen |= new
         texts = ((readable(path), each.text) for path, each in now.items() if isinstance(each.text, str))
         self.secrets.update(text for name, text in texts if is_credential(name, text))
         for path in changed | {path for path, each in new.items() if each.digest in aliases}:
             self.seen[path] = attrs.evolve(self.seen[path], owner=max(self.seen[path].owner, Owner.SCRIPT_BUT_STORED))
+
+    def _add_what_is_set_between_fits(self, now: dict[str, Seen]) -> None:
+        left, self._left_by_fit = self._left_by_fit, {}
+        for path, new in now.items():
+            if not left or left.get(path) == new.digest:
+                continue
+            if new.parts:
+                self._judge_by_parts(path, new)
+            elif new.text is not None or "#" not in new.digest:
+                self.seen[path] = new
+            elif path not in self.seen:
+                self.seen[path] = attrs.evolve(new, owner=Owner.RUN)
+
+    def _judge_by_parts(self, path: str, new: Seen) -> None:
+        """Replace a holder in which something has been set. An edit from before that must still show in its digest."""
+        earlier = digest_of(self.seen[path].digest if path in self.seen else "", self.salt)
+        self.seen[path] = attrs.evolve(new, digest=new.digest + earlier, owner=Owner.RUN)
 
     def read_after_start_hooks(self, trainer: Trainer, roots: Mapping[str, Any]) -> None:
         """Add the strings and the numbers that `on_fit_start` has set, as every start sets them again."""
@@ -279,9 +302,8 @@ class Baseline(Transient):
             old = self.seen.get(path)
             if old is not None and old.digest == new.digest:
                 continue
-            if new.parts:  # each is judged by itself, and an edit from before the hook must still show
-                digest = new.digest + digest_of(old.digest if old else "", self.salt)
-                self.seen[path] = attrs.evolve(new, digest=digest, owner=Owner.RUN)
+            if new.parts:
+                self._judge_by_parts(path, new)
             elif old and old.is_argument and old.digest != "None" and path.startswith(OWNERS):
                 continue  # a search has replaced it
             elif new.text is not None:

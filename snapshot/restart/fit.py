@@ -246,7 +246,8 @@ class ResumableFit(Transient):
             warn(str(error))
         finally:
             self._patches.close()
-            self._script.note_failure()
+            with suppress(RuntimeError):  # a device that has failed cannot be read, and bears no other attempt
+                self._script.note_what_is_left()
 
     def _warn_of_ruin(self, fault: str) -> None:
         if not self._has_warned and self._trainer.is_global_zero:

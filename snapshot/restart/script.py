@@ -94,11 +94,13 @@ class Script(Transient):
         self.checkpoints: set[str] = set()  # the best of those fits, which the code between them may load again
         self.postponed: Values = {}  # by field of the settings: the old values, for as long as an edit has to wait
         self.has_fitted = False
+        self.follows_a_fit = False  # of the same model, which has come to its end
         self.is_passing = False  # the fit at hand only ends as it did before, as the store has a later one
         self._is_in_a_fit = False  # or the last one has failed
         self._model: object = None
-        self._first_rates: Values = {}  # for a later fit, which builds its optimizers from values that are tuned
-        self._numbers_at_failure: Values = {}
+        self._first_rates: Values = {}  # for another attempt, which builds its optimizers from values that are tuned
+        self._kept: list[Any] = []  # schedulers of `keep_optimizers`, whose functions no snapshot can hold
+        self._numbers_at_end: Values = {}  # of the last fit
 
     def snapshot_to_continue(self, trainer: Trainer, series: Series, ranks: Ranks) -> Snapshot | None:
         """None if the fit is to start from the live objects. All ranks must call this."""
@@ -130,11 +132,12 @@ class Script(Transient):
             if not self.is_passing:
                 _check_reaches(trainer, notes_of(newest)["declared"]["trainer"], series)
             newest = own if self.is_passing else newest
+        self._kept = _with_functions(trainer) if is_replaying(trainer) else []
         call_off_replay(trainer)  # of `keep_optimizers`
         return newest
 
     def begin_fit(self, newest: Snapshot | None) -> None:
-        """Read the settings. A later fit of the same model goes by the model as it was before the first changed it."""
+        """Read the settings. In a later fit of one model, those that the script has not set since are the first's."""
         trainer, model = self._trainer, self._trainer.lightning_module
         names = {id(callback): name for name, callback in stored_callbacks(trainer).items()}
         callbacks = {
@@ -142,22 +145,30 @@ class Script(Transient):
             for key, each in callbacks_by_key(trainer).items()
         }
         flags = {name: _plain(value) for name, value in settings_of(trainer).items()} | {"precision": trainer.precision}
+        held = self._numbers_held()
+        self.follows_a_fit = model is self._model and not self._is_in_a_fit
         if model is self._model:
             last = self.settings
-            self.settings = ScriptSettings(last.attributes, flags, callbacks, numbers=last.numbers, origin=last.origin)
+            own = {name: value for name, value in held.items() if value != self._numbers_at_end.get(name)}
+            attributes = {name: own.get(name, value) for name, value in last.attributes.items()}
+            self.untuned = {name: own.get(name, value) for name, value in self.untuned.items()}
+            numbers = last.numbers | {self.baseline.key_of(name): value for name, value in own.items()}
+            self.settings = ScriptSettings(attributes, flags, callbacks, numbers=numbers, origin=last.origin)
             self.settings.built = last.built if self._is_in_a_fit else {}  # another attempt must build the same
             self.baseline.forget_what_a_fit_builds()
-            is_unedited = newest is not None and numbers_held(model, trainer.datamodule) == self._numbers_at_failure
-            self._first_rates = last.configured if is_unedited or not self._is_in_a_fit else {}
+            self._first_rates = last.configured if self._is_in_a_fit and newest is not None and not own else {}
         else:
             self.baseline, self._first_rates = Baseline(notes_of(newest).get("salt")), {}
             usual = {name: Attribute(name, model, trainer.datamodule).read() for name in (*USUAL_NAMES, "batch_size")}
             own = {name: value for name, value in usual.items() if value is not None} | self.untuned
-            held = numbers_held(model, trainer.datamodule)
-            numbers = {self.baseline.key_of(name): _plain(value) for name, value in held.items()}
+            numbers = {self.baseline.key_of(name): value for name, value in held.items()}
             attributes = {name: _plain(value) for name, value in own.items()}
             self.settings = ScriptSettings(attributes, flags, callbacks, numbers=numbers)
         self._model, self._is_in_a_fit, self.postponed = model, True, {}
+
+    def _numbers_held(self) -> Values:
+        held = numbers_held(self._trainer.lightning_module, self._trainer.datamodule)
+        return {name: _plain(value) for name, value in held.items()}
 
     def watch_the_set_up(self, *, has_checkpoint: bool) -> None:
         """Read the rest of what the script begins with, as the fit builds it."""
@@ -196,6 +207,9 @@ class Script(Transient):
 
     def _read_optimizers(self, *, has_checkpoint: bool) -> None:
         trainer, built = self._trainer, self.settings.built
+        for scheduler, kept in zip(_with_functions(trainer), self._kept, strict=False):
+            scheduler.lr_lambdas = kept.lr_lambdas
+        self._kept = []
         # The searching callbacks do not search again in a restart's hooks.
         repeating = {key: each for key, each in self._owners().items() if not hasattr(each, "_records")}
         self.baseline.read_after_start_hooks(trainer, repeating)
@@ -243,15 +257,22 @@ class Script(Transient):
     def end_fit(self, last_snapshot: int | None) -> None:
         self.checkpoints.update(best_checkpoints(self._trainer))
         self.ends, self._is_in_a_fit = [*self.ends, last_snapshot], False
+        self.note_what_is_left()
 
-    def note_failure(self) -> None:
-        """The user may edit the live objects before another attempt."""
-        self._numbers_at_failure = numbers_held(self._trainer.lightning_module, self._trainer.datamodule)
+    def note_what_is_left(self) -> None:
+        """The script may edit the live objects before the next fit, or before another attempt at a failed one."""
+        self._numbers_at_end = self._numbers_held()
+        self.baseline.end_fit(self._trainer, self._owners())
 
 
 def rate_from_tuner(trainer: Trainer) -> NextFitsOptimizers | None:
     """What will give the optimizers a rate that was tuned before the fit, if no attribute holds that."""
     return NextFitsOptimizers.on(trainer.strategy, "setup_optimizers")
+
+
+def _with_functions(trainer: Trainer) -> list[Any]:
+    schedulers = (each for optimizer in trainer.optimizers for each in schedulers_of(trainer, optimizer))
+    return [each for each in schedulers if hasattr(each, "lr_lambdas")]
 
 
 def _check_reaches(trainer: Trainer, limits: Values, series: Series) -> None:

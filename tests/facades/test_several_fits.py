@@ -181,3 +181,72 @@ def test_a_password_that_the_script_sets_between_two_fits_is_not_stored():
 
     start(connects, "runs", crash_at=12)
     assert start(connects, "runs") == start(connects, None) and not is_stored("made-up")
+
+
+class Weighted(Steepens):
+    """Its schedule is made for the length of the run, and so for the size that a fit begins with."""
+
+    weight, note = 1.0, ""
+
+    def training_step(self, batch, batch_idx):
+        return Classifier.training_step(self, batch, batch_idx) * self.weight * 2 ** min(2, self.current_epoch)
+
+    def configure_optimizers(self):
+        optimizer, steps = super().configure_optimizers(), self.trainer.estimated_stepping_batches
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps / 2)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+FINDERS = {
+    "none": list,
+    "a rate": lambda: [facades.LearningRateFinder(num_training_steps=10, epochs=[0])],
+    "a rate in both fits": lambda: [facades.LearningRateFinder(num_training_steps=10, epochs=[0, 2])],
+    "a size": lambda: [facades.BatchSizeFinder(epochs=[0])],
+    "a size in both fits": lambda: [facades.BatchSizeFinder()],
+}
+
+
+def sets_between(finder, keep_optimizers=False, **values):
+    def script(trainer, _):
+        model, crashes = seeded(Weighted, batch_size=4, limit=12), At.step is not None
+        trainer.callbacks += FINDERS[finder]()
+        trainer.limit_val_batches = 0
+        trainer.fit(model)
+        model.hparams.update(lr=values.get("lr", 1e-3), batch_size=values.get("batch_size", 5))
+        model.weight, model.note = values.get("weight", 0.5), values.get("note", "a made-up remark")
+        trainer.max_epochs, At.step = 4, trainer.global_step + 3 if crashes else None
+        trainer.fit(model, keep_optimizers=keep_optimizers)
+        used = {"lr": trainer.optimizers[0].param_groups[0]["initial_lr"], "weight": model.weight, "note": model.note}
+        return used | {"batch_size": trainer.train_dataloader.batch_size}
+
+    return script
+
+
+@pytest.mark.parametrize(
+    ("finder", "keep_optimizers"), [*((each, False) for each in FINDERS), ("a rate in both fits", True)]
+)
+def test_what_the_script_sets_between_two_fits_is_not_stored_and_is_no_edit(finder, keep_optimizers):
+    script = sets_between(finder, keep_optimizers)
+    start(script, "runs", crash_at=1000)
+    assert not is_stored("made-up remark")
+    assert start(script, "runs") == start(script, None)
+
+
+@pytest.mark.parametrize("finder", ["none", "a rate", "a size"])
+def test_an_edit_between_two_fits_reaches_the_later_one(finder):
+    edits = {"lr": 1e-4, "batch_size": 2, "weight": 0.25, "note": "another"}
+    start(sets_between(finder), "runs", crash_at=1000)
+    assert start(sets_between(finder, **edits), "runs")[0] == pytest.approx(edits)
+
+
+def test_an_edit_before_a_second_attempt_reaches_it():
+    def tries_again(trainer, _):
+        model = seeded(Weighted)
+        model.weight = 1.0
+        with contextlib.suppress(Crash):
+            trainer.fit(model)
+        model.weight, At.step = 0.5, None
+        trainer.fit(model)
+        return model.weight
+
+    assert start(tries_again, "runs", crash_at=7)[0] == 0.5
