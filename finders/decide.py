@@ -13,12 +13,12 @@ import attrs
 from finders.results import Curve, Details, QualityTrial, RunTrial, details_of, in_trials_of
 from finders.trial.loops import steps_of_share, validations_of_share
 from finders.trial.monitor import Monitor
-from finders.trial.output import has_our_callback
 from finders.trial.ranks import Deadline
 from finders.trial.run import Until
 from finders.trial.session import Session
 from snapshot.live.apply import Values
 from snapshot.live.run_state import epochs_may_differ, is_inside_epoch, tell
+from snapshot.recovery.divergence import RewindingCallback
 from snapshot.recovery.health import History
 
 Candidate = TypeVar("Candidate", bound=Hashable)
@@ -195,7 +195,7 @@ class Budget:
 
     def _may_be_rewound(self, trial: RunTrial) -> bool:
         """Whether DivergenceRecovery could step in on the fit that this trial stands for."""
-        if not has_our_callback(self.session.trainer, "DivergenceRecovery"):
+        if not any(isinstance(each, RewindingCallback) for each in self.session.trainer.callbacks):
             return False
         history = History()
         for loss in (each for each in details_of(trial).losses if not math.isnan(each)):

@@ -12,13 +12,13 @@ from facades.signatures import arguments_checked
 from snapshot import UsageError
 from snapshot.interface import AnyModule, AnyTrainer, check_namespace, require_strategy, whole
 from snapshot.live.side_effects import in_trial, is_trial_or_replay
-from snapshot.recovery.divergence import Diverged, ResumableRun, Rewind, Rewinder
+from snapshot.recovery.divergence import Diverged, ResumableRun, Rewind, Rewinder, RewindingCallback
 from snapshot.recovery.updates import Course
 
 __all__ = ["Diverged", "DivergenceRecoveryBase", "Rewind"]  # snapshots and pickles name the last two by this module
 
 
-class DivergenceRecoveryBase:
+class DivergenceRecoveryBase(RewindingCallback):
     """When an update ruins the model, go back to a recent state of it, and on with the next batches.
 
     Args:

@@ -5,12 +5,12 @@ from typing import Any
 
 from snapshot import UsageError
 from snapshot.interface import AnyModule, AnyTrainer, check_namespace
-from snapshot.live.side_effects import running_finder
-from snapshot.recovery.pieces import PiecewiseEpoch, check_can_recover
+from snapshot.live.side_effects import MEASURING_MEMORY, running_finder
+from snapshot.recovery.pieces import CuttingCallback, PiecewiseEpoch, check_can_recover
 from snapshot.recovery.splitting import Splitter
 
 
-class OutOfMemoryRecoveryBase:
+class OutOfMemoryRecoveryBase(CuttingCallback):
     """When a training step runs out of memory, undo it and run the same batch in smaller pieces.
 
     The loss and each logged number may be a mean or a sum over the samples: a few forward passes in each epoch tell
@@ -47,7 +47,7 @@ class OutOfMemoryRecoveryBase:
             check_can_recover(trainer, pl_module)
 
     def on_train_batch_start(self, trainer: AnyTrainer, pl_module: AnyModule, batch: Any, batch_idx: int) -> None:
-        if running_finder() != "memory":  # a trial that measures it must see the failures
+        if running_finder() != MEASURING_MEMORY:
             PiecewiseEpoch.begin(trainer, Splitter(self._split, self._length), self, is_new_epoch=batch_idx == 0)
 
     def teardown(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:

@@ -17,7 +17,6 @@ from finders.batch_size.sizing import FEW_STEPS, Sizing
 from finders.decide import Budget, Choice, OverBudget, quality_trials
 from finders.learning_rate.find import RateFinder
 from finders.results import RunTrial, details_of, early_and_late, finite
-from finders.trial.output import has_our_callback
 from finders.trial.ranks import OutOfTime
 from finders.trial.run import loss_curve
 from finders.trial.session import Session
@@ -25,6 +24,7 @@ from snapshot.interface import batch_size_of, is_a
 from snapshot.live.apply import Values, size_in_use
 from snapshot.live.run_state import saves_by_step
 from snapshot.recovery.out_of_memory import first_line_of, let_go_of
+from snapshot.recovery.pieces import CuttingCallback
 
 if TYPE_CHECKING:
     from finders.batch_size.find import SizeOptions
@@ -150,7 +150,7 @@ class EfficientSize:
     def _runs_in_pieces(self, sizing: Sizing) -> bool:
         """Whether the user's size is allowed and has run out of memory, and their run can recover from that."""
         has_failed = bool(self.own and self.own <= self._options.max_val and sizing.search.at_the_limit().failure)
-        return has_failed and has_our_callback(self._session.trainer, "OutOfMemoryRecovery")
+        return has_failed and any(isinstance(each, CuttingCallback) for each in self._session.trainer.callbacks)
 
     def _move_by(self, sizing: Sizing, factor: float) -> bool:
         """Choose the size by this factor from the chosen one, if it fits and trains well enough. Return whether."""

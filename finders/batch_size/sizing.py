@@ -26,7 +26,7 @@ from snapshot.interface import Loader, Trainer, data_ranks, is_a, length_of
 from snapshot.live.apply import Values, size_in_use
 from snapshot.live.loaders import batches_plainly
 from snapshot.live.run_state import STAGES_OF, kept_predictions, lift_batch_limits, loaders_of, settings_of
-from snapshot.live.side_effects import searching
+from snapshot.live.side_effects import MEASURING_MEMORY, searching
 from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of, release_memory
 
 if TYPE_CHECKING:
@@ -134,7 +134,7 @@ class MemoryProbe:
     def _measure(self, blank: SizeTrial, settings: Values, stages: tuple[str, ...], accumulation: int) -> SizeTrial:
         """Run the stages, and fill in the `blank` record of a trial with what they show."""
         self._kept_bytes, self._queued = 0.0, {}
-        with searching("memory"), self._session.trial(settings, self._heaviest) as trial:
+        with searching(MEASURING_MEMORY), self._session.trial(settings, self._heaviest) as trial:
             lift_batch_limits(self._trainer)
             self._meter.begin()
             seconds = []

@@ -140,11 +140,6 @@ def is_our_own(callback: object) -> bool:
     return type(callback).__module__.startswith("facades.")
 
 
-def has_our_callback(trainer: Trainer, name: str) -> bool:
-    """By its name, as its class is in the layer above."""
-    return any(cls.__name__ == f"{name}Base" for each in trainer.callbacks for cls in type(each).__mro__)
-
-
 def silence_callbacks(trainer: Trainer, folder: str) -> None:
     """Mute the callbacks that report, apart from EarlyStopping, which ends a whole trial."""
     for callback in trainer.callbacks:

@@ -43,6 +43,7 @@ from snapshot.interface import (
 from snapshot.live.run_state import experiment_of
 
 WHY_UNTRIED = "no search starts inside a trial, or in a hook that a resumed run repeats."
+MEASURING_MEMORY = "memory"  # the finder in those trials that must see each failure, so that none is recovered from
 _finder: ContextVar[str | None] = ContextVar("snaptune_finder", default=None)
 _under_way: list[str] = []  # the finders of all threads
 

@@ -60,8 +60,8 @@ class Streak:
     is_shard: bool = False  # its high loss was taken for usual, and that did harm
 
 
-class Owner(Protocol):
-    """What is needed of the DivergenceRecovery callback."""
+class RewindingCallback:
+    """What is needed of the DivergenceRecovery callback, and the class by which a search knows it."""
 
     every_n_steps: int | None
     max_retries: int
@@ -110,7 +110,7 @@ class Rewinder(Transient):
     def _course(self) -> Course:
         return self._owner._course
 
-    def before_batch(self, owner: Owner, batch_idx: int) -> None:
+    def before_batch(self, owner: RewindingCallback, batch_idx: int) -> None:
         """Copy the state if that is due. `configure_callbacks` may have replaced the owner since the set-up."""
         trainer, is_in_turn = self._trainer, batch_idx == self._next_batch
         self._owner, self._next_batch, self._has_had_backward = owner, batch_idx + 1, False

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, Protocol
+from typing import Any
 
 import attrs
 import torch
@@ -59,8 +59,8 @@ def check_can_recover(trainer: Trainer, model: LightningModule) -> None:
         )
 
 
-class Owner(Protocol):
-    """What is needed of the OutOfMemoryRecovery callback. It lasts from one epoch to the next."""
+class CuttingCallback:
+    """What is needed of the OutOfMemoryRecovery callback, and the class by which a search knows it."""
 
     piece_size: int | None
     _has_warned: bool
@@ -443,7 +443,7 @@ class PiecewiseEpoch(RunPatch):
     """Gives each training step a closure that can run it in pieces. Each epoch has a new one, which measures anew."""
 
     splitter: Splitter
-    callback: Owner
+    callback: CuttingCallback
     watch: Watch
     is_sum: dict[str, bool] = attrs.Factory(dict)  # by the name of a number that the step returns or logs
     is_a_guard: dict[str, bool] = attrs.Factory(dict)  # by the name of a divisor, where its term has no samples
@@ -459,7 +459,7 @@ class PiecewiseEpoch(RunPatch):
         return StepInPieces(self, self.original(kwargs, *args), kwargs)
 
     @classmethod
-    def begin(cls, trainer: Trainer, splitter: Splitter, callback: Owner, *, is_new_epoch: bool) -> None:
+    def begin(cls, trainer: Trainer, splitter: Splitter, callback: CuttingCallback, *, is_new_epoch: bool) -> None:
         optimization = trainer.fit_loop.epoch_loop.automatic_optimization
         if is_new_epoch or cls.on(optimization, "_make_closure") is None:
             cls(trainer, optimization, "_make_closure", splitter, callback, Watch.of(trainer)).install()
