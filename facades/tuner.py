@@ -7,7 +7,8 @@ from facades.tuning import advice_on, is_skipped, run_searches, search_for, sear
 from finders.batch_size.find import SIZE_DEFAULTS, SizeOptions
 from finders.candidates import Candidates
 from finders.comparison import CompareOptions, Comparison
-from finders.learning_rate.find import RATE_DEFAULTS, LearningRateResult, RateOptions
+from finders.learning_rate.find import RATE_DEFAULTS, RateOptions
+from finders.learning_rate.result import LearningRateResult
 from finders.num_workers.find import WORKER_DEFAULTS, WorkerOptions
 from finders.search import Aims, Options, TimeLimit, in_seconds
 from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, check_trainer

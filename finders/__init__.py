@@ -4,7 +4,8 @@ from finders.batch_size.find import scale_batch_size
 from finders.batch_size.result import BatchSizeResult
 from finders.candidates import trial_runs
 from finders.comparison import Comparison, compare
-from finders.learning_rate.find import LearningRateResult, lr_find
+from finders.learning_rate.find import lr_find
+from finders.learning_rate.result import LearningRateResult
 from finders.num_workers.find import NumWorkersResult, find_num_workers
 from finders.results import SearchError
 from snapshot.former_names import let_pickle_find_them

@@ -19,10 +19,8 @@ _MOVES = {
     "finders.comparison": ("Comparison", "finders.compare.result"),
     "finders.learning_rate.sweep": ("Sweep", "finders.lr.evidence"),
     "finders.learning_rate.trials": ("RateTrial", "finders.lr.evidence"),
-    "finders.learning_rate.find": (
-        "LearningRateResult RateOptions",
-        "finders.lr.find finders.lr.options finders.lr.result",
-    ),
+    "finders.learning_rate.find": ("RateOptions", "finders.lr.find finders.lr.options"),
+    "finders.learning_rate.result": ("LearningRateResult", "finders.lr.find finders.lr.result"),
     "finders.num_workers.find": ("NumWorkersResult", "finders.workers.result"),
     "finders.num_workers.search": ("WorkerTrial", "finders.workers.search"),
     "finders.results": ("QualityTrial RunTrial", "finders.batch.miniatures finders.common.curves finders.trial.player"),

@@ -9,7 +9,8 @@ from facades.tuning import Search, search_for
 from finders.batch_size.find import SIZE_DEFAULTS, SizeOptions
 from finders.batch_size.result import BatchSizeResult
 from finders.batch_size.search import MODES
-from finders.learning_rate.find import RATE_DEFAULTS, LearningRateResult, RateOptions
+from finders.learning_rate.find import RATE_DEFAULTS, RateOptions
+from finders.learning_rate.result import LearningRateResult
 from finders.results import Report
 from finders.search import TimeLimit
 from snapshot import UsageError
