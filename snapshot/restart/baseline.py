@@ -249,7 +249,8 @@ class Baseline(Transient):
 
     def end_fit(self, trainer: Trainer, roots: Mapping[str, Any]) -> None:
         """Note what a fit has left, so that the next one can tell what the script has set since."""
-        self._left_by_fit = {path: each.digest for path, each in self._look_at(trainer, roots).items()}
+        if not self._left_by_fit:  # or this fit has failed before it could look
+            self._left_by_fit = {path: each.digest for path, each in self._look_at(trainer, roots).items()}
         self._large.clear()
 
     def forget_what_a_fit_builds(self) -> None:

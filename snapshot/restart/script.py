@@ -39,6 +39,7 @@ from snapshot.restart.split import Split
 from snapshot.trainer.capture import parameters_of
 
 Values = dict[str, Any]
+_FROZEN = "the number of frozen parameters"
 
 
 def stored_state(snapshot: Snapshot | None) -> tuple[Values, dict[str, Values]]:
@@ -101,6 +102,7 @@ class Script(Transient):
         self._first_rates: Values = {}  # for another attempt, which builds its optimizers from values that are tuned
         self._kept: list[Any] = []  # schedulers of `keep_optimizers`, whose functions no snapshot can hold
         self._numbers_at_end: Values = {}  # of the last fit
+        self._frozen_at_end = 0
 
     def snapshot_to_continue(self, trainer: Trainer, series: Series, ranks: Ranks) -> Snapshot | None:
         """None if the fit is to start from the live objects. All ranks must call this."""
@@ -155,6 +157,8 @@ class Script(Transient):
             numbers = last.numbers | {self.baseline.key_of(name): value for name, value in own.items()}
             self.settings = ScriptSettings(attributes, flags, callbacks, numbers=numbers, origin=last.origin)
             self.settings.built = last.built if self._is_in_a_fit else {}  # another attempt must build the same
+            if _FROZEN in self.settings.built:
+                self.settings.built[_FROZEN] += _frozen_in(model) - self._frozen_at_end
             self.baseline.forget_what_a_fit_builds()
             self._first_rates = last.configured if self._is_in_a_fit and newest is not None and not own else {}
         else:
@@ -188,8 +192,7 @@ class Script(Transient):
     def _read_model(self) -> None:
         self.baseline.read(self._trainer, self._owners())
         weights, origin = list(self._trainer.lightning_module.parameters()), self.settings.origin
-        frozen = sum(not each.requires_grad for each in weights)
-        self.settings.built.setdefault("the number of frozen parameters", frozen)
+        self.settings.built.setdefault(_FROZEN, _frozen_in(self._trainer.lightning_module))
         if self.baseline.is_seeded and not origin:
             dense = [each for each in weights if type(each) is torch.nn.Parameter and not each.is_meta]
             some = [each for each in dense[:: len(dense) // 16 + 1] if not each.is_sparse]
@@ -261,13 +264,17 @@ class Script(Transient):
 
     def note_what_is_left(self) -> None:
         """The script may edit the live objects before the next fit, or before another attempt at a failed one."""
-        self._numbers_at_end = self._numbers_held()
+        self._numbers_at_end, self._frozen_at_end = self._numbers_held(), _frozen_in(self._trainer.lightning_module)
         self.baseline.end_fit(self._trainer, self._owners())
 
 
 def rate_from_tuner(trainer: Trainer) -> NextFitsOptimizers | None:
     """What will give the optimizers a rate that was tuned before the fit, if no attribute holds that."""
     return NextFitsOptimizers.on(trainer.strategy, "setup_optimizers")
+
+
+def _frozen_in(model: torch.nn.Module) -> int:
+    return sum(not each.requires_grad for each in model.parameters())
 
 
 def _with_functions(trainer: Trainer) -> list[Any]:

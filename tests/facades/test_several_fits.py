@@ -250,3 +250,17 @@ def test_an_edit_before_a_second_attempt_reaches_it():
         return model.weight
 
     assert start(tries_again, "runs", crash_at=7)[0] == 0.5
+
+
+def test_freezing_before_a_second_attempt_is_refused_until_it_is_undone():
+    def tries_again(trainer, model):
+        with contextlib.suppress(Crash):
+            trainer.fit(model)
+        model.backbone.requires_grad_(False)
+        At.step = None
+        with pytest.raises(snapshot.UsageError, match="frozen parameters from 0 to 4"):
+            trainer.fit(model)
+        model.backbone.requires_grad_(True)
+        trainer.fit(model)
+
+    assert start(tries_again, "runs", crash_at=7) == start(lambda trainer, model: trainer.fit(model), None)
