@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -25,6 +25,7 @@ from snapshot.interface import (
     warn,
 )
 from snapshot.live.side_effects import in_trial
+from snapshot.recovery.measuring import NEITHER, Measurer
 from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of, release_memory
 from snapshot.recovery.reductions import (
     DIVISOR,
@@ -32,7 +33,6 @@ from snapshot.recovery.reductions import (
     Piece,
     Reduction,
     Weights,
-    alternates,
     is_empty,
     is_too_noisy,
     joined,
@@ -42,8 +42,7 @@ from snapshot.recovery.splitting import Splitter
 from snapshot.recovery.step_undo import StepUndo, Watch
 
 Pass = Callable[[Any, int, list[torch.Tensor]], Piece]
-_STEADIED = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
-_TURNS = (3, 15)  # for a suspicion, and then so many that a loss that tosses a coin cannot follow them by chance
+_CHECKED = (1, 2, 16, 128, 1024, 8192)  # of an epoch's batches in pieces. A teacher begins equal to its student
 _REMEDY = "Use BatchSizeFinder, with a `margin`."
 
 
@@ -95,19 +94,32 @@ class StepInPieces(Unwalked):
             pieces = self._train(batch, length, has_share, zero_grad)
             numbers = [pair for piece in pieces for pair in piece.numbers().items()]
             self._measure(batch, length, {name for name, each in numbers if name not in self._is_sum and each.item()})
-            if self._epoch.is_due_for_a_check():
-                self._check_pieces_are_independent(batch, length)
+            self._check_if_due(batch, length)
             self._warn_once()
             self._log(pieces)
         closure._result = self._join(pieces)
         return closure._result.loss
+
+    def _check_if_due(self, batch: Any, length: int) -> None:
+        self._epoch.batches_cut += 1
+        if self._epoch.batches_cut not in _CHECKED:
+            return
+        measurer, size = self._measurer(), self._owner.piece_size or 1
+        if not self._epoch.is_weighted:  # terms with counts of their own need not lie between their halves
+            measurer.check_loss_is_by_sample(batch, length, size)
+        measurer.check_pieces_are_independent(batch, length, size)
+
+    def _measurer(self) -> Measurer:
+        forward = functools.partial(self._look_at, size=0, has_share=[])
+        return Measurer(self._trainer.lightning_module, forward, self._watch, self._splitter)
 
     def _warn_once(self) -> None:
         if not (self._owner._has_warned or in_trial()):
             self._owner._has_warned = True
             warn(
                 f"A training step ran out of memory. From step {self._trainer.global_step} on, batches run in pieces "
-                f"of at most {self._owner.piece_size} samples. BatchNorm then sees each piece alone."
+                f"of at most {self._owner.piece_size} samples. As under gradient accumulation, whatever goes by a "
+                "batch's statistics, such as BatchNorm or a Dice loss, then sees each piece alone."
             )
 
     def _zeroings(self) -> int:
@@ -209,7 +221,7 @@ class StepInPieces(Unwalked):
         if name not in self._epoch.is_a_guard and (trio := next(trios, None)):
             undo = StepUndo(self._watch)
             with _without_activations():
-                whole, half = self._steady_passes(trio[:2])
+                whole, half = self._measurer().steady_passes(trio[:2])
             undo.undo()
             self._epoch.is_a_guard[name] = whole.divisors.get(name) == half.divisors.get(name)
         return self._epoch.is_a_guard.get(name, True)
@@ -279,9 +291,9 @@ class StepInPieces(Unwalked):
             undo = StepUndo(self._watch)
             try:
                 with nullcontext() if size > 1 else _without_activations():
-                    passes = self._numbers_of(trio * ROUNDS)
+                    passes = self._measurer().numbers_of(trio * ROUNDS)
                     while is_too_noisy(passes):
-                        passes += self._numbers_of(trio * ROUNDS)
+                        passes += self._measurer().numbers_of(trio * ROUNDS)
             except Exception as error:
                 if size == 1:
                     raise self._why_unmeasured(error, trio[1]) from error
@@ -294,68 +306,6 @@ class StepInPieces(Unwalked):
                 return
         self._is_sum |= dict.fromkeys(names - self._is_sum.keys() - {"loss"}, False)
 
-    def _numbers_of(self, batches: Iterable[Any]) -> list[dict[str, torch.Tensor]]:
-        passes = []
-        for piece in self._steady_passes(batches):
-            divisors = piece.divisors if piece.result.loss else {}  # a count of no samples may be clamped to 1
-            passes.append(piece.numbers() | {name: torch.tensor(each) for name, each in divisors.items()})
-        return passes
-
-    def _steady_passes(self, batches: Iterable[Any]) -> Iterator[Piece]:
-        """Run forward on each, steadied. Only the generators go on between passes."""
-        watch = attrs.evolve(self._watch, generators=[])
-        with _steadied(self._trainer.lightning_module):
-            for batch in batches:
-                undo = StepUndo(watch)
-                yield self._look_at(batch, 0, [])
-                undo.undo()
-
-    def _check_pieces_are_independent(self, batch: Any, length: int) -> None:
-        """Refuse a step that leaves the next piece something to read, which the whole batch would not have had.
-
-        Some samples follow one of two others in turn. Those are equally many, so a counter moves alike after either.
-        """
-        parts = self._splitter.pieces(batch, length, max(1, (self._owner.piece_size or 1) // 2))
-        pairs = ((one, other) for (one, size), (other, count) in itertools.combinations(parts, 2) if size == count)
-        if (pair := next(pairs, None)) is None:
-            return
-        model = self._trainer.lightning_module
-
-        def follows_the_others(turns: int) -> bool:
-            return alternates([self._loss_after(earlier, pair[0]) for earlier in pair * turns])
-
-        with _steadied(model):
-            self._loss_after(pair[1], pair[0])  # a first pass may set things up, or leave what no undo reaches
-            before = _untrained_weights(model)
-            reads_earlier_samples = all(map(follows_the_others, _TURNS))
-        moved = [name for name, values in _untrained_weights(model).items() if values != before.get(name, values)]
-        if moved:
-            what = f"changes the weight `{moved[0]}` each time that it runs, as it would a momentum encoder"
-        elif reads_earlier_samples:
-            what = "has a loss that depends on the samples of earlier steps, as through a queue or a running centre"
-        else:
-            return
-        raise UsageError(
-            f"A training step ran out of memory, and OutOfMemoryRecovery cannot make up its update from pieces: "
-            f"{type(model).__name__}.training_step {what}. Change that state in `on_train_batch_end`, or have "
-            "BatchSizeFinder find a size that fits."
-        )
-
-    def _loss_after(self, earlier: Any, batch: Any) -> float:
-        """The loss of a batch that follows another, always with the same random draws. NaN if there is none."""
-        undo, draws = StepUndo(self._watch), [each.get_state() for each in self._watch.generators]
-        try:
-            self._look_at(earlier, 0, [])
-            for generator, state in zip(self._watch.generators, draws, strict=True):
-                generator.set_state(state)
-            loss = self._look_at(batch, 0, []).result.loss
-        except Exception as error:
-            if not is_out_of_memory(error, smaller_has_run=True):
-                raise
-            loss = None
-        undo.undo()
-        return math.nan if loss is None else loss.item()
-
     def _note_reductions(self, passes: list[dict[str, torch.Tensor]]) -> None:
         for name in set(passes[0]).intersection(*passes) - self._is_sum.keys():
             values, sample = [each[name].item() for each in passes], passes[0][name]
@@ -366,11 +316,7 @@ class StepInPieces(Unwalked):
             precision = torch.finfo(sample.dtype).eps if sample.is_floating_point() else 0.0
             found = Reduction.of(values)
             if name == "loss" and found.is_neither(max(2 * precision, 1e-4 if sample.is_cpu else 1e-3)):
-                raise UsageError(
-                    "A training step ran out of memory, and OutOfMemoryRecovery cannot make up its update from pieces: "
-                    "the loss is neither a mean nor a sum over the samples. That is so for a sum with a penalty added, "
-                    "and for a contrastive loss. Make the loss a mean, or have BatchSizeFinder find a size that fits."
-                )
+                raise UsageError(NEITHER)
             self._is_sum[name] = found.off_sum < found.off_mean
 
     def _why_unmeasured(self, error: Exception, sample: Any) -> Exception:
@@ -405,23 +351,6 @@ class StepInPieces(Unwalked):
         return reached
 
 
-@contextmanager
-def _steadied(model: LightningModule) -> Iterator[None]:
-    """Run without dropout or a batch's statistics."""
-    with ExitStack() as stack:
-        for module in model.modules():
-            if isinstance(module, _STEADIED):
-                stack.enter_context(patched(module, "training", False))
-        yield
-
-
-def _untrained_weights(model: LightningModule) -> dict[str, str]:
-    """The first values of each parameter that has got no gradient, as text, in which NaN equals NaN."""
-    plain = {name: each for name, each in model.named_parameters() if type(each) is torch.nn.Parameter}
-    dense = {name: each for name, each in plain.items() if each.layout is torch.strided and not each.is_meta}
-    return {name: str(each.flatten()[:64].tolist()) for name, each in dense.items() if each.grad is None}
-
-
 def _without_activations() -> AbstractContextManager[None]:
     """Keep a graph with only its lone numbers. Where one sample is all that fits, two still may that way."""
     return saved_tensors_hooks(lambda saved: None if saved.ndim else saved.detach(), lambda kept: kept)
@@ -448,12 +377,7 @@ class PiecewiseEpoch(RunPatch):
     is_sum: dict[str, bool] = attrs.Factory(dict)  # by the name of a number that the step returns or logs
     is_a_guard: dict[str, bool] = attrs.Factory(dict)  # by the name of a divisor, where its term has no samples
     is_weighted: bool = False  # whether the loss has been seen to be a weighted mean
-    _batches_cut: int = 0
-
-    def is_due_for_a_check(self) -> bool:
-        """Count a batch in pieces. The 1st, 8th, 64th and so on are due, as a teacher begins equal to its student."""
-        self._batches_cut += 1
-        return math.log2(self._batches_cut) % 3 == 0
+    batches_cut: int = 0
 
     def __call__(self, kwargs: collections.OrderedDict[str, Any], *args: object) -> StepInPieces:
         return StepInPieces(self, self.original(kwargs, *args), kwargs)

@@ -30,7 +30,7 @@ class Watch:
     def of(cls, trainer: Trainer) -> "Watch":
         modules = list(trainer.lightning_module.modules())
         tables = [module._buffers for module in modules]
-        buffers = [(table, name) for table in tables for name, buffer in table.items() if _is_small_tensor(buffer)]
+        buffers = [(table, name) for table in tables for name, buffer in table.items() if is_small_tensor(buffer)]
         # Python's and NumPy's generators serve the data, not the step, and cost more to read than all the rest.
         generators = [each for each in global_rngs(trainer).values() if isinstance(each, TorchGenerator)]
         owners = [modules[0], *(module for module in modules if hasattr(module, "add_state"))]
@@ -49,7 +49,7 @@ class StepUndo:
         values = [*vars(model).values(), *states]
         self._lengths = [(value, len(value)) for value in values if type(value) in (list, collections.deque)]
         self._buffers = [table[name] for table, name in watch.buffers]
-        small = [each for each in values if _is_small_tensor(each) and each.is_leaf]
+        small = [each for each in values if is_small_tensor(each) and each.is_leaf]
         self._tensors = [*filter(torch.is_tensor, self._buffers), *small]
         with torch.no_grad():
             self._copies = [each.clone() for each in self._tensors]
@@ -84,7 +84,7 @@ class StepUndo:
         return reached
 
 
-def _is_small_tensor(value: Any) -> bool:
+def is_small_tensor(value: Any) -> bool:
     return type(value) is torch.Tensor and value.layout is torch.strided and value.nbytes <= LARGEST_BUFFER
 
 

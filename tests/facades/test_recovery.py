@@ -361,8 +361,32 @@ def test_a_teacher_that_the_step_itself_moves_is_refused(begins_equal):
     model = seeded(FollowsInTheStep, 3)
     if begins_equal:
         model.teacher.load_state_dict(model.backbone.state_dict())
-    with pytest.raises(snapshot.UsageError, match=r"changes the weight `teacher\.0\.weight`"):
+    with pytest.raises(snapshot.UsageError, match=r"changes `teacher\.0\.weight`"):
         fit(model, OutOfMemoryRecovery(), limit_val_batches=0)
+
+
+def test_a_codebook_that_is_too_large_to_take_back_is_refused():
+    class Quantises(Sums):
+        def training_step(self, batch, batch_idx):
+            self.codebook.mul_(0.99)
+            return super().training_step(batch, batch_idx)
+
+    model = seeded(Quantises, limit=4)
+    model.register_buffer("codebook", torch.ones(512, 64))
+    with pytest.raises(snapshot.UsageError, match="changes `codebook`"):
+        fit(model, OutOfMemoryRecovery(), limit_val_batches=0)
+
+
+def test_a_loss_over_the_statistics_of_a_batch_is_refused():
+    class Decorrelates(Sums):
+        def training_step(self, batch, batch_idx):
+            super().training_step(batch, batch_idx)
+            features = self.backbone(batch[0])
+            features = (features - features.mean(0)) / (features.std(0, correction=0) + 1e-5)
+            return (features.T @ features / len(features)).square().sum()
+
+    with pytest.raises(snapshot.UsageError, match="neither a mean nor a sum"):
+        fit(seeded(Decorrelates, limit=4), OutOfMemoryRecovery(), limit_val_batches=0)
 
 
 @pytest.mark.parametrize("most", [5, 3])
@@ -404,10 +428,11 @@ def test_batch_norm_forgets_the_failed_pass():
 
 
 def test_pieces_are_even():
-    model = Classifier(rows=49, batch_size=32, limit=20)
+    model, trained = Classifier(rows=49, batch_size=32, limit=20), []
     model.backbone.append(nn.BatchNorm1d(8))
+    model.backbone[-1].register_full_backward_pre_hook(lambda module, gradients: trained.append(len(gradients[0])))
     fit(model, OutOfMemoryRecovery())
-    assert sizes(epoch=1)[-2:] == [8, 9] and sizes(epoch=1)[36:38] == [16, 16]  # between them, passes that measure
+    assert trained[-4:] == [16, 16, 8, 9]
 
 
 def test_when_one_sample_does_not_fit_the_error_comes_through_with_advice():
@@ -457,8 +482,8 @@ def test_a_batch_of_another_kind_needs_a_split_function():
     with pytest.raises(torch.OutOfMemoryError, match="`split` function"):
         fit(TakesRows(limit=3), OutOfMemoryRecovery(), limit_val_batches=0)
     fit(TakesRows(limit=3), OutOfMemoryRecovery(split), limit_val_batches=0)
-    mean_or_sum, pieces, remembers_samples = [2, 1, 1] * 12, [2] * 4, [1] * 14
-    assert sizes() == (mean_or_sum + pieces + remembers_samples) * 2
+    mean_or_sum, pieces, checks = [2, 1, 1] * 12, [2] * 4, [2, 1, 1] + [1] * 14
+    assert sizes() == (mean_or_sum + pieces + checks) * 2
     with pytest.raises(snapshot.UsageError, match="every sample once"):
         fit(TakesRows(limit=3), OutOfMemoryRecovery(lambda batch, size: [batch]), limit_val_batches=0)
 
