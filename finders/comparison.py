@@ -1,16 +1,11 @@
-"""`compare`: its arguments, the race between its candidates, and its result.
-
-The race is by successive halving (Li et al., 2018): short trials for all candidates, and longer ones for the best
-third. Candidate 0, the user's values, is in every round. At the end, it and the best of the others meet again on other
-batches. How far the gap between them shrinks there is the noise, and a lead has to be larger than that.
-"""
+"""`compare`: its arguments, its policy and its result. Short trials rank the candidates, and whole runs decide."""
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -23,6 +18,7 @@ from finders.candidates import (
     refuse_idle_settings,
 )
 from finders.decide import Budget, Decision, OverBudget, estimate_as
+from finders.race import SHORTEST, Race, Rung, cost_of, rounds_for
 from finders.results import (
     ROLES,
     Line,
@@ -49,12 +45,7 @@ from snapshot.live.side_effects import WHY_UNTRIED, is_trial_or_replay
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-RunCandidate = Callable[[int, float, bool], float]  # (candidate, share, on other batches) -> its score, as a loss
-Cost = Callable[[float], float]  # of a trial of that share
-_SHORTEST = 1e-6  # a share at which a trial has its fewest steps
-_THIRD = 3
-_FINALISTS = 3  # with the user's values
-_REMATCH = 2  # trials
+_FOR_THE_RACE = 0.1  # of the budget, at least, beside more than two whole runs
 _STEPS_TO_MATTER = 100  # that a setting gets to show an effect, or a third of the run if that is less
 
 
@@ -117,7 +108,8 @@ class Comparison(Report):
         for each in self._ranked():
             values = [shown(each.settings[name]) for name in self.current]
             score = "diverged" if each.diverged else f"{each.score:.5g}"
-            rows.append((*values, percent(each.share), str(each.steps), score, ROLES.get(self._role(each), "")))
+            remark = ROLES.get(self._role(each), "stopped" if each.stopped else "")
+            rows.append((*values, percent(each.share), str(each.steps), score, remark))
         return rows
 
     def _draw(self, ax: "Axes", suggest: bool) -> None:
@@ -263,15 +255,27 @@ class _Comparing:
             with suppress(OverBudget):  # a run that stops early may take longer than the user's own
                 race.run(rounds)
             with suppress(OverBudget):
-                if race.rival is not None and race.share < 1 and budget.whole_runs() >= 2:
-                    self._run(0, 1.0, False)
-                    self._run(race.rival, 1.0, False)
+                self._run_whole()
         except INTERRUPTIONS:
             yield self._result("the time ran out")
             raise
         if self._trials and all(each.diverged for each in self._trials):
             raise SearchError("Every trial diverged, that of the current values too. Check the rate and the data.")
         yield self._result(budget.why_unverified)
+
+    def _run_whole(self) -> None:
+        """Run the user's values and as many others as the budget buys, unless the race has ended with whole runs."""
+        if self._race.rival is None or self._race.share == 1 or self._budget.whole_runs() < 2:
+            return
+        self._run(0, 1.0, False)
+        for number in self._race.rivals_in_turn(self._differences):
+            self._run(number, 1.0, False)
+            if self._budget.whole_runs() < 2:
+                return
+
+    def _differences(self, first: int, second: int) -> int:
+        one, other = (self._current | self._candidates[each] for each in (first, second))
+        return len(changes_in(one, other))
 
     def _check_can_apply(self, options: CompareOptions, made_by_setup: list[str]) -> None:
         session = self._session
@@ -292,10 +296,10 @@ class _Comparing:
                 "`on_train_epoch_start`."
             )
 
-    def _plan(self) -> list["Rung"]:
-        """The rounds of the race. They leave room for two whole runs, unless they end with such runs themselves."""
+    def _plan(self) -> list[Rung]:
+        """The rounds of the race. They leave room for whole runs, which tell far more, unless they end with such."""
         budget, count = self._budget, len(self._candidates)
-        least = cost_of([Rung(count, _SHORTEST)], budget.cost)
+        least = cost_of([Rung(count, SHORTEST)], budget.cost)
         if self._runs is None:
             budget.runs = max(budget.runs, budget.spent() + 1.01 * least)
         rounds = rounds_for(count, budget.left(), budget.cost)
@@ -305,7 +309,9 @@ class _Comparing:
                 f"{math.ceil(101 * (budget.spent() + 2 * least)) / 100:g} or more, or fewer candidates."
             )
         if rounds[-1].share < 1 and budget.whole_runs(spare=least) >= 2:
-            rounds = rounds_for(count, budget.left() - budget.to_spare_for(2, least), budget.cost) or rounds
+            brief = max(least, _FOR_THE_RACE * budget.left())
+            whole = max(budget.to_spare_for(2, least), budget.to_spare_for(count, brief))
+            rounds = rounds_for(count, budget.left() - whole, budget.cost) or rounds
         if not budget.has_an_end:  # a whole trial would never end
             rounds = [each._replace(share=min(each.share, 0.999)) for each in rounds]
         return rounds
@@ -325,9 +331,7 @@ class _Comparing:
         best, reason = race.best, self._reason()
         has_whole_runs = decision is not None and monitor.metric is not None and decision.rival is not None
         if decision is not None and has_whole_runs and race.share < 1:
-            is_clear = decision.lead > 0 and not (race.is_within_noise and decision.lead <= (race.noise or 0.0))
-            best = (decision.rival or 0) if is_clear else 0
-            reason = " ".join([decision.reason(best), *self._on_the_noise()])
+            best, reason = self._by_whole_runs(decision)
         elif best:
             why = self._budget.why_the_fit_may_differ if has_whole_runs else why_unverified
             if why:
@@ -344,6 +348,16 @@ class _Comparing:
             within_noise=race.is_within_noise and not best,
             verified=decision is not None and has_whole_runs and decision.is_verified,
         )
+
+    def _by_whole_runs(self, decision: Decision[int]) -> tuple[int, str]:
+        """The answer, and the reason for it. The noise counts only where the race could not tell the gap from it."""
+        race, lead = self._race, decision.lead
+        if race.is_within_noise and 0 < lead <= (race.noise or 0.0):
+            gap = f"the gap of {lead:.3g} in whole runs is within the noise of {race.noise:.3g}, as other batches show"
+            return 0, f"Yours are as good as any tried: {gap}."
+        best = (decision.rival or 0) if lead > 0 else 0
+        on_the_noise = next(self._on_the_noise(), "") if best in (0, race.rival) else ""  # it is of that pair
+        return best, f"{decision.reason(best)} {on_the_noise}".strip()
 
     def _reason(self) -> str:
         race, monitor = self._race, self._session.monitor
@@ -373,93 +387,3 @@ class _Comparing:
             if close:
                 labels = (label_of(self._current | self._candidates[each]) for each in close)
                 yield f"Also within the noise of the answer: {'; '.join(labels)}."
-
-
-class Race:
-    """Runs the rounds and ranks the candidates by the evidence so far, so a stopped race has an answer too."""
-
-    def __init__(self, run: RunCandidate) -> None:
-        self._run = run
-        self.losses: dict[int, float] = {}  # of the last round that has ended, or of what there is of the first
-        self.share = 0.0
-        self._second_lead: float | None = None
-        self._luck = 0.0
-
-    def run(self, rounds: Sequence["Rung"]) -> None:
-        for each in rounds:
-            runners = [0, *self._ranked()[: each.candidates - 1]] if self.losses else range(each.candidates)
-            losses = {} if self.losses else self.losses
-            self.share = self.share or each.share
-            for number in runners:
-                losses[number] = self._run(number, each.share, False)
-            self.losses, self.share = losses, each.share
-        if self.rival is not None and math.isfinite(self.lead):
-            again = self._run(0, self.share, True), self._run(self.rival, self.share, True)
-            if again != (self.losses[0], self.losses[self.rival]):  # or nothing in this run is random
-                self._second_lead = again[0] - again[1]
-                self._luck = abs(again[0] - self.losses[0]) / 10  # a gap far below a seed's luck is not worth having
-
-    @property
-    def rival(self) -> int | None:
-        """The best candidate that is not the user's values, unless all have diverged."""
-        return next(iter(self._ranked()), None)
-
-    @property
-    def noise(self) -> float | None:
-        if self._second_lead is None:
-            return None
-        shrinking = math.copysign(1, self.lead) * (self.lead - self._second_lead)
-        return math.inf if math.isnan(shrinking) else max(shrinking, self._luck)
-
-    @property
-    def is_within_noise(self) -> bool:
-        return self.noise is not None and abs(self.lead) <= self.noise
-
-    @property
-    def best(self) -> int:
-        if self.rival is None or not self.lead > 0:
-            return 0
-        # Where the user's values diverge on other batches, the lead is infinite there.
-        return self.rival if not self.is_within_noise or self._second_lead == math.inf else 0
-
-    @property
-    def lead(self) -> float:
-        """How much lower the rival's loss is than that of the user's values. NaN if there is no rival."""
-        return math.nan if self.rival is None else self.losses[0] - self.losses[self.rival]
-
-    def _ranked(self) -> list[int]:
-        others = (number for number, loss in self.losses.items() if number and loss < math.inf)
-        return sorted(others, key=self.losses.__getitem__)
-
-
-class Rung(NamedTuple):
-    """One round of the race: how many candidates run, and for which share of the run."""
-
-    candidates: int
-    share: float
-
-
-def rounds_for(count: int, budget: float, cost: Cost) -> list[Rung] | None:
-    """Plan the rounds with the longest trials that the budget allows. None if even the shortest cost too much."""
-    counts = [count]
-    while counts[-1] > _FINALISTS:
-        counts.append(max(_FINALISTS, math.ceil(counts[-1] / _THIRD)))
-    for plan in (counts, counts[:1]):
-        first_share = 1.0
-        while cost_of(rounds := _rounds(plan, first_share), cost) > budget and first_share > _SHORTEST:
-            first_share *= 0.95
-        if cost_of(rounds, cost) <= budget:
-            return rounds
-    return None
-
-
-def cost_of(rounds: Sequence[Rung], cost: Cost) -> float:
-    return sum(each.candidates * cost(each.share) for each in rounds) + _REMATCH * cost(rounds[-1].share)
-
-
-def _rounds(counts: Sequence[int], share: float) -> list[Rung]:
-    rounds = [Rung(counts[0], share)]
-    for count in counts[1:]:
-        if rounds[-1].share < 1:
-            rounds.append(Rung(count, min(1.0, rounds[-1].share * _THIRD)))
-    return rounds

@@ -23,14 +23,6 @@ from tests.benchmarks.run_quality import GOOD, HARMED, Make, by_optuna, pruning,
 
 GRID = {"lr": [1e-3, 3e-3, 1e-2], "weight_decay": [0.01, 0.3, 3.0], "dropout.p": [0.0, 0.3]}
 CUSTOMARY = tuple(values[0] for values in GRID.values())
-JOBS = [
-    run_jobs.clusters_stopped_early,
-    run_jobs.digits_by_accuracy,
-    run_jobs.tokens_that_overfit,
-    run_jobs.few_shots_shifted,
-    run_jobs.wrong_labels,
-    run_jobs.tiny_table,
-]
 
 
 class Regularised(Job):
@@ -53,6 +45,12 @@ def job_at(make: Make, seed: int, values: tuple[float, ...]) -> Job:
 def whole_runs(make: Make, values: tuple[float, ...]) -> tuple[float, ...]:
     """The mean loss and the mean samples."""
     return tuple(map(statistics.fmean, zip(*(fit(job_at(make, seed, values)) for seed in (0, 1)), strict=True)))
+
+
+@functools.cache
+def jobs() -> list[Make]:
+    """Those of `run_quality.py` that validate, and have no scheduler by the epoch."""
+    return [make for make in run_jobs.JOBS if (job := make()).keeps and not job.by_epoch]
 
 
 def answer(method: str, make: Make, seed: int, budget: float) -> tuple[tuple[float, ...], float]:
@@ -89,7 +87,7 @@ def main() -> None:
     print("| Method | Budget | Good | Harmed | Mean regret | Median search, in runs |")
     for budget, method in [(0, "customary"), *itertools.product(args.budgets, ["compare", "optuna"])]:
         regrets, harms, costs = [], [], []
-        for make, seed in itertools.product(JOBS, range(args.seeds)):
+        for make, seed in itertools.product(jobs(), range(args.seeds)):
             values, samples = answer(method, make, seed, budget)
             regrets.append(regret(make, values))
             harms.append(regrets[-1] - regret(make, CUSTOMARY) > HARMED)

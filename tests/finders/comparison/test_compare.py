@@ -17,7 +17,7 @@ from pytorch_lightning.callbacks import EarlyStopping
 import facades
 import finders
 import snapshot
-from finders.comparison import Race, cost_of, rounds_for
+from finders.race import Race, cost_of, rounds_for
 from tests import kit
 from tests.finders.comparison.jobs import Job, rates
 from tests.finders.helpers import At, unchanged
@@ -63,6 +63,28 @@ def test_a_lead_has_to_hold_on_other_batches(other_batches, best, within_noise):
     assert (race.best, race.is_within_noise) == (best, within_noise)
 
 
+def test_whole_runs_go_to_the_winner_and_then_to_the_least_alike_that_has_not_diverged():
+    settings, losses = ["aa", "ba", "bb", "cb", "cc", "dd"], [9, 1, 2, 4, 3, math.inf]
+    race = Race(lambda number, share, other: losses[number])
+    race.run(rounds_for(6, 1, lambda share: share))
+    order = race.rivals_in_turn(lambda one, other: sum(map(str.__ne__, settings[one], settings[other])))
+    assert [settings[each] for each in order] == ["ba", "cc", "bb", "cb"]
+
+
+def test_a_candidate_that_starts_slowly_and_ends_best_is_found():
+    class Sours(Job):
+        """Only the highest rate overfits, late in the run."""
+
+        def on_train_batch_end(self, *_):
+            self.taken = getattr(self, "taken", 0) + 1
+
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", 1 - self.hparams.lr + (self.hparams.lr > 0.05) * (getattr(self, "taken", 0) > 80))
+
+    result = finders.compare(make_trainer(), seeded(Sours, lr=1e-4, rows=256), {"lr": [0.01, 0.1]})
+    assert (result.changes, result.verified) == ({"lr": 0.01}, True)
+
+
 @pytest.fixture(scope="module")
 def result():
     trainer, model = make_trainer(), job()
@@ -74,7 +96,7 @@ def test_losers_are_dropped_early_and_the_current_values_are_in_every_round(resu
     assert result.suggestion() == {"lr": 0.02, "weight_decay": 0.0}
     shares = sorted({each.share for each in result.trials})
     rounds = [[each.settings for each in result.trials if each.share == share] for share in shares]
-    assert [len(each) for each in rounds] == [6, 3, 2] and shares[-1] == 1 and result.verified
+    assert [len(each) for each in rounds] == [6, 3, 3] and shares[-1] == 1 and result.verified
     assert all(each[0] == {"lr": 1e-4, "weight_decay": 0.0} for each in rounds)
     assert "with yours" in result.reason and "more than the noise" in result.reason
 
