@@ -14,9 +14,7 @@ from finders.learning_rate.result import LearningRateResult
 from finders.learning_rate.route import Route
 from finders.learning_rate.sweep import RULES, Rule, Sweep, Sweeper, rate_by_rule, sweep_length
 from finders.learning_rate.trials import RateSearch, Verdict
-from finders.results import (
-    SearchError,
-)
+from finders.results import SearchError
 from finders.search import INTERRUPTIONS, Call, Options, TimeLimit, checked, positive, search
 from finders.trial.ranks import OutOfTime
 from finders.trial.session import Session

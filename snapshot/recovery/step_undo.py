@@ -6,11 +6,7 @@ from typing import Any
 import attrs
 import torch
 
-from snapshot.interface import (
-    TorchGenerator,
-    Trainer,
-    global_rngs,
-)
+from snapshot.interface import TorchGenerator, Trainer, global_rngs
 from snapshot.live.run_state import logged_sums
 
 LARGEST_BUFFER = 1 << 16  # bytes. Running statistics are smaller; masks and tables, which no step changes, are larger

@@ -14,16 +14,7 @@ import attrs
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from snapshot import Snapshot, UsageError, override
-from snapshot.interface import (
-    SETTINGS,
-    HookPosition,
-    Ranks,
-    Stage,
-    Trainer,
-    has_batches_left,
-    listing,
-    warn,
-)
+from snapshot.interface import SETTINGS, HookPosition, Ranks, Stage, Trainer, has_batches_left, listing, warn
 from snapshot.live.apply import Accumulation, Size, apply
 from snapshot.live.attribute import Attribute, numbers_held
 from snapshot.live.loaders import before_next_epoch, is_stuck_in_epoch, use_resized
@@ -49,6 +40,7 @@ _LIMITS = ("max_epochs", "max_steps", "limit_train_batches")
 _CLIPPING = ("gradient_clip_val", "gradient_clip_algorithm")
 _ACCUMULATION = "accumulate_grad_batches"
 _OF_THE_TRAINING = (*_CLIPPING, _ACCUMULATION, "limit_train_batches", "precision")
+_HPARAMS = (".hparams", ".hparams_initial")
 _BETWEEN_EPOCHS = HookPosition("fit", "on_train_end")
 
 
@@ -280,7 +272,9 @@ class Edits:
     def _announce(self, changes: list[Change], built: dict[str, Edit], *, is_postponed: bool) -> None:
         trainer, edits = self._trainer, self._attributes | built | self._flags
         new = [f"{key} is new" for key in self._now.callbacks if key not in self._earlier.callbacks]
-        if used := "; ".join(filter(None, [_said([each for each in changes if each.is_used], edits), *new])):
+        # Writing an edited attribute over a search's answer has changed its holders too.
+        named = [each for each in changes if each.is_used and not (self._attributes and each.path.endswith(_HPARAMS))]
+        if used := "; ".join(filter(None, [_said(named, edits), *new])):
             later = " These loaders get their new size with the next epoch." if is_postponed else ""
             tell(trainer, f"The run goes on with these edits: {used}.{later}")
         written = {(repr(old), repr(new)) for old, new in edits.values()}
@@ -302,7 +296,8 @@ def _said(changes: list[Change], edits: dict[str, Edit]) -> str:
         if not alike or (change.new.is_argument and change.path.startswith(OWNERS)):
             alike.setdefault(name.lstrip("_"), str(change))
     for name, (old, new) in edits.items():
-        text = name if isinstance(new, str) else f"{name} from {old!r} to {new!r}"
+        before, after = (float(f"{each:.6g}") if isinstance(each, float) else each for each in (old, new))
+        text = name if isinstance(new, str) else f"{name} from {before!r} to {after!r}"
         named.setdefault(name if name in SETTINGS else (repr(old), repr(new)), {name: text})
     return listing([text for alike in named.values() for text in alike.values()], 30)
 

@@ -1,6 +1,7 @@
 """A script that fits several times with one Trainer is the same under AutoResume, however often it is started."""
 
 import contextlib
+import re
 
 import pytest
 import torch
@@ -155,6 +156,21 @@ def test_a_rate_that_is_edited_before_a_second_attempt_replaces_the_tuned_one():
         return trainer.optimizers[0].param_groups[0]["lr"]
 
     assert start(tries_again, "runs", crash_at=7)[0] == 1e-5
+
+
+def test_an_edit_of_a_tuned_rate_is_named_plainly(caplog):
+    def tunes(rate):
+        def script(trainer, model):
+            model.hparams.lr = rate
+            facades.Tuner(trainer).lr_find(model, num_training=10, rule="minimum")
+            trainer.fit(model)
+
+        return script
+
+    start(tunes(0.01), "runs", crash_at=3)
+    with caplog.at_level("INFO"):
+        start(tunes(0.003), "runs")
+    assert re.search(r"these edits: lr from 0.01 to 0.003, the rate from \S{1,12} to 0.003", caplog.text)
 
 
 def test_a_tuned_rate_that_goes_by_the_batch_size_follows_an_edit_of_that():
