@@ -138,8 +138,8 @@ def _distance(first: RunTrial, second: RunTrial) -> float:
 def _no_effect(names: Iterable[str]) -> UsageError:
     return UsageError(
         f"Setting {listing([f'`{name}`' for name in names])} changed nothing: the trials went alike. `__init__` may "
-        "have used it up, or the loader or the optimizer may be ready-made. Read it where it is needed, or name the "
-        'place that it was given to, such as "dropout.p".'
+        "have used it up, or `setup` if the fit has begun. Or the loader or the optimizer may be ready-made. Read it "
+        'where it is needed, or name the place that it was given to, such as "dropout.p".'
     )
 
 

@@ -17,7 +17,7 @@ from finders.candidates import (
     refuse_a_finished_run,
     refuse_idle_settings,
 )
-from finders.decide import Budget, Decision, OverBudget, estimate_as
+from finders.decide import ENDED_EARLY, LEEWAY, Budget, Decision, OverBudget, estimate_as
 from finders.race import SHORTEST, Race, Rung, cost_of, rounds_for
 from finders.results import (
     ROLES,
@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _FOR_THE_RACE = 0.1  # of the budget, at least, beside more than two whole runs
+_AS_PLANNED = 0.8  # of the race's part. The rest is for candidates whose trials cost more, as with a larger batch
 _STEPS_TO_MATTER = 100  # that a setting gets to show an effect, or a third of the run if that is less
 
 
@@ -108,7 +109,7 @@ class Comparison(Report):
         for each in self._ranked():
             values = [shown(each.settings[name]) for name in self.current]
             score = "diverged" if each.diverged else f"{each.score:.5g}"
-            remark = ROLES.get(self._role(each), "stopped" if each.stopped else "")
+            remark = ", ".join(filter(None, [ROLES.get(self._role(each)), "stopped" if each.stopped else None]))
             rows.append((*values, percent(each.share), str(each.steps), score, remark))
         return rows
 
@@ -239,15 +240,17 @@ class _Comparing:
             self._check_can_apply(options, [name for name in self._current if name not in known])
         self._race, self._trials = Race(self._run), list[RunTrial]()
         self._decision: Decision[int] | None = None
+        self._for_two_runs = 0.0  # of the budget, which the race must leave once each candidate has been tried
 
     def __iter__(self) -> Iterator[Comparison]:
         session, race = self._session, self._race
-        yield self._result("the time ran out")
+        yield self._result(ENDED_EARLY)
         refuse_a_finished_run(session)
         self._budget = budget = Budget(session, {}, self._runs, is_racing=True)
         self._plan()  # a budget that is too small is refused before it is spent
         refuse_idle_settings(session, self._candidates, min(1 / 3, _STEPS_TO_MATTER / budget.steps))
-        self._decision = Decision(budget, self._candidates.__getitem__, 0)
+        is_tight = budget.whole_runs() <= len(self._candidates)
+        self._decision = Decision(budget, self._candidates.__getitem__, 0, stops_losers=is_tight)
         rounds = self._plan()
         plan = ", then ".join(f"{each.candidates} for {percent(each.share)}" for each in rounds)
         budget.announce(f"Comparing candidates, {plan} of the run,")
@@ -257,7 +260,7 @@ class _Comparing:
             with suppress(OverBudget):
                 self._run_whole()
         except INTERRUPTIONS:
-            yield self._result("the time ran out")
+            yield self._result(ENDED_EARLY)
             raise
         if self._trials and all(each.diverged for each in self._trials):
             raise SearchError("Every trial diverged, that of the current values too. Check the rate and the data.")
@@ -265,7 +268,7 @@ class _Comparing:
 
     def _run_whole(self) -> None:
         """Run the user's values and as many others as the budget buys, unless the race has ended with whole runs."""
-        if self._race.rival is None or self._race.share == 1 or self._budget.whole_runs() < 2:
+        if self._race.rival is None or self._race.share == 1 or self._budget.whole_runs(spare=-LEEWAY) < 2:
             return
         self._run(0, 1.0, False)
         for number in self._race.rivals_in_turn(self._differences):
@@ -297,7 +300,7 @@ class _Comparing:
             )
 
     def _plan(self) -> list[Rung]:
-        """The rounds of the race. They leave room for whole runs, which tell far more, unless they end with such."""
+        """The rounds of the race. They leave room for whole runs, which tell far more, unless the first is of such."""
         budget, count = self._budget, len(self._candidates)
         least = cost_of([Rung(count, SHORTEST)], budget.cost)
         if self._runs is None:
@@ -306,21 +309,24 @@ class _Comparing:
         if rounds is None:
             raise UsageError(
                 f"budget={budget.runs:g} is too small for {count} candidates, the current values among them. Give "
-                f"{math.ceil(101 * (budget.spent() + 2 * least)) / 100:g} or more, or fewer candidates."
+                f"{math.ceil(101 * (budget.spent() + 2 * least)) / 100:g} or so, or fewer candidates."
             )
-        if rounds[-1].share < 1 and budget.whole_runs(spare=least) >= 2:
-            brief = max(least, _FOR_THE_RACE * budget.left())
-            whole = max(budget.to_spare_for(2, least), budget.to_spare_for(count, brief))
-            rounds = rounds_for(count, budget.left() - whole, budget.cost) or rounds
-        if not budget.has_an_end:  # a whole trial would never end
-            rounds = [each._replace(share=min(each.share, 0.999)) for each in rounds]
+        leaves_room = rounds[0].share < 1 and budget.whole_runs(spare=least) >= 2
+        self._for_two_runs = budget.to_spare_for(2, least) if leaves_room else 0.0
+        if leaves_room:
+            for_all = budget.to_spare_for(count, max(least, _FOR_THE_RACE * budget.left()))
+            rest = budget.left() - max(self._for_two_runs, for_all)
+            rounds = rounds_for(count, max(least, _AS_PLANNED * rest), budget.cost) or rounds
+        if leaves_room or not budget.has_an_end:  # where a whole trial would never end
+            rounds = [each._replace(share=min(each.share, 0.99)) for each in rounds]
         return rounds
 
     def _run(self, number: int, share: float, on_other_batches: bool) -> float:
         if share == 1 and not on_other_batches and self._decision is not None:
             trial, loss = self._decision.run(number), self._decision.loss(number)
         else:
-            trial = self._budget.shortened(self._candidates[number], share, 1 if on_other_batches else None)
+            spare = self._for_two_runs if len(self._trials) >= len(self._candidates) else 0.0
+            trial = self._budget.shortened(self._candidates[number], share, 1 if on_other_batches else None, spare)
             loss = self._session.monitor.as_loss(trial.score)
         if not on_other_batches:
             self._trials.append(attrs.evolve(trial, settings=self._current | trial.settings))
@@ -332,10 +338,10 @@ class _Comparing:
         has_whole_runs = decision is not None and monitor.metric is not None and decision.rival is not None
         if decision is not None and has_whole_runs and race.share < 1:
             best, reason = self._by_whole_runs(decision)
-        elif best:
-            why = self._budget.why_the_fit_may_differ if has_whole_runs else why_unverified
-            if why:
-                reason += f" {estimate_as(why)}"
+        elif best and (why := self._budget.why_the_fit_may_differ if has_whole_runs else why_unverified):
+            reason += f" {estimate_as(why)}"
+        elif race.rival is not None and not has_whole_runs and race.share < 1:
+            reason += f" Whole runs might show otherwise, but {why_unverified}."
         return Comparison(
             self._current,
             self._candidates[best],
@@ -350,13 +356,13 @@ class _Comparing:
         )
 
     def _by_whole_runs(self, decision: Decision[int]) -> tuple[int, str]:
-        """The answer, and the reason for it. The noise counts only where the race could not tell the gap from it."""
+        """The answer, and the reason for it. The race's noise is that of its own pair, and of its short trials."""
         race, lead = self._race, decision.lead
-        if race.is_within_noise and 0 < lead <= (race.noise or 0.0):
-            gap = f"the gap of {lead:.3g} in whole runs is within the noise of {race.noise:.3g}, as other batches show"
+        if race.is_within_noise and 0 < lead <= race.luck < math.inf:
+            gap = f"the best of the others gains {lead:.3g} in a whole run, which is well within the noise of a seed"
             return 0, f"Yours are as good as any tried: {gap}."
         best = (decision.rival or 0) if lead > 0 else 0
-        on_the_noise = next(self._on_the_noise(), "") if best in (0, race.rival) else ""  # it is of that pair
+        on_the_noise = next(self._on_the_noise(), "") if best == race.best else ""
         return best, f"{decision.reason(best)} {on_the_noise}".strip()
 
     def _reason(self) -> str:

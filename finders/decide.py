@@ -22,6 +22,8 @@ from snapshot.recovery.divergence import RewindingCallback
 from snapshot.recovery.health import History
 
 Candidate = TypeVar("Candidate", bound=Hashable)
+ENDED_EARLY = "the search ended before whole runs could check it"
+LEEWAY = 0.05  # of a run, by which a whole one may pass the budget
 _MOST_STEPS = 10_000  # that a search may spend, unless it is given a budget
 _MOST_RUNS, _RUNS_UNSCORED = 4.0, 1.0  # likewise: where a monitor can judge whole runs, and where none can
 _FEWEST_STEPS = 100  # for short trials, however short the run
@@ -176,9 +178,9 @@ class Budget:
         if is_own and self.own_run is not None:
             return self.own_run
         left, before = self.left(), self._samples_spent()
-        if left < (0.5 if self.session.monitor.keeps_best else 0.95):
+        if left < (0.5 if self.session.monitor.keeps_best else 1 - LEEWAY):
             raise OverBudget
-        most = (max(left, 1.0) if left >= 0.95 else left) * self._stretch
+        most = (max(left, 1.0) if left >= 1 - LEEWAY else left) * self._stretch
         allowed = self._most_steps - self.session.steps if is_own else 0  # it costs one run, however long it is
 
         def is_over(steps: int, planned: int, curve: Curve) -> bool:
@@ -282,20 +284,26 @@ class Decision(Generic[Candidate]):
     """
 
     def __init__(
-        self, budget: Budget, settings_of: Callable[[Candidate], Values], own: Candidate | None, share: float = 1.0
+        self,
+        budget: Budget,
+        settings_of: Callable[[Candidate], Values],
+        own: Candidate | None,
+        share: float = 1.0,
+        *,
+        stops_losers: bool = True,
     ) -> None:
-        self._budget, self._settings_of = budget, settings_of
+        self._budget, self._settings_of, self._stops_losers = budget, settings_of, stops_losers
         self.monitor, self.own, self.share = budget.session.monitor, own, share
         self.trials: dict[Candidate, RunTrial] = {}
 
     def run(self, candidate: Candidate) -> RunTrial:
         """Run a candidate, unless it has run. Raise OverBudget if that cannot be paid for."""
         if candidate not in self.trials:
-            settings, is_rival = self._settings_of(candidate), self.own in self.trials
+            settings, may_stop = self._settings_of(candidate), self._stops_losers and self.own in self.trials
             if self.share < 1:
                 self.trials[candidate] = self._budget.shortened(settings, self.share)
             else:
-                self.trials[candidate] = self._budget.whole(settings, self._has_turned if is_rival else None)
+                self.trials[candidate] = self._budget.whole(settings, self._has_turned if may_stop else None)
         return self.trials[candidate]
 
     def loss(self, candidate: Candidate) -> float:
@@ -321,7 +329,14 @@ class Decision(Generic[Candidate]):
     def is_verified(self) -> bool:
         """Whether whole runs have decided, and the fit will score what its run has."""
         has_compared = self.rival is not None and (self.own is None or not math.isnan(self.lead))
-        return has_compared and self.share == 1 and not self._budget.why_the_fit_may_differ
+        return has_compared and self.share == 1 and not (self._is_open or self._budget.why_the_fit_may_differ)
+
+    @property
+    def _is_open(self) -> bool:
+        """Whether the rival was ahead where it was stopped, which does not count if the run keeps its last weights."""
+        if self.rival is None or self.own is None or self.own not in self.trials:
+            return False
+        return self.monitor.as_loss(self.trials[self.rival].score) < self.loss(self.own) < self.loss(self.rival)
 
     def reason(self, best: Candidate) -> str:
         """The scores, of which the first is that of the answer, and any doubt about them."""
@@ -333,13 +348,14 @@ class Decision(Generic[Candidate]):
         if self.own is None:
             return f"{where}, it had the best {monitor.name}, {monitor.as_loss(self.loss(best)):.4g}."
         rival = self.trials.get(self.rival)  # type: ignore[arg-type]
-        if rival is None or (best == self.own and monitor.as_loss(rival.score) < self.loss(best)):
+        if rival is None or self._is_open:
             return "Yours stay, as no other values could be run to the end within the budget."
         if best == self.own:
             scores = monitor.versus(self.loss(best), monitor.as_loss(rival.score))
             how = "where that was stopped" if rival.stopped else in_trials_of(self.share)
             return f"Yours are as good as any tried: {scores} for the best of the others, {how}."
-        return f"{where}: {monitor.versus(self.loss(best), self.loss(self.own))} with yours."
+        stop = f" That run was stopped at step {rival.steps:,}, so the fit may do better." if rival.stopped else ""
+        return f"{where}: {monitor.versus(self.loss(best), self.loss(self.own))} with yours.{stop}"
 
     def _has_turned(self, steps: int, planned: int, curve: Curve) -> bool:
         """Whether a rival has gone on as long again since its best, and is both clearly worse and losing."""

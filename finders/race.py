@@ -26,7 +26,7 @@ class Race:
         self.share = 0.0
         self._dropped: list[int] = []  # in earlier rounds, from the best
         self._second_lead: float | None = None
-        self._luck = 0.0
+        self.luck = 0.0
 
     def run(self, rounds: Sequence["Rung"]) -> None:
         for each in rounds:
@@ -41,7 +41,7 @@ class Race:
             again = self._run(0, self.share, True), self._run(self.rival, self.share, True)
             if again != (self.losses[0], self.losses[self.rival]):  # or nothing in this run is random
                 self._second_lead = again[0] - again[1]
-                self._luck = abs(again[0] - self.losses[0]) / 10  # a gap far below a seed's luck is not worth having
+                self.luck = abs(again[0] - self.losses[0]) / 10  # a gap far below a seed's luck is not worth having
 
     def rivals_in_turn(self, differences: Callable[[int, int], int]) -> Iterator[int]:
         """The order for whole runs: the winner, and then always the one least like all before it, or the better one.
@@ -65,7 +65,7 @@ class Race:
         if self._second_lead is None:
             return None
         shrinking = math.copysign(1, self.lead) * (self.lead - self._second_lead)
-        return math.inf if math.isnan(shrinking) else max(shrinking, self._luck)
+        return math.inf if math.isnan(shrinking) else max(shrinking, self.luck)
 
     @property
     def is_within_noise(self) -> bool:

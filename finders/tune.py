@@ -8,8 +8,8 @@ import attrs
 
 from finders.batch_size.efficient import EfficientSize
 from finders.batch_size.result import BatchSizeResult
-from finders.decide import Budget, Choice, Decision, are_alike, best_of, decide
-from finders.learning_rate.find import ENDED_EARLY, RateFinder
+from finders.decide import ENDED_EARLY, Budget, Choice, Decision, are_alike, best_of, decide
+from finders.learning_rate.find import RateFinder
 from finders.learning_rate.result import LearningRateResult
 from finders.search import INTERRUPTIONS, Call, Policy
 from finders.settings import Reach

@@ -8,7 +8,17 @@ from typing import Any
 
 import attrs
 
-from finders.decide import Budget, Choice, Decision, OverBudget, best_of, decide, estimate_as, quality_trials
+from finders.decide import (
+    ENDED_EARLY,
+    Budget,
+    Choice,
+    Decision,
+    OverBudget,
+    best_of,
+    decide,
+    estimate_as,
+    quality_trials,
+)
 from finders.learning_rate.probe import RateProbe
 from finders.learning_rate.result import LearningRateResult
 from finders.learning_rate.route import Route
@@ -29,7 +39,6 @@ from snapshot.live.side_effects import WHY_UNTRIED, is_trial_or_replay
 from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of
 
 _FOR_WHOLE_RUNS = 25  # times `num_training`, in steps
-ENDED_EARLY = "the search ended before whole runs could check it"
 
 
 def _rule(rule: Any) -> Any:

@@ -134,6 +134,29 @@ def test_the_budget_is_kept_and_used(budget):
     assert 0.7 * budget < spent / (3 * (256 + 16 / 3)) <= budget
 
 
+@pytest.mark.parametrize("budget", [2.5, 3, 4, 6, 9])
+def test_every_candidate_is_tried_and_each_run_of_budget_buys_about_one_whole_run(budget):
+    result = finders.compare(make_trainer(), job(), {"lr": [3e-4, 1e-3, 3e-3, 1e-2, 3e-2]}, budget=budget)
+    whole = sum(each.share == 1 for each in result.trials)
+    assert len({each.settings["lr"] for each in result.trials}) == 6
+    assert whole >= min(6, int(budget) - 2) and result.verified == (whole > 1)
+
+
+def test_a_larger_batch_whose_trials_cost_more_still_gets_its_whole_run():
+    assert finders.compare(make_trainer(), job(), {"batch_size": [48]}).verified
+
+
+def test_a_rival_that_the_budget_has_stopped_while_it_led_verifies_nothing():
+    class Outlasts(Job):
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", 1.0 - self.weight_decay * (1 + self.current_epoch) / 1000)
+
+    trainer = make_trainer(EarlyStopping("val_loss", patience=2), max_epochs=100)
+    result = finders.compare(trainer, seeded(Outlasts, rows=256), {"weight_decay": [1.0]})
+    assert (result.changes, result.verified) == ({}, False)
+    assert "could be run to the end" in result.reason and "stopped" in str(result)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
