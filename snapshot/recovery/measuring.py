@@ -54,8 +54,8 @@ class Measurer:
     def check_loss_is_by_sample(self, batch: Any, length: int, piece_size: int) -> None:
         """Refuse a loss over the statistics of a batch, which a batch with the same samples twice does not show."""
         whole, size = self._splitter.pieces(batch, length, piece_size)[-1]
-        halves = [half for half, _ in self._splitter.pieces(whole, size, (size + 1) // 2)] if size > 1 else []
-        if len(halves) != 2:
+        halves = self._splitter.halves(whole, size)
+        if halves is None:
             return
 
         def is_far_off(rounds: int) -> bool:

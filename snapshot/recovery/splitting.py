@@ -87,12 +87,17 @@ class Splitter:
             )
         return [(piece, count) for piece, count in pieces if count]
 
+    def halves(self, batch: Any, length: int) -> tuple[Any, Any] | None:
+        """None for one sample, or if the user's `split` makes more than two."""
+        parts = [part for part, _ in self.pieces(batch, length, math.ceil(length / 2))] if length > 1 else []
+        return (parts[0], parts[1]) if len(parts) == 2 else None
+
     def wholes_and_halves(self, batch: Any, length: int, size: int) -> Iterator[tuple[Any, Any, Any]]:
         """Batches of up to `size` samples, each with its halves. Where they can be, the halves are the same samples."""
         if self._split is not None:
             for whole, count in self.pieces(batch, length, size) if length > size else [(batch, length)]:
-                halves = [half for half, _ in self.pieces(whole, count, math.ceil(count / 2))] if count > 1 else []
-                yield from [(whole, *halves)] if len(halves) == 2 else ()
+                if halves := self.halves(whole, count):
+                    yield whole, *halves
             return
         for half, count in self.pieces(batch, length, size // 2):
 
