@@ -139,7 +139,7 @@ class Script(Transient):
         return newest
 
     def begin_fit(self, newest: Snapshot | None) -> None:
-        """Read the settings. In a later fit of one model, those that the script has not set since are the first's."""
+        """Read the settings that the fit begins with."""
         trainer, model = self._trainer, self._trainer.lightning_module
         names = {id(callback): name for name, callback in stored_callbacks(trainer).items()}
         callbacks = {
@@ -147,28 +147,35 @@ class Script(Transient):
             for key, each in callbacks_by_key(trainer).items()
         }
         flags = {name: _plain(value) for name, value in settings_of(trainer).items()} | {"precision": trainer.precision}
-        held = self._numbers_held()
         self.follows_a_fit = model is self._model and not self._is_in_a_fit
         if model is self._model:
-            last = self.settings
-            own = {name: value for name, value in held.items() if value != self._numbers_at_end.get(name)}
-            attributes = {name: own.get(name, value) for name, value in last.attributes.items()}
-            self.untuned = {name: own.get(name, value) for name, value in self.untuned.items()}
-            numbers = last.numbers | {self.baseline.key_of(name): value for name, value in own.items()}
-            self.settings = ScriptSettings(attributes, flags, callbacks, numbers=numbers, origin=last.origin)
-            self.settings.built = last.built if self._is_in_a_fit else {}  # another attempt must build the same
-            if _FROZEN in self.settings.built:
-                self.settings.built[_FROZEN] += _frozen_in(model) - self._frozen_at_end
-            self.baseline.forget_what_a_fit_builds()
-            self._first_rates = last.configured if self._is_in_a_fit and newest is not None and not own else {}
+            self._begin_again(flags, callbacks, has_snapshot=newest is not None)
         else:
-            self.baseline, self._first_rates = Baseline(notes_of(newest).get("salt")), {}
-            usual = {name: Attribute(name, model, trainer.datamodule).read() for name in (*USUAL_NAMES, "batch_size")}
-            own = {name: value for name, value in usual.items() if value is not None} | self.untuned
-            numbers = {self.baseline.key_of(name): value for name, value in held.items()}
-            attributes = {name: _plain(value) for name, value in own.items()}
-            self.settings = ScriptSettings(attributes, flags, callbacks, numbers=numbers)
+            self._begin_first(flags, callbacks, notes_of(newest).get("salt"))
         self._model, self._is_in_a_fit, self.postponed = model, True, {}
+
+    def _begin_first(self, flags: Values, callbacks: dict[str, Values], salt: str | None) -> None:
+        owners = self._trainer.lightning_module, self._trainer.datamodule
+        self.baseline, self._first_rates = Baseline(salt), {}
+        usual = {name: Attribute(name, *owners).read() for name in (*USUAL_NAMES, "batch_size")}
+        own = {name: value for name, value in usual.items() if value is not None} | self.untuned
+        numbers = {self.baseline.key_of(name): value for name, value in self._numbers_held().items()}
+        attributes = {name: _plain(value) for name, value in own.items()}
+        self.settings = ScriptSettings(attributes, flags, callbacks, numbers=numbers)
+
+    def _begin_again(self, flags: Values, callbacks: dict[str, Values], *, has_snapshot: bool) -> None:
+        """For a later fit of one model, the settings that the script has not set since are those of the last."""
+        last, held = self.settings, self._numbers_held()
+        set_since = {name: value for name, value in held.items() if value != self._numbers_at_end.get(name)}
+        attributes = {name: set_since.get(name, value) for name, value in last.attributes.items()}
+        self.untuned = {name: set_since.get(name, value) for name, value in self.untuned.items()}
+        numbers = last.numbers | {self.baseline.key_of(name): value for name, value in set_since.items()}
+        self.settings = ScriptSettings(attributes, flags, callbacks, numbers=numbers, origin=last.origin)
+        self.settings.built = last.built if self._is_in_a_fit else {}  # another attempt must build the same
+        if _FROZEN in self.settings.built:
+            self.settings.built[_FROZEN] += _frozen_in(self._trainer.lightning_module) - self._frozen_at_end
+        self.baseline.forget_what_a_fit_builds()
+        self._first_rates = last.configured if self._is_in_a_fit and has_snapshot and not set_since else {}
 
     def _numbers_held(self) -> Values:
         held = numbers_held(self._trainer.lightning_module, self._trainer.datamodule)
