@@ -338,8 +338,10 @@ class _Comparing:
         has_whole_runs = decision is not None and monitor.metric is not None and decision.rival is not None
         if decision is not None and has_whole_runs and race.share < 1:
             best, reason = self._by_whole_runs(decision)
-        elif best and (why := self._budget.why_the_fit_may_differ if has_whole_runs else why_unverified):
-            reason += f" {estimate_as(why)}"
+        elif best:
+            why = self._budget.why_the_fit_may_differ if has_whole_runs else why_unverified
+            if why:
+                reason += f" {estimate_as(why)}"
         elif race.rival is not None and not has_whole_runs and race.share < 1:
             reason += f" Whole runs might show otherwise, but {why_unverified}."
         return Comparison(
