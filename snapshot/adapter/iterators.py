@@ -76,6 +76,8 @@ def seek(loader: Loader, cursor: dict[str, Any], *, load: bool = True, last: Any
         if length_of(loader.dataset) < (cursor.get("samples") or 0):  # the stored order names samples that are gone
             return _seek_by_index(loader, cursor | {"locals": [], "in_flight": [], "regrouped": None}), False
         live = _seek_by_index(loader, cursor)
+        if len(_in_flight(live)) != len(cursor["in_flight"]):  # other workers, so the sampler is not as far ahead
+            return live, _is_same(_locals(_source(live), loader), cursor["locals"])
         return live, make_like(cursor, _source(live), loader)
     recipe = cursor.get("regrouped")
     live = _start_iterator(loader, cursor["seed"], recipe and _regrouped_order(recipe))
