@@ -119,8 +119,16 @@ class AutoResumeBase(SearchMemory):
             self._fit.after_batch()
 
     def on_validation_start(self, trainer: AnyTrainer, pl_module: AnyModule) -> None:
-        if self._fit is not None and not (trainer.sanity_checking or is_trial_or_replay(trainer)):
+        if self._fit is None or is_trial_or_replay(trainer):
+            return
+        if trainer.sanity_checking:
+            self._this_script().begin_sanity_check()
+        else:
             self._this_script().read_loaders()
+
+    def on_sanity_check_end(self, trainer: AnyTrainer, pl_module: AnyModule) -> None:
+        if self._fit is not None and not is_trial_or_replay(trainer):
+            self._this_script().end_sanity_check()
 
     def on_validation_batch_end(self, trainer: AnyTrainer, *args: Any, **kwargs: Any) -> None:
         # Ranks may have different numbers of these batches, and so cannot agree here.

@@ -40,6 +40,7 @@ FEW = 32  # a container this short is structure, whatever it holds
 
 _LEVELS = 6
 _BATCH = 1 << 14
+_ARROW_ROWS = 256  # that are read together
 _TEXT = frozenset({str, bytes})
 _MARSHALLED = _TEXT | {type(None), bool, int, float, complex}
 _BUILTIN: dict[type, str] = {dict: "dict", list: "list", tuple: "tuple", collections.deque: "deque"}
@@ -162,6 +163,9 @@ class LargeData:
                 self._copies.append(functools.partial(_refill_table, obj, obj.copy()))
             self._passing.append(arrays)
             self._add_values(arrays)
+        elif kind == "arrow":  # it cannot change, and may be far larger than memory, so a large one is only sampled
+            for batch in obj.to_batches(_ARROW_ROWS)[:: obj.nbytes // MOST_BYTES + 1]:
+                self._add(batch.serialize())
         elif kind == "object":
             attributes = read_attributes(obj, shape)
             if is_handle(attributes):

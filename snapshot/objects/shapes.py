@@ -99,7 +99,7 @@ class Policy(enum.Enum):
 class Shape:
     """How the walk treats the instances of one class. `kind` is a key of CONTAINERS, or one of these:
 
-    atom, opaque, one-shot, tensor, array, table, buffer, generator, method, object.
+    atom, opaque, one-shot, tensor, array, table, arrow, buffer, generator, method, object.
     """
 
     kind: str
@@ -131,6 +131,8 @@ class Rules:
             return {"device"}
         if cls.__name__ == "OptimizedModule":  # `torch.compile` makes them again
             return {"dynamo_ctx", "forward", "get_compiler_config", "_torchdynamo_wrapper_id"}
+        if cls.__module__ == "datasets.arrow_dataset":  # `map` hashes its function's object too, up to the Trainer
+            return {"_fingerprint"}
         # A scheduler's wrapper of `step` only notes that it was called.
         own = {"step"} if issubclass(cls, torch.optim.Optimizer) else set(getattr(cls, "_process_local", ()))
         return own | {"_iterator"} if hasattr(cls, "__iter__") else own
@@ -141,7 +143,7 @@ TORCH_RULES = Rules()
 
 def shape_of(cls: type, rules: Rules = TORCH_RULES) -> Shape:
     kind = _kind(cls, rules)
-    if kind in ("atom", "opaque", "one-shot", "method", "table"):
+    if kind in ("atom", "opaque", "one-shot", "method", "table", "arrow"):
         return Shape(kind)
     slots = () if kind == "tensor" else tuple(_slots_of(cls))
     has_dict = cls.__dictoffset__ != 0
@@ -169,6 +171,8 @@ def _kind(cls: type, rules: Rules) -> str:
     pandas = sys.modules.get("pandas")
     if pandas and issubclass(cls, (pandas.DataFrame, pandas.Series)):
         return "table"
+    if issubclass(cls, getattr(sys.modules.get("datasets.table"), "Table", ())):
+        return "arrow"
     if issubclass(cls, bytearray | array.array):
         return "buffer"
     if issubclass(cls, io.IOBase | data.dataloader._BaseDataLoaderIter):

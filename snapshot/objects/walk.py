@@ -130,7 +130,7 @@ class Walk(Unwalked):
             self.log.generators.append(entry)
         elif kind == "buffer" and memoryview(obj).nbytes <= LARGE_BYTES[Policy.DATA]:
             entry.saved = SavedSequence(copy.copy(obj))
-        elif kind in ("buffer", "table"):
+        elif kind in ("buffer", "table", "arrow"):
             self._note_large(entry, policy, group)
         elif kind == "method":
             entry.items = parts_of_callable(obj)

@@ -14,7 +14,7 @@ Edge = tuple[int, Slot]  # with the number of the node that has the slot
 
 _BLANK = Node("reference", "builtins:object", detail={"name": ""})
 
-_DEEPEST = 40
+DEEPEST = 100  # attributes and items below a root. A submodule takes two, and so does a level of a config
 _MOST_READ = 32 << 20  # bytes. A larger array that is not large data is a copy of the weights
 
 
@@ -91,6 +91,7 @@ class Digests:
     def __init__(self, nodes: Sequence[Node], read: Callable[[Blob], bytes], salt: str) -> None:
         self._nodes, self._read, self._salt = nodes, read, salt
         self._known: dict[int, str] = {}
+        self.in_place_of: Mapping[str, str] = {}  # a digest to give for another, also inside what holds its value
 
     @classmethod
     def lent(cls, nodes: Sequence[Node], sources: list[Source], salt: str) -> "Digests":
@@ -102,7 +103,7 @@ class Digests:
 
         return cls(nodes, read, salt)
 
-    def of(self, value: Value, depth: int = _DEEPEST) -> str:
+    def of(self, value: Value, depth: int = DEEPEST) -> str:
         if not isinstance(value, Ref):
             return f"#{digest_of(value, self._salt)}" if isinstance(value, str) else repr(value)
         node = self._nodes[value.index]
@@ -111,7 +112,8 @@ class Digests:
         if value.index not in self._known:
             self._known[value.index] = form = f"{node.class_name}{_shape_of(node) or ''}#"  # what a cycle gets
             if depth and node.kind != "generator" and not node.detail.get("parameter"):
-                self._known[value.index] = form + digest_of(repr(self._contents(node, depth - 1)), self._salt)
+                digest = form + digest_of(repr(self._contents(node, depth - 1)), self._salt)
+                self._known[value.index] = self.in_place_of.get(digest, digest)
         return self._known[value.index]
 
     def _contents(self, node: Node, depth: int) -> list[object]:

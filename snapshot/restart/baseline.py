@@ -30,7 +30,7 @@ from snapshot.objects.nodes import Node, Numbering, Ref, Value, describe, reacha
 from snapshot.objects.shapes import shape_of
 from snapshot.objects.undo import REGISTRIES, attribute_step, item_step, plain_torch
 from snapshot.objects.walk import Walk
-from snapshot.objects.withheld import Digests, Edge, Slot, digest_of, mark, slots_of, with_marks
+from snapshot.objects.withheld import DEEPEST, Digests, Edge, Slot, digest_of, mark, slots_of, with_marks
 from snapshot.trainer.capture import (
     copies_of,
     is_credential,
@@ -45,12 +45,11 @@ from snapshot.trainer.record import contents_of
 OWNERS = ("model", "datamodule")  # the roots that a script builds, beside its callbacks
 OPTIMIZERS, LOADERS = ("optimizers", "schedulers"), ("train_loaders", "val_loaders")  # the roots that a fit builds
 
-_DEEPEST = 20
 _LEAST_DRAWN_SEED = 10**8  # so large a seed comes from the system, the clock or a draw, and is seldom typed
 _LONGEST_LIST, _WIDEST_DICT = 8, 100  # a larger container is one value
 _RATES = {*GROUP_RATES, *SCHEDULER_RATES, "last_epoch"}  # an edit scales them, as schedules keep changing them
 _OF_A_MODULE = (*REGISTRIES, "_non_persistent_buffers_set")  # `state_dict` is read from these
-_NOISE = re.compile(r"\{.*\}|\._(content|val|modules|buffers)\b")  # a callback's key, and the insides of holders
+_NOISE = re.compile(r"\{.*\}|\._(content|val|parent|modules|buffers)\b")  # a callback's key, and the insides of holders
 
 
 class Owner(enum.IntEnum):
@@ -124,7 +123,7 @@ class OwnerFinder:
 
     def visit(self, value: Value, place: Place) -> Owner:
         parts: dict[Slot, str] = {}
-        if place.at_least is Owner.RUN or place.depth > _DEEPEST:
+        if place.at_least is Owner.RUN or place.depth > DEEPEST:
             owner = Owner.RUN
         elif not isinstance(value, Ref):
             is_free = "seed" in place.name or not (place.is_argument or place.is_data or place.is_in_bulk)
@@ -154,7 +153,8 @@ class OwnerFinder:
         if node.kind == "generator" or node.detail.get("parameter") or node.detail.get("requires_grad"):
             return Owner.RUN
         if node.kind == "reference":  # a restore goes on naming a lambda or a handle that it cannot bring back
-            return Owner.SCRIPT if "checksum" in node.detail or place.is_in_bulk else Owner.SCRIPT_BUT_STORED
+            is_data = "checksum" in node.detail or place.is_data or place.is_in_bulk
+            return Owner.SCRIPT if is_data else Owner.SCRIPT_BUT_STORED
         kinds = set(map(type, node.items or ()))
         is_long = len(node.items or ()) > (_LONGEST_LIST if node.keys is None else _WIDEST_DICT)
         is_numbers = node.kind in ("list", "tuple") and kinds in ({int}, {float})
@@ -242,6 +242,7 @@ class Baseline(Transient):
         self.is_seeded: bool | None = None
         self._large: dict[int, LargeData] = {}  # by `id`, so that large data is read once
         self._left_by_fit: dict[str, str] = {}  # the digests, from the end of one fit until the next has read them
+        self._before_sanity: dict[str, str] = {}  # a value's digest before the sanity check, by the one after it
 
     @property
     def lists(self) -> dict[str, Listed]:
@@ -250,8 +251,16 @@ class Baseline(Transient):
     def end_fit(self, trainer: Trainer, roots: Mapping[str, Any]) -> None:
         """Note what a fit has left, so that the next one can tell what the script has set since."""
         if not self._left_by_fit:  # or this fit has failed before it could look
-            self._left_by_fit = {path: each.digest for path, each in self._look_at(trainer, roots).items()}
+            self._before_sanity = {}
+            self._left_by_fit = self.digests_now(trainer, roots)
         self._large.clear()
+
+    def discount_sanity_check(self, before: dict[str, str], after: dict[str, str]) -> None:
+        """Have the loaders be read as if that check had filled none of their caches, since a restart makes none."""
+        self._before_sanity = {after[path]: old for path, old in before.items() if after.get(path, old) != old}
+
+    def digests_now(self, trainer: Trainer, roots: Mapping[str, Any]) -> dict[str, str]:
+        return {path: each.digest for path, each in self._look_at(trainer, roots).items()}
 
     def forget_what_a_fit_builds(self) -> None:
         self.seen = {path: each for path, each in self.seen.items() if not path.startswith(OPTIMIZERS + LOADERS)}
@@ -278,21 +287,14 @@ class Baseline(Transient):
             self.seen[path] = attrs.evolve(self.seen[path], owner=max(self.seen[path].owner, Owner.SCRIPT_BUT_STORED))
 
     def _add_what_is_set_between_fits(self, now: dict[str, Seen]) -> None:
+        """Numbers and strings are the script's. A holder is then judged by its parts, which the run may have added."""
         left, self._left_by_fit = self._left_by_fit, {}
-        for path, new in now.items():
-            if not left or left.get(path) == new.digest:
-                continue
-            if new.parts:
-                self._judge_by_parts(path, new)
-            elif new.text is not None or "#" not in new.digest:
+        for path, new in now.items() if left else ():
+            is_set = left.get(path) != new.digest
+            if is_set and not new.parts and (new.text is not None or "#" not in new.digest):
                 self.seen[path] = new
-            elif path not in self.seen:
+            elif path not in self.seen or (is_set and new.parts):
                 self.seen[path] = attrs.evolve(new, owner=Owner.RUN)
-
-    def _judge_by_parts(self, path: str, new: Seen) -> None:
-        """Replace a holder in which something has been set. An edit from before that must still show in its digest."""
-        earlier = digest_of(self.seen[path].digest if path in self.seen else "", self.salt)
-        self.seen[path] = attrs.evolve(new, digest=new.digest + earlier, owner=Owner.RUN)
 
     def read_after_start_hooks(self, trainer: Trainer, roots: Mapping[str, Any]) -> None:
         """Add the strings and the numbers that `on_fit_start` has set, as every start sets them again."""
@@ -304,7 +306,7 @@ class Baseline(Transient):
             if old is not None and old.digest == new.digest:
                 continue
             if new.parts:
-                self._judge_by_parts(path, new)
+                self.seen[path] = attrs.evolve(new, owner=Owner.RUN)
             elif old and old.is_argument and old.digest != "None" and path.startswith(OWNERS):
                 continue  # a search has replaced it
             elif new.text is not None:
@@ -325,7 +327,9 @@ class Baseline(Transient):
                     self._large[id(entry.obj)] = LargeData(entry.obj, shape, keeps_copies=False)
                 entry.large = self._large[id(entry.obj)]
             nodes = describe(walk.log, numbering)
-            finder = OwnerFinder(nodes, numbering.objects, Digests.lent(nodes, walk.sources, self.salt), self.is_seeded)
+            digests = Digests.lent(nodes, walk.sources, self.salt)
+            digests.in_place_of = self._before_sanity
+            finder = OwnerFinder(nodes, numbering.objects, digests, self.is_seeded)
             for name, value in values.items():
                 finder.visit(value, Place(name, is_data=name in LOADERS))
         return finder.seen

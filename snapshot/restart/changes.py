@@ -61,6 +61,7 @@ class BaselineDiff:
         self._snapshot, self._now, self._is_longer = snapshot, now, is_longer
         self._nodes: Sequence[Node] = contents_of(snapshot).nodes
         self._earlier = {path: notes.get("digests", {}).get(now.key_of(path)) for path in now.seen}
+        self._known_to_differ: dict[str, bool] = {}
         self._dealt = self._dealt_anew(notes.get("orders", {}))
         self._dealt_digests = {now.seen[path].digest for path in self._dealt}  # which their aliases have too
         self._secrets = {f"#{digest_of(each, now.salt)}" for each in now.secrets}
@@ -130,7 +131,12 @@ class BaselineDiff:
         return dealt if old == new and is_whole else {}
 
     def _differs(self, path: str) -> bool:
-        return self._earlier[path] != self._now.seen[path].digest
+        """Its own digest may not show that a part does: in a cycle, as a config's parents make, it stops short."""
+        if path not in self._known_to_differ:
+            seen = self._now.seen[path]
+            has_new_digest = self._earlier[path] != seen.digest
+            self._known_to_differ[path] = has_new_digest or any(map(self._differs, seen.parts.values()))
+        return self._known_to_differ[path]
 
     def _growth(self, path: str) -> int:
         """How many rows a value has gained. An alias counts for none."""

@@ -103,6 +103,7 @@ class Script(Transient):
         self._kept: list[Any] = []  # schedulers of `keep_optimizers`, whose functions no snapshot can hold
         self._numbers_at_end: Values = {}  # of the last fit
         self._frozen_at_end = 0
+        self._before_sanity: dict[str, str] = {}  # the digests, while that check runs
 
     def snapshot_to_continue(self, trainer: Trainer, series: Series, ranks: Ranks) -> Snapshot | None:
         """None if the fit is to start from the live objects. All ranks must call this."""
@@ -234,6 +235,13 @@ class Script(Transient):
                 built.setdefault(f"the parameters in each group of {name}", groups)
         built.setdefault("the number of optimizers", len(trainer.optimizers))
         self.settings.rates = rates_of(trainer)
+
+    def begin_sanity_check(self) -> None:
+        self._before_sanity = self.baseline.digests_now(self._trainer, self._owners())
+
+    def end_sanity_check(self) -> None:
+        before, self._before_sanity = self._before_sanity, {}
+        self.baseline.discount_sanity_check(before, self.baseline.digests_now(self._trainer, self._owners()))
 
     def read_loaders(self) -> None:
         """Read the loaders that have been built since the last call. Those of validation may come late."""

@@ -71,6 +71,8 @@ class Split:
 
 def _thinned(value: Any) -> Any:
     """A few of an array's numbers, which tell it from other samples."""
+    if hasattr(value, "to_pylist"):  # a row of an Arrow table
+        return value.to_pylist()
     if not hasattr(value, "reshape") or getattr(value, "layout", torch.strided) is not torch.strided:
         return value
     numbers = value.reshape(-1)
@@ -104,6 +106,8 @@ def _columns_of(loader: Any) -> list[Any]:
             queue += getattr(each, "__dict__", {}).values()
         elif type(each).__name__ in _COLUMNS and is_dense and len(each) == length:
             columns.append(each)
+        elif type(each).__module__ == "datasets.arrow_dataset" and len(each) == length:
+            columns.append(each.with_format("arrow"))  # which neither decodes nor transforms a row
         elif type(each) is tuple:  # of a TensorDataset
             queue += each[:FEW]
     return columns

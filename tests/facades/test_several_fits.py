@@ -255,6 +255,21 @@ def test_an_edit_between_two_fits_reaches_the_later_one(finder):
     assert start(sets_between(finder, **edits), "runs")[0] == pytest.approx(edits)
 
 
+def test_a_number_may_be_set_beside_what_the_first_fit_has_added():
+    class Remembers(Classifier):
+        def on_train_epoch_end(self):
+            self.last_loss, self.history = 0.25, [self.current_epoch]
+
+    def script(trainer, model):
+        model.__class__ = Remembers
+        trainer.fit(model)
+        model.limit, trainer.max_epochs = 100, 4
+        trainer.fit(model)
+
+    start(script, "runs", crash_at=13)
+    assert start(script, "runs") == start(script, None)
+
+
 def test_an_edit_before_a_second_attempt_reaches_it():
     def tries_again(trainer, _):
         model = seeded(Weighted)

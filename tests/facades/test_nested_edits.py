@@ -1,0 +1,137 @@
+"""An edit is seen however the script holds the value, and nothing else passes for one."""
+
+import itertools
+import logging
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from omegaconf import OmegaConf
+from torch.utils.data import DataLoader
+
+import snapshot
+from tests.facades.test_script_values import is_stored, start, weights
+from tests.kit import Blobs, Classifier, seeded, steps
+from tests.libraries import library
+
+pytestmark = pytest.mark.filterwarnings("error:The snapshot", "error:The order")
+
+
+class Configured(Classifier):
+    def __init__(self, config):
+        super().__init__()
+        self.config = config
+
+    def training_step(self, batch, batch_idx):
+        return self.config.weight * super().training_step(batch, batch_idx)
+
+
+class ConfiguredData(pl.LightningDataModule):
+    def __init__(self, config):
+        super().__init__()
+        self.config = config
+
+    def train_dataloader(self):
+        return DataLoader(Blobs(), self.config.size)
+
+
+@pytest.mark.parametrize("order", itertools.permutations(["name", "data", "model"]), ids=" ".join)
+def test_parts_of_one_config_may_go_to_the_model_and_the_datamodule(order, caplog):
+    def run(weight, crash_at=None):
+        sections = {"name": "first", "data": {"size": 8}, "model": {"weight": weight}}
+        config = OmegaConf.create({name: sections[name] for name in order})
+        return start(seeded(Configured, config.model), ConfiguredData(config.data), crash_at, limit_val_batches=0)
+
+    run(0.1, crash_at=7)
+    with caplog.at_level(logging.INFO):
+        assert run(0.5).config.weight == 0.5
+    assert "config.model.weight from 0.1 to 0.5" in caplog.text
+    with pytest.raises(snapshot.UsageError, match=r"finished run.*weight from 0\.5 to 0\.7"):
+        run(0.7)
+
+
+def test_a_layer_deep_inside_wrappers_is_the_scripts():
+    def run(share, crash_at=None):
+        model = seeded()
+        dropout = model.head[0] = torch.nn.Dropout(share)
+        dropout.label = "a private label"
+        for _ in range(30):
+            model.head[0] = torch.nn.Sequential(model.head[0])
+        start(model, crash_at=crash_at)
+        return dropout.p
+
+    run(0.1, crash_at=7)
+    assert not is_stored("a private label")
+    assert run(0.4) == 0.4
+
+
+class Caching(Blobs):
+    def __init__(self):
+        super().__init__()
+        self.cache = {}
+
+    def __getitem__(self, index):
+        return self.cache.setdefault(index, super().__getitem__(index))
+
+
+class SharesItsRows(pl.LightningDataModule):
+    def __init__(self):
+        super().__init__()
+        self.rows = Caching()
+
+    def train_dataloader(self):
+        return DataLoader(self.rows, 8, sampler=range(8, 40))
+
+    def val_dataloader(self):
+        return DataLoader(self.rows, 8, sampler=range(8))
+
+
+def test_a_cache_that_the_sanity_check_has_filled_is_no_edit():
+    finished = start(seeded(), SharesItsRows())
+    assert weights(start(seeded(), SharesItsRows())) == weights(finished) and not steps()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [(0, 1), (2, 0), (2, 1)])
+def test_other_workers_neither_skip_nor_repeat_a_batch(workers):
+    def batches(workers, **options):
+        start(seeded(rows=96, workers=workers), max_epochs=1, **options)
+        return [step[4] for step in steps()]
+
+    assert batches(workers[0], crash_at=3) + batches(workers[1]) == batches(0, url=None)
+
+
+class Arrow(pl.LightningDataModule):
+    """Hugging Face's `map` fingerprints this whole object, with its token and its Trainer."""
+
+    def __init__(self, token="hf_0123456789abcdef", split=0, label=0):
+        super().__init__()
+        self.token, self.split, self.label = token, split, label
+
+    def setup(self, stage):
+        rows = library("datasets").Dataset.from_dict({"x": Blobs().x.tolist(), "y": [self.label] + [1] * 39})
+        self.sets = rows.map(self.encode).train_test_split(0.2, seed=self.split)
+
+    def encode(self, row):
+        return row
+
+    def collate(self, rows):
+        return [torch.tensor([row[name] for row in rows]) for name in "xy"]
+
+    def train_dataloader(self):
+        return DataLoader(self.sets["train"], 8, collate_fn=self.collate)
+
+    def val_dataloader(self):
+        return DataLoader(self.sets["test"], 8, collate_fn=self.collate)
+
+
+@pytest.mark.integration
+def test_a_hugging_face_data_set_is_known_by_its_rows():
+    start(seeded(), Arrow(), crash_at=5)
+    with pytest.raises(snapshot.UsageError, match="would validate on samples that it has trained on"):
+        start(seeded(), Arrow(split=1))
+    expected = weights(start(seeded(), Arrow(), url=None))
+    assert weights(start(seeded(), Arrow())) == expected
+    assert weights(start(seeded(), Arrow(token="hf_fedcba9876543210"))) == expected
+    with pytest.raises(snapshot.UsageError, match="holds a finished run, and this is another"):
+        start(seeded(), Arrow(label=2))
