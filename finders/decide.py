@@ -101,7 +101,7 @@ class Budget:
         if not self.session.monitor.is_settled:
             return "no trial of the run has come to its end"
         if self.session.monitor.metric is None:
-            return "the run logs no validation score to check it by"
+            return self.session.monitor.why_there_is_none
         if self.session.lengths.is_over or not self.has_an_end:
             return "the run has no end ahead of it to compare scores at"
         if self.session.has_one_shots:

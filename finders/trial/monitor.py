@@ -8,11 +8,12 @@ from typing import Any
 import attrs
 
 from snapshot import UsageError
-from snapshot.interface import Trainer, did_you_mean, is_a
+from snapshot.interface import Trainer, did_you_mean, is_a, listing
 
 _COUNTERS = ("step", "global_step", "epoch")  # a ModelCheckpoint monitors these to keep the latest few
 _LIKE_A_LOSS = re.compile(
-    "loss|err|nll|perplexity|ppl|(?<![a-z])(r?mse|mae|s?mape|mase|wer|cer|fid|lpips|brier|crps|ece)(?![a-z])",
+    "loss|err|nll|perplexity|ppl|cross_?entropy|huber"
+    "|(?<![a-z])(r?mse|mae|s?mape|mase|wer|cer|fid|lpips|brier|crps|ece|b?ce|xent|bp[cd])(?![a-z])",
     re.IGNORECASE,
 )
 _LIKE_A_SCORE = re.compile(
@@ -37,6 +38,7 @@ class Monitor:
     is_settled: bool = False  # by what the first trial has logged. All scores of a search are then by this one value
     is_direction_guessed: bool = False  # neither the user, a callback nor its name says whether less is better
     stands_in_for: str | None = None  # a monitor that trials do not log
+    logged: tuple[str, ...] = ()  # by validation, once the monitor is settled
 
     @property
     def name(self) -> str:
@@ -61,6 +63,13 @@ class Monitor:
             return ""
         return f" `{self.stands_in_for}` could not judge, as neither the first nor the last epoch logs it."
 
+    @property
+    def why_there_is_none(self) -> str:
+        """Why the training loss judges, to follow "as"."""
+        if not self.logged:
+            return "the run logs no validation score to check it by"
+        return f"it is not known whether {listing(list(self.logged), 3)} is a score. Name one with `monitor=`"
+
     def score(self, values: Sequence[float]) -> float:
         counted = values if self.keeps_best else values[-1:]
         return min(filter(math.isfinite, counted), key=self.as_loss, default=self.worst)
@@ -80,12 +89,12 @@ class Monitor:
         """The monitor of the search, from the last values of a trial that has run to its end."""
         name = self.choice_among(logged)
         if name == self.metric:
-            return attrs.evolve(self, is_settled=True)
+            return attrs.evolve(self, is_settled=True, logged=tuple(logged))
         if self.is_named:
             remedy = "Log it in `validation_step`, in the first or the last epoch at least."
             hint = did_you_mean(self.name, list(logged)) if logged else "Nothing is."
             raise UsageError(f"monitor={self.name!r} is not logged in a trial. {hint} {remedy}")
-        return Monitor(name, _is_a_score(name or ""), is_settled=True, stands_in_for=self.metric)
+        return Monitor(name, _is_a_score(name or ""), is_settled=True, stands_in_for=self.metric, logged=tuple(logged))
 
     def check_direction(self, values: Sequence[float]) -> None:
         """Refuse to minimise by a guess a value that the user's own run raises, as that would pick the worst run."""

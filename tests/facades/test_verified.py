@@ -62,12 +62,19 @@ def test_compare_ranks_shortened_runs_by_such_a_score():
         ({"kl_loss_weight": 30, "val_mse_loss": 1}, "val_mse_loss"),
         ({"val_r2": -1}, "val_r2"),
         ({"mAP": -1}, "mAP"),
+        ({"val_ce": 1, "val_dice": -1}, "val_ce"),
         ({"ndcg@10": -1, "val_mape": 1}, "val_mape"),
     ],
 )
 def test_the_choice_among_what_validation_logs(factors, chosen):
     model = seeded(Logs, lambda epoch, loss: {name: factor * loss for name, factor in factors.items()})
     assert tuned_and_fitted(model).monitor == chosen
+
+
+def test_a_value_of_an_unknown_kind_is_named_in_the_reason():
+    model = seeded(Logs, lambda epoch, loss: {"val_elbo": -loss})
+    result = facades.tune(make_trainer(max_epochs=10), model)["lr_find"]
+    assert not result.verified and "whether val_elbo is a score. Name one with `monitor=`" in result.reason
 
 
 def test_a_name_that_tells_no_direction_is_not_minimised_against_the_evidence():
