@@ -36,6 +36,7 @@ _ALIKE = 1.3  # rates within this factor train alike, and only luck would choose
 _CORRECTION = 2.5  # short trials favour high rates, by about this much more than `lr_find` allows for
 _LEAST_SHARE = 0.1  # of its rate, for a run that overfits
 _LATE_GAIN = 0.1  # of all that a run gains after its first validation
+_MOST_FRESH = 4  # epochs. A run with more has time to learn its data by heart
 _RISES = 3  # validations in a row above the best, after which a curve may have turned
 
 
@@ -276,6 +277,11 @@ class Choice(NamedTuple):
     size: int | None
     rate: float
 
+    @property
+    def boldness(self) -> float:
+        """A larger batch needs a rate that is higher by the root of the change, to go as far."""
+        return self.rate / math.sqrt(self.size or 1)
+
 
 class Decision(Generic[Candidate]):
     """Runs of the user's values and of their rivals, all of one `share`. All ranks must make each call.
@@ -330,6 +336,13 @@ class Decision(Generic[Candidate]):
         """Whether whole runs have decided, and the fit will score what its run has."""
         has_compared = self.rival is not None and (self.own is None or not math.isnan(self.lead))
         return has_compared and self.share == 1 and not (self._is_open or self._budget.why_the_fit_may_differ)
+
+    @property
+    def may_overfit_unseen(self) -> bool:
+        """Whether the trials are shortened, and the run keeps the last of many epochs, however bad that is."""
+        length = self._budget.length
+        keeps_the_last = not self.monitor.keeps_best and length.patience is None
+        return self.share < 1 and keeps_the_last and self._budget.steps > _MOST_FRESH * length.epoch
 
     @property
     def _is_open(self) -> bool:
@@ -397,6 +410,22 @@ def best_of(decision: Decision[Choice]) -> Choice | None:
     return rival if decision.lead > 0 or (decision.lead == 0 and is_faster) else own
 
 
+def answer_of(decision: Decision[Choice], allowed: Callable[[float], float]) -> Choice | None:
+    """The best choice, unless it is bolder than the user's and may overfit in the part of the run that no trial saw.
+
+    Its rate is then lowered until the whole run goes as far as the trial had at its best. If the user's run goes about
+    that far already, their values stay.
+    """
+    best, own = best_of(decision), decision.own
+    if best is None or own is None or not decision.may_overfit_unseen or best.boldness <= own.boldness:
+        return best
+    if decision.trials[own].diverged:
+        return best
+    seen = decision.share * _share_to_its_best(decision.trials[best], decision.monitor)
+    lowered = Choice(best.size, allowed(best.rate * seen))
+    return lowered if lowered.boldness > _ALIKE * own.boldness else own
+
+
 def quality_trials(trials: Mapping[Choice, RunTrial], role_of: Callable[[Choice], Any]) -> tuple[QualityTrial, ...]:
     """The trials of some choices, as a result keeps them."""
     records = []
@@ -409,7 +438,7 @@ def quality_trials(trials: Mapping[Choice, RunTrial], role_of: Callable[[Choice]
 def _correction(decision: Decision[Choice], proposal: Choice) -> tuple[Choice, float]:
     """A choice that has run, and the factor for its rate. The curves show on which side of it the best rate lies."""
     monitor, trials = decision.monitor, decision.trials
-    from_the_gentlest = sorted(trials, key=lambda each: each.rate / math.sqrt(each.size or 1))
+    from_the_gentlest = sorted(trials, key=lambda each: each.boldness)
     for choice in () if monitor.keeps_best else from_the_gentlest:
         if (share := _share_to_its_best(trials[choice], monitor)) < 0.5:  # it should get there only at its end
             return choice, max(_LEAST_SHARE, share)

@@ -8,7 +8,7 @@ import attrs
 
 from finders.batch_size.efficient import EfficientSize
 from finders.batch_size.result import BatchSizeResult
-from finders.decide import ENDED_EARLY, Budget, Choice, Decision, are_alike, best_of, decide
+from finders.decide import ENDED_EARLY, Budget, Choice, Decision, answer_of, are_alike, decide
 from finders.learning_rate.find import RateFinder
 from finders.learning_rate.result import LearningRateResult
 from finders.search import INTERRUPTIONS, Call, Policy
@@ -74,12 +74,12 @@ def tune(options: "SizeOptions", reach: Reach, call: Call, session: Session) -> 
             decide(decision, start, rates.allowed)
     except INTERRUPTIONS:
         if decision.rival is not None:
-            yield answer((best_of(decision) or start).size, rates.adopt(decision))
+            yield answer((answer_of(decision, rates.allowed) or start).size, rates.adopt(decision))
         raise
-    best = best_of(decision) or start
+    best = answer_of(decision, rates.allowed) or start
     rates.update(rate=best.rate)
     rate = rates.adopt(decision)
-    lost = f"{proposal.size} did no better." if best.size != proposal.size else ""
+    lost = f"{proposal.size} was not shown to do better." if best.size != proposal.size else ""
     yield answer(best.size, rate if share == 1 else rates.estimate(budget.why_unverified), lost)
 
 

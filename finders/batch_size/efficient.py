@@ -180,7 +180,7 @@ class EfficientSize:
         if after == before:
             self._reason = self._reason or "Another size would not change the number of steps."
         elif factor > 1 and after * self._share < _FEWEST_STEPS:
-            self._reason = self._reason or "A larger one leaves too few steps to judge it by."
+            self._reason = self._reason or "Short trials would have too few steps to judge a larger one by."
         elif factor > 1 or before < FEW_STEPS:
             return other
         return None

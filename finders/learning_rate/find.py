@@ -14,6 +14,7 @@ from finders.decide import (
     Choice,
     Decision,
     OverBudget,
+    answer_of,
     best_of,
     decide,
     estimate_as,
@@ -39,6 +40,10 @@ from snapshot.live.side_effects import WHY_UNTRIED, is_trial_or_replay
 from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of
 
 _FOR_WHOLE_RUNS = 25  # times `num_training`, in steps
+_MAY_OVERFIT = (
+    " But the run keeps the last of many epochs, and may overfit by then at {rate:.3g}, so {outcome}. To tune it "
+    "fully, pass `budget=3`, or give a ModelCheckpoint a `monitor`."
+)
 
 
 def _rule(rule: Any) -> Any:
@@ -263,13 +268,17 @@ class RateFinder:
 
     def adopt(self, decision: Decision[Choice]) -> LearningRateResult:
         """Take over the rate that has won, and the runs that show it."""
-        result, best = self.result, best_of(decision)
-        if best is None:
+        result, winner, best = self.result, best_of(decision), answer_of(decision, self.allowed)
+        if winner is None or best is None:
             return self.estimate("no whole run came to its end")
+        reason = decision.reason(winner)
+        if best != winner:
+            outcome = "yours stay" if best == decision.own else "it is lowered to go only as far as that trial did"
+            reason += _MAY_OVERFIT.format(rate=winner.rate, outcome=outcome)
         low, high = result.usable or (best.rate, best.rate)
         return self.update(
             rate=best.rate,
-            reason=decision.reason(best) + decision.monitor.excuse,
+            reason=reason + decision.monitor.excuse,
             tried=result.tried or decision.rival is not None,
             verified=decision.is_verified,
             confident=result.confident or decision.is_verified,

@@ -2,6 +2,7 @@
 
 `DEVELOPMENT` was in view while the constants of the short trials were chosen, and `HELD_OUT` was not. Keep it that
 way, or move the job. Both were in view for the rule that corrects a whole run. `LATER` was written to check that rule.
+`LONG` has runs of 7,000 to 9,000 steps, which the default budget cannot run whole. None was in view for any rule.
 """
 
 import itertools
@@ -307,6 +308,42 @@ def plateau_adam() -> Job:
     return Job(lr_tasks.sigmoid_plateau_adam(), 8)
 
 
+def long_wide_table() -> Job:
+    return Job(_task(mlp(24, 128, 128, 6), clusters()), 80, 1e-4, rows=3200, keeps="last")
+
+
+def long_wrong_labels() -> Job:
+    task = _mislabelled(_task(mlp(24, 96, 6), waves(), optim.AdamW, schedule="cosine"), 0.2)
+    return Job(task, 60, 1e-4, rows=4000, keeps="last")
+
+
+def long_tokens() -> Job:
+    net = nn.Sequential(nn.Embedding(12, 16), nn.Flatten(), mlp(128, 96, 12))
+    return Job(_task(net, chain(), optim.AdamW, schedule="warmup"), 25, 3e-4, keeps="last")
+
+
+def long_regression() -> Job:
+    return Job(_task(mlp(10, 64, 64, 1), friedman(), loss=F.l1_loss), 60, 3e-4, keeps="last")
+
+
+def long_digits() -> Job:
+    task = _task(mlp(64, 96, 10), _digits(), momentum, schedule="stairs")
+    return Job(task, 100, 0.01, 16, keeps="last")
+
+
+def long_momentum() -> Job:
+    return Job(_task(mlp(24, 96, 96, 6), clusters(), momentum), 35, 0.003, keeps="last")
+
+
+def long_and_kept_at_its_best() -> Job:
+    return Job(_task(mlp(24, 96, 96, 6), clusters()), 35, 1e-4, keeps="best")
+
+
+def long_over_much_data() -> Job:
+    rows = datasets.make_classification(65000, 24, n_informative=14, n_classes=8, random_state=1)
+    return Job(_task(mlp(24, 96, 96, 8), table(rows), optim.AdamW, schedule="cosine"), 4, keeps="last")
+
+
 DEVELOPMENT = [
     clusters_stopped_early,
     regression_on_a_plateau,
@@ -350,5 +387,15 @@ LATER = [
     few_noisy_waves_overfit,
     few_clusters_overfit,
     few_cancer_rows_overfit,
+]
+LONG = [
+    long_wide_table,
+    long_wrong_labels,
+    long_tokens,
+    long_regression,
+    long_digits,
+    long_momentum,
+    long_and_kept_at_its_best,
+    long_over_much_data,
 ]
 JOBS = DEVELOPMENT + HELD_OUT + LATER

@@ -39,6 +39,7 @@ SUITES = {
     "development": run_jobs.DEVELOPMENT,
     "held-out": run_jobs.HELD_OUT,
     "later": run_jobs.LATER,
+    "long": run_jobs.LONG,
 }
 Make = Callable[[], Job]
 
@@ -154,6 +155,8 @@ def main() -> None:
     print("| Method | Good | Harmed | Median regret | Worst | Median search, in runs | Most | Size, over customary |")
     for method, validates in itertools.product(args.methods, (True, False)):
         jobs = [make for make in SUITES[args.jobs] if (build(make, 0).keeps is not None) == validates]
+        if not jobs:
+            continue
         cases = itertools.product(jobs, range(args.seeds))
         regrets, befores, costs, sizes = zip(*(judge(method, *case, args.verbose) for case in cases), strict=True)
         good = sum(regret <= GOOD for regret in regrets)

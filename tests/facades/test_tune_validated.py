@@ -149,6 +149,35 @@ def test_a_run_of_100_000_steps_plans_for_a_tenth(caplog, monkeypatch):
     assert "A run is 100,000 steps" in caplog.text and "at most 0.1 runs" in caplog.text
 
 
+class LearnsByHeart(Classifier):
+    def __init__(self, lr):
+        super().__init__(lr, rows=128)
+        self.backbone, self.head = torch.nn.Sequential(torch.nn.Linear(5, 96), torch.nn.ReLU()), torch.nn.Linear(96, 3)
+        self.train_set.y[::3] = torch.randint(3, (43,))
+        self.val_set = kit.Blobs(64, seed=1)
+        self.val_set.y[::3] = torch.randint(3, (22,))
+
+
+def kept_by_a_long_run(lr, *, tunes, keeps_best=False):
+    model, saver = seeded(LearnsByHeart, lr), ModelCheckpoint("saved", monitor="val_loss" if keeps_best else None)
+    trainer = make_trainer(saver, max_epochs=60, enable_checkpointing=True)
+    result = tunes and facades.tune(trainer, model, budget=0.6, max_batch_size=8)["lr_find"]
+    trainer.fit(model)
+    return float(saver.best_model_score if keeps_best else trainer.callback_metrics["val_loss"]), result
+
+
+@pytest.mark.parametrize(("lr", "outcome"), [(1e-5, "it is lowered"), (5e-4, "yours stay")])
+def test_a_part_of_a_long_run_vouches_for_no_more_than_it_has_seen(lr, outcome):
+    loss, result = kept_by_a_long_run(lr, tunes=True)
+    assert loss <= kept_by_a_long_run(lr, tunes=False)[0] and outcome in result.reason
+    assert lr <= result.suggestion() < max(each.rate for each in result.quality_trials) / 5
+
+
+def test_a_long_run_that_keeps_its_best_epoch_gets_the_rate_that_won():
+    _, result = kept_by_a_long_run(1e-5, tunes=True, keeps_best=True)
+    assert result.suggestion() == max(each.rate for each in result.quality_trials)
+
+
 def test_a_trial_validates_on_all_the_data_in_order():
     class Keeps(Scored):
         def validation_step(self, batch, batch_idx):
