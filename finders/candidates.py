@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from finders.results import RunTrial, details_of, label_of, portable
+from finders.results import SHORTEST, RunTrial, details_of, label_of, portable
 from finders.search import Aims, Options, is_positive, start_ranks
 from finders.trial.output import progress_bar
 from finders.trial.ranks import Deadline
-from finders.trial.session import SHORTEST, Session
+from finders.trial.session import Session
 from snapshot import UsageError
 from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Url, listing, rng_kept, spawns
 from snapshot.live.run_state import check_hook, request_for

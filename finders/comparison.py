@@ -18,9 +18,10 @@ from finders.candidates import (
     refuse_idle_settings,
 )
 from finders.decide import ENDED_EARLY, LEEWAY, Budget, Decision, OverBudget, estimate_as
-from finders.race import SHORTEST, Race, Rung, cost_of, rounds_for
+from finders.race import Race, Rung, cost_of, rounds_for
 from finders.results import (
     ROLES,
+    SHORTEST,
     Line,
     Report,
     RunTrial,

@@ -9,9 +9,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from finders.results import SHORTEST
+
 RunCandidate = Callable[[int, float, bool], float]  # (candidate, share, on other batches) -> its score, as a loss
 Cost = Callable[[float], float]  # of a trial of that share
-SHORTEST = 1e-6  # a share at which a trial has its fewest steps
 _THIRD = 3
 _FINALISTS = 3  # with the user's values
 _REMATCH = 2  # trials

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 Curve = tuple[tuple[int, float], ...]  # steps taken, and the value there
 Table = Sequence[Sequence[str]]  # the first row is the heading
+SHORTEST = 1e-9  # a share at which a trial has its fewest steps
 _FIGURE_SIZE = (9, 4.5)
 _BLOWN_UP = 20  # times the answer's values
 COLOURS = {"yours": "black", "best": "tab:red", "next": "tab:orange"}

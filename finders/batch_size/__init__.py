@@ -1,1 +1,1 @@
-"""The batch-size finder. `search`, `modes`, `efficient` and `speed` are pure: they are handed what runs a trial."""
+"""The batch-size finder. `search` is pure: it is handed the function that runs a size."""

@@ -20,7 +20,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from finders.results import RunTrial, label_of
+from finders.results import SHORTEST, RunTrial, label_of
 from finders.trial import loops
 from finders.trial.loaders import Recording, Workers, seed_rngs
 from finders.trial.memory import free_host_memory, in_units
@@ -57,7 +57,6 @@ if TYPE_CHECKING:
     from finders.search import Aims, Options
 
 Adapt = Callable[[str, int, Loader], Any]  # from a loader, with its stage and its number, to the one that a trial uses
-SHORTEST = 1e-9  # a share at which a trial has its fewest steps
 _ROOM_TO_TRAIN = 4  # a snapshot stays in memory if this many fit: gradients and optimizer state are yet to come
 _MOST_TO_SETTLE = 64  # steps, in which a gradient scaler finds its scale
 
