@@ -177,7 +177,7 @@ def regroup(iterator: Any, old: DataLoader, size: int, begun: int, total: float)
         samples = list(itertools.chain.from_iterable(batches))
         if is_stream:  # its sampler only counts, and does not know where the data ends
             del samples[max(0, len(old.dataset) - sum(count * each for count, each in past)) :]  # type: ignore[arg-type]
-        if sampler.drop_last:
+        if getattr(sampler, "drop_last", False):
             del samples[len(samples) - len(samples) % size :]
         total = max(begun, settled + math.ceil(len(samples) / size))
     iterator._regrouped = {"past": past, "samples": samples, "size": size, "is_stream": is_stream, "batches": total}

@@ -7,11 +7,13 @@ the script started is stored although it never changes, as no later start could 
 import collections
 import enum
 import functools
+import inspect
 import math
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import attrs
@@ -152,9 +154,12 @@ class OwnerFinder:
         node, obj = self._nodes[index], self._objects[index]
         if node.kind == "generator" or node.detail.get("parameter") or node.detail.get("requires_grad"):
             return Owner.RUN
-        if node.kind == "reference":  # a restore goes on naming a lambda or a handle that it cannot bring back
+        for name, number in _numbers_bound_in(obj) if not place.is_in_bulk else ():
+            parts[True, name] = path = f"{place.path}.{name}"
+            self.visit(number, attrs.evolve(place, path=path, name=name, is_argument=True))
+        if node.kind == "reference":  # a restore goes on naming a closure or a handle, whose state it cannot bring back
             is_data = "checksum" in node.detail or place.is_data or place.is_in_bulk
-            return Owner.SCRIPT if is_data else Owner.SCRIPT_BUT_STORED
+            return Owner.SCRIPT if is_data or node.detail["name"].endswith("<lambda>") else Owner.SCRIPT_BUT_STORED
         kinds = set(map(type, node.items or ()))
         is_long = len(node.items or ()) > (_LONGEST_LIST if node.keys is None else _WIDEST_DICT)
         is_numbers = node.kind in ("list", "tuple") and kinds in ({int}, {float})
@@ -204,6 +209,17 @@ def _at_least(holder: object, name: str, place: Place) -> Owner:
         # The place in the epoch is found again by the old size. Lightning sets the epoch.
         return Owner.RUN if name in ("batch_size", "epoch") else Owner.SCRIPT
     return Owner.SCRIPT_BUT_STORED if name in _OF_A_MODULE else Owner.SCRIPT
+
+
+def _numbers_bound_in(function: object) -> Iterator[tuple[str, float]]:
+    """The settings in a partial or a closure. No snapshot holds them, and yet they may be all that tells two runs."""
+    bound: dict[Any, Any] = {}
+    if isinstance(function, functools.partial):
+        bound = dict(enumerate(function.args)) | function.keywords
+    elif inspect.isfunction(function):
+        with suppress(ValueError, TypeError):  # a variable has no value yet, or a builtin has been wrapped
+            bound = dict(inspect.getclosurevars(inspect.unwrap(function)).nonlocals)
+    return ((str(name), each) for name, each in bound.items() if type(each) in (bool, int, float) and _is_round(each))
 
 
 def _if_text(value: Any) -> Any:

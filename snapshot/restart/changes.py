@@ -22,6 +22,7 @@ from snapshot.trainer.record import contents_of
 _ABSENT = Ref(-1)
 _OF_THE_LENGTH = (*LENGTHS, "_schedule_phases", "_milestones")
 _OF_A_RUN = re.compile(r"[._](k?fold|seed|random_state)(_(id|idx|index|no|num|number))?$", re.IGNORECASE)
+_OF_THE_MACHINE = re.compile(r"[._](workers|prefetch_factor|pin_memory)$")
 _MOST_LISTED, _MOST_READ, _END_BYTES = 2000, 100, 1 << 18  # files of a folder, and bytes at each end of one
 
 
@@ -101,6 +102,8 @@ class BaselineDiff:
     def _is_incidental(self, change: Change) -> bool:
         new, meaning = change.new, self._meanings.get(self._now.key_of(change.path))
         if meaning and new.text is not None and meaning == _meaning_of(new.text, self._now):
+            return True
+        if _OF_THE_MACHINE.search(readable(change.path)):
             return True
         if new.owner is Owner.DRAWN and not change.is_used:
             is_chosen = new.indices == sorted(new.indices) if new.indices else new.is_data
@@ -192,8 +195,12 @@ class BaselineDiff:
         if new.indices:  # a column of ids must go with the rows that it names
             edited = (each for each in beside if self._differs(each) and each not in self._dealt)
             return not any(self._now.seen[each].owner < Owner.DRAWN for each in edited)
-        if not (new.is_data or _rows(new.digest) > FEW):  # such as class weights, which the same seed would draw alike
-            return not (self._has_its_seed and "," not in _form(new.digest))
+        # The same seed would draw alike. Such are class weights, or a diffusion's schedule from an edited argument.
+        is_worked_out = self._has_its_seed and "," not in _form(new.digest) and not new.is_data
+        if is_worked_out and (self._has_new_arguments or _rows(new.digest) <= FEW):
+            return False
+        if not (new.is_data or _rows(new.digest) > FEW):
+            return True
         drawn = [each for each in beside if each in self._dealt or self._now.seen[each].owner is Owner.DRAWN]
         return drawn == beside and all(map(self._differs, beside))
 

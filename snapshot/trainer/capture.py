@@ -36,7 +36,7 @@ in_process: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictio
 _TELLING = 12  # characters, from which a string is taken for the secret wherever it turns up, as in a header
 # A name and its value. A tokenizer's tokens come in brackets, and the key of a column is short.
 _CREDENTIAL = re.compile(
-    r"(token|password|passwd|secret|credentials?|auth|authorization|(api|access|secret)_?key(_id)?)=[^<\[]|key=\S{20}",
+    r"(token|password|passwd|secret(_value)?|credentials?|auth|authorization|(api|access|secret)_?key(_id)?)=[^<\[]|key=\S{20}",
     re.IGNORECASE,
 )
 

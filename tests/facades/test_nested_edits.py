@@ -1,8 +1,10 @@
 """An edit is seen however the script holds the value, and nothing else passes for one."""
 
+import functools
 import itertools
 import logging
 
+import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -11,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import snapshot
 from tests.facades.test_script_values import is_stored, start, weights
-from tests.kit import Blobs, Classifier, seeded, steps
+from tests.kit import Blobs, Classifier, seeded, sizes, steps
 from tests.libraries import library
 
 pytestmark = pytest.mark.filterwarnings("error:The snapshot", "error:The order")
@@ -65,6 +67,82 @@ def test_a_layer_deep_inside_wrappers_is_the_scripts():
     assert run(0.4) == 0.4
 
 
+@pytest.mark.parametrize(
+    "bind",
+    [
+        lambda share: functools.partial(torch.mul, other=share),
+        lambda share: lambda loss: share * loss,
+        torch.optim.swa_utils.get_ema_multi_avg_fn,
+    ],
+    ids=["partial", "lambda", "wrapped"],
+)
+@pytest.mark.filterwarnings("ignore:The snapshot.*model.weigh")
+def test_a_number_that_a_function_holds_tells_two_runs_apart(bind):
+    def run(share):
+        model = seeded()
+        model.weigh = bind(share)
+        return weights(start(model))
+
+    assert run(0.1) == run(0.1)
+    with pytest.raises(snapshot.UsageError, match=r"finished run.*model\.weigh\.\w+ from 0\.1 to 0\.3"):
+        run(0.3)
+
+
+def test_a_lambda_of_the_script_is_not_missed():
+    for crash_at in (7, None):
+        model = seeded()
+        model.activation = lambda x: x.relu()
+        start(model, crash_at=crash_at)
+    assert len(steps()) == 8
+
+
+class Diffuses(Classifier):
+    def __init__(self, most):
+        super().__init__()
+        self.most = most
+        self.register_buffer("betas", torch.linspace(1e-4, most, 100))
+        self.register_buffer("kept", torch.cumprod(1 - self.betas, 0))
+        self.register_buffer("projection", torch.tensor(np.random.default_rng().normal(size=(100, 4))))
+
+
+def test_a_schedule_follows_its_argument_and_a_projection_stays():
+    first = start(seeded(Diffuses, 0.02), crash_at=7)
+    second = start(seeded(Diffuses, 0.05))
+    assert second.kept.equal(Diffuses(0.05).kept) and second.projection.equal(first.projection)
+
+
+class Cycles(Classifier):
+    ends = 1e4
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 9, final_div_factor=self.ends)]
+
+
+def test_other_ends_for_one_cycle_are_refused(monkeypatch):
+    start(seeded(Cycles), crash_at=7)
+    monkeypatch.setattr(Cycles, "ends", 10)
+    with pytest.raises(snapshot.UsageError, match="cannot go on with these edits: the first and the last rate"):
+        start(seeded(Cycles))
+
+
+class Buckets(torch.utils.data.Sampler):
+    def __init__(self, batch_size):
+        self.batch_size = batch_size
+
+    def __len__(self):
+        return 40 // self.batch_size
+
+    def __iter__(self):
+        return iter(torch.arange(40).view(-1, self.batch_size).tolist())
+
+
+def test_a_batch_sampler_needs_no_drop_last_to_get_another_size():
+    start(seeded(), DataLoader(Blobs(), batch_sampler=Buckets(8)), crash_at=7)
+    start(seeded(), DataLoader(Blobs(), batch_sampler=Buckets(4)))
+    assert sizes() == [4] * (6 + 10)
+
+
 class Caching(Blobs):
     def __init__(self):
         super().__init__()
@@ -99,6 +177,10 @@ def test_other_workers_neither_skip_nor_repeat_a_batch(workers):
         return [step[4] for step in steps()]
 
     assert batches(workers[0], crash_at=3) + batches(workers[1]) == batches(0, url=None)
+
+
+def test_other_workers_make_no_other_run():
+    assert weights(start(seeded())) == weights(start(seeded(workers=1))) and not steps()
 
 
 class Arrow(pl.LightningDataModule):
