@@ -89,6 +89,12 @@ class Budget:
         is_known = self.has_an_end and session.lengths.is_counted and not session.lengths.is_over
         return is_known and session.monitor.metric is not None and not session.has_one_shots
 
+    @property
+    def may_overfit(self) -> bool:
+        """Whether the run validates, and yet keeps the last of many epochs, however bad that is."""
+        monitor = self.session.monitor
+        return monitor.metric is not None and not monitor.keeps_best and self.steps > _MOST_FRESH * self.length.epoch
+
     def whole_runs(self, spare: float = 0.0) -> int:
         """How many whole runs the budget and the time buy beside `spare` runs. The user's counts, once it has run."""
         is_measured = self.length.patience is None or self.own_run is not None
@@ -229,7 +235,9 @@ class Budget:
         session, monitor = self.session, self.session.monitor
         session.progress.begin("trials", max(0.0, self.left()) * self.steps)
         better, unit = "higher" if monitor.maximize else "lower", "run" if self.runs == 1 else "runs"
-        cost = f"A run is {self.steps:,} steps, and this costs at most {self.runs:.3g} {unit}."
+        is_a_guess = not self.has_an_end or (self.length.patience is not None and self.own_run is None)
+        length = f"taken to be {self.steps:,}" if is_a_guess else f"{self.steps:,}"
+        cost = f"A run is {length} steps, and this costs at most {self.runs:.3g} {unit}."
         tell(session.trainer, f"{plan} by {monitor.name}, where {better} is better. {cost}")
 
     def _runs_in_time(self) -> float:
@@ -298,7 +306,7 @@ class Decision(Generic[Candidate]):
         *,
         stops_losers: bool = True,
     ) -> None:
-        self._budget, self._settings_of, self._stops_losers = budget, settings_of, stops_losers
+        self.budget, self._settings_of, self._stops_losers = budget, settings_of, stops_losers
         self.monitor, self.own, self.share = budget.session.monitor, own, share
         self.trials: dict[Candidate, RunTrial] = {}
 
@@ -307,9 +315,9 @@ class Decision(Generic[Candidate]):
         if candidate not in self.trials:
             settings, may_stop = self._settings_of(candidate), self._stops_losers and self.own in self.trials
             if self.share < 1:
-                self.trials[candidate] = self._budget.shortened(settings, self.share)
+                self.trials[candidate] = self.budget.shortened(settings, self.share)
             else:
-                self.trials[candidate] = self._budget.whole(settings, self._has_turned if may_stop else None)
+                self.trials[candidate] = self.budget.whole(settings, self._has_turned if may_stop else None)
         return self.trials[candidate]
 
     def loss(self, candidate: Candidate) -> float:
@@ -335,14 +343,7 @@ class Decision(Generic[Candidate]):
     def is_verified(self) -> bool:
         """Whether whole runs have decided, and the fit will score what its run has."""
         has_compared = self.rival is not None and (self.own is None or not math.isnan(self.lead))
-        return has_compared and self.share == 1 and not (self._is_open or self._budget.why_the_fit_may_differ)
-
-    @property
-    def may_overfit_unseen(self) -> bool:
-        """Whether the trials are shortened, and the run keeps the last of many epochs, however bad that is."""
-        length = self._budget.length
-        keeps_the_last = not self.monitor.keeps_best and length.patience is None
-        return self.share < 1 and keeps_the_last and self._budget.steps > _MOST_FRESH * length.epoch
+        return has_compared and self.share == 1 and not (self._is_open or self.budget.why_the_fit_may_differ)
 
     @property
     def _is_open(self) -> bool:
@@ -353,7 +354,7 @@ class Decision(Generic[Candidate]):
 
     def reason(self, best: Candidate) -> str:
         """The scores, of which the first is that of the answer, and any doubt about them."""
-        why = self._budget.why_the_fit_may_differ if self.share == 1 and best != self.own else ""
+        why = self.budget.why_the_fit_may_differ if self.share == 1 and best != self.own else ""
         return f"{self._scores(best)} {estimate_as(why)}" if why else self._scores(best)
 
     def _scores(self, best: Candidate) -> str:
@@ -411,19 +412,32 @@ def best_of(decision: Decision[Choice]) -> Choice | None:
 
 
 def answer_of(decision: Decision[Choice], allowed: Callable[[float], float]) -> Choice | None:
-    """The best choice, unless it is bolder than the user's and may overfit in the part of the run that no trial saw.
-
-    Its rate is then lowered until the whole run goes as far as the trial had at its best. If the user's run goes about
-    that far already, their values stay.
-    """
+    """The best choice, held back if it has won in shortened runs and the rest of the run may overfit."""
     best, own = best_of(decision), decision.own
-    if best is None or own is None or not decision.may_overfit_unseen or best.boldness <= own.boldness:
+    if decision.share == 1 or not decision.budget.may_overfit or best == own:
         return best
-    if decision.trials[own].diverged:
+    if best is None or own is None or decision.trials[own].diverged:
         return best
-    seen = decision.share * _share_to_its_best(decision.trials[best], decision.monitor)
-    lowered = Choice(best.size, allowed(best.rate * seen))
+    return held_back(best, own, decision.share * _share_to_its_best(decision.trials[best], decision.monitor), allowed)
+
+
+def held_back(choice: Choice, own: Choice, seen: float, allowed: Callable[[float], float]) -> Choice:
+    """Lower a rate until the whole run goes only as far as the share of it that was `seen` to do well at that rate.
+
+    The user's values stay if their run goes about that far already. A choice that is gentler than theirs is safe.
+    """
+    if choice.boldness <= own.boldness:
+        return choice
+    lowered = Choice(choice.size, allowed(choice.rate * min(1.0, seen)))
     return lowered if lowered.boldness > _ALIKE * own.boldness else own
+
+
+def why_held_back(choice: Choice, *, is_yours: bool) -> str:
+    outcome = "yours stay" if is_yours else "it is lowered to go only as far as the trials did"
+    return (
+        f"The trials' estimate is {choice.rate:.3g}, at which the run may overfit before its last epoch, so {outcome}. "
+        "To tune it fully, give a ModelCheckpoint a `monitor`, or allow the budget and the time for three whole runs."
+    )
 
 
 def quality_trials(trials: Mapping[Choice, RunTrial], role_of: Callable[[Choice], Any]) -> tuple[QualityTrial, ...]:

@@ -24,8 +24,8 @@ Table = Sequence[Sequence[str]]  # the first row is the heading
 SHORTEST = 1e-9  # a share at which a trial has its fewest steps
 _FIGURE_SIZE = (9, 4.5)
 _BLOWN_UP = 20  # times the answer's values
-COLOURS = {"yours": "black", "best": "tab:red", "next": "tab:orange"}
-ROLES = {"yours": "yours", "best": "answer", "next": "runner-up"}
+COLOURS = {"yours": "black", "best": "tab:red", "next": "tab:orange", "bold": "tab:orange"}
+ROLES = {"yours": "yours", "best": "answer", "next": "runner-up", "bold": "may overfit"}
 
 
 class SearchError(Error, RuntimeError):
@@ -96,7 +96,7 @@ class QualityTrial(Stored):
     Attributes:
         loss: Its score: the monitored value that the run would keep, or the training loss of its last quarter.
         shortfall, stands_for: Only results that an earlier release has stored tell anything by these.
-        role: "yours", "best" for the answer, or "".
+        role: "yours", "best" for the answer, "bold" for a winner whose rate may overfit a long run, or "".
         stopped: Whether it was ended early, as it was losing or the budget was spent.
     """
 

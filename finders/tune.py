@@ -8,7 +8,18 @@ import attrs
 
 from finders.batch_size.efficient import EfficientSize
 from finders.batch_size.result import BatchSizeResult
-from finders.decide import ENDED_EARLY, Budget, Choice, Decision, answer_of, are_alike, decide
+from finders.decide import (
+    ENDED_EARLY,
+    Budget,
+    Choice,
+    Decision,
+    answer_of,
+    are_alike,
+    decide,
+    estimate_as,
+    held_back,
+    why_held_back,
+)
 from finders.learning_rate.find import RateFinder
 from finders.learning_rate.result import LearningRateResult
 from finders.search import INTERRUPTIONS, Call, Policy
@@ -48,12 +59,13 @@ def tune(options: "SizeOptions", reach: Reach, call: Call, session: Session) -> 
     # 2. Short trials propose a rate, and then a size for it. They leave room for three whole runs, or at least two.
     budget = Budget(session, rates.route.own_settings, call.aims.budget)
     budget.announce("Tuning")
+    unchecked = functools.partial(_unchecked, rates, budget, own)
     spare, least = budget.to_spare_for(3), budget.to_spare_for(2)
     if not why_rate_stays:
         rates.probe.before_trial = lambda steps: budget.require(steps / budget.steps_for_a_run, least)
         affordable = round((budget.left() - spare) * budget.steps_for_a_run / _STEPS_A_SCALE)
         for _ in rates.propose(min(rates.options.num_training, max(8, affordable)), sweeps=False):
-            yield answer(sizes.first, rates.estimate(ENDED_EARLY))
+            yield answer(*unchecked(sizes.first, ENDED_EARLY))
     if session.monitor.metric is None and own is not None:
         proposal = _propose_unchecked(sizes, rates, budget, spare, own)
     else:
@@ -62,9 +74,9 @@ def tune(options: "SizeOptions", reach: Reach, call: Call, session: Session) -> 
     # 3. The user's own run decides. If it is too long, a part of it can still show that the proposal is worse.
     share = 1.0 if budget.whole_runs() >= 2 else budget.share_for_each(2)
     if not share or (proposal == own and (why_rate_stays or share < 1)):
-        yield answer(proposal.size, rates.estimate(budget.why_unverified))
+        yield answer(*unchecked(proposal.size, budget.why_unverified))
         return
-    yield answer(proposal.size, rates.estimate(ENDED_EARLY))
+    yield answer(*unchecked(proposal.size, ENDED_EARLY))
     decision, start = Decision(budget, sizes.settings_of, own, share), sizes.start
     try:
         if proposal.size != start.size:
@@ -79,8 +91,7 @@ def tune(options: "SizeOptions", reach: Reach, call: Call, session: Session) -> 
     best = answer_of(decision, rates.allowed) or start
     rates.update(rate=best.rate)
     rate = rates.adopt(decision)
-    lost = f"{proposal.size} was not shown to do better." if best.size != proposal.size else ""
-    yield answer(best.size, rate if share == 1 else rates.estimate(budget.why_unverified), lost)
+    yield answer(best.size, rate if share == 1 else rates.estimate(budget.why_unverified))
 
 
 def _propose_unchecked(sizes: EfficientSize, rates: RateFinder, budget: Budget, spare: float, own: Choice) -> Choice:
@@ -97,10 +108,25 @@ def _propose_unchecked(sizes: EfficientSize, rates: RateFinder, budget: Budget, 
     return proposal
 
 
+def _unchecked(
+    rates: RateFinder, budget: Budget, own: Choice | None, size: int | None, why: str
+) -> tuple[int | None, LearningRateResult]:
+    """The size and the rate for a search that ends before it has tried them against the user's."""
+    result = rates.estimate(why)
+    if own is None or not (result.trials and budget.may_overfit):
+        return size, result
+    proposal = Choice(size, result.suggestion())
+    choice = held_back(proposal, own, max(each.steps for each in result.trials) / budget.steps, rates.allowed)
+    if choice == proposal:
+        return size, result
+    reason = why_held_back(proposal, is_yours=choice == own) + ("" if choice == own else f" {estimate_as(why)}")
+    return choice.size, attrs.evolve(result, rate=choice.rate, reason=reason)
+
+
 def _answer(
-    sizes: EfficientSize, rates: RateFinder, call: Call, size: int | None, rate: LearningRateResult, verdict: str = ""
+    sizes: EfficientSize, rates: RateFinder, call: Call, size: int | None, rate: LearningRateResult
 ) -> BatchSizeResult:
     if rates.why_it_stays:
         rate = attrs.evolve(rate, rate=rates.route.current, reason=f"It stays, as {rates.why_it_stays}.")
-    result = sizes.result(size, rate.suggestion(), verdict)
+    result = sizes.result(size, rate.suggestion())
     return attrs.evolve(result, monitor=rate.monitor, rate_result=rate if call.rate_options else None)

@@ -103,9 +103,9 @@ class EfficientSize:
             let_go_of(error)
             self._error = min(self._session.ranks.gather(first_line_of(error)))
 
-    def result(self, size: int | None, rate: float, verdict: str = "") -> BatchSizeResult:
-        """The result for the size that has won. `verdict` is what whole runs have to say of it."""
-        reason = self._reason_for(size, verdict)
+    def result(self, size: int | None, rate: float) -> BatchSizeResult:
+        """The result for the size that has won."""
+        reason = self._reason_for(size)
         if self._sizing is None:
             result = BatchSizeResult(size or 0, reason, self._options.mode, tried=bool(self._error), previous=self.own)
         else:
@@ -213,7 +213,7 @@ class EfficientSize:
             return self._sizing.search.cap.limit
         return "memory" if self.first != self.own and self.own else self._limit or None
 
-    def _reason_for(self, size: int | None, verdict: str) -> str:
+    def _reason_for(self, size: int | None) -> str:
         if self._error:
             failure = f"your code fails at another size ({self._error})"
             return f"It stays, as {failure}." if size == self.own else f"No more was tried, as {failure}."
@@ -232,8 +232,10 @@ class EfficientSize:
             why_no_more = "A larger one does not fit in memory."
         elif self._sizing is not None and limit not in (None, "quality"):
             why_no_more = f"No more was tried: {self._sizing.search.cap.reason}."
+        elif self._steps and size != self._chosen.size:
+            why_no_more = f"{self._chosen.size} was not shown to do better."
         else:
-            why_no_more = verdict or self._reason or ("The next that was tried trains worse." if limit else "")
+            why_no_more = self._reason or ("The next that was tried trains worse." if limit else "")
         return f"{why} {why_no_more}".strip()
 
 

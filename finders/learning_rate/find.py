@@ -19,6 +19,7 @@ from finders.decide import (
     decide,
     estimate_as,
     quality_trials,
+    why_held_back,
 )
 from finders.learning_rate.probe import RateProbe
 from finders.learning_rate.result import LearningRateResult
@@ -40,10 +41,6 @@ from snapshot.live.side_effects import WHY_UNTRIED, is_trial_or_replay
 from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of
 
 _FOR_WHOLE_RUNS = 25  # times `num_training`, in steps
-_MAY_OVERFIT = (
-    " But the run keeps the last of many epochs, and may overfit by then at {rate:.3g}, so {outcome}. To tune it "
-    "fully, pass `budget=3`, or give a ModelCheckpoint a `monitor`."
-)
 
 
 def _rule(rule: Any) -> Any:
@@ -273,8 +270,7 @@ class RateFinder:
             return self.estimate("no whole run came to its end")
         reason = decision.reason(winner)
         if best != winner:
-            outcome = "yours stay" if best == decision.own else "it is lowered to go only as far as that trial did"
-            reason += _MAY_OVERFIT.format(rate=winner.rate, outcome=outcome)
+            reason += f" {why_held_back(winner, is_yours=best == decision.own)}"
         low, high = result.usable or (best.rate, best.rate)
         return self.update(
             rate=best.rate,
@@ -286,7 +282,7 @@ class RateFinder:
             steps=self._session.steps,
             monitor=decision.monitor.metric,
             trials_monitor=result.monitor or "",
-            quality_trials=quality_trials(decision.trials, {best: "best", decision.own: "yours"}.get),
+            quality_trials=quality_trials(decision.trials, {winner: "bold", best: "best", decision.own: "yours"}.get),
         )
 
 

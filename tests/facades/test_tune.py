@@ -8,6 +8,7 @@ import time
 import pytest
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.callbacks import ModelCheckpoint
 
 import facades
 import finders
@@ -145,13 +146,21 @@ def test_one_finder_alone_says_how_to_get_both(asked, other, caplog, monkeypatch
 @pytest.mark.parametrize("limit", [1, 12, 60, 120])
 def test_a_time_limit_is_for_the_whole_call_and_is_used_up(limit, clock):
     model, began = seeded(Slow, rows=ROWS, lr=1e-3), clock[0]
-    found = facades.tune(make_trainer(max_epochs=20), model, time_limit=limit)
+    trainer = make_trainer(ModelCheckpoint(monitor="val_loss"), max_epochs=20, enable_checkpointing=True)
+    found = facades.tune(trainer, model, time_limit=limit)
     assert limit <= clock[0] - began <= max(limit + 1, 9)  # the model's own size is always tried for memory
     assert found["scale_batch_size"] == model.hparams.batch_size <= max(sizes(trial=True))
     assert found["lr_find"].suggestion() == model.hparams.lr
     assert (model.hparams.lr > 1e-3) == (limit >= 60)
     assert found["lr_find"].cut_short
     assert "cut short" in str(found["lr_find"])
+
+
+@pytest.mark.parametrize(("lr", "outcome"), [(1e-3, "yours stay"), (1e-6, "it is lowered")])
+def test_less_evidence_gives_no_bolder_rate_to_a_run_that_keeps_its_last_epoch(lr, outcome, clock):
+    result = facades.tune(make_trainer(max_epochs=20), seeded(Slow, rows=ROWS, lr=lr), time_limit=120)["lr_find"]
+    assert result.cut_short and outcome in result.reason
+    assert result.suggestion() == lr if lr == 1e-3 else lr < result.suggestion() < 1e-3
 
 
 def test_a_search_that_is_cut_short_does_not_lower_a_size_that_works(clock):

@@ -158,9 +158,9 @@ class LearnsByHeart(Classifier):
         self.val_set.y[::3] = torch.randint(3, (22,))
 
 
-def kept_by_a_long_run(lr, *, tunes, keeps_best=False):
+def kept_by_a_long_run(lr, *callbacks, tunes, keeps_best=False):
     model, saver = seeded(LearnsByHeart, lr), ModelCheckpoint("saved", monitor="val_loss" if keeps_best else None)
-    trainer = make_trainer(saver, max_epochs=60, enable_checkpointing=True)
+    trainer = make_trainer(saver, *callbacks, max_epochs=60, enable_checkpointing=True)
     result = tunes and facades.tune(trainer, model, budget=0.6, max_batch_size=8)["lr_find"]
     trainer.fit(model)
     return float(saver.best_model_score if keeps_best else trainer.callback_metrics["val_loss"]), result
@@ -171,6 +171,13 @@ def test_a_part_of_a_long_run_vouches_for_no_more_than_it_has_seen(lr, outcome):
     loss, result = kept_by_a_long_run(lr, tunes=True)
     assert loss <= kept_by_a_long_run(lr, tunes=False)[0] and outcome in result.reason
     assert lr <= result.suggestion() < max(each.rate for each in result.quality_trials) / 5
+    low, high = result.plot().axes[1].get_ylim()
+    assert all(low < each.loss < high for each in result.quality_trials)
+
+
+def test_early_stopping_alone_keeps_the_last_epoch_too():
+    _, result = kept_by_a_long_run(5e-4, EarlyStopping("val_loss", patience=30), tunes=True)
+    assert result.suggestion() == 5e-4 and "may overfit" in result.reason
 
 
 def test_a_long_run_that_keeps_its_best_epoch_gets_the_rate_that_won():
