@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import pytorch_lightning as pl
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
 from snapshot.objects.shapes import Policy, Rules
 
@@ -57,6 +57,11 @@ _PROCESS_LOCAL = {
     "Callback": ("log", "log_dict"),
     "ModelCheckpoint": ("dirpath", "_fs", "_last_time_checked"),  # where to write is for each Trainer to say
 }
+# Lightning's note of how a hook built a loader or a batch sampler. It only repeats what that holds.
+_HOW_IT_WAS_BUILT = {
+    *("__pl_saved_args", "__pl_saved_kwargs", "__pl_saved_arg_names", "__pl_saved_default_kwargs"),
+    *("__pl_attrs_record", "__dataset"),
+}
 
 
 def lightning_bases(cls: type) -> set[str]:
@@ -104,6 +109,7 @@ class LightningRules(Rules):
 
     def process_local(self, cls: type) -> set[str]:
         own = {name for base in lightning_bases(cls) for name in _PROCESS_LOCAL.get(base, ())}
+        own |= _HOW_IT_WAS_BUILT if issubclass(cls, DataLoader | BatchSampler) else set()
         return own | super().process_local(cls)
 
 

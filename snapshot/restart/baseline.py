@@ -172,9 +172,7 @@ class OwnerFinder:
         is_bulk = place.is_in_bulk or (is_bulk and place.name not in REGISTRIES)
         arguments = parameters_of(obj) | {"hparams", "hparams_initial"} if node.attributes and not is_bulk else ()
         owner = Owner.SCRIPT_BUT_STORED if is_module else Owner.SCRIPT
-        slots = list(slots_of(node)) if node.attributes or Ref in kinds or not is_bulk else []
-        if isinstance(obj, DataLoader):  # its data set is to go by that name, and not by Lightning's copies of it
-            slots.sort(key=lambda pair: pair[0][1] != "dataset")
+        slots = slots_of(node) if node.attributes or Ref in kinds or not is_bulk else ()
         for slot, value in slots:
             is_attribute, name = slot[0], str(slot[1])
             path = "" if is_bulk else place.path + (attribute_step(name) if is_attribute else item_step(slot[1]))

@@ -162,8 +162,7 @@ class BaselineDiff:
             count, is_alike = len(self.changes), old is not None and _form(old) == _form(new.digest)
             is_explained = is_alike and self._compare_parts(path, held, is_used=is_scripts)
             is_an_alias = new.first_path != path and new.first_path in self._earlier and self._differs(new.first_path)
-            is_a_copy = is_an_alias or "__pl_saved" in path  # Lightning's note of how a loader was built
-            if not (is_explained or is_a_copy) and (new.owner is not Owner.RUN or is_scripts):
+            if not (is_explained or is_an_alias) and (new.owner is not Owner.RUN or is_scripts):
                 self.changes.append(Change(path, old, new, is_scripts))
             has_found |= is_explained or is_an_alias or len(self.changes) > count
             kept = [each for each in self.changes[count:] if not each.is_used and each.new.owner is not Owner.DRAWN]

@@ -183,6 +183,17 @@ def test_other_workers_make_no_other_run():
     assert weights(start(seeded())) == weights(start(seeded(workers=1))) and not steps()
 
 
+def test_a_sampler_that_a_hook_builds_tells_two_runs_apart(monkeypatch):
+    def run(power):
+        sampler = torch.utils.data.WeightedRandomSampler(torch.arange(1, 41) ** power, 40)
+        monkeypatch.setattr(Classifier, "train_dataloader", lambda self: DataLoader(Blobs(), 8, sampler=sampler))
+        start(seeded())
+
+    run(1)
+    with pytest.raises(snapshot.UsageError, match=r"finished run.*sampler\.weights"):
+        run(2)
+
+
 class Arrow(pl.LightningDataModule):
     """Hugging Face's `map` fingerprints this whole object, with its token and its Trainer."""
 
