@@ -2,7 +2,8 @@
 
 `DEVELOPMENT` was in view while the constants of the short trials were chosen, and `HELD_OUT` was not. Keep it that
 way, or move the job. Both were in view for the rule that corrects a whole run. `LATER` was written to check that rule.
-`LONG` has runs of 7,000 to 9,000 steps, which the default budget cannot run whole. None was in view for any rule.
+`LONG` has runs of 7,000 to 9,000 steps, which the default budget cannot run whole. Its `long_wide_table` is modelled on
+a run that was in view for the rule that lowers an estimate.
 """
 
 import itertools
