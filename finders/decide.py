@@ -84,6 +84,11 @@ class Budget:
         return self.length.cap < math.inf or self.length.patience is not None
 
     @property
+    def _knows_the_end(self) -> bool:
+        """Whether the run's length is sure. Under EarlyStopping, only the run itself shows it."""
+        return self.has_an_end and (self.length.patience is None or self.own_run is not None)
+
+    @property
     def can_score_whole_runs(self) -> bool:
         session = self.session
         is_known = self.has_an_end and session.lengths.is_counted and not session.lengths.is_over
@@ -97,8 +102,7 @@ class Budget:
 
     def whole_runs(self, spare: float = 0.0) -> int:
         """How many whole runs the budget and the time buy beside `spare` runs. The user's counts, once it has run."""
-        is_measured = self.length.patience is None or self.own_run is not None
-        if not (self.can_score_whole_runs and is_measured):
+        if not (self.can_score_whole_runs and self._knows_the_end):
             return 0
         return int(max(0.0, min(self.left(), self._runs_in_time()) - spare + 1e-9)) + (self.own_run is not None)
 
@@ -235,8 +239,7 @@ class Budget:
         session, monitor = self.session, self.session.monitor
         session.progress.begin("trials", max(0.0, self.left()) * self.steps)
         better, unit = "higher" if monitor.maximize else "lower", "run" if self.runs == 1 else "runs"
-        is_a_guess = not self.has_an_end or (self.length.patience is not None and self.own_run is None)
-        length = f"taken to be {self.steps:,}" if is_a_guess else f"{self.steps:,}"
+        length = f"{self.steps:,}" if self._knows_the_end else f"taken to be {self.steps:,}"
         cost = f"A run is {length} steps, and this costs at most {self.runs:.3g} {unit}."
         tell(session.trainer, f"{plan} by {monitor.name}, where {better} is better. {cost}")
 
@@ -411,30 +414,28 @@ def best_of(decision: Decision[Choice]) -> Choice | None:
     return rival if decision.lead > 0 or (decision.lead == 0 and is_faster) else own
 
 
-def answer_of(decision: Decision[Choice], allowed: Callable[[float], float]) -> Choice | None:
-    """The best choice, held back if it has won in shortened runs and the rest of the run may overfit."""
-    best, own = best_of(decision), decision.own
-    if decision.share == 1 or not decision.budget.may_overfit or best == own:
-        return best
-    if best is None or own is None or decision.trials[own].diverged:
-        return best
-    return held_back(best, own, decision.share * _share_to_its_best(decision.trials[best], decision.monitor), allowed)
+def answer_of(decision: Decision[Choice], winner: Choice, allowed: Callable[[float], float]) -> tuple[Choice, str]:
+    """The winner, held back if it has won in shortened runs and the rest of the run may overfit."""
+    own = decision.own
+    if decision.share == 1 or not decision.budget.may_overfit:
+        return winner, ""
+    if own is None or winner == own or decision.trials[own].diverged:
+        return winner, ""
+    seen = decision.share * _share_to_its_best(decision.trials[winner], decision.monitor)
+    return held_back(winner, own, seen, allowed)
 
 
-def held_back(choice: Choice, own: Choice, seen: float, allowed: Callable[[float], float]) -> Choice:
-    """Lower a rate until the whole run goes only as far as the share of it that was `seen` to do well at that rate.
+def held_back(choice: Choice, own: Choice, seen: float, allowed: Callable[[float], float]) -> tuple[Choice, str]:
+    """Lower a rate until the whole run goes only as far as the share of it that was `seen` to do well, and say so.
 
     The user's values stay if their run goes about that far already. A choice that is gentler than theirs is safe.
     """
-    if choice.boldness <= own.boldness:
-        return choice
     lowered = Choice(choice.size, allowed(choice.rate * min(1.0, seen)))
-    return lowered if lowered.boldness > _ALIKE * own.boldness else own
-
-
-def why_held_back(choice: Choice, *, is_yours: bool) -> str:
-    outcome = "yours stay" if is_yours else "it is lowered to go only as far as the trials did"
-    return (
+    answer = lowered if lowered.boldness > _ALIKE * own.boldness else own
+    if choice.boldness <= own.boldness or answer == choice:
+        return choice, ""
+    outcome = "yours stay" if answer == own else "it is lowered to go only as far as the trials did"
+    return answer, (
         f"The trials' estimate is {choice.rate:.3g}, at which the run may overfit before its last epoch, so {outcome}. "
         "To tune it fully, give a ModelCheckpoint a `monitor`, or allow the budget and the time for three whole runs."
     )

@@ -8,18 +8,7 @@ import attrs
 
 from finders.batch_size.efficient import EfficientSize
 from finders.batch_size.result import BatchSizeResult
-from finders.decide import (
-    ENDED_EARLY,
-    Budget,
-    Choice,
-    Decision,
-    answer_of,
-    are_alike,
-    decide,
-    estimate_as,
-    held_back,
-    why_held_back,
-)
+from finders.decide import ENDED_EARLY, Budget, Choice, Decision, are_alike, decide, estimate_as, held_back
 from finders.learning_rate.find import RateFinder
 from finders.learning_rate.result import LearningRateResult
 from finders.search import INTERRUPTIONS, Call, Policy
@@ -86,12 +75,9 @@ def tune(options: "SizeOptions", reach: Reach, call: Call, session: Session) -> 
             decide(decision, start, rates.allowed)
     except INTERRUPTIONS:
         if decision.rival is not None:
-            yield answer((answer_of(decision, rates.allowed) or start).size, rates.adopt(decision))
+            yield answer(*rates.adopt(decision, start))
         raise
-    best = answer_of(decision, rates.allowed) or start
-    rates.update(rate=best.rate)
-    rate = rates.adopt(decision)
-    yield answer(best.size, rate if share == 1 else rates.estimate(budget.why_unverified))
+    yield answer(*rates.adopt(decision, start))
 
 
 def _propose_unchecked(sizes: EfficientSize, rates: RateFinder, budget: Budget, spare: float, own: Choice) -> Choice:
@@ -115,11 +101,11 @@ def _unchecked(
     result = rates.estimate(why)
     if own is None or not (result.trials and budget.may_overfit):
         return size, result
-    proposal = Choice(size, result.suggestion())
-    choice = held_back(proposal, own, max(each.steps for each in result.trials) / budget.steps, rates.allowed)
-    if choice == proposal:
+    seen = max(each.steps for each in result.trials) / budget.steps
+    choice, why_lowered = held_back(Choice(size, result.suggestion()), own, seen, rates.allowed)
+    if not why_lowered:
         return size, result
-    reason = why_held_back(proposal, is_yours=choice == own) + ("" if choice == own else f" {estimate_as(why)}")
+    reason = why_lowered if choice == own else f"{why_lowered} {estimate_as(why)}"
     return choice.size, attrs.evolve(result, rate=choice.rate, reason=reason)
 
 

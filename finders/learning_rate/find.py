@@ -19,7 +19,6 @@ from finders.decide import (
     decide,
     estimate_as,
     quality_trials,
-    why_held_back,
 )
 from finders.learning_rate.probe import RateProbe
 from finders.learning_rate.result import LearningRateResult
@@ -263,18 +262,17 @@ class RateFinder:
             return result
         return attrs.evolve(result, reason=f"{result.reason} {estimate_as(why)}{excuse}")
 
-    def adopt(self, decision: Decision[Choice]) -> LearningRateResult:
-        """Take over the rate that has won, and the runs that show it."""
-        result, winner, best = self.result, best_of(decision), answer_of(decision, self.allowed)
-        if winner is None or best is None:
-            return self.estimate("no whole run came to its end")
-        reason = decision.reason(winner)
-        if best != winner:
-            reason += f" {why_held_back(winner, is_yours=best == decision.own)}"
+    def adopt(self, decision: Decision[Choice], otherwise: Choice) -> tuple[int | None, LearningRateResult]:
+        """The size that has won, and the result with its rate and the runs that show it."""
+        result, winner = self.result, best_of(decision)
+        if winner is None:
+            self.update(rate=otherwise.rate)
+            return otherwise.size, self.estimate("no whole run came to its end")
+        best, why_lowered = answer_of(decision, winner, self.allowed)
         low, high = result.usable or (best.rate, best.rate)
-        return self.update(
+        self.update(
             rate=best.rate,
-            reason=reason + decision.monitor.excuse,
+            reason=f"{decision.reason(winner)} {why_lowered}".strip() + decision.monitor.excuse,
             tried=result.tried or decision.rival is not None,
             verified=decision.is_verified,
             confident=result.confident or decision.is_verified,
@@ -284,6 +282,7 @@ class RateFinder:
             trials_monitor=result.monitor or "",
             quality_trials=quality_trials(decision.trials, {winner: "bold", best: "best", decision.own: "yours"}.get),
         )
+        return best.size, self.result if decision.share == 1 else self.estimate(decision.budget.why_unverified)
 
 
 def _by_trials(options: RateOptions, name: str | None, applies: bool, session: Session) -> Iterator[LearningRateResult]:
@@ -314,16 +313,16 @@ def _by_whole_runs(rates: RateFinder, session: Session) -> Iterator[LearningRate
     if budget.whole_runs() < 2:
         yield rates.estimate(budget.why_unverified)
         return
-    own = Choice(None, rates.own) if rates.own else None
+    own, proposal = Choice(None, rates.own) if rates.own else None, Choice(None, rates.result.suggestion())
     decision = Decision[Choice](budget, lambda each: rates.route.settings(each.rate), own)
     session.progress.begin("whole runs", min(3, budget.whole_runs()) * budget.steps)
     try:
-        decide(decision, Choice(None, rates.result.suggestion()), rates.allowed)
+        decide(decision, proposal, rates.allowed)
     except INTERRUPTIONS:
         if decision.rival is not None:
-            yield rates.adopt(decision)
+            yield rates.adopt(decision, proposal)[1]
         raise
-    yield rates.adopt(decision)
+    yield rates.adopt(decision, proposal)[1]
 
 
 def _sweep(options: RateOptions, name: str | None, applies: bool, session: Session) -> Iterator[LearningRateResult]:
