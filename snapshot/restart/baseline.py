@@ -84,6 +84,11 @@ class Seen:
     first_path: str  # another than its own, if the same object has been met before
     listed: Listed | None  # only at its first path
 
+    @property
+    def is_number(self) -> bool:
+        """Whether it is a number, a truth value or None, whose digest is the value itself."""
+        return "#" not in self.digest
+
 
 def readable(path: str) -> str:
     """A path as the user would write it."""
@@ -256,7 +261,7 @@ class Baseline(Transient):
         self.is_seeded: bool | None = None
         self._large: dict[int, LargeData] = {}  # by `id`, so that large data is read once
         self._left_by_fit: dict[str, str] = {}  # the digests, from the end of one fit until the next has read them
-        self._before_sanity: dict[str, str] = {}  # a value's digest before the sanity check, by the one after it
+        self._stand_ins: dict[str, str] = {}  # a value's digest before the sanity check, by the one after it
 
     @property
     def lists(self) -> dict[str, Listed]:
@@ -265,13 +270,13 @@ class Baseline(Transient):
     def end_fit(self, trainer: Trainer, roots: Mapping[str, Any]) -> None:
         """Note what a fit has left, so that the next one can tell what the script has set since."""
         if not self._left_by_fit:  # or this fit has failed before it could look
-            self._before_sanity = {}
+            self._stand_ins = {}
             self._left_by_fit = self.digests_now(trainer, roots)
         self._large.clear()
 
     def discount_sanity_check(self, before: dict[str, str], after: dict[str, str]) -> None:
         """Have the loaders be read as if that check had filled none of their caches, since a restart makes none."""
-        self._before_sanity = {after[path]: old for path, old in before.items() if after.get(path, old) != old}
+        self._stand_ins = {after[path]: old for path, old in before.items() if after.get(path, old) != old}
 
     def digests_now(self, trainer: Trainer, roots: Mapping[str, Any]) -> dict[str, str]:
         return {path: each.digest for path, each in self._look_at(trainer, roots).items()}
@@ -289,7 +294,8 @@ class Baseline(Transient):
             self.secrets = {text for each in roots.values() for text in left_out(each).values() if type(text) is str}
         now = self._look_at(trainer, roots)
         new_roots = tuple(name for name in roots if name not in self.seen)
-        self._add_what_is_set_between_fits({path: each for path, each in now.items() if not path.startswith(new_roots)})
+        if self._left_by_fit:
+            self._add_edits_between_fits({path: each for path, each in now.items() if not path.startswith(new_roots)})
         known = {path: each for path, each in self.seen.items() if path.startswith(tuple(roots))}
         changed = {path for path, old in known.items() if path not in now or now[path].digest != old.digest}
         aliases = {now[path].digest for path in changed & now.keys()}
@@ -300,12 +306,12 @@ class Baseline(Transient):
         for path in changed | {path for path, each in new.items() if each.digest in aliases}:
             self.seen[path] = attrs.evolve(self.seen[path], owner=max(self.seen[path].owner, Owner.SCRIPT_BUT_STORED))
 
-    def _add_what_is_set_between_fits(self, now: dict[str, Seen]) -> None:
+    def _add_edits_between_fits(self, now: dict[str, Seen]) -> None:
         """Numbers and strings are the script's. A holder is then judged by its parts, which the run may have added."""
         left, self._left_by_fit = self._left_by_fit, {}
-        for path, new in now.items() if left else ():
+        for path, new in now.items():
             is_set = left.get(path) != new.digest
-            if is_set and not new.parts and (new.text is not None or "#" not in new.digest):
+            if is_set and not new.parts and (new.text is not None or new.is_number):
                 self.seen[path] = new
             elif path not in self.seen or (is_set and new.parts):
                 self.seen[path] = attrs.evolve(new, owner=Owner.RUN)
@@ -325,7 +331,7 @@ class Baseline(Transient):
                 continue  # a search has replaced it
             elif new.text is not None:
                 self.seen[path] = new
-            elif "#" not in new.digest:  # it may be the time, or the step that this start has resumed at
+            elif new.is_number:  # it may be the time, or the step that this start has resumed at
                 self.seen[path] = attrs.evolve(new, owner=Owner.SCRIPT_BUT_STORED if new.is_argument else Owner.DRAWN)
                 self.from_hooks.add(path)
             elif old is None:
@@ -342,7 +348,7 @@ class Baseline(Transient):
                 entry.large = self._large[id(entry.obj)]
             nodes = describe(walk.log, numbering)
             digests = Digests.lent(nodes, walk.sources, self.salt)
-            digests.in_place_of = self._before_sanity
+            digests.in_place_of = self._stand_ins
             finder = OwnerFinder(nodes, numbering.objects, digests, self.is_seeded)
             for name, value in values.items():
                 finder.visit(value, Place(name, is_data=name in LOADERS))

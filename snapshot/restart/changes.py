@@ -107,7 +107,7 @@ class BaselineDiff:
             return True
         if new.owner is Owner.DRAWN and not change.is_used:
             is_chosen = new.indices == sorted(new.indices) if new.indices else new.is_data
-            return "#" not in new.digest or not (self._now.is_seeded or is_chosen)
+            return new.is_number or not (self._now.is_seeded or is_chosen)
         return not (change.is_used or change.path in self._dealt) or _is_own_text(new) or new.digest in self._secrets
 
     def leave_to_the_script(self) -> None:
@@ -183,7 +183,7 @@ class BaselineDiff:
     def _may_be_drawn(self, holder: str, path: str) -> bool:
         """Whether a value may differ by chance. Labels do not, beside inputs that are as they were."""
         new = self._now.seen[path]
-        if "#" not in new.digest:  # a number, which may have been worked out from an argument or the run's length
+        if new.is_number:  # it may have been worked out from an argument or the run's length
             return not (self._has_new_arguments or (self._is_longer and path in (self._now.from_hooks or ())))
         if new.is_data and self._has_new_lengths:
             return self._may_be_split_anew
@@ -194,11 +194,11 @@ class BaselineDiff:
         if new.indices:  # a column of ids must go with the rows that it names
             edited = (each for each in beside if self._differs(each) and each not in self._dealt)
             return not any(self._now.seen[each].owner < Owner.DRAWN for each in edited)
-        # The same seed would draw alike. Such are class weights, or a diffusion's schedule from an edited argument.
-        is_worked_out = self._has_its_seed and "," not in _form(new.digest) and not new.is_data
-        if is_worked_out and (self._has_new_arguments or _rows(new.digest) <= FEW):
+        is_short, is_a_vector = _rows(new.digest) <= FEW, "," not in _form(new.digest)
+        # The same seed would draw alike, so this is worked out, as class weights or a diffusion's schedule are.
+        if self._has_its_seed and is_a_vector and not new.is_data and (is_short or self._has_new_arguments):
             return False
-        if not (new.is_data or _rows(new.digest) > FEW):
+        if is_short and not new.is_data:
             return True
         drawn = [each for each in beside if each in self._dealt or self._now.seen[each].owner is Owner.DRAWN]
         return drawn == beside and all(map(self._differs, beside))
