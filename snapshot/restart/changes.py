@@ -53,13 +53,15 @@ class BaselineDiff:
         *,
         is_longer: bool,
         has_its_seed: bool,
+        is_planned_anew: bool,
     ) -> None:
         """With `is_longer`, the lengths of schedules stay the run's, to be stretched from where they stand.
 
-        `has_its_seed` says that the script is seeded as it was at the last start.
+        `has_its_seed` says that the script is seeded as it was at the last start, and `is_planned_anew` that it
+        has passed a loader of another size, which no hook can build again from the run's plan of batches.
         """
         self._has_its_seed, self._meanings = has_its_seed, notes.get("meanings", {})
-        self._snapshot, self._now, self._is_longer = snapshot, now, is_longer
+        self._snapshot, self._now, self._is_longer, self._is_planned_anew = snapshot, now, is_longer, is_planned_anew
         self._nodes: Sequence[Node] = contents_of(snapshot).nodes
         self._earlier = {path: notes.get("digests", {}).get(now.key_of(path)) for path in now.seen}
         self._known_to_differ: dict[str, bool] = {}
@@ -175,6 +177,8 @@ class BaselineDiff:
             return self._earlier[path] is None
         if isinstance(held, Ref) and is_mark(self._nodes[held.index]):
             return "same_as" not in self._nodes[held.index].detail or self._digests.of(held) == self._earlier[path]
+        if self._is_planned_anew and holder.endswith(".batch_sampler") and self._growth(path):
+            return True
         owner = self._now.seen[path].owner
         if owner is Owner.RUN or (owner is Owner.DRAWN and self._may_be_drawn(holder, path)):
             return False

@@ -14,7 +14,17 @@ import attrs
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from snapshot import Snapshot, UsageError, override
-from snapshot.interface import SETTINGS, HookPosition, Ranks, Stage, Trainer, has_batches_left, listing, warn
+from snapshot.interface import (
+    SETTINGS,
+    HookPosition,
+    Ranks,
+    Stage,
+    Trainer,
+    has_batches_left,
+    is_ready_made,
+    listing,
+    warn,
+)
 from snapshot.live.apply import Accumulation, Size, apply
 from snapshot.live.attribute import Attribute, numbers_held
 from snapshot.live.loaders import before_next_epoch, is_stuck_in_epoch, use_resized
@@ -122,6 +132,7 @@ class Edits:
             earlier.names_of_callbacks,
             is_longer=is_longer,
             has_its_seed=has_its_seed,
+            is_planned_anew="train" in sizes and is_ready_made(Stage(trainer, "train").source),
         )
         built = {f"the batch size of `{stage}`": each for stage, each in sizes.items()}
         built |= {self._name_of_rate(key): each for key, each in rates.items()}

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import random
 
 import numpy as np
 import pytest
@@ -37,7 +38,7 @@ class ConfiguredData(pl.LightningDataModule):
         return DataLoader(Blobs(), self.config.size)
 
 
-@pytest.mark.parametrize("order", itertools.permutations(["name", "data", "model"]), ids=" ".join)
+@pytest.mark.parametrize("order", list(itertools.permutations(["name", "data", "model"])), ids=" ".join)
 def test_parts_of_one_config_may_go_to_the_model_and_the_datamodule(order, caplog):
     def run(weight, crash_at=None):
         sections = {"name": "first", "data": {"size": 8}, "model": {"weight": weight}}
@@ -141,6 +142,22 @@ def test_a_batch_sampler_needs_no_drop_last_to_get_another_size():
     start(seeded(), DataLoader(Blobs(), batch_sampler=Buckets(8)), crash_at=7)
     start(seeded(), DataLoader(Blobs(), batch_sampler=Buckets(4)))
     assert sizes() == [4] * (6 + 10)
+
+
+class Planned(Buckets):
+    def __init__(self, batch_size):
+        self.batch_size, self.batches = batch_size, torch.arange(40).view(-1, batch_size).tolist()
+
+    def __iter__(self):
+        random.shuffle(self.batches)
+        yield from self.batches
+
+
+@pytest.mark.parametrize(("old", "new"), [(8, 4), (4, 2), (2, 4)])
+def test_batches_that_the_run_has_shuffled_are_planned_anew_for_another_size(old, new):
+    start(seeded(), DataLoader(Blobs(), batch_sampler=Planned(old)), crash_at=2)
+    start(seeded(), DataLoader(Blobs(), batch_sampler=Planned(new)))
+    assert set(sizes()) == {new} and len(sizes()) > 40 // new
 
 
 class Caching(Blobs):
