@@ -34,7 +34,7 @@ _FOLLOWED = 1 / 3  # of the budget or the time, for following the user's run unt
 _FEWEST_BESIDE = 24  # steps that whole runs leave to the short trials
 _ALIKE = 1.3  # rates within this factor train alike, and only luck would choose between them
 _CORRECTION = 2.5  # short trials favour high rates, by about this much more than `lr_find` allows for
-_LEAST_SHARE = 0.1  # of its rate, for a run that overfits
+LEAST_SHARE = 0.1  # of its rate, for a run that overfits
 _LATE_GAIN = 0.1  # of all that a run gains after its first validation
 _MOST_FRESH = 4  # epochs. A run with more has time to learn its data by heart
 _RISES = 3  # validations in a row above the best, after which a curve may have turned
@@ -93,12 +93,6 @@ class Budget:
         session = self.session
         is_known = self.has_an_end and session.lengths.is_counted and not session.lengths.is_over
         return is_known and session.monitor.metric is not None and not session.has_one_shots
-
-    @property
-    def may_overfit(self) -> bool:
-        """Whether the run validates, and yet keeps the last of many epochs, however bad that is."""
-        monitor = self.session.monitor
-        return monitor.metric is not None and not monitor.keeps_best and self.steps > _MOST_FRESH * self.length.epoch
 
     def whole_runs(self, spare: float = 0.0) -> int:
         """How many whole runs the budget and the time buy beside `spare` runs. The user's counts, once it has run."""
@@ -414,10 +408,17 @@ def best_of(decision: Decision[Choice]) -> Choice | None:
     return rival if decision.lead > 0 or (decision.lead == 0 and is_faster) else own
 
 
+def may_overfit(session: Session) -> bool:
+    """Whether the run validates, and yet keeps the last of many epochs, however bad that is."""
+    monitor, lengths = session.monitor, session.lengths
+    is_scored = monitor.metric is not None or (lengths.validates and not monitor.is_settled)
+    return is_scored and not monitor.keeps_best and lengths.steps(lengths.own) > _MOST_FRESH * lengths.own.epoch
+
+
 def answer_of(decision: Decision[Choice], winner: Choice, allowed: Callable[[float], float]) -> tuple[Choice, str]:
     """The winner, held back if it has won in shortened runs and the rest of the run may overfit."""
     own = decision.own
-    if decision.share == 1 or not decision.budget.may_overfit:
+    if decision.share == 1 or not may_overfit(decision.budget.session):
         return winner, ""
     if own is None or winner == own or decision.trials[own].diverged:
         return winner, ""
@@ -437,7 +438,7 @@ def held_back(choice: Choice, own: Choice, seen: float, allowed: Callable[[float
     outcome = "yours stay" if answer == own else "it is lowered to go only as far as the trials did"
     return answer, (
         f"The trials' estimate is {choice.rate:.3g}, at which the run may overfit before its last epoch, so {outcome}. "
-        "To tune it fully, give a ModelCheckpoint a `monitor`, or allow the budget and the time for three whole runs."
+        "To tune it fully, give a ModelCheckpoint a `monitor`, or give `tune` the budget for three whole runs."
     )
 
 
@@ -456,7 +457,7 @@ def _correction(decision: Decision[Choice], proposal: Choice) -> tuple[Choice, f
     from_the_gentlest = sorted(trials, key=lambda each: each.boldness)
     for choice in () if monitor.keeps_best else from_the_gentlest:
         if (share := _share_to_its_best(trials[choice], monitor)) < 0.5:  # it should get there only at its end
-            return choice, max(_LEAST_SHARE, share)
+            return choice, max(LEAST_SHARE, share)
     boldest = from_the_gentlest[-1]
     if best_of(decision) == boldest and _is_still_improving(trials[boldest], monitor):
         return boldest, _CORRECTION

@@ -8,7 +8,7 @@ import attrs
 
 from finders.batch_size.efficient import EfficientSize
 from finders.batch_size.result import BatchSizeResult
-from finders.decide import ENDED_EARLY, Budget, Choice, Decision, are_alike, decide, estimate_as, held_back
+from finders.decide import ENDED_EARLY, Budget, Choice, Decision, are_alike, decide
 from finders.learning_rate.find import RateFinder
 from finders.learning_rate.result import LearningRateResult
 from finders.search import INTERRUPTIONS, Call, Policy
@@ -48,13 +48,12 @@ def tune(options: "SizeOptions", reach: Reach, call: Call, session: Session) -> 
     # 2. Short trials propose a rate, and then a size for it. They leave room for three whole runs, or at least two.
     budget = Budget(session, rates.route.own_settings, call.aims.budget)
     budget.announce("Tuning")
-    unchecked = functools.partial(_unchecked, rates, budget, own)
     spare, least = budget.to_spare_for(3), budget.to_spare_for(2)
     if not why_rate_stays:
         rates.probe.before_trial = lambda steps: budget.require(steps / budget.steps_for_a_run, least)
         affordable = round((budget.left() - spare) * budget.steps_for_a_run / _STEPS_A_SCALE)
         for _ in rates.propose(min(rates.options.num_training, max(8, affordable)), sweeps=False):
-            yield answer(*unchecked(sizes.first, ENDED_EARLY))
+            yield answer(*rates.unchecked(ENDED_EARLY, own, sizes.first))
     if session.monitor.metric is None and own is not None:
         proposal = _propose_unchecked(sizes, rates, budget, spare, own)
     else:
@@ -63,9 +62,9 @@ def tune(options: "SizeOptions", reach: Reach, call: Call, session: Session) -> 
     # 3. The user's own run decides. If it is too long, a part of it can still show that the proposal is worse.
     share = 1.0 if budget.whole_runs() >= 2 else budget.share_for_each(2)
     if not share or (proposal == own and (why_rate_stays or share < 1)):
-        yield answer(*unchecked(proposal.size, budget.why_unverified))
+        yield answer(*rates.unchecked(budget.why_unverified, own, proposal.size))
         return
-    yield answer(*unchecked(proposal.size, ENDED_EARLY))
+    yield answer(*rates.unchecked(ENDED_EARLY, own, proposal.size))
     decision, start = Decision(budget, sizes.settings_of, own, share), sizes.start
     try:
         if proposal.size != start.size:
@@ -92,21 +91,6 @@ def _propose_unchecked(sizes: EfficientSize, rates: RateFinder, budget: Budget, 
     if verdict is not None and (enough := max(own.rate, verdict.enough * sizes.times_fewer_steps)) < proposal.rate:
         rates.update(rate=rates.allowed(enough), reason=_ENOUGH)
     return proposal
-
-
-def _unchecked(
-    rates: RateFinder, budget: Budget, own: Choice | None, size: int | None, why: str
-) -> tuple[int | None, LearningRateResult]:
-    """The size and the rate for a search that ends before it has tried them against the user's."""
-    result = rates.estimate(why)
-    if own is None or not (result.trials and budget.may_overfit):
-        return size, result
-    seen = max(each.steps for each in result.trials) / budget.steps
-    choice, why_lowered = held_back(Choice(size, result.suggestion()), own, seen, rates.allowed)
-    if not why_lowered:
-        return size, result
-    reason = why_lowered if choice == own else f"{why_lowered} {estimate_as(why)}"
-    return choice.size, attrs.evolve(result, rate=choice.rate, reason=reason)
 
 
 def _answer(

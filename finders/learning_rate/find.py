@@ -10,6 +10,7 @@ import attrs
 
 from finders.decide import (
     ENDED_EARLY,
+    LEAST_SHARE,
     Budget,
     Choice,
     Decision,
@@ -18,6 +19,8 @@ from finders.decide import (
     best_of,
     decide,
     estimate_as,
+    held_back,
+    may_overfit,
     quality_trials,
 )
 from finders.learning_rate.probe import RateProbe
@@ -39,6 +42,7 @@ from snapshot.live.run_state import Request, request_for
 from snapshot.live.side_effects import WHY_UNTRIED, is_trial_or_replay
 from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of
 
+Answer = tuple[int | None, LearningRateResult]  # with the batch size that the rate is for, if that is tuned too
 _FOR_WHOLE_RUNS = 25  # times `num_training`, in steps
 
 
@@ -262,21 +266,32 @@ class RateFinder:
             return result
         return attrs.evolve(result, reason=f"{result.reason} {estimate_as(why)}{excuse}")
 
-    def adopt(self, decision: Decision[Choice], otherwise: Choice) -> tuple[int | None, LearningRateResult]:
+    def unchecked(self, why: str, own: Choice | None, size: int | None = None) -> Answer:
+        """The size and the result for a search that ends before it has tried them against the user's."""
+        result, lengths = self.estimate(why), self._session.lengths
+        if own is None or not (result.trials and may_overfit(self._session)):
+            return size, result
+        seen = max(each.steps for each in result.trials) / lengths.steps(lengths.own)
+        choice, why_lowered = held_back(Choice(size, result.suggestion()), own, max(LEAST_SHARE, seen), self.allowed)
+        if not why_lowered:
+            return size, result
+        reason = why_lowered if choice == own else f"{why_lowered} {estimate_as(why)}"
+        return choice.size, attrs.evolve(result, rate=choice.rate, reason=reason, usable=self._usable_with(choice))
+
+    def adopt(self, decision: Decision[Choice], otherwise: Choice) -> Answer:
         """The size that has won, and the result with its rate and the runs that show it."""
         result, winner = self.result, best_of(decision)
         if winner is None:
             self.update(rate=otherwise.rate)
             return otherwise.size, self.estimate("no whole run came to its end")
         best, why_lowered = answer_of(decision, winner, self.allowed)
-        low, high = result.usable or (best.rate, best.rate)
         self.update(
             rate=best.rate,
             reason=f"{decision.reason(winner)} {why_lowered}".strip() + decision.monitor.excuse,
             tried=result.tried or decision.rival is not None,
             verified=decision.is_verified,
             confident=result.confident or decision.is_verified,
-            usable=(min(low, best.rate), max(high, best.rate)),
+            usable=self._usable_with(best),
             steps=self._session.steps,
             monitor=decision.monitor.metric,
             trials_monitor=result.monitor or "",
@@ -284,45 +299,50 @@ class RateFinder:
         )
         return best.size, self.result if decision.share == 1 else self.estimate(decision.budget.why_unverified)
 
+    def _usable_with(self, answer: Choice) -> tuple[float, float]:
+        rates = [*(self.result.usable or ()), answer.rate]
+        return min(rates), max(rates)
+
 
 def _by_trials(options: RateOptions, name: str | None, applies: bool, session: Session) -> Iterator[LearningRateResult]:
     rates = RateFinder(session, options, name, {})
     if applies:
         rates.route.check_can_apply()
     yield rates.result
-    yield from rates.propose(options.num_training, sweeps=True)
-    yield rates.estimate(ENDED_EARLY)
+    own = Choice(None, rates.own) if rates.own else None
+    for _ in rates.propose(options.num_training, sweeps=True):
+        yield rates.unchecked(ENDED_EARLY, own)[1]
     try:
-        yield from _by_whole_runs(rates, session)
+        yield from (result for _, result in _by_whole_runs(rates, own, session))
     except Exception as error:
         if not any(session.ranks.gather(is_out_of_memory(error, smaller_has_run=False))):
             raise
         let_go_of(error)  # the real run may have a search for the size ahead of it, which no trial makes
-        yield rates.estimate("the rest of the run does not fit in memory at this batch size")
+        yield rates.unchecked("the rest of the run does not fit in memory at this batch size", own)[1]
 
 
-def _by_whole_runs(rates: RateFinder, session: Session) -> Iterator[LearningRateResult]:
+def _by_whole_runs(rates: RateFinder, own: Choice | None, session: Session) -> Iterator[Answer]:
     most_steps = _FOR_WHOLE_RUNS * rates.options.num_training
     if not session.lengths.validates and session.monitor.metric is None:
-        yield rates.estimate("the run does not validate")
+        yield rates.unchecked("the run does not validate", own)
         return
     if 2 * session.lengths.own.fewest_steps > most_steps:
-        yield rates.estimate(f"two whole runs take more than {_FOR_WHOLE_RUNS} times `num_training` steps")
+        yield rates.unchecked(f"two whole runs take more than {_FOR_WHOLE_RUNS} times `num_training` steps", own)
         return
     budget = Budget(session, rates.route.own_settings, steps=most_steps + session.steps)
     if budget.whole_runs() < 2:
-        yield rates.estimate(budget.why_unverified)
+        yield rates.unchecked(budget.why_unverified, own)
         return
-    own, proposal = Choice(None, rates.own) if rates.own else None, Choice(None, rates.result.suggestion())
+    proposal = Choice(None, rates.result.suggestion())
     decision = Decision[Choice](budget, lambda each: rates.route.settings(each.rate), own)
     session.progress.begin("whole runs", min(3, budget.whole_runs()) * budget.steps)
     try:
         decide(decision, proposal, rates.allowed)
     except INTERRUPTIONS:
         if decision.rival is not None:
-            yield rates.adopt(decision, proposal)[1]
+            yield rates.adopt(decision, proposal)
         raise
-    yield rates.adopt(decision, proposal)[1]
+    yield rates.adopt(decision, proposal)
 
 
 def _sweep(options: RateOptions, name: str | None, applies: bool, session: Session) -> Iterator[LearningRateResult]:

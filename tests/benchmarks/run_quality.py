@@ -6,7 +6,7 @@ Each job starts at the values that are customary for its optimizer. A loss is th
 the share of the best drop in that loss, over a grid of sizes and rates, that an answer gives up. Good is 2% or less.
 Harmed is over 1% more than the customary values give up. A search's cost is its samples in runs at those values,
 where a validated sample counts a third. Optuna prunes, starts from the customary values, and sees the validation loss
-even in the jobs that do not validate.
+even in the jobs that do not validate. The method `lr_find` tunes the rate alone, and is judged by the same grid.
 """
 
 import argparse
@@ -129,6 +129,8 @@ def answer(method: str, make: Make, seed: int, samples_of_a_run: float) -> tuple
     with tempfile.TemporaryDirectory() as root, samples_counted(Job) as counted:
         if name == "snaptune":
             facades.tune(job.make_trainer(root), job, budget=float(budget) if budget else None)
+        elif name == "lr_find":
+            facades.Tuner(job.make_trainer(root)).lr_find(job)
     return job.batch_size, job.lr, sum(counted)
 
 

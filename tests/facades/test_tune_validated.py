@@ -185,6 +185,27 @@ def test_a_long_run_that_keeps_its_best_epoch_gets_the_rate_that_won():
     assert result.suggestion() == max(each.rate for each in result.quality_trials)
 
 
+def fitted_after_lr_find(lr, *callbacks, **flags):
+    model, trainer = seeded(LearnsByHeart, lr), make_trainer(*callbacks, max_epochs=60, **flags)
+    result = facades.Tuner(trainer).lr_find(model, num_training=30)
+    trainer.fit(model)
+    return float(trainer.callback_metrics.get("val_loss", "nan")), result
+
+
+@pytest.mark.parametrize(("lr", "outcome"), [(1e-5, "it is lowered"), (1e-3, "yours stay")])
+def test_lr_find_allows_for_a_long_run_that_may_overfit(lr, outcome):
+    loss, result = fitted_after_lr_find(lr)
+    assert outcome in result.reason and not result.verified and result.usable[0] == result.suggestion()
+    assert loss <= kept_by_a_long_run(lr, tunes=False)[0]
+
+
+def test_lr_find_lowers_nothing_where_the_best_epoch_is_kept_or_none_is_scored():
+    _, held = fitted_after_lr_find(1e-5)
+    _, best = fitted_after_lr_find(1e-5, ModelCheckpoint("saved", monitor="val_loss"), enable_checkpointing=True)
+    _, unscored = fitted_after_lr_find(1e-5, limit_val_batches=0)
+    assert best.suggestion() == unscored.suggestion() == pytest.approx(10 * held.suggestion(), rel=0.01)
+
+
 def test_a_trial_validates_on_all_the_data_in_order():
     class Keeps(Scored):
         def validation_step(self, batch, batch_idx):
