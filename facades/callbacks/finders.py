@@ -9,6 +9,7 @@ from facades.tuning import Search, search_for
 from finders.batch_size.find import SIZE_DEFAULTS, SizeOptions
 from finders.batch_size.result import BatchSizeResult
 from finders.batch_size.search import MODES
+from finders.batch_size.sizing import FixedLoader
 from finders.learning_rate.find import RATE_DEFAULTS, RateOptions
 from finders.learning_rate.result import LearningRateResult
 from finders.results import Report
@@ -290,14 +291,20 @@ class BatchSizeFinderBase(_Finder):
             self.scale_batch_size(trainer, pl_module)
 
     def on_validation_start(self, trainer: AnyTrainer, pl_module: AnyModule) -> None:
-        if trainer.state.fn == "validate" and self.epochs is None:
-            self.scale_batch_size(trainer, pl_module)
+        if trainer.state.fn == "validate":
+            self._search_for_evaluation(trainer, pl_module)
 
     def on_test_start(self, trainer: AnyTrainer, pl_module: AnyModule) -> None:
-        if self.epochs is None:
-            self.scale_batch_size(trainer, pl_module)
+        self._search_for_evaluation(trainer, pl_module)
 
     on_predict_start = on_test_start
+
+    def _search_for_evaluation(self, trainer: Trainer, pl_module: AnyModule) -> None:
+        try:
+            if self.epochs is None:
+                self.scale_batch_size(trainer, pl_module)
+        except FixedLoader as error:  # the callback may be there only for the fit
+            warn(f"{type(self).__name__} leaves this size as it is. {error}")
 
     def _search_if_due(self, finder: Finder, trainer: Trainer) -> None:
         if self._is_due_now(trainer):

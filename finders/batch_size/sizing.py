@@ -42,6 +42,10 @@ _STEPS_TO_TIME = 6  # the quickest of fewer steps is too noisy to tell 5% apart
 _ONE_SAMPLE = "more than 1 value per channel"  # BatchNorm's refusal
 
 
+class FixedLoader(UsageError):
+    """The loader does not follow the size."""
+
+
 class MemoryProbe:
     """A few steps of each stage, with the batch limits lifted, and each batch the heaviest that the run may meet."""
 
@@ -429,7 +433,7 @@ class Sizing:
                 found = val and attrs.evolve(found, scans=found.scans | val.scans, caps=found.caps | val.caps)
             if found is not None:
                 return found
-        raise UsageError(
+        raise FixedLoader(
             f"The {stage} loader is the same whatever `{getattr(options, argument)}` is. Build it from that attribute "
             f"in the `*_dataloader` hook, or name the attribute that it is built from with `{argument}=`. A batch "
             "sampler that plans its batches must be built there too."

@@ -196,3 +196,16 @@ def test_epochs_past_the_end_of_the_run_get_a_warning(length):
 def test_a_memory_limit_with_no_unit_is_refused():
     with pytest.raises(ValueError, match=r"means 8 bytes.*'8GB'"):
         BatchSizeFinder(memory_limit=8)
+
+
+def test_an_evaluation_whose_loader_has_a_fixed_size_goes_on():
+    class Fixed(Classifier):
+        def val_dataloader(self):
+            return torch.utils.data.DataLoader(self.val_set, batch_size=5)
+
+    model, trainer = seeded(Fixed), make_trainer(BatchSizeFinder(max_val=4))
+    trainer.fit(model)
+    for evaluate in (trainer.validate, trainer.test, trainer.predict):
+        with pytest.warns(UserWarning, match="leaves this size as it is"):
+            assert evaluate(model)
+    assert sizes("test") == sizes("predict") == [5, 5, 5, 1] and model.hparams.batch_size == 4
