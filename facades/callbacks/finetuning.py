@@ -17,7 +17,7 @@ from snapshot.live.freezing import (
     Freezing,
     finetuning_mended,
     follow_layout,
-    freeze,
+    freeze_backbone,
     layout_of,
     modules_to_freeze,
     parse_strategy,
@@ -59,7 +59,7 @@ class Unfreezing(Searching):
             trainer, "Finetuning", ("single", "ddp"), "Freeze in `configure_model`, and use LearningRateFinder."
         )
         if self._freezing.freezes:
-            freeze(trainer, modules_to_freeze(pl_module, self._modules), self._train_bn)
+            freeze_backbone(trainer, self._modules, self._train_bn)
         self._thawed, self._epoch, self._layout = 0, -1, {}
         watch_first_loaders(trainer)
         for when in ("fetch", "step"):

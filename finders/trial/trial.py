@@ -6,7 +6,7 @@ import math
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ from snapshot.interface import (
     trainable_parameters,
 )
 from snapshot.live import run_state
+from snapshot.live.freezing import groups_added_once
 from snapshot.live.run_state import LOST, Request
 from snapshot.live.side_effects import silence_trackers
 from snapshot.recovery.out_of_memory import is_out_of_memory
@@ -75,10 +76,9 @@ class Trial:
         self._backward_losses: list[tuple[torch.Tensor, torch.Tensor | float]] = []  # each with its scale
         self._stepped: list[Any] = []
         self._held: list[Any] = []
-        self._hooks = (
-            register_optimizer_step_pre_hook(self._before_update),
-            register_optimizer_step_post_hook(self._count_update),
-        )
+        self._patches = ExitStack()
+        self._patches.enter_context(register_optimizer_step_pre_hook(self._before_update))
+        self._patches.enter_context(register_optimizer_step_post_hook(self._count_update))
 
     @property
     def fewest_updates(self) -> int:
@@ -112,6 +112,7 @@ class Trial:
             loops.start_next_epoch(self.trainer)
             self.has_left_the_epoch = True
         self.on_prepared()
+        self._patches.enter_context(groups_added_once())
         loops.start_training(self.trainer, self._position)
         if not self._share:
             run_state.hold_schedules(self.trainer)
@@ -173,8 +174,7 @@ class Trial:
         return self._ranks.mean(not weight_norm(self.model) < LOST) > 0
 
     def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        self._patches.close()
         run_state.let_go(self.trainer)
         abandon_step(self.model)
         self._held, self._returned = [], None

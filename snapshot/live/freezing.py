@@ -1,7 +1,7 @@
 """Lightning Flash's finetuning strategies: what is frozen, and when each part thaws."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import attrs
@@ -14,7 +14,9 @@ from snapshot import UsageError
 from snapshot.interface import (
     LightningModule,
     Trainer,
+    before_next,
     global_rngs,
+    is_a,
     is_whole,
     listing,
     module_for,
@@ -23,8 +25,10 @@ from snapshot.interface import (
     rewrap,
     warn,
 )
-from snapshot.live.rates import follow_new_groups
+from snapshot.live.rates import GROUP_RATES, follow_new_groups
 
+Options = dict[str, Any]  # of a parameter group
+Place = tuple[int, Options]  # with the number of its optimizer
 _FORMS = "'no_freeze', 'freeze', ('freeze_unfreeze', epoch), ('unfreeze_milestones', ((first, second), layers))"
 
 
@@ -87,40 +91,97 @@ def _asked_for(model: LightningModule, given: Any) -> list[Any]:
     return [given] if is_one else list(given)
 
 
-def freeze(trainer: Trainer, modules: list[torch.nn.Module], train_bn: bool) -> None:
-    module_for(trainer, "callbacks").BaseFinetuning.freeze(modules, train_bn=train_bn)
+def freeze_backbone(trainer: Trainer, given: Any, train_bn: bool) -> None:
+    """Freeze it now, as Lightning's callbacks do, or else once the model's set-up has built or replaced it."""
+    model, base = trainer.lightning_module, module_for(trainer, "callbacks").BaseFinetuning
+    early = torch.nn.ModuleList()
+    with suppress(UsageError, AttributeError):  # it is raised again below, unless the backbone is there by then
+        early.extend(modules_to_freeze(model, given))
+    base.freeze(early, train_bn)
+    frozen = set(early.parameters())
+
+    def freeze_the_new() -> None:
+        base.freeze(
+            [each for each in modules_to_freeze(model, given) if frozen.isdisjoint(each.parameters())], train_bn
+        )
+
+    before_next(trainer, trainer.strategy, "setup", freeze_the_new)
 
 
 def unfreeze(trainer: Trainer, modules: list[torch.nn.Module], thaw: Thaw) -> None:
-    """Thaw some layers. Parameters that no optimizer holds yet become a new group of the one that they belong to."""
+    """Thaw some layers. Parameters that no optimizer holds yet join the one that they belong to, as new groups."""
     base = module_for(trainer, "callbacks").BaseFinetuning
     layers = base.flatten_modules(modules)[thaw.start : thaw.end]
     with finetuning_mended(trainer):
         base.make_trainable(layers)
         held = set[int]().union(*map(_held_by, trainer.optimizers))
         loose = {id(each): each for each in base.filter_params(layers) if id(each) not in held}
-    for optimizer, own in zip(trainer.optimizers, _owners(trainer, set(loose)), strict=False):
-        if parameters := [each for key, each in loose.items() if key in own]:
-            optimizer.add_param_group({"params": parameters, "lr": optimizer.param_groups[0]["lr"] / 10})
+    places = _places_of(trainer, set(loose))
+    for number, options in _distinct(places[key] for key in loose):
+        parameters = [each for key, each in loose.items() if places[key] == (number, options)]
+        optimizer = trainer.optimizers[number]
+        optimizer.add_param_group(options | {"params": parameters, "lr": optimizer.param_groups[0]["lr"] / 10})
 
 
-def _owners(trainer: Trainer, loose: set[int]) -> list[set[int]]:
-    """By optimizer, the parameters that `configure_optimizers` gives it now that they are trainable."""
-    if len(trainer.optimizers) == 1 or not loose:
-        return [loose]
+def _distinct(places: Iterable[Place]) -> list[Place]:
+    return list({repr(each): each for each in places}.values())
+
+
+def _places_of(trainer: Trainer, loose: set[int]) -> dict[int, Place]:
+    """Where `configure_optimizers` puts each parameter, now that it trains."""
+    places = _distinct(place for place, _ in _groups_of(trainer))
+    if len(places) == 1 or not loose:
+        return dict.fromkeys(loose, places[0])
     log = remember(trainer, global_rngs(trainer), trainer.lightning_module, trainer, weights=True)
     try:
         trainer.strategy.setup_optimizers(trainer)
-        owners = [_held_by(optimizer) & loose for optimizer in trainer.optimizers]
+        found = {id(each): place for place, parameters in _groups_of(trainer) for each in parameters}
     finally:
         log.put_back()
-    if unowned := loose.difference(*owners):
+    if trainer.optimizers[1:] and (unowned := loose.difference(found)):
         names = [name for name, each in trainer.lightning_module.named_parameters() if id(each) in unowned]
         warn(
             f"`configure_optimizers` gives {listing(names, 4)} to none of its optimizers, so the first one trains them "
             "now that they are unfrozen. To choose another, give them to it there."
         )
-    return [owners[0] | unowned, *owners[1:]]
+    return {key: found.get(key, (0, {})) for key in loose}
+
+
+def _groups_of(trainer: Trainer) -> Iterator[tuple[Place, list[Tensor]]]:
+    for number, optimizer in enumerate(trainer.optimizers):
+        for group in optimizer.param_groups:
+            yield (number, options_of(optimizer, group)), group["params"]
+
+
+def options_of(optimizer: Optimizer, group: Options) -> Options:
+    """A group's settings other than its rates, such as the weight decay."""
+    return {
+        name: group[name] for name in getattr(optimizer, "defaults", {}) if name in group and name not in GROUP_RATES
+    }
+
+
+def unfreezes_of(callback: Any) -> list[Thaw]:
+    """Those that a finetuning callback is known to plan."""
+    callback = getattr(callback, "_wrapped", None) or callback
+    if is_a(callback, "BackboneFinetuning"):
+        return [Thaw(callback.unfreeze_backbone_at_epoch)]
+    return list(callback._freezing.thaws) if isinstance(getattr(callback, "_freezing", None), Freezing) else []
+
+
+@contextmanager
+def groups_added_once() -> Iterator[None]:
+    """Pass over a group that its optimizer has already. A trial may run a hook that unfreezes for a second time."""
+    add = Optimizer.add_param_group
+
+    def add_if_new(optimizer: Optimizer, param_group: Options) -> None:
+        try:
+            add(optimizer, param_group)
+        except ValueError:
+            if not _held_by(optimizer).issuperset(map(id, param_group["params"])):
+                raise
+
+    with patched(Optimizer, "add_param_group", add_if_new):
+        yield
 
 
 def _held_by(optimizer: Optimizer) -> set[int]:

@@ -117,7 +117,7 @@ def factors_of(scheduler: lr_scheduler.LambdaLR, steps: Iterable[int]) -> list[f
 
 USUAL_RATIO = 0.1  # Lightning's and Flash's, for an unfrozen group, where the head's rate is too small to tell by
 _SHARED_LISTS = ("lr_lambdas", "min_lrs", "base_momentums", "max_momentums")
-_SHARED_KEYS = ("base_momentum", "max_momentum")
+_SHARED_KEYS = ("base_momentum", "max_momentum", "swa_lr")
 LENGTHS = ("total_steps", "T_max", "total_iters")
 
 

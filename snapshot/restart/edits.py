@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import attrs
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -40,11 +40,21 @@ from snapshot.live.rates import (
     schedulers_of,
     warn_of_spent_lambdas,
 )
-from snapshot.live.run_state import change_setting, request_for, settings_of, tell
+from snapshot.live.run_state import change_setting, is_inside_epoch, request_for, settings_of, tell
 from snapshot.restart.baseline import OWNERS, callbacks_by_key, readable
 from snapshot.restart.changes import BaselineDiff, Change
 from snapshot.restart.files import follow_lower_top_k
-from snapshot.restart.script import Script, ScriptSettings, Values, notes_of, rate_from_tuner, searches_in, stored_state
+from snapshot.restart.script import (
+    Script,
+    ScriptSettings,
+    Values,
+    holders_of,
+    notes_of,
+    plain_options,
+    rate_from_tuner,
+    searches_in,
+    stored_state,
+)
 
 _LIMITS = ("max_epochs", "max_steps", "limit_train_batches")
 _CLIPPING = ("gradient_clip_val", "gradient_clip_algorithm")
@@ -70,6 +80,7 @@ class Edits:
     def __init__(self, trainer: Trainer, snapshot: Snapshot, script: Script, url: str) -> None:
         self._trainer, self._snapshot, self._script, self._url = trainer, snapshot, script, url
         own, self._states = stored_state(snapshot)
+        self._position = HookPosition("fit", str(snapshot.loops.hook))
         self._answers = own.get("_answers", {})
         self._notes = notes = notes_of(snapshot)
         self._now = now = script.settings
@@ -143,10 +154,11 @@ class Edits:
         if is_over:  # it stays as it has ended, for a later start that raises its limits
             tell(trainer, f"The run in {self._url} has finished, by the limits that it has now. Nothing is trained.")
             return
-        position = HookPosition("fit", str(self._snapshot.loops.hook))
+        position = self._position
         self._write(self._attributes)
         self._use_callbacks()
         self._use_rates(rates)
+        self._use_options()
         for name in self._flags.keys() & _CLIPPING:
             change_setting(trainer, name, settings[name])
         if has_new_limits:
@@ -190,8 +202,21 @@ class Edits:
             return {}
         return {stage: each for stage, each in _edits(self._earlier.sizes, self._now.sizes).items() if all(each)}
 
+    def _past_unfreezes(self) -> dict[str, Edit]:
+        """The edits that come too late. Finetuning's own strategies make up for an unfreeze that they have missed."""
+        has_begun = is_inside_epoch(self._position) or self._position.hook == "on_train_epoch_start"
+        epochs = cast(int, self._snapshot.loops.current_epoch) + has_begun
+        too_late = {}
+        for key, now in self._now.callbacks.items():
+            earlier = now | self._earlier.callbacks.get(key, {})
+            old, new = ([thaw for thaw in each["thaws"] if thaw[0] < epochs] for each in (earlier, now))
+            catches_up = isinstance(getattr(self._callbacks[key], "strategy", None), list | tuple)
+            if old != (new[: len(old)] if catches_up else new):
+                too_late[f"what {key} unfreezes before epoch {epochs}"] = Edit(str(old), str(new))
+        return too_late
+
     def _check(self, diff: BaselineDiff, built: dict[str, Edit], *, is_over: bool) -> None:
-        if unusable := _edits(self._earlier.built, self._now.built):
+        if unusable := _edits(self._earlier.built, self._now.built) | self._past_unfreezes():
             raise UsageError(
                 f"The run in {self._url} cannot go on with these edits: {_said([], unusable)}. Undo them, or give "
                 "AutoResume another `url` for a new run."
@@ -250,6 +275,17 @@ class Edits:
                 scale_rates(trainer, optimizer, moves)
                 last_move = moves[-1]
         move_backbone_rate(trainer, *last_move)
+
+    def _use_options(self) -> None:
+        """Pass an edit such as of the weight decay on to the groups that have been added with the old value."""
+        for optimizer, old, new in zip(
+            self._trainer.optimizers, self._earlier.options, self._now.options, strict=False
+        ):
+            holders = holders_of(optimizer)
+            for added in holders[len(new) :]:
+                own = plain_options(optimizer, added)
+                for holder, edits in zip(holders, map(_edits, old, new), strict=False):
+                    added.update({name: holder[name] for name, edit in edits.items() if own.get(name) == edit.old})
 
     def _postpone(self, sizes: dict[str, Edit]) -> None:
         """Use the sizes from the next epoch. Until then snapshots note the old ones."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import attrs
 import torch
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from snapshot import Snapshot, StorageError, UsageError
@@ -28,6 +29,7 @@ from snapshot.interface import (
     stored_callbacks,
 )
 from snapshot.live.attribute import Attribute, numbers_held
+from snapshot.live.freezing import options_of, unfreezes_of
 from snapshot.live.loaders import before_next_epoch
 from snapshot.live.rates import USUAL_NAMES, factors_of, nominal_rates, schedulers_of
 from snapshot.live.run_state import loaders_of, settings_of
@@ -63,10 +65,13 @@ class ScriptSettings:
 
     attributes: Values  # that a search may replace, by the paths that `Attribute` takes
     trainer: Values
-    callbacks: dict[str, Values]  # by key: its `name` in a snapshot, its `state_key`, and its numeric `arguments`
+    callbacks: dict[
+        str, Values
+    ]  # by key: its `name` in a snapshot, its `state_key`, its numeric `arguments`, its `thaws`
     # What the fit has built, before a checkpoint or a snapshot is written over it.
     rates: Values = attrs.Factory(dict)
     configured: Values = attrs.Factory(dict)  # the rates as `configure_optimizers` gave them, before any are scaled
+    options: list[list[Values]] = attrs.Factory(list)  # by optimizer: its defaults, and then those of each group
     sizes: Values = attrs.Factory(dict)
     built: Values = attrs.Factory(dict)  # what a run cannot change to
     lengths: Values = attrs.Factory(dict)  # of the data
@@ -143,10 +148,7 @@ class Script(Transient):
         """Read the settings that the fit begins with."""
         trainer, model = self._trainer, self._trainer.lightning_module
         names = {id(callback): name for name, callback in stored_callbacks(trainer).items()}
-        callbacks = {
-            key: {"name": names[id(each)], "state_key": str(each.state_key), "arguments": _numeric_arguments(each)}
-            for key, each in callbacks_by_key(trainer).items()
-        }
+        callbacks = {key: _described(each, names[id(each)]) for key, each in callbacks_by_key(trainer).items()}
         flags = {name: _plain(value) for name, value in settings_of(trainer).items()} | {"precision": trainer.precision}
         self.follows_a_fit = model is self._model and not self._is_in_a_fit
         if model is self._model:
@@ -238,6 +240,9 @@ class Script(Transient):
                 built.setdefault(f"the parameters in each group of {name}", groups)
         built.setdefault("the number of optimizers", len(trainer.optimizers))
         self.settings.rates = rates_of(trainer)
+        self.settings.options = [
+            [plain_options(each, group) for group in holders_of(each)] for each in trainer.optimizers
+        ]
 
     def begin_sanity_check(self) -> None:
         self._before_sanity = self.baseline.digests_now(self._trainer, self._owners())
@@ -316,6 +321,14 @@ def rates_of(trainer: Trainer) -> Values:
     return {f"{number} {index}": _plain(rate) for number, own in enumerate(rates) for index, rate in enumerate(own)}
 
 
+def holders_of(optimizer: Optimizer) -> list[Values]:
+    return [getattr(optimizer, "defaults", {}), *optimizer.param_groups]
+
+
+def plain_options(optimizer: Optimizer, group: Values) -> Values:
+    return {name: _plain(value) for name, value in options_of(optimizer, group).items()}
+
+
 def _plain(value: Any) -> Any:
     """A setting as JSON takes it, the same in every process."""
     if isinstance(value, float):
@@ -325,6 +338,16 @@ def _plain(value: Any) -> Any:
     if value is None or type(value) in (bool, int, str):
         return value
     return f"a {type(value).__name__}" if " at 0x" in str(value) else str(value)
+
+
+def _described(callback: Any, name: str) -> Values:
+    thaws = [list(attrs.astuple(each)) for each in unfreezes_of(callback)]
+    return {
+        "name": name,
+        "state_key": str(callback.state_key),
+        "arguments": _numeric_arguments(callback),
+        "thaws": thaws,
+    }
 
 
 def _numeric_arguments(callback: object) -> Values:

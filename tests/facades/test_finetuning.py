@@ -7,7 +7,7 @@ import itertools
 import pytest
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import BackboneFinetuning, BaseFinetuning
+from pytorch_lightning.callbacks import BackboneFinetuning, BaseFinetuning, StochasticWeightAveraging
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 import facades
 import snapshot
 from facades import BatchSizeFinder, Finetuning, LearningRateFinder
+from tests.facades.test_auto_resume import At, Crash, crash
 from tests.kit import JOURNAL, Classifier, make_trainer, outcome, seeded, sizes
 from tests.limited import finishes, needs_rlimit, under_memory_limit
 
@@ -344,3 +345,121 @@ def test_train_bn_holds_for_a_wrapped_callback(train_bn):
         model
     )
     assert model.backbone[-1].weight.requires_grad == train_bn
+
+
+@pytest.mark.parametrize("hook", ["setup", "configure_model"])
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_backbone_that_is_built_late_is_frozen(hook, is_replaced):
+    class Late(Classifier):
+        def build(self, *_, **__):
+            self.backbone = nn.Linear(5, 8)
+            self.first = self.backbone.weight.tolist()
+
+    setattr(Late, hook, Late.build)
+    model = seeded(Late)
+    if not is_replaced:
+        del model.backbone
+    trainer = make_trainer(Finetuning("freeze", lr_find=SHORT))
+    facades.Tuner(trainer).lr_find(model, **SHORT)
+    trainer.fit(model)
+    assert model.backbone.weight.tolist() == model.first and len(trainer.optimizers[0].param_groups[0]["params"]) == 2
+
+
+def test_an_adapter_that_setup_adds_to_the_frozen_backbone_trains():
+    class Adapted(Classifier):
+        def setup(self, stage):
+            self.backbone = nn.Sequential(self.backbone, nn.Linear(8, 8))
+
+    make_trainer(Finetuning("freeze", lr_find=False)).fit(model := seeded(Adapted))
+    assert [each.requires_grad for each in model.backbone.parameters()] == [False] * 4 + [True] * 2
+
+
+class Decaying(Classifier):
+    def __init__(self, decay=0.3, spares_biases=True):
+        super().__init__()
+        self.decay, self.spares_biases = decay, spares_biases
+
+    def configure_optimizers(self):
+        trainable = [each for each in self.parameters() if each.requires_grad]
+        if not self.spares_biases:
+            return torch.optim.AdamW(trainable, self.hparams.lr, (0.9, 1 - self.decay), weight_decay=self.decay)
+        weights, biases = ([each for each in trainable if each.ndim == ndim] for ndim in (2, 1))
+        groups = [{"params": weights, "weight_decay": self.decay}, {"params": biases, "weight_decay": 0.0}]
+        return torch.optim.AdamW(groups, self.hparams.lr)
+
+
+def decays_by_ndim(trainer):
+    return {
+        (each.ndim, group["weight_decay"]) for group in trainer.optimizers[0].param_groups for each in group["params"]
+    }
+
+
+@pytest.mark.parametrize("name", ["freeze_unfreeze", "unfreeze_milestones"])
+def test_unfrozen_parameters_get_the_options_of_the_users_groups(name):
+    trainer = make_trainer(finetuning(name, scale_batch_size=False), max_epochs=4)
+    trainer.fit(seeded(Decaying))
+    assert decays_by_ndim(trainer) == {(2, 0.3), (1, 0.0)}
+    assert sum(len(each["params"]) for each in trainer.optimizers[0].param_groups) == 6
+
+
+def restarted(strategy, crash_at, *arguments, max_epochs=4):
+    At.step, At.action = crash_at, crash
+    callback = strategy if isinstance(strategy, BaseFinetuning) else Finetuning(strategy, lr_find=False)
+    trainer = make_trainer(At(), callback, facades.AutoResume("runs", every_n_steps=1), max_epochs=max_epochs)
+    with contextlib.suppress(Crash):
+        trainer.fit(seeded(Decaying, *arguments))
+    return trainer
+
+
+@pytest.mark.parametrize("spares_biases", [False, True])
+def test_an_edited_weight_decay_reaches_the_unfrozen_groups(spares_biases):
+    restarted(("freeze_unfreeze", 1), 7, 0.3, spares_biases)
+    for crash_at, decay in ((9, 0.2), (11, 0.2), (None, 0.1)):
+        trainer = restarted(("freeze_unfreeze", 1), crash_at, decay, spares_biases)
+        assert decays_by_ndim(trainer) == {(2, decay), (1, 0.0 if spares_biases else decay)}
+        assert len({each["betas"] for each in trainer.optimizers[0].param_groups}) == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (("freeze_unfreeze", 1), "freeze"),
+        (("freeze_unfreeze", 1), ("freeze_unfreeze", 3)),
+        (("unfreeze_milestones", ((1, 3), 2)), ("unfreeze_milestones", ((1, 3), 4))),
+        (BackboneFinetuning(3), BackboneFinetuning(1)),
+        (BackboneFinetuning(1), BackboneFinetuning(3)),
+    ],
+)
+def test_an_edit_of_an_unfreeze_that_comes_too_late_is_refused(old, new):
+    restarted(old, 7)
+    with pytest.raises(snapshot.UsageError, match="unfreezes before epoch 2"):
+        restarted(new, None)
+    assert not JOURNAL
+
+
+@pytest.mark.parametrize(("crash_at", "epoch"), [(7, 1), (7, 2), (None, 2)])
+def test_an_unfreeze_can_be_added_to_a_run_that_has_had_none(crash_at, epoch):
+    restarted("freeze", crash_at, max_epochs=2)
+    trainer = restarted(("freeze_unfreeze", epoch), None)
+    assert all(each.requires_grad for each in trainer.lightning_module.parameters()) and trainer.global_step == 20
+
+
+@pytest.mark.parametrize("is_by_batch", [False, True])
+def test_a_trial_may_come_to_the_users_own_unfreeze_again(is_by_batch):
+    class Own(Classifier):
+        def on_train_batch_start(self, batch, batch_idx):
+            if (self.current_epoch, batch_idx) == (1, 2) if is_by_batch else self.global_step == 7:
+                self.backbone.requires_grad_(True)
+                self.optimizers().add_param_group({"params": self.backbone.parameters()})
+
+    callback = Finetuning("freeze", lr_find={"num_training": 30})
+    trainer = make_trainer(callback)
+    trainer.fit(seeded(Own))
+    assert list(callback.results) == [0, 1] and len(trainer.optimizers[0].param_groups) == 2
+
+
+def test_an_unfreeze_after_weight_averaging_has_begun():
+    averaging = StochasticWeightAveraging(0.003, swa_epoch_start=2, annealing_epochs=1)
+    trainer = make_trainer(Finetuning(("freeze_unfreeze", 2), lr_find=False), averaging, max_epochs=4)
+    trainer.fit(seeded())
+    assert [each["lr"] for each in trainer.optimizers[0].param_groups] == pytest.approx([0.003] * 2)
