@@ -46,8 +46,9 @@ class Record:
             self.first = result
         self.results[request.trainer.current_epoch] = result
 
-    def has_its_first_from(self, epoch: int) -> bool:
-        return bool(self.first and epoch in self.results and self.results[epoch].to_json() == self.first.to_json())
+    @property
+    def first_as_text(self) -> str | None:
+        return self.first and self.first.to_json()
 
     def state_dict(self) -> dict[str, Any]:
         """The results in plain types only, as checkpoints are loaded with `weights_only=True`."""
@@ -169,9 +170,10 @@ def recall_first(trainer: Trainer, answers: dict[str, Any], *, follows_a_fit: bo
     """
     for callback in (each for each in _searching(trainer) if each.state_key in answers):
         records = callback._records()
+        of_the_last_fit = [each.first_as_text for each in records.values()]
         for finder, record in records.items():
             record.load_state_dict(answers[callback.state_key].get(finder.name, {}), finder)
-        if not follows_a_fit or any(each.has_its_first_from(trainer.current_epoch) for each in records.values()):
+        if not follows_a_fit or [each.first_as_text for each in records.values()] != of_the_last_fit:
             between_hooks(trainer, "on_load_checkpoint", functools.partial(callback._recall, "first", trainer))
 
 

@@ -78,6 +78,20 @@ def searches_in_both(trainer, model):
     keeps_the_optimizers(trainer, model)
 
 
+def searches_as_each_fit_starts(trainer, model, callback=None):
+    trainer.limit_val_batches, model = 0, seeded(Steepens)
+    trainer.callbacks.append(callback or facades.LearningRateFinder(num_training_steps=10))
+    trainer.fit(model)
+    trainer.max_epochs += 2
+    trainer.fit(model)
+
+
+def finetunes_in_both(trainer, model):
+    searches_as_each_fit_starts(
+        trainer, model, facades.Finetuning(("freeze_unfreeze", 1), lr_find={"num_training": 10})
+    )
+
+
 def start(script, url, crash_at=None):
     At.step, At.action = crash_at, crash
     resume = [facades.AutoResume(url, every_n_steps=1, keep=1)] if url else []
@@ -97,6 +111,8 @@ def start(script, url, crash_at=None):
         stops_early_first,
         scores_the_best_between,
         searches_in_both,
+        searches_as_each_fit_starts,
+        finetunes_in_both,
     ],
 )
 def test_each_start_ends_as_the_script_does_without_auto_resume(script, crashes):
