@@ -188,7 +188,10 @@ class RateFinder:
         result: The answer so far.
         verdict: What the short trials have shown.
         why_it_stays: What rules out any other rate, to follow "as".
+        least_share: Of an estimate, that is left however little of the run the trials have seen.
     """
+
+    least_share = 0.0
 
     def __init__(
         self, session: Session, options: RateOptions, name: str | None, others: Values, why_it_stays: str = ""
@@ -272,7 +275,9 @@ class RateFinder:
         if own is None or not (result.trials and may_overfit(self._session)):
             return size, result
         seen = max(each.steps for each in result.trials) / lengths.steps(lengths.own)
-        choice, why_lowered = held_back(Choice(size, result.suggestion()), own, max(LEAST_SHARE, seen), self.allowed)
+        choice, why_lowered = held_back(
+            Choice(size, result.suggestion()), own, max(self.least_share, seen), self.allowed
+        )
         if not why_lowered:
             return size, result
         reason = why_lowered if choice == own else f"{why_lowered} {estimate_as(why)}"
@@ -310,6 +315,7 @@ def _by_trials(options: RateOptions, name: str | None, applies: bool, session: S
         rates.route.check_can_apply()
     yield rates.result
     own = Choice(None, rates.own) if rates.own else None
+    rates.least_share = LEAST_SHARE  # these trials do not grow with the run, so a long one would get no answer
     for _ in rates.propose(options.num_training, sweeps=True):
         yield rates.unchecked(ENDED_EARLY, own)[1]
     try:
