@@ -33,7 +33,7 @@ from snapshot.interface import (
     trainable_parameters,
 )
 from snapshot.live import run_state
-from snapshot.live.freezing import groups_added_once
+from snapshot.live.groups import groups_added_once
 from snapshot.live.run_state import LOST, Request
 from snapshot.live.side_effects import silence_trackers
 from snapshot.recovery.out_of_memory import is_out_of_memory

@@ -15,20 +15,15 @@ from snapshot.interface import (
     LightningModule,
     Trainer,
     before_next,
-    global_rngs,
     is_a,
     is_whole,
-    listing,
     module_for,
     patched,
-    remember,
     rewrap,
-    warn,
 )
-from snapshot.live.rates import GROUP_RATES, follow_new_groups
+from snapshot.live.groups import add_group, add_like_the_scripts, held_by
+from snapshot.live.rates import follow_new_groups
 
-Options = dict[str, Any]  # of a parameter group
-Place = tuple[int, Options]  # with the number of its optimizer
 _FORMS = "'no_freeze', 'freeze', ('freeze_unfreeze', epoch), ('unfreeze_milestones', ((first, second), layers))"
 
 
@@ -101,9 +96,8 @@ def freeze_backbone(trainer: Trainer, given: Any, train_bn: bool) -> None:
     frozen = set(early.parameters())
 
     def freeze_the_new() -> None:
-        base.freeze(
-            [each for each in modules_to_freeze(model, given) if frozen.isdisjoint(each.parameters())], train_bn
-        )
+        new = [each for each in modules_to_freeze(model, given) if frozen.isdisjoint(each.parameters())]
+        base.freeze(new, train_bn)
 
     before_next(trainer, trainer.strategy, "setup", freeze_the_new)
 
@@ -114,50 +108,11 @@ def unfreeze(trainer: Trainer, modules: list[torch.nn.Module], thaw: Thaw) -> No
     layers = base.flatten_modules(modules)[thaw.start : thaw.end]
     with finetuning_mended(trainer):
         base.make_trainable(layers)
-        held = set[int]().union(*map(_held_by, trainer.optimizers))
-        loose = {id(each): each for each in base.filter_params(layers) if id(each) not in held}
-    places = _places_of(trainer, set(loose))
-    for number, options in _distinct(places[key] for key in loose):
-        parameters = [each for key, each in loose.items() if places[key] == (number, options)]
-        optimizer = trainer.optimizers[number]
-        optimizer.add_param_group(options | {"params": parameters, "lr": optimizer.param_groups[0]["lr"] / 10})
-
-
-def _distinct(places: Iterable[Place]) -> list[Place]:
-    return list({repr(each): each for each in places}.values())
-
-
-def _places_of(trainer: Trainer, loose: set[int]) -> dict[int, Place]:
-    """Where `configure_optimizers` puts each parameter, now that it trains."""
-    places = _distinct(place for place, _ in _groups_of(trainer))
-    if len(places) == 1 or not loose:
-        return dict.fromkeys(loose, places[0])
-    log = remember(trainer, global_rngs(trainer), trainer.lightning_module, trainer, weights=True)
-    try:
-        trainer.strategy.setup_optimizers(trainer)
-        found = {id(each): place for place, parameters in _groups_of(trainer) for each in parameters}
-    finally:
-        log.put_back()
-    if trainer.optimizers[1:] and (unowned := loose.difference(found)):
-        names = [name for name, each in trainer.lightning_module.named_parameters() if id(each) in unowned]
-        warn(
-            f"`configure_optimizers` gives {listing(names, 4)} to none of its optimizers, so the first one trains them "
-            "now that they are unfrozen. To choose another, give them to it there."
-        )
-    return {key: found.get(key, (0, {})) for key in loose}
-
-
-def _groups_of(trainer: Trainer) -> Iterator[tuple[Place, list[Tensor]]]:
-    for number, optimizer in enumerate(trainer.optimizers):
-        for group in optimizer.param_groups:
-            yield (number, options_of(optimizer, group)), group["params"]
-
-
-def options_of(optimizer: Optimizer, group: Options) -> Options:
-    """A group's settings other than its rates, such as the weight decay."""
-    return {
-        name: group[name] for name in getattr(optimizer, "defaults", {}) if name in group and name not in GROUP_RATES
-    }
+        held = set[int]().union(*map(held_by, trainer.optimizers))
+        loose = [each for each in base.filter_params(layers) if id(each) not in held]
+    names = {id(each): name for name, each in trainer.lightning_module.named_parameters()}
+    if loose:
+        add_like_the_scripts(trainer, {names[id(each)]: each for each in loose})
 
 
 def unfreezes_of(callback: Any) -> list[Thaw]:
@@ -166,26 +121,6 @@ def unfreezes_of(callback: Any) -> list[Thaw]:
     if is_a(callback, "BackboneFinetuning"):
         return [Thaw(callback.unfreeze_backbone_at_epoch)]
     return list(callback._freezing.thaws) if isinstance(getattr(callback, "_freezing", None), Freezing) else []
-
-
-@contextmanager
-def groups_added_once() -> Iterator[None]:
-    """Pass over a group that its optimizer has already. A trial may run a hook that unfreezes for a second time."""
-    add = Optimizer.add_param_group
-
-    def add_if_new(optimizer: Optimizer, param_group: Options) -> None:
-        try:
-            add(optimizer, param_group)
-        except ValueError:
-            if not _held_by(optimizer).issuperset(map(id, param_group["params"])):
-                raise
-
-    with patched(Optimizer, "add_param_group", add_if_new):
-        yield
-
-
-def _held_by(optimizer: Optimizer) -> set[int]:
-    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
 @contextmanager
@@ -199,7 +134,7 @@ def finetuning_mended(trainer: Trainer, *, train_bn: bool = True) -> Iterator[No
     own_freeze = base.freeze
 
     def filter_on_optimizer(optimizer: Optimizer, params: Iterable[Tensor]) -> list[Tensor]:
-        held = _held_by(optimizer)
+        held = held_by(optimizer)
         return list({id(parameter): parameter for parameter in params if id(parameter) not in held}.values())
 
     def make_trainable(modules: object) -> None:
@@ -250,6 +185,6 @@ def thaw_as_in(trainer: Trainer, layout: dict[str, Any]) -> None:
         model.get_submodule(name).track_running_stats = is_tracking
     for optimizer, groups in zip(trainer.optimizers, layout["groups"], strict=False):
         for names in groups[len(optimizer.param_groups) :]:
-            optimizer.add_param_group({"params": [parameters[name] for name in names]})
+            add_group(optimizer, {name: parameters[name] for name in names}, {})
     follow_new_groups(trainer)
     rewrap(trainer)

@@ -27,6 +27,7 @@ from snapshot.interface import (
 )
 from snapshot.live.apply import Accumulation, Size, apply
 from snapshot.live.attribute import Attribute, numbers_held
+from snapshot.live.groups import follow_options
 from snapshot.live.loaders import before_next_epoch, is_stuck_in_epoch, use_resized
 from snapshot.live.rates import (
     USUAL_NAMES,
@@ -48,7 +49,6 @@ from snapshot.restart.script import (
     Script,
     ScriptSettings,
     Values,
-    holders_of,
     notes_of,
     plain_options,
     rate_from_tuner,
@@ -130,7 +130,7 @@ class Edits:
     @contextmanager
     def around_restore(self, *, is_over: bool) -> Iterator[None]:
         """Refuse what cannot be used, let the block write the rest of the snapshot, and then apply the edits."""
-        trainer, earlier, now = self._trainer, self._earlier, self._now
+        trainer, earlier, now, position = self._trainer, self._earlier, self._now, self._position
         settings, rates, sizes = settings_of(trainer), self._rates(), self._sizes()
         has_new_data = "train" in _edits(earlier.lengths, now.lengths)
         has_new_limits = has_new_data or not self._flags.keys().isdisjoint(_LIMITS)
@@ -154,7 +154,6 @@ class Edits:
         if is_over:  # it stays as it has ended, for a later start that raises its limits
             tell(trainer, f"The run in {self._url} has finished, by the limits that it has now. Nothing is trained.")
             return
-        position = self._position
         self._write(self._attributes)
         self._use_callbacks()
         self._use_rates(rates)
@@ -266,11 +265,14 @@ class Edits:
         for number, optimizer in enumerate(trainer.optimizers):
             is_lowered = any(isinstance(each, ReduceLROnPlateau) for each in schedulers_of(trainer, optimizer))
             moves: list[tuple[float, float]] = []
-            for index, top in enumerate(nominal_rates(trainer, optimizer)):
+            for index, top in enumerate(tops := nominal_rates(trainer, optimizer)):
                 if (edit := rates.get(f"{number} {index}")) is not None:
                     moves.append((edit.old if is_lowered or self._follows_the_size(edit) else top, edit.new))
-                else:  # a group that was added in mid-run goes with the first
-                    moves.append((1.0, 1.0) if f"{number} {index}" in self._now.rates else moves[0])
+                elif f"{number} {index}" in self._now.rates:
+                    moves.append((1.0, 1.0))
+                else:  # a group that was added in mid-run goes with one at the same rate, or else with the first
+                    alike = (move for move, other in zip(moves, tops, strict=False) if math.isclose(top, other))
+                    moves.append(next(alike, moves[0]))
             if any(old != new for old, new in moves):
                 scale_rates(trainer, optimizer, moves)
                 last_move = moves[-1]
@@ -278,14 +280,13 @@ class Edits:
 
     def _use_options(self) -> None:
         """Pass an edit such as of the weight decay on to the groups that have been added with the old value."""
-        for optimizer, old, new in zip(
-            self._trainer.optimizers, self._earlier.options, self._now.options, strict=False
-        ):
-            holders = holders_of(optimizer)
-            for added in holders[len(new) :]:
-                own = plain_options(optimizer, added)
-                for holder, edits in zip(holders, map(_edits, old, new), strict=False):
-                    added.update({name: holder[name] for name, edit in edits.items() if own.get(name) == edit.old})
+        edited = []
+        for number, (old, new) in enumerate(zip(self._earlier.options, self._now.options, strict=False)):
+            outdated = [(name, edit.old) for edits in map(_edits, old, new) for name, edit in edits.items()]
+            _, *groups = plain_options(self._trainer.optimizers[number])
+            for index in range(len(new) - 1, len(groups)):
+                edited += [(number, index, name) for name, value in groups[index].items() if (name, value) in outdated]
+        follow_options(self._trainer, edited)
 
     def _postpone(self, sizes: dict[str, Edit]) -> None:
         """Use the sizes from the next epoch. Until then snapshots note the old ones."""

@@ -29,7 +29,8 @@ from snapshot.interface import (
     stored_callbacks,
 )
 from snapshot.live.attribute import Attribute, numbers_held
-from snapshot.live.freezing import options_of, unfreezes_of
+from snapshot.live.freezing import unfreezes_of
+from snapshot.live.groups import options_of
 from snapshot.live.loaders import before_next_epoch
 from snapshot.live.rates import USUAL_NAMES, factors_of, nominal_rates, schedulers_of
 from snapshot.live.run_state import loaders_of, settings_of
@@ -65,13 +66,11 @@ class ScriptSettings:
 
     attributes: Values  # that a search may replace, by the paths that `Attribute` takes
     trainer: Values
-    callbacks: dict[
-        str, Values
-    ]  # by key: its `name` in a snapshot, its `state_key`, its numeric `arguments`, its `thaws`
+    callbacks: dict[str, Values]  # by key: its `name` in a snapshot, `state_key`, numeric `arguments` and `thaws`
     # What the fit has built, before a checkpoint or a snapshot is written over it.
     rates: Values = attrs.Factory(dict)
     configured: Values = attrs.Factory(dict)  # the rates as `configure_optimizers` gave them, before any are scaled
-    options: list[list[Values]] = attrs.Factory(list)  # by optimizer: its defaults, and then those of each group
+    options: list[list[Values]] = attrs.Factory(list)  # the `plain_options` of each optimizer
     sizes: Values = attrs.Factory(dict)
     built: Values = attrs.Factory(dict)  # what a run cannot change to
     lengths: Values = attrs.Factory(dict)  # of the data
@@ -240,9 +239,7 @@ class Script(Transient):
                 built.setdefault(f"the parameters in each group of {name}", groups)
         built.setdefault("the number of optimizers", len(trainer.optimizers))
         self.settings.rates = rates_of(trainer)
-        self.settings.options = [
-            [plain_options(each, group) for group in holders_of(each)] for each in trainer.optimizers
-        ]
+        self.settings.options = list(map(plain_options, trainer.optimizers))
 
     def begin_sanity_check(self) -> None:
         self._before_sanity = self.baseline.digests_now(self._trainer, self._owners())
@@ -321,12 +318,10 @@ def rates_of(trainer: Trainer) -> Values:
     return {f"{number} {index}": _plain(rate) for number, own in enumerate(rates) for index, rate in enumerate(own)}
 
 
-def holders_of(optimizer: Optimizer) -> list[Values]:
-    return [getattr(optimizer, "defaults", {}), *optimizer.param_groups]
-
-
-def plain_options(optimizer: Optimizer, group: Values) -> Values:
-    return {name: _plain(value) for name, value in options_of(optimizer, group).items()}
+def plain_options(optimizer: Optimizer) -> list[Values]:
+    """Its defaults, and then those of each group."""
+    options = map(options_of, [getattr(optimizer, "defaults", {}), *optimizer.param_groups])
+    return [{str(name): _plain(value) for name, value in each.items()} for each in options]
 
 
 def _plain(value: Any) -> Any:
@@ -341,13 +336,8 @@ def _plain(value: Any) -> Any:
 
 
 def _described(callback: Any, name: str) -> Values:
-    thaws = [list(attrs.astuple(each)) for each in unfreezes_of(callback)]
-    return {
-        "name": name,
-        "state_key": str(callback.state_key),
-        "arguments": _numeric_arguments(callback),
-        "thaws": thaws,
-    }
+    arguments, thaws = _numeric_arguments(callback), [list(attrs.astuple(each)) for each in unfreezes_of(callback)]
+    return {"name": name, "state_key": str(callback.state_key), "arguments": arguments, "thaws": thaws}
 
 
 def _numeric_arguments(callback: object) -> Values:

@@ -7,7 +7,14 @@ import itertools
 import pytest
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import BackboneFinetuning, BaseFinetuning, StochasticWeightAveraging
+from pytorch_lightning.callbacks import (
+    BackboneFinetuning,
+    BaseFinetuning,
+    LearningRateMonitor,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+)
+from pytorch_lightning.loggers import CSVLogger
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
@@ -402,6 +409,43 @@ def test_unfrozen_parameters_get_the_options_of_the_users_groups(name):
     assert sum(len(each["params"]) for each in trainer.optimizers[0].param_groups) == 6
 
 
+class Grouped(Classifier):
+    """It has no group for the backbone while that is frozen."""
+
+    def __init__(self, backbone_rate=0.01, order=1):
+        super().__init__()
+        self.backbone_rate, self.order = backbone_rate, order
+
+    def configure_optimizers(self):
+        groups = []
+        for name, rate, scale in (("head", self.hparams.lr, 1), ("backbone", self.backbone_rate, 2))[:: self.order]:
+            if trainable := [each for each in self.get_submodule(name).named_parameters(name) if each[1].requires_grad]:
+                groups.append({"params": trainable, "name": name, "lr": rate, "scale": scale})
+        optimizer = torch.optim.Adam(groups)
+        return [optimizer], [lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("asked", "given"), [(1e-6, 1e-6), (0.01, 0.001)])
+def test_an_unfrozen_group_has_the_users_names_keys_and_low_rate(order, asked, given):
+    def fitted(**fit):
+        saver, callback = (
+            ModelCheckpoint(".", "{epoch}", save_top_k=-1),
+            Finetuning(("freeze_unfreeze", 1), lr_find=False),
+        )
+        trainer = make_trainer(callback, LearningRateMonitor(), saver, logger=CSVLogger("."), enable_checkpointing=True)
+        trainer.fit(seeded(Grouped, asked, order), **fit)
+        return trainer.optimizers[0].param_groups
+
+    for head, backbone in (fitted(), fitted(ckpt_path="epoch=1.ckpt")):
+        assert (head["lr"], backbone["lr"]) == pytest.approx((0.01 / 8, given / 8))
+        assert (backbone["name"], backbone["scale"], backbone["param_names"][0]) == (
+            "backbone-2",
+            2,
+            "backbone.0.weight",
+        )
+
+
 def restarted(strategy, crash_at, *arguments, max_epochs=4):
     At.step, At.action = crash_at, crash
     callback = strategy if isinstance(strategy, BaseFinetuning) else Finetuning(strategy, lr_find=False)
@@ -411,13 +455,36 @@ def restarted(strategy, crash_at, *arguments, max_epochs=4):
     return trainer
 
 
-@pytest.mark.parametrize("spares_biases", [False, True])
-def test_an_edited_weight_decay_reaches_the_unfrozen_groups(spares_biases):
-    restarted(("freeze_unfreeze", 1), 7, 0.3, spares_biases)
+@pytest.mark.parametrize(
+    ("first", "spares_biases", "is_lightnings"),
+    [(0.3, False, False), (0.3, False, True), (0.3, True, False), (0.0, True, False)],
+)
+def test_an_edited_weight_decay_reaches_the_unfrozen_groups(first, spares_biases, is_lightnings):
+    def strategy():
+        return BackboneFinetuning(1) if is_lightnings else ("freeze_unfreeze", 1)
+
+    restarted(strategy(), 7, first, spares_biases)
     for crash_at, decay in ((9, 0.2), (11, 0.2), (None, 0.1)):
-        trainer = restarted(("freeze_unfreeze", 1), crash_at, decay, spares_biases)
+        trainer = restarted(strategy(), crash_at, decay, spares_biases)
         assert decays_by_ndim(trainer) == {(2, decay), (1, 0.0 if spares_biases else decay)}
         assert len({each["betas"] for each in trainer.optimizers[0].param_groups}) == 1
+
+
+@pytest.mark.parametrize(("head", "backbone"), [(0.01, 3e-6), (0.02, 1e-6)])
+def test_an_unfrozen_group_follows_its_own_rate_at_a_restart(head, backbone):
+    class TwoRates(Grouped):
+        def configure_optimizers(self):
+            trainable = [each for each in self.backbone.parameters() if each.requires_grad]
+            groups = [{"params": self.head.parameters()}, {"params": trainable, "lr": self.backbone_rate}]
+            return torch.optim.Adam(groups, self.hparams.lr)
+
+    for At.step, rates in ((7, (0.01, 1e-6)), (None, (head, backbone))):
+        At.action, model = crash, seeded(TwoRates, rates[1])
+        model.hparams.lr, resume = rates[0], facades.AutoResume("runs", every_n_steps=1)
+        trainer = make_trainer(At(), Finetuning(("freeze_unfreeze", 1), lr_find=False), resume)
+        with contextlib.suppress(Crash):
+            trainer.fit(model)
+    assert [each["lr"] for each in trainer.optimizers[0].param_groups] == pytest.approx([head, backbone, backbone])
 
 
 @pytest.mark.parametrize(
