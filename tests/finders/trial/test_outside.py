@@ -83,6 +83,7 @@ def test_a_model_that_torch_exports_is_put_back(export):
     def save(*_):
         EXPORTS[export](torch.nn.Linear(1, 1), "old/best.pt2")
 
+    torch.compiler.reset()  # after another test's compiling, trials compile nothing, and torch 2.6 exports by compiling
     Path("old/best.pt2").write_text("mine")
     before = files()
     with finders.trial_runs(make_trainer(max_epochs=1), variant(on_train_start=save)) as run:
