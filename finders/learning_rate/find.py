@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -188,10 +188,7 @@ class RateFinder:
         result: The answer so far.
         verdict: What the short trials have shown.
         why_it_stays: What rules out any other rate, to follow "as".
-        least_share: Of an estimate, that is left however little of the run the trials have seen.
     """
-
-    least_share = 0.0
 
     def __init__(
         self, session: Session, options: RateOptions, name: str | None, others: Values, why_it_stays: str = ""
@@ -269,15 +266,16 @@ class RateFinder:
             return result
         return attrs.evolve(result, reason=f"{result.reason} {estimate_as(why)}{excuse}")
 
-    def unchecked(self, why: str, own: Choice | None, size: int | None = None) -> Answer:
-        """The size and the result for a search that ends before it has tried them against the user's."""
+    def unchecked(self, why: str, own: Choice | None, size: int | None = None, least_share: float = 0.0) -> Answer:
+        """The size and the result for a search that ends before it has tried them against the user's.
+
+        A rate that is held back keeps `least_share` of the estimate, however little of the run the trials have seen.
+        """
         result, lengths = self.estimate(why), self._session.lengths
         if own is None or not (result.trials and may_overfit(self._session)):
             return size, result
         seen = max(each.steps for each in result.trials) / lengths.steps(lengths.own)
-        choice, why_lowered = held_back(
-            Choice(size, result.suggestion()), own, max(self.least_share, seen), self.allowed
-        )
+        choice, why_lowered = held_back(Choice(size, result.suggestion()), own, max(least_share, seen), self.allowed)
         if not why_lowered:
             return size, result
         reason = why_lowered if choice == own else f"{why_lowered} {estimate_as(why)}"
@@ -315,30 +313,34 @@ def _by_trials(options: RateOptions, name: str | None, applies: bool, session: S
         rates.route.check_can_apply()
     yield rates.result
     own = Choice(None, rates.own) if rates.own else None
-    rates.least_share = LEAST_SHARE  # these trials do not grow with the run, so a long one would get no answer
+
+    def unchecked(why: str) -> LearningRateResult:
+        # These trials do not grow with the run, so without a floor a long one would get no answer.
+        return rates.unchecked(why, own, least_share=LEAST_SHARE)[1]
+
     for _ in rates.propose(options.num_training, sweeps=True):
-        yield rates.unchecked(ENDED_EARLY, own)[1]
+        yield unchecked(ENDED_EARLY)
     try:
-        yield from (result for _, result in _by_whole_runs(rates, own, session))
+        why_unchecked = yield from _by_whole_runs(rates, own, session)
     except Exception as error:
         if not any(session.ranks.gather(is_out_of_memory(error, smaller_has_run=False))):
             raise
         let_go_of(error)  # the real run may have a search for the size ahead of it, which no trial makes
-        yield rates.unchecked("the rest of the run does not fit in memory at this batch size", own)[1]
+        why_unchecked = "the rest of the run does not fit in memory at this batch size"
+    if why_unchecked:
+        yield unchecked(why_unchecked)
 
 
-def _by_whole_runs(rates: RateFinder, own: Choice | None, session: Session) -> Iterator[Answer]:
+def _by_whole_runs(rates: RateFinder, own: Choice | None, session: Session) -> Generator[LearningRateResult, None, str]:
+    """Yield what whole runs decide, or return why they cannot, to follow "as"."""
     most_steps = _FOR_WHOLE_RUNS * rates.options.num_training
     if not session.lengths.validates and session.monitor.metric is None:
-        yield rates.unchecked("the run does not validate", own)
-        return
+        return "the run does not validate"
     if 2 * session.lengths.own.fewest_steps > most_steps:
-        yield rates.unchecked(f"two whole runs take more than {_FOR_WHOLE_RUNS} times `num_training` steps", own)
-        return
+        return f"two whole runs take more than {_FOR_WHOLE_RUNS} times `num_training` steps"
     budget = Budget(session, rates.route.own_settings, steps=most_steps + session.steps)
     if budget.whole_runs() < 2:
-        yield rates.unchecked(budget.why_unverified, own)
-        return
+        return budget.why_unverified
     proposal = Choice(None, rates.result.suggestion())
     decision = Decision[Choice](budget, lambda each: rates.route.settings(each.rate), own)
     session.progress.begin("whole runs", min(3, budget.whole_runs()) * budget.steps)
@@ -346,9 +348,10 @@ def _by_whole_runs(rates: RateFinder, own: Choice | None, session: Session) -> I
         decide(decision, proposal, rates.allowed)
     except INTERRUPTIONS:
         if decision.rival is not None:
-            yield rates.adopt(decision, proposal)
+            yield rates.adopt(decision, proposal)[1]
         raise
-    yield rates.adopt(decision, proposal)
+    yield rates.adopt(decision, proposal)[1]
+    return ""
 
 
 def _sweep(options: RateOptions, name: str | None, applies: bool, session: Session) -> Iterator[LearningRateResult]:
