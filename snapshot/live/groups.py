@@ -73,8 +73,9 @@ def follow_options(trainer: Trainer, edited: Collection[tuple[int, int, str]]) -
     for number, index, name in edited:
         optimizer = trainer.optimizers[number]
         group = optimizer.param_groups[index]
-        first, *others = {built.get(id(each)) for each in group["params"]} or [None]
-        options = optimizer.defaults if first is None or others else first.options
+        origins = {built.get(id(each)) for each in group["params"]}
+        origin = origins.pop() if len(origins) == 1 else None  # Lightning's callbacks add one group for all
+        options = optimizer.defaults if origin is None else origin.options
         group[name] = options.get(name, group[name])
 
 
