@@ -1,10 +1,10 @@
 """An edit is seen however the script holds the value, and nothing else passes for one."""
 
+import contextlib
 import functools
 import itertools
 import logging
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -157,8 +157,8 @@ class Planned(Buckets):
 @pytest.mark.parametrize(("old", "new"), [(8, 4), (4, 2), (2, 4)])
 def test_batches_that_the_run_has_shuffled_are_planned_anew_for_another_size(old, new):
     start(seeded(), DataLoader(Blobs(), batch_sampler=Planned(old)), crash_at=2)
-    warnings.filterwarnings("ignore", "The order")  # of the epoch under way, which the new plan does not have
-    start(seeded(), DataLoader(Blobs(), batch_sampler=Planned(new)))
+    with pytest.warns(UserWarning, match="The order") if new > old else contextlib.nullcontext():
+        start(seeded(), DataLoader(Blobs(), batch_sampler=Planned(new)))
     assert set(sizes()) == {new} and len(sizes()) > 40 // new
 
 
