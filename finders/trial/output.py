@@ -8,7 +8,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from finders.trial.ranks import Deadline
@@ -181,12 +181,10 @@ def _silence(trainer: Trainer, callback: object) -> None:
 @contextmanager
 def quiet_lightning(trainer: Trainer) -> Iterator[None]:
     """Hide Lightning's messages and warnings, which the real run gives once and each trial would repeat."""
-    logger = module_for(trainer, "utilities.rank_zero").rank_zero_module.log  # that of the Lightning imported last
-    level = logger.level
-    logger.setLevel(max(logging.WARNING, logger.getEffectiveLevel()))
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module=r"(pytorch_lightning|lightning)\.")
-            yield
-    finally:
-        logger.setLevel(level)
+    general = module_for(trainer, "utilities.rank_zero").rank_zero_module.log  # that of the Lightning imported last
+    with warnings.catch_warnings(), ExitStack() as stack:
+        warnings.filterwarnings("ignore", module=r"(pytorch_lightning|lightning)\.")
+        for logger in (general, logging.getLogger(module_for(trainer, "accelerators.cuda").__name__)):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(max(logging.WARNING, logger.getEffectiveLevel()))
+        yield
