@@ -38,6 +38,8 @@ _MOST_SKIPPED_UPDATES = 24  # a gradient scaler halves its scale from 2**16 unti
 _GROWTH_TO_COME = 4  # for the estimate of the time left: the trials to come, as a multiple of the one at hand
 _MOST_ACCUMULATED = 4  # further batches of one optimizer step take no more memory than these
 _CLOSE_TO_FULL = 0.95  # of the memory that is there for a step
+# Of a step's memory. On an H100, sizes that had run with less to spare went on to run out of it in the fit.
+_SPARE, _SPARE_IF_UNEVEN = 0.05, 0.2
 _STEPS_TO_TIME = 6  # the quickest of fewer steps is too noisy to tell 5% apart
 _ONE_SAMPLE = "more than 1 value per channel"  # BatchNorm's refusal
 
@@ -49,8 +51,9 @@ class FixedLoader(UsageError):
 class MemoryProbe:
     """A few steps of each stage, with the batch limits lifted, and each batch the heaviest that the run may meet."""
 
-    def __init__(self, session: Session, options: "SizeOptions") -> None:
+    def __init__(self, session: Session, options: "SizeOptions", own: int | None) -> None:
         self._session, self._trainer, self._options = session, session.trainer, options
+        self._trusted = 0 if options.mode == "binsearch" else own or 0  # up to which a size only has to run
         ranks = self._trainer.num_devices
         self._meter = meter_for(self._trainer.strategy.root_device, options.memory_limit, ranks)
         session.at_exit.callback(self._meter.release)
@@ -131,6 +134,12 @@ class MemoryProbe:
             self.doubtful_error = self.doubtful_error or error
         return True
 
+    def _share_to_spare(self, size: int) -> float:
+        """A run's free memory breaks into pieces as it goes on, most of all where its batches differ in size."""
+        if size <= self._trusted:
+            return 0.0
+        return _SPARE_IF_UNEVEN if any(scan.heaviest for each in self.scans.values() for scan in each) else _SPARE
+
     def _heaviest(self, stage: str, number: int, loader: Loader) -> Any:
         scans = self.scans.get(stage, [])
         return at_its_heaviest(loader, scans[number]) if number < len(scans) else loader
@@ -140,12 +149,15 @@ class MemoryProbe:
         self._kept_bytes, self._queued = 0.0, {}
         with searching(MEASURING_MEMORY), self._session.trial(settings, self._heaviest) as trial:
             lift_batch_limits(self._trainer)
-            self._meter.begin()
-            seconds = []
-            for stage in stages:
-                seconds.append(self._train(trial, accumulation) if stage == "train" else self._evaluate(trial, stage))
-            queued = sum(self._queued.values())
-            reading = self._meter.end(queued)
+            trial.drop_workspaces()
+            with self._meter.sparing(self._share_to_spare(blank.size)) as has_spare:
+                self._meter.begin()
+                seconds = [
+                    self._train(trial, accumulation) if stage == "train" else self._evaluate(trial, stage)
+                    for stage in stages
+                ]
+                queued = sum(self._queued.values())
+                reading = self._meter.end(queued)
             if reading is not None and stages == ("predict",):
                 reading = self._with_all_predictions(trial, reading)
             timed = seconds[-1 if blank.stage == "val" else 0]
@@ -161,7 +173,9 @@ class MemoryProbe:
         ran = attrs.evolve(blank, fits=True, samples_per_second=blank.size / max(min(timed[1:] or timed), 1e-9))
         if reading is None:
             return ran
-        self._signs[ran.stage, ran.size] = reading.retries, self._kept_bytes
+        if has_spare and reading.refusals and torch.are_deterministic_algorithms_enabled():
+            return attrs.evolve(blank, failure="it ran only on other kernels than a run with more memory would take")
+        self._signs[ran.stage, ran.size] = 0 if has_spare else reading.retries, self._kept_bytes
         peak, budget = reading.peak, reading.budget
         return attrs.evolve(ran, fits=peak <= budget, peak=peak, resident=reading.resident, budget=budget)
 
@@ -273,7 +287,7 @@ class Sizing:
         self._all_stages = STAGES_OF[session.request.method]
         self._stages = self._all_stages[:1] if options.val_batch_arg_name else self._all_stages
         self._per_rank = (options.effective_batch_size or 0) // data_ranks(session.trainer)
-        self._probe = MemoryProbe(session, options)
+        self._probe = MemoryProbe(session, options, self.own)
         session.progress.begin("data", 1)
         session.progress.advance("looking for the largest samples", 0)
         self.data = self._data_limits(most_samples)

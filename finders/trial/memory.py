@@ -4,13 +4,14 @@ import ctypes
 import math
 import multiprocessing
 import numbers
+import operator
 import os
 import re
 import shutil
 import sys
 import types
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ class Reading:
     resident: int
     budget: int
     retries: int = 0  # how often the allocator had to give up its cache and try again
+    refusals: int = 0  # its errors that were caught. cuDNN then takes a kernel with a smaller workspace, and keeps it
 
 
 def parse_limit(value: Any) -> int | float | None:
@@ -91,6 +93,11 @@ class Meter:
         """The host's memory that a snapshot could take without showing in a reading."""
         return math.inf
 
+    @contextmanager
+    def sparing(self, share: float) -> Iterator[bool]:
+        """Have a block do without this share of the memory that steps have. It is told whether that can be done."""
+        yield False
+
     def begin(self) -> None:
         self.release()
 
@@ -132,25 +139,39 @@ class _DeviceMeter(Meter):
     def __init__(self, device: torch.device, statistics: Any, limit: int | float | None) -> None:
         self._device, self._limit = device, limit
         self._backend: Any = statistics
-        self._at_start = self._retries = 0
+        self._at_start, self._counted = 0, (0, 0)
+        self._resident = math.inf  # by the last reading. Without one, nothing is spared
+
+    @contextmanager
+    def sparing(self, share: float) -> Iterator[bool]:
+        """No reading tells how much of the free memory is of use, so the allocator's own limit is lowered."""
+        backend, device = self._backend, self._device
+        if not share or self._limit is not None or not hasattr(backend, "get_per_process_memory_fraction"):
+            yield False
+            return
+        before, (most, total) = self._fraction(), self._most_and_total()
+        backend.set_per_process_memory_fraction((most - share * max(0, most - self._resident)) / total, device)
+        try:
+            yield self._resident < most
+        finally:
+            backend.set_per_process_memory_fraction(before, device)
 
     def begin(self) -> None:
         self.release()
         self._backend.reset_peak_memory_stats(self._device)
-        self._at_start, self._retries = self._backend.memory_allocated(self._device), self._count_retries()
+        self._at_start, self._counted = self.held(), self._retries_and_refusals()
 
     def end(self, queued: int = 0) -> Reading:
         backend, device = self._backend, self._device
         self.wait()
-        free, total = backend.mem_get_info(device)
-        share = getattr(backend, "get_per_process_memory_fraction", lambda _: 1.0)(device)
-        most = int(min(free + backend.memory_reserved(device), share * total))
-        resident, retries = backend.memory_allocated(device), self._count_retries() - self._retries
+        most, total = self._most_and_total()
+        self._resident = resident = backend.memory_allocated(device)
+        retries, refusals = map(operator.sub, self._retries_and_refusals(), self._counted)
         if self._limit is None:  # under pressure the allocator gives up its cache, so only what is allocated counts
             peak = backend.max_memory_allocated(device)
-            return Reading(peak, resident, max(most, peak), retries)
+            return Reading(peak, resident, max(most, peak), retries, refusals)
         limit = self._limit * total if isinstance(self._limit, float) else self._limit
-        return Reading(backend.max_memory_reserved(device), resident, int(min(most, limit)), retries)
+        return Reading(backend.max_memory_reserved(device), resident, int(min(most, limit)), retries, refusals)
 
     def wait(self) -> None:
         self._backend.synchronize(self._device)
@@ -165,9 +186,17 @@ class _DeviceMeter(Meter):
     def has_leaked(self) -> bool:
         return self.held() > self._at_start + _LEAK
 
-    def _count_retries(self) -> int:
+    def _fraction(self) -> float:
+        """The share of the device that this process may take."""
+        return min(1.0, getattr(self._backend, "get_per_process_memory_fraction", lambda _: 1.0)(self._device))
+
+    def _most_and_total(self) -> tuple[int, int]:
+        free, total = self._backend.mem_get_info(self._device)
+        return int(min(free + self._backend.memory_reserved(self._device), self._fraction() * total)), total
+
+    def _retries_and_refusals(self) -> tuple[int, int]:
         counts = self._backend.memory_stats(self._device) if hasattr(self._backend, "memory_stats") else {}
-        return int(counts.get("num_alloc_retries", 0))
+        return counts.get("num_alloc_retries", 0), counts.get("num_ooms", 0)
 
 
 def _statistics_of(device: torch.device) -> Any:

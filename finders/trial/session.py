@@ -109,6 +109,8 @@ class Session:
             warn_of_rnn_dropout(trainer, "a search in mid-run")
         with ExitStack() as stack:
             stack.enter_context(self.at_exit)
+            if request.live.method is None:
+                stack.callback(trainer.accelerator.teardown)  # as a run ends: it frees the workspaces and the cache
             stack.enter_context(sigterm_held(trainer))
             stack.push(self._leave)
             stack.enter_context(run_state.clocks_stopped(trainer))
@@ -118,7 +120,7 @@ class Session:
             stack.callback(self.before.warn_of_changes)
             stack.enter_context(searching(self._options.name))
             stack.enter_context(quiet_lightning(trainer))
-            stack.enter_context(_as_in_training(trainer))
+            stack.enter_context(_as_in_training(trainer, request.live.hook))
             self._limit_compiling = stack.enter_context(_compiler_left_alone())
             self._files = WrittenFiles(self._scratch, request.job)
             stack.callback(self._files.put_back)  # after the rewind, which closes the files that a trial has opened
@@ -447,10 +449,12 @@ class Session:
 
 
 @contextmanager
-def _as_in_training(trainer: Trainer) -> Iterator[None]:
-    """Leave the inference mode and the autocast of the hook that the search is called from."""
+def _as_in_training(trainer: Trainer, hook: str) -> Iterator[None]:
+    """Leave the inference mode, the autocast and the default device of the hook that the search is called from."""
     device = trainer.strategy.root_device.type
     with torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
+        if hook == "configure_model":
+            stack.enter_context(torch.device("cpu"))
         if torch.amp.is_autocast_available(device):
             stack.enter_context(torch.autocast(device, enabled=False))
         # An autocast block keeps its casts of the weights, so trials inside one would see no update.

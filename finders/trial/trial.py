@@ -96,6 +96,11 @@ class Trial:
             return []
         return Stage(self.trainer, stage).ask()
 
+    def drop_workspaces(self) -> None:
+        """As the run will when it starts. cuBLAS then takes new ones in mid-step, which can pin a large block."""
+        if self._position.is_ahead("on_load_checkpoint"):
+            self.trainer.accelerator.teardown()
+
     def start_fit(self, *, new_optimizers: bool = False) -> None:
         """Make the optimizers, unless the live run has them, and run the start hooks that it has not had.
 

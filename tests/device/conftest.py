@@ -9,13 +9,6 @@ from tests.device import backend
 logging.getLogger("pytorch_lightning.utilities.rank_zero").setLevel(logging.WARNING)
 
 
-@pytest.fixture(autouse=True, scope="session")
-def workspaces_taken():
-    """cuBLAS keeps a workspace for each handle, 32 MiB on Hopper, and backward has a handle of its own."""
-    if backend.DEVICE is not None:
-        backend.on_device(max_steps=2).fit(backend.Wide())
-
-
 @pytest.fixture(autouse=True)
 def clean_slate(tmp_path, monkeypatch):
     if backend.DEVICE is None:

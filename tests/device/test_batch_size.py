@@ -1,10 +1,11 @@
 import pytest
 import pytorch_lightning as pl
 import torch
+from torch.utils.data import DataLoader, default_collate
 
 import finders
 from facades import BatchSizeFinder, Tuner
-from tests.device.backend import DEVICE, MODULE, ROOM, WEIGHTS, WIDTH, Wide, in_use, on_device, room, simulated
+from tests.device.backend import DEVICE, MODULE, ROOM, WEIGHTS, WIDTH, Wide, in_use, on_device, room, sim, simulated
 
 ROWS = ROOM // 10_000
 
@@ -98,6 +99,61 @@ def test_an_answer_close_to_the_limit_says_so():
 
     peak = max(each.peak for each in search(Wide(rows=ROWS), mode="power", max_val=256).trials)
     assert "close to the limit" in notes(WEIGHTS // 8) and not notes(4 * WEIGHTS)
+
+
+@pytest.fixture
+def fraction(monkeypatch):
+    """Gives the simulated device a limit for the process, which CUDA's allocator has. Holds its values so far."""
+    values, total = [1.0], in_use() + ROOM
+
+    def set_fraction(value, device):
+        values.append(value)
+        sim._state.capacity = int(value * total)
+
+    monkeypatch.setattr(torch.sim, "mem_get_info", lambda device: (total - sim.allocated(), total))
+    monkeypatch.setattr(torch.sim, "get_per_process_memory_fraction", lambda device: values[-1], raising=False)
+    monkeypatch.setattr(torch.sim, "set_per_process_memory_fraction", set_fraction, raising=False)
+    return values
+
+
+class Uneven(Wide):
+    def train_dataloader(self):
+        samples = [(x.repeat(1 + number % 2), y) for number, (x, y) in enumerate(super().train_dataloader().dataset)]
+        return DataLoader(samples, self.batch_size, collate_fn=list)
+
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        return default_collate([(x[:64], y) for x, y in batch])
+
+
+@simulated
+@pytest.mark.parametrize(("make", "spared"), [(Wide, 0.05), (Uneven, 0.2)])
+def test_the_answer_has_run_with_memory_to_spare(make, spared, request):
+    unspared = search(make(rows=ROWS), margin=0).suggestion()
+    fraction = request.getfixturevalue("fraction")
+    size = search(make(rows=ROWS), margin=0).suggestion()
+    assert size / unspared == pytest.approx(1 - spared, abs=0.02) and fraction[-1] == 1
+
+
+@simulated
+def test_a_size_of_the_users_own_only_has_to_run(request):
+    most = search(Wide(rows=ROWS), margin=0).suggestion() - 2
+    request.getfixturevalue("fraction")
+    assert search(Wide(batch_size=most, rows=ROWS), mode="power", max_val=most).suggestion() == most
+    assert search(Wide(rows=ROWS), mode="power", max_val=most).suggestion() < most
+
+
+@simulated
+@pytest.mark.parametrize(("deterministic", "expected"), [(True, 32), (False, 64)])
+def test_an_exact_run_gets_no_size_whose_kernels_had_to_give_way(deterministic, expected, fraction, monkeypatch):
+    counts = {"num_ooms": 0}
+
+    class GivesWay(Wide):
+        def on_train_batch_start(self, batch, batch_idx):
+            counts["num_ooms"] += len(batch[0]) > 32
+
+    monkeypatch.setattr(torch.sim, "memory_stats", lambda _: counts, raising=False)
+    result = finders.scale_batch_size(on_device(deterministic=deterministic), GivesWay(rows=256), max_val=64)
+    assert result.suggestion() == expected
 
 
 @simulated

@@ -75,6 +75,15 @@ def test_a_run_is_taken_back_after_a_divergence(precision):
     assert len(recovery.events) == 1 and weights.isfinite().all()
 
 
+def test_a_search_leaves_the_allocator_and_the_log_as_they_were(caplog):
+    with room(), caplog.at_level("INFO", "pytorch_lightning"):
+        before, held = (in_use(), torch.cuda.get_per_process_memory_fraction()), torch.cuda.memory_reserved()
+        finders.scale_batch_size(on_device(), Images(rows=ROWS))
+        finders.lr_find(on_device(), Images(), num_training=4)
+        assert (in_use(), torch.cuda.get_per_process_memory_fraction()) == pytest.approx(before)
+    assert torch.cuda.memory_reserved() <= held + 2**21 and "LOCAL_RANK" not in caplog.text  # one of its least blocks
+
+
 def test_a_failed_search_gives_the_memory_back():
     class Greedy(Images):
         def forward(self, images):

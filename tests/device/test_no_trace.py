@@ -72,6 +72,22 @@ def test_a_backward_hook_knows_whether_it_is_in_a_trial():
     assert set(seen) == {(True, True), (False, False)}
 
 
+def test_a_search_from_configure_model_loads_its_data_on_the_host():
+    seen = set()
+
+    class Configures(Wide):
+        def configure_model(self):
+            if not finders.in_trial():
+                SEARCHES["rate"](self.trainer, self)
+
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            seen.add((finders.in_trial(), batch[0].device.type))
+            return batch
+
+    assert torch.equal(weights_after(on_device(), Configures()), weights_after(on_device(), Wide()))
+    assert seen == {(True, "cpu"), (False, "cpu")}
+
+
 def test_a_capture_sets_no_generator(monkeypatch):
     monkeypatch.setattr(getattr(torch, DEVICE.type), "set_rng_state", None)
     trainer = on_device(At(2, lambda trainer, model: snapshot.capture(trainer, url="stored")), max_steps=3)

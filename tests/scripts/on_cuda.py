@@ -7,7 +7,7 @@ from pathlib import Path
 import pytorch_lightning as pl
 import torch
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 
 import facades
 from tests.kit import Classifier, make_trainer, seeded
@@ -52,7 +52,8 @@ def main(launcher, door):
     callbacks = [facades.AutoResume("runs", every_n_steps=2), facades.LearningRateFinder(update_attr=False, epochs=[1])]
     trainer = make_trainer(*callbacks if door == "tuned" else [], accelerator="cuda", **flags_of(launcher))
     if door == "tuned":
-        facades.tune(trainer, model, scale_batch_size_kwargs={}, lr_find_kwargs={"num_training": 8})
+        sizes = {} if launcher != "fsdp2" or hasattr(FSDPModule, "reset_iter_state") else None  # or it is refused
+        facades.tune(trainer, model, scale_batch_size_kwargs=sizes, lr_find_kwargs={"num_training": 8})
     trainer.fit(model)
 
 
