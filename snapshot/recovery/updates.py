@@ -12,7 +12,7 @@ from typing import NamedTuple
 import attrs
 import torch
 
-from snapshot.interface import Ranks, Trainer
+from snapshot.interface import Ranks, Trainer, do_nothing
 from snapshot.recovery.health import (
     LAG,
     LASTING,
@@ -97,6 +97,7 @@ class Watcher:
         self.usual: list[float] = []
         self.reads_every_gradient = ranks.is_shared  # as another rank's loss may be unusual
         self._ceiling, self._until_reading = -math.inf, 0
+        self._wait_for_losses: Callable[[], object] = do_nothing
         self.begin_update()
 
     def start(self) -> None:
@@ -134,10 +135,15 @@ class Watcher:
     def note_loss(self, loss: torch.Tensor) -> None:
         """Keep the loss of a backward pass. It is read just before the update, with the one wait for the device."""
         own = loss.detach().sum() if loss.dim() else loss.detach()
-        self.losses.append(own if self._scaler is None else own / self._scaler.scale(torch.ones_like(own)))
+        own = own if self._scaler is None else own / self._scaler.scale(torch.ones_like(own))
+        if own.is_cuda:  # sent now, it can be read while the backward pass runs, and the device never stands idle
+            own, stream = own.to("cpu", non_blocking=True), torch.cuda.current_stream(own.device)
+            self._wait_for_losses = stream.record_event().synchronize
+        self.losses.append(own)
 
     def foresees_harm(self) -> bool:
         """Read the loss just before the update. Return whether that may harm weights that are still good."""
+        self._wait_for_losses()
         is_due = self._until_reading <= 1
         reads_gradient = is_due or self.reads_every_gradient
         if reads_gradient or len(self.losses) != 1:
@@ -161,6 +167,7 @@ class Watcher:
     def passes(self, returned: object) -> bool:
         """After an update, return whether it is so ordinary that it needs no look. Its step has `returned` a loss."""
         if self.loss is None:  # no update has gone through Lightning
+            self._wait_for_losses()
             losses = [returned.detach().float().mean()] if isinstance(returned, torch.Tensor) else self.losses
             reading = self.health.read(losses, weights=self._until_reading <= 1)
             self.loss = sum(reading.losses) if losses else None

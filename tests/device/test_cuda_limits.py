@@ -75,6 +75,25 @@ def test_a_run_is_taken_back_after_a_divergence(precision):
     assert len(recovery.events) == 1 and weights.isfinite().all()
 
 
+def test_divergence_recovery_reads_the_right_loss_while_the_backward_pass_runs():
+    class Slow(Images):
+        def training_step(self, batch, batch_idx):
+            torch.cuda._sleep(20_000_000)  # cycles
+            losses.append((loss := super().training_step(batch, batch_idx)).detach())
+            return loss
+
+        def on_after_backward(self):
+            torch.cuda._sleep(100_000_000)
+
+        def on_before_optimizer_step(self, optimizer):
+            is_busy.append(not torch.cuda.current_stream().query())
+
+    losses, is_busy, recovery = [], [], facades.DivergenceRecovery(every_n_steps=100)
+    on_device(recovery, max_epochs=1).fit(Slow(rows=320))
+    assert list(recovery._course.history.recent) == torch.stack(losses).tolist()
+    assert sum(is_busy) > 10
+
+
 def test_a_search_leaves_the_allocator_and_the_log_as_they_were(caplog):
     with room(), caplog.at_level("INFO", "pytorch_lightning"):
         before, held = (in_use(), torch.cuda.get_per_process_memory_fraction()), torch.cuda.memory_reserved()
