@@ -1,15 +1,12 @@
-"""The largest batch size, a snapshot and the callbacks, on a whole GPU and with models of a usual size.
+"""The largest batch size, a snapshot and the callbacks, on a CUDA device of 80 GB that nothing else uses.
 
-    python tests/benchmarks/on_gpu.py [sizes] [costs]
+    python -m tests.benchmarks.on_gpu [capped] [whole] [costs]
 
-The models are ResNet-50 on images of 224 pixels, and GPT-2 on 512 tokens, with random weights and data, AdamW and
-`bf16-mixed`. Each row has a process of its own, and nothing else may use the GPU.
-
-`sizes` searches with `mode="binsearch"`, and then fits for 12 steps in the same process. `costs` times 100 steps at a
-small size, where a callback shows most, and round trips of the weights and AdamW's state. They are medians of three.
+`capped` and `whole` search with `mode="binsearch"`, and then fit for two epochs in the same process. An epoch has 4.6
+batches, or 40.6 if they are uneven, and is validated. `capped` runs its jobs side by side, each in a few GB, so its
+times mean nothing. `costs` times ordinary steps, and round trips of the weights and AdamW's state, as medians of three.
 """
 
-import concurrent.futures
 import contextlib
 import logging
 import multiprocessing
@@ -21,43 +18,23 @@ import warnings
 
 import pytorch_lightning as pl
 import torch
-import transformers
-from torch.utils.data import DataLoader
 
 import facades
 import snapshot
+from tests.benchmarks.gpu_jobs import CAPPED, WHOLE, Job
 
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 TUNERS = {"snaptune": facades.Tuner, "Lightning": pl.tuner.Tuner}
-ROWS, TIMED_STEPS, REPEATS = 100_000, 100, 3
+CAPS = (2.9e9, 3.8e9)
+USUAL_SIZES = {"ResNet-50": 128, "GPT-2": 16}
+WARM_STEPS, TIMED_STEPS, REPEATS = 12, 20, 3
 
 warnings.simplefilter("ignore")
 logging.disable(logging.ERROR)
 
 
-class Job(pl.LightningModule):
-    def __init__(self, name):
-        super().__init__()
-        if name == "ResNet-50":
-            self.net = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
-            self.batch_size, self.sample = 32, (torch.randint(256, (3, 224, 224), dtype=torch.uint8), 7)
-        else:
-            self.net = transformers.GPT2LMHeadModel(transformers.GPT2Config())
-            self.batch_size, self.sample = 8, (torch.randint(50_000, (512,)),) * 2
-
-    def training_step(self, batch):
-        inputs, labels = batch
-        return self.net(inputs / 255 if inputs.dtype == torch.uint8 else inputs, labels=labels).loss
-
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), 1e-4)
-
-    def train_dataloader(self):
-        return DataLoader([self.sample] * ROWS, self.batch_size)
-
-
-def trainer_for(steps, *callbacks, **flags):
-    return pl.Trainer(max_steps=steps, precision="bf16-mixed", devices=1, callbacks=list(callbacks), **QUIET, **flags)
+def trainer_for(spec, *callbacks, **flags):
+    return pl.Trainer(devices=1, max_epochs=2, callbacks=list(callbacks), **QUIET, **spec.flags, **flags)
 
 
 def now():
@@ -65,18 +42,24 @@ def now():
     return time.perf_counter()
 
 
-def size_row(name, tuner):
+def size_row(name, tuner, cap=None):
+    spec, total = (CAPPED if cap else WHOLE)[name], torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction((cap or total) / total)
     with tempfile.TemporaryDirectory() as root:
-        model, trainer, began = Job(name), trainer_for(12, default_root_dir=root), now()
+        model, trainer, began = Job(spec), trainer_for(spec, default_root_dir=root), now()
         size = TUNERS[tuner](trainer).scale_batch_size(model, mode="binsearch")
         seconds = now() - began
-        torch.cuda.reset_peak_memory_stats()
-        try:
-            trainer.fit(model)
-            fit = f"{torch.cuda.max_memory_allocated() / torch.cuda.mem_get_info()[1]:.0%} of the memory"
-        except torch.OutOfMemoryError:
-            fit = "runs out of memory"
-    return f"{name}, {tuner}: size {size} in {seconds:.0f} s. The fit: {fit}"
+    del trainer
+    model.rows = int(size * (4.6 if spec.draw else 40.6))
+    torch.cuda.reset_peak_memory_stats()
+    try:
+        trainer_for(spec).fit(model)
+        fit = f"takes {torch.cuda.max_memory_allocated() / (cap or total):.0%} of the memory"
+    except RuntimeError as error:
+        fit = f"fails: {str(error)[:30]}"
+    print(
+        f"{name} in {(cap or total) / 1e9:.1f} GB, {tuner}: size {size} in {seconds:.0f} s. The fit {fit}", flush=True
+    )
 
 
 @contextlib.contextmanager
@@ -90,15 +73,17 @@ def checkpoint(trainer, model):
 
 
 def cost_row(name):
-    model, times = Job(name), {}
+    spec, times = WHOLE[name], {}
+    model = Job(spec, USUAL_SIZES[name])
 
-    def time_steps(*callbacks):
-        marks = []
-        clock = pl.callbacks.LambdaCallback(
-            on_train_epoch_start=lambda *_: marks.append(now()), on_train_epoch_end=lambda *_: marks.append(now())
-        )
-        trainer_for(TIMED_STEPS, clock, *callbacks).fit(model)
-        return (marks[1] - marks[0]) / TIMED_STEPS
+    def fit(steps, after_batch, *callbacks):
+        hook = pl.callbacks.LambdaCallback(on_train_batch_end=after_batch)
+        trainer_for(spec, hook, *callbacks, max_steps=steps, limit_val_batches=0).fit(model)
+
+    def time_steps(label, *callbacks):
+        marks, ends = [], (WARM_STEPS, WARM_STEPS + TIMED_STEPS)
+        fit(ends[1], lambda trainer, *_: marks.append(now()) if trainer.global_step in ends else None, *callbacks)
+        times.setdefault(label, []).append((marks[1] - marks[0]) / TIMED_STEPS)
 
     def time_round_trips(trainer, *_):
         for label, way in [("a snapshot", snapshot.preserved), ("a checkpoint", checkpoint)] * REPEATS:
@@ -107,24 +92,30 @@ def cost_row(name):
                 pass
             times.setdefault(label, []).append(now() - began)
 
-    trainer_for(1, pl.callbacks.LambdaCallback(on_train_batch_end=time_round_trips)).fit(model)
+    fit(1, time_round_trips)
     for _ in range(REPEATS):
-        times.setdefault("a step", []).append(time_steps())
-        for callback in (facades.DivergenceRecovery, facades.OutOfMemoryRecovery):
-            times.setdefault(f"with {callback.__name__}", []).append(time_steps(callback()))
-    return f"{name}: " + ", ".join(f"{label} {statistics.median(each) * 1e3:.1f} ms" for label, each in times.items())
+        time_steps("a step")
+        for callback in (facades.DivergenceRecovery(every_n_steps=1000), facades.OutOfMemoryRecovery()):
+            time_steps(f"with {type(callback).__name__}", callback)
+    medians = (f"{label} {statistics.median(each) * 1e3:.1f} ms" for label, each in times.items())
+    print(f"{name}: {', '.join(medians)}", flush=True)
 
 
-def print_from_a_new_process(row, *arguments):
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        print(pool.submit(row, *arguments).result(), flush=True)
+def each_in_a_new_process(row, cases, at_once=1):
+    with multiprocessing.get_context("fork").Pool(at_once, maxtasksperchild=1) as pool:
+        pool.starmap(row, cases, chunksize=1)
+
+
+def main(wanted):
+    if "capped" in wanted:
+        cases = [(name, tuner, cap) for tuner in TUNERS for cap in CAPS for name in CAPPED]
+        each_in_a_new_process(size_row, cases, at_once=len(CAPPED))
+    if "whole" in wanted:
+        each_in_a_new_process(size_row, [(name, tuner) for tuner in TUNERS for name in WHOLE])
+    if "costs" in wanted:
+        each_in_a_new_process(cost_row, [(name,) for name in WHOLE])
 
 
 if __name__ == "__main__":
-    wanted = sys.argv[1:] or ["sizes", "costs"]
-    for name in ("ResNet-50", "GPT-2"):
-        for tuner in TUNERS if "sizes" in wanted else ():
-            print_from_a_new_process(size_row, name, tuner)
-        if "costs" in wanted:
-            print_from_a_new_process(cost_row, name)
+    main(sys.argv[1:] or ["capped", "whole", "costs"])
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Lightning {pl.__version__}")
