@@ -146,7 +146,7 @@ class _DeviceMeter(Meter):
     def sparing(self, share: float) -> Iterator[bool]:
         """No reading tells how much of the free memory is of use, so the allocator's own limit is lowered."""
         backend, device = self._backend, self._device
-        if not share or self._limit is not None or not hasattr(backend, "get_per_process_memory_fraction"):
+        if not share or not hasattr(backend, "get_per_process_memory_fraction"):
             yield False
             return
         before, (most, total) = self._fraction(), self._most_and_total()

@@ -126,11 +126,11 @@ class Uneven(Wide):
 
 
 @simulated
-@pytest.mark.parametrize(("make", "spared"), [(Wide, 0.05), (Uneven, 0.2)])
-def test_the_answer_has_run_with_memory_to_spare(make, spared, request):
+@pytest.mark.parametrize(("make", "limit", "spared"), [(Wide, None, 0.05), (Wide, 1.0, 0.05), (Uneven, None, 0.2)])
+def test_the_answer_has_run_with_memory_to_spare(make, limit, spared, request):
     unspared = search(make(rows=ROWS), margin=0).suggestion()
     fraction = request.getfixturevalue("fraction")
-    size = search(make(rows=ROWS), margin=0).suggestion()
+    size = search(make(rows=ROWS), margin=0, memory_limit=limit).suggestion()
     assert size / unspared == pytest.approx(1 - spared, abs=0.02) and fraction[-1] == 1
 
 
