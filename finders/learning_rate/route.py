@@ -20,7 +20,7 @@ from snapshot import UsageError
 from snapshot.interface import Trainer, listing, warn
 from snapshot.live.apply import Values
 from snapshot.live.attribute import missing_rate
-from snapshot.live.optimizers import LOOK_AHEAD, Built, ByGroup, Rate, end_of_run, read_built, run_schedules
+from snapshot.live.optimizers import LOOK_AHEAD, Built, ByGroup, Rate, end_of_run, members_of, read_built, run_schedules
 from snapshot.live.rates import factors_of, nominal_rates, reference_among, schedulers_of
 from snapshot.live.run_state import RunLength, length_of_run, make_optimizers, tell
 from snapshot.recovery.out_of_memory import first_line_of
@@ -28,7 +28,6 @@ from snapshot.recovery.out_of_memory import first_line_of
 if TYPE_CHECKING:
     from finders.learning_rate.find import RateOptions
 
-Members = list[list[set[int]]]  # the ids of the parameters, by optimizer and group
 _NAME_OF_A_RATE = re.compile("lr|rate|step_?size", re.IGNORECASE)
 UNRESPONSIVE = (
     "The loss responds to no learning rate: {cause}. The parameters may be frozen (`requires_grad=False`), or the "
@@ -120,7 +119,7 @@ class Route:
         if self._fixed and self.attribute and self._trainer.is_global_zero:
             warn(
                 f"`configure_optimizers` does not take the rate of {listing(self._fixed)} from `{name}`, but in "
-                f"mid-run it is scaled with the others. To leave it as it is, pass attr_name={name!r}."
+                f"mid-run it is scaled with the others. To leave it as it is, give the search attr_name={name!r}."
             )
 
     def allow_for_hooks(self) -> None:
@@ -152,7 +151,7 @@ class Route:
             start_to_train(trial, new_optimizers=self._may_rebuild)
             if not trial.loaders("train") or trainer.num_training_batches == 0:
                 raise UsageError("The training loader is empty, so there is nothing to search on. Give it batches.")
-            self._rates, self._members = _rates(trainer), _members(trainer)
+            self._rates, self._members = _rates(trainer), members_of(trainer)
             self.optimizers = _check_optimizers(self._rates, chosen)
             session.lengths.read_from(trial)
             length = length_of_run(trainer, session.lengths.into_epoch)
@@ -221,7 +220,7 @@ class Route:
                 with self._built_at(value):
                     whole = read_built(trainer, value, by_schedule=by_schedule)
                 with self._built_at(value / 2):
-                    members, has_schedule = _members(trainer), bool(trainer.lr_scheduler_configs)
+                    has_schedule = bool(trainer.lr_scheduler_configs)
                     half = read_built(trainer, value / 2, by_schedule=by_schedule)
                 powers = _powers(whole.tops, half.tops, 0.5)
             except Exception as error:
@@ -233,20 +232,20 @@ class Route:
         others = [path for path, each in whole.settings.items() if half.settings.get(path, each) != each]
         if self._options.attr_name and others and not _any(powers):
             raise _not_a_rate(self._options.attr_name, f"it sets {others[0]}, and no rate")
-        return self._for_live_groups(whole, powers, members)
+        return self._for_live_groups(whole, powers)
 
-    def _for_live_groups(self, built: Built, powers: ByGroup, members: Members) -> tuple[Built | None, ByGroup]:
-        """Fit `powers` to the live groups. One added since, as by finetuning, goes with the first that follows."""
-        if len(members) != len(self._members):
+    def _for_live_groups(self, built: Built, powers: ByGroup) -> tuple[Built | None, ByGroup]:
+        """Fit `powers` to the live groups, among which may be some that were added since, as by finetuning."""
+        if len(built.members) != len(self._members):
             return None, []
-        are_alike = all(map(_are_alike, members, self._members))
+        are_alike = all(map(_are_alike, built.members, self._members))
         rows = []
-        for row, groups in zip(powers, self._members, strict=True):
-            usual = next(filter(None, row), 0.0)
+        for number, (row, groups) in enumerate(zip(powers, self._members, strict=True)):
             if are_alike:
-                rows.append(row + [usual] * (len(groups) - len(row)))
+                first = next((index for index, power in enumerate(row) if power), 0)
+                rows.append([row[index] for index in built.origins(number, groups, first)])
             else:
-                rows.append([float(bool(usual))] * len(groups))
+                rows.append([float(any(row))] * len(groups))
         return built if are_alike else None, rows
 
 
@@ -277,10 +276,6 @@ def _not_a_rate(name: str, why: str) -> UsageError:
         f"attr_name={name!r} is not a learning rate: in `configure_optimizers`, {why}. Name the attribute that the "
         "optimizer gets as `lr=`."
     )
-
-
-def _members(trainer: Trainer) -> Members:
-    return [[set(map(id, group["params"])) for group in optimizer.param_groups] for optimizer in trainer.optimizers]
 
 
 def _rates(trainer: Trainer) -> ByGroup:

@@ -17,9 +17,11 @@ from snapshot.interface import (
     before_next,
     is_a,
     is_whole,
+    listing,
     module_for,
     patched,
     rewrap,
+    warn,
 )
 from snapshot.live.groups import add_group, add_like_the_scripts, held_by
 from snapshot.live.rates import follow_new_groups
@@ -111,8 +113,8 @@ def unfreeze(trainer: Trainer, modules: list[torch.nn.Module], thaw: Thaw) -> No
         held = set[int]().union(*map(held_by, trainer.optimizers))
         loose = [each for each in base.filter_params(layers) if id(each) not in held]
     names = {id(each): name for name, each in trainer.lightning_module.named_parameters()}
-    if loose:
-        add_like_the_scripts(trainer, {names[id(each)]: each for each in loose})
+    if own := {names[id(each)]: each for each in loose if id(each) in names}:
+        add_like_the_scripts(trainer, own)
 
 
 def unfreezes_of(callback: Any) -> list[Thaw]:
@@ -173,6 +175,12 @@ def follow_layout(trainer: Trainer, before: dict[str, Any], now: dict[str, Any])
         follow_new_groups(trainer)
     if now["trainable"] != before.get("trainable"):
         rewrap(trainer)
+    thawed = set(now["trainable"]).difference(before.get("trainable", now["trainable"]))
+    if thawed and all(thawed.isdisjoint(group) for groups in now["groups"] for group in groups):
+        warn(
+            f"Your code has unfrozen {listing(sorted(thawed), 4)}, which no optimizer holds, so they will not train. "
+            "Give them to the optimizer in `configure_optimizers`, or with `add_param_group` as you unfreeze them."
+        )
 
 
 def thaw_as_in(trainer: Trainer, layout: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Parameter groups that join an optimizer in mid-run. They take after those that `configure_optimizers` builds."""
 
+import copy
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from snapshot.interface import Trainer, listing, patched, undone, warn
-from snapshot.live.rates import GROUP_RATES, USUAL_RATIO, nominal_rates
+from snapshot.live.rates import GROUP_RATES, moved, nominal_rates
 
 Options = dict[str, Any]
 _NO_OPTIONS = ("params", "param_names", "name", *GROUP_RATES)
@@ -23,7 +24,7 @@ class BuiltGroup:
     options: Options = attrs.Factory(dict)
     name: object = None
     rate: float = 0.0
-    has_a_low_rate: bool = False  # at most a tenth of that optimizer's highest
+    has_its_own_rate: bool = False  # below that optimizer's highest
 
 
 def options_of(group: Options) -> Options:
@@ -53,18 +54,22 @@ def add_like_the_scripts(trainer: Trainer, parameters: dict[str, Tensor]) -> Non
         )
     for group, members in by_group.items():
         optimizer = trainer.optimizers[group.optimizer]
-        options = group.options | {"lr": _rate_for(group, optimizer, built)}
+        options = group.options | _scheduled_for(group, trainer, built)
         if group.name is not None:  # LearningRateMonitor refuses two of one name
             options["name"] = f"{group.name}-{len(optimizer.param_groups) + 1}"
         add_group(optimizer, members, options)
 
 
-def _rate_for(new: BuiltGroup, optimizer: Optimizer, built: dict[int, BuiltGroup]) -> Any:
-    """A tenth of the first group's. The script's own low rate holds, moved as the run has moved an earlier group."""
-    for live in optimizer.param_groups if new.has_a_low_rate else ():
-        if live["params"] and (earlier := built.get(id(live["params"][0]))) and earlier.rate:
-            return live["lr"] * new.rate / earlier.rate
-    return optimizer.param_groups[0]["lr"] / 10
+def _scheduled_for(new: BuiltGroup, trainer: Trainer, built: dict[int, BuiltGroup]) -> Options:
+    """A tenth of the highest group's rates. The script's own rate holds, moved as the run has moved that group."""
+    optimizer = trainer.optimizers[new.optimizer]
+    pairs = zip(optimizer.param_groups, nominal_rates(trainer, optimizer), strict=True)
+    top, _ = max(pairs, key=lambda pair: (bool(pair[0]["params"]), pair[1]))
+    origin = next((built[id(each)] for each in top["params"] if id(each) in built), None)
+    move = (origin.rate, new.rate) if new.has_its_own_rate and origin and origin.rate else (10.0, 1.0)
+    rates = {key: moved(top[key], *move) for key in GROUP_RATES if top.get(key) is not None}
+    cycled = {key: top[key] for key in ("betas", "momentum") if key in top and "max_momentum" in top}
+    return copy.deepcopy(rates | cycled)  # a rate may be a tensor
 
 
 def follow_options(trainer: Trainer, edited: Collection[tuple[int, int, str]]) -> None:
@@ -87,7 +92,7 @@ def _built_groups(trainer: Trainer) -> dict[int, BuiltGroup]:
         for number, optimizer in enumerate(trainer.optimizers):
             rates = nominal_rates(trainer, optimizer)
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
-                is_low = rate / USUAL_RATIO <= max(rates) * (1 + 1e-6)
+                is_low = rate < max(rates) * (1 - 1e-6)
                 built = BuiltGroup(number, options_of(group), group.get("name"), rate, is_low)
                 found |= dict.fromkeys(map(id, group["params"]), built)
     return found

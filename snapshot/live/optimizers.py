@@ -30,6 +30,7 @@ from snapshot.live.rates import (
 from snapshot.live.run_state import Request, RunLength, length_of_run, make_optimizers, schedulers_in, tell
 
 ByGroup = list[list[float]]  # by optimizer and group
+Members = list[list[set[int]]]  # the ids of the parameters, likewise
 LOOK_AHEAD = 20_000  # steps of a schedule that are searched for its peak
 
 
@@ -41,6 +42,7 @@ class Built:
     nominal: ByGroup
     tops: ByGroup  # the nominal rates, unless the schedule is what supplies the rate
     settings: dict[str, float]  # the other numbers of the groups and the schedulers
+    members: Members
 
     @property
     def is_by_schedule(self) -> bool:
@@ -50,6 +52,16 @@ class Built:
         """How far the run has moved a group from what it was built with, as ReduceLROnPlateau does."""
         built = self.nominal[number][group]
         return live / built if built > 0 and live > 0 else 1.0
+
+    def origins(self, number: int, live: list[set[int]], otherwise: int) -> list[int]:
+        """The group here that each live one goes with. For one that was added, it is that of its parameters."""
+        own = self.members[number]
+        added = (next((index for index, each in enumerate(own) if each & ids), otherwise) for ids in live[len(own) :])
+        return [*range(len(own)), *added][: len(live)]
+
+
+def members_of(owner: HasOptimizers) -> Members:
+    return [[set(map(id, group["params"])) for group in optimizer.param_groups] for optimizer in owner.optimizers]
 
 
 @contextmanager
@@ -79,13 +91,13 @@ def built_at(request: Request, attribute: Attribute, first: float, second: float
     return (read(first, True), read(second, True)) if repr(old.tops) == repr(new.tops) else (old, new)  # may hold NaN
 
 
-def moves_between(old: Built, new: Built, number: int, live: list[float]) -> list[tuple[float, float]]:
-    """Return an old and a new rate for each live group. Groups added later go with the first whose rate changes."""
+def moves_between(old: Built, new: Built, owner: HasOptimizers, number: int) -> list[tuple[float, float]]:
+    """Return an old and a new rate for each live group of an optimizer."""
     pairs = list(zip(old.tops[number], new.tops[number], strict=True))
     first = next((index for index, (before, after) in enumerate(pairs) if before != after), None)
-    drift = old.drift(number, first or 0, live[first or 0])
+    drift = old.drift(number, first or 0, nominal_rates(owner, owner.optimizers[number])[first or 0])
     moves = [(before * (drift if first is None or before != after else 1.0), after) for before, after in pairs]
-    return (moves + [moves[first or 0]] * len(live))[: len(live)]
+    return [moves[index] for index in old.origins(number, members_of(owner)[number], first or 0)]
 
 
 def move_settings(owner: HasOptimizers, old: Built, new: Built) -> None:
@@ -151,7 +163,7 @@ def read_built(trainer: Trainer, value: float, *, by_schedule: bool) -> Built:
     tops = nominal
     if by_schedule and trainer.lr_scheduler_configs:
         tops = [[max(course, default=0.0) for course in groups] for groups in run_schedules(trainer)]
-    return Built(value, nominal, tops, settings)
+    return Built(value, nominal, tops, settings, members_of(trainer))
 
 
 @attrs.frozen
@@ -222,8 +234,8 @@ class RateChange:
         if self._built is not None:
             move_settings(owner, *self._built)
         for number, optimizer in tuned.items():
-            live = nominal_rates(owner, optimizer)
-            moves = [(old, new)] * len(live) if self._built is None else moves_between(*self._built, number, live)
+            alike = [(old, new)] * len(optimizer.param_groups)
+            moves = alike if self._built is None else moves_between(*self._built, owner, number)
             scale_rates(owner, optimizer, moves)
             old, new = moves[-1]
         for scheduler, factor in _lambda_factors(trainer).items():

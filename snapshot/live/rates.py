@@ -115,7 +115,7 @@ def factors_of(scheduler: lr_scheduler.LambdaLR, steps: Iterable[int]) -> list[f
     return factors
 
 
-USUAL_RATIO = 0.1  # Lightning's and Flash's, for an unfrozen group, where the head's rate is too small to tell by
+_USUAL_RATIO = 0.1  # Lightning's and Flash's, for an unfrozen group, where the head's rate is too small to tell by
 _SHARED_LISTS = ("lr_lambdas", "min_lrs", "base_momentums", "max_momentums")
 _SHARED_KEYS = ("base_momentum", "max_momentum", "swa_lr")
 LENGTHS = ("total_steps", "T_max", "total_iters")
@@ -127,7 +127,8 @@ def follow_new_groups(trainer: Trainer) -> None:
         head, *others = optimizer.param_groups or [{}]
         ratios = [1.0]
         for group in others:
-            ratio = float(group["lr"] / head["lr"]) if head["lr"] else USUAL_RATIO
+            by = "initial_lr" if "initial_lr" in group and head.get("initial_lr") else "lr"  # a schedule may be at 0
+            ratio = float(group[by] / head[by]) if head[by] else _USUAL_RATIO
             ratios.append(ratio)
             for key in (*GROUP_RATES, *_SHARED_KEYS):
                 if key in head and key not in group:

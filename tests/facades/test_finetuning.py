@@ -426,7 +426,7 @@ class Grouped(Classifier):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.parametrize(("asked", "given"), [(1e-6, 1e-6), (0.01, 0.001)])
+@pytest.mark.parametrize(("asked", "given"), [(1e-6, 1e-6), (0.002, 0.002), (0.01, 0.001)])
 def test_an_unfrozen_group_has_the_users_names_keys_and_low_rate(order, asked, given):
     def fitted(**fit):
         saver, callback = (
@@ -444,6 +444,75 @@ def test_an_unfrozen_group_has_the_users_names_keys_and_low_rate(order, asked, g
             2,
             "backbone.0.weight",
         )
+
+
+class Layered(Classifier):
+    """A group for each layer, even while that is frozen. The rates are shares of `lr`, or fixed."""
+
+    def __init__(self, shares, schedule=None, fixed=None):
+        super().__init__()
+        self.shares, self.schedule, self.fixed, self.seen = shares, schedule, fixed, {}
+
+    def configure_optimizers(self):
+        groups = []
+        for name, share in self.shares.items():
+            trainable = [each for each in self.get_submodule(name).parameters() if each.requires_grad]
+            rate = self.fixed if self.fixed and name != "head" else share * self.hparams.lr
+            groups.append({"params": trainable, "lr": rate})
+        optimizer = torch.optim.Adam(groups)
+        schedules = [{"scheduler": self.schedule(optimizer), "interval": "step"}] if self.schedule else []
+        return [optimizer], schedules
+
+    def on_before_optimizer_step(self, optimizer):
+        groups = {id(each): group for group in optimizer.param_groups for each in group["params"]}
+        held = {name: groups.get(id(next(self.get_submodule(name).parameters()))) for name in self.shares}
+        self.seen[self.global_step] = {name: (each["lr"], each["betas"][0]) for name, each in held.items() if each}
+
+
+SCHEDULES = {
+    "none": None,
+    "at 0 as it unfreezes": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: abs(step - 5) / 10),
+    "one cycle": lambda each: lr_scheduler.OneCycleLR(each, [group["lr"] for group in each.param_groups], 15),
+}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("shares", [(0.3, 0.01), (1.0, 0.01)], ids=["decaying", "one like the head"])
+def test_unfrozen_layers_have_the_rates_of_groups_that_were_there_all_along(shares, schedule, order):
+    def seen(strategy, top, bottom):
+        layers = [("head", 1.0), ("backbone.2", top), ("backbone.0", bottom)][::order]
+        model = seeded(Layered, dict(layers), SCHEDULES[schedule])
+        make_trainer(Finetuning(strategy, lr_find=False)).fit(model)
+        return [number for step in range(5, 15) for pair in model.seen[step].values() for number in pair]
+
+    top, bottom = shares
+    assert seen(("freeze_unfreeze", 1), *shares) == pytest.approx(seen("no_freeze", top if top < 1 else 0.1, bottom))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_search_by_name_leaves_the_fixed_rate_of_an_unfrozen_group(order):
+    model = seeded(Layered, dict([("head", 1.0), ("backbone", None)][::order]), fixed=1e-6)
+    options = {"attr_name": "lr", "num_training": 20, "rule": lambda rates, losses: 2 * model.hparams.lr}
+    make_trainer(Finetuning(("freeze_unfreeze", 1), lr_find=options)).fit(model)
+    assert (model.seen[5]["head"][0], model.seen[5]["backbone"][0]) == pytest.approx((0.04, 1e-6))
+
+
+def test_what_the_users_code_unfreezes_and_no_optimizer_holds_is_named():
+    model = seeded()
+    model.on_train_epoch_start = lambda: model.backbone.requires_grad_(model.current_epoch > 0)
+    with pytest.warns(UserWarning, match=r"unfrozen backbone.0.bias.*, which no optimizer holds") as caught:
+        make_trainer(Finetuning("freeze", lr_find=False)).fit(model)
+    assert sum("no optimizer" in str(each.message) for each in caught) == 1
+
+
+def test_a_container_with_layers_from_outside_the_model_thaws_only_the_models():
+    model = seeded()
+    trainer = make_trainer(
+        Finetuning(("freeze_unfreeze", 1), modules=nn.ModuleList([model.backbone, nn.Linear(2, 2)]), lr_find=False)
+    )
+    trainer.fit(model)
+    assert [len(each["params"]) for each in trainer.optimizers[0].param_groups] == [2, 4]
 
 
 def restarted(strategy, crash_at, *arguments, max_epochs=4):
