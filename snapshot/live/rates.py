@@ -188,8 +188,8 @@ def heed_loaded_paces(trainer: Trainer) -> None:
         heed_pace(config.scheduler)
 
 
-def align_lambdas(trainer: Trainer, position: HookPosition) -> None:
-    """After a restart with another length, move each LambdaLR to its place in the function that it has now."""
+def align_lambdas(trainer: Trainer, position: HookPosition, total_steps: float) -> None:
+    """After a restart with another length, move each LambdaLR to its place in a function made for so many steps."""
     left = left_of_run(trainer, position)
     for config in trainer.lr_scheduler_configs:
         scheduler, steps = config.scheduler, left[config.interval]
@@ -197,7 +197,7 @@ def align_lambdas(trainer: Trainer, position: HookPosition) -> None:
             continue
         if config.interval == "step":
             set_pace(scheduler, 1.0)
-            scheduler.last_epoch = max(0, int(trainer.estimated_stepping_batches - steps))
+            scheduler.last_epoch = max(0, int(total_steps - steps))
         _set_rates(scheduler, scheduler.get_lr)
 
 

@@ -21,6 +21,8 @@ from snapshot.trainer.record import contents_of
 
 _ABSENT = Ref(-1)
 _OF_THE_LENGTH = (*LENGTHS, "_schedule_phases", "_milestones")
+_IN_STEPS = (".milestones", ".total_size", ".step_ratio")  # beside whole numbers
+_LONGEST_TYPED = 10  # characters of a number
 _OF_A_RUN = re.compile(r"[._](k?fold|seed|random_state)(_(id|idx|index|no|num|number))?$", re.IGNORECASE)
 _OF_THE_MACHINE = re.compile(r"[._](workers|prefetch_factor|pin_memory)$")
 _MOST_LISTED, _MOST_READ, _END_BYTES = 2000, 100, 1 << 18  # files of a folder, and bytes at each end of one
@@ -52,16 +54,19 @@ class BaselineDiff:
         callbacks: dict[str, str],
         *,
         is_longer: bool,
+        paced: tuple[str, ...],
         has_its_seed: bool,
         is_planned_anew: bool,
     ) -> None:
         """With `is_longer`, the lengths of schedules stay the run's, to be stretched from where they stand.
+        So does all that counts steps in the schedulers at the paths in `paced`, which will go at another pace.
 
         `has_its_seed` says that the script is seeded as it was at the last start, and `is_planned_anew` that it
         has passed a loader of another size, which no hook can build again from the run's plan of batches.
         """
         self._has_its_seed, self._meanings = has_its_seed, notes.get("meanings", {})
         self._snapshot, self._now, self._is_longer, self._is_planned_anew = snapshot, now, is_longer, is_planned_anew
+        self._paced = paced
         self._nodes: Sequence[Node] = contents_of(snapshot).nodes
         self._earlier = {path: notes.get("digests", {}).get(now.key_of(path)) for path in now.seen}
         self._known_to_differ: dict[str, bool] = {}
@@ -154,7 +159,7 @@ class BaselineDiff:
         node = self._nodes[value.index] if isinstance(value, Ref) and value != _ABSENT else None
         slots = dict(slots_of(node)) if node else {}
         for slot, path in self._now.seen[holder].parts.items():
-            if not self._differs(path) or (self._is_longer and path.endswith(_OF_THE_LENGTH)):
+            if not self._differs(path) or self._follows_the_length(path):
                 continue
             old, new, held = self._earlier[path], self._now.seen[path], slots.get(slot, _ABSENT)
             is_scripts = new.digest not in self._dealt_digests and (is_used or self._is_scripts(holder, path, held))
@@ -171,6 +176,14 @@ class BaselineDiff:
             if kept or (is_an_alias and new.first_path in self._kept):
                 self._kept.append(path)
         return has_found
+
+    def _follows_the_length(self, path: str) -> bool:
+        if path.startswith(self._paced) and ".lr_lambdas" not in path:  # a function is always the script's
+            shown = self._now.seen[path].digest
+            is_a_worked_out_decay = path.endswith(".gamma") and len(shown) > _LONGEST_TYPED
+            if shown.isdigit() or path.endswith(_IN_STEPS) or is_a_worked_out_decay:
+                return True
+        return self._is_longer and path.endswith(_OF_THE_LENGTH)
 
     def _is_scripts(self, holder: str, path: str, held: Value) -> bool:
         if held == _ABSENT:

@@ -142,6 +142,7 @@ class Edits:
             self._script.baseline,
             earlier.names_of_callbacks,
             is_longer=is_longer,
+            paced=self._by_step() if not has_new_limits and ("train" in sizes or _ACCUMULATION in self._flags) else (),
             has_its_seed=has_its_seed,
             is_planned_anew="train" in sizes and is_ready_made(Stage(trainer, "train").source),
         )
@@ -170,6 +171,12 @@ class Edits:
         elif is_longer:
             self._use_sizes(sizes, position)
         self._announce(diff.changes, built, is_postponed=is_postponed)
+
+    def _by_step(self) -> tuple[str, ...]:
+        """The paths of the schedulers that a new size gives another pace."""
+        configs = enumerate(self._trainer.lr_scheduler_configs)
+        paced = (number for number, each in configs if each.interval == "step" and not each.reduce_on_plateau)
+        return tuple(f"schedulers[{number}]" for number in paced)
 
     def _name_of_rate(self, key: str) -> str:
         optimizer, group = key.split()
@@ -308,7 +315,7 @@ class Edits:
         apply(attrs.evolve(request, live=position, sources=sources), values)
         pairs = [(factors, self._earlier.factors.get(key)) for key, factors in self._now.factors.items()]
         if any(old is None or any(map(operator.ne, new, old)) for new, old in pairs):
-            align_lambdas(trainer, position)  # the script has made their functions for the new length
+            align_lambdas(trainer, position, self._script.total_steps)  # it has made their functions for that length
         warn_of_spent_lambdas(trainer, position)
 
     def _write(self, names: Iterable[str]) -> None:

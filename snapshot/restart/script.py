@@ -98,6 +98,7 @@ class Script(Transient):
         self.ends: list[int | None] = []  # for each earlier fit of this Trainer, the number of its last snapshot
         self.checkpoints: set[str] = set()  # the best of those fits, which the code between them may load again
         self.postponed: Values = {}  # by field of the settings: the old values, for as long as an edit has to wait
+        self.total_steps = 0.0  # that a LambdaLR was made for. In an epoch of two sizes, the Trainer estimates others
         self.has_fitted = False
         self.follows_a_fit = False  # of the same model, which has come to its end
         self.is_passing = False  # the fit at hand only ends as it did before, as the store has a later one
@@ -262,7 +263,8 @@ class Script(Transient):
             settings.sizes[stage] = batch_size_of(loaders)
         for number, config in enumerate(trainer.lr_scheduler_configs):
             if isinstance(config.scheduler, LambdaLR) and "train" in new:
-                end = trainer.estimated_stepping_batches if config.interval == "step" else trainer.max_epochs or 0
+                self.total_steps = trainer.estimated_stepping_batches
+                end = self.total_steps if config.interval == "step" else trainer.max_epochs or 0
                 steps = (2**power for power in range(40) if 2**power < end < math.inf)
                 settings.factors[str(number)] = factors_of(config.scheduler, steps)
 

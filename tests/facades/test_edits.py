@@ -1,6 +1,7 @@
 """A script is edited between two starts. Each edit is used, or refused."""
 
 import contextlib
+import functools
 import logging
 import warnings
 from pathlib import Path
@@ -28,6 +29,25 @@ SCHEDULES = {
 FIXED = {"fixed": lambda optimizer, steps: SCHEDULES["lambda"](optimizer, 15)}
 
 
+class OwnDecay(lr_scheduler.LRScheduler):
+    def __init__(self, optimizer, steps):
+        self.steps = steps
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [rate * (1 - self.last_epoch / self.steps) for rate in self.base_lrs]
+
+
+BY_THE_LENGTH = {
+    "milestones": lambda optimizer, steps: lr_scheduler.MultiStepLR(optimizer, [steps // 2, steps * 3 // 4]),
+    "stairs": lambda optimizer, steps: lr_scheduler.StepLR(optimizer, steps // 4, 0.5),
+    "exponential": lambda optimizer, steps: lr_scheduler.ExponentialLR(optimizer, 0.01 ** (1 / steps)),
+    "restarts": lambda optimizer, steps: lr_scheduler.CosineAnnealingWarmRestarts(optimizer, steps // 2),
+    "cyclic": lambda optimizer, steps: lr_scheduler.CyclicLR(optimizer, 1e-4, 0.01, steps // 2),
+    "the user's": OwnDecay,
+}
+
+
 def stored_files():
     return {path: path.read_bytes() for path in Path("runs").rglob("*") if path.is_file()}
 
@@ -42,7 +62,9 @@ class Model(Classifier):
         optimizer = getattr(torch.optim, hparams.optimizer)(self.parameters(), hparams.lr, weight_decay=hparams.decay)
         if hparams.schedule is None:
             return optimizer
-        schedule = (SCHEDULES | FIXED)[hparams.schedule](optimizer, self.trainer.estimated_stepping_batches)
+        schedule = (SCHEDULES | FIXED | BY_THE_LENGTH)[hparams.schedule](
+            optimizer, self.trainer.estimated_stepping_batches
+        )
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
     def on_before_optimizer_step(self, optimizer):
@@ -309,6 +331,34 @@ def test_data_of_another_length_is_used_and_the_schedule_ends_with_it(start, row
     start(model={"rows": rows, "schedule": schedule}, max_epochs=5)
     assert sum(sizes(epoch=2)) == sum(sizes(epoch=4)) == rows and "train_set.x" in start.announced[0]
     assert 0 < RATES[-1] < 0.002
+
+
+@pytest.mark.parametrize("crash_at", [6, 7, 10])
+@pytest.mark.parametrize("size", [2, 4, 20])
+def test_a_lambda_that_follows_the_length_ends_with_the_run_at_a_new_size(start, size, crash_at):
+    start(crash_at=crash_at, model={"schedule": "lambda"}, max_epochs=4)
+    start(model={"schedule": "lambda", "batch_size": size}, max_epochs=4)
+    total = 4 * 40 // size
+    assert RATES[::-1] == pytest.approx([0.01 * (left + 1) / total for left in range(len(RATES))]) and not start.warned
+
+
+@pytest.mark.parametrize("schedule", BY_THE_LENGTH)
+def test_a_schedule_that_is_made_for_the_length_keeps_its_course_at_a_new_size(start, schedule):
+    make_trainer(max_epochs=4).fit(seeded(Model, schedule=schedule))
+    unbroken, rates = RATES[-15:], []
+    start(crash_at=5, model={"schedule": schedule}, max_epochs=4)
+    for crash_at in (12, None):  # the second restart has no edit
+        start(crash_at=crash_at, model={"schedule": schedule, "batch_size": 4}, max_epochs=4)
+        rates += RATES
+    assert rates[::2] == pytest.approx(unbroken) and not start.warned
+
+
+def test_an_edited_decay_is_used_beside_a_new_size(start, monkeypatch):
+    for crash_at, size, gamma in ((5, 8, 0.5), (None, 4, 0.1)):
+        stairs = functools.partial(lambda optimizer, _, gamma: lr_scheduler.StepLR(optimizer, 10, gamma), gamma=gamma)
+        monkeypatch.setitem(FIXED, "fixed", stairs)
+        start(crash_at=crash_at, model={"schedule": "fixed", "batch_size": size})
+    assert pytest.approx([0.01] * 10 + [0.001] * 10) == RATES
 
 
 def test_a_lambda_that_is_written_for_fixed_steps_keeps_its_course_at_a_new_size(start):
