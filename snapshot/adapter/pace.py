@@ -8,21 +8,21 @@ import functools
 import math
 from typing import Any
 
-_PACE, _OWED = "_snaptune_pace", "_snaptune_steps_owed"
+PACE, _OWED = "_snaptune_pace", "_snaptune_steps_owed"
 
 
 def pace_of(scheduler: object) -> float:
-    return getattr(scheduler, _PACE, 1.0)
+    return getattr(scheduler, PACE, 1.0)
 
 
 def set_pace(scheduler: Any, pace: float) -> None:
     if pace != pace_of(scheduler):
-        setattr(scheduler, _PACE, pace)
+        setattr(scheduler, PACE, pace)
         heed_pace(scheduler)
 
 
 def heed_pace(scheduler: Any) -> None:
-    if hasattr(scheduler, _PACE) and not hasattr(scheduler, "unpaced_class"):
+    if hasattr(scheduler, PACE) and not hasattr(scheduler, "unpaced_class"):
         scheduler.__class__ = _paced(scheduler.__class__)
 
 

@@ -166,7 +166,8 @@ def follow_new_end(trainer: Trainer, before: dict[str, float], after: dict[str, 
 def follow_new_limits(trainer: Trainer, before: dict[str, float], after: dict[str, float]) -> None:
     """Stretch each schedule that was to end with the run to the new end, from the point that it has reached."""
     for scheduler, old, new in _with_new_ends(trainer, before, after):
-        _stretch(scheduler, old, new)
+        for part in scheduler._schedulers if isinstance(scheduler, lr_scheduler.ChainedScheduler) else [scheduler]:
+            _stretch(part, old, new)
 
 
 def _with_new_ends(
@@ -186,6 +187,17 @@ def heed_loaded_paces(trainer: Trainer) -> None:
     """Have the schedulers of a checkpoint go on at the pace that a new size had given them."""
     for config in trainer.lr_scheduler_configs:
         heed_pace(config.scheduler)
+
+
+def follow_new_numbers(trainer: Trainer, scheduler: Any) -> None:
+    """Put a schedule whose numbers the script has made for a new length at its place in those."""
+    if hasattr(scheduler, "last_epoch") and not hasattr(scheduler, "_schedulers"):
+        for counter in vars(scheduler).keys() & {"last_epoch", "T_cur"}:
+            setattr(scheduler, counter, round(getattr(scheduler, counter) / pace_of(scheduler)))
+        set_pace(scheduler, 1.0)
+    is_in_stairs = isinstance(scheduler, lr_scheduler.StepLR | lr_scheduler.MultiStepLR)
+    if is_in_stairs and list(schedulers_of(trainer, scheduler.optimizer)) == [scheduler]:
+        _set_rates(scheduler, scheduler._get_closed_form_lr)  # or a stair that has moved counts twice, or never
 
 
 def align_lambdas(trainer: Trainer, position: HookPosition, total_steps: float) -> None:

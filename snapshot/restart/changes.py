@@ -10,6 +10,7 @@ import attrs
 from torch.utils._pytree import tree_leaves
 
 from snapshot import Snapshot
+from snapshot.adapter.pace import PACE
 from snapshot.blobs import reading
 from snapshot.errors import without_passwords
 from snapshot.live.rates import LENGTHS
@@ -162,7 +163,9 @@ class BaselineDiff:
             if not self._differs(path) or self._follows_the_length(path):
                 continue
             old, new, held = self._earlier[path], self._now.seen[path], slots.get(slot, _ABSENT)
-            is_scripts = new.digest not in self._dealt_digests and (is_used or self._is_scripts(holder, path, held))
+            was_kept = self._is_longer and (True, PACE) in slots and self._counts_steps(path, "schedulers")
+            is_given = is_used or was_kept or self._is_scripts(holder, path, held)
+            is_scripts = is_given and new.digest not in self._dealt_digests
             has_room = node is not None and (slot in slots or (node.keys is not None and not slot[0]))
             if is_scripts and not is_used and has_room and isinstance(value, Ref):
                 self._marks[value.index, slot] = mark(new.digest)
@@ -177,13 +180,19 @@ class BaselineDiff:
                 self._kept.append(path)
         return has_found
 
+    def has_new_steps(self, scheduler: str) -> bool:
+        """Whether the scheduler at this path goes on with other numbers of steps, which the script has given it."""
+        return any(each.is_used and self._counts_steps(each.path, scheduler) for each in self.changes)
+
     def _follows_the_length(self, path: str) -> bool:
-        if path.startswith(self._paced) and ".lr_lambdas" not in path:  # a function is always the script's
-            shown = self._now.seen[path].digest
-            is_a_worked_out_decay = path.endswith(".gamma") and len(shown) > _LONGEST_TYPED
-            if shown.isdigit() or path.endswith(_IN_STEPS) or is_a_worked_out_decay:
-                return True
-        return self._is_longer and path.endswith(_OF_THE_LENGTH)
+        return self._counts_steps(path, self._paced) or (self._is_longer and path.endswith(_OF_THE_LENGTH))
+
+    def _counts_steps(self, path: str, schedulers: str | tuple[str, ...]) -> bool:
+        if not path.startswith(schedulers) or ".lr_lambdas" in path:  # a function is always the script's
+            return False
+        shown = self._now.seen[path].digest
+        is_a_worked_out_decay = path.endswith(".gamma") and len(shown) > _LONGEST_TYPED
+        return shown.isdigit() or path.endswith(_IN_STEPS) or is_a_worked_out_decay
 
     def _is_scripts(self, holder: str, path: str, held: Value) -> bool:
         if held == _ABSENT:

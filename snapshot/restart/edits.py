@@ -32,7 +32,9 @@ from snapshot.live.loaders import before_next_epoch, is_stuck_in_epoch, use_resi
 from snapshot.live.rates import (
     USUAL_NAMES,
     align_lambdas,
+    follow_new_groups,
     follow_new_limits,
+    follow_new_numbers,
     left_of_run,
     move_backbone_rate,
     moved,
@@ -93,6 +95,7 @@ class Edits:
             key: _edits(earlier.callbacks.get(key, each)["arguments"], each["arguments"])
             for key, each in now.callbacks.items()
         }
+        self._made_anew: list[Any] = []  # the schedulers whose numbers the script has made for a new length
         self._is_old = "digests" not in notes  # an older snaptune stored the script's values too, and they stay
         numbers = numbers_held(trainer.lightning_module, trainer.datamodule) if self._is_old else {}
         self._unused = _edits(earlier.attributes, {name: numbers[name] for name in numbers.keys() - now.attributes})
@@ -135,6 +138,8 @@ class Edits:
         has_new_data = "train" in _edits(earlier.lengths, now.lengths)
         has_new_limits = has_new_data or not self._flags.keys().isdisjoint(_LIMITS)
         is_longer = has_new_limits or bool(sizes) or _ACCUMULATION in self._flags
+        has_a_new_pace = "train" in sizes or _ACCUMULATION in self._flags
+        by_step = tuple(path for path, each in self._schedules().items() if each.interval == "step")
         has_its_seed = bool(now.origin) and now.origin == earlier.origin
         diff = BaselineDiff(
             self._snapshot,
@@ -142,7 +147,7 @@ class Edits:
             self._script.baseline,
             earlier.names_of_callbacks,
             is_longer=is_longer,
-            paced=self._by_step() if not has_new_limits and ("train" in sizes or _ACCUMULATION in self._flags) else (),
+            paced=by_step if has_a_new_pace and not has_new_limits else (),
             has_its_seed=has_its_seed,
             is_planned_anew="train" in sizes and is_ready_made(Stage(trainer, "train").source),
         )
@@ -155,6 +160,8 @@ class Edits:
         if is_over:  # it stays as it has ended, for a later start that raises its limits
             tell(trainer, f"The run in {self._url} has finished, by the limits that it has now. Nothing is trained.")
             return
+        self._made_anew = [each.scheduler for path, each in self._schedules().items() if diff.has_new_steps(path)]
+        follow_new_groups(trainer)  # the script's schedules know none that an unfreeze has added
         self._write(self._attributes)
         self._use_callbacks()
         self._use_rates(rates)
@@ -172,11 +179,10 @@ class Edits:
             self._use_sizes(sizes, position)
         self._announce(diff.changes, built, is_postponed=is_postponed)
 
-    def _by_step(self) -> tuple[str, ...]:
-        """The paths of the schedulers that a new size gives another pace."""
+    def _schedules(self) -> dict[str, Any]:
+        """Lightning's records of those that go by steps or epochs, by their paths in a baseline."""
         configs = enumerate(self._trainer.lr_scheduler_configs)
-        paced = (number for number, each in configs if each.interval == "step" and not each.reduce_on_plateau)
-        return tuple(f"schedulers[{number}]" for number in paced)
+        return {f"schedulers[{number}]": each for number, each in configs if not each.reduce_on_plateau}
 
     def _name_of_rate(self, key: str) -> str:
         optimizer, group = key.split()
@@ -313,6 +319,8 @@ class Edits:
             use_resized(trainer, {"val": request.sources["val"]}, sizes["val"].new)
         sources = {"train": request.sources["train"]}  # validation has its own edit, or keeps its size
         apply(attrs.evolve(request, live=position, sources=sources), values)
+        for scheduler in self._made_anew:
+            follow_new_numbers(trainer, scheduler)
         pairs = [(factors, self._earlier.factors.get(key)) for key, factors in self._now.factors.items()]
         if any(old is None or any(map(operator.ne, new, old)) for new, old in pairs):
             align_lambdas(trainer, position, self._script.total_steps)  # it has made their functions for that length

@@ -353,6 +353,39 @@ def test_a_schedule_that_is_made_for_the_length_keeps_its_course_at_a_new_size(s
     assert rates[::2] == pytest.approx(unbroken) and not start.warned
 
 
+@pytest.mark.parametrize("in_two_restarts", [False, True])
+@pytest.mark.parametrize("schedule", ["the user's", "milestones", "cyclic"])
+def test_such_a_schedule_follows_a_new_size_and_a_new_limit(start, schedule, in_two_restarts):
+    edited = {"schedule": schedule, "batch_size": 4}
+    make_trainer(max_epochs=6).fit(seeded(Model, **edited))
+    fresh = RATES[-39:]
+    start(crash_at=5, model={"schedule": schedule}, max_epochs=4)
+    if in_two_restarts:
+        start(crash_at=15, model=edited, max_epochs=4)
+    start(model=edited, max_epochs=6)
+    assert RATES[-39:] == pytest.approx(fresh)
+
+
+@pytest.mark.parametrize("epochs", [3, 8])
+def test_milestones_that_move_with_the_limit_count_once(start, epochs):
+    make_trainer(max_epochs=epochs).fit(seeded(Model, schedule="milestones"))
+    fresh = RATES[-(5 * epochs - 13) :]
+    start(crash_at=13, model={"schedule": "milestones"}, max_epochs=4)
+    start(model={"schedule": "milestones"}, max_epochs=epochs)
+    assert pytest.approx(fresh) == RATES
+
+
+def test_a_cosine_in_a_chain_is_stretched_to_a_new_limit(start, monkeypatch):
+    def chained(optimizer, steps):
+        parts = [lr_scheduler.LinearLR(optimizer, total_iters=3), lr_scheduler.CosineAnnealingLR(optimizer, steps)]
+        return lr_scheduler.ChainedScheduler(parts)
+
+    monkeypatch.setitem(FIXED, "fixed", chained)
+    start(crash_at=7, model={"schedule": "fixed"})
+    start(model={"schedule": "fixed"}, max_epochs=6)
+    assert sorted(RATES, reverse=True) == RATES and 0 < RATES[-1] < 1e-4
+
+
 def test_an_edited_decay_is_used_beside_a_new_size(start, monkeypatch):
     for crash_at, size, gamma in ((5, 8, 0.5), (None, 4, 0.1)):
         stairs = functools.partial(lambda optimizer, _, gamma: lr_scheduler.StepLR(optimizer, 10, gamma), gamma=gamma)

@@ -1,6 +1,7 @@
 """Finetuning: tuned runs equal runs by hand, and resumed runs equal unbroken ones."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 
@@ -447,10 +448,11 @@ def test_an_unfrozen_group_has_the_users_names_keys_and_low_rate(order, asked, g
 
 
 class Layered(Classifier):
-    """A group for each layer, even while that is frozen. The rates are shares of `lr`, or fixed."""
+    """A group for each layer, by default even while that is frozen. The rates are shares of `lr`, or fixed."""
 
-    def __init__(self, shares, schedule=None, fixed=None):
-        super().__init__()
+    def __init__(self, shares, schedule=None, fixed=None, batch_size=8, keeps_empty=True):
+        super().__init__(batch_size=batch_size)
+        self.keeps_empty = keeps_empty
         self.shares, self.schedule, self.fixed, self.seen = shares, schedule, fixed, {}
 
     def configure_optimizers(self):
@@ -459,7 +461,7 @@ class Layered(Classifier):
             trainable = [each for each in self.get_submodule(name).parameters() if each.requires_grad]
             rate = self.fixed if self.fixed and name != "head" else share * self.hparams.lr
             groups.append({"params": trainable, "lr": rate})
-        optimizer = torch.optim.Adam(groups)
+        optimizer = torch.optim.Adam([each for each in groups if each["params"] or self.keeps_empty])
         schedules = [{"scheduler": self.schedule(optimizer), "interval": "step"}] if self.schedule else []
         return [optimizer], schedules
 
@@ -513,6 +515,29 @@ def test_a_container_with_layers_from_outside_the_model_thaws_only_the_models():
     )
     trainer.fit(model)
     assert [len(each["params"]) for each in trainer.optimizers[0].param_groups] == [2, 4]
+
+
+def linear_decay(step, *, total):
+    return 1 - step / total
+
+
+@pytest.mark.parametrize(("size", "epochs"), [(4, 3), (8, 4)])
+def test_a_schedule_like_hugging_faces_follows_a_new_length_after_an_unfreeze(size, epochs):
+    def start(crash_at, size, epochs):
+        def schedule(optimizer):
+            total = model.trainer.estimated_stepping_batches
+            return lr_scheduler.LambdaLR(optimizer, functools.partial(linear_decay, total=total))
+
+        At.step, At.action = crash_at, crash
+        model = seeded(Layered, {"head": 1.0, "backbone": 0.01}, schedule, batch_size=size, keeps_empty=False)
+        callbacks = At(), Finetuning(("freeze_unfreeze", 1), lr_find=False), facades.AutoResume("runs", every_n_steps=1)
+        with contextlib.suppress(Crash):
+            make_trainer(*callbacks, max_epochs=epochs).fit(model)
+        return model.seen[max(model.seen)]
+
+    start(7, 8, 3)
+    last, total = start(None, size, epochs), epochs * 40 / size
+    assert (last["head"][0], last["backbone"][0]) == pytest.approx((0.01 / total, 0.0001 / total))
 
 
 def restarted(strategy, crash_at, *arguments, max_epochs=4):
