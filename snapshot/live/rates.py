@@ -137,6 +137,14 @@ def follow_new_groups(trainer: Trainer) -> None:
             _lengthen_lists(scheduler, ratios)
 
 
+def share_lambdas(trainer: Trainer) -> None:
+    """Give a restarted script's functions to the groups that an unfreeze has added to their schedule since."""
+    for optimizer in trainer.optimizers:
+        for scheduler in schedulers_of(trainer, optimizer):
+            if functions := getattr(scheduler, "lr_lambdas", None):
+                functions += functions[:1] * (len(scheduler.base_lrs) - len(functions))
+
+
 def _lengthen_lists(scheduler: object, ratios: list[float]) -> None:
     for name in (*SCHEDULER_RATES, *_SHARED_LISTS):
         entries = getattr(scheduler, name, None)
@@ -196,7 +204,8 @@ def follow_new_numbers(trainer: Trainer, scheduler: Any) -> None:
             setattr(scheduler, counter, round(getattr(scheduler, counter) / pace_of(scheduler)))
         set_pace(scheduler, 1.0)
     is_in_stairs = isinstance(scheduler, lr_scheduler.StepLR | lr_scheduler.MultiStepLR)
-    if is_in_stairs and list(schedulers_of(trainer, scheduler.optimizer)) == [scheduler]:
+    sets_all_rates = is_in_stairs and len(scheduler.base_lrs) == len(scheduler.optimizer.param_groups)
+    if sets_all_rates and list(schedulers_of(trainer, scheduler.optimizer)) == [scheduler]:
         _set_rates(scheduler, scheduler._get_closed_form_lr)  # or a stair that has moved counts twice, or never
 
 

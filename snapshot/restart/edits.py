@@ -32,7 +32,6 @@ from snapshot.live.loaders import before_next_epoch, is_stuck_in_epoch, use_resi
 from snapshot.live.rates import (
     USUAL_NAMES,
     align_lambdas,
-    follow_new_groups,
     follow_new_limits,
     follow_new_numbers,
     left_of_run,
@@ -41,6 +40,7 @@ from snapshot.live.rates import (
     nominal_rates,
     scale_rates,
     schedulers_of,
+    share_lambdas,
     warn_of_spent_lambdas,
 )
 from snapshot.live.run_state import change_setting, is_inside_epoch, request_for, settings_of, tell
@@ -161,7 +161,7 @@ class Edits:
             tell(trainer, f"The run in {self._url} has finished, by the limits that it has now. Nothing is trained.")
             return
         self._made_anew = [each.scheduler for path, each in self._schedules().items() if diff.has_new_steps(path)]
-        follow_new_groups(trainer)  # the script's schedules know none that an unfreeze has added
+        share_lambdas(trainer)
         self._write(self._attributes)
         self._use_callbacks()
         self._use_rates(rates)

@@ -375,6 +375,21 @@ def test_milestones_that_move_with_the_limit_count_once(start, epochs):
     assert pytest.approx(fresh) == RATES
 
 
+def test_a_restart_tells_a_schedule_of_no_group_that_it_did_not_know():
+    class Head(Classifier):
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.head.parameters())
+            return [optimizer], [lr_scheduler.MultiStepLR(optimizer, [self.trainer.max_epochs // 2])]
+
+    for At.step, epochs in ((7, 4), (9, 4), (None, 8)):
+        At.action = crash
+        trainer = make_trainer(At(), BackboneFinetuning(1), AutoResume("runs", every_n_steps=1), max_epochs=epochs)
+        with contextlib.suppress(Crash):
+            trainer.fit(seeded(Head))
+        assert len(trainer.lr_scheduler_configs[0].scheduler.base_lrs) == 1
+    assert trainer.global_step == 40 and len(trainer.optimizers[0].param_groups) == 2
+
+
 def test_a_cosine_in_a_chain_is_stretched_to_a_new_limit(start, monkeypatch):
     def chained(optimizer, steps):
         parts = [lr_scheduler.LinearLR(optimizer, total_iters=3), lr_scheduler.CosineAnnealingLR(optimizer, steps)]
