@@ -152,10 +152,10 @@ class MemoryProbe:
             trial.drop_workspaces()
             with self._meter.sparing(self._share_to_spare(blank.size)) as has_spare:
                 self._meter.begin()
-                seconds = [
-                    self._train(trial, accumulation) if stage == "train" else self._evaluate(trial, stage)
-                    for stage in stages
-                ]
+                seconds = []
+                for stage in stages:
+                    times = self._train(trial, accumulation) if stage == "train" else self._evaluate(trial, stage)
+                    seconds.append(times)
                 queued = sum(self._queued.values())
                 reading = self._meter.end(queued)
             if reading is not None and stages == ("predict",):
