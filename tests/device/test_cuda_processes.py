@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.device.backend import cuda
+from tests.scripts.on_cuda import can_search_sizes
 
 pytestmark = cuda
 ROOT = Path(__file__).parents[2]
@@ -29,7 +30,7 @@ def test_a_tuned_run_is_the_run_by_hand(launcher):
         assert process.returncode == 0, process.stderr
     tuned, by_hand = (json.loads(Path(f"{door}.json").read_text()) for door in ("tuned", "by hand"))
     assert tuned == by_hand and tuned["values"]["lr"] > 1e-7
-    assert tuned["values"]["batch_size"] == 16 or launcher == "fsdp2"  # whose size an older torch cannot search
+    assert tuned["values"]["batch_size"] == (16 if can_search_sizes(launcher) else 8)
 
 
 def test_a_device_side_assert_names_a_rate_that_avoids_it():

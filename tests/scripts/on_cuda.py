@@ -44,6 +44,11 @@ def flags_of(launcher):
     return {"strategy": launcher}
 
 
+def can_search_sizes(launcher):
+    """Under FSDP2, an older torch cannot go on after a step has run out of memory, so that search is refused."""
+    return launcher != "fsdp2" or hasattr(FSDPModule, "reset_iter_state")
+
+
 def main(launcher, door):
     if door == "asserts":
         facades.Tuner(make_trainer(accelerator="cuda")).lr_find(Asserts(), rule="steepest")
@@ -52,7 +57,7 @@ def main(launcher, door):
     callbacks = [facades.AutoResume("runs", every_n_steps=2), facades.LearningRateFinder(update_attr=False, epochs=[1])]
     trainer = make_trainer(*callbacks if door == "tuned" else [], accelerator="cuda", **flags_of(launcher))
     if door == "tuned":
-        sizes = {} if launcher != "fsdp2" or hasattr(FSDPModule, "reset_iter_state") else None  # or it is refused
+        sizes = {} if can_search_sizes(launcher) else None
         facades.tune(trainer, model, scale_batch_size_kwargs=sizes, lr_find_kwargs={"num_training": 8})
     trainer.fit(model)
 
