@@ -24,6 +24,7 @@ from snapshot.interface import (
     can_rebatch,
     forget_workers,
     global_rngs,
+    has_batches_left,
     hook_position,
     is_ready_made,
     length_of,
@@ -173,8 +174,9 @@ def steps_left(trainer: Trainer, position: HookPosition) -> float:
     epochs = trainer.max_epochs - trainer.current_epoch
     if not is_inside_epoch(position):
         return float(per_epoch * epochs)
-    done = loop.epoch_loop.batch_progress.current.processed // accumulation  # type: ignore[attr-defined]
-    is_over = position.hook == "on_train_epoch_end"
+    batches: Any = loop.epoch_loop.batch_progress.current
+    done, is_between_batches = batches.processed // accumulation, batches.processed == batches.ready
+    is_over = position.hook == "on_train_epoch_end" or (is_between_batches and not has_batches_left(trainer))
     this_epoch = 0 if is_over else max(0, math.ceil(loop.max_batches / accumulation) - done)  # the data may have shrunk
     return float(this_epoch + per_epoch * (epochs - 1))
 

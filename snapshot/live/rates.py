@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer, lr_scheduler
 
 from snapshot.adapter.pace import heed_pace, pace_of, set_pace
-from snapshot.interface import HookPosition, Trainer, has_batches_left, warn
+from snapshot.interface import HookPosition, Trainer, has_batches_left
 from snapshot.live.loaders import steps_left
 from snapshot.live.run_state import is_inside_epoch
 
@@ -26,23 +26,22 @@ class HasOptimizers(Protocol):
     def lr_scheduler_configs(self) -> list[Any]: ...
 
 
-def schedulers_of(trainer: HasOptimizers, optimizer: Optimizer) -> Iterator[Any]:
+def schedulers_of(trainer: HasOptimizers, optimizer: Optimizer) -> list[Any]:
     """The schedulers of one optimizer, with those inside chained and sequential ones."""
-    found = [config.scheduler for config in trainer.lr_scheduler_configs]
-    seen = set()
+    outer = (config.scheduler for config in trainer.lr_scheduler_configs)
+    return parts_of(*(each for each in outer if getattr(each, "optimizer", None) is optimizer))
+
+
+def parts_of(*schedulers: Any) -> list[Any]:
+    """These schedulers, and then all that they hold."""
+    found, seen = list(schedulers), {}
     for scheduler in found:
-        if id(scheduler) not in seen and getattr(scheduler, "optimizer", None) is optimizer:
-            seen.add(id(scheduler))
-            found += [inner for value in vars(scheduler).values() for inner in _schedulers_in(value)]
-            yield scheduler
-
-
-def _schedulers_in(value: Any) -> list[Any]:
-    return [
-        each
-        for each in (value if isinstance(value, list | tuple) else [value])
-        if isinstance(each, lr_scheduler.LRScheduler)
-    ]
+        if id(scheduler) not in seen:
+            seen[id(scheduler)] = scheduler
+            for value in vars(scheduler).values():
+                held = value if isinstance(value, list | tuple) else [value]
+                found += [each for each in held if isinstance(each, lr_scheduler.LRScheduler)]
+    return list(seen.values())
 
 
 def nominal_rates(trainer: HasOptimizers, optimizer: Optimizer) -> list[float]:
@@ -118,7 +117,7 @@ def factors_of(scheduler: lr_scheduler.LambdaLR, steps: Iterable[int]) -> list[f
 _USUAL_RATIO = 0.1  # Lightning's and Flash's, for an unfrozen group, where the head's rate is too small to tell by
 _SHARED_LISTS = ("lr_lambdas", "min_lrs", "base_momentums", "max_momentums")
 _SHARED_KEYS = ("base_momentum", "max_momentum", "swa_lr")
-LENGTHS = ("total_steps", "T_max", "total_iters")
+_LENGTHS = ("total_steps", "T_max", "total_iters")
 
 
 def follow_new_groups(trainer: Trainer) -> None:
@@ -135,14 +134,6 @@ def follow_new_groups(trainer: Trainer) -> None:
                     group[key] = head[key] * ratio if key in GROUP_RATES else head[key]
         for scheduler in schedulers_of(trainer, optimizer):
             _lengthen_lists(scheduler, ratios)
-
-
-def share_lambdas(trainer: Trainer) -> None:
-    """Give a restarted script's functions to the groups that an unfreeze has added to their schedule since."""
-    for optimizer in trainer.optimizers:
-        for scheduler in schedulers_of(trainer, optimizer):
-            if functions := getattr(scheduler, "lr_lambdas", None):
-                functions += functions[:1] * (len(scheduler.base_lrs) - len(functions))
 
 
 def _lengthen_lists(scheduler: object, ratios: list[float]) -> None:
@@ -164,17 +155,24 @@ def left_of_run(trainer: Trainer, position: HookPosition) -> dict[str, float]:
     }
 
 
+def interval_of(trainer: Trainer, config: Any) -> str:
+    """Under manual optimization the user's code steps a scheduler, and only its count shows how often."""
+    is_ahead = getattr(config.scheduler, "last_epoch", 0) > trainer.current_epoch + 1
+    return "step" if is_ahead and not trainer.lightning_module.automatic_optimization else config.interval
+
+
 def follow_new_end(trainer: Trainer, before: dict[str, float], after: dict[str, float]) -> None:
     """After a new size or accumulation, have each schedule go through the rest of its course in the steps now left."""
     for scheduler, old, new in _with_new_ends(trainer, before, after):
-        if not _stretch(scheduler, old, new) and old and _goes_by_steps(scheduler):
+        if not _stretch(scheduler, old, new) and old and goes_by_steps(scheduler):
             set_pace(scheduler, pace_of(scheduler) * old / new)
 
 
-def follow_new_limits(trainer: Trainer, before: dict[str, float], after: dict[str, float]) -> None:
+def follow_new_limits(trainer: Trainer, before: dict[str, float], after: dict[str, float], spared: list[Any]) -> None:
     """Stretch each schedule that was to end with the run to the new end, from the point that it has reached."""
     for scheduler, old, new in _with_new_ends(trainer, before, after):
-        for part in scheduler._schedulers if isinstance(scheduler, lr_scheduler.ChainedScheduler) else [scheduler]:
+        parts = scheduler._schedulers if isinstance(scheduler, lr_scheduler.ChainedScheduler) else [scheduler]
+        for part in parts if scheduler not in spared else ():
             _stretch(part, old, new)
 
 
@@ -182,12 +180,13 @@ def _with_new_ends(
     trainer: Trainer, before: dict[str, float], after: dict[str, float]
 ) -> Iterator[tuple[Any, float, float]]:
     for config in trainer.lr_scheduler_configs:
-        old, new = before.get(config.interval, 0), after.get(config.interval, 0)
+        interval = interval_of(trainer, config)
+        old, new = before.get(interval, 0), after.get(interval, 0)
         if old != new and 0 < new < math.inf and old < math.inf:
             yield config.scheduler, old, new
 
 
-def _goes_by_steps(scheduler: object) -> bool:
+def goes_by_steps(scheduler: object) -> bool:
     return isinstance(scheduler, lr_scheduler.LRScheduler) and not isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
 
 
@@ -197,44 +196,6 @@ def heed_loaded_paces(trainer: Trainer) -> None:
         heed_pace(config.scheduler)
 
 
-def follow_new_numbers(trainer: Trainer, scheduler: Any) -> None:
-    """Put a schedule whose numbers the script has made for a new length at its place in those."""
-    if hasattr(scheduler, "last_epoch") and not hasattr(scheduler, "_schedulers"):
-        for counter in vars(scheduler).keys() & {"last_epoch", "T_cur"}:
-            setattr(scheduler, counter, round(getattr(scheduler, counter) / pace_of(scheduler)))
-        set_pace(scheduler, 1.0)
-    is_in_stairs = isinstance(scheduler, lr_scheduler.StepLR | lr_scheduler.MultiStepLR)
-    sets_all_rates = is_in_stairs and len(scheduler.base_lrs) == len(scheduler.optimizer.param_groups)
-    if sets_all_rates and list(schedulers_of(trainer, scheduler.optimizer)) == [scheduler]:
-        _set_rates(scheduler, scheduler._get_closed_form_lr)  # or a stair that has moved counts twice, or never
-
-
-def align_lambdas(trainer: Trainer, position: HookPosition, total_steps: float) -> None:
-    """After a restart with another length, move each LambdaLR to its place in a function made for so many steps."""
-    left = left_of_run(trainer, position)
-    for config in trainer.lr_scheduler_configs:
-        scheduler, steps = config.scheduler, left[config.interval]
-        if not isinstance(scheduler, lr_scheduler.LambdaLR) or not 0 < steps < math.inf:
-            continue
-        if config.interval == "step":
-            set_pace(scheduler, 1.0)
-            scheduler.last_epoch = max(0, int(total_steps - steps))
-        _set_rates(scheduler, scheduler.get_lr)
-
-
-def warn_of_spent_lambdas(trainer: Trainer, position: HookPosition) -> None:
-    """Warn of a LambdaLR whose function was written for a shorter run than this has become."""
-    for config in trainer.lr_scheduler_configs:
-        scheduler, steps = config.scheduler, left_of_run(trainer, position).get(config.interval, 0)
-        if isinstance(scheduler, lr_scheduler.LambdaLR) and steps < math.inf:
-            ahead = range(max(1, scheduler.last_epoch), int(scheduler.last_epoch + steps * pace_of(scheduler)) - 1)
-            if min(factors_of(scheduler, ahead), default=1) <= 0:
-                warn(
-                    "The schedule of this LambdaLR falls to 0 before the run's new end. Have its function take the "
-                    "length from `trainer.estimated_stepping_batches`, in `configure_optimizers`."
-                )
-
-
 def _last_part(scheduler: Any) -> Any:
     return scheduler._schedulers[-1] if isinstance(scheduler, lr_scheduler.SequentialLR) else scheduler
 
@@ -242,7 +203,7 @@ def _last_part(scheduler: Any) -> Any:
 def _stretch(whole: Any, before: float, after: float) -> bool:
     """Give a schedule that ends with the run its new length. Return whether it was one."""
     scheduler = _last_part(whole)
-    name = next((name for name in LENGTHS if hasattr(scheduler, name)), None)
+    name = next((name for name in _LENGTHS if hasattr(scheduler, name)), None)
     if name is None:
         return False
     place = whole.last_epoch - (0 if scheduler is whole else whole._milestones[-1])  # negative during a warm-up
@@ -259,13 +220,9 @@ def _stretch(whole: Any, before: float, after: float) -> bool:
     for phase in getattr(scheduler, "_schedule_phases", ()):
         phase["end_step"] = (phase["end_step"] + 1) * length / old_length - 1
     if not before:  # it has reached its end, and goes back to where the longer run would be
-        _set_rates(scheduler, getattr(scheduler, "_get_closed_form_lr", scheduler.get_lr))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that `get_last_lr` is the way to ask
+            scheduler._last_lr = list(getattr(scheduler, "_get_closed_form_lr", scheduler.get_lr)())
+        for group, rate in zip(scheduler.optimizer.param_groups, scheduler._last_lr, strict=True):
+            set_rate(group, float(rate))
     return True
-
-
-def _set_rates(scheduler: Any, formula: Callable[[], Any]) -> None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that `get_last_lr` is the way to ask
-        scheduler._last_lr = list(formula())
-    for group, rate in zip(scheduler.optimizer.param_groups, scheduler._last_lr, strict=True):
-        set_rate(group, float(rate))

@@ -134,7 +134,7 @@ class OwnerFinder:
             owner = Owner.RUN
         elif not isinstance(value, Ref):
             is_free = "seed" in place.name or not (place.is_argument or place.is_data or place.is_in_bulk)
-            owner = Owner.DRAWN if is_free and isinstance(value, int | float) and not _is_round(value) else Owner.SCRIPT
+            owner = Owner.DRAWN if is_free and isinstance(value, int | float) and not is_round(value) else Owner.SCRIPT
         elif self._has_its_own_root(self._objects[value.index], place):
             owner = Owner.RUN
         elif value.index in self._owners:
@@ -200,7 +200,7 @@ class OwnerFinder:
             return Owner.DRAWN
         if place.is_data:
             return Owner.SCRIPT if self._is_seeded else Owner.DRAWN
-        is_typed = 0 < len(numbers) <= FEW and all(type(each) is float and _is_round(each) for each in numbers)
+        is_typed = 0 < len(numbers) <= FEW and all(type(each) is float and is_round(each) for each in numbers)
         return Owner.SCRIPT_BUT_STORED if is_typed else Owner.DRAWN
 
 
@@ -222,7 +222,7 @@ def _numbers_bound_in(function: object) -> Iterator[tuple[str, float]]:
     elif inspect.isfunction(function):
         with suppress(ValueError, TypeError):  # a variable has no value yet, or a builtin has been wrapped
             bound = dict(inspect.getclosurevars(inspect.unwrap(function)).nonlocals)
-    return ((str(name), each) for name, each in bound.items() if type(each) in (bool, int, float) and _is_round(each))
+    return ((str(name), each) for name, each in bound.items() if type(each) in (bool, int, float) and is_round(each))
 
 
 def _if_text(value: Any) -> Any:
@@ -245,7 +245,7 @@ def _are_distinct_ints(numbers: list[Any]) -> bool:
     return bool(numbers) and type(numbers[0]) is int and len(set(numbers)) == len(numbers)
 
 
-def _is_round(number: float) -> bool:
+def is_round(number: float) -> bool:
     """Whether a number looks typed, also as float32 holds it."""
     return abs(number) > 1e300 or math.isclose(number, float(f"{number:.4g}"), rel_tol=1e-7)
 

@@ -3,17 +3,15 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import attrs
 from torch.utils._pytree import tree_leaves
 
 from snapshot import Snapshot
-from snapshot.adapter.pace import PACE
 from snapshot.blobs import reading
 from snapshot.errors import without_passwords
-from snapshot.live.rates import LENGTHS
 from snapshot.objects.large import FEW
 from snapshot.objects.nodes import Node, Ref, Value
 from snapshot.objects.withheld import Digests, Edge, digest_of, is_mark, mark, slots_of, with_marks
@@ -21,9 +19,6 @@ from snapshot.restart.baseline import Baseline, Owner, Seen, readable, roots_in
 from snapshot.trainer.record import contents_of
 
 _ABSENT = Ref(-1)
-_OF_THE_LENGTH = (*LENGTHS, "_schedule_phases", "_milestones")
-_IN_STEPS = (".milestones", ".total_size", ".step_ratio")  # beside whole numbers
-_LONGEST_TYPED = 10  # characters of a number
 _OF_A_RUN = re.compile(r"[._](k?fold|seed|random_state)(_(id|idx|index|no|num|number))?$", re.IGNORECASE)
 _OF_THE_MACHINE = re.compile(r"[._](workers|prefetch_factor|pin_memory)$")
 _MOST_LISTED, _MOST_READ, _END_BYTES = 2000, 100, 1 << 18  # files of a folder, and bytes at each end of one
@@ -55,19 +50,19 @@ class BaselineDiff:
         callbacks: dict[str, str],
         *,
         is_longer: bool,
-        paced: tuple[str, ...],
+        is_in_a_new_schedule: Callable[[str], bool],
         has_its_seed: bool,
         is_planned_anew: bool,
     ) -> None:
-        """With `is_longer`, the lengths of schedules stay the run's, to be stretched from where they stand.
-        So does all that counts steps in the schedulers at the paths in `paced`, which will go at another pace.
+        """`is_longer` says that the run has another number of steps. What a schedule that is made anew
+        for that has in its course is no change here: `schedules.py` sees to it.
 
         `has_its_seed` says that the script is seeded as it was at the last start, and `is_planned_anew` that it
         has passed a loader of another size, which no hook can build again from the run's plan of batches.
         """
         self._has_its_seed, self._meanings = has_its_seed, notes.get("meanings", {})
         self._snapshot, self._now, self._is_longer, self._is_planned_anew = snapshot, now, is_longer, is_planned_anew
-        self._paced = paced
+        self._is_in_a_new_schedule = is_in_a_new_schedule
         self._nodes: Sequence[Node] = contents_of(snapshot).nodes
         self._earlier = {path: notes.get("digests", {}).get(now.key_of(path)) for path in now.seen}
         self._known_to_differ: dict[str, bool] = {}
@@ -160,11 +155,10 @@ class BaselineDiff:
         node = self._nodes[value.index] if isinstance(value, Ref) and value != _ABSENT else None
         slots = dict(slots_of(node)) if node else {}
         for slot, path in self._now.seen[holder].parts.items():
-            if not self._differs(path) or self._follows_the_length(path):
+            if not self._differs(path) or self._is_in_a_new_schedule(path):
                 continue
             old, new, held = self._earlier[path], self._now.seen[path], slots.get(slot, _ABSENT)
-            was_kept = self._is_longer and (True, PACE) in slots and self._counts_steps(path, "schedulers")
-            is_given = is_used or was_kept or self._is_scripts(holder, path, held)
+            is_given = is_used or self._is_scripts(holder, path, held)
             is_scripts = is_given and new.digest not in self._dealt_digests
             has_room = node is not None and (slot in slots or (node.keys is not None and not slot[0]))
             if is_scripts and not is_used and has_room and isinstance(value, Ref):
@@ -179,20 +173,6 @@ class BaselineDiff:
             if kept or (is_an_alias and new.first_path in self._kept):
                 self._kept.append(path)
         return has_found
-
-    def has_new_steps(self, scheduler: str) -> bool:
-        """Whether the scheduler at this path goes on with other numbers of steps, which the script has given it."""
-        return any(each.is_used and self._counts_steps(each.path, scheduler) for each in self.changes)
-
-    def _follows_the_length(self, path: str) -> bool:
-        return self._counts_steps(path, self._paced) or (self._is_longer and path.endswith(_OF_THE_LENGTH))
-
-    def _counts_steps(self, path: str, schedulers: str | tuple[str, ...]) -> bool:
-        if not path.startswith(schedulers) or ".lr_lambdas" in path:  # a function is always the script's
-            return False
-        shown = self._now.seen[path].digest
-        is_a_worked_out_decay = path.endswith(".gamma") and len(shown) > _LONGEST_TYPED
-        return shown.isdigit() or path.endswith(_IN_STEPS) or is_a_worked_out_decay
 
     def _is_scripts(self, holder: str, path: str, held: Value) -> bool:
         if held == _ABSENT:

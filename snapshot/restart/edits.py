@@ -5,7 +5,6 @@ those of the `ScriptSettings`.
 """
 
 import math
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
@@ -31,22 +30,19 @@ from snapshot.live.groups import follow_options
 from snapshot.live.loaders import before_next_epoch, is_stuck_in_epoch, use_resized
 from snapshot.live.rates import (
     USUAL_NAMES,
-    align_lambdas,
     follow_new_limits,
-    follow_new_numbers,
     left_of_run,
     move_backbone_rate,
     moved,
     nominal_rates,
     scale_rates,
     schedulers_of,
-    share_lambdas,
-    warn_of_spent_lambdas,
 )
 from snapshot.live.run_state import change_setting, is_inside_epoch, request_for, settings_of, tell
 from snapshot.restart.baseline import OWNERS, callbacks_by_key, readable
 from snapshot.restart.changes import BaselineDiff, Change
 from snapshot.restart.files import follow_lower_top_k
+from snapshot.restart.schedules import BETWEEN_EPOCHS, BuiltSchedule, replay, share_lambdas, warn_of_spent_lambdas
 from snapshot.restart.script import (
     Script,
     ScriptSettings,
@@ -62,8 +58,8 @@ _LIMITS = ("max_epochs", "max_steps", "limit_train_batches")
 _CLIPPING = ("gradient_clip_val", "gradient_clip_algorithm")
 _ACCUMULATION = "accumulate_grad_batches"
 _OF_THE_TRAINING = (*_CLIPPING, _ACCUMULATION, "limit_train_batches", "precision")
+_OF_AN_EPOCH = {"train", "limit_train_batches", _ACCUMULATION}  # its number of steps
 _HPARAMS = (".hparams", ".hparams_initial")
-_BETWEEN_EPOCHS = HookPosition("fit", "on_train_end")
 
 
 class Edit(NamedTuple):
@@ -95,7 +91,7 @@ class Edits:
             key: _edits(earlier.callbacks.get(key, each)["arguments"], each["arguments"])
             for key, each in now.callbacks.items()
         }
-        self._made_anew: list[Any] = []  # the schedulers whose numbers the script has made for a new length
+        self._new_schedules: list[BuiltSchedule] = []
         self._is_old = "digests" not in notes  # an older snaptune stored the script's values too, and they stay
         numbers = numbers_held(trainer.lightning_module, trainer.datamodule) if self._is_old else {}
         self._unused = _edits(earlier.attributes, {name: numbers[name] for name in numbers.keys() - now.attributes})
@@ -138,8 +134,7 @@ class Edits:
         has_new_data = "train" in _edits(earlier.lengths, now.lengths)
         has_new_limits = has_new_data or not self._flags.keys().isdisjoint(_LIMITS)
         is_longer = has_new_limits or bool(sizes) or _ACCUMULATION in self._flags
-        has_a_new_pace = "train" in sizes or _ACCUMULATION in self._flags
-        by_step = tuple(path for path, each in self._schedules().items() if each.interval == "step")
+        self._new_schedules = self._made_anew() if is_longer else []
         has_its_seed = bool(now.origin) and now.origin == earlier.origin
         diff = BaselineDiff(
             self._snapshot,
@@ -147,7 +142,7 @@ class Edits:
             self._script.baseline,
             earlier.names_of_callbacks,
             is_longer=is_longer,
-            paced=by_step if has_a_new_pace and not has_new_limits else (),
+            is_in_a_new_schedule=lambda path: any(each.has_in_its_course(path) for each in self._new_schedules),
             has_its_seed=has_its_seed,
             is_planned_anew="train" in sizes and is_ready_made(Stage(trainer, "train").source),
         )
@@ -160,7 +155,6 @@ class Edits:
         if is_over:  # it stays as it has ended, for a later start that raises its limits
             tell(trainer, f"The run in {self._url} has finished, by the limits that it has now. Nothing is trained.")
             return
-        self._made_anew = [each.scheduler for path, each in self._schedules().items() if diff.has_new_steps(path)]
         share_lambdas(trainer)
         self._write(self._attributes)
         self._use_callbacks()
@@ -171,18 +165,27 @@ class Edits:
         if has_new_limits:
             with override(trainer, **{name: self._flags[name].old for name in _LIMITS if name in self._flags}):
                 before = self._notes.get("left") or left_of_run(trainer, position)
-            follow_new_limits(trainer, before, left_of_run(trainer, position))
+            spared = [each.scheduler for each in self._replayed()]
+            follow_new_limits(trainer, before, left_of_run(trainer, position), spared)
         is_postponed = "train" in sizes and is_stuck_in_epoch(trainer, position) and has_batches_left(trainer)
         if is_postponed:
+            self._replay(position)
             self._postpone(sizes)
         elif is_longer:
             self._use_sizes(sizes, position)
+        if has_new_data and is_inside_epoch(position):  # the epoch under way may end sooner than its new length says
+            before_next_epoch(trainer, lambda: self._replay(BETWEEN_EPOCHS))
         self._announce(diff.changes, built, is_postponed=is_postponed)
 
-    def _schedules(self) -> dict[str, Any]:
-        """Lightning's records of those that go by steps or epochs, by their paths in a baseline."""
-        configs = enumerate(self._trainer.lr_scheduler_configs)
-        return {f"schedulers[{number}]": each for number, each in configs if not each.reduce_on_plateau}
+    def _made_anew(self) -> list[BuiltSchedule]:
+        """The schedules that the script has made for the new length, with any others of their optimizers."""
+        script, digests = self._script, self._notes.get("digests", {})
+        new = [
+            each.scheduler.optimizer
+            for number, each in script.schedules.items()
+            if each.is_new(script.baseline, digests, self._earlier.factors.get(number, {}))
+        ]
+        return [each for each in script.schedules.values() if each.scheduler.optimizer in new]
 
     def _name_of_rate(self, key: str) -> str:
         optimizer, group = key.split()
@@ -305,8 +308,8 @@ class Edits:
         """Use the sizes from the next epoch. Until then snapshots note the old ones."""
         earlier = self._earlier
         flags = self._now.trainer | {_ACCUMULATION: earlier.trainer[_ACCUMULATION]}
-        self._script.postponed = {"sizes": earlier.sizes, "factors": earlier.factors, "trainer": flags}
-        before_next_epoch(self._trainer, lambda: self._use_sizes(sizes, _BETWEEN_EPOCHS))
+        self._script.postponed = {"sizes": earlier.sizes, "trainer": flags}
+        before_next_epoch(self._trainer, lambda: self._use_sizes(sizes, BETWEEN_EPOCHS))
 
     def _use_sizes(self, sizes: dict[str, Edit], position: HookPosition) -> None:
         trainer = self._trainer
@@ -319,12 +322,20 @@ class Edits:
             use_resized(trainer, {"val": request.sources["val"]}, sizes["val"].new)
         sources = {"train": request.sources["train"]}  # validation has its own edit, or keeps its size
         apply(attrs.evolve(request, live=position, sources=sources), values)
-        for scheduler in self._made_anew:
-            follow_new_numbers(trainer, scheduler)
-        pairs = [(factors, self._earlier.factors.get(key)) for key, factors in self._now.factors.items()]
-        if any(old is None or any(map(operator.ne, new, old)) for new, old in pairs):
-            align_lambdas(trainer, position, self._script.total_steps)  # it has made their functions for that length
+        self._replay(position)
         warn_of_spent_lambdas(trainer, position)
+
+    def _replay(self, position: HookPosition) -> None:
+        edited = {*self._flags, *_edits(self._earlier.lengths, self._now.lengths), *self._sizes()}
+        has_other_epochs = edited & _OF_AN_EPOCH or searches_in(self._answers, "scale_batch_size")
+        schedules = self._replayed()
+        replay(
+            {each: each.count_back_from_the_end(position) if has_other_epochs else each.count() for each in schedules}
+        )
+
+    def _replayed(self) -> list[BuiltSchedule]:
+        """The other new schedules keep the run's numbers."""
+        return [each for each in self._new_schedules if each.can_be_replayed()]
 
     def _write(self, names: Iterable[str]) -> None:
         """Give attributes the script's own values. Only `untuned` has a tuple or a class as the script gave it."""

@@ -11,7 +11,6 @@ from typing import Any
 import attrs
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR
 
 from snapshot import Snapshot, StorageError, UsageError
 from snapshot.adapter.patches import before_checkpoint_loads
@@ -32,12 +31,13 @@ from snapshot.live.attribute import Attribute, numbers_held
 from snapshot.live.freezing import unfreezes_of
 from snapshot.live.groups import options_of
 from snapshot.live.loaders import before_next_epoch
-from snapshot.live.rates import USUAL_NAMES, factors_of, nominal_rates, schedulers_of
+from snapshot.live.rates import USUAL_NAMES, nominal_rates, schedulers_of
 from snapshot.live.run_state import loaders_of, settings_of
 from snapshot.live.side_effects import in_trial
 from snapshot.objects.withheld import digest_of
 from snapshot.restart.baseline import Baseline, callbacks_by_key
 from snapshot.restart.files import best_checkpoints
+from snapshot.restart.schedules import BuiltSchedule, built_schedules
 from snapshot.restart.split import Split
 from snapshot.trainer.capture import parameters_of
 
@@ -98,7 +98,7 @@ class Script(Transient):
         self.ends: list[int | None] = []  # for each earlier fit of this Trainer, the number of its last snapshot
         self.checkpoints: set[str] = set()  # the best of those fits, which the code between them may load again
         self.postponed: Values = {}  # by field of the settings: the old values, for as long as an edit has to wait
-        self.total_steps = 0.0  # that a LambdaLR was made for. In an epoch of two sizes, the Trainer estimates others
+        self.schedules: dict[str, BuiltSchedule] = {}
         self.has_fitted = False
         self.follows_a_fit = False  # of the same model, which has come to its end
         self.is_passing = False  # the fit at hand only ends as it did before, as the store has a later one
@@ -106,6 +106,7 @@ class Script(Transient):
         self._model: object = None
         self._first_rates: Values = {}  # for another attempt, which builds its optimizers from values that are tuned
         self._kept: list[Any] = []  # schedulers of `keep_optimizers`, whose functions no snapshot can hold
+        self._first_epoch = 0  # of this fit's schedulers
         self._numbers_at_end: Values = {}  # of the last fit
         self._frozen_at_end = 0
         self._before_sanity: dict[str, str] = {}  # the digests, while that check runs
@@ -113,6 +114,8 @@ class Script(Transient):
     def snapshot_to_continue(self, trainer: Trainer, series: Series, ranks: Ranks) -> Snapshot | None:
         """None if the fit is to start from the live objects. All ranks must call this."""
         has_fitted, self.has_fitted, self.is_passing = self.has_fitted, True, False
+        if not self._is_in_a_fit and not is_replaying(trainer):
+            self._first_epoch = trainer.current_epoch
         if not has_fitted or trainer is not self._trainer:
             self._trainer, self.ends = trainer, []
         if is_replaying(trainer) and has_fitted and (self._is_in_a_fit or not self.ends):  # restored by hand
@@ -239,6 +242,7 @@ class Script(Transient):
                 groups = [len(each["params"]) for each in optimizer.param_groups]
                 built.setdefault(f"the parameters in each group of {name}", groups)
         built.setdefault("the number of optimizers", len(trainer.optimizers))
+        self.schedules = built_schedules(trainer, self._first_epoch)
         self.settings.rates = rates_of(trainer)
         self.settings.options = list(map(plain_options, trainer.optimizers))
 
@@ -261,12 +265,8 @@ class Script(Transient):
         for stage, loaders in new.items():
             settings.lengths[stage] = [_plain(length_of(getattr(each, "dataset", each))) for each in loaders]
             settings.sizes[stage] = batch_size_of(loaders)
-        for number, config in enumerate(trainer.lr_scheduler_configs):
-            if isinstance(config.scheduler, LambdaLR) and "train" in new:
-                self.total_steps = trainer.estimated_stepping_batches
-                end = self.total_steps if config.interval == "step" else trainer.max_epochs or 0
-                steps = (2**power for power in range(40) if 2**power < end < math.inf)
-                settings.factors[str(number)] = factors_of(config.scheduler, steps)
+        if "train" in new:
+            settings.factors = {number: each.measure() for number, each in self.schedules.items()}
 
     def split(self) -> Split:
         """That of the first loaders. A run that reloads its data may move samples between them, and so has none."""

@@ -1,0 +1,157 @@
+"""Have the schedules of a restarted run follow its new length.
+
+One that the script has made anew for that length is stepped from its beginning to the run's place. The others are the
+run's, and are stretched or paced as for any change in mid-run.
+"""
+
+import copy
+import inspect
+import math
+import re
+import warnings
+from collections.abc import Iterable
+from typing import Any, cast
+
+from torch.optim.lr_scheduler import LambdaLR
+from torch.utils._pytree import tree_map
+
+from snapshot.adapter.pace import pace_of, set_pace
+from snapshot.interface import HookPosition, Trainer, warn
+from snapshot.live.loaders import steps_left
+from snapshot.live.rates import factors_of, goes_by_steps, interval_of, left_of_run, parts_of, schedulers_of, set_rate
+from snapshot.restart.baseline import Baseline, Seen, is_round
+
+BETWEEN_EPOCHS = HookPosition("fit", "on_train_end")
+OF_THE_RATES = re.compile(r"(lrs?|eta_min|momentums|base_values|lr_lambdas|optimizer)\b")  # and not of the course
+_POWERS = [2**power for power in range(40)]
+
+Factors = dict[str, float | None]  # of a schedule's functions, by step
+
+
+class BuiltSchedule:
+    """A scheduler as the script has built it, before a checkpoint or a snapshot is written over it."""
+
+    def __init__(self, trainer: Trainer, number: int, first_epoch: int) -> None:
+        self.config, self.path = trainer.lr_scheduler_configs[number], f"schedulers[{number}].scheduler."
+        self._trainer, self._first_epoch, self._total_steps = trainer, first_epoch, math.inf
+        self.scheduler: Any = self.config.scheduler
+        self._states = [(part, _course_of(vars(part))) for part in parts_of(self.scheduler)]
+        groups = self.scheduler.optimizer.param_groups
+        self._first_factors = [float(each["lr"]) / (float(each.get("initial_lr", 0)) or 1) for each in groups]
+
+    def measure(self) -> Factors:
+        """Note the length that it was made for, once there are loaders. Its factors show whether a function is new."""
+        self._total_steps = self._trainer.estimated_stepping_batches
+        end = self._total_steps if self.config.interval == "step" else self._trainer.max_epochs or 0
+        return self._factors_at(step for step in (*_POWERS, end - 1) if 0 <= step < end < math.inf)
+
+    def _factors_at(self, steps: Iterable[float]) -> Factors:
+        functions = [part.lr_lambdas[0] for part, _ in self._states if isinstance(part, LambdaLR)]
+        return {str(int(step)): _sum_at(functions, int(step)) for step in steps if functions}
+
+    def is_new(self, now: Baseline, digests: dict[str, str], factors: Factors | list[float]) -> bool:
+        """Whether it has other numbers of steps, or another function, than at the start that noted these."""
+        if isinstance(factors, list):  # as 0.2.0 first stored them
+            factors = dict(zip(map(str, _POWERS), factors, strict=False))
+        own = {path: each for path, each in now.seen.items() if self.has_in_its_course(path)}
+        changed = (path for path, each in own.items() if digests.get(now.key_of(path), each.digest) != each.digest)
+        return any(_counts_steps(path, own[path]) for path in changed) or self._factors_at(map(int, factors)) != factors
+
+    def has_in_its_course(self, path: str) -> bool:
+        return path.startswith(self.path) and not OF_THE_RATES.search(path)
+
+    def can_be_replayed(self) -> bool:
+        """Whether the Trainer still has it, and its optimizer's rates follow from counts alone."""
+        together = schedulers_of(self._trainer, self.scheduler.optimizer)
+        return self.scheduler in together and all(map(_goes_by_its_count, together))
+
+    def count(self) -> int:
+        return next(part.last_epoch for part, _ in self._states if hasattr(part, "last_epoch"))  # a chain has none
+
+    def count_back_from_the_end(self, position: HookPosition) -> int:
+        """The run's place where an epoch has another number of steps now. The pace is set for the rest."""
+        trainer, left = self._trainer, left_of_run(self._trainer, position)["step"]
+        if interval_of(trainer, self.config) != "step" or not 0 < left == steps_left(trainer, position) < math.inf:
+            return self.count()
+        epochs = cast(int, trainer.max_epochs)
+        per_epoch = steps_left(trainer, BETWEEN_EPOCHS) / (epochs - trainer.current_epoch)
+        pace = self._total_steps / (per_epoch * epochs)  # the run may have another size than the script
+        set_pace(self.scheduler, pace)
+        return max(0, int((per_epoch * (epochs - self._first_epoch) - left) * pace)) // self.config.frequency
+
+    def go_back_to_the_beginning(self) -> None:
+        for part, state in self._states:
+            vars(part).update(_course_of(state))
+        factors = self._first_factors
+        for index, group in enumerate(self.scheduler.optimizer.param_groups):
+            set_rate(group, float(group.get("initial_lr", 0)) * factors[index if index < len(factors) else 0])
+
+
+def built_schedules(trainer: Trainer, first_epoch: int) -> dict[str, BuiltSchedule]:
+    numbers = (number for number, each in enumerate(trainer.lr_scheduler_configs) if goes_by_steps(each.scheduler))
+    return {str(number): BuiltSchedule(trainer, number, first_epoch) for number in numbers}
+
+
+def replay(counts: dict[BuiltSchedule, int]) -> None:
+    """Step the schedules from their beginning to these counts. They take turns, as several may multiply one rate."""
+    groups = [group for each in counts for group in each.scheduler.optimizer.param_groups]
+    unscheduled = [(group, float(group["lr"])) for group in groups if "initial_lr" not in group]
+    for schedule in counts:
+        schedule.go_back_to_the_beginning()
+    turns = [(step / end, each.scheduler) for each, end in counts.items() for step in range(each.count() + 1, end + 1)]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the optimizer has not stepped yet
+        for _, scheduler in sorted(turns, key=lambda turn: turn[0]):
+            getattr(scheduler, "unpaced_class", type(scheduler)).step(scheduler)
+    for group, rate in unscheduled:
+        set_rate(group, rate)
+
+
+def share_lambdas(trainer: Trainer) -> None:
+    """Give a restarted script's functions to the groups that an unfreeze has added to their schedule since."""
+    for optimizer in trainer.optimizers:
+        for scheduler in schedulers_of(trainer, optimizer):
+            if functions := getattr(scheduler, "lr_lambdas", None):
+                functions += functions[:1] * (len(scheduler.base_lrs) - len(functions))
+
+
+def warn_of_spent_lambdas(trainer: Trainer, position: HookPosition) -> None:
+    """Warn of a LambdaLR whose function was written for a shorter run than this has become."""
+    for config in trainer.lr_scheduler_configs:
+        scheduler, steps = config.scheduler, left_of_run(trainer, position).get(config.interval, 0)
+        if isinstance(scheduler, LambdaLR) and steps < math.inf:
+            ahead = range(max(1, scheduler.last_epoch), int(scheduler.last_epoch + steps * pace_of(scheduler)) - 1)
+            if min(factors_of(scheduler, ahead), default=1) <= 0:
+                warn(
+                    "The schedule of this LambdaLR falls to 0 before the run's new end. Have its function take the "
+                    "length from `trainer.estimated_stepping_batches`, in `configure_optimizers`."
+                )
+
+
+def _goes_by_its_count(scheduler: Any) -> bool:
+    arguments = inspect.signature(scheduler.step).parameters.values() if goes_by_steps(scheduler) else None
+    return arguments is not None and not any(
+        each.kind is each.POSITIONAL_OR_KEYWORD and each.default is each.empty for each in arguments
+    )
+
+
+def _course_of(state: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a scheduler's counts and lengths, which a restore overwrites in place."""
+    course = {name: value for name, value in state.items() if not OF_THE_RATES.search(name)}
+    return tree_map(
+        lambda each: copy.deepcopy(each) if isinstance(each, dict) or hasattr(each, "shape") else each, course
+    )
+
+
+def _counts_steps(path: str, seen: Seen) -> bool:
+    """Whether a value may come from the run's length. A decay does only if it has been worked out."""
+    if not seen.is_number:
+        return not seen.parts or path.endswith("milestones")
+    return seen.digest[0].isdigit() and (float(seen.digest) >= 1 or not is_round(float(seen.digest)))
+
+
+def _sum_at(functions: list[Any], step: int) -> float | None:
+    try:
+        return sum(float(function(step)) for function in functions)
+    except (LookupError, ArithmeticError, ValueError, TypeError, AssertionError):  # it was not written for this step
+        return None
