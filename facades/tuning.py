@@ -254,7 +254,7 @@ def _check_can_apply(request: Request, searches: Sequence[Search]) -> None:
             if isinstance(search.options, CompareOptions) and search is not searches[0] and not attribute.exists:
                 raise attribute.unknown()  # its own search says more, but only after the others have run
             attribute.check_writable()
-            if attribute.exists and (paths := used_up(attribute, but=names)):
+            if attribute.exists and (paths := used_up(attribute, trainer.callbacks, but=names)):
                 raise UsageError(
                     f"`__init__` has worked out {listing(paths)} from `{name}`, and that would not follow an answer. "
                     f"Work it out from `self.{name}` where you use it or in `setup`. Or search with `finders`, which "

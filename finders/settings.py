@@ -5,23 +5,25 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from finders.learning_rate.find import RATE_DEFAULTS
 from finders.search import Aims, Call, Options, search
 from finders.trial.ranks import OutOfTime
 from finders.trial.session import Session
 from snapshot import UsageError
 from snapshot.interface import Trainer, batch_size_of, is_a, listing
-from snapshot.live.attribute import MissingSetting, numbers_held, used_up
+from snapshot.live.attribute import MissingSetting, is_handed_on, numbers_held, used_up
 from snapshot.live.loaders import resized_sources
 from snapshot.live.optimizers import LOOK_AHEAD, end_of_run, read_built, ready_made_optimizers
 from snapshot.live.rates import USUAL_NAMES, factors_of, nominal_rates
 from snapshot.live.run_state import Request, length_of_run, settings_of
+
+if TYPE_CHECKING:
+    from finders.learning_rate.find import RateOptions
 
 Numbers = Mapping[str, float]  # by path, as they are before `setup`
 _MOST_TRIED = 12  # attributes, for each kind of candidate
@@ -64,6 +66,17 @@ def rate_holder(session: Session, held: Numbers) -> str | None:
             f"be meant. Name one, as in attr_name={found[0]!r}, or try values for all of them with `compare`."
         )
     return next(iter(found), None)
+
+
+def sure_rate_holder(session: Session, held: Numbers) -> str | None:
+    """The attribute for a search that has been given none. With None, it scales the optimizer's groups."""
+    try:
+        name = rate_holder(session, held)
+    except OutOfTime:
+        raise
+    except Exception:  # several hold rates, or `configure_optimizers` cannot be called again in mid-run
+        return None
+    return None if name is None or _why_fixed(session, name) else name
 
 
 def size_holder(session: Session, held: Numbers) -> str | None:
@@ -140,19 +153,21 @@ class Reach:
     It is made before the search, where `setup` has not added attributes that an answer could not be written to.
     """
 
-    def __init__(self, request: Request, size_name: str, call: Call) -> None:
+    def __init__(self, request: Request, size_name: str, rate_options: "RateOptions", call: Call) -> None:
         if 0 in (settings_of(request.trainer)[name] for name in ("max_epochs", "max_steps")):
             raise UsageError("The run has no steps, so there is nothing to tune. Raise `max_epochs` or `max_steps`.")
         held = numbers_held(request.model, request.datamodule)
         self._held = {path: value for path, value in held.items() if call.within is None or path in call.within}
-        self.rate_options = attrs.evolve(call.rate_options or RATE_DEFAULTS, rule="trials")
+        self.rate_options = attrs.evolve(rate_options, rule="trials")
         attribute = self.rate_options.attribute(request)
         self._applies, self._applies_rate = call.applies, call.applies_rate
         self._size_name, self._rate_name = size_name, attribute.name if attribute else None
         self._finds_rate = call.is_bare and not self.rate_options.attr_name  # by its effect
         self._finds_size = call.is_bare and size_name == "batch_size"
-        # Such an optimizer follows no attribute.
-        self._is_ready_made = self._finds_rate and bool(ready_made_optimizers(request).optimizers)
+        # An optimizer, or its groups, that were made before the fit follow no attribute.
+        self._is_ready_made = self._finds_rate and bool(
+            ready_made_optimizers(request).optimizers or (attribute and is_handed_on(attribute))
+        )
 
     def rate(self, session: Session) -> tuple[str | None, str]:
         """The attribute that holds the rate, if any does, and why the rate stays, if it must."""
@@ -187,6 +202,6 @@ def _why_fixed(session: Session, name: str) -> str:
     session.rewind()
     if session.attribute(name).read_only_on:
         return f"`{name}` is read-only"
-    if paths := used_up(session.attribute(name)):
+    if paths := used_up(session.attribute(name), session.trainer.callbacks):
         return f"`__init__` has worked out {listing(paths)} from `{name}`. To have it tuned, do that in `setup`"
     return ""

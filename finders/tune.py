@@ -9,7 +9,7 @@ import attrs
 from finders.batch_size.efficient import EfficientSize
 from finders.batch_size.result import BatchSizeResult
 from finders.decide import ENDED_EARLY, Budget, Choice, Decision, are_alike, decide
-from finders.learning_rate.find import RateFinder
+from finders.learning_rate.find import RATE_DEFAULTS, RateFinder
 from finders.learning_rate.result import LearningRateResult
 from finders.search import INTERRUPTIONS, Call, Policy
 from finders.settings import Reach
@@ -26,7 +26,7 @@ _ENOUGH = "Short trials nearly solved the job, so this rate is enough for the ru
 
 
 def tuning_policy(request: Request, options: "SizeOptions", call: Call) -> Policy[BatchSizeResult]:
-    reach = Reach(request, options.batch_arg_name, call)
+    reach = Reach(request, options.batch_arg_name, call.rate_options or RATE_DEFAULTS, call)
     if not (call.applies_rate and call.rate_options.rule == "trials"):  # any other rate has a search of its own
         call = attrs.evolve(call, rate_options=None)
     return functools.partial(tune, options, reach, call)

@@ -142,7 +142,7 @@ class LearningRateFinderBase(_Finder):
         mode: The spacing of the sweep, "exponential" or "linear".
         early_stop_threshold: Scales the test for divergence. None turns it off.
         update_attr: False searches, and applies and records nothing.
-        attr_name: The attribute that holds the rate. By default `lr` or `learning_rate`.
+        attr_name: The attribute that holds the rate. By default `lr`, `learning_rate` or the one that it follows.
         epochs: Search as these epochs start: a list, or a function of the epoch. None searches as the fit starts.
         rule: "trials", or a rule that reads the sweep.
         optimizer: With several optimizers, the number of the one to tune.

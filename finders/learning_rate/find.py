@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -30,12 +30,13 @@ from finders.learning_rate.sweep import RULES, Rule, Sweep, Sweeper, rate_by_rul
 from finders.learning_rate.trials import RateSearch, Verdict
 from finders.results import SearchError
 from finders.search import INTERRUPTIONS, Call, Options, TimeLimit, checked, positive, search
+from finders.settings import Numbers, sure_rate_holder
 from finders.trial.ranks import OutOfTime
 from finders.trial.session import Session
 from snapshot import UsageError
 from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Trainer, Url, one_of, whole
 from snapshot.live.apply import Values
-from snapshot.live.attribute import Attribute
+from snapshot.live.attribute import Attribute, numbers_held
 from snapshot.live.optimizers import Rate
 from snapshot.live.rates import USUAL_NAMES, reference_rate
 from snapshot.live.run_state import Request, request_for
@@ -43,6 +44,7 @@ from snapshot.live.side_effects import WHY_UNTRIED, is_trial_or_replay
 from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of
 
 Answer = tuple[int | None, LearningRateResult]  # with the batch size that the rate is for, if that is tuned too
+Begin = Callable[["RateOptions", Session], "RateFinder"]
 _FOR_WHOLE_RUNS = 25  # times `num_training`, in steps
 
 
@@ -104,12 +106,14 @@ class RateOptions(Options):
             reason = f"It is the current rate: {WHY_UNTRIED}"
             return LearningRateResult(_current_rate(trainer, attribute), reason, tried=False, confident=False)
         aims = call.aims.monitoring(self.monitor, self.maximize if self.monitor else None)
-        name = attribute.name if attribute else None
+        is_refused = call.applies and request.position.is_ahead("configure_optimizers")  # as Lightning's tuner has it
+        held = {} if attribute or is_refused else numbers_held(request.model, request.datamodule)
+        begin = functools.partial(_finder_for, attribute.name if attribute else None, held, call.applies)
         if self.rule == "trials":
             options = attrs.evolve(self, monitor=aims.monitor)
-            return search(request, functools.partial(_by_trials, options, name, call.applies), options, aims)
+            return search(request, functools.partial(_by_trials, options, begin), options, aims)
         options = attrs.evolve(self, rule="trials")  # the user's own rule may not survive the way to spawned ranks
-        result = search(request, functools.partial(_sweep, options, name, call.applies), options, aims)
+        result = search(request, functools.partial(_sweep, options, begin), options, aims)
         return _read_sweep(result, self)
 
 
@@ -161,7 +165,7 @@ def lr_find(
         mode: The spacing of the sweep, "exponential" or "linear".
         early_stop_threshold: Scales the test for divergence. None turns it off.
         attr_name: The attribute that `configure_optimizers` reads, perhaps a dotted path. By default `lr` or
-            `learning_rate`. Without one, the optimizer's groups are scaled.
+            `learning_rate`, or else the one that the rate follows. Without any, the optimizer's groups are scaled.
         rule: "trials", or a rule that reads the sweep: "steepest", "valley", "slide", "minimum" (a tenth of the
             rate with the least loss), or a function from the rates and the losses to a rate.
         optimizer: With several optimizers, the number of the one to tune. By default all move together.
@@ -307,10 +311,18 @@ class RateFinder:
         return min(rates), max(rates)
 
 
-def _by_trials(options: RateOptions, name: str | None, applies: bool, session: Session) -> Iterator[LearningRateResult]:
+def _finder_for(name: str | None, held: Numbers, applies: bool, options: RateOptions, session: Session) -> RateFinder:
+    """For the attribute of this name, or else for the one among `held` that the rate follows."""
+    with session.beyond_the_deadline():
+        name = sure_rate_holder(session, held) if held else name
     rates = RateFinder(session, options, name, {})
     if applies:
         rates.route.check_can_apply()
+    return rates
+
+
+def _by_trials(options: RateOptions, begin: Begin, session: Session) -> Iterator[LearningRateResult]:
+    rates = begin(options, session)
     yield rates.result
     own = Choice(None, rates.own) if rates.own else None
 
@@ -354,10 +366,8 @@ def _by_whole_runs(rates: RateFinder, own: Choice | None, session: Session) -> G
     return ""
 
 
-def _sweep(options: RateOptions, name: str | None, applies: bool, session: Session) -> Iterator[LearningRateResult]:
-    rates = RateFinder(session, options, name, {})
-    if applies:
-        rates.route.check_can_apply()
+def _sweep(options: RateOptions, begin: Begin, session: Session) -> Iterator[LearningRateResult]:
+    rates = begin(options, session)
     yield rates.result
     probe, plan = rates.probe, rates.probe.plan(options.num_training)
     session.progress.begin("sweep", plan.num_training)

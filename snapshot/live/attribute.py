@@ -213,19 +213,20 @@ def _twins(current: Any, initial: Any, holder: Any, depth: int) -> Iterator[Any]
 
 
 Origin = Literal["copy", "arithmetic"]
-_LIBRARIES = ("builtins", "lightning", "lightning_fabric", "pytorch_lightning", "torch")
+_LIBRARIES = ("builtins", "facades", "lightning", "lightning_fabric", "pytorch_lightning", "torch")
 _HOLDERS = ("dict", "partial", "Namespace", "SimpleNamespace")  # their keywords stay within reach
 
 
-def used_up(setting: Attribute, but: Collection[str] = ()) -> list[str]:
-    """The paths of the numbers that `__init__` has made from the setting, and that the run reads.
+def used_up(setting: Attribute, callbacks: Collection[object], but: Collection[str] = ()) -> list[str]:
+    """The paths of the numbers that `__init__` has made from the setting, and that the model or a callback reads.
 
     They would keep their old values if the setting changed. Those in `but` and those that `setup` assigns would not.
     `__init__` cannot be run again, so its source is read.
     """
     owners = [each for each in (setting.model, setting.datamodule) if each is not None]
-    read = {name for owner in owners for cls in _own_classes(type(owner)) for name in _names_read_by(cls)}
-    paths = []
+    readers = (cls for each in (*owners, *callbacks) for cls in _own_classes(type(each)))
+    read, paths = {name for cls in readers for name in _names_read_by(cls)}, []
+    but = (*but, *saved_as(setting))
     for owner in owners:
         classes = _own_classes(type(owner))
         renewed = {_bare(target) for cls in classes for target, _ in _assignments(cls, "setup")}
@@ -243,16 +244,28 @@ def used_up(setting: Attribute, but: Collection[str] = ()) -> list[str]:
     return list(dict.fromkeys(paths))
 
 
+def is_handed_on(setting: Attribute) -> bool:
+    """Whether the model's `__init__` has built another attribute with the setting, such as a list of groups."""
+    targets = (target for cls in _own_classes(type(setting.model)) for target in _origins(cls, setting.name))
+    return any(each.startswith("self.") and _bare(each) != setting.name for each in targets)
+
+
 def saved_as(setting: Attribute) -> list[str]:
-    """The hyperparameters of another name of which `__init__` has made the setting a plain copy."""
+    """The constructor's argument of which the setting is a plain copy, if that is kept under its own name too."""
     names = []
     for owner in (each for each in (setting.model, setting.datamodule) if each is not None):
         saved = hyperparameters_of(owner)[0] or {}
         for target, value in (pair for cls in _own_classes(type(owner)) for pair in _assignments(cls, "__init__")):
             source = _bare(_path_of(value) or "")
-            if target == f"self.{setting.name}" and source != setting.name and source in saved:
+            is_kept = source in saved or (setting.name.endswith(f".{source}") and _is_own_copy(setting, source))
+            if target == f"self.{setting.name}" and source != setting.name and is_kept:
                 names.append(source)
     return names
+
+
+def _is_own_copy(setting: Attribute, name: str) -> bool:
+    """Whether an attribute of this name has the setting's value, as `self.lr` beside `self.options = {"lr": lr}`."""
+    return setting.read() is not None and attrs.evolve(setting, name=name).read() == setting.read()
 
 
 def _closes_over(function: object, setting: Attribute) -> bool:

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import facades
 import snapshot
-from tests.kit import JOURNAL, Blobs, Classifier, make_trainer
+from tests.kit import JOURNAL, Blobs, Classifier, make_trainer, outcome, seeded
 
 RATE = {"lr_find_kwargs": {"num_training": 6}}
 SIZE = {"scale_batch_size_kwargs": {"max_val": 4}}
@@ -141,3 +141,78 @@ def test_what_setup_works_out_again_follows():
     facades.tune(trainer, model)
     trainer.fit(model)
     assert model.head_lr == 10 * model.hparams.lr > 1e-3
+
+
+class SetsTheRate(pl.Callback):
+    def __init__(self, name):
+        self.name = name
+
+    def on_train_epoch_start(self, trainer, model):
+        for group in trainer.optimizers[0].param_groups if trainer.current_epoch else ():
+            group["lr"] = getattr(model, self.name) / 2
+
+
+class Bare(Classifier):
+    def __init__(self):
+        super().__init__()
+        del self.hparams["lr"]
+
+
+class InKeywords(Bare):
+    def __init__(self, lr=1e-5):
+        super().__init__()
+        self.lr, self.options = lr, {"lr": lr, "eps": 1e-7}
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), **self.options)
+
+
+class InGroups(Bare):
+    def __init__(self, lr=1e-5):
+        super().__init__()
+        self.lr = lr
+        self.groups = [{"params": list(part.parameters()), "lr": lr} for part in (self.backbone, self.head)]
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.groups)
+
+
+class OtherwiseNamed(Bare):
+    def __init__(self, peak=1e-5):
+        super().__init__()
+        self.peak = peak
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), self.peak)
+
+
+def fitted(model, *callbacks, tunes=False):
+    trainer = make_trainer(*callbacks, cls=facades.Trainer)
+    if tunes:
+        trainer.tune(model)
+    trainer.fit(model)
+    return outcome(trainer, model)["weights"]
+
+
+@pytest.mark.parametrize("cls", [InKeywords, InGroups])
+def test_the_arguments_own_attribute_gets_the_answer_too(cls):
+    tuned = fitted(model := seeded(cls), SetsTheRate("lr"), tunes=True)
+    by_hand = seeded(cls, model.lr)
+    by_hand.hparams.batch_size = model.hparams.batch_size
+    assert model.lr > 1e-4 and tuned == fitted(by_hand, SetsTheRate("lr"))
+
+
+def test_the_callback_finds_a_rate_of_another_name():
+    finder = facades.LearningRateFinder(num_training_steps=10)
+    tuned = fitted(model := seeded(OtherwiseNamed), SetsTheRate("peak"), finder)
+    assert model.peak == finder.optimal_lr.suggestion() > 1e-4
+    assert tuned == fitted(seeded(OtherwiseNamed, model.peak), SetsTheRate("peak"))
+
+
+def test_a_number_that_only_a_callback_reads_is_named():
+    class Reads(pl.Callback):
+        def on_train_start(self, trainer, model):
+            assert model.never_read
+
+    trainer = make_trainer(Reads())
+    assert named_by(lambda: facades.tune(trainer, Independent(head_lr=0.02), **RATE)) == ["Independent.never_read"]
