@@ -117,7 +117,9 @@ def other_settings_of(owner: HasOptimizers) -> Iterator[tuple[str, dict[str, Any
         ]
         for label, holder in holders:
             for name, value in holder.items():
-                if name not in (*GROUP_RATES, *SCHEDULER_RATES) and isinstance(_first(value), float):
+                if name not in (GROUP_RATES if "params" in holder else SCHEDULER_RATES) and isinstance(
+                    _first(value), float
+                ):
                     yield f"{name} of optimizer {number}, {label}", holder, name
 
 

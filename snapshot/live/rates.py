@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer, lr_scheduler
 
 from snapshot.adapter.pace import heed_pace, pace_of, set_pace
-from snapshot.interface import HookPosition, Trainer, has_batches_left
+from snapshot.interface import HookPosition, Trainer, has_batches_left, patched
 from snapshot.live.loaders import steps_left
 from snapshot.live.run_state import is_inside_epoch
 
@@ -144,14 +144,18 @@ def _lengthen_lists(scheduler: object, ratios: list[float]) -> None:
             setattr(scheduler, name, entries + added)
 
 
+def epochs_done(trainer: Trainer, position: HookPosition) -> int:
+    """As a scheduler counts them. It is stepped with an epoch's last batch."""
+    return trainer.current_epoch + (is_inside_epoch(position) and not has_batches_left(trainer))
+
+
 def left_of_run(trainer: Trainer, position: HookPosition) -> dict[str, float]:
     """How often the fit has yet to step a scheduler, by its interval."""
-    has_stepped = is_inside_epoch(position) and not has_batches_left(trainer)
     epochs = trainer.max_epochs if trainer.max_epochs not in (None, -1) else math.inf
     steps = trainer.max_steps if trainer.max_steps != -1 else math.inf
     return {
         "step": max(0, min(steps_left(trainer, position), steps - trainer.global_step)),
-        "epoch": max(0, epochs - trainer.current_epoch - has_stepped),
+        "epoch": max(0, epochs - epochs_done(trainer, position)),
     }
 
 
@@ -161,10 +165,22 @@ def interval_of(trainer: Trainer, config: Any) -> str:
     return "step" if is_ahead and not trainer.lightning_module.automatic_optimization else config.interval
 
 
+def asks_for_the_length(trainer: Trainer, scheduler: Any) -> bool:
+    """Whether this is a LambdaLR whose function reads the run's length from the Trainer each time it is called."""
+    if not isinstance(scheduler, lr_scheduler.LambdaLR) or (end := trainer.estimated_stepping_batches) == math.inf:
+        return False
+    steps = int(end // 2), int(end - 1)
+    with patched(trainer.fit_loop, "max_batches", 2 * trainer.num_training_batches):
+        in_a_longer_run = factors_of(scheduler, steps)
+    return factors_of(scheduler, steps) != in_a_longer_run
+
+
 def follow_new_end(trainer: Trainer, before: dict[str, float], after: dict[str, float]) -> None:
     """After a new size or accumulation, have each schedule go through the rest of its course in the steps now left."""
     for scheduler, old, new in _with_new_ends(trainer, before, after):
-        if not _stretch(scheduler, old, new) and old and goes_by_steps(scheduler):
+        if old and asks_for_the_length(trainer, scheduler):
+            scheduler.last_epoch = round(scheduler.last_epoch * new / old)
+        elif not _stretch(scheduler, old, new) and old and goes_by_steps(scheduler):
             set_pace(scheduler, pace_of(scheduler) * old / new)
 
 

@@ -49,7 +49,6 @@ OPTIMIZERS, LOADERS = ("optimizers", "schedulers"), ("train_loaders", "val_loade
 
 _LEAST_DRAWN_SEED = 10**8  # so large a seed comes from the system, the clock or a draw, and is seldom typed
 _LONGEST_LIST, _WIDEST_DICT = 8, 100  # a larger container is one value
-_RATES = {*GROUP_RATES, *SCHEDULER_RATES, "last_epoch"}  # an edit scales them, as schedules keep changing them
 _OF_A_MODULE = (*REGISTRIES, "_non_persistent_buffers_set")  # `state_dict` is read from these
 _NOISE = re.compile(r"\{.*\}|\._(content|val|parent|modules|buffers)\b")  # a callback's key, and the insides of holders
 
@@ -207,7 +206,10 @@ class OwnerFinder:
 def _at_least(holder: object, name: str, place: Place) -> Owner:
     """Whose a part is because of where it is."""
     if place.path.startswith(OPTIMIZERS):
-        return Owner.RUN if name in _RATES else Owner.SCRIPT
+        rates = (
+            (*SCHEDULER_RATES, "last_epoch") if isinstance(holder, LRScheduler) else (*GROUP_RATES, *SCHEDULER_RATES)
+        )
+        return Owner.RUN if name in rates else Owner.SCRIPT  # an edit scales them, as schedules keep changing them
     if isinstance(holder, DataLoader | Sampler) or place.name == "batch_sampler":
         # The place in the epoch is found again by the old size. Lightning sets the epoch.
         return Owner.RUN if name in ("batch_size", "epoch") else Owner.SCRIPT

@@ -30,6 +30,7 @@ from snapshot.live.groups import follow_options
 from snapshot.live.loaders import before_next_epoch, is_stuck_in_epoch, use_resized
 from snapshot.live.rates import (
     USUAL_NAMES,
+    asks_for_the_length,
     follow_new_limits,
     left_of_run,
     move_backbone_rate,
@@ -38,7 +39,7 @@ from snapshot.live.rates import (
     scale_rates,
     schedulers_of,
 )
-from snapshot.live.run_state import change_setting, is_inside_epoch, request_for, settings_of, tell
+from snapshot.live.run_state import change_setting, is_inside_epoch, request_for, schedulers_in, settings_of, tell
 from snapshot.restart.baseline import OWNERS, callbacks_by_key, readable
 from snapshot.restart.changes import BaselineDiff, Change
 from snapshot.restart.files import follow_lower_top_k
@@ -134,7 +135,9 @@ class Edits:
         has_new_data = "train" in _edits(earlier.lengths, now.lengths)
         has_new_limits = has_new_data or not self._flags.keys().isdisjoint(_LIMITS)
         is_longer = has_new_limits or bool(sizes) or _ACCUMULATION in self._flags
-        self._new_schedules = self._made_anew() if is_longer else []
+        # Such a function follows by itself, but the Trainer gives it a wrong length in an epoch of two sizes.
+        asks = "train" in sizes and any(asks_for_the_length(trainer, each) for each in schedulers_in(trainer))
+        self._new_schedules = self._made_anew() if is_longer and not asks else []
         has_its_seed = bool(now.origin) and now.origin == earlier.origin
         diff = BaselineDiff(
             self._snapshot,
@@ -165,9 +168,10 @@ class Edits:
         if has_new_limits:
             with override(trainer, **{name: self._flags[name].old for name in _LIMITS if name in self._flags}):
                 before = self._notes.get("left") or left_of_run(trainer, position)
-            spared = [each.scheduler for each in self._replayed()]
+            spared = [each.scheduler for each in self._new_schedules]
             follow_new_limits(trainer, before, left_of_run(trainer, position), spared)
-        is_postponed = "train" in sizes and is_stuck_in_epoch(trainer, position) and has_batches_left(trainer)
+        is_stuck = "train" in sizes and is_stuck_in_epoch(trainer, position) and has_batches_left(trainer)
+        is_postponed = is_stuck or (asks and is_inside_epoch(position))
         if is_postponed:
             self._replay(position)
             self._postpone(sizes)
@@ -180,10 +184,11 @@ class Edits:
     def _made_anew(self) -> list[BuiltSchedule]:
         """The schedules that the script has made for the new length, with any others of their optimizers."""
         script, digests = self._script, self._notes.get("digests", {})
+        is_as_long = "max_epochs" in self._flags and self._earlier.total_steps == self._now.total_steps  # in steps
         new = [
             each.scheduler.optimizer
             for number, each in script.schedules.items()
-            if each.is_new(script.baseline, digests, self._earlier.factors.get(number, {}))
+            if is_as_long or each.is_new(script.baseline, digests, self._earlier.factors.get(number, {}))
         ]
         return [each for each in script.schedules.values() if each.scheduler.optimizer in new]
 
@@ -327,15 +332,13 @@ class Edits:
 
     def _replay(self, position: HookPosition) -> None:
         edited = {*self._flags, *_edits(self._earlier.lengths, self._now.lengths), *self._sizes()}
-        has_other_epochs = edited & _OF_AN_EPOCH or searches_in(self._answers, "scale_batch_size")
-        schedules = self._replayed()
-        replay(
-            {each: each.count_back_from_the_end(position) if has_other_epochs else each.count() for each in schedules}
-        )
-
-    def _replayed(self) -> list[BuiltSchedule]:
-        """The other new schedules keep the run's numbers."""
-        return [each for each in self._new_schedules if each.can_be_replayed()]
+        has_other_epochs = bool(edited & _OF_AN_EPOCH or searches_in(self._answers, "scale_batch_size"))
+        in_use = [each.scheduler for each in self._trainer.lr_scheduler_configs]  # SWA puts its own there
+        for optimizer in self._trainer.optimizers:
+            own = [each for each in self._new_schedules if each.scheduler.optimizer is optimizer]
+            counts = {each: each.place(position, has_other_epochs=has_other_epochs) for each in own}
+            if own and own[0].scheduler in in_use:
+                replay(self._trainer, optimizer, counts)
 
     def _write(self, names: Iterable[str]) -> None:
         """Give attributes the script's own values. Only `untuned` has a tuple or a class as the script gave it."""

@@ -6,19 +6,31 @@ run's, and are stretched or paced as for any change in mid-run.
 
 import copy
 import inspect
+import itertools
 import math
 import re
 import warnings
 from collections.abc import Iterable
 from typing import Any, cast
 
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 from torch.utils._pytree import tree_map
 
 from snapshot.adapter.pace import pace_of, set_pace
-from snapshot.interface import HookPosition, Trainer, warn
+from snapshot.interface import HookPosition, Trainer, patched, warn
 from snapshot.live.loaders import steps_left
-from snapshot.live.rates import factors_of, goes_by_steps, interval_of, left_of_run, parts_of, schedulers_of, set_rate
+from snapshot.live.rates import (
+    epochs_done,
+    factors_of,
+    goes_by_steps,
+    interval_of,
+    left_of_run,
+    moved,
+    parts_of,
+    schedulers_of,
+    set_rate,
+)
 from snapshot.restart.baseline import Baseline, Seen, is_round
 
 BETWEEN_EPOCHS = HookPosition("fit", "on_train_end")
@@ -37,7 +49,9 @@ class BuiltSchedule:
         self.scheduler: Any = self.config.scheduler
         self._states = [(part, _course_of(vars(part))) for part in parts_of(self.scheduler)]
         groups = self.scheduler.optimizer.param_groups
-        self._first_factors = [float(each["lr"]) / (float(each.get("initial_lr", 0)) or 1) for each in groups]
+        self._first_rates = [float(each["lr"]) for each in groups]
+        self._first_bases = [float(each.get("initial_lr", 0)) for each in groups]
+        self._last_rates = [list(map(float, getattr(part, "_last_lr", ()))) for part, _ in self._states]
 
     def measure(self) -> Factors:
         """Note the length that it was made for, once there are loaders. Its factors show whether a function is new."""
@@ -60,51 +74,62 @@ class BuiltSchedule:
     def has_in_its_course(self, path: str) -> bool:
         return path.startswith(self.path) and not OF_THE_RATES.search(path)
 
-    def can_be_replayed(self) -> bool:
-        """Whether the Trainer still has it, and its optimizer's rates follow from counts alone."""
-        together = schedulers_of(self._trainer, self.scheduler.optimizer)
-        return self.scheduler in together and all(map(_goes_by_its_count, together))
-
     def count(self) -> int:
         return next(part.last_epoch for part, _ in self._states if hasattr(part, "last_epoch"))  # a chain has none
 
-    def count_back_from_the_end(self, position: HookPosition) -> int:
-        """The run's place where an epoch has another number of steps now. The pace is set for the rest."""
+    def place(self, position: HookPosition, *, has_other_epochs: bool) -> int:
+        """Its count in the edited script. Where an epoch has another number of steps, that goes back from the end."""
         trainer, left = self._trainer, left_of_run(self._trainer, position)["step"]
-        if interval_of(trainer, self.config) != "step" or not 0 < left == steps_left(trainer, position) < math.inf:
+        is_by_step = interval_of(trainer, self.config) == "step"
+        wraps = self._states[1:] and not hasattr(self.scheduler, "_schedulers")  # so its own count may stand still
+        if is_by_step and (has_other_epochs or wraps) and 0 < left == steps_left(trainer, position) < math.inf:
+            epochs = cast(int, trainer.max_epochs)
+            per_epoch = steps_left(trainer, BETWEEN_EPOCHS) / (epochs - trainer.current_epoch)
+            pace = self._total_steps / (per_epoch * epochs)  # the run may have another size than the script
+            set_pace(self.scheduler, pace)
+            done = max(0, int((per_epoch * (epochs - self._first_epoch) - left) * pace))
+        elif wraps:
+            done = trainer.global_step if is_by_step else epochs_done(trainer, position) - self._first_epoch
+        else:
             return self.count()
-        epochs = cast(int, trainer.max_epochs)
-        per_epoch = steps_left(trainer, BETWEEN_EPOCHS) / (epochs - trainer.current_epoch)
-        pace = self._total_steps / (per_epoch * epochs)  # the run may have another size than the script
-        set_pace(self.scheduler, pace)
-        return max(0, int((per_epoch * (epochs - self._first_epoch) - left) * pace)) // self.config.frequency
+        return done // self.config.frequency
 
     def go_back_to_the_beginning(self) -> None:
-        for part, state in self._states:
+        for (part, state), rates in zip(self._states, self._last_rates, strict=True):
             vars(part).update(_course_of(state))
-        factors = self._first_factors
-        for index, group in enumerate(self.scheduler.optimizer.param_groups):
-            set_rate(group, float(group.get("initial_lr", 0)) * factors[index if index < len(factors) else 0])
+            if rates:  # a wrapper begins with those of the scheduler that it hands over to
+                part._last_lr = self._as_moved(rates)
+        for group, rate in zip(self.scheduler.optimizer.param_groups, self._as_moved(self._first_rates), strict=True):
+            set_rate(group, rate)
+
+    def _as_moved(self, rates: list[float]) -> list[float]:
+        """Rates of the beginning, for the groups as the run has moved them. An added group goes with the first."""
+        built = itertools.chain(
+            zip(rates, self._first_bases, strict=False), itertools.repeat((rates[0], self._first_bases[0]))
+        )
+        groups = zip(self.scheduler.optimizer.param_groups, built, strict=False)
+        return [moved(rate, base, float(group["initial_lr"])) for group, (rate, base) in groups]
 
 
 def built_schedules(trainer: Trainer, first_epoch: int) -> dict[str, BuiltSchedule]:
-    numbers = (number for number, each in enumerate(trainer.lr_scheduler_configs) if goes_by_steps(each.scheduler))
+    numbers = (number for number, each in enumerate(trainer.lr_scheduler_configs) if _goes_by_its_count(each.scheduler))
     return {str(number): BuiltSchedule(trainer, number, first_epoch) for number in numbers}
 
 
-def replay(counts: dict[BuiltSchedule, int]) -> None:
-    """Step the schedules from their beginning to these counts. They take turns, as several may multiply one rate."""
-    groups = [group for each in counts for group in each.scheduler.optimizer.param_groups]
-    unscheduled = [(group, float(group["lr"])) for group in groups if "initial_lr" not in group]
-    for schedule in counts:
-        schedule.go_back_to_the_beginning()
-    turns = [(step / end, each.scheduler) for each, end in counts.items() for step in range(each.count() + 1, end + 1)]
-    with warnings.catch_warnings():
+def replay(trainer: Trainer, optimizer: Optimizer, counts: dict[BuiltSchedule, int]) -> None:
+    """Step an optimizer's schedules from their beginning to these counts. They take turns, as each may multiply."""
+    groups = [each for each in optimizer.param_groups if "initial_lr" in each]  # a callback may have added others
+    rates = [float(each["lr"]) for each in groups]
+    with patched(optimizer, "param_groups", groups), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the optimizer has not stepped yet
-        for _, scheduler in sorted(turns, key=lambda turn: turn[0]):
-            getattr(scheduler, "unpaced_class", type(scheduler)).step(scheduler)
-    for group, rate in unscheduled:
-        set_rate(group, rate)
+        for schedule in counts:
+            schedule.go_back_to_the_beginning()
+        turns = [(step / end, each) for each, end in counts.items() for step in range(each.count() + 1, end + 1)]
+        for _, schedule in sorted(turns, key=lambda turn: turn[0]):
+            getattr(schedule.scheduler, "unpaced_class", type(schedule.scheduler)).step(schedule.scheduler)
+    if any(isinstance(each, ReduceLROnPlateau) for each in schedulers_of(trainer, optimizer)):  # its cuts stay
+        for group, rate in zip(groups, rates, strict=True):
+            set_rate(group, min(rate or math.inf, float(group["lr"])))
 
 
 def share_lambdas(trainer: Trainer) -> None:

@@ -75,6 +75,7 @@ class ScriptSettings:
     built: Values = attrs.Factory(dict)  # what a run cannot change to
     lengths: Values = attrs.Factory(dict)  # of the data
     factors: Values = attrs.Factory(dict)  # of each LambdaLR at some steps, which show whether its function is new
+    total_steps: float | str = 0  # that the schedules were made for
     origin: Values = attrs.Factory(dict)  # the seed and the first weights, of a script that is seeded
     edited: list[str] = attrs.Factory(list)  # the attributes whose edits replace the answers of a search
     numbers: Values = attrs.Factory(dict)  # all that a callback's search may replace, by the digests of their paths
@@ -265,7 +266,8 @@ class Script(Transient):
         for stage, loaders in new.items():
             settings.lengths[stage] = [_plain(length_of(getattr(each, "dataset", each))) for each in loaders]
             settings.sizes[stage] = batch_size_of(loaders)
-        if "train" in new:
+        if "train" in new and self.schedules:
+            settings.total_steps = _plain(trainer.estimated_stepping_batches)
             settings.factors = {number: each.measure() for number, each in self.schedules.items()}
 
     def split(self) -> Split:

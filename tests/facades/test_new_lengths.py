@@ -8,6 +8,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from pytorch_lightning.callbacks import BackboneFinetuning
 from torch.optim import lr_scheduler as schedulers
 
 import finders
@@ -30,6 +31,30 @@ class Table(schedulers.LRScheduler):
         return [rate * float(self.lr_schedule[self.last_epoch]) for rate in self.base_lrs]
 
 
+class HandsOver(schedulers.LRScheduler):
+    """A warm-up whose own count stands still once the scheduler that it holds has taken over."""
+
+    def __init__(self, optimizer, steps):
+        self.after, self.is_over = schedulers.CosineAnnealingLR(optimizer, steps - 2), False
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        self.is_over = self.last_epoch > 1
+        return self.after.get_last_lr() if self.is_over else [rate / 2 for rate in self.base_lrs]
+
+    def step(self):
+        self.after.step() if self.is_over else super().step()
+
+
+class KeepsItsPeak(schedulers.LRScheduler):
+    def __init__(self, optimizer, steps):
+        self.max_lr, self.steps = optimizer.param_groups[0]["lr"], steps
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [self.max_lr * (1 - self.last_epoch / self.steps)]
+
+
 def warm_up(optimizer, steps):
     return schedulers.LinearLR(optimizer, 0.1, total_iters=steps)
 
@@ -46,6 +71,8 @@ SCHEDULES = {
     "cosine": schedulers.CosineAnnealingLR,
     "one cycle": lambda optimizer, steps: schedulers.OneCycleLR(optimizer, 0.01, total_steps=steps),
     "table": Table,
+    "wrapper": HandsOver,
+    "own peak": KeepsItsPeak,
     "long warm-up": long_warm_up,
     "sequence": lambda optimizer, steps: schedulers.SequentialLR(
         optimizer, [warm_up(optimizer, steps // 4), root(optimizer, steps - steps // 4)], [steps // 4]
@@ -61,18 +88,19 @@ EDITS = {
     "size": ({"batch_size": 4}, {}),
     "limit": ({}, {"max_epochs": 6}),
     "both": ({"batch_size": 20}, {"max_epochs": 12}),
+    "as many steps": ({"batch_size": 20}, {"max_epochs": 10}),
     "accumulation": ({"batch_size": 2}, {"accumulate_grad_batches": 2}),
     "data": ({"rows": 80}, {}),
 }
 
 
 class Model(Classifier):
-    def __init__(self, schedule, batch_size=8, rows=40):
-        super().__init__(0.01, batch_size, rows)
+    def __init__(self, schedule, batch_size=8, rows=40, lr=0.01):
+        super().__init__(lr, batch_size, rows)
         self.schedule = schedule
 
     def configure_optimizers(self):
-        optimizer = torch.optim.Adam(self.parameters(), 0.01)
+        optimizer = torch.optim.Adam(self.parameters(), self.hparams.lr)
         return [optimizer], self.schedules(optimizer, self.trainer.estimated_stepping_batches)
 
     def schedules(self, optimizer, steps):
@@ -105,7 +133,7 @@ def test_the_rates_are_those_of_the_edited_script(schedule, crash_at, edit):
     assert_ends_like(course, rates(seeded(Model, schedule, **settings), url="fresh", **flags))
 
 
-@pytest.mark.parametrize("schedule", ["cosine", "table", "sequence"])
+@pytest.mark.parametrize("schedule", ["cosine", "table", "sequence", "wrapper"])
 def test_a_finished_run_goes_on_at_the_longer_runs_rate(schedule):
     class ByEpoch(Model):
         def schedules(self, optimizer, steps):
@@ -126,16 +154,55 @@ def test_two_schedules_of_one_optimizer_both_count():
     assert_ends_like(course, rates(seeded(Two, "cosine"), url="fresh", max_epochs=6))
 
 
+def test_a_scheduler_that_keeps_its_own_peak_follows_an_edited_rate():
+    rates(seeded(Model, "own peak"), crash_at=10)
+    course = rates(seeded(Model, "own peak", lr=0.003))
+    assert_ends_like(course, rates(seeded(Model, "own peak", lr=0.003), url="fresh"))
+
+
+def test_a_group_that_the_schedule_does_not_know_is_passed_over():
+    class Head(Model):
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.head.parameters(), 0.01)
+            parts = [warm_up(optimizer, 2), schedulers.CosineAnnealingLR(optimizer, 5 * self.trainer.max_epochs - 2)]
+            return [optimizer], [{"scheduler": schedulers.SequentialLR(optimizer, parts, [2]), "interval": "step"}]
+
+    rates(seeded(Head, None), BackboneFinetuning(1), crash_at=8)
+    course = rates(seeded(Head, None), BackboneFinetuning(1), max_epochs=6)
+    assert_ends_like(course, rates(seeded(Head, None), BackboneFinetuning(1), url="fresh", max_epochs=6))
+
+
+class Asks(Model):
+    def schedules(self, optimizer, steps):
+        scheduler = schedulers.LambdaLR(optimizer, lambda step: 1 - step / self.trainer.estimated_stepping_batches)
+        return [{"scheduler": scheduler, "interval": "step"}]
+
+
+@pytest.mark.parametrize("crash_at", [10, 13])
+def test_a_function_that_asks_the_trainer_gets_its_new_size_with_the_next_epoch(crash_at):
+    rates(seeded(Asks, None), crash_at=crash_at)
+    course = rates(seeded(Asks, None, 4))
+    assert course == sorted(course, reverse=True)
+    assert_ends_like(course[-10:], rates(seeded(Asks, None, 4), url="fresh"))
+
+
+def test_such_a_function_follows_a_search_in_mid_run():
+    course = rates(seeded(Asks, None), BatchSizeFinder(max_val=4, epochs=[1]))
+    assert_ends_like(course[5:], rates(seeded(Asks, None, 4), url="fresh"))
+
+
+@pytest.mark.parametrize("schedule", ["cosine", "table"])
 @pytest.mark.parametrize("edit", ["size", "limit"])
-def test_a_cut_on_a_plateau_stays_and_the_schedule_ends_with_the_run(edit):
+def test_a_cut_on_a_plateau_stays_and_the_schedule_ends_with_the_run(schedule, edit):
     class Cut(Model):
         def schedules(self, optimizer, steps):
             plateau = schedulers.ReduceLROnPlateau(optimizer, "max", 0.5, 0, threshold=9)
             return [*super().schedules(optimizer, steps), {"scheduler": plateau, "monitor": "val_loss"}]
 
     settings, flags = EDITS[edit]
-    course = rates(seeded(Cut, "cosine"), crash_at=12) + rates(seeded(Cut, "cosine", **settings), **flags)
-    assert course == sorted(course, reverse=True) and course[-1][0] > 0
+    course = rates(seeded(Cut, schedule), crash_at=12) + rates(seeded(Cut, schedule, **settings), **flags)
+    assert 0 < course[-1][0] < 4e-4
+    assert schedule == "table" or course == sorted(course, reverse=True)  # a table overwrites each cut
 
 
 @pytest.mark.parametrize("schedule", ["one cycle", "sequence"])
