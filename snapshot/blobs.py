@@ -51,8 +51,9 @@ class Blob:
         self.place, self.offset, self.digest = other.place, other.offset, other.digest
 
 
-# The function lends the bytes, and with them the object that keeps them alive.
-Source = tuple[Blob, Callable[[], tuple[memoryview, object]]]
+# The function lends the bytes, and with them the object that keeps them alive. If it is given a buffer, it may
+# put them there.
+Source = tuple[Blob, Callable[..., tuple[memoryview, object]]]
 
 
 class _Block(Place):
@@ -93,8 +94,7 @@ def copy_to_memory(sources: Sequence[Source]) -> None:
     for block, group in zip(blocks, groups, strict=True):
         with block.stream.getbuffer() as buffer:
             for blob, lend in group:
-                view, _owner = lend()
-                copy_bytes(buffer[blob.offset : blob.offset + blob.size], view)
+                copy_lent(buffer[blob.offset : blob.offset + blob.size], lend)
                 blob.place = block
 
 
@@ -119,6 +119,10 @@ class Reader:
         for part in (view[start : start + CHUNK] for start in range(0, blob.size, CHUNK)):
             if source.readinto(part) != len(part):
                 raise blob.place.damaged("is truncated")
+
+    def in_memory(self, blob: Blob) -> memoryview | None:
+        """The bytes where they are, unless that is in a file."""
+        return next(self.chunks(blob), None) if isinstance(blob.place, _Block) else None
 
     def read(self, blob: Blob) -> bytes:
         return b"".join(self.chunks(blob))
@@ -194,6 +198,12 @@ def reading() -> Iterator[Reader]:
 def _verify_alone(blob: Blob) -> None:
     with reading() as reader:
         reader._verify([blob])
+
+
+def copy_lent(target: memoryview, lend: Callable[..., tuple[memoryview, object]]) -> None:
+    view, _owner = lend(target)
+    if view is not target:
+        copy_bytes(target, view)
 
 
 def copy_bytes(target: memoryview, source: memoryview) -> None:

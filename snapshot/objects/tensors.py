@@ -284,10 +284,12 @@ class SavedSequence:
             live[:] = self.copy
 
 
-def lend_bytes(array: Any) -> tuple[memoryview, Any]:
+def lend_bytes(array: Any, buffer: memoryview | None = None) -> tuple[memoryview, Any]:
     """The values in row-major order, and the object that keeps those bytes alive."""
     if not isinstance(array, torch.Tensor):
         array = array if array.flags.c_contiguous else array.copy()
+    elif buffer and (target := _on_host_in(buffer, array)) is not None:
+        return buffer, target.copy_(array.detach())
     elif not _is_direct(array):
         array = _staging_for(array).copy_(array.detach())
     return _view(array), array
@@ -309,8 +311,9 @@ def overwrite_bytes(array: Any, blob: Blob, reader: Reader) -> None:
     if _is_direct(array):
         reader.read_into(blob, _view(array))
         return
-    staged = _staging_for(array)
-    reader.read_into(blob, _view(staged))
+    if (staged := _on_host_in(reader.in_memory(blob), array)) is None:
+        staged = _staging_for(array)
+        reader.read_into(blob, _view(staged))
     with torch.inference_mode() if array.is_inference() else nullcontext():
         array.data.copy_(staged)
 
@@ -339,6 +342,14 @@ def _digest_of_sample(array: Any) -> str:
     digest = hashlib.sha256(repr((str(array.dtype), array.shape)).encode())
     digest.update(array.flat[:: max(1, array.size // _SAMPLES) | 1].tobytes())
     return digest.hexdigest()[:16]
+
+
+def _on_host_in(buffer: memoryview | None, tensor: Tensor) -> Tensor | None:
+    """A buffer as a tensor like one on a device, which saves a copy through staging. None if it is not aligned."""
+    if tensor.is_cpu or not buffer:
+        return None
+    as_bytes = torch.frombuffer(buffer, dtype=torch.uint8)
+    return None if as_bytes.data_ptr() % tensor.itemsize else as_bytes.view(tensor.dtype).view(tensor.shape)
 
 
 def _staging_for(tensor: torch.Tensor) -> torch.Tensor:

@@ -21,7 +21,7 @@ from snapshot.adapter.classes import Trainer
 from snapshot.adapter.distributed import Ranks, settle_buckets
 from snapshot.adapter.hooks import HookPosition
 from snapshot.adapter.job import job_of
-from snapshot.blobs import Source, copy_bytes, prefer_huge_pages, reading
+from snapshot.blobs import Source, copy_lent, prefer_huge_pages, reading
 from snapshot.errors import Damaged, StorageError, warn
 from snapshot.objects.large import LargeData
 from snapshot.objects.nodes import Node
@@ -274,8 +274,7 @@ class Staging:
         memory = self._room_for(bounds[-1])
         staged: list[Source] = []
         for (blob, lend), (start, end) in zip(sources, itertools.pairwise(bounds), strict=True):
-            view, _owner = lend()
-            copy_bytes(memory[start:end], view)
+            copy_lent(memory[start:end], lend)
             staged.append((blob, functools.partial(_lent, memory[start:end])))
         return staged
 

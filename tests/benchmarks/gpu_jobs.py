@@ -97,6 +97,7 @@ class Job(pl.LightningModule):
         super().__init__()
         torch.manual_seed(0)
         self.net, self.draw, self.batch_size, self.rows = spec.build().train(), spec.draw, batch_size, ROWS
+        self.lr = 1e-5
         self.lengths = (4 + torch.randn(ROWS) / 2).exp().clamp(8, 384).long()
 
     def loader(self, rows):
@@ -129,4 +130,4 @@ class Job(pl.LightningModule):
         self.log("val_loss", self.loss(batch), batch_size=len(batch))
 
     def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), 1e-5)
+        return torch.optim.AdamW(self.parameters(), self.lr)

@@ -1,10 +1,11 @@
 """The largest batch size, a snapshot and the callbacks, on a CUDA device of 80 GB that nothing else uses.
 
-    python -m tests.benchmarks.on_gpu [capped] [whole] [costs]
+    python -m tests.benchmarks.on_gpu [capped] [whole] [rates] [costs]
 
 `capped` and `whole` search with `mode="binsearch"`, and then fit for two epochs in the same process. An epoch has 4.6
 batches, or 40.6 if they are uneven, and is validated. `capped` runs its jobs side by side, each in a few GB, so its
-times mean nothing. `costs` times ordinary steps, and round trips of the weights and AdamW's state, as medians of three.
+times mean nothing. `rates` times `lr_find` for a run that does not validate. `costs` times ordinary steps, and round
+trips of the weights and AdamW's state, as medians of three.
 """
 
 import contextlib
@@ -62,6 +63,19 @@ def size_row(name, tuner, cap=None):
     )
 
 
+def rate_row(name, tuner):
+    spec, marks = WHOLE[name], []
+    model = Job(spec, USUAL_SIZES[name])
+    trainer_for(spec, max_steps=WARM_STEPS, limit_val_batches=0).fit(model)
+    Job.on_train_batch_start = Job.on_train_batch_end = lambda *_: marks.append(now())
+    with tempfile.TemporaryDirectory() as root:
+        trainer, began = trainer_for(spec, default_root_dir=root, limit_val_batches=0), now()
+        TUNERS[tuner](trainer).lr_find(model)
+        seconds = now() - began
+    outside = 1 - (sum(marks[1::2]) - sum(marks[::2])) / seconds
+    print(f"{name}, {tuner}: {len(marks) // 2} steps in {seconds:.0f} s, {outside:.0%} outside them", flush=True)
+
+
 @contextlib.contextmanager
 def checkpoint(trainer, model):
     with tempfile.NamedTemporaryFile() as file:
@@ -112,10 +126,12 @@ def main(wanted):
         each_in_a_new_process(size_row, cases, at_once=len(CAPPED))
     if "whole" in wanted:
         each_in_a_new_process(size_row, [(name, tuner) for tuner in TUNERS for name in WHOLE])
+    if "rates" in wanted:
+        each_in_a_new_process(rate_row, [(name, tuner) for tuner in TUNERS for name in WHOLE])
     if "costs" in wanted:
         each_in_a_new_process(cost_row, [(name,) for name in WHOLE])
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["capped", "whole", "costs"])
+    main(sys.argv[1:] or ["capped", "whole", "rates", "costs"])
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Lightning {pl.__version__}")
