@@ -161,7 +161,7 @@ def left_of_run(trainer: Trainer, position: HookPosition) -> dict[str, float]:
 
 def interval_of(trainer: Trainer, config: Any) -> str:
     """Under manual optimization the user's code steps a scheduler, and only its count shows how often."""
-    is_ahead = getattr(config.scheduler, "last_epoch", 0) > trainer.current_epoch + 1
+    is_ahead = any(getattr(part, "last_epoch", 0) > trainer.current_epoch + 1 for part in parts_of(config.scheduler))
     return "step" if is_ahead and not trainer.lightning_module.automatic_optimization else config.interval
 
 

@@ -51,7 +51,8 @@ class BuiltSchedule:
         groups = self.scheduler.optimizer.param_groups
         self._first_rates = [float(each["lr"]) for each in groups]
         self._first_bases = [float(each.get("initial_lr", 0)) for each in groups]
-        self._last_rates = [list(map(float, getattr(part, "_last_lr", ()))) for part, _ in self._states]
+        self._last_rates = [copy.deepcopy(getattr(part, "_last_lr", None)) for part, _ in self._states]
+        self._first_count = self._count()
 
     def measure(self) -> Factors:
         """Note the length that it was made for, once there are loaders. Its factors show whether a function is new."""
@@ -74,30 +75,31 @@ class BuiltSchedule:
     def has_in_its_course(self, path: str) -> bool:
         return path.startswith(self.path) and not OF_THE_RATES.search(path)
 
-    def count(self) -> int:
+    def _count(self) -> int:
         return next(part.last_epoch for part, _ in self._states if hasattr(part, "last_epoch"))  # a chain has none
 
     def place(self, position: HookPosition, *, has_other_epochs: bool) -> int:
-        """Its count in the edited script. Where an epoch has another number of steps, that goes back from the end."""
+        """Its steps so far in the edited script. In epochs of another length, they are counted from the end."""
         trainer, left = self._trainer, left_of_run(self._trainer, position)["step"]
         is_by_step = interval_of(trainer, self.config) == "step"
-        wraps = self._states[1:] and not hasattr(self.scheduler, "_schedulers")  # so its own count may stand still
-        if is_by_step and (has_other_epochs or wraps) and 0 < left == steps_left(trainer, position) < math.inf:
+        is_a_wrapper = self._states[1:] and not hasattr(self.scheduler, "_schedulers")
+        stands_still = is_a_wrapper or self._count() == self._first_count  # a class of the user's may count otherwise
+        if is_by_step and (has_other_epochs or stands_still) and 0 < left == steps_left(trainer, position) < math.inf:
             epochs = cast(int, trainer.max_epochs)
             per_epoch = steps_left(trainer, BETWEEN_EPOCHS) / (epochs - trainer.current_epoch)
             pace = self._total_steps / (per_epoch * epochs)  # the run may have another size than the script
             set_pace(self.scheduler, pace)
             done = max(0, int((per_epoch * (epochs - self._first_epoch) - left) * pace))
-        elif wraps:
+        elif stands_still:
             done = trainer.global_step if is_by_step else epochs_done(trainer, position) - self._first_epoch
         else:
-            return self.count()
+            return self._count() - self._first_count
         return done // self.config.frequency
 
     def go_back_to_the_beginning(self) -> None:
         for (part, state), rates in zip(self._states, self._last_rates, strict=True):
             vars(part).update(_course_of(state))
-            if rates:  # a wrapper begins with those of the scheduler that it hands over to
+            if isinstance(rates, list):  # a wrapper begins with those of the scheduler that it hands over to
                 part._last_lr = self._as_moved(rates)
         for group, rate in zip(self.scheduler.optimizer.param_groups, self._as_moved(self._first_rates), strict=True):
             set_rate(group, rate)
@@ -124,7 +126,7 @@ def replay(trainer: Trainer, optimizer: Optimizer, counts: dict[BuiltSchedule, i
         warnings.simplefilter("ignore")  # that the optimizer has not stepped yet
         for schedule in counts:
             schedule.go_back_to_the_beginning()
-        turns = [(step / end, each) for each, end in counts.items() for step in range(each.count() + 1, end + 1)]
+        turns = [(step / end, each) for each, end in counts.items() for step in range(1, end + 1)]
         for _, schedule in sorted(turns, key=lambda turn: turn[0]):
             getattr(schedule.scheduler, "unpaced_class", type(schedule.scheduler)).step(schedule.scheduler)
     if any(isinstance(each, ReduceLROnPlateau) for each in schedulers_of(trainer, optimizer)):  # its cuts stay
@@ -154,10 +156,12 @@ def warn_of_spent_lambdas(trainer: Trainer, position: HookPosition) -> None:
 
 
 def _goes_by_its_count(scheduler: Any) -> bool:
-    arguments = inspect.signature(scheduler.step).parameters.values() if goes_by_steps(scheduler) else None
-    return arguments is not None and not any(
-        each.kind is each.POSITIONAL_OR_KEYWORD and each.default is each.empty for each in arguments
-    )
+    """Whether it has been set up as torch's are, and is stepped without an argument."""
+    if not (goes_by_steps(scheduler) and any(hasattr(part, "last_epoch") for part in parts_of(scheduler))):
+        return False
+    arguments = inspect.signature(scheduler.step).parameters.values()
+    needs_one = any(each.kind is each.POSITIONAL_OR_KEYWORD and each.default is each.empty for each in arguments)
+    return not needs_one and scheduler.optimizer.param_groups[0].get("initial_lr") is not None
 
 
 def _course_of(state: dict[str, Any]) -> dict[str, Any]:

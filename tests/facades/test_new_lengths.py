@@ -55,6 +55,16 @@ class KeepsItsPeak(schedulers.LRScheduler):
         return [self.max_lr * (1 - self.last_epoch / self.steps)]
 
 
+class CountsItself(schedulers.LRScheduler):
+    def __init__(self, optimizer, steps):
+        self.steps, self.done = steps, -1
+        super().__init__(optimizer)
+
+    def step(self):
+        self.done += 1
+        self._last_lr = self.optimizer.param_groups[0]["lr"] = self.base_lrs[0] * (1 - self.done / self.steps)
+
+
 def warm_up(optimizer, steps):
     return schedulers.LinearLR(optimizer, 0.1, total_iters=steps)
 
@@ -73,6 +83,7 @@ SCHEDULES = {
     "table": Table,
     "wrapper": HandsOver,
     "own peak": KeepsItsPeak,
+    "own count": CountsItself,
     "long warm-up": long_warm_up,
     "sequence": lambda optimizer, steps: schedulers.SequentialLR(
         optimizer, [warm_up(optimizer, steps // 4), root(optimizer, steps - steps // 4)], [steps // 4]
@@ -251,6 +262,20 @@ def test_the_schedule_of_a_second_fit_begins_with_that_fit(edit):
     settings, flags = EDITS[edit]
     two_fits("runs", crash_at=10)
     assert_ends_like(two_fits("runs", **settings, **flags), two_fits("fresh", **settings, **flags))
+
+
+def test_a_schedule_that_only_shows_the_optimizers_own_rate_is_left_alone():
+    class Shows(schedulers.LambdaLR):  # as Hugging Face's does for Adafactor, whose groups have no rate
+        def __init__(self, optimizer):
+            super().__init__(optimizer, lambda step: 1)
+            del optimizer.param_groups[0]["initial_lr"]
+
+    class Own(Model):
+        def schedules(self, optimizer, steps):
+            return [Shows(optimizer)]
+
+    rates(seeded(Own, None), crash_at=10)
+    assert rates(seeded(Own, None), max_epochs=6) == [(0.01, 0.9)] * 20
 
 
 def test_factors_that_were_stored_as_a_list_show_a_new_function(monkeypatch):
