@@ -19,6 +19,7 @@ from snapshot.restart.baseline import Baseline, Owner, Seen, readable, roots_in
 from snapshot.trainer.record import contents_of
 
 _ABSENT = Ref(-1)
+_A_RATE = re.compile(r"(lr|eta_min)$")
 _OF_A_RUN = re.compile(r"[._](k?fold|seed|random_state)(_(id|idx|index|no|num|number))?$", re.IGNORECASE)
 _OF_THE_MACHINE = re.compile(r"[._](workers|prefetch_factor|pin_memory)$")
 _MOST_LISTED, _MOST_READ, _END_BYTES = 2000, 100, 1 << 18  # files of a folder, and bytes at each end of one
@@ -182,6 +183,8 @@ class BaselineDiff:
         if self._is_planned_anew and holder.endswith(".batch_sampler") and self._growth(path):
             return True
         owner = self._now.seen[path].owner
+        if owner is not Owner.RUN and path.startswith("schedulers") and _A_RATE.search(path):
+            return True  # a search may have moved it, and an edit replaces that
         if owner is Owner.RUN or (owner is Owner.DRAWN and self._may_be_drawn(holder, path)):
             return False
         return self._digests.of(held) == self._earlier[path]

@@ -5,7 +5,7 @@ those of the `ScriptSettings`.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
 
@@ -73,6 +73,12 @@ def _edits(old: Values, new: Values) -> dict[str, Edit]:
     return {name: Edit(old[name], new[name]) for name in new if name in old and old[name] != new[name]}
 
 
+def _are_alike(first: Edit, second: Edit) -> bool:
+    """Whether two numbers have moved by the same factor."""
+    are_numbers = all(isinstance(each, int | float) and each for each in (*first, *second))
+    return are_numbers and math.isclose(first.new / first.old, second.new / second.old, rel_tol=1e-6)
+
+
 class Edits:
     """The edits of one restart."""
 
@@ -118,19 +124,47 @@ class Edits:
         earlier, now, owners = self._earlier, self._now, (self._trainer.lightning_module, self._trainer.datamodule)
         both = earlier.callbacks.keys() & now.callbacks.keys()  # a finder's `state_key` changes with its `epochs`
         new_keys = {earlier.callbacks[key]["state_key"]: now.callbacks[key]["state_key"] for key in both}
+        self._script.note_new_numbers()
         before = numbers_held(*owners)
         recall({new_keys.get(key, key): each for key, each in self._answers.items()})
-        for name in _edits(before, numbers_held(*owners)).keys() - now.attributes.keys():
-            if (old := earlier.numbers.get(self._script.baseline.key_of(name))) is not None:
-                now.attributes[name] = before[name]
-                self._attributes |= _edits({name: old}, before)
-        now.edited = sorted(now.attributes.keys() & {*earlier.edited, *self._attributes})
+        self._take_as_attributes(_edits(before, numbers_held(*owners)))
         self._write(now.edited)
+
+    def _take_as_attributes(self, names: Collection[str]) -> None:
+        """Have an edit of these numbers replace what a search has made of them."""
+        earlier, now = self._earlier, self._now
+        for name, numbers in self._numbers().items():
+            if name in names and name not in now.attributes:
+                now.attributes[name] = numbers.new
+                self._attributes |= {name: numbers} if numbers.old != numbers.new else {}
+        now.edited = sorted(now.attributes.keys() & {*earlier.edited, *self._attributes})
+
+    def _numbers(self) -> dict[str, Edit]:
+        """Each number of the model and the datamodule as the last start and this one began with it, edited or not."""
+        old, new = self._earlier.numbers, self._now.numbers
+        names = numbers_held(self._trainer.lightning_module, self._trainer.datamodule)
+        keys = {name: self._script.baseline.key_of(name) for name in names}
+        return {name: Edit(old[key], new[key]) for name, key in keys.items() if key in old and key in new}
+
+    def _holders_of_edited_rates(self) -> list[str]:
+        """The numbers that have been edited by the same factor as a rate. A search in mid-run may have changed them."""
+        edits = _edits(self._earlier.configured, self._now.configured).values()
+        rates = [each for each in edits if not self._follows_the_size(each)]
+        floats = {name: each for name, each in self._numbers().items() if isinstance(each.new, float)}
+        return [name for name, each in floats.items() if any(_are_alike(each, rate) for rate in rates)]
+
+    def _put_back_bound_numbers(self) -> None:
+        """No snapshot holds a partial's keywords, which a search may have written to."""
+        for name, numbers in self._numbers().items():
+            left = self._notes.get("bound", {}).get(self._script.baseline.key_of(name), numbers.old)
+            if numbers.old == numbers.new != left:
+                Attribute(name, self._trainer.lightning_module, self._trainer.datamodule).write(left, force=True)
 
     @contextmanager
     def around_restore(self, *, is_over: bool) -> Iterator[None]:
         """Refuse what cannot be used, let the block write the rest of the snapshot, and then apply the edits."""
         trainer, earlier, now, position = self._trainer, self._earlier, self._now, self._position
+        self._take_as_attributes(self._holders_of_edited_rates())
         settings, rates, sizes = settings_of(trainer), self._rates(), self._sizes()
         has_new_data = "train" in _edits(earlier.lengths, now.lengths)
         has_new_limits = has_new_data or not self._flags.keys().isdisjoint(_LIMITS)
@@ -155,6 +189,7 @@ class Edits:
             self._check(diff, built, is_over=is_over)
         diff.leave_to_the_script()
         yield
+        self._put_back_bound_numbers()
         if is_over:  # it stays as it has ended, for a later start that raises its limits
             tell(trainer, f"The run in {self._url} has finished, by the limits that it has now. Nothing is trained.")
             return
@@ -206,8 +241,16 @@ class Edits:
             now.rates = {key: earlier.rates.get(key, rate) for key, rate in now.rates.items()}
             for key, edit in _edits(earlier.configured, now.configured).items():
                 if key in now.rates:
-                    now.rates[key] = moved(now.rates[key], *edit) if self._follows_the_size(edit) else edit.new
+                    now.rates |= self._rates_after(key, edit)
         return _edits(earlier.rates, now.rates)
+
+    def _rates_after(self, key: str, edit: Edit) -> Values:
+        """An edit of one group undoes a search for all the groups that it has scaled together with that one."""
+        if self._follows_the_size(edit):
+            return {key: moved(self._now.rates[key], *edit)}
+        tuned = _edits(self._earlier.configured, self._earlier.rates)
+        together = (each for each in tuned if key in tuned and _are_alike(tuned[each], tuned[key]))
+        return {each: self._now.configured[each] for each in (key, *together) if each in self._now.configured}
 
     def _follows_the_size(self, rate: Edit) -> bool:
         """Whether a rate has moved with an edited batch size or its root. It then keeps what the run has made of it."""

@@ -166,9 +166,15 @@ class Script(Transient):
         self.baseline, self._first_rates = Baseline(salt), {}
         usual = {name: Attribute(name, *owners).read() for name in (*USUAL_NAMES, "batch_size")}
         own = {name: value for name, value in usual.items() if value is not None} | self.untuned
-        numbers = {self.baseline.key_of(name): value for name, value in self._numbers_held().items()}
-        attributes = {name: _plain(value) for name, value in own.items()}
-        self.settings = ScriptSettings(attributes, flags, callbacks, numbers=numbers)
+        self.settings = ScriptSettings({name: _plain(value) for name, value in own.items()}, flags, callbacks)
+        self.note_new_numbers()
+
+    def note_new_numbers(self) -> None:
+        """Before any search has replaced them. `setup` may add some."""
+        self.settings.numbers = self._by_key(self._numbers_held()) | self.settings.numbers
+
+    def _by_key(self, numbers: Values) -> Values:
+        return {self.baseline.key_of(name): value for name, value in numbers.items()}
 
     def _begin_again(self, flags: Values, callbacks: dict[str, Values], *, has_snapshot: bool) -> None:
         """For a later fit of one model, the settings that the script has not set since are those of the last."""
@@ -176,7 +182,7 @@ class Script(Transient):
         set_since = {name: value for name, value in held.items() if value != self._numbers_at_end.get(name)}
         attributes = {name: set_since.get(name, value) for name, value in last.attributes.items()}
         self.untuned = {name: set_since.get(name, value) for name, value in self.untuned.items()}
-        numbers = last.numbers | {self.baseline.key_of(name): value for name, value in set_since.items()}
+        numbers = last.numbers | self._by_key(set_since)
         self.settings = ScriptSettings(attributes, flags, callbacks, numbers=numbers, origin=last.origin)
         self.settings.built = last.built if self._is_in_a_fit else {}  # another attempt must build the same
         if _FROZEN in self.settings.built:
@@ -204,6 +210,7 @@ class Script(Transient):
         return {"datamodule": trainer.datamodule, "model": trainer.lightning_module} | callbacks
 
     def _read_model(self) -> None:
+        self.note_new_numbers()
         self.baseline.read(self._trainer, self._owners())
         weights, origin = list(self._trainer.lightning_module.parameters()), self.settings.origin
         self.settings.built.setdefault(_FROZEN, _frozen_in(self._trainer.lightning_module))
@@ -279,7 +286,9 @@ class Script(Transient):
 
     def notes(self) -> Values:
         """What the next start compares itself with. It is to see a postponed edit again."""
-        return {"declared": attrs.asdict(self.settings) | self.postponed, "ends": self.ends} | self.baseline.notes()
+        bound = self._by_key({name: value for name, value in self._numbers_held().items() if ".keywords." in name})
+        declared = attrs.asdict(self.settings) | self.postponed
+        return {"declared": declared, "ends": self.ends, "bound": bound} | self.baseline.notes()
 
     def end_fit(self, last_snapshot: int | None) -> None:
         self.checkpoints.update(best_checkpoints(self._trainer))
