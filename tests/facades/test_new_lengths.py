@@ -278,6 +278,20 @@ def test_a_schedule_that_only_shows_the_optimizers_own_rate_is_left_alone():
     assert rates(seeded(Own, None), max_epochs=6) == [(0.01, 0.9)] * 20
 
 
+def test_a_rate_that_is_a_tensor_stays_one():
+    class InATensor(Model):
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.parameters(), torch.tensor(0.01, dtype=torch.float64))
+            return [optimizer], self.schedules(optimizer, self.trainer.estimated_stepping_batches)
+
+        def on_before_optimizer_step(self, optimizer):
+            RATES.append(optimizer.param_groups[0]["lr"].item())
+
+    rates(seeded(InATensor, "sequence"), crash_at=10)
+    course = rates(seeded(InATensor, "sequence"), max_epochs=6)
+    assert_ends_like(course, rates(seeded(InATensor, "sequence"), url="fresh", max_epochs=6))
+
+
 def test_factors_that_were_stored_as_a_list_show_a_new_function(monkeypatch):
     def with_lists(script, notes=Script.notes):
         stored = json.loads(json.dumps(notes(script)))

@@ -73,9 +73,9 @@ def test_read_only_data_is_not_read(monkeypatch):
     data, lent = np.zeros(10**7), []
     data.flags.writeable = False
 
-    def note(array):
+    def note(array, buffer=None):
         lent.append(array.nbytes)
-        return lend_bytes(array)
+        return lend_bytes(array, buffer)
 
     for user in ("tensors", "walk"):
         monkeypatch.setattr(f"snapshot.objects.{user}.lend_bytes", note)
