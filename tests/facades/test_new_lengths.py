@@ -287,9 +287,9 @@ def test_a_rate_that_is_a_tensor_stays_one():
         def on_before_optimizer_step(self, optimizer):
             RATES.append(optimizer.param_groups[0]["lr"].item())
 
-    rates(seeded(InATensor, "sequence"), crash_at=10)
-    course = rates(seeded(InATensor, "sequence"), max_epochs=6)
-    assert_ends_like(course, rates(seeded(InATensor, "sequence"), url="fresh", max_epochs=6))
+    rates(seeded(InATensor, "cosine"), crash_at=10)
+    course = rates(seeded(InATensor, "cosine"), max_epochs=6)
+    assert_ends_like(course, rates(seeded(InATensor, "cosine"), url="fresh", max_epochs=6))
 
 
 def test_factors_that_were_stored_as_a_list_show_a_new_function(monkeypatch):
