@@ -48,7 +48,7 @@ def rate_holders(session: Session, held: Numbers) -> list[str]:
         equal = _equal(held, live, _LIKE_A_RATE)
         alike = [path for path in held if isinstance(held[path], float) and _LIKE_A_RATE.search(path)]
         for candidates in (usual, equal, alike):
-            tried = [(path, _tried(look, path, held[path] / 2)) for path in candidates[:_MOST_TRIED]]
+            tried = [(path, _tried(look, {path: held[path] / 2})) for path in candidates[:_MOST_TRIED]]
             if found := [path for path, after in tried if any(map(_is_halved, live, after or ()))]:
                 return found
     return []
@@ -70,12 +70,8 @@ def rate_holder(session: Session, held: Numbers) -> str | None:
 
 def sure_rate_holder(session: Session, held: Numbers) -> str | None:
     """The attribute for a search that has been given none. With None, it scales the optimizer's groups."""
-    try:
-        name = rate_holder(session, held)
-    except OutOfTime:
-        raise
-    except Exception:  # several hold rates, or `configure_optimizers` cannot be called again in mid-run
-        return None
+    # It fails if several hold rates, or if `configure_optimizers` cannot be called again in mid-run.
+    name = _tried(functools.partial(rate_holder, session), held)
     return None if name is None or _why_fixed(session, name) else name
 
 
@@ -92,7 +88,7 @@ def size_holder(session: Session, held: Numbers) -> str | None:
     counts = {path: value for path, value in held.items() if isinstance(value, int) and value > 0}
     alike = filter(_LIKE_A_SIZE.search, counts)
     for path in list(dict.fromkeys([*usual, *_equal(counts, [live], _LIKE_A_SIZE), *alike]))[:_MOST_TRIED]:
-        if _tried(size, path, held[path] // 2 if live > 1 else 2 * held[path]) not in (None, live):
+        if _tried(size, {path: held[path] // 2 if live > 1 else 2 * held[path]}) not in (None, live):
             return path
     return None
 
@@ -107,10 +103,10 @@ def _top_rates(trainer: Trainer, optimizer: Optimizer) -> list[float]:
     return [peak * rate for rate in nominal_rates(trainer, optimizer)]
 
 
-def _tried(look: Callable[[Numbers], Any], path: str, value: float) -> Any:
-    """What `look` sees at that value. None if the user's code refuses it, as it may for a number of another meaning."""
+def _tried(look: Callable[[Numbers], Any], numbers: Numbers) -> Any:
+    """What `look` makes of these. None if the user's code refuses them, as it may a number of another meaning."""
     try:
-        return look({path: value})
+        return look(numbers)
     except OutOfTime:
         raise
     except Exception:  # a setting that is not found stays as it is, and the result says so

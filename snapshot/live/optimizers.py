@@ -116,10 +116,9 @@ def other_settings_of(owner: HasOptimizers) -> Iterator[tuple[str, dict[str, Any
             (f"{type(each).__name__} {index}", vars(each)) for index, each in enumerate(schedulers_of(owner, optimizer))
         ]
         for label, holder in holders:
+            rates = GROUP_RATES if "params" in holder else SCHEDULER_RATES
             for name, value in holder.items():
-                if name not in (GROUP_RATES if "params" in holder else SCHEDULER_RATES) and isinstance(
-                    _first(value), float
-                ):
+                if name not in rates and isinstance(_first(value), float):
                     yield f"{name} of optimizer {number}, {label}", holder, name
 
 
