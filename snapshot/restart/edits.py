@@ -1,53 +1,33 @@
 """Have a restarted run follow the edits of its script, or refuse them before anything changes.
 
 A value that the run never changed needs nothing here, as the snapshot leaves it alone. The edits that need more are
-those of the `ScriptSettings`.
+those of the `ScriptSettings`, and `length.py` sees to those that change the number of steps.
 """
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
-import attrs
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from snapshot import Snapshot, UsageError, override
-from snapshot.interface import (
-    SETTINGS,
-    HookPosition,
-    Ranks,
-    Stage,
-    Trainer,
-    has_batches_left,
-    is_ready_made,
-    listing,
-    warn,
-)
-from snapshot.live.apply import Accumulation, Size, apply
+from snapshot import Snapshot, UsageError
+from snapshot.interface import SETTINGS, HookPosition, Ranks, Stage, Trainer, is_ready_made, listing, warn
 from snapshot.live.attribute import Attribute, numbers_held
 from snapshot.live.groups import follow_options
-from snapshot.live.loaders import before_next_epoch, is_stuck_in_epoch, use_resized
-from snapshot.live.rates import (
-    USUAL_NAMES,
-    asks_for_the_length,
-    follow_new_limits,
-    left_of_run,
-    move_backbone_rate,
-    moved,
-    nominal_rates,
-    scale_rates,
-    schedulers_of,
-)
-from snapshot.live.run_state import change_setting, is_inside_epoch, request_for, schedulers_in, settings_of, tell
+from snapshot.live.rates import USUAL_NAMES, move_backbone_rate, moved, nominal_rates, scale_rates, schedulers_of
+from snapshot.live.run_state import change_setting, is_inside_epoch, settings_of, tell
 from snapshot.restart.baseline import OWNERS, callbacks_by_key, readable
 from snapshot.restart.changes import BaselineDiff, Change
 from snapshot.restart.files import follow_lower_top_k
-from snapshot.restart.schedules import BETWEEN_EPOCHS, BuiltSchedule, replay, share_lambdas, warn_of_spent_lambdas
+from snapshot.restart.length import ACCUMULATION, NewLength
+from snapshot.restart.schedules import share_lambdas
 from snapshot.restart.script import (
+    Edit,
     Script,
     ScriptSettings,
     Values,
+    edits_of,
     notes_of,
     plain_options,
     rate_from_tuner,
@@ -55,22 +35,9 @@ from snapshot.restart.script import (
     stored_state,
 )
 
-_LIMITS = ("max_epochs", "max_steps", "limit_train_batches")
 _CLIPPING = ("gradient_clip_val", "gradient_clip_algorithm")
-_ACCUMULATION = "accumulate_grad_batches"
-_OF_THE_TRAINING = (*_CLIPPING, _ACCUMULATION, "limit_train_batches", "precision")
-_OF_AN_EPOCH = {"train", "limit_train_batches", _ACCUMULATION}  # its number of steps
+_OF_THE_TRAINING = (*_CLIPPING, ACCUMULATION, "limit_train_batches", "precision")
 _HPARAMS = (".hparams", ".hparams_initial")
-
-
-class Edit(NamedTuple):
-    old: Any
-    new: Any
-
-
-def _edits(old: Values, new: Values) -> dict[str, Edit]:
-    """The values that differ, among the names that both have."""
-    return {name: Edit(old[name], new[name]) for name in new if name in old and old[name] != new[name]}
 
 
 def _are_alike(first: Edit, second: Edit) -> bool:
@@ -92,16 +59,15 @@ class Edits:
         self._earlier = earlier = ScriptSettings(**notes["declared"]) if notes else now  # an older snaptune took none
         self._callbacks = callbacks_by_key(trainer)
         self._gone = [key for key in earlier.callbacks if key not in now.callbacks]
-        self._flags = _edits(earlier.trainer, now.trainer)
-        self._attributes = _edits(earlier.attributes, now.attributes)
+        self._flags = edits_of(earlier.trainer, now.trainer)
+        self._attributes = edits_of(earlier.attributes, now.attributes)
         self._arguments = {
-            key: _edits(earlier.callbacks.get(key, each)["arguments"], each["arguments"])
+            key: edits_of(earlier.callbacks.get(key, each)["arguments"], each["arguments"])
             for key, each in now.callbacks.items()
         }
-        self._new_schedules: list[BuiltSchedule] = []
         self._is_old = "digests" not in notes  # an older snaptune stored the script's values too, and they stay
         numbers = numbers_held(trainer.lightning_module, trainer.datamodule) if self._is_old else {}
-        self._unused = _edits(earlier.attributes, {name: numbers[name] for name in numbers.keys() - now.attributes})
+        self._unused = edits_of(earlier.attributes, {name: numbers[name] for name in numbers.keys() - now.attributes})
 
     def by_stored_name(self) -> dict[str, Any]:
         """Who gets the state of each stored callback, by its name in the snapshot."""
@@ -127,7 +93,7 @@ class Edits:
         self._script.note_new_numbers()
         before = numbers_held(*owners)
         recall({new_keys.get(key, key): each for key, each in self._answers.items()})
-        self._take_as_attributes(_edits(before, numbers_held(*owners)))
+        self._take_as_attributes(edits_of(before, numbers_held(*owners)))
         self._write(now.edited)
 
     def _take_as_attributes(self, names: Collection[str]) -> None:
@@ -148,7 +114,7 @@ class Edits:
 
     def _holders_of_edited_rates(self) -> list[str]:
         """The numbers that have been edited by the same factor as a rate. A search in mid-run may have changed them."""
-        edits = _edits(self._earlier.configured, self._now.configured).values()
+        edits = edits_of(self._earlier.configured, self._now.configured).values()
         rates = [each for each in edits if not self._follows_the_size(each)]
         floats = {name: each for name, each in self._numbers().items() if isinstance(each.new, float)}
         return [name for name, each in floats.items() if any(_are_alike(each, rate) for rate in rates)]
@@ -163,23 +129,19 @@ class Edits:
     @contextmanager
     def around_restore(self, *, is_over: bool) -> Iterator[None]:
         """Refuse what cannot be used, let the block write the rest of the snapshot, and then apply the edits."""
-        trainer, earlier, now, position = self._trainer, self._earlier, self._now, self._position
+        trainer, earlier, now = self._trainer, self._earlier, self._now
         self._take_as_attributes(self._holders_of_edited_rates())
         settings, rates, sizes = settings_of(trainer), self._rates(), self._sizes()
-        has_new_data = "train" in _edits(earlier.lengths, now.lengths)
-        has_new_limits = has_new_data or not self._flags.keys().isdisjoint(_LIMITS)
-        is_longer = has_new_limits or bool(sizes) or _ACCUMULATION in self._flags
-        # Such a function follows by itself, but the Trainer gives it a wrong length in an epoch of two sizes.
-        asks = "train" in sizes and any(asks_for_the_length(trainer, each) for each in schedulers_in(trainer))
-        self._new_schedules = self._made_anew() if is_longer and not asks else []
+        has_tuned_size = bool(searches_in(self._answers, "scale_batch_size"))
+        length = NewLength(trainer, self._script, earlier, self._notes, sizes, has_tuned_size=has_tuned_size)
         has_its_seed = bool(now.origin) and now.origin == earlier.origin
         diff = BaselineDiff(
             self._snapshot,
             self._notes,
             self._script.baseline,
             earlier.names_of_callbacks,
-            is_longer=is_longer,
-            is_in_a_new_schedule=lambda path: any(each.has_in_its_course(path) for each in self._new_schedules),
+            is_longer=length.differs,
+            is_in_a_new_schedule=lambda path: any(each.has_in_its_course(path) for each in length.schedules),
             has_its_seed=has_its_seed,
             is_planned_anew="train" in sizes and is_ready_made(Stage(trainer, "train").source),
         )
@@ -200,32 +162,8 @@ class Edits:
         self._use_options()
         for name in self._flags.keys() & _CLIPPING:
             change_setting(trainer, name, settings[name])
-        if has_new_limits:
-            with override(trainer, **{name: self._flags[name].old for name in _LIMITS if name in self._flags}):
-                before = self._notes.get("left") or left_of_run(trainer, position)
-            spared = [each.scheduler for each in self._new_schedules]
-            follow_new_limits(trainer, before, left_of_run(trainer, position), spared)
-        is_stuck = "train" in sizes and is_stuck_in_epoch(trainer, position) and has_batches_left(trainer)
-        is_postponed = is_stuck or (asks and is_inside_epoch(position))
-        if is_postponed:
-            self._replay(position)
-            self._postpone(sizes)
-        elif is_longer:
-            self._use_sizes(sizes, position)
-        if has_new_data and is_inside_epoch(position):  # the epoch under way may end sooner than its new length says
-            before_next_epoch(trainer, lambda: self._replay(BETWEEN_EPOCHS))
-        self._announce(diff.changes, built, is_postponed=is_postponed)
-
-    def _made_anew(self) -> list[BuiltSchedule]:
-        """The schedules that the script has made for the new length, with any others of their optimizers."""
-        script, digests = self._script, self._notes.get("digests", {})
-        is_as_long = "max_epochs" in self._flags and self._earlier.total_steps == self._now.total_steps  # in steps
-        new = [
-            each.scheduler.optimizer
-            for number, each in script.schedules.items()
-            if is_as_long or each.is_new(script.baseline, digests, self._earlier.factors.get(number, {}))
-        ]
-        return [each for each in script.schedules.values() if each.scheduler.optimizer in new]
+        length.follow(self._position)
+        self._announce(diff.changes, built, is_postponed=length.is_postponed)
 
     def _name_of_rate(self, key: str) -> str:
         optimizer, group = key.split()
@@ -239,16 +177,16 @@ class Edits:
         is_tuned = searches_in(self._answers, "lr_find") or rate_from_tuner(self._trainer)
         if is_tuned and self._attributes.keys().isdisjoint(USUAL_NAMES):
             now.rates = {key: earlier.rates.get(key, rate) for key, rate in now.rates.items()}
-            for key, edit in _edits(earlier.configured, now.configured).items():
+            for key, edit in edits_of(earlier.configured, now.configured).items():
                 if key in now.rates:
                     now.rates |= self._rates_after(key, edit)
-        return _edits(earlier.rates, now.rates)
+        return edits_of(earlier.rates, now.rates)
 
     def _rates_after(self, key: str, edit: Edit) -> Values:
         """An edit of one group undoes a search for all the groups that it has scaled together with that one."""
         if self._follows_the_size(edit):
             return {key: moved(self._now.rates[key], *edit)}
-        tuned = _edits(self._earlier.configured, self._earlier.rates)
+        tuned = edits_of(self._earlier.configured, self._earlier.rates)
         together = (each for each in tuned if key in tuned and _are_alike(tuned[each], tuned[key]))
         return {each: self._now.configured[each] for each in (key, *together) if each in self._now.configured}
 
@@ -263,7 +201,7 @@ class Edits:
         is_edited = any(type(self._now.attributes[name]) is int for name in self._now.edited)
         if searches_in(self._answers, "scale_batch_size") and not is_edited:
             return {}
-        return {stage: each for stage, each in _edits(self._earlier.sizes, self._now.sizes).items() if all(each)}
+        return {stage: each for stage, each in edits_of(self._earlier.sizes, self._now.sizes).items() if all(each)}
 
     def _past_unfreezes(self) -> dict[str, Edit]:
         """The edits that come too late. Finetuning's own strategies make up for an unfreeze that they have missed."""
@@ -279,12 +217,12 @@ class Edits:
         return too_late
 
     def _check(self, diff: BaselineDiff, built: dict[str, Edit], *, is_over: bool) -> None:
-        if unusable := _edits(self._earlier.built, self._now.built) | self._past_unfreezes():
+        if unusable := edits_of(self._earlier.built, self._now.built) | self._past_unfreezes():
             raise UsageError(
                 f"The run in {self._url} cannot go on with these edits: {_said([], unusable)}. Undo them, or give "
                 "AutoResume another `url` for a new run."
             )
-        origin = _edits(self._earlier.origin, self._now.origin)
+        origin = edits_of(self._earlier.origin, self._now.origin)
         if is_over:
             built = built | {name: each for name, each in self._flags.items() if name in _OF_THE_TRAINING}
             others = _said(diff.of_another_run(), self._attributes | built | origin)
@@ -346,42 +284,11 @@ class Edits:
         """Pass an edit such as of the weight decay on to the groups that have been added with the old value."""
         edited = []
         for number, (old, new) in enumerate(zip(self._earlier.options, self._now.options, strict=False)):
-            outdated = [(name, edit.old) for edits in map(_edits, old, new) for name, edit in edits.items()]
+            outdated = [(name, edit.old) for edits in map(edits_of, old, new) for name, edit in edits.items()]
             _, *groups = plain_options(self._trainer.optimizers[number])
             for index in range(len(new) - 1, len(groups)):
                 edited += [(number, index, name) for name, value in groups[index].items() if (name, value) in outdated]
         follow_options(self._trainer, edited)
-
-    def _postpone(self, sizes: dict[str, Edit]) -> None:
-        """Use the sizes from the next epoch. Until then snapshots note the old ones."""
-        earlier = self._earlier
-        flags = self._now.trainer | {_ACCUMULATION: earlier.trainer[_ACCUMULATION]}
-        self._script.postponed = {"sizes": earlier.sizes, "trainer": flags}
-        before_next_epoch(self._trainer, lambda: self._use_sizes(sizes, BETWEEN_EPOCHS))
-
-    def _use_sizes(self, sizes: dict[str, Edit], position: HookPosition) -> None:
-        trainer = self._trainer
-        self._script.postponed = {}
-        values: dict[Any, int] = {Size(None, stage == "val"): each.new for stage, each in sizes.items()}
-        if _ACCUMULATION in self._flags:
-            values[Accumulation()] = self._flags[_ACCUMULATION].new
-        request = request_for(trainer, trainer.lightning_module)
-        if "val" in sizes:
-            use_resized(trainer, {"val": request.sources["val"]}, sizes["val"].new)
-        sources = {"train": request.sources["train"]}  # validation has its own edit, or keeps its size
-        apply(attrs.evolve(request, live=position, sources=sources), values)
-        self._replay(position)
-        warn_of_spent_lambdas(trainer, position)
-
-    def _replay(self, position: HookPosition) -> None:
-        edited = {*self._flags, *_edits(self._earlier.lengths, self._now.lengths), *self._sizes()}
-        has_other_epochs = bool(edited & _OF_AN_EPOCH or searches_in(self._answers, "scale_batch_size"))
-        in_use = [each.scheduler for each in self._trainer.lr_scheduler_configs]  # SWA puts its own there
-        for optimizer in self._trainer.optimizers:
-            own = [each for each in self._new_schedules if each.scheduler.optimizer is optimizer]
-            counts = {each: each.place(position, has_other_epochs=has_other_epochs) for each in own}
-            if own and own[0].scheduler in in_use:
-                replay(self._trainer, optimizer, counts)
 
     def _write(self, names: Iterable[str]) -> None:
         """Give attributes the script's own values. Only `untuned` has a tuple or a class as the script gave it."""

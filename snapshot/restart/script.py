@@ -6,7 +6,7 @@ fit then ends with the state that it had ended with, so the code between the fit
 
 import json
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -43,6 +43,16 @@ from snapshot.trainer.capture import parameters_of
 
 Values = dict[str, Any]
 _FROZEN = "the number of frozen parameters"
+
+
+class Edit(NamedTuple):
+    old: Any
+    new: Any
+
+
+def edits_of(old: Values, new: Values) -> dict[str, Edit]:
+    """The values that differ, among the names that both have."""
+    return {name: Edit(old[name], new[name]) for name in new if name in old and old[name] != new[name]}
 
 
 def stored_state(snapshot: Snapshot | None) -> tuple[Values, dict[str, Values]]:
