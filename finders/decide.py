@@ -438,7 +438,8 @@ def held_back(choice: Choice, own: Choice, seen: float, allowed: Callable[[float
     outcome = "yours stay" if answer == own else "it is lowered to go only as far as the trials did"
     return answer, (
         f"The trials' estimate is {choice.rate:.3g}, at which the run may overfit before its last epoch, so {outcome}. "
-        "To tune it fully, give a ModelCheckpoint a `monitor`, or give `tune` the budget for three whole runs."
+        "To tune it fully, give a ModelCheckpoint a `monitor`, or give `tune` the budget and the time for three "
+        "whole runs."
     )
 
 

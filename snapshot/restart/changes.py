@@ -35,6 +35,8 @@ class Change(NamedTuple):
 
     def __str__(self) -> str:
         name = readable(self.path)
+        if self.new.is_argument:  # the user knows it as the constructor does
+            name = re.sub(r"\._(\w+)$", r".\1", name)
         if self.old is None:
             return f"{name} is new"
         return name if "#" in self.old + self.new.digest else f"{name} from {self.old} to {self.new.digest}"

@@ -4,7 +4,7 @@ from typing import Any
 
 import attrs
 
-from snapshot import override
+from snapshot import UsageError, override
 from snapshot.interface import HookPosition, Trainer, has_batches_left
 from snapshot.live.apply import Accumulation, Size, apply
 from snapshot.live.loaders import before_next_epoch, is_stuck_in_epoch, use_resized
@@ -48,6 +48,11 @@ class NewLength:
         self._asks = "train" in sizes and any(asks_for_the_length(trainer, each) for each in schedulers_in(trainer))
         self.schedules = self._made_anew() if self.differs and not self._asks else []
         self.is_postponed = False
+        if any(schedule.loses_its_first_rate for schedule in self.schedules):
+            raise UsageError(
+                "This run cannot be given another length: in this version of torch, SequentialLR overwrites its own "
+                "first rate if that is a tensor. Undo the edit, or start a new run with the rate as a number."
+            )
 
     def _made_anew(self) -> list[BuiltSchedule]:
         script, digests = self._script, self._notes.get("digests", {})

@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any, cast
 
+import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 from torch.utils._pytree import tree_map
@@ -53,6 +54,9 @@ class BuiltSchedule:
         self._first_bases = [float(each.get("initial_lr", 0)) for each in groups]
         self._last_rates = [copy.deepcopy(getattr(part, "_last_lr", None)) for part, _ in self._states]
         self._first_count = self._count()
+        self.loses_its_first_rate = any(
+            torch.is_tensor(each["lr"]) and each["lr"] is each.get("initial_lr") for each in groups
+        )
 
     def measure(self) -> Factors:
         """Note the length that it was made for, once there are loaders. Its factors show whether a function is new."""

@@ -13,6 +13,7 @@ from torch.optim import lr_scheduler as schedulers
 
 import finders
 from facades import AutoResume, BatchSizeFinder
+from snapshot import UsageError
 from snapshot.restart.script import Script
 from tests.facades.test_auto_resume import At, Crash, crash
 from tests.kit import Classifier, make_trainer, seeded
@@ -278,15 +279,29 @@ def test_a_schedule_that_only_shows_the_optimizers_own_rate_is_left_alone():
     assert rates(seeded(Own, None), max_epochs=6) == [(0.01, 0.9)] * 20
 
 
+class InATensor(Model):
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), torch.tensor(0.01, dtype=torch.float64))
+        return [optimizer], self.schedules(optimizer, self.trainer.estimated_stepping_batches)
+
+    def on_before_optimizer_step(self, optimizer):
+        RATES.append(optimizer.param_groups[0]["lr"].item())
+
+
+def test_a_schedule_that_overwrites_its_first_rate_is_refused_a_new_length():
+    class AsInOldTorch(InATensor):
+        def schedules(self, optimizer, steps):
+            made = super().schedules(optimizer, steps)
+            optimizer.param_groups[0]["lr"] = optimizer.param_groups[0]["initial_lr"]  # as 2.6's SequentialLR has it
+            return made
+
+    rates(seeded(AsInOldTorch, "sequence"), crash_at=10)
+    with pytest.raises(UsageError, match="SequentialLR overwrites its own first rate"):
+        rates(seeded(AsInOldTorch, "sequence"), max_epochs=6)
+    assert len(rates(seeded(AsInOldTorch, "sequence"))) == 10
+
+
 def test_a_rate_that_is_a_tensor_stays_one():
-    class InATensor(Model):
-        def configure_optimizers(self):
-            optimizer = torch.optim.Adam(self.parameters(), torch.tensor(0.01, dtype=torch.float64))
-            return [optimizer], self.schedules(optimizer, self.trainer.estimated_stepping_batches)
-
-        def on_before_optimizer_step(self, optimizer):
-            RATES.append(optimizer.param_groups[0]["lr"].item())
-
     rates(seeded(InATensor, "cosine"), crash_at=10)
     course = rates(seeded(InATensor, "cosine"), max_epochs=6)
     assert_ends_like(course, rates(seeded(InATensor, "cosine"), url="fresh", max_epochs=6))
