@@ -313,23 +313,43 @@ def _origins(cls: type, setting: str) -> dict[str, Origin]:
 
 
 @functools.lru_cache(maxsize=256)
-def _assignments(cls: type, method: str) -> list[tuple[str, ast.expr]]:
-    """The paths that a method assigns, each with its expression, in the order of the source."""
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(vars(cls)[method])))
-    except (KeyError, OSError, TypeError, SyntaxError):  # it has no such method, or the source is not at hand
+def _assignments(cls: type, method: str, depth: int = 3) -> list[tuple[str, ast.expr]]:
+    """The paths that a method and its helpers assign, each with its expression, in the order in which they run.
+
+    What a helper returns counts as assigned to its name.
+    """
+    if not depth or (tree := _source_of(cls, method)) is None:
         return []
+    pairs: list[tuple[str, ast.expr]] = []
+    nodes = [each for each in ast.walk(tree) if isinstance(each, ast.Assign | ast.AnnAssign | ast.Return | ast.Call)]
+    for node in sorted(nodes, key=lambda each: (each.end_lineno, not isinstance(each, ast.Call))):
+        if isinstance(node, ast.Call):
+            owner, _, name = (_path_of(node.func) or "").partition(".")
+            if owner == "self" and (helper := _source_of(cls, name)):
+                pairs += zip((each.arg for each in helper.args.args[1:]), node.args, strict=False)
+                pairs += [(each.arg, each.value) for each in node.keywords if each.arg]
+                pairs += _assignments(cls, name, depth - 1)
+        elif node.value is not None:
+            targets = getattr(node, "targets", None) or [getattr(node, "target", f"self.{method}")]
+            pairs += [pair for target in targets for pair in _unpacked(target, node.value)]
+    return pairs
+
+
+def _source_of(cls: type, method: str) -> ast.FunctionDef | None:
+    """A method of the user's, with its first argument called `self`. None if there is none, or no source at hand."""
+    function = next((vars(each)[method] for each in _own_classes(cls) if method in vars(each)), None)
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]  # type: ignore[arg-type]
+    except (OSError, TypeError, SyntaxError):
+        return None
+    if not isinstance(tree, ast.FunctionDef):
+        return None
+    if isinstance(function, staticmethod):
+        tree.args.args.insert(0, ast.arg("self"))
     own = next((each.arg for each in ast.walk(tree) if isinstance(each, ast.arg)), "self")
     for name in (each for each in ast.walk(tree) if isinstance(each, ast.Name) and each.id == own):
         name.id = "self"
-    statements = (each for each in ast.walk(tree) if isinstance(each, ast.Assign | ast.AnnAssign))
-    return [
-        pair
-        for statement in sorted(statements, key=lambda each: each.lineno)
-        for target in (statement.targets if isinstance(statement, ast.Assign) else [statement.target])
-        if statement.value is not None
-        for pair in _unpacked(target, statement.value)
-    ]
+    return tree
 
 
 def _unpacked(target: ast.expr | str, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:

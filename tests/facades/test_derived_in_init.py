@@ -74,6 +74,35 @@ class Renewed(TwoRates):
         self.head_lr = 10 * self.hparams.lr
 
 
+class InAHelper(TwoRates):
+    def __init__(self, lr=0.01):
+        Classifier.__init__(self, lr)
+        self.build(layers=2)
+
+    def build(self, layers):
+        self.head_lr = 10 * self.hparams.lr
+        if layers:
+            self.build(layers - 1)
+
+
+class FromAHelper(TwoRates):
+    def __init__(self, lr=0.01, head_lr=None):
+        Classifier.__init__(self, lr)
+        self.head_lr = self.faster(lr)
+
+    @staticmethod
+    def faster(rate):
+        return 10 * rate
+
+
+class FromAnother(Classifier):
+    faster, configure_optimizers = staticmethod(FromAHelper.faster), TwoRates.configure_optimizers
+
+    def __init__(self, lr=0.01, head_lr=0.02):
+        Classifier.__init__(self, lr)
+        self.head_lr = self.faster(rate=head_lr)
+
+
 def named_by(run):
     """What a refusal says has been worked out. It must come before any step."""
     JOURNAL.clear()
@@ -98,6 +127,9 @@ def named_by(run):
         (Scaled, SIZE | RATE, []),
         (InADict, RATE, ["InADict.rates.head"]),
         (Renewed, RATE, []),
+        (InAHelper, RATE, ["InAHelper.head_lr"]),
+        (FromAHelper, RATE, ["FromAHelper.head_lr"]),
+        (FromAnother, RATE, []),
         (Classifier, SIZE | {"datamodule": Counted()}, ["Counted.rows"]),
     ],
 )
