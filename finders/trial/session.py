@@ -45,7 +45,7 @@ from snapshot.interface import (
     warn_of_rnn_dropout,
 )
 from snapshot.live import run_state
-from snapshot.live.apply import Size, Values, apply, write
+from snapshot.live.apply import Size, Values, apply, name_of, write
 from snapshot.live.attribute import Attribute
 from snapshot.live.loaders import altered, drawing_nothing, use_resized, uses_its_first_iterator
 from snapshot.live.optimizers import Rate
@@ -99,6 +99,7 @@ class Session:
         self._has_drawn = request.position.method == "fit" and uses_its_first_iterator(self.trainer, request.position)
         self._probes_set_up = False  # whether `setup` must see their settings
         self._is_untouched = True
+        self._within_reach = set[str]()
         self._scaler_state: dict[str, float] | None = None
         self._first_look: RunTrial | None = None
         self._setup_changes_data: bool | None = None
@@ -308,7 +309,12 @@ class Session:
         return self.is_resumed or not self.request.position.is_ahead("on_fit_start")
 
     def attribute(self, name: str) -> Attribute:
-        return Attribute(name, self.model, self.request.datamodule)
+        """Refuses one that no rewind would put back."""
+        attribute = Attribute(name, self.model, self.request.datamodule)
+        if "." in name and name not in self._within_reach:
+            attribute.check_within(look_at(self.trainer, self.model, self.request.datamodule).entries)
+            self._within_reach.add(name)
+        return attribute
 
     def is_one_shot(self, loader: Loader) -> bool:
         """Whether what is taken from this loader stays taken."""
@@ -326,6 +332,8 @@ class Session:
 
     def _start_with(self, settings: Values, is_probe: bool, needs_weights: bool) -> None:
         """Go back to just after the set-up, with these settings. Where `setup` must see them, it runs again."""
+        for name in filter(None, map(name_of, settings)):
+            self.attribute(name)
         give = self._write if is_probe else self._apply
         sets_up = self._probes_set_up or not is_probe
         is_untouched, self._is_untouched = self._is_untouched, False

@@ -4,10 +4,11 @@ import ast
 import collections
 import functools
 import inspect
+import re
 import sys
 import textwrap
 from argparse import Namespace
-from collections.abc import Collection, Iterator, Mapping, MutableMapping
+from collections.abc import Collection, Container, Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from dataclasses import is_dataclass
 from types import CellType, SimpleNamespace
@@ -17,9 +18,11 @@ import attrs
 
 from snapshot import UsageError
 from snapshot.interface import LightningDataModule, LightningModule, did_you_mean, hyperparameters_of
+from snapshot.objects.shapes import read_attributes, shape_of
 
 _DEEPEST = 8  # levels of a nested config that are searched for a holder
 _WIDEST = 1000  # items of a config among which a number is looked for
+_CONFIG = re.compile("(cfg|config|settings|args|arguments|params|options)$", re.IGNORECASE)  # a class's name
 
 
 class MissingSetting(UsageError, AttributeError):
@@ -59,6 +62,14 @@ class Attribute:
     def check_writable(self) -> None:
         for label in self.read_only_on:
             raise UsageError(f"{label}.{self.name} is read-only, so no answer can be applied. Make it writable.")
+
+    def check_within(self, held: Container[int]) -> None:
+        """Refuse a holder whose `id` is not among those that a snapshot has."""
+        for label in (label for label, holder in self._holders() if id(holder) not in held):
+            raise UsageError(
+                f"{label}.{self.name} is in a class, a module or another object that a search cannot put back. Give "
+                f"{label} a config of its own, as in `self.cfg = CFG()`, or copy the value to an attribute."
+            )
 
     def write(self, value: object, *, force: bool = False) -> list[str]:
         """Return the places that now have the value. `force` writes to a read-only config too, as a trial must."""
@@ -146,13 +157,15 @@ def _numbers_in(holder: Any, depth: int) -> Iterator[tuple[str, float]]:
 
 
 def _is_config(value: Any) -> bool:
-    return isinstance(value, Mapping | Namespace | SimpleNamespace) or is_dataclass(value) or attrs.has(type(value))
+    cls = type(value)
+    is_a_record = is_dataclass(cls) or attrs.has(cls) or hasattr(cls, "__pydantic_fields_set__")
+    return is_a_record or isinstance(value, Mapping | Namespace | SimpleNamespace) or bool(_CONFIG.search(cls.__name__))
 
 
 def _names_in(holder: Any) -> list[str]:
     if isinstance(holder, Mapping):
         return list(map(str, holder.keys()))
-    own = [*getattr(holder, "__dict__", ()), *getattr(holder, "_modules", ())]
+    own = [*read_attributes(holder, shape_of(type(holder))), *getattr(holder, "_modules", ())]
     return own + [name for name, value in vars(type(holder)).items() if isinstance(value, int | float | str)]
 
 

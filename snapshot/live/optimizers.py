@@ -222,7 +222,7 @@ class RateChange:
             NextFitsOptimizers(trainer, request.model, self._move).put_in_place()
             self.advice = (
                 f"No attribute leads to the rate, so to keep it, write lr={self._new!r} into `configure_optimizers`, "
-                "and scale any other rates there alike."
+                "as `max_lr` if your schedule takes that, and scale any other rates there alike."
             )
             return "the optimizer of this Trainer's next fit"
         return "the optimizer"

@@ -1,5 +1,6 @@
 """How the walk treats each class, and how to read and write any object without running its code."""
 
+import argparse
 import array
 import collections
 import datetime
@@ -114,9 +115,9 @@ class Rules:
 
     def is_outside(self, cls: type) -> bool:
         """Whether instances stand for something that no restore can rewind, such as a process or a file."""
-        return self.policy(cls) is None and any(
-            f"{base.__module__}.".startswith(_OUTSIDE_PACKAGES) for base in _own_bases(cls)
-        )
+        if self.policy(cls) is not None or issubclass(cls, argparse.Namespace):
+            return False
+        return any(f"{base.__module__}.".startswith(_OUTSIDE_PACKAGES) for base in _own_bases(cls))
 
     def policy(self, cls: type) -> Policy | None:
         if issubclass(cls, data.Dataset | data.DataLoader | data.Sampler):

@@ -1,8 +1,12 @@
 """A bare `tune()` changes what it can reach safely, leaves the rest, and says which."""
 
+import dataclasses
 import functools
 import logging
+import types
 
+import attrs
+import jsonargparse
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -12,6 +16,7 @@ from torch import nn, optim
 from torch.utils.data import DataLoader
 
 import facades
+import finders
 import snapshot
 from tests.finders.helpers import variant
 from tests.kit import FEATURES, Blobs, make_trainer, no_steps, outcome, seeded
@@ -74,6 +79,61 @@ def test_the_rate_is_found_by_its_effect(attributes, configure, path):
     trainer.fit(model)
     assert rate.attr_name == path and rate.suggestion() > 1e-3
     assert float(trainer.callback_metrics["val_loss"]) == min(each.loss for each in rate.quality_trials)
+
+
+class CFG:
+    lr, rows = 1e-4, 4
+
+
+@dataclasses.dataclass(slots=True)
+class InSlots:
+    lr: float = 1e-4
+    rows: int = 4
+
+
+def configured(cfg):
+    return plain(
+        {"cfg": cfg},
+        configure_optimizers=lambda self: optim.Adam(self.parameters(), self.cfg.lr),
+        train_dataloader=lambda self: DataLoader(Blobs(256), self.cfg.rows, shuffle=True),
+    )
+
+
+CONFIGS = {
+    "defaults of a class": CFG,
+    "slots": InSlots,
+    "attrs": attrs.make_class("Made", {"lr": attrs.field(default=1e-4), "rows": attrs.field(default=4)}, slots=True),
+    "pydantic": lambda: pytest.importorskip("pydantic").create_model("Made", lr=(float, 1e-4), rows=(int, 4))(),
+    "jsonargparse": lambda: jsonargparse.Namespace(lr=1e-4, rows=4),
+}
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_both_are_found_in_any_kind_of_config_and_a_finder_leaves_it_as_it_was(kind):
+    model = configured(CONFIGS[kind]())
+    finders.lr_find(make_trainer(), model, num_training=8)
+    assert (model.cfg.lr, model.cfg.rows) == (1e-4, 4)
+    _, size, rate = tune(model)
+    assert (rate.attr_name, size.attr_name) == ("cfg.lr", "cfg.rows")
+    assert model.cfg.lr == rate.suggestion() > CFG.lr == 1e-4
+
+
+@pytest.mark.parametrize(
+    "search",
+    [
+        lambda *job: finders.lr_find(*job, attr_name="cfg.lr"),
+        lambda *job: finders.scale_batch_size(*job, batch_arg_name="cfg.rows"),
+        lambda *job: finders.compare(*job, {"cfg.lr": [0.1, 0.01]}),
+        lambda *job: facades.tune(*job, attr_name="cfg.lr"),
+    ],
+)
+@pytest.mark.parametrize("is_a_module", [False, True])
+def test_a_config_that_no_search_could_put_back_is_refused(search, is_a_module):
+    cfg = types.ModuleType("config") if is_a_module else type("CFG", (), {})
+    cfg.lr, cfg.rows = 1e-4, 4
+    with pytest.raises(snapshot.UsageError, match=r"Written\.cfg\.\w+ is in a class, a module .* `self.cfg = CFG\(\)`"):
+        search(make_trainer(), configured(cfg))
+    assert (cfg.lr, cfg.rows) == (1e-4, 4)
 
 
 def test_a_copy_of_a_hyperparameter_is_written_with_it():
