@@ -49,7 +49,8 @@ class Budget:
 
     Attributes:
         runs: The budget.
-        steps: Those of the user's run.
+        steps: Those of the user's run, as its first epoch foretells them.
+        stretch: Its real steps for each of those.
         own_run: That run, once it has been run whole.
     """
 
@@ -66,13 +67,13 @@ class Budget:
         costs = details.samples_a_step, _cost_of_validating(details), details.validated
         self._samples_a_step, self._weight, self._validated = max(session.ranks.gather(costs))
         self._most_steps = math.inf if runs else steps or _MOST_STEPS
-        self._stretch = 1.0  # the real steps of a run for each that its first epoch foretells
+        self.stretch = 1.0
         self._run_samples: float | None = None  # those that the user's run has taken, where it has such a stretch
         is_unforeseen = self.length.patience is not None or epochs_may_differ(session.trainer)
         if is_unforeseen and self.can_score_whole_runs and (runs or math.inf) >= 2:
             self._follow(_FOLLOWED * self._most_steps)
         self.steps = session.lengths.steps(self.length)
-        real_steps = self.steps * self._stretch
+        real_steps = self.steps * self.stretch
         if self.can_score_whole_runs or is_racing:
             usual = max(_MOST_RUNS, 2 + _FEWEST_STEPS / real_steps)
         else:
@@ -185,7 +186,7 @@ class Budget:
         left, before = self.left(), self._samples_spent()
         if left < (0.5 if self.session.monitor.keeps_best else 1 - LEEWAY):
             raise OverBudget
-        most = (max(left, 1.0) if left >= 1 - LEEWAY else left) * self._stretch
+        most = (max(left, 1.0) if left >= 1 - LEEWAY else left) * self.stretch
         allowed = self._most_steps - self.session.steps if is_own else 0  # it costs one run, however long it is
 
         def is_over(steps: int, planned: int, curve: Curve) -> bool:
@@ -194,7 +195,7 @@ class Budget:
         trial = self.session.run(settings, until=is_over)
         if is_own and not trial.stopped:
             self._learn_from_own(trial, self._samples_spent() - before)
-            if self._stretch > 1:
+            if self.stretch > 1:
                 self.runs = min(self.runs, self._most_steps / trial.steps)
         if not is_own and self._may_be_rewound(trial):  # its score says nothing of the fit's
             return attrs.evolve(trial, score=self.session.monitor.worst, diverged=True)
@@ -218,7 +219,7 @@ class Budget:
             return
         self.session.monitor.check_direction([value for _, value in trial.curve])
         if trial.steps != lengths.steps(self.length) and lengths.seconds_left == math.inf:
-            self._stretch, self._run_samples = trial.steps / lengths.steps(self.length), samples
+            self.stretch, self._run_samples = trial.steps / lengths.steps(self.length), samples
 
     @property
     def _samples_of_a_run(self) -> float:
@@ -233,7 +234,7 @@ class Budget:
         session, monitor = self.session, self.session.monitor
         session.progress.begin("trials", max(0.0, self.left()) * self.steps)
         better, unit = "higher" if monitor.maximize else "lower", "run" if self.runs == 1 else "runs"
-        length = f"{self.steps:,}" if self._knows_the_end else f"taken to be {self.steps:,}"
+        length = f"{self.steps * self.stretch:,.0f}" if self._knows_the_end else f"taken to be {self.steps:,}"
         cost = f"A run is {length} steps, and this costs at most {self.runs:.3g} {unit}."
         tell(session.trainer, f"{plan} by {monitor.name}, where {better} is better. {cost}")
 

@@ -79,7 +79,7 @@ class EfficientSize:
         self.why_it_stays = self.why_it_stays or _cannot_follow(self._session)
         if self._sizing is not None and not self.why_it_stays:
             with suppress(OverBudget), self.at_another_size():
-                factor = 1 / 4 if budget.steps < FEW_STEPS else 4
+                factor = 1 / 4 if budget.steps * budget.stretch < FEW_STEPS else 4
                 while self._move_by(self._sizing, factor):
                     continue
                 if factor > 1 and self._missed_by < 2.5 * _TOLERANCE:
@@ -110,7 +110,7 @@ class EfficientSize:
             result = BatchSizeResult(size or 0, reason, self._options.mode, tried=bool(self._error), previous=self.own)
         else:
             result = self._sizing.result(Answer(size or 0, reason, self._limited_by(size)))
-        notes, steps = result.notes, self._steps.get(size)
+        notes, steps = result.notes, self._real_steps(size) if size in self._steps else None
         if self._steps and not self._budget.has_an_end:
             note = f"The run has no set end, and was taken to be {self._budget.steps:,} steps long."
             notes, steps = (*notes, note), None
@@ -127,6 +127,9 @@ class EfficientSize:
             attr_name=self._options.batch_arg_name if self._sizing else None,
             error=self._error or None,
         )
+
+    def _real_steps(self, size: int | None) -> int:
+        return round(self._steps[size] * self._budget.stretch)
 
     def _find_one_that_fits(self) -> None:
         """Look at about as much of the data as the run takes, and lower `first` until it fits."""
@@ -221,7 +224,7 @@ class EfficientSize:
             return f"It stays, as {self.why_it_stays}."
         if size != self.first:
             how = "about as well as" if (size or 0) > (self.first or 0) else "better than"
-            steps = f"{self._steps[size]:,} steps instead of {self._steps[self.first]:,}"
+            steps = f"{self._real_steps(size):,} steps instead of {self._real_steps(self.first):,}"
             why = f"It trains {how} {self.first} in short trials, in {steps}."
         elif size == self.own:
             why = "It stays."

@@ -7,7 +7,7 @@ import math
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 from torch.optim import lr_scheduler
@@ -93,7 +93,12 @@ def prepare_fit(
 
     `building` is the context in which the training loader is built, and draws its seeds.
     """
+    has_an_example = is_whole and trainer.lightning_module.example_input_array is not None
+    if has_an_example:
+        _summarise_quietly(trainer)
     _call(trainer, position, "on_fit_start")
+    if has_an_example and position.is_ahead("on_fit_start"):
+        _trace_for_tensorboard(trainer)
     checkpoints = trainer._checkpoint_connector
     if loaded := checkpoints._loaded_checkpoint:
         # An optimizer adopts the tensors that it is given, and would train the checkpoint's own.
@@ -111,6 +116,24 @@ def prepare_fit(
     # Training hooks may look at them. A fit builds them late if its first epoch does not validate.
     if trainer.fit_loop.epoch_loop._should_check_val_epoch() if is_whole else trainer.enable_validation:
         Stage(trainer, "val").build()
+
+
+def _summarise_quietly(trainer: Trainer) -> None:
+    """Have a silenced ModelSummary pass the example through the model, which may draw or build lazy layers."""
+    base = module_for(trainer, "callbacks").ModelSummary
+    for summary in (each for each in trainer.callbacks if isinstance(each, base)):
+        patch(summary, "on_fit_start", Local(functools.partial(base.on_fit_start, summary)))
+        patch(summary, "summarize", do_nothing)
+
+
+def _trace_for_tensorboard(trainer: Trainer) -> None:
+    """So does a logger with `log_graph=True`. Its stand-in has a scratch folder."""
+    base = module_for(trainer, "loggers").TensorBoardLogger
+    for logger in trainer.loggers if getattr(trainer, "enable_autolog_hparams", True) else ():
+        if isinstance(logger, base) and logger._log_graph:
+            twin = base(logger.save_dir, log_graph=True)
+            with closing(twin.experiment):
+                twin.log_graph(trainer.lightning_module)
 
 
 def start_training(trainer: Trainer, position: HookPosition) -> None:

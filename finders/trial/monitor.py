@@ -22,6 +22,7 @@ _LIKE_A_SCORE = re.compile(
     re.IGNORECASE,
 )
 _OF_A_SETTING = re.compile("(weight|scale|coef|lambda|factor)s?(?![a-z])", re.IGNORECASE)  # as in `kl_loss_weight`
+_OF_A_PENALTY = re.compile("(?<![a-z])(kld?|aux|vq)(?![a-z])|penalty|regulari|commit", re.IGNORECASE)
 _WHOLE_LOSS = re.compile(
     r"(val|valid|validation|eval|dev|total|mean|avg|epoch|loss|dataloader_idx|[\W\d_])+", re.IGNORECASE
 )
@@ -80,7 +81,8 @@ class Monitor:
             return self.metric if self.metric in logged else None
         if losses := [name for name in logged if "loss" in name.lower() and not _OF_A_SETTING.search(name)]:
             whole = list(filter(_WHOLE_LOSS.fullmatch, losses))
-            return min(whole, key=len) if whole else max(losses, key=logged.__getitem__)  # a sum exceeds its terms
+            terms = [name for name in losses if not _OF_A_PENALTY.search(name)] or losses
+            return min(whole, key=len) if whole else max(terms, key=logged.__getitem__)  # a sum exceeds its terms
         errors = [name for name in logged if _LIKE_A_LOSS.search(name) and not _OF_A_SETTING.search(name)]
         names = errors or list(filter(_LIKE_A_SCORE.search, logged))
         return min(names, key=len, default=None)

@@ -1,8 +1,11 @@
 """A result is `verified` only if the run's own score has decided, and the fit then scores what the answer's run did."""
 
+import logging
+
 import pytest
 import torch
 from pytorch_lightning.callbacks import EarlyStopping, GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint
+from pytorch_lightning.loggers import TensorBoardLogger
 from torch.utils.data import DataLoader, Subset
 
 import facades
@@ -59,6 +62,7 @@ def test_compare_ranks_shortened_runs_by_such_a_score():
         ({"val/kl_loss": 0.1, "val/recon_loss": 0.9, "val/total_loss": 1}, "val/total_loss"),
         ({"kl_loss": 0.1, "elbo_loss": 1}, "elbo_loss"),
         ({"kl_loss": 30, "valid/loss": 1}, "valid/loss"),
+        ({"val_kl_loss": 30, "val_recon_loss": 1}, "val_recon_loss"),
         ({"kl_loss_weight": 30, "val_mse_loss": 1}, "val_mse_loss"),
         ({"val_r2": -1}, "val_r2"),
         ({"mAP": -1}, "mAP"),
@@ -113,12 +117,36 @@ class Changes(Logs):
         (None, lambda epoch: 64 if epoch else 256),
     ],
 )
-def test_a_run_whose_epochs_differ_in_their_steps_is_run_to_its_end_within_the_budget(plan, rows_in):
+def test_a_run_whose_epochs_differ_in_their_steps_is_run_to_its_end_within_the_budget(plan, rows_in, caplog):
+    caplog.set_level(logging.INFO)
     callbacks, model = [GradientAccumulationScheduler(plan)] if plan else [], seeded(Changes)
     model.train_set, model.rows_in = kit.Blobs(256), rows_in
     tuned_and_fitted(model, *callbacks, flags={"reload_dataloaders_every_n_epochs": int(plan is None)})
     spent, a_run = (sum(kit.sizes(trial=each)) + sum(kit.sizes("val", each)) / 3 for each in (True, False))
     assert spent <= 4.1 * a_run
+    assert f"A run is {model.trainer.global_step} steps" in caplog.text
+
+
+class Samples(Logs):
+    def __init__(self, is_lazy):
+        super().__init__()
+        self.example_input_array = torch.zeros(2, kit.FEATURES)
+        self.backbone[0] = torch.nn.LazyLinear(8) if is_lazy else self.backbone[0]
+
+    def forward(self, x):
+        return super().forward(x + 0.1 * torch.randn_like(x))
+
+
+@pytest.mark.filterwarnings(
+    "ignore::torch.jit.TracerWarning", "ignore:`torch.jit", "ignore:The total number of parameters"
+)
+@pytest.mark.parametrize("reader", ["summary", "summary of a lazy model", "graph"])
+def test_what_passes_the_example_through_the_model_does_so_in_a_whole_trial_too(reader, tmp_path):
+    graph = {"logger": TensorBoardLogger(tmp_path, log_graph=True)}
+    tuned_and_fitted(
+        seeded(Samples, "lazy" in reader), flags=graph if reader == "graph" else {"enable_model_summary": True}
+    )
+    assert [each.name for each in tmp_path.glob("*/version_*")] == ["version_0"] * (reader == "graph")
 
 
 class WarmsUp(Logs):

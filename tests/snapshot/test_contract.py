@@ -36,7 +36,7 @@ NOT_REQUIRED = (
     # Those that an object has only once it is in use, and that are read with a default.
     "_class_path _experiment _fs _hparams _hparams_initial _should _sync "
     # Those that need TensorBoard or tensorboardX.
-    "_default_hp_metric _ev_writer _file_name _get_file_writer "
+    "_default_hp_metric _ev_writer _file_name _get_file_writer _log_graph "
     # Parts of names, and our own.
     "_snaptune_pace _snaptune_steps_owed _asked_for _regrouped _dataloader _kwargs "
     "_answer _before _deciding_runs _figure _found_too _summary "
