@@ -22,6 +22,7 @@ from snapshot.interface import (
     rng_kept,
     whole,
 )
+from snapshot.live.run_state import is_lightnings_finder
 from snapshot.live.side_effects import in_trial, is_trial_or_replay
 from snapshot.restart.fit import ResumableFit
 from snapshot.restart.script import Script, stored_state
@@ -97,6 +98,11 @@ class AutoResumeBase(SearchMemory):
             raise UsageError(
                 "AutoResume cannot continue a run that ModelPruning has pruned, as a new start lacks the masks' hooks. "
                 "Leave one of the two out, or prune with `torch.nn.utils.prune` in the model's `setup`."
+            )
+        for name in (type(each).__name__ for each in trainer.callbacks if is_lightnings_finder(each)):
+            raise UsageError(
+                f"AutoResume cannot continue a run with Lightning's own {name}, which would search again at a "
+                "restart. Import LearningRateFinder and BatchSizeFinder from `facades`. They take the same arguments."
             )
         series, script = self._series(), self._this_script()
         with rng_kept():

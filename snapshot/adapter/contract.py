@@ -53,10 +53,11 @@ ON_TRAINER = {
     "fit_loop.epoch_loop": "_batches_that_stepped _num_ready_batches_reached _results _should_accumulate "
     "_should_check_val_epoch _should_check_val_fx _update_learning_rates advance batch_progress done "
     "manual_optimization on_advance_end reset update_lr_schedulers",
+    "fit_loop.epoch_loop._results": "_forked_name",
     "fit_loop.epoch_loop.automatic_optimization": "_make_closure _skip_backward _training_step optim_progress",
     "fit_loop.epoch_loop.val_loop": "_combined_loader _data_source _last_val_dl_reload_epoch "
     "_evaluation_step _logged_outputs _max_batches _module_mode _results _seen_batches_per_dataloader _stage "
-    "_trainer_fn on_run_end on_run_start reset setup_data",
+    "_on_evaluation_end _trainer_fn on_run_end on_run_start reset setup_data",
     "predict_loop": "_combined_loader _data_fetcher _data_source _module_mode _predictions _return_predictions",
     "strategy": "_lightning_module _lightning_optimizers _model",
 }
@@ -65,6 +66,7 @@ ON_INSTANCES = {
     "callbacks.Timer": "_duration _end_time _start_time",
     "callbacks.ModelCheckpoint": "_every_n_train_steps _last_checkpoint_saved _last_time_checked "
     "_save_last_checkpoint _save_topk_checkpoint",
+    "callbacks.LearningRateFinder": "_early_exit",
     "callbacks.StochasticWeightAveraging": "_average_model _device",
     "core.LightningModule": "_apply_batch_transfer_handler _compiler_ctx _current_fx_name _device _device_mesh "
     "_fabric _fabric_optimizers _log_hyperparams _metric_attributes _on_before_batch_transfer _trainer",

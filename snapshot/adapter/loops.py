@@ -128,6 +128,8 @@ def _write_results(trainer: Trainer, results: Any, saved: dict[str, Any]) -> Non
     classes = module_for(trainer, "trainer.connectors.logger_connector.result")
     results.clear()
     for key, fields in saved["metrics"].items():
+        if not hasattr(fields["state"].get("value"), "device"):  # a metric object that the model no longer has
+            continue
         meta = classes._Metadata(**fields["meta"])
         meta.sync = classes._Sync(fn=trainer.strategy.reduce, **fields["sync"])
         results[key] = metric = classes._ResultMetric(meta, fields["is_tensor"])

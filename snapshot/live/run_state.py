@@ -297,6 +297,11 @@ def saves_by_step(checkpoint: Any) -> bool:
     return bool(checkpoint._every_n_train_steps)
 
 
+def is_lightnings_finder(callback: Any) -> bool:
+    """Whether it would search in a fit that then goes on. Ours, and those of Lightning's Tuner, do not count."""
+    return is_a(callback, "LearningRateFinder", "BatchSizeFinder") and not getattr(callback, "_early_exit", True)
+
+
 def place_average(averaging: Any, trainer: Trainer, model: LightningModule) -> None:
     """Put StochasticWeightAveraging's copy of the model where it goes when the averaging starts."""
     if averaging._average_model is not None:

@@ -277,7 +277,10 @@ class Transfer:
         if isinstance(obj, torch.optim.Optimizer) and not attributes:
             torch.optim.Optimizer.__setstate__(obj, {"defaults": {}})
             attributes = read_attributes(obj, shape)
-        attributes.update({name: self.get(value) for name, value in node.attributes.items() if not self.is_lost(value)})
+        # Newer code may have a layer or a buffer where there was a plain value, which would hide it.
+        layers = {*attributes.get("_modules", ()), *attributes.get("_buffers", ())} if shape.is_module else ()
+        stored = {name: value for name, value in node.attributes.items() if name in attributes or name not in layers}
+        attributes.update({name: self.get(value) for name, value in stored.items() if not self.is_lost(value)})
         write_attributes(obj, shape, attributes)
 
 

@@ -89,7 +89,7 @@ class Digests:
     """
 
     def __init__(self, nodes: Sequence[Node], read: Callable[[Blob], bytes], salt: str) -> None:
-        self._nodes, self._read, self._salt = nodes, read, salt
+        self._nodes, self._read, self.salt = nodes, read, salt
         self._known: dict[int, str] = {}
         self.in_place_of: Mapping[str, str] = {}  # a digest to give for another, also inside what holds its value
 
@@ -105,20 +105,20 @@ class Digests:
 
     def of(self, value: Value, depth: int = DEEPEST) -> str:
         if not isinstance(value, Ref):
-            return f"#{digest_of(value, self._salt)}" if isinstance(value, str) else repr(value)
+            return f"#{digest_of(value, self.salt)}" if isinstance(value, str) else repr(value)
         node = self._nodes[value.index]
         if is_mark(node):
             return node.detail["withheld"]
         if value.index not in self._known:
             self._known[value.index] = form = f"{node.class_name}{_shape_of(node) or ''}#"  # what a cycle gets
             if depth and node.kind != "generator" and not node.detail.get("parameter"):
-                digest = form + digest_of(repr(self._contents(node, depth - 1)), self._salt)
+                digest = form + digest_of(repr(self._contents(node, depth - 1)), self.salt)
                 self._known[value.index] = self.in_place_of.get(digest, digest)
         return self._known[value.index]
 
     def _contents(self, node: Node, depth: int) -> list[object]:
         if node.kind in ("tensor", "array"):
-            return [digest_of(self._read(each), self._salt) for each in blobs_of(node)[:1] if each.size <= _MOST_READ]
+            return [digest_of(self._read(each), self.salt) for each in blobs_of(node)[:1] if each.size <= _MOST_READ]
         lists = (node.keys or (), node.items or (), [node.attributes[name] for name in sorted(node.attributes)])
         held = [[self.of(each, depth) if type(each) in (Ref, str) else each for each in values] for values in lists]
         return [node.detail, sorted(node.attributes), held]

@@ -33,6 +33,7 @@ from snapshot.objects.shapes import shape_of
 from snapshot.objects.undo import REGISTRIES, attribute_step, item_step, plain_torch
 from snapshot.objects.walk import Walk
 from snapshot.objects.withheld import DEEPEST, Digests, Edge, Slot, digest_of, mark, slots_of, with_marks
+from snapshot.restart.vocabulary import Vocabulary
 from snapshot.trainer.capture import (
     copies_of,
     is_credential,
@@ -82,6 +83,7 @@ class Seen:
     text: Any  # the value itself, if it is a string, a path or a list with paths
     first_path: str  # another than its own, if the same object has been met before
     listed: Listed | None  # only at its first path
+    vocabulary: Vocabulary | None  # likewise
 
     @property
     def is_number(self) -> bool:
@@ -124,6 +126,7 @@ class OwnerFinder:
         self._owners: dict[int, Owner] = {}
         self._indices: dict[Value, list[int]] = {}
         self._lists: dict[str, Listed] = {}
+        self._vocabularies: dict[str, Vocabulary | None] = {}
         self._paths: dict[Value, str] = {}
         self.seen: dict[str, Seen] = {}
 
@@ -146,7 +149,8 @@ class OwnerFinder:
             first_path = self._paths.setdefault(value, place.path) if isinstance(value, Ref) else place.path
             text = _if_text(self._objects[value.index] if isinstance(value, Ref) else value)
             facts = place.is_argument, place.is_data, parts, self._indices.get(value), text, first_path
-            self.seen[place.path] = Seen(self._digests.of(value), owner, *facts, self._lists.get(place.path))
+            orders = self._lists.get(place.path), self._vocabularies.get(place.path)
+            self.seen[place.path] = Seen(self._digests.of(value), owner, *facts, *orders)
         return owner
 
     def _has_its_own_root(self, obj: object, place: Place) -> bool:
@@ -188,6 +192,8 @@ class OwnerFinder:
         if node.kind == "list" and is_long and is_data and owner is Owner.SCRIPT and not place.is_in_bulk:
             order = [self._digests.of(each)[-12:] for each in node.items or ()]
             self._lists |= {place.path: Listed(obj, order)} if len(set(order)) == len(order) else {}
+        elif not place.is_in_bulk and (is_long or is_data or not place.is_argument or node.kind != "list"):
+            self._vocabularies[place.path] = Vocabulary.of(obj, self._digests.salt)
         return Owner.RUN if owner is Owner.DRAWN and not is_bulk else owner
 
     def _of_array(self, index: int, place: Place) -> Owner:
@@ -255,8 +261,11 @@ def is_round(number: float) -> bool:
 class Baseline(Transient):
     """The values that this start has begun with, by path. Each root is read where every start can read it alike."""
 
-    def __init__(self, salt: str | None) -> None:
-        self.salt = salt or os.urandom(16).hex()
+    def __init__(self, notes: dict[str, Any]) -> None:
+        """The `notes` are those of the last start, if there was one."""
+        self.salt = notes.get("salt") or os.urandom(16).hex()
+        self.renumbered: list[str] = []  # the vocabularies that have been given the last start's order
+        self._word_orders: dict[str, list[str]] = notes.get("words", {})
         self.seen: dict[str, Seen] = {}
         self.secrets: set[str] = set()
         self.from_hooks: set[str] | None = None  # the paths that `on_fit_start` has set, once that is known
@@ -295,6 +304,8 @@ class Baseline(Transient):
             self.is_seeded = is_seeded()
             self.secrets = {text for each in roots.values() for text in left_out(each).values() if type(text) is str}
         now = self._look_at(trainer, roots)
+        if self._renumber(now):
+            now = self._look_at(trainer, roots)
         new_roots = tuple(name for name in roots if name not in self.seen)
         if self._left_by_fit:
             self._add_edits_between_fits({path: each for path, each in now.items() if not path.startswith(new_roots)})
@@ -307,6 +318,15 @@ class Baseline(Transient):
         self.secrets.update(text for name, text in texts if is_credential(name, text))
         for path in changed | {path for path, each in new.items() if each.digest in aliases}:
             self.seen[path] = attrs.evolve(self.seen[path], owner=max(self.seen[path].owner, Owner.SCRIPT_BUT_STORED))
+
+    def _renumber(self, now: dict[str, Seen]) -> bool:
+        """Put back the order of the vocabularies that are read for the first time. Return whether any had another."""
+        count = len(self.renumbered)
+        for path, each in now.items():
+            order = self._word_orders.pop(self.key_of(path), None) if each.vocabulary else None
+            if order and each.vocabulary and each.vocabulary.renumber(order):
+                self.renumbered.append(readable(path))
+        return len(self.renumbered) > count
 
     def _add_edits_between_fits(self, now: dict[str, Seen]) -> None:
         """Numbers and strings are the script's. A holder is then judged by its parts, which the run may have added."""
@@ -364,7 +384,9 @@ class Baseline(Transient):
         """What the next start compares its own with."""
         digests = {self.key_of(path): each.digest for path, each in self.seen.items()}
         orders = {self.key_of(path): each.order for path, each in self.lists.items()}
-        return {"salt": self.salt, "digests": digests, "orders": orders}
+        vocabularies = {path: each.vocabulary for path, each in self.seen.items() if each.vocabulary}
+        words = {self.key_of(path): each.order for path, each in vocabularies.items()}
+        return {"salt": self.salt, "digests": digests, "orders": orders, "words": words}
 
     def withholding(self, callbacks: dict[str, str]) -> Callable[[Snapshot, list[Source]], list[Node]]:
         """A function for another thread, which gives a snapshot's nodes without the script's values and secrets."""

@@ -96,6 +96,11 @@ class BaselineDiff:
         keeps_a_draw = any(not each.is_used and each.new.owner is Owner.DRAWN for each in of_data)
         return any(each.is_used for each in of_data) and not (keeps_a_draw or self._dealt)
 
+    def of_other_numbers(self) -> list[Change]:
+        """The edits that a script would show if it had encoded something with another vocabulary."""
+        edits = [each for each in self.changes if each.is_used and each.old is not None]
+        return [each for each in edits if not each.new.is_number and each.new.text is None]
+
     def of_another_fold_or_seed(self) -> list[Change]:
         """The edits of arguments that name one run of several."""
         edits = [each for each in self.changes if each.is_used and each.old is not None and each.new.is_argument]

@@ -160,6 +160,7 @@ class Edits:
         self._use_callbacks()
         self._use_rates(rates)
         self._use_options()
+        self._forget_old_plateaus(diff.changes)
         for name in self._flags.keys() & _CLIPPING:
             change_setting(trainer, name, settings[name])
         length.follow(self._position)
@@ -216,11 +217,26 @@ class Edits:
                 too_late[f"what {key} unfreezes before epoch {epochs}"] = Edit(str(old), str(new))
         return too_late
 
+    def _with_new_state(self) -> dict[str, Edit]:
+        """The options that are switched on, and need a state which torch's optimizers make only in their first step."""
+        found: dict[str, Edit] = {}
+        for old, new in zip(self._earlier.options, self._now.options, strict=False):
+            for name, edit in (pair for edits in map(edits_of, old, new) for pair in edits.items()):
+                needs_state = name in ("amsgrad", "centered") or (name == "momentum" and "centered" in new[0])
+                found |= {f"the optimizer's `{name}`": edit} if needs_state and not edit.old else {}
+        return found
+
     def _check(self, diff: BaselineDiff, built: dict[str, Edit], *, is_over: bool) -> None:
-        if unusable := edits_of(self._earlier.built, self._now.built) | self._past_unfreezes():
+        if unusable := edits_of(self._earlier.built, self._now.built) | self._past_unfreezes() | self._with_new_state():
             raise UsageError(
                 f"The run in {self._url} cannot go on with these edits: {_said([], unusable)}. Undo them, or give "
                 "AutoResume another `url` for a new run."
+            )
+        if (renumbered := self._script.baseline.renumbered) and (following := diff.of_other_numbers()):
+            raise UsageError(
+                f"The run in {self._url} cannot go on: {listing(renumbered)} has its words in another order than at "
+                f"the last start, and {_said(following, {})} may have been made by that. The order of a set differs in "
+                "each process. Use `sorted(...)`, and give AutoResume another `url` for a new run."
             )
         origin = edits_of(self._earlier.origin, self._now.origin)
         if is_over:
@@ -290,6 +306,14 @@ class Edits:
                 edited += [(number, index, name) for name, value in groups[index].items() if (name, value) in outdated]
         follow_options(self._trainer, edited)
 
+    def _forget_old_plateaus(self, changes: list[Change]) -> None:
+        """The best score so far says nothing of another monitor."""
+        paths = {change.path for change in changes}
+        for number, config in enumerate(self._trainer.lr_scheduler_configs):
+            is_edited = paths & {f"schedulers[{number}].monitor", f"schedulers[{number}].scheduler.mode"}
+            if is_edited and isinstance(config.scheduler, ReduceLROnPlateau):
+                config.scheduler.best, config.scheduler.num_bad_epochs = config.scheduler.mode_worse, 0
+
     def _write(self, names: Iterable[str]) -> None:
         """Give attributes the script's own values. Only `untuned` has a tuple or a class as the script gave it."""
         for name in names:
@@ -309,6 +333,8 @@ class Edits:
             [each for each in changes if not each.is_used and (each.old, each.new.digest) not in written], {}
         ):
             tell(trainer, f"This start's values are not used for {kept}. The run has changed or drawn its own.")
+        if renumbered := self._script.baseline.renumbered:
+            tell(trainer, f"{listing(renumbered)} has been put back in the order that the run has trained with.")
         unused = [f"{key} is gone, and its state is dropped" for key in self._gone]
         unused += [f"{name} stays {old!r}, and is not {new!r}" for name, (old, new) in self._unused.items()]
         if unused and trainer.is_global_zero:

@@ -33,6 +33,7 @@ from snapshot.restart.baseline import LOADERS
 from snapshot.restart.changes import meanings_of
 from snapshot.restart.edits import Edits
 from snapshot.restart.files import RunFiles, keep_logged_parameters
+from snapshot.restart.metrics import following_new_metrics
 from snapshot.restart.script import Script, Values, notes_of, rates_of, searches_in
 from snapshot.restart.signals import WaitingSignals, ending_signals
 
@@ -100,6 +101,7 @@ class ResumableFit(Transient):
                 tell(self._trainer, f"Continuing from step {snapshot.loops.global_step}, stored at {snapshot.url}.")
                 yield
             self._owner._notes = ""
+            self._patches.enter_context(following_new_metrics(self._trainer))
             if not (is_over and self._script.is_passing):  # the later fit has files of its own
                 self._files.go_back_to(notes, self.ranks, trains=not is_over)
 

@@ -168,12 +168,12 @@ class Script(Transient):
         if model is self._model:
             self._begin_again(flags, callbacks, has_snapshot=newest is not None)
         else:
-            self._begin_first(flags, callbacks, notes_of(newest).get("salt"))
+            self._begin_first(flags, callbacks, notes_of(newest))
         self._model, self._is_in_a_fit, self.postponed = model, True, {}
 
-    def _begin_first(self, flags: Values, callbacks: dict[str, Values], salt: str | None) -> None:
+    def _begin_first(self, flags: Values, callbacks: dict[str, Values], notes: Values) -> None:
         owners = self._trainer.lightning_module, self._trainer.datamodule
-        self.baseline, self._first_rates = Baseline(salt), {}
+        self.baseline, self._first_rates = Baseline(notes), {}
         usual = {name: Attribute(name, *owners).read() for name in (*USUAL_NAMES, "batch_size")}
         own = {name: value for name, value in usual.items() if value is not None} | self.untuned
         self.settings = ScriptSettings({name: _plain(value) for name, value in own.items()}, flags, callbacks)
