@@ -110,6 +110,16 @@ class Rewinder(Transient):
     def _course(self) -> Course:
         return self._owner._course
 
+    @property
+    def _most_surplus(self) -> int:
+        epoch = self._trainer.num_training_batches / self._trainer.accumulate_grad_batches
+        return int(min(max(epoch, LEAST_SURPLUS), MOST_SURPLUS))
+
+    @property
+    def _patience(self) -> int:
+        """The weights are suspected before the run is given up."""
+        return min(PATIENCE, self._most_surplus - 1)
+
     def before_batch(self, owner: RewindingCallback, batch_idx: int) -> None:
         """Copy the state if that is due. `configure_callbacks` may have replaced the owner since the set-up."""
         trainer, is_in_turn = self._trainer, batch_idx == self._next_batch
@@ -193,8 +203,7 @@ class Rewinder(Transient):
 
         No loss of an update would show that. Such are a batch whose step returns None, and those of SWA's last epoch.
         """
-        health = self._watcher.health
-        if not health.running_statistics or not any(self._ranks.gather(health.has_ruined_statistics())):
+        if not self._forward.has_statistics or not any(self._ranks.gather(self._forward.has_been_ruined())):
             return False
         self._forward.undo()
         self._record_bad_batch(math.nan, NOT_FINITE, steps_done(self._trainer))
@@ -248,7 +257,7 @@ class Rewinder(Transient):
         """What the watcher makes of an unusual update, unless the bad ones before it tell more."""
         loss, streak = update.loss, self._streak
         if loss is not None and not math.isfinite(loss):
-            if self._suspect or streak.length + 1 >= PATIENCE:
+            if self._suspect or streak.length + 1 >= self._patience:
                 return NOT_FINITE
         elif loss is not None and streak.to_try and not update.is_ruined:  # do the trusted weights fail as well?
             return SUDDEN if loss > streak.to_try[0] / WARY and not self._watcher.is_usual(loss) else None
@@ -286,7 +295,7 @@ class Rewinder(Transient):
             self._accept_level(loss)
         elif not can_undo or is_in_doubt or self._copies.has_new_level or not self._owner.max_retries:
             self._rewind(loss, fault)
-        elif self._suspect is None and (keeps_spiking or streak.length == (1 if update.had_leapt else PATIENCE)):
+        elif self._suspect is None and (keeps_spiking or streak.length == (1 if update.had_leapt else self._patience)):
             self._undo_update()
             streak.to_try = loss, fault
         else:
@@ -327,8 +336,7 @@ class Rewinder(Transient):
         self._undo_update()
         self._streak.to_try, self._surplus = None, self._surplus + 1
         self._record_bad_batch(loss, fault, to_step)
-        epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
-        if self._surplus > min(max(epoch, LEAST_SURPLUS), MOST_SURPLUS):
+        if self._surplus > self._most_surplus:
             raise Diverged(
                 f"At step {steps_done(trainer)} the loss {fault} ({loss:.4g}), as it has for most batches of late, so "
                 "rewinds do not help. The model has its state from before them. Check the data and the loss."

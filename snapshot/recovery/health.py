@@ -80,9 +80,6 @@ class Health:
         counts = [each.num_batches_tracked for each in self._normalisers if getattr(each, "momentum", 0) is None]
         return [each for module in self._normalisers for each in (module.running_mean, module.running_var)] + counts
 
-    def has_ruined_statistics(self) -> bool:
-        return not math.isfinite(sum(norms_of(_floats_in(self.running_statistics))))
-
     def read(self, losses: Sequence[Tensor] = (), *, gradients: bool = False, weights: bool = True) -> Reading:
         """Read all that is asked for, with one wait for the device."""
         first = list(self._weights.values()) if weights else []

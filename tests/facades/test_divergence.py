@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import facades
 import snapshot
 from facades import AutoResume, DivergenceRecovery, LearningRateFinder
+from snapshot.recovery.copies import LARGEST_STATISTIC
 from snapshot.recovery.divergence import PATIENCE
 from snapshot.recovery.health import SUDDEN, History
 from tests.benchmarks import divergence
@@ -69,6 +70,48 @@ def test_a_poisoned_batch_in_every_epoch_ends_in_a_good_model(cls, poison):
     with pytest.warns(UserWarning, match="have gone back to step"):
         events = fitted(model, every_n_steps=50)
     assert len(events) == 8 and model.error() < 0.1
+
+
+class Centred(Regression):
+    """Keeps a running mean of its targets, as DINO does of its outputs."""
+
+    def __init__(self, way, poison=None, size=1, skips=False):
+        super().__init__(poison=poison)
+        self.way, self.skips = way, skips
+        if way in ("tensor", "float"):
+            self.centre = torch.zeros(1) if way == "tensor" else 0.0
+        else:
+            self.register_buffer("centre", torch.zeros(size))
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step((batch[0], batch[1] - torch.as_tensor(self.centre).mean()), batch_idx)
+        new = 0.99 * self.centre + 0.01 * batch[1].mean().item()
+        if self.way == "in place":
+            self.centre.data.copy_(new)
+        else:
+            self.centre = new
+        return None if self.skips and not loss.isfinite() else loss
+
+
+@pytest.mark.parametrize("way", ["in place", "rebound", "tensor", "float"])
+@pytest.mark.parametrize(("poison", "skips"), [(math.nan, False), (math.nan, True), (1e6, False)])
+def test_a_bad_batch_is_taken_back_from_the_models_own_statistics(way, poison, skips):
+    model = seeded(Centred, way, poison, skips=skips)
+    with pytest.warns(UserWarning, match="have gone back to step"):
+        events = fitted(model)
+    assert abs(float(model.centre)) < 0.2 and model.error() < 0.1
+    assert len(events) == 8 and all(each.step - each.to_step <= 1 for each in events)
+
+
+def test_a_statistic_too_large_to_copy_costs_a_rewind_even_in_short_epochs():
+    class Once(Centred):
+        def on_train_epoch_end(self):
+            self.targets.copy_(Y)
+
+    model = seeded(Once, "in place", math.nan, size=LARGEST_STATISTIC)
+    with pytest.warns(UserWarning, match="have gone back to step"):
+        fitted(model)
+    assert model.centre.isfinite().all() and model.error() < 0.1
 
 
 @pytest.mark.parametrize("rate", [0.4, 0.8])
