@@ -73,7 +73,7 @@ class DivergenceRecoveryBase(RewindingCallback):
 
     def on_validation_start(self, trainer: AnyTrainer, pl_module: AnyModule) -> None:
         if self._fit is not None:
-            self._fit.check_weights()
+            self._fit.leave_the_batches()
 
     on_train_epoch_end = on_validation_start
 

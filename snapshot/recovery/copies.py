@@ -52,9 +52,10 @@ class StateCopy:
                 parameter.grad = gradient
         return cls(log, None if trainer.scaler is None else trainer.scaler.state_dict(), step, history, peaks)
 
-    def put_back(self, trainer: Trainer) -> None:
+    def put_back(self, trainer: Trainer, going_on: "SetBetweenEpochs") -> None:
         with _schedule_kept(trainer):
             self.log.put_back()
+            going_on.set_again(self.step)
         if self.scale and trainer.scaler is not None:
             trainer.scaler.load_state_dict(self.scale)
 
@@ -145,7 +146,7 @@ class ForwardUndo:
 
     def has_been_ruined(self) -> bool:
         """Whether more of the statistics are not finite than were. A mask may never be."""
-        floats = [value for *_, value in self._values if isinstance(value, float)]
+        floats = [value for *_, value in self._values if not isinstance(value, torch.Tensor)]
         own = [table.get(name) for table, name, _ in self._values]
         return _not_finite([*self._health.running_statistics, *own]) > _not_finite([*self._copies, *floats])
 
@@ -173,20 +174,54 @@ def _places_of_own_statistics(model: nn.Module) -> Iterator[tuple[dict[str, Any]
             continue
         yield from ((module._buffers, name) for name, each in module._buffers.items() if _may_be_a_statistic(each))
         if not type(module).__module__.startswith("torch."):
+            frozen = (name for name, each in module._parameters.items() if each is not None and not each.requires_grad)
+            yield from ((module._parameters, name) for name in frozen)
             public = (name for name, each in vars(module).items() if name[0] != "_" and _may_be_a_statistic(each))
             yield from ((vars(module), name) for name in public)
 
 
 def _may_be_a_statistic(value: Any) -> bool:
-    if type(value) is not torch.Tensor:
+    if type(value) is tuple:  # as an LSTM's state is
+        return len(value) == 2 and all(type(each) is torch.Tensor for each in value)
+    if type(value) not in (torch.Tensor, nn.Parameter):
         return value is None or type(value) is float
     return value.is_floating_point() and value.layout is torch.strided and value.nbytes <= LARGEST_STATISTIC
 
 
 def _not_finite(values: list[Any]) -> int:
-    tensors = [each.detach() for each in values if isinstance(each, torch.Tensor) and each.is_floating_point()]
+    tensors = [
+        each.detach() for each in tree_leaves(values) if isinstance(each, torch.Tensor) and each.is_floating_point()
+    ]
     numbers = [*norms_of(tensors), *(each for each in values if isinstance(each, float))]
     return sum(not math.isfinite(each) for each in numbers)
+
+
+class SetBetweenEpochs:
+    """The plain attributes that the hooks of validation and of epochs have set. Like schedules, they go on."""
+
+    def __init__(self) -> None:
+        self.is_under_way = False
+        self._before: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._latest: dict[tuple[int, str], tuple[int, dict[str, Any], object]] = {}  # with the step and the table
+
+    def begin(self, model: Any) -> None:
+        tables = [vars(each) for each in model.modules() if not hasattr(each, "add_state")] + [model.hparams]
+        self._before = self._before or [(table, dict(table)) for table in tables if isinstance(table, dict)]
+        self.is_under_way = True
+
+    def end(self, step: int) -> None:
+        for table, before in self._before:
+            for name, value in table.items():
+                is_plain = type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))
+                if is_plain and value is not before.get(name):
+                    self._latest[id(table), name] = step, table, value
+        self._before, self.is_under_way = [], False
+
+    def set_again(self, since: int) -> None:
+        """After a rewind to a copy from this step."""
+        for (_, name), (step, table, value) in self._latest.items():
+            if step > since:
+                table[name] = value
 
 
 def cut_rates(trainer: Trainer, factor: float) -> None:

@@ -16,7 +16,7 @@ from snapshot import Error, Snapshot
 from snapshot.interface import Ranks, RunPatch, Trainer, Transient, warn
 from snapshot.live.run_state import is_accumulating, length_of_run
 from snapshot.live.side_effects import is_trial_or_replay
-from snapshot.recovery.copies import Copies, ForwardUndo, Standing, StateCopy, cut_rates, load_weights
+from snapshot.recovery.copies import Copies, ForwardUndo, SetBetweenEpochs, Standing, StateCopy, cut_rates, load_weights
 from snapshot.recovery.health import NOT_FINITE, RUINED, SUDDEN, WARY, are_lost, steps_done
 from snapshot.recovery.updates import PROBATION, STEEP, Course, Update, Watcher
 
@@ -103,6 +103,7 @@ class Rewinder(Transient):
         self._suspect: StateCopy | None = None  # set aside while the trusted one is tried
         self._layout: tuple[object, ...] = ((),)
         self._next_batch, self._streak = 0, Streak()
+        self._between_epochs = SetBetweenEpochs()
         self._surplus = 0  # how many more updates have lately been bad than good
         _CheckFirst(trainer, trainer, "save_checkpoint", self.check_weights).install()
 
@@ -124,6 +125,8 @@ class Rewinder(Transient):
         """Copy the state if that is due. `configure_callbacks` may have replaced the owner since the set-up."""
         trainer, is_in_turn = self._trainer, batch_idx == self._next_batch
         self._owner, self._next_batch, self._has_had_backward = owner, batch_idx + 1, False
+        if self._between_epochs.is_under_way:
+            self._between_epochs.end(steps_done(trainer))
         groups = [(id(each), len(each.param_groups)) for each in trainer.optimizers]
         if not is_in_turn or groups != self._layout[0] or self._copies.is_due or self._streak.to_try:
             self._keep_up_copies((groups, self._count_searches()))
@@ -155,6 +158,7 @@ class Rewinder(Transient):
         if self._stored is not None:
             self._stored.check_weights = partial(self.check_weights, is_for_restart=True)
         self._watcher.start()
+        self._own_nans = self._watcher.health.with_nans()  # which may stand for a value that is not set
         is_resumed = not self._has_begun and self._stored is not None and steps_done(trainer)
         standing = Standing.RESUMED if is_resumed else Standing.GOOD
         if self._course.updates.has_leapt(STEEP):
@@ -203,11 +207,25 @@ class Rewinder(Transient):
 
         No loss of an update would show that. Such are a batch whose step returns None, and those of SWA's last epoch.
         """
-        if not self._forward.has_statistics or not any(self._ranks.gather(self._forward.has_been_ruined())):
-            return False
-        self._forward.undo()
-        self._record_bad_batch(math.nan, NOT_FINITE, steps_done(self._trainer))
-        return True
+        is_ruined = self._forward.has_statistics and any(self._ranks.gather(self._forward.has_been_ruined()))
+        if is_ruined:
+            self._forward.undo()
+        if self._has_lasting_harm():
+            self._rewind(math.nan, NOT_FINITE)
+            return True
+        if is_ruined:
+            self._record_bad_batch(math.nan, NOT_FINITE, steps_done(self._trainer))
+        return is_ruined
+
+    def _has_lasting_harm(self) -> bool:
+        """Whether a batch that has been undone has left a NaN, as it may in a tensor that is too large to copy."""
+        return any(self._ranks.gather(bool(self._watcher.health.with_nans() - self._own_nans)))
+
+    def leave_the_batches(self) -> None:
+        """Before the hooks of a validation, or of the end of an epoch."""
+        self.check_weights()
+        if self._has_begun and not is_trial_or_replay(self._trainer):
+            self._between_epochs.begin(self._trainer.lightning_module)
 
     def check_weights(self, *, is_for_restart: bool = False) -> None:
         """Before they are validated or saved, see that they are the run's, and that no gradient or hook ruined them."""
@@ -317,7 +335,7 @@ class Rewinder(Transient):
 
     def _go_back_to(self, copy: StateCopy) -> None:
         course = self._course
-        copy.put_back(self._trainer)
+        copy.put_back(self._trainer, self._between_epochs)
         course.history, (course.gradients, course.updates) = copy.history, copy.peaks
         self._watcher.note_earlier_weights()
 
@@ -334,6 +352,9 @@ class Rewinder(Transient):
         trainer = self._trainer
         to_step = self._undo.step if self._undo else steps_done(trainer)
         self._undo_update()
+        if self._has_lasting_harm():
+            self._rewind(loss, fault)
+            return
         self._streak.to_try, self._surplus = None, self._surplus + 1
         self._record_bad_batch(loss, fault, to_step)
         if self._surplus > self._most_surplus:

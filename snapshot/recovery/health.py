@@ -21,6 +21,8 @@ LAG = 20  # updates after which a gradient or an update counts as usual
 FIRST_SPREAD = 5  # by which the first few of those may differ
 UNLEARNT = 0.25  # the share of all progress that a lasting rise must have undone
 
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
 NOT_FINITE, SUDDEN, SUSTAINED = "is not finite", "has spiked", "has stayed far above its usual range"
 RUINED = "has led to an update that has ruined the model"
 
@@ -79,6 +81,12 @@ class Health:
         """Those of BatchNorm and its like, which a forward pass changes. With no momentum, the count is one too."""
         counts = [each.num_batches_tracked for each in self._normalisers if getattr(each, "momentum", 0) is None]
         return [each for module in self._normalisers for each in (module.running_mean, module.running_var)] + counts
+
+    def with_nans(self) -> set[str]:
+        """The names of the parameters and buffers that hold one, whether they train or not."""
+        named = (*self._model.named_parameters(), *self._model.named_buffers())
+        floats = {name: each for name, each in named if type(each) in (Tensor, nn.Parameter) and each.dtype in _FLOATS}
+        return {name for name, norm in zip(floats, norms_of(list(floats.values())), strict=True) if math.isnan(norm)}
 
     def read(self, losses: Sequence[Tensor] = (), *, gradients: bool = False, weights: bool = True) -> Reading:
         """Read all that is asked for, with one wait for the device."""

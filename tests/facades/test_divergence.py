@@ -80,20 +80,22 @@ class Centred(Regression):
         self.way, self.skips = way, skips
         if way in ("tensor", "float"):
             self.centre = torch.zeros(1) if way == "tensor" else 0.0
+        elif way == "parameter":
+            self.centre = nn.Parameter(torch.zeros(size), requires_grad=False)
         else:
             self.register_buffer("centre", torch.zeros(size))
 
     def training_step(self, batch, batch_idx):
         loss = super().training_step((batch[0], batch[1] - torch.as_tensor(self.centre).mean()), batch_idx)
         new = 0.99 * self.centre + 0.01 * batch[1].mean().item()
-        if self.way == "in place":
+        if self.way in ("in place", "parameter"):
             self.centre.data.copy_(new)
         else:
             self.centre = new
         return None if self.skips and not loss.isfinite() else loss
 
 
-@pytest.mark.parametrize("way", ["in place", "rebound", "tensor", "float"])
+@pytest.mark.parametrize("way", ["in place", "rebound", "tensor", "float", "parameter"])
 @pytest.mark.parametrize(("poison", "skips"), [(math.nan, False), (math.nan, True), (1e6, False)])
 def test_a_bad_batch_is_taken_back_from_the_models_own_statistics(way, poison, skips):
     model = seeded(Centred, way, poison, skips=skips)
@@ -103,15 +105,54 @@ def test_a_bad_batch_is_taken_back_from_the_models_own_statistics(way, poison, s
     assert len(events) == 8 and all(each.step - each.to_step <= 1 for each in events)
 
 
-def test_a_statistic_too_large_to_copy_costs_a_rewind_even_in_short_epochs():
+@pytest.mark.parametrize("skips", [False, True])
+def test_a_statistic_too_large_to_copy_costs_a_rewind_at_once(skips):
     class Once(Centred):
         def on_train_epoch_end(self):
             self.targets.copy_(Y)
 
-    model = seeded(Once, "in place", math.nan, size=LARGEST_STATISTIC)
+    model = seeded(Once, "in place", math.nan, size=LARGEST_STATISTIC, skips=skips)
+    with pytest.warns(UserWarning, match="have gone back to step"):
+        (event,) = fitted(model)
+    assert event.step <= 20 and model.centre.isfinite().all() and model.error() < 0.1
+
+
+def test_a_nan_that_no_look_finds_costs_a_rewind_even_in_short_epochs():
+    class InAList(Regression):
+        def training_step(self, batch, batch_idx):
+            self.means[0] = 0.9 * self.means[0] + 0.1 * (math.nan if self.global_step == 30 else batch[1].mean())
+            return super().training_step((batch[0], batch[1] - 0.1 * self.means[0]), batch_idx)
+
+    model = seeded(InAList)
+    model.means = [torch.zeros(())]
     with pytest.warns(UserWarning, match="have gone back to step"):
         fitted(model)
-    assert model.centre.isfinite().all() and model.error() < 0.1
+    assert model.means[0].isfinite() and model.error() < 0.1
+
+
+def test_a_rewind_keeps_what_the_hooks_of_epochs_have_set():
+    class Phases(Regression):
+        def on_train_epoch_start(self):
+            if self.current_epoch == 2:
+                self.is_late, self.net[1].momentum = True, 0.3
+
+        def on_train_epoch_end(self):
+            self.temperature /= 2
+
+        def training_step(self, batch, batch_idx):
+            self.is_set_up = self.is_set_up or self.global_step == 41
+            return super().training_step(batch, batch_idx)
+
+        def on_train_batch_end(self, *arguments):
+            if self.global_step == 43:
+                self.net[0].weight.data.fill_(math.nan)
+
+    model = seeded(Phases)
+    model.is_late, model.is_set_up, model.temperature = False, False, 1.0
+    with pytest.warns(UserWarning, match="have gone back to step"):
+        (event,) = fitted(model, every_n_steps=1000)
+    assert event.to_step < 40 and not model.is_set_up
+    assert (model.is_late, model.net[1].momentum, model.temperature) == (True, 0.3, 2**-8)
 
 
 @pytest.mark.parametrize("rate", [0.4, 0.8])
