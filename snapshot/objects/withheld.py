@@ -53,7 +53,7 @@ def with_marks(nodes: Sequence[Node], marks: Mapping[Edge, Node]) -> list[Node]:
         changed.append(node)
     for index, values in slots.items():
         if not is_mark(changed[index]):
-            changed[index] = _holding(nodes[index], values)
+            changed[index] = holding(nodes[index], values)
     return changed
 
 
@@ -61,7 +61,7 @@ def _has_identity(node: Node) -> bool:
     return node.kind in ("object", "tensor", "array", "reference") or len(node.items or ()) > 8
 
 
-def _holding(node: Node, values: Mapping[Slot, Value]) -> Node:
+def holding(node: Node, values: Mapping[Slot, Value]) -> Node:
     attributes = {str(name): value for (is_attribute, name), value in values.items() if is_attribute}
     items = {key: value for (is_attribute, key), value in values.items() if not is_attribute}
     keys = None if node.keys is None else list(items)

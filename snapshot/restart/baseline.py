@@ -51,6 +51,9 @@ OPTIMIZERS, LOADERS = ("optimizers", "schedulers"), ("train_loaders", "val_loade
 _LEAST_DRAWN_SEED = 10**8  # so large a seed comes from the system, the clock or a draw, and is seldom typed
 _LONGEST_LIST, _WIDEST_DICT = 8, 100  # a larger container is one value
 _OF_A_MODULE = (*REGISTRIES, "_non_persistent_buffers_set")  # `state_dict` is read from these
+_OF_WORDS = re.compile(
+    "label|class|vocab|tag|categor|token|char|word|name|col|feat|target|itos|id2|idx2", re.IGNORECASE
+)
 _NOISE = re.compile(r"\{.*\}|\._(content|val|parent|modules|buffers)\b")  # a callback's key, and the insides of holders
 
 
@@ -192,7 +195,7 @@ class OwnerFinder:
         if node.kind == "list" and is_long and is_data and owner is Owner.SCRIPT and not place.is_in_bulk:
             order = [self._digests.of(each)[-12:] for each in node.items or ()]
             self._lists |= {place.path: Listed(obj, order)} if len(set(order)) == len(order) else {}
-        elif not place.is_in_bulk and (is_long or is_data or not place.is_argument or node.kind != "list"):
+        elif not place.is_in_bulk and (is_long or _OF_WORDS.search(place.name) or node.kind != "list"):
             self._vocabularies[place.path] = Vocabulary.of(obj, self._digests.salt)
         return Owner.RUN if owner is Owner.DRAWN and not is_bulk else owner
 

@@ -13,12 +13,14 @@ from snapshot import Snapshot
 from snapshot.blobs import reading
 from snapshot.errors import without_passwords
 from snapshot.objects.large import FEW
-from snapshot.objects.nodes import Node, Ref, Value
-from snapshot.objects.withheld import Digests, Edge, digest_of, is_mark, mark, slots_of, with_marks
+from snapshot.objects.nodes import Node, Ref, Value, reachable
+from snapshot.objects.undo import item_step
+from snapshot.objects.withheld import Digests, Edge, Slot, digest_of, holding, is_mark, mark, slots_of, with_marks
 from snapshot.restart.baseline import Baseline, Owner, Seen, readable, roots_in
 from snapshot.trainer.record import contents_of
 
 _ABSENT = Ref(-1)
+_GONE = "gone#"  # for the digest of a layer that the script no longer has
 _A_RATE = re.compile(r"(lr|eta_min)$")
 _OF_A_RUN = re.compile(r"[._](k?fold|seed|random_state)(_(id|idx|index|no|num|number))?$", re.IGNORECASE)
 _OF_THE_MACHINE = re.compile(r"[._](workers|prefetch_factor|pin_memory)$")
@@ -37,8 +39,8 @@ class Change(NamedTuple):
         name = readable(self.path)
         if self.new.is_argument:  # the user knows it as the constructor does
             name = re.sub(r"\._(\w+)$", r".\1", name)
-        if self.old is None:
-            return f"{name} is new"
+        if self.old is None or self.new.digest == _GONE:
+            return f"{name} is {'new' if self.old is None else 'gone'}"
         return name if "#" in self.old + self.new.digest else f"{name} from {self.old} to {self.new.digest}"
 
 
@@ -67,7 +69,8 @@ class BaselineDiff:
         self._snapshot, self._now, self._is_longer, self._is_planned_anew = snapshot, now, is_longer, is_planned_anew
         self._is_in_a_new_schedule = is_in_a_new_schedule
         self._nodes: Sequence[Node] = contents_of(snapshot).nodes
-        self._earlier = {path: notes.get("digests", {}).get(now.key_of(path)) for path in now.seen}
+        self._stored_digests: dict[str, str] = notes.get("digests", {})
+        self._earlier = {path: self._stored_digests.get(now.key_of(path)) for path in now.seen}
         self._known_to_differ: dict[str, bool] = {}
         self._dealt = self._dealt_anew(notes.get("orders", {}))
         self._dealt_digests = {now.seen[path].digest for path in self._dealt}  # which their aliases have too
@@ -82,6 +85,7 @@ class BaselineDiff:
         self._has_new_lengths = any(growth)
         self._may_be_split_anew = not (sum(growth) or has_its_seed or self._has_new_arguments)
         self._marks: dict[Edge, Node] = {}
+        self._layouts: dict[int, list[Slot]] = {}  # by node: the layers or buffers of a module, in their order
         self._kept: list[str] = []
         self.changes: list[Change] = []
         with contents_of(snapshot).folder.errors("read"), reading() as reader:
@@ -122,7 +126,10 @@ class BaselineDiff:
         return not (change.is_used or change.path in self._dealt) or _is_own_text(new) or new.digest in self._secrets
 
     def leave_to_the_script(self) -> None:
-        contents_of(self._snapshot).described = with_marks(self._nodes, self._marks)
+        contents_of(self._snapshot).described = nodes = with_marks(self._nodes, self._marks)
+        for index, layout in self._layouts.items():
+            held = dict(slots_of(nodes[index]))
+            nodes[index] = holding(nodes[index], {slot: held[slot] for slot in layout if slot in held})
         lists, seen = self._now.lists, self._now.seen
         records = {key: each for path in self._dealt for each, key in zip(*lists[path], strict=True)}
         for path, order in self._dealt.items():
@@ -180,7 +187,22 @@ class BaselineDiff:
             kept = [each for each in self.changes[count:] if not each.is_used and each.new.owner is not Owner.DRAWN]
             if kept or (is_an_alias and new.first_path in self._kept):
                 self._kept.append(path)
+        if isinstance(value, Ref) and slots and not is_used and holder.endswith(("._modules", "._buffers")):
+            has_found |= self._follow_layout(holder, value.index, slots)
         return has_found
+
+    def _follow_layout(self, holder: str, index: int, slots: dict[Slot, Value]) -> bool:
+        """Drop the layers that the script has removed, and take its order. Return whether any was dropped."""
+        seen, gone = self._now.seen[holder], []
+        for slot in (slot for slot in slots if slot not in seen.parts):
+            path, inside = holder + item_step(slot[1]), reachable(self._nodes, [slots[slot]])
+            old = self._stored_digests.get(self._now.key_of(path))
+            if old and not any(self._nodes[each].detail.get("parameter") for each in inside):
+                gone.append(slot)
+                self.changes.append(Change(path, old, attrs.evolve(seen, digest=_GONE), True))
+        left = [slot for slot in {**slots, **seen.parts} if slot not in gone]
+        self._layouts[index] = left if len(left) > len(seen.parts) else list(seen.parts)  # the run may have added some
+        return bool(gone)
 
     def _is_scripts(self, holder: str, path: str, held: Value) -> bool:
         if held == _ABSENT:

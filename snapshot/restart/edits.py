@@ -17,6 +17,7 @@ from snapshot.live.attribute import Attribute, numbers_held
 from snapshot.live.groups import follow_options
 from snapshot.live.rates import USUAL_NAMES, move_backbone_rate, moved, nominal_rates, scale_rates, schedulers_of
 from snapshot.live.run_state import change_setting, is_inside_epoch, settings_of, tell
+from snapshot.objects.nodes import node_at
 from snapshot.restart.baseline import OWNERS, callbacks_by_key, readable
 from snapshot.restart.changes import BaselineDiff, Change
 from snapshot.restart.files import follow_lower_top_k
@@ -34,6 +35,7 @@ from snapshot.restart.script import (
     searches_in,
     stored_state,
 )
+from snapshot.trainer.record import contents_of
 
 _CLIPPING = ("gradient_clip_val", "gradient_clip_algorithm")
 _OF_THE_TRAINING = (*_CLIPPING, ACCUMULATION, "limit_train_batches", "precision")
@@ -59,6 +61,10 @@ class Edits:
         self._earlier = earlier = ScriptSettings(**notes["declared"]) if notes else now  # an older snaptune took none
         self._callbacks = callbacks_by_key(trainer)
         self._gone = [key for key in earlier.callbacks if key not in now.callbacks]
+        if any(key.startswith("GradientAccumulationScheduler") for key in self._gone):  # its last factor goes too
+            stored = node_at(contents_of(snapshot).nodes, snapshot.trainer.settings, "object")
+            earlier.trainer[ACCUMULATION] = stored.attributes[ACCUMULATION]
+        self.changes: list[Change] = []  # once they are known
         self._flags = edits_of(earlier.trainer, now.trainer)
         self._attributes = edits_of(earlier.attributes, now.attributes)
         self._arguments = {
@@ -150,6 +156,7 @@ class Edits:
         with Ranks(trainer, "callbacks").together(UsageError):
             self._check(diff, built, is_over=is_over)
         diff.leave_to_the_script()
+        self.changes = diff.changes
         yield
         self._put_back_bound_numbers()
         if is_over:  # it stays as it has ended, for a later start that raises its limits
@@ -160,7 +167,7 @@ class Edits:
         self._use_callbacks()
         self._use_rates(rates)
         self._use_options()
-        self._forget_old_plateaus(diff.changes)
+        self._forget_old_plateaus()
         for name in self._flags.keys() & _CLIPPING:
             change_setting(trainer, name, settings[name])
         length.follow(self._position)
@@ -306,9 +313,9 @@ class Edits:
                 edited += [(number, index, name) for name, value in groups[index].items() if (name, value) in outdated]
         follow_options(self._trainer, edited)
 
-    def _forget_old_plateaus(self, changes: list[Change]) -> None:
+    def _forget_old_plateaus(self) -> None:
         """The best score so far says nothing of another monitor."""
-        paths = {change.path for change in changes}
+        paths = {change.path for change in self.changes}
         for number, config in enumerate(self._trainer.lr_scheduler_configs):
             is_edited = paths & {f"schedulers[{number}].monitor", f"schedulers[{number}].scheduler.mode"}
             if is_edited and isinstance(config.scheduler, ReduceLROnPlateau):

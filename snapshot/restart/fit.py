@@ -12,7 +12,6 @@ from snapshot import Snapshot, StorageError, UsageError
 from snapshot.interface import (
     Ranks,
     Series,
-    Stage,
     Trainer,
     Transient,
     Writer,
@@ -29,13 +28,13 @@ from snapshot.interface import (
 from snapshot.live.rates import left_of_run
 from snapshot.live.run_state import tell
 from snapshot.recovery.health import Health, steps_done
-from snapshot.restart.baseline import LOADERS
 from snapshot.restart.changes import meanings_of
 from snapshot.restart.edits import Edits
 from snapshot.restart.files import RunFiles, keep_logged_parameters
 from snapshot.restart.metrics import following_new_metrics
 from snapshot.restart.script import Script, Values, notes_of, rates_of, searches_in
 from snapshot.restart.signals import WaitingSignals, ending_signals
+from snapshot.resume.next_fit import build_stored_loaders
 
 
 class ResumeCallback(Protocol):
@@ -93,15 +92,14 @@ class ResumableFit(Transient):
 
         @contextmanager
         def around_restore() -> Iterator[None]:
-            for name in (name for name in LOADERS if getattr(snapshot.data, name) is not None):
-                Stage(self._trainer, name.removesuffix("_loaders")).build()
+            build_stored_loaders(snapshot, self._trainer)
             self._script.read_loaders()
             is_over = not self._has_started
             with edits.around_restore(is_over=is_over):
                 tell(self._trainer, f"Continuing from step {snapshot.loops.global_step}, stored at {snapshot.url}.")
                 yield
             self._owner._notes = ""
-            self._patches.enter_context(following_new_metrics(self._trainer))
+            self._patches.enter_context(following_new_metrics(self._trainer, is_edited=bool(edits.changes)))
             if not (is_over and self._script.is_passing):  # the later fit has files of its own
                 self._files.go_back_to(notes, self.ranks, trains=not is_over)
 

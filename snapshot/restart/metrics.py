@@ -1,4 +1,4 @@
-"""Have a restarted run's metrics follow a script that now logs or collects others. No digest shows such an edit."""
+"""Have a restarted run's metrics follow a script that now logs or collects others."""
 
 import functools
 from contextlib import AbstractContextManager, ExitStack
@@ -12,11 +12,11 @@ from snapshot.interface import Local, Trainer, before_next, module_for, patched
 _OF_THE_DISPLAY = ("prog_bar", "logger", "on_step")  # arguments of `self.log` that no running sum depends on
 
 
-def following_new_metrics(trainer: Trainer) -> AbstractContextManager[object]:
+def following_new_metrics(trainer: Trainer, *, is_edited: bool) -> AbstractContextManager[object]:
     """A context for the rest of a fit whose snapshot has just been put back."""
-    for module in trainer.lightning_module.modules():
+    for module in trainer.lightning_module.modules() if is_edited else ():
         if hasattr(module, "compute_groups") and hasattr(module, "_groups"):
-            _regroup(module)
+            _ungroup(module)
     training, validation, *_ = logged_results(trainer)
     loop = trainer.fit_loop.epoch_loop.val_loop
     forget = functools.partial(_forget_renamed, trainer, validation, set(validation))
@@ -59,10 +59,11 @@ def _forget_renamed(trainer: Trainer, results: Any, restored: set[str]) -> None:
         trainer.callback_metrics.pop(name, None)
 
 
-def _regroup(collection: Any) -> None:
-    """A MetricCollection updates only the members that it has put into groups, which it did in its first update."""
-    known = [name for group in collection._groups.values() for name in group]
+def _ungroup(collection: Any) -> None:
+    """A MetricCollection updates one of each group of members that had equal states. Have it compare them again."""
     groups = [[name for name in group if name in collection._modules] for group in collection._groups.values()]
-    groups += [[name] for name in collection._modules if name not in known]
-    if known and set(known) != set(collection._modules):
+    if groups:
         collection._groups = dict(enumerate(filter(None, groups)))
+        collection.values(copy_state=True)  # or they would go on sharing their tensors
+        collection._groups = {number: [name] for number, name in enumerate(collection._modules)}
+        collection._groups_checked = False

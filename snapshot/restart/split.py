@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import attrs
@@ -25,15 +25,17 @@ class Split:
     _held_out: list[Any]
     _salt: str
     _validates: bool = True  # on the samples that it holds out
+    _pool: list[Any] = attrs.Factory(list)  # the columns that indices choose from, whose rows may have moved
 
     @classmethod
     def of(cls, train_loader: Any, val_loader: Any, salt: str) -> "Split":
         trained, held_out = _indices_of(train_loader), _indices_of(val_loader)
         if trained is None:
-            return cls(_columns_of(train_loader), _columns_of(val_loader), salt)
-        pool = _pool_of(train_loader)
-        if held_out is not None and _pool_of(val_loader) == pool:
-            return cls([trained], [held_out], salt)
+            train_set, val_set = (getattr(each, "dataset", None) for each in (train_loader, val_loader))
+            return cls(_columns_of(train_set), _columns_of(val_set), salt)
+        pool = length_of(_pool_of(train_loader))
+        if held_out is not None and length_of(_pool_of(val_loader)) == pool:
+            return cls([trained], [held_out], salt, pool=_columns_of(_pool_of(train_loader)))
         taken = set(trained)  # it holds out what the indices leave out
         left_out = [each for each in range(min(pool, 2 * len(taken))) if each not in taken]
         return cls([trained], [left_out], salt, validates=False)
@@ -41,15 +43,17 @@ class Split:
     def notes(self) -> dict[str, Any]:
         sizes = [len(columns[0]) if columns else 0 for columns in (self._trained, self._held_out)]
         held_out = list(itertools.islice(self._keys(self._held_out), _MOST_NOTED))
-        trained = list(self._keys(self._trained, step=sizes[0] // _MOST_NOTED + 1))
-        return {"held_out": held_out, "trained": trained, "sizes": sizes}
+        step = sizes[0] // _MOST_NOTED + 1
+        trained, rows = list(self._keys(self._trained, step)), list(self._rows(self._trained, step))
+        return {"held_out": held_out, "trained": trained, "rows": rows, "sizes": sizes}
 
     def validates_on_trained(self, earlier: dict[str, Any]) -> bool:
         """Whether a sample that an earlier start trained on has moved to this one's validation."""
-        if not self._validates:
-            return False
-        moved = set(earlier.get("trained", ())).intersection(self._keys(self._held_out))
-        return bool(moved and moved.difference(self._keys(self._trained)))
+        for name, keys in (("trained", self._keys), ("rows", self._rows)) if self._validates else ():
+            moved = set(earlier.get(name, ())).intersection(keys(self._held_out))
+            if moved and moved.difference(keys(self._trained)):
+                return True
+        return False
 
     def is_another_fold(self, earlier: dict[str, Any], *, is_seeded: bool) -> bool:
         """Whether this start trains on all that an earlier one held out, as a split that is drawn anew seldom would."""
@@ -64,8 +68,14 @@ class Split:
         return set(found) == wanted and (is_seeded or is_in_order or is_unlikely)
 
     def _keys(self, columns: list[Any], step: int = 1) -> Iterator[str]:
+        return self._digests(columns, range(0, len(columns[0]) if columns else 0, step))
+
+    def _rows(self, indices: list[Any], step: int = 1) -> Iterator[str]:
+        return self._digests(self._pool, indices[0][::step] if self._pool else ())
+
+    def _digests(self, columns: list[Any], numbers: Iterable[int]) -> Iterator[str]:
         columns = [each.to_numpy() if hasattr(each, "to_numpy") else each for each in columns]
-        for number in range(0, len(columns[0]) if columns else 0, step):
+        for number in numbers:
             yield digest_of(repr([_thinned(column[number]) for column in columns]), self._salt)
 
 
@@ -87,14 +97,13 @@ def _indices_of(loader: Any) -> list[int] | None:
     return None
 
 
-def _pool_of(loader: Any) -> int:
-    """The number of samples that a loader's indices choose from."""
-    return length_of(getattr(loader.dataset, "dataset", loader.dataset))
+def _pool_of(loader: Any) -> Any:
+    """The data set that a loader's indices choose from."""
+    return getattr(loader.dataset, "dataset", loader.dataset)
 
 
-def _columns_of(loader: Any) -> list[Any]:
-    """The lists, arrays and tables in a loader's data set that have one item for each sample."""
-    dataset = getattr(loader, "dataset", None)
+def _columns_of(dataset: Any) -> list[Any]:
+    """The lists, arrays and tables in a data set that have one item for each sample."""
     length = math.inf if isinstance(dataset, IterableDataset) else length_of(dataset)
     queue: list[Any] = [dataset] if length < math.inf else []
     columns = []

@@ -145,12 +145,17 @@ class ResumeByPath(Resume):
         return Destination(job, position, bool(snapshot.trainer.should_stop), functools.partial(_wake, job, put_back))
 
 
+def build_stored_loaders(snapshot: Snapshot, trainer: Trainer) -> None:
+    """Build those that the captured run had built, unless this fit no longer validates."""
+    for stage in ("train", "val") if trainer.enable_validation else ("train",):
+        if getattr(snapshot.data, f"{stage}_loaders") is not None:
+            Stage(trainer, stage).build()
+
+
 def _put_back_by_path(
     snapshot: Snapshot, job: Job, by_stored_name: dict[str, Any] | None = None, warned: frozenset[str] = frozenset()
 ) -> ByKind:
-    for stage in ("train", "val"):
-        if getattr(snapshot.data, f"{stage}_loaders") is not None:
-            Stage(job.trainer, stage).build()
+    build_stored_loaders(snapshot, job.trainer)
     with Ranks(job.trainer).together(StorageError):
         plan = Plan(snapshot, job, "inside", by_stored_name)
         values = plan.carry_out()

@@ -1,12 +1,14 @@
 """Edits of what a script logs, monitors and builds its layers from, which show in no hyperparameter."""
 
 import contextlib
+import functools
+from collections import OrderedDict
 
 import pytest
 import pytorch_lightning as pl
 import torch
 import torchmetrics
-from pytorch_lightning.callbacks import EarlyStopping
+from pytorch_lightning.callbacks import EarlyStopping, GradientAccumulationScheduler
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 import snapshot
@@ -89,7 +91,7 @@ def scoring(**classes):
     return {"built": built, "validation_step": validation_step}
 
 
-@pytest.mark.filterwarnings("ignore:The snapshot")
+@pytest.mark.filterwarnings("error:The snapshot")
 @pytest.mark.parametrize("names", [["acc", "f1", "kappa"], ["f1"], ["accuracy", "f1"]])
 def test_a_collection_gains_and_loses_members(names):
     classes = {"f1": torchmetrics.F1Score, "kappa": torchmetrics.CohenKappa}
@@ -97,6 +99,57 @@ def test_a_collection_gains_and_loses_members(names):
     edited = scoring(**{name: classes.get(name, torchmetrics.Accuracy) for name in names})
     got, fresh = (start(**edited, url=url).trainer.callback_metrics for url in ("runs", "fresh"))
     assert [got[name] for name in names] == [fresh[name] for name in names]
+
+
+def test_an_edited_member_no_longer_shares_its_state():
+    start(**scoring(acc=torchmetrics.Accuracy, f1=torchmetrics.F1Score), crash_at=7)
+    edited = scoring(acc=functools.partial(torchmetrics.Accuracy, ignore_index=0), f1=torchmetrics.F1Score)
+    got, fresh = (start(**edited, url=url).trainer.callback_metrics for url in ("runs", "fresh"))
+    assert got == fresh
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ({"0": "Tanh", "1": "Softplus"}, {"0": "Tanh"}),
+        ({"0": "Dropout", "1": "Tanh"}, {"0": "Tanh"}),
+        ({"drop": "Dropout", "squash": "Tanh"}, {"squash": "Tanh"}),
+        ({"squash": "Tanh"}, {"drop": "Dropout", "squash": "Tanh"}),
+        ({"drop": "Dropout", "squash": "Tanh"}, {"squash": "Tanh", "drop": "Dropout"}),
+    ],
+)
+def test_the_layers_without_weights_are_those_of_the_script(old, new):
+    def layers(names):
+        return {
+            "after": torch.nn.Sequential(OrderedDict({key: getattr(torch.nn, name)() for key, name in names.items()}))
+        }
+
+    start(built=lambda: layers(old), crash_at=7)
+    start(built=lambda: layers(new), crash_at=12)
+    assert str(start(built=lambda: layers(new)).after) == str(layers(new)["after"])
+
+
+def test_a_layer_that_the_run_has_added_stays_beside_an_edit():
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.own = torch.nn.Dropout()
+
+    start(on_train_epoch_start=on_train_epoch_start, built=lambda: {"old": torch.nn.Tanh()}, crash_at=7)
+    model = start(on_train_epoch_start=on_train_epoch_start)
+    assert isinstance(model.own, torch.nn.Dropout) and not hasattr(model, "old")
+
+
+@pytest.mark.filterwarnings("ignore:You defined a `validation_step`")
+def test_a_run_goes_on_without_its_validation():
+    start(crash_at=7)
+    assert start(val_dataloader=pl.LightningModule.val_dataloader).trainer.global_step == 20
+
+
+@pytest.mark.filterwarnings("ignore:The script has changed")
+def test_the_accumulation_of_a_callback_goes_with_it():
+    start(GradientAccumulationScheduler({0: 5}), crash_at=2)
+    trainer = start().trainer
+    assert trainer.accumulate_grad_batches == 1 and trainer.global_step == 12
 
 
 def test_a_plateau_forgets_the_best_of_another_monitor():

@@ -5,7 +5,7 @@ import random
 import pytest
 import pytorch_lightning as pl
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset, random_split
 
 import snapshot
 from tests.facades.test_script_values import is_stored, start, weights
@@ -62,6 +62,34 @@ def test_data_that_was_encoded_in_another_order_is_refused():
         snapshot.UsageError, match=r"datamodule\.words has its words in another order .* datamodule\.rows"
     ):
         start(seeded(), text(1, is_encoded_early=True))
+
+
+def test_a_few_labels_that_the_model_is_given_keep_their_order():
+    class Labelled(Classifier):
+        def __init__(self, labels):
+            super().__init__()
+            self.labels = labels
+
+    start(seeded(Labelled, ["cat", "dog"]), crash_at=7)
+    assert start(seeded(Labelled, ["dog", "cat"])).labels == ["cat", "dog"]
+
+
+def test_rows_that_have_moved_under_the_same_split_are_a_leak():
+    class Split(pl.LightningDataModule):
+        def __init__(self, order):
+            super().__init__()
+            rows = TensorDataset(order[:, None].expand(-1, FEATURES) / 40, order % 3)
+            self.train_set, self.val_set = random_split(rows, [32, 8], torch.Generator().manual_seed(0))
+
+        def train_dataloader(self):
+            return DataLoader(self.train_set, 8)
+
+        def val_dataloader(self):
+            return DataLoader(self.val_set, 8)
+
+    start(seeded(), Split(torch.arange(40)), crash_at=7)
+    with pytest.raises(snapshot.UsageError, match="validate on samples that it has trained on"):
+        start(seeded(), Split(torch.arange(40).flip(0)))
 
 
 @pytest.mark.parametrize("edit", [({"mse": 0, "l1": 1}, {"mse": 1, "l1": 0}), (["flip", "crop"], ["crop", "flip"])])

@@ -30,7 +30,7 @@ PRIVATE = [
 ]
 # Names on objects that only a run makes, and those that only some versions have, which the code checks for.
 NOT_REQUIRED = (
-    "_batch_sampler _closure _computed _defaults _forward_cache _groups _orig_mod _update_count "
+    "_batch_sampler _closure _computed _defaults _forward_cache _groups _groups_checked _orig_mod _update_count "
     "_broadcast_sigterm_tensor _fsdp_param_group _fsdp_param_groups _in_order _last_val_time "
     "_parse_time_interval_seconds _val_check_time_interval "
     # Those that an object has only once it is in use, and that are read with a default.
