@@ -146,7 +146,8 @@ class Route:
         """Start one trial, and read its optimizers and schedules."""
         session, trainer, chosen = self._session, self._trainer, self._options.optimizer
         if self._may_rebuild:
-            session.set_up_if_it_matters(lambda: self._rates_at(self._higher))
+            other = self.neutral if self._higher == self._value else self._higher
+            session.set_up_if_it_matters(lambda: self._rates_at(other))
         with session.probe(self.written(self.neutral if self._may_rebuild else None), session.replayed) as trial:
             start_to_train(trial, new_optimizers=self._may_rebuild)
             if not trial.loaders("train") or trainer.num_training_batches == 0:
