@@ -14,7 +14,7 @@ from finders.trial.output import progress_bar
 from finders.trial.ranks import Deadline
 from finders.trial.session import Session
 from snapshot import UsageError
-from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Url, listing, rng_kept, spawns
+from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Url, listing, spawns, undone
 from snapshot.live.run_state import check_hook, request_for
 from snapshot.live.side_effects import is_trial_or_replay
 
@@ -210,7 +210,10 @@ class _OneAtATime:
             raise UsageError(f"share={share!r} cannot be used. Give a share of the run above 0 and up to 1.")
         title = f"Trying {label_of(settings) or 'your values'}"
         # A block that draws its settings at random must not get the same draws again after each trial.
-        with rng_kept(), progress_bar(session.trainer, title, Deadline()) as session.progress:
+        with (
+            undone(session.trainer, session.global_generators),
+            progress_bar(session.trainer, title, Deadline()) as session.progress,
+        ):
             try:
                 self._current = current_values(session, [settings], self._current)
                 session.progress.begin("trial", float(share) * session.lengths.own.steps)

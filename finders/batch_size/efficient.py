@@ -237,8 +237,10 @@ class EfficientSize:
             why_no_more = f"No more was tried: {self._sizing.search.cap.reason}."
         elif self._steps and size != self._chosen.size:
             why_no_more = f"{self._chosen.size} was not shown to do better."
+        elif limit and (self._missed_by < math.inf or not self._reason):
+            why_no_more = "The next that was tried trains worse."
         else:
-            why_no_more = self._reason or ("The next that was tried trains worse." if limit else "")
+            why_no_more = self._reason
         return f"{why} {why_no_more}".strip()
 
 

@@ -7,6 +7,7 @@
 
 import collections
 import copy
+import functools
 import itertools
 import logging
 import math
@@ -45,12 +46,12 @@ from snapshot.interface import (
     warn_of_rnn_dropout,
 )
 from snapshot.live import run_state
-from snapshot.live.apply import Size, Values, apply, name_of, write
+from snapshot.live.apply import Size, Values, apply, follow_setup, name_of, write
 from snapshot.live.attribute import Attribute
 from snapshot.live.loaders import altered, drawing_nothing, use_resized, uses_its_first_iterator
 from snapshot.live.optimizers import Rate
 from snapshot.live.run_state import Request, tell
-from snapshot.live.side_effects import WrittenFiles, searching, silence_loggers, trackers_muted
+from snapshot.live.side_effects import WrittenFiles, global_generators, searching, silence_loggers, trackers_muted
 from snapshot.recovery.out_of_memory import first_line_of, is_out_of_memory, let_go_of, release_memory
 
 if TYPE_CHECKING:
@@ -98,6 +99,7 @@ class Session:
         self._has_ddp_buckets = isinstance(self.trainer.strategy.model, DistributedDataParallel)
         self._has_drawn = request.position.method == "fit" and uses_its_first_iterator(self.trainer, request.position)
         self._probes_set_up = False  # whether `setup` must see their settings
+        self._probes_follow_setup = False  # likewise, where the live fit has run it already
         self._is_untouched = True
         self._within_reach = set[str]()
         self._scaler_state: dict[str, float] | None = None
@@ -116,7 +118,8 @@ class Session:
             stack.push(self._leave)
             stack.enter_context(run_state.clocks_stopped(trainer))
             self._scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="snaptune-"))
-            self.before = stack.enter_context(Savepoint(request.job, self._place_for))
+            self.global_generators = global_generators(trainer)
+            self.before = stack.enter_context(Savepoint(request.job, self._place_for, also=self.global_generators))
             self.has_one_shots = self.before.warn_of_one_shots()
             stack.callback(self.before.warn_of_changes)
             stack.enter_context(searching(self._options.name))
@@ -292,10 +295,11 @@ class Session:
 
     def set_up_if_it_matters(self, look: Callable[[], object]) -> None:
         """Have probes run `setup` from now on, if `look` sees something else when it does."""
-        if self._before_setup is not None and not self._probes_set_up:
+        if loops.has_set_up(self.trainer) and not self._probes_set_up:
             without = look()
-            self._probes_set_up = True
-            self._probes_set_up = any(self.ranks.gather(repr(look()) != repr(without)))
+            self._probes_set_up = self._probes_follow_setup = True
+            matters = any(self.ranks.gather(repr(look()) != repr(without)))
+            self._probes_set_up = self._probes_follow_setup = matters
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:
@@ -368,7 +372,10 @@ class Session:
             apply(self.request, copy.deepcopy(settings))
 
     def _write(self, settings: Values) -> None:
-        write(settings, self.model, self.request.datamodule)
+        write_all = functools.partial(write, settings, self.model, self.request.datamodule)
+        if self._probes_follow_setup and (names := list(filter(None, map(name_of, settings)))):
+            follow_setup(self.request, names, write_all)
+        write_all()
         for key, size in settings.items():
             if isinstance(key, Size) and not key.is_for_validation:
                 use_resized(self.trainer, self.request.sources, size)
@@ -376,7 +383,7 @@ class Session:
     def _savepoint(self) -> Savepoint:
         if self.request.method == "fit":
             loops.drop_gradients(self.model, self.request.position)  # as each trial would, so they need no copy
-        return Savepoint(self.request.job, self._place_for, self.before)
+        return Savepoint(self.request.job, self._place_for, self.before, self.global_generators)
 
     def _set_aside(self) -> None:
         trainer, request = self.trainer, self.request
@@ -426,6 +433,7 @@ class Session:
         note = f"This happened in a trial of {self._options.name}{values}."
         if any(isinstance(key, Size) for key in self.on_trial):
             note += " If that batch size is the cause, bound the search with `max_val`."
+        note += " A trial has no checkpoints, logs or progress bar: guard what needs them with `finders.in_trial()`."
         vars(error).setdefault("__notes__", []).append(note)  # `add_note` came with Python 3.11
 
     def _leave(self, kind: object, error: BaseException | None, trace: object) -> None:

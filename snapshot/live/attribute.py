@@ -15,6 +15,7 @@ from types import CellType, SimpleNamespace
 from typing import Any, Literal
 
 import attrs
+import torch
 
 from snapshot import UsageError
 from snapshot.interface import LightningDataModule, LightningModule, did_you_mean, hyperparameters_of
@@ -22,7 +23,7 @@ from snapshot.objects.shapes import read_attributes, shape_of
 
 _DEEPEST = 8  # levels of a nested config that are searched for a holder
 _WIDEST = 1000  # items of a config among which a number is looked for
-_CONFIG = re.compile("(cfg|config|settings|args|arguments|params|options)$", re.IGNORECASE)  # a class's name
+_CONFIG = re.compile("(cfg|config|settings|args|arguments|params|parameters|options)$", re.IGNORECASE)  # a class's name
 
 
 class MissingSetting(UsageError, AttributeError):
@@ -43,21 +44,21 @@ class Attribute:
 
     @property
     def exists(self) -> bool:
-        return bool(self._holders())
+        return bool(self.holders())
 
     def read(self) -> Any:
         """The value if it is a number, and else None. The datamodule's comes first, as loaders use that one."""
-        values = [_get(holder, self._key) for _, holder in reversed(self._holders())]
+        values = [_get(holder, self.key) for _, holder in reversed(self.holders())]
         return next((value for value in values if isinstance(value, int | float) and not isinstance(value, bool)), None)
 
     def value(self) -> Any:
         """The value, whatever its type. Unlike `read`, it is only for an attribute that exists."""
-        values = [_get(holder, self._key) for _, holder in reversed(self._holders())]
+        values = [_get(holder, self.key) for _, holder in reversed(self.holders())]
         return next((value for value in values if value is not None), None)
 
     @property
     def read_only_on(self) -> list[str]:
-        return [label for label, holder in self._holders() if _is_read_only(holder)]
+        return [label for label, holder in self.holders() if _is_read_only(holder)]
 
     def check_writable(self) -> None:
         for label in self.read_only_on:
@@ -65,7 +66,7 @@ class Attribute:
 
     def check_within(self, held: Container[int]) -> None:
         """Refuse a holder whose `id` is not among those that a snapshot has."""
-        for label in (label for label, holder in self._holders() if id(holder) not in held):
+        for label in (label for label, holder in self.holders() if id(holder) not in held):
             raise UsageError(
                 f"{label}.{self.name} is in a class, a module or another object that a search cannot put back. Give "
                 f"{label} a config of its own, as in `self.cfg = CFG()`, or copy the value to an attribute."
@@ -73,10 +74,10 @@ class Attribute:
 
     def write(self, value: object, *, force: bool = False) -> list[str]:
         """Return the places that now have the value. `force` writes to a read-only config too, as a trial must."""
-        holders = self._holders()
+        holders = self.holders()
         for label, holder in holders:
             try:
-                (_force if force else _set)(holder, self._key, value)
+                (_force if force else _set)(holder, self.key, value)
             except Exception as error:  # a frozen dataclass and a read-only config each have an error of their own
                 raise UsageError(
                     f"{label}.{self.name} cannot be set to {value!r}: {error}. Make it writable, or name another."
@@ -84,8 +85,8 @@ class Attribute:
             for owner in (self.model, self.datamodule):
                 # Loggers get a copy that was made when the hyperparameters were saved.
                 for twin in _twins(*hyperparameters_of(owner), holder, _DEEPEST):
-                    if _has(twin, self._key):
-                        _force(twin, self._key, value)
+                    if _has(twin, self.key):
+                        _force(twin, self.key, value)
         return [f"{label}.{self.name}" for label, _ in holders]
 
     def missing(self, argument: str) -> MissingSetting:
@@ -106,13 +107,13 @@ class Attribute:
         )
 
     @property
-    def _key(self) -> str:
+    def key(self) -> str:
         return self.name.rpartition(".")[2]
 
-    def _holders(self) -> list[tuple[str, Any]]:
+    def holders(self) -> list[tuple[str, Any]]:
         found: dict[int, tuple[str, Any]] = {}
         for label, holder in self._at(self.name.split(".")[:-1]):
-            if _has(holder, self._key) and not _is_derived(holder, self._key):
+            if _has(holder, self.key) and not _is_derived(holder, self.key):
                 found.setdefault(id(holder), (label, holder))
         return list(found.values())
 
@@ -158,7 +159,7 @@ def _numbers_in(holder: Any, depth: int) -> Iterator[tuple[str, float]]:
 
 def _is_config(value: Any) -> bool:
     cls = type(value)
-    is_a_record = is_dataclass(cls) or attrs.has(cls) or hasattr(cls, "__pydantic_fields_set__")
+    is_a_record = is_dataclass(cls) or attrs.has(cls) or _is_pydantics(value)
     return is_a_record or isinstance(value, Mapping | Namespace | SimpleNamespace) or bool(_CONFIG.search(cls.__name__))
 
 
@@ -190,11 +191,17 @@ def _is_read_only(holder: Any) -> bool:
     omegaconf = sys.modules.get("omegaconf")
     if omegaconf is not None and isinstance(holder, omegaconf.Container):
         return bool(omegaconf.OmegaConf.is_readonly(holder))
-    return bool(getattr(getattr(holder, "__dataclass_params__", None), "frozen", False))
+    if _is_pydantics(holder):
+        return bool(type(holder).model_config.get("frozen"))
+    return bool(getattr(getattr(type(holder), "__dataclass_params__", None), "frozen", False))
+
+
+def _is_pydantics(value: Any) -> bool:
+    return hasattr(type(value), "__pydantic_fields_set__")
 
 
 def _force(holder: Any, key: str, value: object) -> None:
-    if not _is_read_only(holder):
+    if not (_is_read_only(holder) or _is_pydantics(holder)):  # a trial's value may be beyond a field's bounds
         _set(holder, key, value)
     elif isinstance(holder, Mapping):
         with sys.modules["omegaconf"].read_write(holder):
@@ -249,12 +256,34 @@ def used_up(setting: Attribute, callbacks: Collection[object], but: Collection[s
             if target.startswith("self.") and is_left and path.partition(".")[0] in read:
                 made = Attribute(path, owner)  # type: ignore[arg-type]
                 numbers = _numbers_of(made.value()) if made.exists else []
+                paths += [f"{type(owner).__name__}.{path}{each}" for each in _copies_in(made, setting)]
                 # Without arithmetic, as in `val_size or batch_size`, only the value shows which branch was taken.
                 if numbers and (origin == "arithmetic" or setting.read() in numbers):
                     paths.append(f"{type(owner).__name__}.{path}")
         closures = (name for name, each in vars(owner).items() if _closes_over(each, setting))
         paths += [f"{type(owner).__name__}.{name}" for name in closures if name in read and name not in renewed]
-    return list(dict.fromkeys(paths))
+    return list(dict.fromkeys([*paths, *_used_up_by_its_config(setting, read)]))
+
+
+def _copies_in(made: Attribute, setting: Attribute) -> Iterator[str]:
+    """Where the layers that were built with the setting keep it for themselves, as a Dropout or a loss may."""
+    layers, value = made.value() if made.exists else None, setting.read()
+    for place, layer in layers.named_modules() if isinstance(layers, torch.nn.Module) and value else ():
+        classes = _own_classes(type(layer))
+        read = {name for cls in classes for name in _names_read_by(cls)}
+        for name, each in vars(layer).items():
+            is_alike = type(each) is type(value) and each == value and (name == setting.key or type(value) is float)
+            if is_alike and (name in read or not classes):
+                yield f".{place}.{name}" if place else f".{name}"
+
+
+def _used_up_by_its_config(setting: Attribute, read: set[str]) -> Iterator[str]:
+    prefix = setting.name.removesuffix(setting.key)
+    for label, config in setting.holders() if prefix else ():
+        for cls in _own_classes(type(config)):
+            for target, origin in _origins(cls, setting.key).items():
+                if origin == "arithmetic" and target.startswith("self.") and _bare(target) in read:
+                    yield f"{label}.{prefix}{_bare(target)}"
 
 
 def is_handed_on(setting: Attribute) -> bool:
@@ -273,7 +302,15 @@ def saved_as(setting: Attribute) -> list[str]:
             is_kept = source in saved or (setting.name.endswith(f".{source}") and _is_own_copy(setting, source))
             if target == f"self.{setting.name}" and source != setting.name and is_kept:
                 names.append(source)
-    return names
+        names += [setting.key] if any(_is_spread_over(config, saved) for _, config in setting.holders()) else []
+    return [name for name in names if name != setting.name]
+
+
+def _is_spread_over(config: Any, saved: Mapping[str, Any]) -> bool:
+    """Whether the hyperparameters have copies of a config's numbers, as after `save_hyperparameters(args)`."""
+    is_saved_whole = any(config is each for each in (saved, *saved.values()))
+    numbers = dict(_numbers_in(config, 0)) if _is_config(config) and not is_saved_whole else {}
+    return bool(numbers) and numbers.items() <= dict(_numbers_in(saved, 0)).items()
 
 
 def _is_own_copy(setting: Attribute, name: str) -> bool:
@@ -312,7 +349,7 @@ def _names_read_by(cls: type) -> Iterator[str]:
 
 def _origins(cls: type, setting: str) -> dict[str, Origin]:
     """For each path that the constructor assigns from the setting, how it comes from it."""
-    pairs = _assignments(cls, "__init__")
+    pairs = _assignments(cls, "__init__") + _assignments(cls, "__post_init__")
     copies = [f"{holder}{setting}" for holder in ("", "self.", "hparams.", "self.hparams.")]
     copies += filter(None, (_path_of(value) for target, value in pairs if target == f"self.{setting}"))
     origins: dict[str, Origin] = dict.fromkeys(copies, "copy")

@@ -17,7 +17,9 @@ import numbers
 import os
 import re
 import shutil
+import site
 import sys
+import sysconfig
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -26,6 +28,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from snapshot.interface import (
     Job,
@@ -41,7 +44,9 @@ from snapshot.interface import (
     uninterrupted,
 )
 from snapshot.live.run_state import experiment_of
+from snapshot.objects.rng import rng_family
 
+_DATA = (Dataset, DataLoader, Sampler)
 WHY_UNTRIED = "no search starts inside a trial, or in a hook that a resumed run repeats."
 MEASURING_MEMORY = "memory"  # the finder in those trials that must see each failure, so that none is recovered from
 _finder: ContextVar[str | None] = ContextVar("snaptune_finder", default=None)
@@ -82,6 +87,19 @@ def searching(finder: str) -> Iterator[None]:
 def is_trial_or_replay(trainer: Trainer) -> bool:
     """Whether this call comes from a trial, or from a hook that a resumed run goes through again."""
     return bool(_under_way and in_trial()) or is_replaying(trainer)  # hooks ask at each step, so it must be quick
+
+
+def global_generators(trainer: Trainer) -> list[Any]:
+    """The random generators in the global variables of the user's own modules, and the data there that has one."""
+    installed = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+    found = []
+    for name, module in list(sys.modules.items()):
+        variables = vars(module) if type(module) is types.ModuleType else {}
+        if name == "__main__" or not (variables.get("__file__") or installed[0]).startswith(installed):
+            found += [
+                each for each in list(variables.values()) if rng_family(type(each)) or issubclass(type(each), _DATA)
+            ]
+    return [each for each in found if look_at(trainer, each).generators]
 
 
 _PLACE = re.compile("dir|path|folder|file")  # a trial must not write there

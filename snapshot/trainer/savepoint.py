@@ -30,13 +30,15 @@ ByKind = dict[str, dict[str, Any]]  # by kind, then by field
 class Savepoint(Unwalked):
     """The undo log of a whole job, with its bytes in memory or in a scratch file. As a context, it frees them."""
 
-    def __init__(self, job: Job, where: Callable[[int], Url | None], base: "Savepoint | None" = None) -> None:
-        """Capture. `where` is given the size, and returns a folder to write below, or None for memory.
+    def __init__(
+        self, job: Job, where: Callable[[int], Url | None], base: "Savepoint | None" = None, also: object = None
+    ) -> None:
+        """Capture the job, and `also` this. `where` is given the size, and returns a folder, or None for memory.
 
         Values that are the same as in `base` are not stored again, and large data is left to `base`, which must
         be rewound last.
         """
-        _, walk = walk_job(job, HookPosition(), checks=base is None)
+        _, walk = walk_job(job, HookPosition(), checks=base is None, also=also)
         self._job, self._log = job, walk.log
         self._blobs = {owner: blob for owner, (blob, _) in zip(walk.owners, walk.sources, strict=True)}
         with rng_kept(), plain_torch(), ExitStack() as files:
@@ -91,7 +93,7 @@ class Savepoint(Unwalked):
 
 
 def walk_job(
-    job: Job, position: HookPosition, *, for_readers: bool = False, checks: bool = True
+    job: Job, position: HookPosition, *, for_readers: bool = False, checks: bool = True, also: object = None
 ) -> tuple[ByKind, Walk]:
     """Read each kind of state, and walk what it holds. The caller stores the walk's sources."""
     trainer = job.trainer
@@ -105,7 +107,7 @@ def walk_job(
             roots |= {f"{stage}_dataloaders": each for stage, each in (passed_loaders(trainer) | job.loaders).items()}
         values[kind.name] |= kind.capture(job, position)
         roots |= {field.metadata["label"]: values[kind.name].get(field.name) for field in attrs.fields(kind)}
-    roots |= {"trainer itself": trainer, "global hooks": _global_hooks()}
+    roots |= {"trainer itself": trainer, "global hooks": _global_hooks(), "globals": also}
     # Workers end when the loop drops their iterator, and a fit that continues makes new ones.
     holders = holders_of_workers(trainer) if position.method == "fit" and position.hook else []
     iterators = [holder._iterator for holder, _ in holders]

@@ -1,5 +1,6 @@
 """A bare `tune()` changes what it can reach safely, leaves the rest, and says which."""
 
+import argparse
 import dataclasses
 import functools
 import logging
@@ -99,11 +100,19 @@ def configured(cfg):
     )
 
 
+def with_bounds():
+    pydantic = pytest.importorskip("pydantic")
+    fields = {"lr": (float, pydantic.Field(1e-4, lt=0.9)), "rows": (int, 4)}
+    return pydantic.create_model("Made", __config__={"validate_assignment": True}, **fields)()
+
+
 CONFIGS = {
     "defaults of a class": CFG,
     "slots": InSlots,
     "attrs": attrs.make_class("Made", {"lr": attrs.field(default=1e-4), "rows": attrs.field(default=4)}, slots=True),
     "pydantic": lambda: pytest.importorskip("pydantic").create_model("Made", lr=(float, 1e-4), rows=(int, 4))(),
+    "pydantic with bounds": with_bounds,
+    "a dict with attributes": lambda: type("Dots", (dict,), {"__getattr__": dict.__getitem__})(lr=1e-4, rows=4),
     "jsonargparse": lambda: jsonargparse.Namespace(lr=1e-4, rows=4),
 }
 
@@ -134,6 +143,21 @@ def test_a_config_that_no_search_could_put_back_is_refused(search, is_a_module):
     with pytest.raises(snapshot.UsageError, match=r"Written\.cfg\.\w+ is in a class, a module .* `self.cfg = CFG\(\)`"):
         search(make_trainer(), configured(cfg))
     assert (cfg.lr, cfg.rows) == (1e-4, 4)
+
+
+@pytest.mark.parametrize("is_spread", [True, False])
+def test_hyperparameters_follow_a_config_only_if_they_were_saved_from_it(is_spread):
+    class Saves(Plain):
+        def __init__(self, cfg, lr=1e-4):
+            super().__init__()
+            self.save_hyperparameters(*[cfg] * is_spread)
+            self.cfg = cfg
+
+        def configure_optimizers(self):
+            return optim.Adam(self.parameters(), self.cfg.lr)
+
+    tune(model := seeded(Saves, argparse.Namespace(lr=1e-4)))
+    assert model.cfg.lr > 1e-3 and model.hparams.lr == model.hparams_initial.lr == (model.cfg.lr if is_spread else 1e-4)
 
 
 def test_a_copy_of_a_hyperparameter_is_written_with_it():

@@ -1,5 +1,6 @@
 """A run by hand passes the value to the constructor, so a number that is worked out there would differ."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -103,6 +104,47 @@ class FromAnother(Classifier):
         self.head_lr = self.faster(rate=head_lr)
 
 
+class Divides(torch.nn.Module):
+    def __init__(self, batch_size):
+        super().__init__()
+        self.batch_size = batch_size
+
+    def forward(self, loss):
+        return loss / self.batch_size
+
+
+class Ignores(torch.nn.Linear):
+    def __init__(self, batch_size):
+        super().__init__(8, 8)
+        self.batch_size = batch_size
+
+
+class InALayer(Classifier):
+    def __init__(self, layer, batch_size=8):
+        super().__init__(batch_size=batch_size)
+        self.scale = torch.nn.Sequential(layer(batch_size))
+
+    def on_train_start(self):
+        assert self.scale
+
+
+@dataclasses.dataclass
+class Rates:
+    lr: float = 0.01
+
+    def __post_init__(self):
+        self.floor = self.lr / 10
+
+
+class InAConfig(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.rates = Rates()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), self.rates.lr, eps=self.rates.floor)
+
+
 def named_by(run):
     """What a refusal says has been worked out. It must come before any step."""
     JOURNAL.clear()
@@ -130,6 +172,9 @@ def named_by(run):
         (InAHelper, RATE, ["InAHelper.head_lr"]),
         (FromAHelper, RATE, ["FromAHelper.head_lr"]),
         (FromAnother, RATE, []),
+        (lambda: InALayer(Divides), SIZE, ["InALayer.scale.0.batch_size"]),
+        (lambda: InALayer(Ignores), SIZE, []),
+        (InAConfig, {"lr_find_kwargs": {"attr_name": "rates.lr"}}, ["InAConfig.rates.floor"]),
         (Classifier, SIZE | {"datamodule": Counted()}, ["Counted.rows"]),
     ],
 )

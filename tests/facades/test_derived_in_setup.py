@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from facades import BatchSizeFinder, LearningRateFinder
+from facades import BatchSizeFinder, LearningRateFinder, tune
 from tests.kit import Classifier, make_trainer, outcome, seeded
 
 
@@ -33,16 +33,25 @@ def test_numbers_that_setup_works_out_follow_the_answer(finder):
     assert (tuned["weights"], tuned["optimizers"]) == (by_hand["weights"], by_hand["optimizers"])
 
 
-def test_a_rate_that_reaches_the_optimizer_only_through_setup_is_named():
+@pytest.mark.parametrize("lr", [0.01, 0.001])  # the values that a search itself looks at
+@pytest.mark.parametrize("door", ["tune", "lr_find", "callback"])
+def test_a_rate_that_reaches_the_optimizer_only_through_setup_is_that_of_the_run_by_hand(door, lr):
     class Scaled(Classifier):
         def setup(self, stage):
-            self.scaled = self.hparams.lr / 2
+            self.scaled = self.hparams.lr / 32
 
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters(), self.scaled)
 
-    with pytest.warns(UserWarning, match="`setup` works out Scaled.scaled from `lr`"):
-        make_trainer(LearningRateFinder(num_training_steps=10)).fit(Scaled())
+    trainer, model = (
+        make_trainer(*[LearningRateFinder(num_training_steps=10)] * (door == "callback")),
+        seeded(Scaled, lr),
+    )
+    if door != "callback":
+        tune(trainer, model, **{"lr_find_kwargs": {"num_training": 10}} if door == "lr_find" else {})
+    trainer.fit(model)
+    make_trainer().fit(by_hand := seeded(Scaled, **model.hparams))
+    assert model.hparams.lr > lr and outcome(trainer, model)["weights"] == outcome(by_hand.trainer, by_hand)["weights"]
 
 
 def test_a_setup_that_cannot_run_twice_is_named():

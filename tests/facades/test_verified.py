@@ -1,6 +1,7 @@
 """A result is `verified` only if the run's own score has decided, and the fit then scores what the answer's run did."""
 
 import logging
+import random
 
 import pytest
 import torch
@@ -147,6 +148,35 @@ def test_what_passes_the_example_through_the_model_does_so_in_a_whole_trial_too(
         seeded(Samples, "lazy" in reader), flags=graph if reader == "graph" else {"enable_model_summary": True}
     )
     assert [each.name for each in tmp_path.glob("*/version_*")] == ["version_0"] * (reader == "graph")
+
+
+SHUFFLING, NOISE = torch.Generator(), random.Random()
+
+
+class UsesGlobals(Logs):
+    def training_step(self, batch, batch_idx):
+        return super().training_step((batch[0] + NOISE.gauss(0, 0.1), batch[1]), batch_idx)
+
+    def train_dataloader(self):
+        return DataLoader(self.train_set, self.hparams.batch_size, shuffle=True, generator=SHUFFLING)
+
+
+def test_the_generators_in_global_variables_are_put_back():
+    def as_a_new_script(**values):
+        SHUFFLING.manual_seed(0), NOISE.seed(0)
+        model = seeded(UsesGlobals)
+        model.hparams.update(values)
+        return model
+
+    result = tuned_and_fitted(model := as_a_new_script())
+    (trainer := make_trainer(max_epochs=10)).fit(as_a_new_script(**model.hparams))
+    assert promised(result) == float(trainer.callback_metrics["val_loss"])
+
+
+def test_a_block_that_draws_its_settings_from_one_gets_new_ones():
+    with finders.trial_runs(make_trainer(), seeded(UsesGlobals)) as run:
+        rates = {run({"lr": NOISE.uniform(1e-3, 1e-2)}).settings["lr"] for _ in range(3)}
+    assert len(rates) == 3
 
 
 class WarmsUp(Logs):
