@@ -4,7 +4,7 @@ import copy
 import enum
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,12 +17,10 @@ from torch.utils._pytree import tree_leaves
 from snapshot import Snapshot
 from snapshot.interface import Trainer, UndoLog, hook_name_kept, module_for, remember
 from snapshot.live.rates import move_backbone_rate, scale_rates
-from snapshot.live.run_state import logged_sums
-from snapshot.recovery.health import Health, History, Peaks, norms_of
+from snapshot.recovery.health import History, Peaks
 from snapshot.recovery.updates import PROBATION, Course
 
 SHARE = 0.003  # of the run's time, for the copies
-LARGEST_STATISTIC = 1 << 20  # bytes. It is copied before each update, and larger buffers are mostly fixed tables
 _LIGHTNING = ("pytorch_lightning.", "lightning.")
 _GOING_ON = (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler, data.DataLoader, data.Dataset, data.Sampler)
 
@@ -118,82 +116,6 @@ class Copies:
         began, state = time.perf_counter(), self._make()
         self._next_time = began + (time.perf_counter() - began) / SHARE
         return state
-
-
-class ForwardUndo:
-    """What forward passes change before their loss can be seen: running statistics of any kind, and the logged sums."""
-
-    def __init__(self, trainer: Trainer, health: Health) -> None:
-        self._health, self._logged = health, logged_sums(trainer)
-        self._places = list(_places_of_own_statistics(trainer.lightning_module))
-        self.has_statistics = bool(self._places or health.running_statistics)
-        self._values: list[tuple[dict[str, Any], str, Any]] = []
-        self._tensors: list[torch.Tensor] = []
-        self._copies: Sequence[torch.Tensor] = ()
-        self._sums: dict[str, dict[str, Any]] = {}
-        self.note()
-
-    def note(self) -> None:
-        """Take them as they are now. This runs before each update, so it must be quick where there are none."""
-        if self.has_statistics:
-            self._values = [(table, name, table.get(name)) for table, name in self._places]
-            self._values = [place for place in self._values if _may_be_a_statistic(place[2])]
-            own = [value for *_, value in self._values if isinstance(value, torch.Tensor) and not value.requires_grad]
-            self._tensors = self._health.running_statistics + own
-            self._copies = torch._foreach_add(self._tensors, 0) if self._tensors else ()
-        if self._logged:  # Lightning replaces the tensors of these sums, so none needs a copy
-            self._sums = {key: vars(each).copy() for key, each in self._logged.items()}
-
-    def has_been_ruined(self) -> bool:
-        """Whether more of the statistics are not finite than were. A mask may never be."""
-        floats = [value for *_, value in self._values if not isinstance(value, torch.Tensor)]
-        own = [table.get(name) for table, name, _ in self._values]
-        return _not_finite([*self._health.running_statistics, *own]) > _not_finite([*self._copies, *floats])
-
-    def undo(self) -> None:
-        self.mend_logged_means()
-        for table, name, value in self._values:
-            table[name] = value
-        for live, sound in zip(self._tensors, self._copies, strict=True):
-            if live.shape == sound.shape:
-                live.data.copy_(sound)
-
-    def mend_logged_means(self) -> None:
-        """Take back what has made a running mean not finite, or EarlyStopping would end the run that has been saved."""
-        for key, each in self._logged.items():
-            if each.is_tensor and each.meta.on_epoch and each.meta.is_mean_reduction and not each.value.isfinite():
-                for name in ("value", "cumulated_batch_size"):
-                    before = self._sums[key][name] if key in self._sums else torch.zeros_like(getattr(each, name))
-                    setattr(each, name, before)
-
-
-def _places_of_own_statistics(model: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
-    """The buffers and the public attributes in which the user's layers may keep a centre, a codebook or a baseline."""
-    for module in model.modules():
-        if hasattr(module, "add_state") or hasattr(module, "track_running_stats"):  # a metric, or a normalising layer
-            continue
-        yield from ((module._buffers, name) for name, each in module._buffers.items() if _may_be_a_statistic(each))
-        if not type(module).__module__.startswith("torch."):
-            frozen = (name for name, each in module._parameters.items() if each is not None and not each.requires_grad)
-            yield from ((module._parameters, name) for name in frozen)
-            public = (name for name, each in vars(module).items() if name[0] != "_" and _may_be_a_statistic(each))
-            yield from ((vars(module), name) for name in public)
-
-
-def _may_be_a_statistic(value: Any) -> bool:
-    if type(value) is tuple:  # as an LSTM's state is
-        return len(value) == 2 and all(type(each) is torch.Tensor for each in value)
-    if type(value) not in (torch.Tensor, nn.Parameter):
-        return value is None or type(value) is float
-    return value.is_floating_point() and value.layout is torch.strided and value.nbytes <= LARGEST_STATISTIC
-
-
-def _not_finite(values: list[Any]) -> int:
-    tensors = [
-        each.detach() for each in tree_leaves(values) if isinstance(each, torch.Tensor) and each.is_floating_point()
-    ]
-    numbers = [*norms_of(tensors), *(each for each in values if isinstance(each, float))]
-    return sum(not math.isfinite(each) for each in numbers)
 
 
 class SetBetweenEpochs:

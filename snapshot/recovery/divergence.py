@@ -16,7 +16,8 @@ from snapshot import Error, Snapshot
 from snapshot.interface import Ranks, RunPatch, Trainer, Transient, warn
 from snapshot.live.run_state import is_accumulating, length_of_run
 from snapshot.live.side_effects import is_trial_or_replay
-from snapshot.recovery.copies import Copies, ForwardUndo, SetBetweenEpochs, Standing, StateCopy, cut_rates, load_weights
+from snapshot.recovery.copies import Copies, SetBetweenEpochs, Standing, StateCopy, cut_rates, load_weights
+from snapshot.recovery.forward_undo import ForwardUndo
 from snapshot.recovery.health import NOT_FINITE, RUINED, SUDDEN, WARY, are_lost, steps_done
 from snapshot.recovery.updates import PROBATION, STEEP, Course, Update, Watcher
 

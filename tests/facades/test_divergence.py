@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import facades
 import snapshot
 from facades import AutoResume, DivergenceRecovery, LearningRateFinder
-from snapshot.recovery.copies import LARGEST_STATISTIC
 from snapshot.recovery.divergence import PATIENCE
+from snapshot.recovery.forward_undo import LARGEST_STATISTIC
 from snapshot.recovery.health import SUDDEN, History
 from tests.benchmarks import divergence
 from tests.distributed.ranks import ddp_trainer, on_ranks
@@ -128,6 +128,23 @@ def test_a_nan_that_no_look_finds_costs_a_rewind_even_in_short_epochs():
     with pytest.warns(UserWarning, match="have gone back to step"):
         fitted(model)
     assert model.means[0].isfinite() and model.error() < 0.1
+
+
+def test_a_cache_that_a_bad_batch_has_built_stays():
+    class Caches(Regression):
+        def training_step(self, batch, batch_idx):
+            if self.length <= self.global_step:
+                self.length, self.mask = self.global_step + 1, torch.full((self.global_step + 1,), -math.inf)
+            assert len(self.mask) == self.length
+            return super().training_step(batch, batch_idx)
+
+        def on_train_batch_start(self, *arguments):
+            assert self.mask is None or len(self.mask) == self.length
+
+    model = seeded(Caches, poison=math.nan)
+    model.length, model.mask, model.fixed = 0, None, torch.ones(1).expand(4)
+    with pytest.warns(UserWarning, match="have gone back to step"):
+        assert len(fitted(model)) == 8
 
 
 def test_a_rewind_keeps_what_the_hooks_of_epochs_have_set():
