@@ -33,7 +33,8 @@ from snapshot.interface import (
     whole,
 )
 from snapshot.live.apply import Applied, apply, apply_after_resume, name_of
-from snapshot.live.attribute import Attribute, missing_rate, used_up
+from snapshot.live.attribute import Attribute, missing_rate
+from snapshot.live.constructor import used_up
 from snapshot.live.optimizers import ready_made_optimizers
 from snapshot.live.rates import USUAL_NAMES
 from snapshot.live.run_state import Request, has_checkpoint_pending, tell

@@ -16,7 +16,8 @@ from finders.trial.ranks import OutOfTime
 from finders.trial.session import Session
 from snapshot import UsageError
 from snapshot.interface import Trainer, batch_size_of, is_a, listing
-from snapshot.live.attribute import MissingSetting, is_handed_on, numbers_held, used_up
+from snapshot.live.attribute import MissingSetting, numbers_held
+from snapshot.live.constructor import is_handed_on, used_up
 from snapshot.live.loaders import resized_sources
 from snapshot.live.optimizers import LOOK_AHEAD, end_of_run, read_built, ready_made_optimizers
 from snapshot.live.rates import USUAL_NAMES, factors_of, nominal_rates

@@ -26,7 +26,8 @@ from snapshot.interface import (
     warn,
 )
 from snapshot.live import loaders, run_state
-from snapshot.live.attribute import Attribute, saved_as
+from snapshot.live.attribute import Attribute
+from snapshot.live.constructor import saved_as
 from snapshot.live.loaders import resized_sources, use_resized
 from snapshot.live.optimizers import Rate, RateChange, drift_of, rebuild_optimizers
 from snapshot.live.rates import follow_new_end, heed_loaded_paces, left_of_run
