@@ -126,6 +126,8 @@ class Rewinder(Transient):
         """Copy the state if that is due. `configure_callbacks` may have replaced the owner since the set-up."""
         trainer, is_in_turn = self._trainer, batch_idx == self._next_batch
         self._owner, self._next_batch, self._has_had_backward = owner, batch_idx + 1, False
+        if self._has_begun and self._forward.is_unfinished:
+            self._forward.finish()
         if self._between_epochs.is_under_way:
             self._between_epochs.end(steps_done(trainer))
         groups = [(id(each), len(each.param_groups)) for each in trainer.optimizers]
@@ -234,6 +236,7 @@ class Rewinder(Transient):
         if not self._has_begun or is_trial_or_replay(self._trainer) or watcher.loss is not None:
             return
         with torch.inference_mode(False):
+            self._forward.finish()
             if self._streak.to_try and self._streak.length == 1:  # they have leapt, and failed at once
                 self._rewind(*self._streak.to_try)
             elif self._suspect is not None:  # in the midst of an accumulation. The next batch begins the try anew
@@ -244,6 +247,7 @@ class Rewinder(Transient):
                 return
             elif watcher.losses and watcher.health.has_ruined_batch(self._trainer):  # in the midst of an accumulation
                 self._pass_over(math.nan, NOT_FINITE)
+            self._forward.finish()
 
     def _has_ruined_weights(self, *, is_for_restart: bool = False) -> bool:
         """Whether any rank's are lost. For a restart, weights that have soared count too.

@@ -32,6 +32,7 @@ class ForwardUndo:
 
     def note(self) -> None:
         """Take them as they are now. This runs before each update, so it must be quick where there are none."""
+        self.is_unfinished = False
         if self.has_statistics:
             self._values = [(table, name, table.get(name)) for table, name in self._places]
             self._values = [place for place in self._values if _may_be_a_statistic(place[2])]
@@ -42,15 +43,29 @@ class ForwardUndo:
             self._sums = {key: vars(each).copy() for key, each in self._logged.items()}
 
     def has_been_ruined(self) -> bool:
-        """Whether more of the statistics are not finite than were. A mask may never be."""
-        before = [*self._copies, *(value for *_, value in self._values if not isinstance(value, torch.Tensor))]
-        now = [*self._health.running_statistics, *(table[name] for table, name, _ in self._not_rebuilt())]
-        return _count_not_finite(now) > _count_not_finite(before)
+        """Whether a tensor has become NaN, or one of BatchNorm's infinite. A mask is infinite on purpose."""
+        if not math.isfinite(sum(_sizes(self._health.running_statistics))):
+            return True
+        before = [*self._copies, *(value for *_, value in self._values if isinstance(value, tuple))]
+        now = [table.get(name) for table, name, _ in self._values if not isinstance(table.get(name), float)]
+        return sum(map(math.isnan, _sizes(now))) > sum(map(math.isnan, _sizes(before)))
 
     def undo(self) -> None:
+        """Plain attributes keep their values until `finish`, as the hooks that end this batch may read them."""
         self.mend_logged_means()
+        self._put_back(attributes=False)
+        self.is_unfinished = True
+
+    def finish(self) -> None:
+        """After those hooks, which may have brought the batch into the statistics once more."""
+        if self.is_unfinished:
+            self._put_back(attributes=True)
+            self.is_unfinished = False
+
+    def _put_back(self, *, attributes: bool) -> None:
         for table, name, value in self._not_rebuilt():
-            table[name] = value
+            if attributes or "_buffers" not in table:  # only a module's `__dict__` has that key
+                table[name] = value
         for live, sound in zip(self._tensors, self._copies, strict=True):
             if live.shape == sound.shape and not torch.equal(live, sound):  # a fixed table may not be writable
                 live.data.copy_(sound)
@@ -93,11 +108,7 @@ def _may_be_a_statistic(value: Any) -> bool:
     return value.is_floating_point() and value.layout is torch.strided and value.nbytes <= LARGEST_STATISTIC
 
 
-def _sizes(values: list[Any]) -> list[float]:
+def _sizes(values: Sequence[Any]) -> list[float]:
     leaves = tree_leaves(values)
     tensors = [each.detach() for each in leaves if isinstance(each, torch.Tensor) and each.is_floating_point()]
     return [*norms_of(tensors), *(each for each in leaves if isinstance(each, float))]
-
-
-def _count_not_finite(values: list[Any]) -> int:
-    return sum(not math.isfinite(size) for size in _sizes(values))

@@ -98,6 +98,7 @@ class Centred(Regression):
 @pytest.mark.parametrize("way", ["in place", "rebound", "tensor", "float", "parameter"])
 @pytest.mark.parametrize(("poison", "skips"), [(math.nan, False), (math.nan, True), (1e6, False)])
 def test_a_bad_batch_is_taken_back_from_the_models_own_statistics(way, poison, skips):
+    skips = skips and way != "float"  # a number may be NaN on purpose, as a record of the last loss is
     model = seeded(Centred, way, poison, skips=skips)
     with pytest.warns(UserWarning, match="have gone back to step"):
         events = fitted(model)
@@ -128,6 +129,36 @@ def test_a_nan_that_no_look_finds_costs_a_rewind_even_in_short_epochs():
     with pytest.warns(UserWarning, match="have gone back to step"):
         fitted(model)
     assert model.means[0].isfinite() and model.error() < 0.1
+
+
+def test_the_hook_that_ends_a_bad_batch_sees_its_outputs_and_is_undone_too():
+    class Late(Regression):
+        def training_step(self, batch, batch_idx):
+            self.seen = batch[1]
+            return super().training_step(batch, batch_idx)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            assert self.seen is batch[1]
+            self.centre.lerp_(self.seen.mean(), 0.1)
+
+    model = seeded(Late, poison=math.nan)
+    model.seen = None
+    model.register_buffer("centre", torch.zeros(()))
+    with pytest.warns(UserWarning, match="have gone back to step"):
+        assert len(fitted(model)) == 8
+    assert model.centre.isfinite()
+
+
+def test_a_step_that_is_left_out_may_set_a_nan_or_a_mask_on_purpose():
+    class LeavesOut(Regression):
+        def training_step(self, batch, batch_idx):
+            loss, is_left_out = super().training_step(batch, batch_idx), batch_idx % 3 == 2
+            self.last, self.mask[0] = (math.nan, -math.inf) if is_left_out else (1.0, 0.0)
+            return None if is_left_out else loss
+
+    model = seeded(LeavesOut)
+    model.last, model.mask = 0.0, torch.zeros(2)
+    assert not fitted(model)
 
 
 def test_a_cache_that_a_bad_batch_has_built_stays():
