@@ -17,6 +17,7 @@ from snapshot.live.attribute import Attribute, is_config, numbers_in
 
 Origin = Literal["copy", "arithmetic"]
 _LIBRARIES = ("builtins", "facades", "lightning", "lightning_fabric", "pytorch_lightning", "torch")
+_DEEPEST_CALL = 2  # of helpers, from a constructor
 _HOLDERS = ("dict", "partial", "Namespace", "SimpleNamespace")  # their keywords stay within reach
 
 
@@ -145,30 +146,33 @@ def _origins(cls: type, setting: str) -> dict[str, Origin]:
 
 
 @functools.lru_cache(maxsize=256)
-def _assignments(cls: type, method: str, depth: int = 3) -> list[tuple[str, ast.expr]]:
+def _assignments(cls: type, method: str, depth: int = 0) -> list[tuple[str, ast.expr]]:
     """The paths that a method and its helpers assign, each with its expression, in the order in which they run.
 
     What a helper returns counts as assigned to its name.
     """
-    if not depth or (tree := _source_of(cls, method)) is None:
+    if depth > _DEEPEST_CALL or (tree := _source_of(cls, method, is_a_helper=depth > 0)) is None:
         return []
     pairs: list[tuple[str, ast.expr]] = []
     nodes = [each for each in ast.walk(tree) if isinstance(each, ast.Assign | ast.AnnAssign | ast.Return | ast.Call)]
     for node in sorted(nodes, key=lambda each: (each.end_lineno, not isinstance(each, ast.Call))):
         if isinstance(node, ast.Call):
             owner, _, name = (_path_of(node.func) or "").partition(".")
-            if owner == "self" and (helper := _source_of(cls, name)):
+            if owner == "self" and (helper := _source_of(cls, name, is_a_helper=True)):
                 pairs += zip((each.arg for each in helper.args.args[1:]), node.args, strict=False)
-                pairs += [(each.arg, each.value) for each in node.keywords if each.arg]
-                pairs += _assignments(cls, name, depth - 1)
+                pairs += [(f"{name}:{each.arg}", each.value) for each in node.keywords]
+                pairs += _assignments(cls, name, depth + 1)
         elif node.value is not None:
             targets = getattr(node, "targets", None) or [getattr(node, "target", f"self.{method}")]
             pairs += [pair for target in targets for pair in _unpacked(target, node.value)]
     return pairs
 
 
-def _source_of(cls: type, method: str) -> ast.FunctionDef | None:
-    """A method of the user's, with its first argument called `self`. None if there is none, or no source at hand."""
+def _source_of(cls: type, method: str, *, is_a_helper: bool) -> ast.FunctionDef | None:
+    """A method of the user's, if its source is at hand. Its first argument is called `self`.
+
+    A helper's own variables get its name before theirs, so that none is taken for the constructor's.
+    """
     function = next((vars(each)[method] for each in _own_classes(cls) if method in vars(each)), None)
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]  # type: ignore[arg-type]
@@ -178,9 +182,14 @@ def _source_of(cls: type, method: str) -> ast.FunctionDef | None:
         return None
     if isinstance(function, staticmethod):
         tree.args.args.insert(0, ast.arg("self"))
-    own = next((each.arg for each in ast.walk(tree) if isinstance(each, ast.arg)), "self")
-    for name in (each for each in ast.walk(tree) if isinstance(each, ast.Name) and each.id == own):
-        name.id = "self"
+    arguments = [each for each in ast.walk(tree) if isinstance(each, ast.arg)]
+    names = [each for each in ast.walk(tree) if isinstance(each, ast.Name)]
+    local = [*(each.arg for each in arguments), *(each.id for each in names if isinstance(each.ctx, ast.Store))]
+    renamed = {name: f"{method}:{name}" for name in local if is_a_helper} | {each.arg: "self" for each in arguments[:1]}
+    for argument in arguments:
+        argument.arg = renamed.get(argument.arg, argument.arg)
+    for name in names:
+        name.id = renamed.get(name.id, name.id)
     return tree
 
 

@@ -104,6 +104,22 @@ class FromAnother(Classifier):
         self.head_lr = self.faster(rate=head_lr)
 
 
+class HasANamesake(Classifier):
+    def __init__(self, batch_size=8):
+        super().__init__(batch_size=batch_size)
+        self.width = self.measured(batch_size=1) + self.probed()
+
+    def measured(self, batch_size):
+        return 3 * batch_size
+
+    def probed(self):
+        batch_size = 1
+        return 3 * batch_size
+
+    def on_train_start(self):
+        assert self.width
+
+
 class Divides(torch.nn.Module):
     def __init__(self, batch_size):
         super().__init__()
@@ -172,6 +188,7 @@ def named_by(run):
         (InAHelper, RATE, ["InAHelper.head_lr"]),
         (FromAHelper, RATE, ["FromAHelper.head_lr"]),
         (FromAnother, RATE, []),
+        (HasANamesake, SIZE, []),
         (lambda: InALayer(Divides), SIZE, ["InALayer.scale.0.batch_size"]),
         (lambda: InALayer(Ignores), SIZE, []),
         (InAConfig, {"lr_find_kwargs": {"attr_name": "rates.lr"}}, ["InAConfig.rates.floor"]),
