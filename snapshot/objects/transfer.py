@@ -58,7 +58,14 @@ _STATE_CLASSES = (
     collections.UserList,
     *CONTAINERS.values(),
 )
-_BUILDING_BLOCKS = ("torch.nn.functional.", "torch.nn.modules.", "torch.optim.")
+_BUILDING_BLOCKS = (
+    "torch.nn.functional.",
+    "torch.nn.modules.",
+    "torch.optim.",
+    "torchmetrics.metric.",
+    "torchmetrics.utilities.data.",
+)
+_OF_A_METRIC = "_update_signature"  # it cannot be stored, and `__setstate__` makes it again
 _FACTORIES = {cls.__name__: cls for cls in (list, dict, set, int, float, str)}
 
 
@@ -130,7 +137,7 @@ class Transfer:
             node = self._nodes[index]
             cls = self._class_for(node) if node.attributes else None
             # A function that only shadows a method, as a scheduler's wrapper of `step` does, can go missing.
-            spare = [name for name in node.attributes if callable(getattr(cls, name, None))]
+            spare = [name for name in node.attributes if callable(getattr(cls, name, None)) or name == _OF_A_METRIC]
             self.spare |= set(held_nodes(node)) - set(held_nodes(node, but=spare))
             for child in held_nodes(node, but=spare):
                 holders[child].append(index)
@@ -282,6 +289,9 @@ class Transfer:
         stored = {name: value for name, value in node.attributes.items() if name in attributes or name not in layers}
         attributes.update({name: self.get(value) for name, value in stored.items() if not self.is_lost(value)})
         write_attributes(obj, shape, attributes)
+        if _OF_A_METRIC in node.attributes and _OF_A_METRIC not in attributes and shape.is_module:
+            # A new metric wraps its two methods, which were stored by the names of those that they wrap.
+            obj.__setstate__({name: types.MethodType(getattr(type(obj), name), obj) for name in ("update", "compute")})
 
 
 def _is_of_subclass(node: Node) -> bool:

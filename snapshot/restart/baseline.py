@@ -195,7 +195,7 @@ class OwnerFinder:
         if node.kind == "list" and is_long and is_data and owner is Owner.SCRIPT and not place.is_in_bulk:
             order = [self._digests.of(each)[-12:] for each in node.items or ()]
             self._lists |= {place.path: Listed(obj, order)} if len(set(order)) == len(order) else {}
-        elif not place.is_in_bulk and (is_long or _OF_WORDS.search(place.name) or node.kind != "list"):
+        elif not place.is_in_bulk and not _may_be_in_a_chosen_order(node, place):
             self._vocabularies[place.path] = Vocabulary.of(obj, self._digests.salt)
         return Owner.RUN if owner is Owner.DRAWN and not is_bulk else owner
 
@@ -210,6 +210,12 @@ class OwnerFinder:
             return Owner.SCRIPT if self._is_seeded else Owner.DRAWN
         is_typed = 0 < len(numbers) <= FEW and all(type(each) is float and is_round(each) for each in numbers)
         return Owner.SCRIPT_BUT_STORED if is_typed else Owner.DRAWN
+
+
+def _may_be_in_a_chosen_order(node: Node, place: Place) -> bool:
+    """Whether this may be a list of settings, such as augmentations, which the user puts in an order."""
+    is_typed = place.is_argument or len(node.items or ()) <= _LONGEST_LIST
+    return node.kind == "list" and is_typed and not _OF_WORDS.search(place.name)
 
 
 def _at_least(holder: object, name: str, place: Place) -> Owner:

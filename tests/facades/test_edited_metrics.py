@@ -152,6 +152,26 @@ def test_the_accumulation_of_a_callback_goes_with_it():
     assert trainer.accumulate_grad_batches == 1 and trainer.global_step == 12
 
 
+@pytest.mark.filterwarnings("error:The snapshot")
+def test_the_metrics_that_the_run_has_made_are_built_again():
+    def training_step(self, batch, batch_idx):
+        if batch_idx == 0:
+            self.tracker.increment()
+        self.tracker.update(self(batch[0]), batch[1])
+        return self.loss("train", batch)
+
+    script = {
+        "training_step": training_step,
+        "built": lambda: {
+            "tracker": torchmetrics.MetricTracker(torchmetrics.Accuracy("multiclass", num_classes=CLASSES), True)
+        },
+    }
+    start(**script, crash_at=7)
+    start(**script, crash_at=12)
+    got, fresh = (start(**script, url=url).tracker for url in ("runs", "fresh"))
+    assert got.compute_all().tolist() == fresh.compute_all().tolist() and got[2].update_count == 5
+
+
 def test_a_plateau_forgets_the_best_of_another_monitor():
     def on_a_plateau(monitor, mode):
         def configure_optimizers(self):

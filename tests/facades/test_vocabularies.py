@@ -92,7 +92,14 @@ def test_rows_that_have_moved_under_the_same_split_are_a_leak():
         start(seeded(), Split(torch.arange(40).flip(0)))
 
 
-@pytest.mark.parametrize("edit", [({"mse": 0, "l1": 1}, {"mse": 1, "l1": 0}), (["flip", "crop"], ["crop", "flip"])])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ({"mse": 0, "l1": 1}, {"mse": 1, "l1": 0}),
+        (["flip", "crop"], ["crop", "flip"]),
+        ([*"abcdefghij"], [*"jihgfedcba"]),
+    ],
+)
 @pytest.mark.parametrize("way", [1, -1])
 def test_settings_that_look_like_one_are_edits(edit, way):
     class Set(Classifier):
