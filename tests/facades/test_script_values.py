@@ -126,7 +126,7 @@ def test_a_renewed_token_is_used_and_neither_stored_nor_shown(caplog):
         model = start(seeded(Private, "made-up-token-2"))
         start(seeded(Private, "made-up-token-3"))  # which makes it no other run
     assert model.headers == {"Authorization": "Bearer made-up-token-2"} and not is_stored("made-up")
-    assert "model._token" in caplog.text and "made-up" not in caplog.text + str([each.message for each in caught])
+    assert "model.token" in caplog.text and "made-up" not in caplog.text + str([each.message for each in caught])
 
 
 def test_a_token_that_the_run_has_fetched_is_not_stored():
