@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from snapshot.objects.large import MOST_LITERALS
 from snapshot.objects.withheld import digest_of
 
 _MOST_TYPED = 8  # items of a dict that may be settings, such as weights of 0 and 1
@@ -17,7 +18,7 @@ class Vocabulary(NamedTuple):
 
     @classmethod
     def of(cls, value: object, salt: str) -> "Vocabulary | None":
-        if not isinstance(value, list | dict) or len(value) < 2:
+        if not isinstance(value, list | dict) or not 2 <= len(value) <= MOST_LITERALS:
             return None
         keys, items = (range(len(value)), value) if isinstance(value, list) else (value.keys(), value.values())
         numbers, words = (items, keys) if _has_words_for_keys(value) else (keys, items)
