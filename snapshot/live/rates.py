@@ -107,9 +107,9 @@ def _like(old: Any, rate: float) -> Any:
 
 
 def factors_of(scheduler: lr_scheduler.LambdaLR, steps: Iterable[int]) -> list[float]:
-    """A LambdaLR's factors at these steps, as far as its function gives them: it may end with the run."""
+    """A LambdaLR's factors at these steps, as far as its function gives them: a table may end early."""
     factors: list[float] = []
-    with suppress(LookupError, ArithmeticError, ValueError, TypeError, AssertionError):
+    with suppress(LookupError):
         factors.extend(float(scheduler.lr_lambdas[0](step)) for step in steps)
     return factors
 

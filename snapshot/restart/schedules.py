@@ -38,7 +38,7 @@ BETWEEN_EPOCHS = HookPosition("fit", "on_train_end")
 OF_THE_RATES = re.compile(r"(lrs?|eta_min|momentums|base_values|lr_lambdas|optimizer)\b")  # and not of the course
 _POWERS = [2**power for power in range(40)]
 
-Factors = dict[str, float]  # of a schedule's functions, by step
+Factors = dict[str, float | None]  # of a schedule's functions, by step
 
 
 class BuiltSchedule:
@@ -65,8 +65,8 @@ class BuiltSchedule:
         return self._factors_at(int(step) for step in (*_POWERS, end - 1) if 0 <= step < end < math.inf)
 
     def _factors_at(self, steps: Iterable[int]) -> Factors:
-        lambdas = [part for part, _ in self._states if isinstance(part, LambdaLR)]
-        return {str(step): sum(sum(factors_of(part, [step])) for part in lambdas) for step in steps if lambdas}
+        functions = [part.lr_lambdas[0] for part, _ in self._states if isinstance(part, LambdaLR)]
+        return {str(step): _sum_at(functions, step) for step in steps if functions}
 
     def is_new(self, now: Baseline, digests: dict[str, str], factors: Factors | list[float]) -> bool:
         """Whether it has other numbers of steps, or another function, than at the start that noted these."""
@@ -181,3 +181,10 @@ def _counts_steps(path: str, seen: Seen) -> bool:
     if not seen.is_number:
         return not seen.parts or path.endswith("milestones")
     return seen.digest[0].isdigit() and (float(seen.digest) >= 1 or not is_round(float(seen.digest)))
+
+
+def _sum_at(functions: list[Any], step: int) -> float | None:
+    try:
+        return sum(float(function(step)) for function in functions)
+    except (LookupError, ArithmeticError, ValueError, TypeError, AssertionError):  # it was not written for this step
+        return None
