@@ -32,7 +32,7 @@ from snapshot.interface import (
     warn,
     whole,
 )
-from snapshot.live.apply import Applied, apply, apply_after_resume, name_of
+from snapshot.live.apply import Applied, apply, apply_after_resume, names_of
 from snapshot.live.attribute import Attribute, missing_rate
 from snapshot.live.constructor import used_up
 from snapshot.live.optimizers import ready_made_optimizers
@@ -207,7 +207,7 @@ def _apply(request: Request, search: Search, result: Report) -> Applied:
     if not search.applies:
         return Applied(request, [], "It was not applied, as `update_attr` is False.")
     values = search.options.values(result)
-    _note_untuned(request, [name for key in values if (name := name_of(key))])
+    _note_untuned(request, names_of(values))
     applied = apply(request, values) if values else Applied(request, [])
     if values and isinstance(search.options, RateOptions) and search.options.ckpt_path and request.live.method is None:
         apply_after_resume(request, values, search.options.ckpt_path)

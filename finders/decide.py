@@ -73,12 +73,15 @@ class Budget:
         if is_unforeseen and self.can_score_whole_runs and (runs or math.inf) >= 2:
             self._follow(_FOLLOWED * self._most_steps)
         self.steps = session.lengths.steps(self.length)
-        real_steps = self.steps * self.stretch
         if self.can_score_whole_runs or is_racing:
-            usual = max(_MOST_RUNS, 2 + _FEWEST_STEPS / real_steps)
+            usual = max(_MOST_RUNS, 2 + _FEWEST_STEPS / self.real_steps)
         else:
             usual = max(_RUNS_UNSCORED, _FEWEST_STEPS / self.steps)
-        self.runs = runs or steps / real_steps or min(usual, _MOST_STEPS / real_steps)
+        self.runs = runs or steps / self.real_steps or min(usual, _MOST_STEPS / self.real_steps)
+
+    @property
+    def real_steps(self) -> float:
+        return self.steps * self.stretch
 
     @property
     def has_an_end(self) -> bool:
@@ -234,7 +237,7 @@ class Budget:
         session, monitor = self.session, self.session.monitor
         session.progress.begin("trials", max(0.0, self.left()) * self.steps)
         better, unit = "higher" if monitor.maximize else "lower", "run" if self.runs == 1 else "runs"
-        length = f"{self.steps * self.stretch:,.0f}" if self._knows_the_end else f"taken to be {self.steps:,}"
+        length = f"{self.real_steps:,.0f}" if self._knows_the_end else f"taken to be {self.steps:,}"
         cost = f"A run is {length} steps, and this costs at most {self.runs:.3g} {unit}."
         tell(session.trainer, f"{plan} by {monitor.name}, where {better} is better. {cost}")
 

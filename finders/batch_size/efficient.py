@@ -79,7 +79,7 @@ class EfficientSize:
         self.why_it_stays = self.why_it_stays or _cannot_follow(self._session)
         if self._sizing is not None and not self.why_it_stays:
             with suppress(OverBudget), self.at_another_size():
-                factor = 1 / 4 if budget.steps * budget.stretch < FEW_STEPS else 4
+                factor = 1 / 4 if budget.real_steps < FEW_STEPS else 4
                 while self._move_by(self._sizing, factor):
                     continue
                 if factor > 1 and self._missed_by < 2.5 * _TOLERANCE:

@@ -46,7 +46,7 @@ from snapshot.interface import (
     warn_of_rnn_dropout,
 )
 from snapshot.live import run_state
-from snapshot.live.apply import Size, Values, apply, follow_setup, name_of, write
+from snapshot.live.apply import Size, Values, apply, follow_setup, names_of, write
 from snapshot.live.attribute import Attribute
 from snapshot.live.loaders import altered, drawing_nothing, use_resized, uses_its_first_iterator
 from snapshot.live.optimizers import Rate
@@ -336,7 +336,7 @@ class Session:
 
     def _start_with(self, settings: Values, is_probe: bool, needs_weights: bool) -> None:
         """Go back to just after the set-up, with these settings. Where `setup` must see them, it runs again."""
-        for name in filter(None, map(name_of, settings)):
+        for name in names_of(settings):
             self.attribute(name)
         give = self._write if is_probe else self._apply
         sets_up = self._probes_set_up or not is_probe
@@ -373,7 +373,7 @@ class Session:
 
     def _write(self, settings: Values) -> None:
         write_all = functools.partial(write, settings, self.model, self.request.datamodule)
-        if self._probes_follow_setup and (names := list(filter(None, map(name_of, settings)))):
+        if self._probes_follow_setup and (names := names_of(settings)):
             follow_setup(self.request, names, write_all)
         write_all()
         for key, size in settings.items():

@@ -73,6 +73,10 @@ def name_of(key: Key) -> str | None:
     return key if isinstance(key, str) else key.name
 
 
+def names_of(values: Values) -> list[str]:
+    return [name for key in values if (name := name_of(key))]
+
+
 def write(values: Values, model: LightningModule, datamodule: LightningDataModule | None) -> list[str]:
     """Set the attributes, and nothing else. Return the places."""
     places = []
@@ -111,7 +115,7 @@ def apply(request: Request, values: Values, *, moves_optimizers: bool = True) ->
         if moves_optimizers and isinstance(key, Rate) and (is_kept or not is_built_again):
             rate_changes.append(RateChange(request, key, value))
 
-    names = [name for key in new if (name := name_of(key))]
+    names = names_of(new)
     write_all = functools.partial(write, values, request.model, request.datamodule)
     derived = follow_setup(request, names, write_all) if names else []
     applied = _follow_in_loaders(request, new, write_all() + derived)

@@ -38,8 +38,9 @@ def used_up(setting: Attribute, callbacks: Collection[object], but: Collection[s
             is_left = {path, path.partition(".")[0]}.isdisjoint({setting.name, *but, *renewed})
             if target.startswith("self.") and is_left and path.partition(".")[0] in read:
                 made = Attribute(path, owner)  # type: ignore[arg-type]
-                numbers = _numbers_of(made.value()) if made.exists else []
-                paths += [f"{type(owner).__name__}.{path}{each}" for each in _copies_in(made, setting)]
+                value = made.value() if made.exists else None
+                numbers = _numbers_of(value)
+                paths += [f"{type(owner).__name__}.{path}{each}" for each in _copies_in(value, setting)]
                 # Without arithmetic, as in `val_size or batch_size`, only the value shows which branch was taken.
                 if numbers and (origin == "arithmetic" or setting.read() in numbers):
                     paths.append(f"{type(owner).__name__}.{path}")
@@ -48,15 +49,14 @@ def used_up(setting: Attribute, callbacks: Collection[object], but: Collection[s
     return list(dict.fromkeys([*paths, *_used_up_by_its_config(setting, read)]))
 
 
-def _copies_in(made: Attribute, setting: Attribute) -> Iterator[str]:
+def _copies_in(layers: object, setting: Attribute) -> Iterator[str]:
     """Where the layers that were built with the setting keep it for themselves, as a Dropout or a loss may."""
-    layers, value = made.value() if made.exists else None, setting.read()
+    value = setting.read()
     for place, layer in layers.named_modules() if isinstance(layers, torch.nn.Module) and value else ():
         classes = _own_classes(type(layer))
-        read = {name for cls in classes for name in _names_read_by(cls)}
         for name, each in vars(layer).items():
             is_alike = type(each) is type(value) and each == value and (name == setting.key or type(value) is float)
-            if is_alike and (name in read or not classes):
+            if is_alike and (not classes or any(name in _names_read_by(cls) for cls in classes)):
                 yield f".{place}.{name}" if place else f".{name}"
 
 

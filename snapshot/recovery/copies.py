@@ -122,14 +122,17 @@ class SetBetweenEpochs:
     """The plain attributes that the hooks of validation and of epochs have set. Like schedules, they go on."""
 
     def __init__(self) -> None:
-        self.is_under_way = False
         self._before: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._latest: dict[tuple[int, str], tuple[int, dict[str, Any], object]] = {}  # with the step and the table
 
+    @property
+    def is_under_way(self) -> bool:
+        return bool(self._before)
+
     def begin(self, model: Any) -> None:
-        tables = [vars(each) for each in model.modules() if not hasattr(each, "add_state")] + [model.hparams]
-        self._before = self._before or [(table, dict(table)) for table in tables if isinstance(table, dict)]
-        self.is_under_way = True
+        if not self.is_under_way:
+            tables = [vars(each) for each in model.modules() if not hasattr(each, "add_state")] + [model.hparams]
+            self._before = [(table, dict(table)) for table in tables if isinstance(table, dict)]
 
     def end(self, step: int) -> None:
         for table, before in self._before:
@@ -137,7 +140,7 @@ class SetBetweenEpochs:
                 is_plain = type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))
                 if is_plain and value is not before.get(name):
                     self._latest[id(table), name] = step, table, value
-        self._before, self.is_under_way = [], False
+        self._before = []
 
     def set_again(self, since: int) -> None:
         """After a rewind to a copy from this step."""

@@ -126,7 +126,7 @@ class Rewinder(Transient):
         """Copy the state if that is due. `configure_callbacks` may have replaced the owner since the set-up."""
         trainer, is_in_turn = self._trainer, batch_idx == self._next_batch
         self._owner, self._next_batch, self._has_had_backward = owner, batch_idx + 1, False
-        if self._has_begun and self._forward.is_unfinished:
+        if self._has_begun:
             self._forward.finish()
         if self._between_epochs.is_under_way:
             self._between_epochs.end(steps_done(trainer))

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from snapshot.interface import Trainer
 from snapshot.live.run_state import logged_sums
-from snapshot.recovery.health import Health, norms_of
+from snapshot.recovery.health import Health, floats_in, norms_of
 
 LARGEST_STATISTIC = 1 << 20  # bytes. It is copied before each update, and larger buffers are mostly fixed tables
 
@@ -32,7 +32,7 @@ class ForwardUndo:
 
     def note(self) -> None:
         """Take them as they are now. This runs before each update, so it must be quick where there are none."""
-        self.is_unfinished = False
+        self._is_unfinished = False
         if self.has_statistics:
             self._values = [(table, name, table.get(name)) for table, name in self._places]
             self._values = [place for place in self._values if _may_be_a_statistic(place[2])]
@@ -54,13 +54,13 @@ class ForwardUndo:
         """Plain attributes keep their values until `finish`, as the hooks that end this batch may read them."""
         self.mend_logged_means()
         self._put_back(attributes=False)
-        self.is_unfinished = True
+        self._is_unfinished = True
 
     def finish(self) -> None:
         """After those hooks, which may have brought the batch into the statistics once more."""
-        if self.is_unfinished:
+        if self._is_unfinished:
             self._put_back(attributes=True)
-            self.is_unfinished = False
+            self._is_unfinished = False
 
     def _put_back(self, *, attributes: bool) -> None:
         for table, name, value in self._not_rebuilt():
@@ -110,5 +110,5 @@ def _may_be_a_statistic(value: Any) -> bool:
 
 def _sizes(values: Sequence[Any]) -> list[float]:
     leaves = tree_leaves(values)
-    tensors = [each.detach() for each in leaves if isinstance(each, torch.Tensor) and each.is_floating_point()]
+    tensors = [each.detach() for each in floats_in(leaves)]
     return [*norms_of(tensors), *(each for each in leaves if isinstance(each, float))]

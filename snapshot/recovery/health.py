@@ -50,7 +50,7 @@ def _values(tensor: Tensor) -> Tensor:
     return local._values() if local.is_sparse else local.values()
 
 
-def _floats_in(values: Sequence[object]) -> list[Tensor]:
+def floats_in(values: Sequence[object]) -> list[Tensor]:
     return [each for each in values if isinstance(each, Tensor) and each.is_floating_point()]
 
 
@@ -101,7 +101,7 @@ class Health:
         """Whether a batch has ruined the statistics, an optimizer's state, or gradients that wait for an update."""
         # An infinite second moment leaves the weights finite, and stops them for good.
         states = tree_leaves([list(getattr(each, "state", {}).values()) for each in trainer.optimizers])
-        total = sum(norms_of(_floats_in(self.running_statistics + states)))
+        total = sum(norms_of(floats_in(self.running_statistics + states)))
         if is_accumulating(trainer) and trainer.scaler is None:  # a scaler passes over such gradients
             total += self.read(gradients=True, weights=False).gradient
         return not math.isfinite(total)
