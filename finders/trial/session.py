@@ -99,7 +99,6 @@ class Session:
         self._has_ddp_buckets = isinstance(self.trainer.strategy.model, DistributedDataParallel)
         self._has_drawn = request.position.method == "fit" and uses_its_first_iterator(self.trainer, request.position)
         self._probes_set_up = False  # whether `setup` must see their settings
-        self._probes_follow_setup = False  # likewise, where the live fit has run it already
         self._is_untouched = True
         self._within_reach = set[str]()
         self._scaler_state: dict[str, float] | None = None
@@ -297,9 +296,8 @@ class Session:
         """Have probes run `setup` from now on, if `look` sees something else when it does."""
         if loops.has_set_up(self.trainer) and not self._probes_set_up:
             without = look()
-            self._probes_set_up = self._probes_follow_setup = True
-            matters = any(self.ranks.gather(repr(look()) != repr(without)))
-            self._probes_set_up = self._probes_follow_setup = matters
+            self._probes_set_up = True
+            self._probes_set_up = any(self.ranks.gather(repr(look()) != repr(without)))
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:
@@ -373,7 +371,7 @@ class Session:
 
     def _write(self, settings: Values) -> None:
         write_all = functools.partial(write, settings, self.model, self.request.datamodule)
-        if self._probes_follow_setup and (names := names_of(settings)):
+        if self._probes_set_up and (names := names_of(settings)):  # where the live fit has run `setup` already
             follow_setup(self.request, names, write_all)
         write_all()
         for key, size in settings.items():
