@@ -37,6 +37,10 @@ def warn(message: str) -> None:
     warnings.warn(without_passwords(message), UserWarning, stacklevel=level)
 
 
+def add_note(error: BaseException, note: str) -> None:
+    vars(error).setdefault("__notes__", []).append(note)  # the method of this name came with Python 3.11
+
+
 def listing(names: list[str], most: int = MOST_LISTED) -> str:
     """Join names for a message, and count those that do not fit in one."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -67,7 +67,7 @@ from snapshot.adapter.patches import (
 )
 from snapshot.adapter.settings import SETTINGS, Assignable, environment_defaults, timer_of
 from snapshot.adapter.usage import did_you_mean, is_whole, one_of, whole
-from snapshot.errors import listing, warn
+from snapshot.errors import add_note, listing, warn
 from snapshot.objects.rng import TorchGenerator, host_rngs
 from snapshot.objects.shapes import Transient, Unwalked
 from snapshot.objects.undo import UndoLog

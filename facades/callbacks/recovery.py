@@ -18,8 +18,9 @@ class OutOfMemoryRecoveryBase(CuttingCallback):
     So it does for a step that updates a queue or a momentum encoder, which each piece would see anew.
     Some losses across samples pass for a mean, and see each piece alone as under gradient accumulation.
 
-    It takes back logged values, metrics, small buffers, torch's generators and the LightningModule's own attributes,
-    but no deeper state. With accumulation, a shared weight under reentrant checkpointing may miss part of a gradient.
+    It takes back the batch, logged values, metrics, small buffers, torch's generators and the LightningModule's own
+    attributes, lists and dicts, but no deeper state. With accumulation, a shared weight under reentrant checkpointing
+    may miss part of a gradient.
 
     Args:
         split: For batches that are not tensors in tuples, lists, dicts or dataclasses: a function from a batch and

@@ -37,6 +37,7 @@ from snapshot.interface import (
     Savepoint,
     Trainer,
     Url,
+    add_note,
     do_nothing,
     family_of,
     loader_classes_kept,
@@ -432,7 +433,7 @@ class Session:
         if any(isinstance(key, Size) for key in self.on_trial):
             note += " If that batch size is the cause, bound the search with `max_val`."
         note += " A trial has no checkpoints, logs or progress bar: guard what needs them with `finders.in_trial()`."
-        vars(error).setdefault("__notes__", []).append(note)  # `add_note` came with Python 3.11
+        add_note(error, note)
 
     def _leave(self, kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, KeyboardInterrupt):  # the others may be anywhere

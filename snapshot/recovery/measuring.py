@@ -11,6 +11,7 @@ import torch
 
 from snapshot import UsageError
 from snapshot.interface import LightningModule, patched
+from snapshot.live.run_state import schedulers_in
 from snapshot.recovery.out_of_memory import is_out_of_memory
 from snapshot.recovery.reductions import ROUNDS, Piece, Reduction, alternates
 from snapshot.recovery.splitting import Splitter
@@ -86,7 +87,7 @@ class Measurer:
             reads_earlier_samples = all(map(follows_the_others, _TURNS))
         moved = [name for name, values in _beyond_undo(model).items() if values != before.get(name, values)]
         if moved:
-            what = f"changes `{moved[0]}` each time that it runs, as it would a momentum encoder or a codebook"
+            what = f"changes `{moved[0]}` each time that it runs, as it would a momentum encoder or a schedule"
         elif reads_earlier_samples:
             what = "has a loss that depends on the samples of earlier steps, as through a queue or a running centre"
         else:
@@ -130,10 +131,15 @@ def _steadied(model: LightningModule) -> Iterator[None]:
 
 
 def _beyond_undo(model: LightningModule) -> dict[str, str]:
-    """The first values of the large buffers and of the parameters with no gradient, as text, where NaN equals NaN."""
+    """The schedulers' places, and the first values of the large buffers and of the parameters with no gradient.
+
+    They are text, in which NaN equals NaN.
+    """
+    trainer: Any = model.trainer
+    places = {type(each).__name__: str(getattr(each, "last_epoch", "")) for each in schedulers_in(trainer)}
     large = {name: each for name, each in model.named_buffers() if not is_small_tensor(each)}
     untrained = {name: each for name, each in model.named_parameters() if each.grad is None}
-    return {
+    return places | {
         name: str(each.flatten()[:64].tolist())
         for name, each in (large | untrained).items()
         if type(each) in (torch.Tensor, torch.nn.Parameter) and each.layout is torch.strided and not each.is_meta

@@ -18,15 +18,19 @@ from snapshot.interface import (
     RunPatch,
     Trainer,
     Unwalked,
+    add_note,
+    batch_size_of,
     do_nothing,
     module_for,
     patched,
     require_strategy,
     warn,
 )
+from snapshot.live.run_state import loaders_of
 from snapshot.live.side_effects import in_trial
 from snapshot.recovery.measuring import NEITHER, Measurer
 from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of, release_memory
+from snapshot.recovery.outputs import joined
 from snapshot.recovery.reductions import (
     DIVISOR,
     ROUNDS,
@@ -35,15 +39,18 @@ from snapshot.recovery.reductions import (
     Weights,
     is_empty,
     is_too_noisy,
-    joined,
     terms_of,
 )
 from snapshot.recovery.splitting import Splitter
-from snapshot.recovery.step_undo import StepUndo, Watch
+from snapshot.recovery.step_undo import BatchUndo, StepUndo, Watch
 
 Pass = Callable[[Any, int, list[torch.Tensor]], Piece]
 _CHECKED = (1, 2, 16, 128, 1024, 8192)  # of an epoch's batches in pieces. A teacher begins equal to its student
 _REMEDY = "Use BatchSizeFinder, with a `margin`."
+_IN_A_PIECE = (
+    "This happened in a piece of a batch that had run out of memory. If the step cannot take such a piece, give "
+    "OutOfMemoryRecovery a `split` function, or have BatchSizeFinder find a size that fits."
+)
 
 
 def check_can_recover(trainer: Trainer, model: LightningModule) -> None:
@@ -84,11 +91,18 @@ class StepInPieces(Unwalked):
         length = self._splitter.count(batch) if owner.piece_size is not None else None
         if length is None or length <= (owner.piece_size or 0):
             undo = StepUndo(self._watch, keeps_gradients=closure._zero_grad_fn is None)
+            kept, writes = BatchUndo(self._splitter, batch), self._epoch.writes_into_batches
             try:
-                return closure()
+                if writes is not False:
+                    kept.copy_tensors(to_host=writes is None)
+                loss = closure()
             except Exception as error:
-                length = self._splitter.count(batch)
+                batch, length = kept.batch, self._count_samples(kept.batch)
                 has_share = self._after_failure(error, undo, length)
+                kept.undo()
+            else:
+                self._epoch.writes_into_batches = writes or kept.is_written_into
+                return loss
         assert length is not None
         with self._zeroing(has_called_hook=self._zeroings() > zeroings) as zero_grad:
             pieces = self._train(batch, length, has_share, zero_grad)
@@ -99,6 +113,11 @@ class StepInPieces(Unwalked):
             self._log(pieces)
         closure._result = self._join(pieces)
         return closure._result.loss
+
+    def _count_samples(self, batch: Any) -> int | None:
+        """The first time, the loader's batch size shows whether the samples are where they are taken to be."""
+        is_checked = self._owner.piece_size is None and not self._trainer.is_last_batch
+        return self._splitter.count(batch, batch_size_of(loaders_of(self._trainer, "train")) if is_checked else None)
 
     def _check_if_due(self, batch: Any, length: int) -> None:
         self._epoch.batches_cut += 1
@@ -173,7 +192,11 @@ class StepInPieces(Unwalked):
 
         with patched(results, "update_metrics", hold_back):
             optimization = self._trainer.fit_loop.epoch_loop.automatic_optimization
-            result = optimization._training_step(self._kwargs | {"batch": batch})
+            try:
+                result = optimization._training_step(self._kwargs | {"batch": self._splitter.copy(batch)})
+            except Exception as error:
+                add_note(error, _IN_A_PIECE)
+                raise
         terms = terms_of(result.closure_loss)
         empty = [name for name, term in terms.items() if size and term.divisor and is_empty(term.node)]
         return Piece(size, result, logged, {name: term.divisor for name, term in terms.items()}, empty)
@@ -248,11 +271,9 @@ class StepInPieces(Unwalked):
     def _joined(self, name: str, values: Sequence[Any], pieces: list[Piece]) -> Any:
         """Join the pieces' values of one number. One that is the loss under another name is weighted as that is."""
         sizes, weights = [each.size for each in pieces], [self._weights.of_loss(each) for each in pieces]
-        if self._is_sum.get(name):
-            return joined(values, sizes, None)
         factor = 1 if name == "loss" else self._trainer.accumulate_grad_batches
         is_the_loss = weights != sizes and all(map(Piece.has_loss, pieces, values, itertools.repeat(factor)))
-        return joined(values, sizes, weights if is_the_loss else sizes)
+        return joined(name, values, weights if is_the_loss else sizes, self._is_sum)
 
     def _log(self, pieces: list[Piece]) -> None:
         """Log what the step would have logged for the whole batch."""
@@ -378,6 +399,7 @@ class PiecewiseEpoch(RunPatch):
     is_a_guard: dict[str, bool] = attrs.Factory(dict)  # by the name of a divisor, where its term has no samples
     is_weighted: bool = False  # whether the loss has been seen to be a weighted mean
     batches_cut: int = 0
+    writes_into_batches: bool | None = None  # whether a step of this fit has changed a tensor of its batch in place
 
     def __call__(self, kwargs: collections.OrderedDict[str, Any], *args: object) -> StepInPieces:
         return StepInPieces(self, self.original(kwargs, *args), kwargs)
@@ -385,5 +407,8 @@ class PiecewiseEpoch(RunPatch):
     @classmethod
     def begin(cls, trainer: Trainer, splitter: Splitter, callback: CuttingCallback, *, is_new_epoch: bool) -> None:
         optimization = trainer.fit_loop.epoch_loop.automatic_optimization
-        if is_new_epoch or cls.on(optimization, "_make_closure") is None:
-            cls(trainer, optimization, "_make_closure", splitter, callback, Watch.of(trainer)).install()
+        last = cls.on(optimization, "_make_closure")
+        if is_new_epoch or last is None:
+            epoch = cls(trainer, optimization, "_make_closure", splitter, callback, Watch.of(trainer))
+            epoch.writes_into_batches = last.writes_into_batches if last else None
+            epoch.install()

@@ -1,4 +1,4 @@
-"""How a step has reduced its samples to lone numbers, and so how to join those of several pieces of a batch.
+"""How a step has reduced its samples to lone numbers, and so how to weigh several pieces of a batch.
 
 Forward passes on a small batch and on its halves tell a mean from a sum. What a mean divides by, such as the number of
 tokens that are no padding, is read off the last nodes of the loss's graph.
@@ -11,6 +11,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+
+from snapshot.recovery.outputs import numbers_in
 
 ROUNDS, _MOST_ROUNDS = 12, 240  # of forward passes. A step that draws random numbers may need many to show a sum
 DIVISOR = "the divisor of term"  # begins the name that one has among the numbers of a step
@@ -128,12 +130,12 @@ class Piece(NamedTuple):
     def numbers(self) -> dict[str, torch.Tensor]:
         """Its lone numbers, of which each may be a mean or a sum: the loss, other outputs, and what it has logged."""
         values = self.result.asdict() | {key: value for key, (value, _) in self.logged.items()}
-        tensors = {name: each for name, each in values.items() if isinstance(each, torch.Tensor)}
-        return {name: each.detach().clone() for name, each in tensors.items() if each.numel() == 1}
+        return dict(pair for name, value in values.items() for pair in numbers_in(name, value))
 
     def has_loss(self, value: object, accumulation: int) -> bool:
         """Whether a value is its loss, which Lightning has divided by the accumulation."""
         loss = self.result.loss
+        value = torch.tensor(value) if isinstance(value, float) else value
         if loss is None or not isinstance(value, torch.Tensor) or value.numel() != 1:
             return False
         return torch.allclose(value.to(loss) / accumulation, loss, rtol=1e-3, equal_nan=True)
@@ -175,22 +177,3 @@ class Weights:
 def _scaled(factor: float, gradients: Sequence[torch.Tensor | None], _: object) -> tuple[torch.Tensor | None, ...]:
     """A term with no samples has divided by zero, so its gradient is dropped and not multiplied."""
     return tuple(each if each is None else each * factor if factor else torch.zeros_like(each) for each in gradients)
-
-
-def joined(values: Sequence[Any], sizes: list[int], weights: Sequence[float] | None) -> Any:
-    """Join the pieces' values: samples end to end, lone numbers by their `weights`, and else the last piece's.
-
-    With no weights, lone numbers are summed.
-    """
-    first = values[0]
-    if isinstance(first, Mapping) and all(isinstance(each, Mapping) and each.keys() == first.keys() for each in values):
-        return {key: joined([each[key] for each in values], sizes, sizes) for key in first}
-    if not all(isinstance(each, torch.Tensor) and each.shape[1:] == first.shape[1:] for each in values):
-        return values[-1]
-    if weights is None:
-        return sum(values) if first.numel() == 1 else values[-1]
-    if first.ndim and [len(each) for each in values] == sizes:
-        return torch.cat(list(values))
-    if first.numel() == 1 and first.is_floating_point() and any(weights):
-        return sum(each * (weight / sum(weights)) for each, weight in zip(values, weights, strict=True) if weight)
-    return values[-1]

@@ -1,4 +1,4 @@
-"""Count the samples of a batch, and cut it into pieces."""
+"""Count the samples of a batch, copy it, and cut it into pieces."""
 
 import copy
 import dataclasses
@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import attrs
+import torch
 from lightning_utilities import apply_to_collection
+from torch.utils._pytree import tree_leaves
 
 from snapshot import UsageError
 
@@ -33,6 +35,17 @@ def length_of_batch(batch: object) -> int | None:
 def piece_of(batch: object, length: int, start: int, stop: int) -> Any:
     """Samples `start` to `stop`. Whatever is not per sample, such as a scalar or a name, goes to every piece."""
     return _each_sequence(batch, lambda part: part[start:stop] if _is_array(part) or len(part) == length else part)
+
+
+def _has_samples_elsewhere(batch: object, batch_size: int) -> bool:
+    """Whether they are the items of a list, or lie along the second dimension, as they do where time comes first."""
+
+    def has_an_item_each(part: object) -> bool:
+        return isinstance(part, list | tuple) and len(part) == batch_size and not _is_column(part)
+
+    parts = tree_leaves(batch, is_leaf=has_an_item_each)
+    seconds = {tuple(part.shape[1:2]) for part in parts if _is_array(part)}
+    return batch_size > 2 and (any(map(has_an_item_each, parts)) or seconds == {(batch_size,)})  # a pair is any batch
 
 
 def _each_sequence(batch: object, function: Callable[[Any], object]) -> Any:
@@ -66,11 +79,27 @@ class Splitter:
     _split: Callable[[Any, int], Iterable[Any]] | None
     _length: Callable[[Any], int] | None
 
-    def count(self, batch: Any) -> int | None:
+    def count(self, batch: Any, batch_size: int | None = None) -> int | None:
+        """The samples in a batch. None if they cannot be told apart, or if a loader's `batch_size` belies the count."""
         if self._length is not None:
             return self._length(batch)
         length = length_of_batch(batch)
-        return len(batch) if length is None and self._split is not None and hasattr(batch, "__len__") else length
+        if self._split is not None:
+            return len(batch) if length is None and hasattr(batch, "__len__") else length
+        return None if batch_size and batch_size != length and _has_samples_elsewhere(batch, batch_size) else length
+
+    def copy(self, batch: Any, copy_tensor: Callable[[torch.Tensor], torch.Tensor] = torch.clone) -> Any:
+        """A batch that a step may edit. Of one of the user's own kind, the arrays that it holds directly are copied."""
+
+        def copied(part: Any) -> object:
+            return copy_tensor(part) if isinstance(part, torch.Tensor) else copy.copy(part)
+
+        if self._split is None or not hasattr(batch, "__dict__") or isinstance(batch, dict | torch.Tensor):
+            return _each_sequence(batch, copied)
+        twin = copy.copy(batch)
+        own = {name: each for name, each in vars(twin).items() if _is_array(each) or type(each) in (dict, list, tuple)}
+        vars(twin).update(_each_sequence(own, copied))
+        return twin
 
     def pieces(self, batch: Any, length: int, size: int) -> list[tuple[Any, int]]:
         """The pieces with their sizes, as even as they can be: a remainder of one sample would break BatchNorm."""

@@ -6,10 +6,15 @@ from typing import Any
 import attrs
 import torch
 
+from snapshot import UsageError
 from snapshot.interface import TorchGenerator, Trainer, global_rngs
 from snapshot.live.run_state import logged_sums
+from snapshot.objects.undo import REGISTRIES
+from snapshot.recovery.splitting import Splitter
 
 LARGEST_BUFFER = 1 << 16  # bytes. Running statistics are smaller; masks and tables, which no step changes, are larger
+_TABLES = (dict, collections.defaultdict, collections.Counter)  # in which a step may collect values
+_WIDEST_TABLE = 1000
 
 
 @attrs.frozen(eq=False)
@@ -43,6 +48,10 @@ class StepUndo:
         model, *metrics = watch.owners
         states = [vars(metric)[name] for metric in metrics for name in metric._defaults]
         values = [*vars(model).values(), *states]
+        tables = [each for name, each in vars(model).items() if type(each) in _TABLES and name not in REGISTRIES]
+        tables = [each for each in tables if len(each) <= _WIDEST_TABLE]
+        self._attributes += [(each, dict(each)) for each in tables]
+        values += [item for each in tables for item in each.values()]
         self._lengths = [(value, len(value)) for value in values if type(value) in (list, collections.deque)]
         self._buffers = [table[name] for table, name in watch.buffers]
         small = [each for each in values if is_small_tensor(each) and each.is_leaf]
@@ -60,7 +69,7 @@ class StepUndo:
             del logged[key]
         for attributes, before in self._attributes:
             attributes.clear()
-            attributes.update(before)
+            dict.update(attributes, before)
         for container, length in self._lengths:
             while len(container) > length:
                 container.pop()
@@ -78,6 +87,38 @@ class StepUndo:
             elif version != _version(parameter):
                 reached.append(parameter)
         return reached
+
+
+class BatchUndo:
+    """Takes back what a step has done to its batch, such as `batch.pop("labels")` or `x /= 255`."""
+
+    def __init__(self, splitter: Splitter, batch: Any) -> None:
+        self._versions: list[tuple[torch.Tensor, int]] = []
+        self._copies: list[torch.Tensor] = []
+        self.batch = splitter.copy(batch, self._noted)  # other containers, with the same tensors
+
+    def _noted(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_inference():  # no step can write into such a one
+            self._versions.append((tensor, tensor._version))
+        return tensor
+
+    def copy_tensors(self, *, to_host: bool) -> None:
+        """Only for a step that may write into them. The host is slow, but a run that just fits still does."""
+        self._copies = [each.detach().to("cpu" if to_host else each.device, copy=True) for each, _ in self._versions]
+
+    @property
+    def is_written_into(self) -> bool:
+        return any(tensor._version != version for tensor, version in self._versions)
+
+    def undo(self) -> None:
+        if self.is_written_into and not self._copies:
+            raise UsageError(
+                "A training step ran out of memory after it had changed its batch in place, which no step before it "
+                "had done. OutOfMemoryRecovery has no copy to run again. Have the step work on a `clone()`."
+            )
+        for (tensor, version), saved in zip(self._versions, self._copies, strict=False):
+            if tensor._version != version:
+                tensor.data = saved.to(tensor.device)
 
 
 def is_small_tensor(value: Any) -> bool:
