@@ -1,9 +1,12 @@
 """Capture, load, restore, and the block that does all three."""
 
+import copy
+import itertools
 import signal
 import sys
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from snapshot.adapter.classes import AnyDataModule, AnyModule, AnyTrainer
@@ -23,6 +26,8 @@ from snapshot.trainer.diff import Difference as Difference
 from snapshot.trainer.diff import diff as diff
 from snapshot.trainer.record import Snapshot, contents_of, live_of
 from snapshot.trainer.series import Series
+
+_MOST_LOOKED_AT = 8  # items of a container, to see whether it is for snapshots
 
 
 def capture(
@@ -69,7 +74,26 @@ def _capture(job: Job, url: Url | None, storage_options: dict[str, Any] | None, 
         job.connect()
     if folder is not None and not position.in_training_step:
         settle_buckets(trainer)
-    return take(job, position, folder)
+    with _snapshots_set_aside(job, copies=False):
+        return take(job, position, folder)
+
+
+@contextmanager
+def _snapshots_set_aside(job: Job, *, copies: bool) -> Iterator[None]:
+    """Keep the user's attributes that hold snapshots out of a capture or a restore.
+
+    Each snapshot would otherwise keep the one before it alive, and a restore would take away the one that it is given.
+    A restore needs `copies` of their containers, as it empties those that were empty.
+    """
+    with ExitStack() as stack:
+        for owner in (each for each in (job.model, *job.trainer.callbacks) if each is not None):
+            for name, value in vars(owner).items():
+                is_container = isinstance(value, list | tuple | deque | dict)
+                items = (value.values() if isinstance(value, dict) else value) if is_container else [value]
+                if Snapshot in map(type, itertools.islice(items, _MOST_LOOKED_AT)):
+                    stack.callback(vars(owner).update, {name: copy.copy(value) if copies and is_container else value})
+                    vars(owner)[name] = None
+        yield
 
 
 def load(url: Url, *, storage_options: dict[str, Any] | None = None) -> Snapshot:
@@ -139,7 +163,8 @@ def restore(
         if contents.live is None and not contents.discarded and contents.rank != trainer.global_rank:
             snapshot = read_archive(folder, trainer.global_rank, trainer.world_size)
         carry_out = prepare_restore(snapshot, job)
-    carry_out()
+    with _snapshots_set_aside(job, copies=True):
+        carry_out()
 
 
 @contextmanager
@@ -185,7 +210,7 @@ def preserved(
         yield snapshot
     finally:
         _reinstate(handler)
-        with uninterrupted():
+        with uninterrupted(), _snapshots_set_aside(job, copies=True):
             prepare_restore(snapshot, job)()
             with rng_kept():
                 if url is not None and sys.exc_info()[0] is None:

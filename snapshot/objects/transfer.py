@@ -287,6 +287,8 @@ class Transfer:
         # Newer code may have a layer or a buffer where there was a plain value, which would hide it.
         layers = {*attributes.get("_modules", ()), *attributes.get("_buffers", ())} if shape.is_module else ()
         stored = {name: value for name, value in node.attributes.items() if name in attributes or name not in layers}
+        # The run may likewise have put a layer in the place of a None.
+        attributes = {name: each for name, each in attributes.items() if name in node.attributes or name not in layers}
         attributes.update({name: self.get(value) for name, value in stored.items() if not self.is_lost(value)})
         write_attributes(obj, shape, attributes)
         if _OF_A_METRIC in node.attributes and _OF_A_METRIC not in attributes and shape.is_module:

@@ -1,3 +1,5 @@
+import collections
+import gc
 import json
 import multiprocessing
 import os
@@ -5,6 +7,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -215,6 +218,42 @@ def test_restoring_inside_a_fit_goes_back(name, hook, first, later):
                 del kit.JOURNAL[calls[first] :]
 
     assert Run(name).fit(go_back) == whole
+
+
+@pytest.mark.parametrize("holder", [None, list, lambda: collections.deque(maxlen=1)])
+def test_a_callback_keeps_its_snapshots_through_a_restore_and_no_longer(holder):
+    class GoesBack(pl.Callback):
+        def __init__(self):
+            self.kept = holder and holder()
+
+        def on_train_epoch_end(self, trainer, model):
+            ends.append(trainer.current_epoch)
+            if len(ends) in (3, 4):
+                snapshot.restore(self.kept[-1] if holder else self.kept, trainer)
+                return
+            taken = snapshot.capture(trainer)
+            alive.add(taken)
+            self.kept.append(taken) if holder else setattr(self, "kept", taken)
+
+    ends, alive, callback = [], weakref.WeakSet(), GoesBack()
+    kit.make_trainer(callback, max_epochs=4).fit(kit.Classifier())
+    gc.collect()
+    assert ends == [0, 1, 2, 2, 2, 3]
+    assert len(alive) == (4 if holder is list else 1)
+
+
+def test_a_layer_that_the_run_has_put_in_the_place_of_none_comes_back():
+    def build():
+        model = kit.Classifier()
+        model.teacher = None
+        return model
+
+    model, other = build(), build()
+    model.teacher = torch.nn.Linear(2, 2)
+    taken = snapshot.capture(kit.make_trainer(), model, url="taken")
+    with pytest.warns(UserWarning, match="as it lacks them"):
+        snapshot.restore(moved(taken), kit.make_trainer(), other)
+    assert torch.equal(other.teacher.weight, model.teacher.weight)
 
 
 def test_restoring_from_another_hook_is_refused():
