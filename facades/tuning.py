@@ -89,6 +89,8 @@ def searches_for(trainer: Trainer, given: Mapping[str, Any], method: str) -> lis
     _refine(asked, SizeOptions, "batch_arg_name", "batch_arg_name", given.get("batch_arg_name"))
     _refine(asked, SizeOptions, "max_batch_size", "max_val", None if most is None else whole("max_batch_size", most, 1))
     searches = [search_for(kind, each, f"{kind.name}_kwargs", method) for kind, each in asked.items()]
+    # Workers draw their own augmentations, so their number must be settled before any run is scored.
+    searches.sort(key=lambda each: isinstance(each.options, RateOptions) or each.options.has_a_budget)
     return [attrs.evolve(each, is_bare=not named and method == "fit") for each in searches]
 
 
@@ -126,8 +128,7 @@ def advice_on(searches: Sequence[Search], method: str) -> str:
     if not left:
         return ""
     found = " and the ".join(search.options.title for search in searches)
-    verb = "were" if len(searches) > 1 else "was"
-    return f"Only the {found} {verb} tuned. For more, add {' and '.join(left)}."
+    return f"This call has tuned only the {found}. For more, add {' and '.join(left)}."
 
 
 def is_skipped(trainer: Trainer, kind: type[Options] | None = None) -> bool:

@@ -13,6 +13,7 @@ import attrs
 from finders.results import Curve, Details, QualityTrial, RunTrial, details_of, in_trials_of
 from finders.trial.loops import steps_of_share, validations_of_share
 from finders.trial.monitor import Monitor
+from finders.trial.output import finders_of_callbacks
 from finders.trial.ranks import Deadline
 from finders.trial.run import Until
 from finders.trial.session import Session
@@ -127,6 +128,8 @@ class Budget:
             return "a fit from a checkpoint starts otherwise than a trial"
         if session.follows_a_fit:
             return "a second fit of this Trainer starts otherwise than a trial"
+        if session.request.live.method is None and finders_of_callbacks(session.trainer):
+            return "a callback searches again in the fit, and does not in trials"
         if self.own_run is not None and self._may_be_rewound(self.own_run):
             return "DivergenceRecovery may save your own run, and is off in trials"
         if is_inside_epoch(position):

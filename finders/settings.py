@@ -12,10 +12,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from finders.search import Aims, Call, Options, search
+from finders.trial.output import finders_of_callbacks
 from finders.trial.ranks import OutOfTime
 from finders.trial.session import Session
 from snapshot import UsageError
-from snapshot.interface import Trainer, batch_size_of, is_a, listing
+from snapshot.interface import Trainer, batch_size_of, listing
 from snapshot.live.attribute import MissingSetting, numbers_held
 from snapshot.live.constructor import is_handed_on, used_up
 from snapshot.live.loaders import resized_sources
@@ -168,8 +169,7 @@ class Reach:
 
     def rate(self, session: Session) -> tuple[str | None, str]:
         """The attribute that holds the rate, if any does, and why the rate stays, if it must."""
-        has_finder = any(is_a(each, "LearningRateFinder", "Finetuning") for each in session.trainer.callbacks)
-        is_tuned_next = has_finder and session.request.live.method == "fit"
+        is_tuned_next = "lr_find" in finders_of_callbacks(session.trainer) and session.request.live.method == "fit"
         if self._applies and not (self._applies_rate or is_tuned_next):
             return self._rate_name, "this call applies only the size"
         if not self._finds_rate or (self._rate_name and not self._held.get(self._rate_name, True)):

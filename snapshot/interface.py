@@ -51,6 +51,7 @@ from snapshot.adapter.loaders import (
     map_loaders,
     passed_loaders,
     plain_loaders_in,
+    tell_the_epoch,
 )
 from snapshot.adapter.loops import can_rebatch, progress_kept, rebatch
 from snapshot.adapter.patches import (

@@ -192,6 +192,10 @@ class FinetuningBase(Unfreezing):
                 found.setdefault(epoch, {})[finder.name] = result
         return dict(sorted(found.items()))
 
+    @property
+    def _applied_finders(self) -> list[str]:
+        return [each.name for each in (self._sizing, self._rate_options if self._updates_rate else None) if each]
+
     def _search_of(self, finder: Finder) -> Search:
         if finder is RateOptions:
             return Search(self._rate_options or RATE_DEFAULTS, self._updates_rate)

@@ -115,6 +115,10 @@ class Searching:
         """The records of the finders whose answers are applied, and so go into checkpoints."""
         return {finder: record for finder, record in self._records().items() if self._search_of(finder).applies}
 
+    @property
+    def _applied_finders(self) -> list[str]:
+        return [finder.name for finder in self._applied()]
+
     def _recall(self, which: str, trainer: Trainer) -> None:
         """Apply recorded answers to the attributes and loaders. The optimizers have theirs from the checkpoint."""
         if values := self._values(which):

@@ -18,11 +18,12 @@ from snapshot.live.run_state import place_average, tell
 Draw = Callable[[float, str], None]  # the share that is done, and the status
 _MARGIN = 0.05  # a search that outlasts its estimate is taken to need this share more
 _SECONDS_A_LINE = 30.0  # where no bar can be drawn
+_LIGHTNINGS_FINDERS = {"LearningRateFinder": "lr_find", "BatchSizeFinder": "scale_batch_size"}
 # They stay in `trainer.callbacks`, where user code may look them up, but get no hooks.
 _REPORTERS = (
     *("Checkpoint", "ProgressBar", "Timer", "ModelSummary", "SaveConfigCallback", "SpikeDetection"),
     *("LearningRateMonitor", "DeviceStatsMonitor", "ThroughputMonitor", "BasePredictionWriter"),
-    *("LearningRateFinder", "BatchSizeFinder"),
+    *_LIGHTNINGS_FINDERS,
 )
 _OF_OTHER_TUNERS = re.compile("PyTorchLightningPruningCallback|(Tune|RayTrain)(Report(Checkpoint)?)?Callback")
 
@@ -138,6 +139,15 @@ def is_reporter(callback: object) -> bool:
 
 def is_our_own(callback: object) -> bool:
     return type(callback).__module__.startswith("facades.")
+
+
+def finders_of_callbacks(trainer: Trainer) -> set[str]:
+    """The names of the finders whose answers the Trainer's callbacks apply in a fit. No trial has those searches."""
+    found = set[str]()
+    for callback in trainer.callbacks:
+        of_lightning = [name for kind, name in _LIGHTNINGS_FINDERS.items() if is_a(callback, kind)]
+        found.update(getattr(callback, "_applied_finders", of_lightning))
+    return found
 
 
 def silence_callbacks(trainer: Trainer, folder: str) -> None:

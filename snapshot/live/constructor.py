@@ -42,7 +42,8 @@ def used_up(setting: Attribute, callbacks: Collection[object], but: Collection[s
                 numbers = _numbers_of(value)
                 paths += [f"{type(owner).__name__}.{path}{each}" for each in _copies_in(value, setting)]
                 # Without arithmetic, as in `val_size or batch_size`, only the value shows which branch was taken.
-                if numbers and (origin == "arithmetic" or setting.read() in numbers):
+                is_a_switch = isinstance(value, bool) and setting.read() == 0  # as `num_workers > 0` is
+                if is_a_switch or (numbers and (origin == "arithmetic" or setting.read() in numbers)):
                     paths.append(f"{type(owner).__name__}.{path}")
         closures = (name for name, each in vars(owner).items() if _closes_over(each, setting))
         paths += [f"{type(owner).__name__}.{name}" for name in closures if name in read and name not in renewed]

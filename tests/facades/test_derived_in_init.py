@@ -50,6 +50,20 @@ class Scaled(Classifier):
         return torch.optim.Adam(self.parameters(), self.lr)
 
 
+class Switched(Classifier):
+    def __init__(self, num_workers):
+        super().__init__()
+        self.num_workers, self.persistent = num_workers, num_workers > 0
+
+    def train_dataloader(self):
+        return DataLoader(self.train_set, 8, num_workers=self.num_workers, persistent_workers=self.persistent)
+
+
+def test_a_switch_that_any_other_value_would_turn_counts():
+    with pytest.raises(snapshot.UsageError, match=r"Switched\.persistent from `num_workers`"):
+        facades.Tuner(make_trainer()).find_num_workers(Switched(0))
+
+
 class Counted(pl.LightningDataModule):
     def __init__(self, batch_size=8):
         super().__init__()

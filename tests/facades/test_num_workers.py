@@ -72,7 +72,7 @@ def test_a_fit_that_keeps_its_optimizers_takes_the_new_number():
     assert trainer.train_dataloader.num_workers == 0
 
 
-def test_tune_runs_it_only_when_asked_and_last_at_the_tuned_size():
+def test_tune_runs_it_only_when_asked_and_at_the_tuned_size():
     trainer = make_trainer(cls=facades.Trainer)
     assert list(trainer.tune(seeded(Job), time_limit=1)) == ["scale_batch_size", "lr_find"]
     assert trainer.tune(seeded(Job, num_workers=1), num_workers_kwargs={}) == {"num_workers": 0}

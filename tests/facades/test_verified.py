@@ -7,7 +7,7 @@ import pytest
 import torch
 from pytorch_lightning.callbacks import EarlyStopping, GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint
 from pytorch_lightning.loggers import TensorBoardLogger
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 import facades
 import finders
@@ -205,6 +205,33 @@ def test_after_a_fit_the_answer_is_an_estimate():
     assert not result.verified and "estimate, and may do worse than yours, as a second fit" in result.reason
 
 
+@pytest.mark.parametrize(
+    ("make", "is_verified"),
+    [
+        (lambda: facades.Finetuning("no_freeze"), False),
+        (lambda: facades.Finetuning("no_freeze", lr_find=False), True),
+        (lambda: facades.LearningRateFinder(epochs=[2]), False),
+        (lambda: facades.LearningRateFinder(update_attr=False), True),
+        (facades.BatchSizeFinder, False),
+    ],
+)
+def test_an_answer_that_a_callback_may_replace_in_the_fit_is_an_estimate(make, is_verified):
+    result = facades.tune(make_trainer(make(), max_epochs=10), seeded(Logs))["lr_find"]
+    assert (result.verified, "a callback searches again" in result.reason) == (is_verified, not is_verified)
+
+
+def test_a_rate_is_verified_with_the_workers_that_the_fit_will_have():
+    class Augments(Logs):
+        num_workers = 1
+
+        def train_dataloader(self):
+            return DataLoader(kit.Blobs(64, noise=0.5), 8, num_workers=self.num_workers)
+
+    model = seeded(Augments)
+    tuned_and_fitted(model, lr_find_kwargs={}, num_workers_kwargs={"max_workers": 0})
+    assert model.num_workers == 0
+
+
 def test_inside_an_epoch_the_answer_is_an_estimate():
     class Tunes(Logs):
         def on_train_batch_end(self, *_):
@@ -245,7 +272,12 @@ class Accumulates(Logs):
         """The last batches of an epoch count in the first update of the next."""
 
 
-@pytest.mark.parametrize("cls", [Logs, Seeds, Accumulates, WarmsUp])
+class ShufflesByEpoch(Logs):
+    def train_dataloader(self):
+        return DataLoader(self.train_set, 8, sampler=DistributedSampler(self.train_set, 1, 0))
+
+
+@pytest.mark.parametrize("cls", [Logs, Seeds, Accumulates, WarmsUp, ShufflesByEpoch])
 def test_as_an_epoch_starts_the_fit_scores_what_the_answer_did(cls):
     model = seeded(cls)
     model.generator = torch.Generator().manual_seed(0)
