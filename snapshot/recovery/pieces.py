@@ -33,6 +33,7 @@ from snapshot.recovery.out_of_memory import is_out_of_memory, let_go_of, release
 from snapshot.recovery.outputs import joined
 from snapshot.recovery.reductions import (
     DIVISOR,
+    MOVE,
     ROUNDS,
     Piece,
     Reduction,
@@ -106,6 +107,7 @@ class StepInPieces(Unwalked):
         assert length is not None
         with self._zeroing(has_called_hook=self._zeroings() > zeroings) as zero_grad:
             pieces = self._train(batch, length, has_share, zero_grad)
+            self._move_once(pieces)
             numbers = [pair for piece in pieces for pair in piece.numbers().items()]
             self._measure(batch, length, {name for name, each in numbers if name not in self._is_sum and each.item()})
             self._check_if_due(batch, length)
@@ -182,7 +184,8 @@ class StepInPieces(Unwalked):
 
         A `size` of 0 marks a pass that only measures. Its graph may have no masks to read.
         """
-        results, logged = self._watch.logged, {}
+        results, logged, attributes = self._watch.logged, {}, vars(self._trainer.lightning_module)
+        before = {name: each for name, each in attributes.items() if type(each) in (int, float)}
         results.batch, results.batch_size = batch, None  # `self.log` weighs its means by this
 
         def hold_back(key: str, value: Any, count: int) -> None:
@@ -199,7 +202,9 @@ class StepInPieces(Unwalked):
                 raise
         terms = terms_of(result.closure_loss)
         empty = [name for name, term in terms.items() if size and term.divisor and is_empty(term.node)]
-        return Piece(size, result, logged, {name: term.divisor for name, term in terms.items()}, empty)
+        now = {name: each for name, each in attributes.items() if name in before and type(each) in (int, float)}
+        moved = {name: (before[name], each) for name, each in now.items() if each != before[name]}
+        return Piece(size, result, logged, {name: term.divisor for name, term in terms.items()}, empty, moved)
 
     def _train(
         self, batch: Any, length: int, has_share: list[torch.Tensor], zero_grad: Callable[[], object]
@@ -234,9 +239,20 @@ class StepInPieces(Unwalked):
                 else:
                     guards = [name for name in piece.empty if self._is_a_guard(name, part, size)]
                     piece.divisors.update(dict.fromkeys(guards, 0.0))
+                    vars(self._trainer.lightning_module).update(self._moved_once_a_batch(piece))
                     yield piece
                     continue
             yield from self._in_pieces(run, part, size, [*has_share, *reached])
+
+    def _moved_once_a_batch(self, piece: Piece) -> dict[str, float]:
+        """The old values of the module's numbers that move alike for any number of samples, as a step counter does."""
+        return {name: old for name, (old, _) in piece.moved.items() if self._is_sum.get(MOVE + name) is False}
+
+    def _move_once(self, pieces: list[Piece]) -> None:
+        """Each piece has begun from those old values."""
+        for name, old in collections.ChainMap(*map(self._moved_once_a_batch, pieces)).items():
+            values = [each.moved.get(name, (old, old))[1] for each in pieces]
+            setattr(self._trainer.lightning_module, name, self._joined(MOVE + name, values, pieces))
 
     def _is_a_guard(self, name: str, part: Any, size: int) -> bool:
         """Whether the divisor of a term with no samples is a count that is kept from zero. A size would halve."""

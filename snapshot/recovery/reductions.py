@@ -16,6 +16,7 @@ from snapshot.recovery.outputs import numbers_in
 
 ROUNDS, _MOST_ROUNDS = 12, 240  # of forward passes. A step that draws random numbers may need many to show a sum
 DIVISOR = "the divisor of term"  # begins the name that one has among the numbers of a step
+MOVE = "the change in "  # likewise, of an attribute of the module
 _MEAN = 1  # ATen's number for `reduction="mean"`
 
 
@@ -126,10 +127,12 @@ class Piece(NamedTuple):
     logged: dict[str, tuple[Any, int]]  # by key, the value and the batch size that `self.log` was given
     divisors: dict[str, float]  # of the terms of its loss
     empty: list[str]  # the terms that have no samples, and yet a divisor
+    moved: dict[str, tuple[float, float]]  # by attribute of the module, its number before the pass and after it
 
     def numbers(self) -> dict[str, torch.Tensor]:
-        """Its lone numbers, of which each may be a mean or a sum: the loss, other outputs, and what it has logged."""
+        """Its lone numbers, of which each may be a mean or a sum: what it has returned, logged and counted."""
         values = self.result.asdict() | {key: value for key, (value, _) in self.logged.items()}
+        values |= {MOVE + name: new - old for name, (old, new) in self.moved.items()}
         return dict(pair for name, value in values.items() for pair in numbers_in(name, value))
 
     def has_loss(self, value: object, accumulation: int) -> bool:

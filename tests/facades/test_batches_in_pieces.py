@@ -1,6 +1,7 @@
 """OutOfMemoryRecovery: what a step does to its batch, what it returns, and batches that it must not cut."""
 
 import collections
+import math
 import types
 
 import pytest
@@ -127,6 +128,27 @@ def test_what_a_step_collects_in_a_dict_is_there_once():
 
     tight, free = both(returns=collect, from_batch=1)
     assert (tight.seen, tight.counts) == (free.seen, free.counts)
+
+
+@pytest.mark.parametrize("from_batch", [0, 1])
+def test_the_modules_numbers_move_as_for_the_whole_batch(from_batch):
+    class Counts(Step):
+        def __init__(self, *args, **options):
+            super().__init__(*args, **options)
+            self.steps, self.samples, self.total, self.last, self.best = 0, 0, 0.0, 0.0, math.inf
+
+        def training_step(self, batch, batch_idx):
+            self.steps += 1
+            self.samples += len(batch["y"])
+            loss = super().training_step(batch, batch_idx)["loss"]
+            self.total, self.last, self.best = self.total + loss.item(), loss.item(), min(self.best, self.steps)
+            return loss * min(1.0, self.steps / 4)
+
+    fit(free := seeded(Counts), limit_val_batches=0)
+    fit(tight := seeded(Counts, 5, from_batch=from_batch), OutOfMemoryRecovery(), limit_val_batches=0)
+    torch.testing.assert_close(tight.state_dict(), free.state_dict())
+    for name in ("steps", "samples", "total", "last", "best"):
+        assert getattr(tight, name) == pytest.approx(getattr(free, name), rel=1e-5), name
 
 
 def test_a_step_that_moves_its_schedule_is_refused():
