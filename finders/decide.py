@@ -136,8 +136,8 @@ class Budget:
             return "a trial that starts inside an epoch does not end that epoch as the fit does"
         if session.is_told_to_stop:
             return "the run has been told to stop, and a trial has not"
-        if session.lengths.draws_anew:
-            return "a trial in mid-run builds its loaders again, and these then draw other batches"
+        if not session.live_loaders.are_matched:
+            return "a trial in mid-run starts workers or builds loaders of its own, and these draw other batches"
         if session.monitor.stands_in_for:
             return "the run keeps its model by another score"
         if session.lengths.is_ended_by_the_clock:

@@ -53,7 +53,7 @@ from snapshot.adapter.loaders import (
     plain_loaders_in,
     tell_the_epoch,
 )
-from snapshot.adapter.loops import can_rebatch, progress_kept, rebatch
+from snapshot.adapter.loops import can_rebatch, has_workers_running, progress_kept, rebatch
 from snapshot.adapter.patches import (
     Local,
     NextFitsOptimizers,

@@ -16,7 +16,7 @@ from finders.results import Report
 from finders.search import TimeLimit
 from snapshot import UsageError
 from snapshot.interface import AnyModule, AnyTrainer, Trainer, is_whole, warn
-from snapshot.live.loaders import last_epoch, repeats_an_epoch, watch_first_loaders
+from snapshot.live.loaders import last_epoch, repeats_an_epoch
 from snapshot.live.run_state import is_resuming
 from snapshot.live.side_effects import is_trial_or_replay
 
@@ -277,8 +277,6 @@ class BatchSizeFinderBase(_Finder):
     def setup(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:
         super().setup(trainer, pl_module, stage)
         self._is_fitting = stage == "fit"
-        if self._is_fitting:
-            watch_first_loaders(trainer)
 
     def scale_batch_size(self, trainer: AnyTrainer, pl_module: AnyModule) -> None:
         """Search now. The size is in `optimal_batch_size`, and the evidence in `result`."""

@@ -24,7 +24,6 @@ from snapshot.live.freezing import (
     thaw_as_in,
     unfreeze,
 )
-from snapshot.live.loaders import watch_first_loaders
 from snapshot.live.rates import follow_new_groups
 from snapshot.live.run_state import is_resuming
 from snapshot.live.side_effects import is_trial_or_replay
@@ -61,7 +60,6 @@ class Unfreezing(Searching):
         if self._freezing.freezes:
             freeze_backbone(trainer, self._modules, self._train_bn)
         self._thawed, self._epoch, self._layout = 0, -1, {}
-        watch_first_loaders(trainer)
         for when in ("fetch", "step"):
             before_every(trainer, when, _look_for_changes)
 

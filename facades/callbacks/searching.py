@@ -23,6 +23,7 @@ from snapshot.interface import (
     send_to_parent,
 )
 from snapshot.live.apply import Values, apply, write
+from snapshot.live.loaders import watch_first_loaders
 from snapshot.live.run_state import Request, is_resuming, request_for
 from snapshot.live.side_effects import is_trial_or_replay
 
@@ -75,6 +76,7 @@ class Searching:
         if stage != "fit":
             return
         _put_in_turn(trainer)
+        watch_first_loaders(trainer)
         before_every(trainer, "epoch", _search_before_epoch)
 
     def teardown(self, trainer: AnyTrainer, pl_module: AnyModule, stage: str | None = None) -> None:

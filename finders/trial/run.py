@@ -15,9 +15,9 @@ from finders.trial import loops
 from finders.trial.monitor import keeping_checkpoints
 from finders.trial.ranks import Deadline
 from finders.trial.trial import Trial, is_divergence
-from snapshot.interface import Loader, Trainer, batch_size_of, timer_of
+from snapshot.interface import Trainer, batch_size_of, timer_of
 from snapshot.live.apply import Values, name_of
-from snapshot.live.run_state import RunLength, length_of_run, schedulers_in, settings_of, share_of_epoch_done
+from snapshot.live.run_state import RunLength, length_of_run, schedulers_in, share_of_epoch_done
 
 if TYPE_CHECKING:
     from finders.trial.session import Session
@@ -39,7 +39,6 @@ class Lengths:
         stops_after: The steps that it takes, once it has been seen to stop early or to go on.
         is_counted: False if a stream's epoch is only known to be at least as long as `own` has it.
         steps_an_update: Under manual optimization each batch counts as a step, and the model may accumulate several.
-        draws_anew: Whether the live run's loaders are in a state that a trial's new ones do not begin in.
     """
 
     def __init__(self, session: "Session") -> None:
@@ -48,7 +47,7 @@ class Lengths:
         left = timer and timer.time_remaining()
         self.seconds_left = math.inf if left is None else max(0.0, left)  # under `max_time`
         self.own, self.stops_after, self.is_counted = RunLength(), math.inf, True
-        self.validates = self.is_over = self.draws_anew = self._has_measured = self._has_counted = False
+        self.validates = self.is_over = self._has_measured = self._has_counted = False
         self._steps_in_time = self._stream_samples = math.inf
         self.steps_an_update = 1
 
@@ -112,15 +111,6 @@ class Lengths:
         self.validates = bool(trial.loaders("val"))
         epochs_done = trainer.current_epoch + self.into_epoch
         self.is_over = 0 <= (trainer.max_epochs or 0) <= epochs_done or 0 <= trainer.max_steps <= trainer.global_step
-        reloading = settings_of(trainer)["reload_dataloaders_every_n_epochs"]
-        if self._session.request.position.method == "fit" and trainer.current_epoch and reloading != 1:
-            self.draws_anew = reloading > 1 or any(map(self._has_its_own_draws, trial.loaders("train")))
-
-    def _has_its_own_draws(self, loader: Loader) -> bool:
-        """Whether its hook has seeded a new generator, or its workers go on drawing from one epoch to the next."""
-        generator = getattr(loader, "generator", None)
-        is_new = generator is not None and not self._session.before.holds(generator)
-        return is_new or getattr(loader, "persistent_workers", False)
 
     def _count_stream(self, trial: Trial) -> None:
         """Read a stream to its end, if the run's length depends on that and it does not take too long."""

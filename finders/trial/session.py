@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader
 
 from finders.results import SHORTEST, RunTrial, label_of
 from finders.trial import loops
+from finders.trial.live_loaders import LiveLoaders
 from finders.trial.loaders import Recording, Workers, seed_rngs
 from finders.trial.memory import free_host_memory, in_units
 from finders.trial.monitor import monitor_of
@@ -50,7 +51,7 @@ from snapshot.interface import (
 from snapshot.live import run_state
 from snapshot.live.apply import Size, Values, apply, follow_setup, names_of, write
 from snapshot.live.attribute import Attribute
-from snapshot.live.loaders import altered, drawing_nothing, use_resized, uses_its_first_iterator
+from snapshot.live.loaders import altered, use_resized
 from snapshot.live.optimizers import Rate
 from snapshot.live.run_state import Request, tell
 from snapshot.live.side_effects import WrittenFiles, global_generators, searching, silence_loggers, trackers_muted
@@ -99,7 +100,7 @@ class Session:
         self._workers = collections.defaultdict[tuple[str, int], Workers](Workers)
         self._recordings: dict[tuple[str, int], Recording] = {}
         self._has_ddp_buckets = isinstance(self.trainer.strategy.model, DistributedDataParallel)
-        self._has_drawn = request.position.method == "fit" and uses_its_first_iterator(self.trainer, request.position)
+        self.live_loaders = LiveLoaders(request)
         self._probes_set_up = False  # whether `setup` must see their settings
         self._is_untouched = True
         self._within_reach = set[str]()
@@ -208,8 +209,10 @@ class Session:
                 scaler: Any = self.trainer.scaler
                 scaler.load_state_dict(scaler.state_dict() | self._scaler_state)
             with closing(Trial(self.request, share, self.ranks, self.deadline, self._has_ddp_buckets)) as trial:
-                if self._has_drawn and not is_probe:
-                    trial.while_building = drawing_nothing(self.trainer)
+                if self.live_loaders.has_drawn and not is_probe:
+                    trial.while_building = self.live_loaders.building_the_first(as_the_fit=share == 1 and seed is None)
+                if waits and share == 1 and self.live_loaders.lend():
+                    trial.on_started = functools.partial(loops.restart_batches, self.trainer)
                 if waits:
                     between_epochs = attrs.evolve(self.request, live=HookPosition("fit", "on_train_start"))
                     trial.on_prepared = lambda: apply(between_epochs, settings)
@@ -383,7 +386,9 @@ class Session:
     def _savepoint(self) -> Savepoint:
         if self.request.method == "fit":
             loops.drop_gradients(self.model, self.request.position)  # as each trial would, so they need no copy
-        return Savepoint(self.request.job, self._place_for, self.before, self.global_generators)
+        return Savepoint(
+            self.request.job, self._place_for, self.before, [self.global_generators, self.live_loaders.lent]
+        )
 
     def _set_aside(self) -> None:
         trainer, request = self.trainer, self.request

@@ -60,6 +60,7 @@ class Trial:
         self._has_own_buffers = True  # DDP shares rank 0's again after each pass that has averaged the gradients
         self.while_building: AbstractContextManager[None] = nullcontext()  # around the training loader's first draws
         self.on_prepared: Callable[[], object] = do_nothing  # where the live run would get an answer
+        self.on_started: Callable[[], object] = do_nothing  # after the start hooks
         self.on_batch_start: Callable[[], None] = do_nothing
         self.on_before_backward: Callable[[torch.Tensor], None] = do_nothing
         self.on_before_update: Callable[[], None] = do_nothing  # at least once between backward and the update
@@ -119,6 +120,7 @@ class Trial:
         self.on_prepared()
         self._patches.enter_context(groups_added_once())
         loops.start_training(self.trainer, self._position)
+        self.on_started()
         if not self._share:
             run_state.hold_schedules(self.trainer)
             hold_finetuning(self.trainer)

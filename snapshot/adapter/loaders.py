@@ -87,14 +87,35 @@ class Stage:
             tell_the_epoch(trainer, loader)
         self.use(fresh)
 
-    def recount(self) -> None:
-        """Bring a fit's number of batches, and when to validate, in line with the loaders and the Trainer's limits."""
+    def take_over(self, live: Any, copy: Callable[[Any], Any]) -> None:
+        """Give a fresh loop copies of the loaders of the `live` one, with its counts. No iterator starts."""
+        loop, theirs = self.loop, live._combined_loader
+        loop._combined_loader = combined = map_loaders(copy, theirs)
+        if self.name == "val":
+            loop._max_batches, loop._last_val_dl_reload_epoch = list(live._max_batches), live._last_val_dl_reload_epoch
+            return
+        loop.max_batches, loop._last_train_dl_reload_epoch = live.max_batches, live._last_train_dl_reload_epoch
+        combined.limits = theirs.limits
+        combined._iterator = type(theirs._iterator)(combined.flattened, combined.limits)  # it gives the length
+        loop._data_fetcher = type(live._data_fetcher)()
+        loop._data_fetcher.setup(combined)
+
+    def drop(self) -> None:
+        """Have the loaders be built again when they are next needed."""
+        self.loop._combined_loader = self.loop._data_fetcher = None
+
+    def counts(self) -> list[Any]:
+        """The batches of each loader, as Lightning would count them now. It does so only when it builds them."""
+        count = module_for(self.trainer, "trainer.connectors.data_connector")._parse_num_batches
+        limit = getattr(self.trainer, f"limit_{self.name}_batches")
+        return [count(self._running, length_of(loader), limit) for loader in self.loaders or ()]
+
+    def recount(self, limits: list[Any] | None = None) -> None:
+        """Bring a fit's number of batches, and when to validate, in line with the loaders, or with these `limits`."""
         combined = self.loop._combined_loader
         if combined is None:
             return
-        count = module_for(self.trainer, "trainer.connectors.data_connector")._parse_num_batches
-        limit = getattr(self.trainer, f"limit_{self.name}_batches")
-        limits = [count(self._running, length_of(loader), limit) for loader in combined.flattened]
+        limits = self.counts() if limits is None else limits
         if self.name != "train":
             self.loop._max_batches = limits
             return

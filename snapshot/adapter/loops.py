@@ -225,7 +225,10 @@ def read_place(trainer: Trainer, stage: str = "train") -> dict[str, Any] | None:
     counters = {name: _copied(getattr(mode, name)) for name in _MODE_COUNTERS if hasattr(mode, name)}
     validation = Stage(trainer, "val").loaders or ()
     taken = [_taken(mode._idx, length_of(loader), combined._mode) for loader in active]
-    return {
+    counts = Stage(trainer, stage).counts() if stage == "train" else combined.limits
+    # A loader's length may vary by epoch, and Lightning goes on with the one that it has first seen.
+    outdated = {} if counts == combined.limits else {"counts": [counts, list(combined.limits), loop.max_batches]}
+    return outdated | {
         "cursors": [read_cursor(*each) for each in zip(active, mode.iterators, taken, strict=True)],
         "fetcher": {name: getattr(fetcher, name) for name in ("fetched", "done")},
         "prefetched": list(getattr(fetcher, "batches", ())),
@@ -256,6 +259,11 @@ def with_cursors(trainer: Trainer, stage: str, place: dict[str, Any] | None) -> 
 def write_place(trainer: Trainer, stage: str, place: Any, iterators: list[Any]) -> None:
     fetcher, combined = Stage(trainer, stage).loop._data_fetcher, Stage(trainer, stage).loop._combined_loader
     combined._iterator.iterators = iterators
+    if "counts" in place and place["counts"][0] == Stage(trainer, stage).counts():
+        _, limits, batches = place["counts"]
+        Stage(trainer, stage).recount(limits)
+        set_epoch_length(trainer, batches)
+        fetcher.length = len(combined)
     for (loader, _), iterator in zip(with_cursors(trainer, stage, place), iterators, strict=True):
         if hasattr(loader, "_iterator") and (getattr(loader, "persistent_workers", False) or is_stateful(loader)):
             loader._iterator = iterator

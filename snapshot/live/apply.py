@@ -202,12 +202,12 @@ def _follow_in_loaders(request: Request, new: Values, places: list[str]) -> Appl
             "The train loader had drawn its seeds already, so this run shuffles differently from one that is given "
             f"num_workers={count} by hand. For that very run, tune before `fit`."
         )
-    with loaders.drawing_nothing(trainer):
-        if size is not None:
-            loaders.renew_loaders(trainer, position, request.stage)
-        elif _has(new, WorkerCount | str):
-            loaders.renew_between_epochs(trainer, position)
-        if position.method == "fit":
+    if size is not None:
+        loaders.renew_loaders(trainer, position, request.stage)
+    elif _has(new, WorkerCount | str):
+        loaders.renew_between_epochs(trainer, position)
+    if position.method == "fit":
+        with loaders.drawing_nothing(trainer):
             loaders.renew_validation_loaders(trainer)
     if not in_trial():
         loaders.update_progress_bar(trainer)

@@ -4,8 +4,8 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, cast
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple, cast
 
 import attrs
 from torch.utils.data import BatchSampler, DataLoader
@@ -183,20 +183,18 @@ def steps_left(trainer: Trainer, position: HookPosition) -> float:
 
 def renew_loaders(trainer: Trainer, position: HookPosition, stage: str) -> None:
     """Ask for the loaders of the stage that is running again, and use them from here on."""
-    if stage != "train":
-        if not position.has_started:
-            _restart_evaluation(trainer, stage)
-    elif is_inside_epoch(position):
-        rebatch(trainer)
-        before_next_epoch(trainer, Stage(trainer, "train").recount)
-    elif uses_its_first_iterator(trainer, position):
-        first = _FirstLoaders.on(trainer.fit_loop, "setup_data")
-        if first is not None and first.log is not None:
-            first.log.put_back_rngs()  # so that it gets the seeds that the one it replaces got
-        Stage(trainer, "train").renew()
-        _restart_iterator(trainer)
-    else:
-        Stage(trainer, "train").renew()
+    replaces_first = stage == "train" and uses_its_first_iterator(trainer, position)
+    with drawing_again(trainer, first_draws(trainer) if replaces_first else None):
+        if stage != "train":
+            if not position.has_started:
+                _restart_evaluation(trainer, stage)
+        elif is_inside_epoch(position):
+            rebatch(trainer)
+            before_next_epoch(trainer, Stage(trainer, "train").recount)
+        else:
+            Stage(trainer, "train").renew()
+            if replaces_first:
+                _restart_iterator(trainer)
 
 
 def renew_between_epochs(trainer: Trainer, position: HookPosition) -> None:
@@ -216,13 +214,21 @@ def _renew_quietly(trainer: Trainer) -> None:
         Stage(trainer, "train").renew()
 
 
+class Draws(NamedTuple):
+    """The random generators before the first training loaders were built and started, and after that."""
+
+    before: UndoLog
+    after: UndoLog
+
+
 @attrs.define(eq=False)
 class _FirstLoaders(RunPatch):
-    log: UndoLog | None = None
+    draws: Draws | None = None
 
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        self.log = self.log or _generators(self.trainer)
-        return self.original(*args, **kwargs)
+    def __call__(self) -> None:
+        before = self.draws or _generators(self.trainer)
+        self.original()
+        self.draws = before if isinstance(before, Draws) else Draws(before, _generators(self.trainer))
 
 
 def watch_first_loaders(trainer: Trainer) -> None:
@@ -230,14 +236,32 @@ def watch_first_loaders(trainer: Trainer) -> None:
     _FirstLoaders(trainer, trainer.fit_loop, "setup_data").install()
 
 
-@contextmanager
-def drawing_nothing(trainer: Trainer) -> Iterator[None]:
+def first_draws(trainer: Trainer) -> Draws | None:
+    first = _FirstLoaders.on(trainer.fit_loop, "setup_data")
+    return first.draws if first else None
+
+
+def drawing_nothing(trainer: Trainer) -> AbstractContextManager[None]:
     """Take back a block's random draws. A run by hand builds its loaders and optimizers once, and so draws once."""
+    return drawing_again(trainer, None)
+
+
+@contextmanager
+def drawing_again(trainer: Trainer, earlier: Draws | None) -> Iterator[None]:
+    """Have a block draw in place of an earlier one. Only a generator that has been used since then is put back."""
     log = _generators(trainer)
+    if earlier is not None:
+        left = {id(each.obj): each.saved for each in earlier.after.generators}
+        log.generators = [each for each in log.generators if _as_text(each.saved) != _as_text(left.get(id(each.obj)))]
+        earlier.before.put_back_rngs()
     try:
         yield
     finally:
         log.put_back_rngs()
+
+
+def _as_text(state: Any) -> str:
+    return repr(state and state.to_json())
 
 
 def _generators(trainer: Trainer) -> UndoLog:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from pytorch_lightning.callbacks import EarlyStopping, GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint
 from pytorch_lightning.loggers import TensorBoardLogger
-from torch.utils.data import DataLoader, DistributedSampler, Subset
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Subset
 
 import facades
 import finders
@@ -255,8 +255,7 @@ def found_in_mid_run(model, *callbacks, hook="on_train_epoch_start", **flags):
 
 class Seeds(Logs):
     def train_dataloader(self):
-        generator = getattr(self, "generator", None) or torch.Generator().manual_seed(0)
-        return DataLoader(self.train_set, 8, shuffle=True, generator=generator)
+        return DataLoader(self.train_set, 8, shuffle=True, generator=torch.Generator().manual_seed(0))
 
 
 class Accumulates(Logs):
@@ -277,20 +276,82 @@ class ShufflesByEpoch(Logs):
         return DataLoader(self.train_set, 8, sampler=DistributedSampler(self.train_set, 1, 0))
 
 
-@pytest.mark.parametrize("cls", [Logs, Seeds, Accumulates, WarmsUp, ShufflesByEpoch])
-def test_as_an_epoch_starts_the_fit_scores_what_the_answer_did(cls):
+class DrawsSubsets(Logs):
+    def train_dataloader(self):
+        return DataLoader(Subset(self.train_set, random.sample(range(64), 48)), 8, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(Subset(self.train_set, torch.randperm(64)[:16].tolist()), 8)
+
+
+class Grows(Logs):
+    def train_dataloader(self):
+        return DataLoader(self.train_set, 8, sampler=RandomSampler(self.train_set, num_samples=32))
+
+    def on_train_epoch_start(self):
+        self.trainer.train_dataloader.sampler._num_samples += 8
+
+
+@pytest.mark.parametrize(
+    ("cls", "reloads"),
+    [
+        *((cls, 0) for cls in (Logs, Seeds, Accumulates, WarmsUp, ShufflesByEpoch, DrawsSubsets, Grows)),
+        *((DrawsSubsets, every) for every in (1, 2)),
+    ],
+)
+def test_as_an_epoch_starts_the_fit_scores_what_the_answer_did(cls, reloads):
     model = seeded(cls)
-    model.generator = torch.Generator().manual_seed(0)
-    result = found_in_mid_run(model)
+    result = found_in_mid_run(model, reload_dataloaders_every_n_epochs=reloads)
     assert result.verified and promised(result) == float(model.trainer.callback_metrics["val_loss"])
+
+
+class ShufflesAtOnce:
+    """A batch sampler that draws as its iterator is made, as any does under workers."""
+
+    def __init__(self, size):
+        self.batches = torch.arange(64).view(-1, size).tolist()
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        return iter(random.sample(self.batches, len(self)))
+
+
+class AsksForItsLength(Logs):
+    def train_dataloader(self):
+        return DataLoader(self.train_set, batch_sampler=ShufflesAtOnce(self.hparams.batch_size))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), self.hparams.lr)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.estimated_stepping_batches)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+def test_a_loader_that_has_drawn_before_the_search_draws_the_same_in_its_trials():
+    finder = facades.LearningRateFinder(num_training_steps=20)
+    (trainer := make_trainer(finder, max_epochs=6)).fit(seeded(AsksForItsLength))
+    assert finder.optimal_lr.verified and promised(finder.optimal_lr) == float(trainer.callback_metrics["val_loss"])
+
+
+def test_and_at_a_new_size_it_draws_as_in_the_run_by_hand():
+    make_trainer(facades.BatchSizeFinder(max_val=16), max_epochs=20).fit(tuned := seeded(AsksForItsLength))
+    by_hand = seeded(AsksForItsLength)
+    by_hand.hparams.batch_size = 16
+    make_trainer(max_epochs=20).fit(by_hand)
+    torch.testing.assert_close(tuned.state_dict(), by_hand.state_dict(), rtol=0, atol=0)
+
+
+class KeepsItsWorkers(Logs):
+    def val_dataloader(self):
+        return DataLoader(self.train_set, 32, num_workers=1, persistent_workers=True)
 
 
 @pytest.mark.parametrize(
     ("cls", "flags", "why"),
     [
         (Logs, {"hook": "on_train_epoch_end"}, "inside an epoch"),
-        (Logs, {"reload_dataloaders_every_n_epochs": 2}, "draw other batches"),
-        (Seeds, {}, "draw other batches"),
+        (KeepsItsWorkers, {}, "draw other batches"),
         (Logs, {"min_epochs": 3}, "told to stop"),
     ],
 )
