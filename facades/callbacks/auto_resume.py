@@ -69,11 +69,9 @@ class AutoResumeBase(SearchMemory):
     def once(self, trainer: Trainer, options: Options, find: Callable[[], Report]) -> Report:
         with rng_kept():
             newest = None if self._this_script().has_fitted else self._series().newest(Ranks(None))
-        earlier = stored_state(newest)[0].get("_tuned", [])[len(self._tuned) :]
-        if earlier and earlier[0][0] == options.name:
-            result = options.result_class.from_dict(earlier[0][1])
-        else:
-            result = self._search(trainer, find)
+        stored = [fields for name, fields in stored_state(newest)[0].get("_tuned", []) if name == options.name]
+        earlier = stored[sum(name == options.name for name, _ in self._tuned) :]
+        result = options.result_class.from_dict(earlier[0]) if earlier else self._search(trainer, find)
         self._tuned.append([options.name, result.to_dict()])
         return result
 
