@@ -24,6 +24,7 @@ from snapshot.interface import (
     Url,
     data_ranks,
     has_batches_left,
+    is_a,
     one_of,
     warn,
     whole,
@@ -217,6 +218,11 @@ def _check_request(request: Request, options: SizeOptions, *, needs_a_size: bool
         raise UsageError(f"val_batch_arg_name={name!r} is the size for training too. Drop it.")
     if target is not None and target % (ranks := data_ranks(trainer)):
         raise UsageError(f"effective_batch_size={target} cannot be split over {ranks} ranks. Use a multiple.")
+    if target is not None and any(is_a(each, "GradientAccumulationScheduler") for each in trainer.callbacks):
+        raise UsageError(
+            f"effective_batch_size={target} sets the accumulation, and so does GradientAccumulationScheduler. Leave "
+            "out one of the two."
+        )
     if target is not None and not request.model.automatic_optimization:
         raise UsageError(
             f"effective_batch_size={target} needs the Trainer to accumulate, which it does not under manual "

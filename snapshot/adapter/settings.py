@@ -36,6 +36,12 @@ def timer_of(trainer: Trainer) -> Any:
     return next((callback for callback in trainer.callbacks if is_a(callback, "Timer")), None)
 
 
+def reset_timer(trainer: Trainer) -> None:
+    """Before a fit that goes on from another. Lightning keeps the time of the last end, and then counts backwards."""
+    if (timer := timer_of(trainer)) is not None:
+        timer._start_time["train"] = timer._end_time["train"] = None
+
+
 def environment_defaults(trainer_class: Any, like: Any) -> dict[str, Any]:
     """The arguments of a Trainer class that `PL_TRAINER_*` variables give."""
     return vars(
@@ -103,6 +109,8 @@ def _list_of(cls: str) -> Check:
             check_namespace(trainer, item)
             if not is_a(item, cls):
                 raise ValueError(f"{item!r} is not a {cls}")
+        if cls == "Callback" and timer_of(trainer) and not any(is_a(each, "Timer") for each in items):
+            items.append(timer_of(trainer))  # it is `max_time`, a setting of its own
         return ordered_callbacks(trainer, items) if cls == "Callback" else items
 
     return check

@@ -1,7 +1,8 @@
 """Make the next fit, or one that is setting up, continue from a snapshot that was taken inside a fit."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -21,6 +22,7 @@ from snapshot.adapter.loops import (
     write_place,
 )
 from snapshot.adapter.patches import NextRun, before_next
+from snapshot.adapter.settings import reset_timer
 from snapshot.adapter.usage import UsageError
 from snapshot.errors import StorageError, listing, warn
 from snapshot.objects.nodes import node_at
@@ -73,9 +75,10 @@ class Resume(NextRun):
 class InPlaceResume(Resume):
     """The objects hold the state already. It is kept from the start of the fit, so changes made until then count."""
 
-    def __init__(self, job: Job, values: ByKind) -> None:
+    def __init__(self, job: Job, values: ByKind, newcomers: Sequence[Any] = ()) -> None:
+        """The `newcomers` are callbacks that the run has not had. They set up and start as in any fit."""
         super().__init__(job)
-        self._values, self._datamodule = values, job.datamodule
+        self._values, self._datamodule, self._newcomers = values, job.datamodule, list(newcomers)
 
     def get_ready(self) -> None:
         job, values = self.job, self._values
@@ -86,13 +89,21 @@ class InPlaceResume(Resume):
         self._callbacks, self._passed = list(job.trainer.callbacks), passed_loaders(job.trainer)
         callbacks, lightning = stored_callbacks(job.trainer), module_for(job.trainer, "callbacks")
         objects = global_rngs(job.trainer), job.model, callbacks, self._datamodule, self._passed, values
-        self._state = remember(job.trainer, *objects, weights=True, stop_at=(lightning.ProgressBar, lightning.Timer))
+        stop_at = lightning.ProgressBar, lightning.Timer
+        self._state = remember(job.trainer, *objects, weights=True, stop_at=stop_at, skip=self._newcomers)
+        reset_timer(job.trainer)
 
     def destination(self) -> Destination:
         job, values = self.job, self._values
-        wake = functools.partial(_wake, job, self._put_back)
         started = [*stored_callbacks(job.trainer).values(), job.model]
-        return Destination(job, values["loops"], values["trainer"]["should_stop"], wake, started=started)
+        return Destination(job, values["loops"], values["trainer"]["should_stop"], self._wake, started=started)
+
+    def _wake(self) -> None:
+        """What the newcomers' start hooks do to the model must come after its state."""
+        trainer = self.job.trainer
+        _wake(self.job, self._put_back)
+        for hook, callback in itertools.product(("on_fit_start", "on_train_start"), self._newcomers):
+            getattr(callback, hook)(trainer, trainer.lightning_module)
 
     def _put_back(self) -> ByKind:
         """Put the objects' state back. What this fit's set-up has given the callbacks for its own use stays."""

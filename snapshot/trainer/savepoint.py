@@ -137,9 +137,15 @@ def look_at(trainer: Trainer, *objects: object) -> UndoLog:
     return _walk(trainer, objects, (), weights=False, checks=False).log
 
 
-def remember(trainer: Trainer, *objects: object, weights: bool = False, stop_at: tuple[type, ...] = ()) -> UndoLog:
+def remember(
+    trainer: Trainer,
+    *objects: object,
+    weights: bool = False,
+    stop_at: tuple[type, ...] = (),
+    skip: Sequence[object] = (),
+) -> UndoLog:
     """An undo log of the objects, without the insides of large data. It covers the Trainer only if it is among them."""
-    return _walk(trainer, objects, stop_at, weights=weights, checks=False).in_memory()
+    return _walk(trainer, objects, stop_at, weights=weights, checks=False, skip=skip).in_memory()
 
 
 def undone(trainer: Trainer, *objects: object, checks: bool = False) -> UndoLog:
@@ -147,13 +153,9 @@ def undone(trainer: Trainer, *objects: object, checks: bool = False) -> UndoLog:
     return _walk(trainer, (global_rngs(trainer), *objects), (), weights=False, checks=checks).in_memory()
 
 
-def _walk(
-    trainer: Trainer, objects: Sequence[object], stop_at: tuple[type, ...], *, weights: bool, checks: bool
-) -> Walk:
+def _walk(trainer: Trainer, objects: Sequence[object], stop_at: tuple[type, ...], **options: Any) -> Walk:
     roots = {f"{type(each).__name__} {number}": each for number, each in enumerate(objects)}
-    return Walk(
-        roots, rules=LIGHTNING_RULES, stop_at=(module_for(trainer).Trainer, *stop_at), weights=weights, checks=checks
-    )
+    return Walk(roots, rules=LIGHTNING_RULES, stop_at=(module_for(trainer).Trainer, *stop_at), **options)
 
 
 def _global_hooks() -> list[object]:

@@ -61,6 +61,24 @@ def crashed(*args, **kwargs):
         start(*args, **kwargs)
 
 
+class Curriculum(Classifier):
+    """Lightning counts the batches once, and so does not see the epochs grow."""
+
+    def train_dataloader(self):
+        sampler = torch.utils.data.RandomSampler(self.train_set, num_samples=24)
+        return torch.utils.data.DataLoader(self.train_set, 8, sampler=sampler)
+
+    def on_train_epoch_end(self):
+        self.trainer.train_dataloader.sampler._num_samples += 8
+
+
+@pytest.mark.parametrize("step", [3, 4, 6])
+def test_a_loader_whose_length_varies_keeps_the_one_that_was_first_counted(step):
+    options = {"cls": Curriculum, "flags": {"max_epochs": 4}, "every_n_steps": 1}
+    crashed(step, **options)
+    assert start(**options) == start(url=None, **options)
+
+
 def names(folder="runs"):
     return sorted(each.name for each in Path(folder).iterdir())
 

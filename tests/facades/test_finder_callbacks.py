@@ -209,3 +209,9 @@ def test_an_evaluation_whose_loader_has_a_fixed_size_goes_on():
         with pytest.warns(UserWarning, match="leaves this size as it is"):
             assert evaluate(model)
     assert sizes("test") == sizes("predict") == [5, 5, 5, 1] and model.hparams.batch_size == 4
+
+
+def test_an_effective_size_is_refused_beside_a_schedule_for_the_accumulation():
+    callbacks = BatchSizeFinder(effective_batch_size=16), pl.callbacks.GradientAccumulationScheduler({1: 2})
+    with pytest.raises(snapshot.UsageError, match="so does GradientAccumulationScheduler"):
+        make_trainer(*callbacks).fit(Classifier())

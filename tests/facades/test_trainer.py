@@ -2,6 +2,7 @@
 
 import datetime
 import pickle
+import types
 
 import pytest
 import pytorch_lightning as pl
@@ -222,6 +223,70 @@ def test_keep_optimizers_after_a_restore_into_new_objects_keeps_the_split():
     snapshot.restore(saved, trainer, model, datamodule=data)
     trainer.fit(model, data, keep_optimizers=True)
     assert outcome(trainer, model) == longer
+
+
+def train_on(trainer, *arguments):
+    trainer.max_epochs += 1
+    trainer.fit(*arguments, keep_optimizers=True)
+
+
+def test_the_time_limit_holds_for_both_fits_together(monkeypatch):
+    trainer, model = trainer_with(max_epochs=1, max_time={"seconds": 8}), Classifier()
+    clock = types.SimpleNamespace(monotonic=lambda: float(trainer.global_step))
+    monkeypatch.setattr("pytorch_lightning.callbacks.timer.time", clock)
+    trainer.fit(model)
+    trainer.max_epochs = 9
+    train_on(trainer, model)
+    assert trainer.global_step == 8
+
+
+def test_new_callbacks_leave_the_time_limit():
+    trainer = trainer_with(max_time={"seconds": 8})
+    with snapshot.override(trainer, callbacks=[]):
+        assert trainer.max_time.seconds == 8
+    trainer.callbacks = []
+    assert trainer.max_time.seconds == 8
+
+
+def test_a_callback_that_is_added_between_the_fits_sets_up_and_starts():
+    class Watches(pl.Callback):
+        def setup(self, *_, **__):
+            self.passes = 0
+
+        def on_train_start(self, trainer, model):
+            model.head.register_forward_hook(self.count)
+
+        def count(self, head, *_):
+            self.passes += head.training
+
+    trainer, model = trainer_with(max_epochs=1), Classifier()
+    trainer.fit(model)
+    trainer.callbacks.append(watches := Watches())
+    train_on(trainer, model)
+    train_on(trainer, model)
+    assert watches.passes == 10
+
+
+def test_a_data_set_of_the_same_length_that_the_script_has_put_in_is_used():
+    trainer, model = trainer_with(max_epochs=1), Classifier()
+    trainer.fit(model)
+    model.train_set = other = Blobs(len(model.train_set), seed=5)
+    train_on(trainer, model)
+    assert trainer.train_dataloader.dataset is other
+
+
+def test_a_fit_does_not_go_on_with_the_data_that_a_test_has_left():
+    class OneAttribute(Classifier):
+        def setup(self, stage):
+            self.train_set = Blobs(40 if stage == "fit" else 16)
+
+        test_dataloader = Classifier.train_dataloader
+
+    trainer, model = trainer_with(max_epochs=1), OneAttribute()
+    trainer.fit(model)
+    trainer.test(model, verbose=False)
+    with pytest.raises(snapshot.UsageError, match="an attribute of its own"):
+        train_on(trainer, model)
 
 
 def test_keep_optimizers_with_a_new_datamodule():
