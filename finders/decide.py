@@ -209,9 +209,10 @@ class Budget:
 
     def _may_be_rewound(self, trial: RunTrial) -> bool:
         """Whether DivergenceRecovery could step in on the fit that this trial stands for."""
-        if not any(isinstance(each, RewindingCallback) for each in self.session.trainer.callbacks):
+        courses = [each._course for each in self.session.trainer.callbacks if isinstance(each, RewindingCallback)]
+        if not courses:
             return False
-        history = History()
+        history = courses[0].history if self.session.request.live.method == "fit" else History()
         for loss in (each for each in details_of(trial).losses if not math.isnan(each)):
             if loss == math.inf or history.fault(loss, is_wary=True):
                 return True
@@ -368,6 +369,8 @@ class Decision(Generic[Candidate]):
         rival = self.trials.get(self.rival)  # type: ignore[arg-type]
         if rival is None or self._is_open:
             return "Yours stay, as no other values could be run to the end within the budget."
+        if best == self.own and self.trials[best].diverged and rival.diverged:
+            return "Yours stay, as every run has diverged, yours too. Look for a sample that makes the loss NaN."
         if best == self.own:
             scores = monitor.versus(self.loss(best), monitor.as_loss(rival.score))
             how = "where that was stopped" if rival.stopped else in_trials_of(self.share)

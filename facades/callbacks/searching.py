@@ -10,7 +10,9 @@ import attrs
 from facades.tuning import Search, is_skipped, run_searches
 from finders.batch_size.find import SizeOptions
 from finders.learning_rate.find import RateOptions
+from finders.results import SearchError
 from finders.search import Options
+from finders.trial.trial import is_device_assert
 from snapshot.interface import (
     AnyModule,
     AnyTrainer,
@@ -21,6 +23,7 @@ from snapshot.interface import (
     between_hooks,
     check_namespace,
     send_to_parent,
+    warn,
 )
 from snapshot.live.apply import Values, apply, write
 from snapshot.live.loaders import watch_first_loaders
@@ -104,7 +107,13 @@ class Searching:
         if is_resuming(trainer) and record.is_from_checkpoint:
             return None
         request = request_for(trainer, model, method=None if finder is SizeOptions else "fit")
-        result = run_searches(request, [self._search_of(finder)])[finder.name]
+        try:
+            result = run_searches(request, [self._search_of(finder)])[finder.name]
+        except SearchError as error:
+            if finder is not RateOptions or not trainer.global_step or is_device_assert(error):
+                raise
+            warn(f"The run keeps its rate, as the search in epoch {trainer.current_epoch} has no answer: {error}")
+            return None
         if request.method == "fit":
             record.add(request, result)
             send_to_parent(trainer, f"snaptune {self.state_key}", _receive, self.state_key, self._states())

@@ -18,8 +18,8 @@ from snapshot.live.run_state import is_accumulating, length_of_run
 from snapshot.live.side_effects import is_trial_or_replay
 from snapshot.recovery.copies import Copies, SetBetweenEpochs, Standing, StateCopy, cut_rates, load_weights
 from snapshot.recovery.forward_undo import ForwardUndo
-from snapshot.recovery.health import NOT_FINITE, RUINED, SUDDEN, WARY, are_lost, steps_done
-from snapshot.recovery.updates import PROBATION, STEEP, Course, Update, Watcher
+from snapshot.recovery.health import NOT_FINITE, RUINED, SUDDEN, WARY, Peaks, are_lost, steps_done
+from snapshot.recovery.updates import POISON, PROBATION, STEEP, Course, Update, Watcher
 
 FEWEST_COPIES = 10  # in a run, however short
 CALM = 200  # updates after which a run counts as recovered, however it diverges next
@@ -161,6 +161,8 @@ class Rewinder(Transient):
         if self._stored is not None:
             self._stored.check_weights = partial(self.check_weights, is_for_restart=True)
         self._watcher.start()
+        if self._has_begun and layout[1:] != self._layout[1:]:  # a search may have raised the rate on purpose
+            self._course.updates = Peaks()
         self._own_nans = self._watcher.health.with_nans()  # which may stand for a value that is not set
         is_resumed = not self._has_begun and self._stored is not None and steps_done(trainer)
         standing = Standing.RESUMED if is_resumed else Standing.GOOD
@@ -237,7 +239,7 @@ class Rewinder(Transient):
             return
         with torch.inference_mode(False):
             self._forward.finish()
-            if self._streak.to_try and self._streak.length == 1:  # they have leapt, and failed at once
+            if self._streak.to_try and self._streak.length < SPIKES:  # they have leapt, and failed at once
                 self._rewind(*self._streak.to_try)
             elif self._suspect is not None:  # in the midst of an accumulation. The next batch begins the try anew
                 self._undo_update()
@@ -318,11 +320,17 @@ class Rewinder(Transient):
             self._accept_level(loss)
         elif not can_undo or is_in_doubt or self._copies.has_new_level or not self._owner.max_retries:
             self._rewind(loss, fault)
-        elif self._suspect is None and (keeps_spiking or streak.length == (1 if update.had_leapt else self._patience)):
+        elif self._suspect is None and (keeps_spiking or streak.length == self._patience_after(update)):
             self._undo_update()
             streak.to_try = loss, fault
         else:
             self._pass_over(loss, fault)
+
+    def _patience_after(self, update: Update) -> int:
+        """A healthy run's updates may grow tenfold as it gets going, so only a far larger leap is suspected at once."""
+        if not update.had_leapt:
+            return self._patience
+        return 1 if self._course.updates.has_leapt(POISON) else 2
 
     def _accept_level(self, loss: float) -> None:
         """Take the loss itself to have changed, as good weights have it too. If that does harm, it is a bad shard."""

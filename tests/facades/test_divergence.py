@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import facades
+import finders
 import snapshot
 from facades import AutoResume, DivergenceRecovery, LearningRateFinder
 from snapshot.recovery.divergence import PATIENCE
@@ -70,6 +71,45 @@ def test_a_poisoned_batch_in_every_epoch_ends_in_a_good_model(cls, poison):
     with pytest.warns(UserWarning, match="have gone back to step"):
         events = fitted(model, every_n_steps=50)
     assert len(events) == 8 and model.error() < 0.1
+
+
+class SpeedsUp(Regression):
+    """Its updates grow thirtyfold at step 24, and its loss is NaN at step 28."""
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().param_groups[0]["lr"] = self.lr * (30 if self.global_step >= 24 else 1)
+        return super().training_step(batch, batch_idx) * (math.nan if self.global_step == 28 else 1)
+
+
+def test_one_bad_batch_costs_only_itself_while_the_updates_grow():
+    with pytest.warns(UserWarning, match="have gone back to step"):
+        events = fitted(seeded(SpeedsUp, lr=3e-4), every_n_steps=1)
+    assert [(each.step, each.to_step) for each in events] == [(29, 28)]
+
+
+def test_weights_that_grow_after_a_search_has_raised_the_rate_are_stored_as_they_are():
+    class Grows(Regression):
+        def __init__(self):
+            super().__init__(lr=1e-5)
+            self.targets *= 100
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), self.lr)
+
+    finder = LearningRateFinder(min_lr=0.3, max_lr=0.5, num_training_steps=8, epochs=[2])
+    assert fitted(seeded(Grows), finder, AutoResume("runs", every_n_steps=5), flags={"max_epochs": 4}) == []
+
+
+def test_a_search_with_no_answer_leaves_a_run_that_has_trained_to_go_on():
+    class BadStart(Regression):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * (math.nan if finders.in_trial() else 1)
+
+    with pytest.warns(UserWarning, match="keeps its rate, as the search in epoch 1 has no answer"):
+        fitted(model := seeded(BadStart), LearningRateFinder(epochs=[1]))
+    assert model.lr == 0.05 and model.error() < 0.1
+    with pytest.raises(finders.SearchError):
+        fitted(seeded(BadStart), LearningRateFinder())
 
 
 class Centred(Regression):
