@@ -13,7 +13,7 @@ from snapshot import UsageError
 from snapshot.interface import LightningModule, patched
 from snapshot.live.run_state import schedulers_in
 from snapshot.recovery.out_of_memory import is_out_of_memory
-from snapshot.recovery.reductions import ROUNDS, Piece, Reduction, alternates
+from snapshot.recovery.reductions import MOVE, ROUNDS, Piece, Reduction, alternates
 from snapshot.recovery.splitting import Splitter
 from snapshot.recovery.step_undo import StepUndo, Watch, is_small_tensor
 
@@ -51,6 +51,12 @@ class Measurer:
             divisors = piece.divisors if piece.result.loss else {}  # a count of no samples may be clamped to 1
             passes.append(piece.numbers() | {name: torch.tensor(each) for name, each in divisors.items()})
         return passes
+
+    def settled_by_one_pass(self, batch: Any) -> list[str]:
+        """The names of the module's numbers that a second pass leaves, as it does a maximum. Pieces may set them."""
+        with _steadied(self._model):
+            first, second = self._forward(batch), self._forward(batch)
+        return [MOVE + name for name in first.moved.keys() - second.moved.keys()]
 
     def check_loss_is_by_sample(self, batch: Any, length: int, piece_size: int) -> None:
         """Refuse a loss over the statistics of a batch, which a batch with the same samples twice does not show."""

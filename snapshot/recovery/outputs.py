@@ -4,8 +4,9 @@ Each part of an output has a name, and so has each of its sizes. Measuring passe
 samples: a part is joined end to end along a size that does, summed if its values do, and otherwise averaged.
 """
 
+import itertools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ def numbers_in(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
         yield name, tensor.clone() if tensor.numel() == 1 else first.float().abs().sum()
     for dim, size in enumerate(_sizes_of(value)):
         yield f"size {dim} of {name}", torch.tensor(size)
-    for key in _keys_of(value)[: 1 if _may_be_by_sample(value) else None]:
+    for key in itertools.islice(_keys_of(value), 1 if _may_be_by_sample(value) else None):
         yield from numbers_in(_name_of(name, value, key), value[key])
 
 
@@ -32,13 +33,18 @@ def joined(name: str, values: Sequence[Any], weights: Sequence[float], is_sum: M
     dims = [dim for dim in range(len(_sizes_of(last))) if is_sum.get(f"size {dim} of {name}")]
     if dims and all(type(each) is type(last) for each in values):
         return _end_to_end(values, dims[0])
-    if any(_sizes_of(each) != _sizes_of(last) or _keys_of(each) != _keys_of(last) for each in values):
+    if any(_sizes_of(each) != _sizes_of(last) for each in values):
         return last
-    if keys := _keys_of(last):
-        parts = [joined(_name_of(name, last, key), [each[key] for each in values], weights, is_sum) for key in keys]
-        if isinstance(last, Mapping):
-            return dict(zip(keys, parts, strict=True))
-        return getattr(last, "_make", type(last))(parts)
+
+    def part(key: Any) -> Any:
+        having = [(each[key], weight) for each, weight in zip(values, weights, strict=True) if key in _keys_of(each)]
+        own, own_weights = zip(*having, strict=True)
+        return joined(_name_of(name, last, key), own, own_weights, is_sum)
+
+    if isinstance(last, Mapping):
+        return {key: part(key) for key in dict.fromkeys(key for each in values for key in _keys_of(each))}
+    if isinstance(last, list | tuple):
+        return getattr(last, "_make", type(last))(map(part, range(len(last))))
     if not all(map(_is_numeric, values)):
         return last
     if is_sum.get(name):
@@ -75,15 +81,15 @@ def _as_tensor(value: Any) -> torch.Tensor:
 
 
 def _sizes_of(value: Any) -> tuple[int, ...]:
-    if _is_numpys(value) or (isinstance(value, torch.Tensor) and _is_numeric(value)):
+    if _is_numpys(value) or (isinstance(value, torch.Tensor) and not value.is_nested):
         return tuple(value.shape)
     return (len(value),) if isinstance(value, list | tuple) else ()
 
 
-def _keys_of(value: Any) -> list[Any]:
+def _keys_of(value: Any) -> Collection[Any]:
     if isinstance(value, list | tuple):
-        return list(range(len(value)))
-    return list(value) if isinstance(value, Mapping) else []
+        return range(len(value))
+    return value.keys() if isinstance(value, Mapping) else ()
 
 
 def _name_of(name: str, holder: object, key: object) -> str:

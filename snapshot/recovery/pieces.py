@@ -42,7 +42,7 @@ from snapshot.recovery.reductions import (
     is_too_noisy,
     terms_of,
 )
-from snapshot.recovery.splitting import Splitter
+from snapshot.recovery.splitting import Splitter, copy_of
 from snapshot.recovery.step_undo import BatchUndo, StepUndo, Watch
 
 Pass = Callable[[Any, int, list[torch.Tensor]], Piece]
@@ -92,15 +92,16 @@ class StepInPieces(Unwalked):
         length = self._splitter.count(batch) if owner.piece_size is not None else None
         if length is None or length <= (owner.piece_size or 0):
             undo = StepUndo(self._watch, keeps_gradients=closure._zero_grad_fn is None)
-            kept, writes = BatchUndo(self._splitter, batch), self._epoch.writes_into_batches
+            kept, writes = BatchUndo(batch), self._epoch.writes_into_batches
             try:
                 if writes is not False:
                     kept.copy_tensors(to_host=writes is None)
                 loss = closure()
             except Exception as error:
-                batch, length = kept.batch, self._count_samples(kept.batch)
+                kept.undo_containers()
+                length = self._count_samples(batch)
                 has_share = self._after_failure(error, undo, length)
-                kept.undo()
+                kept.undo_tensors()
             else:
                 self._epoch.writes_into_batches = writes or kept.is_written_into
                 return loss
@@ -196,7 +197,7 @@ class StepInPieces(Unwalked):
         with patched(results, "update_metrics", hold_back):
             optimization = self._trainer.fit_loop.epoch_loop.automatic_optimization
             try:
-                result = optimization._training_step(self._kwargs | {"batch": self._splitter.copy(batch)})
+                result = optimization._training_step(self._kwargs | {"batch": copy_of(batch)})
             except Exception as error:
                 add_note(error, _IN_A_PIECE)
                 raise
@@ -331,6 +332,8 @@ class StepInPieces(Unwalked):
                     passes = self._measurer().numbers_of(trio * ROUNDS)
                     while is_too_noisy(passes):
                         passes += self._measurer().numbers_of(trio * ROUNDS)
+                    if any(name.startswith(MOVE) for name in passes[1].keys() - self._is_sum.keys()):
+                        self._is_sum |= dict.fromkeys(self._measurer().settled_by_one_pass(trio[1]), True)
             except Exception as error:
                 if size == 1:
                     raise self._why_unmeasured(error, trio[1]) from error
@@ -341,7 +344,7 @@ class StepInPieces(Unwalked):
             self._note_reductions(passes)
             if names <= self._is_sum.keys():
                 return
-        self._is_sum |= dict.fromkeys(names - self._is_sum.keys() - {"loss"}, False)
+        self._is_sum |= {name: name.startswith(MOVE) for name in names - self._is_sum.keys() - {"loss"}}
 
     def _note_reductions(self, passes: list[dict[str, torch.Tensor]]) -> None:
         for name in set(passes[0]).intersection(*passes) - self._is_sum.keys():

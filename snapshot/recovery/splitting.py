@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
 import math
+from collections import OrderedDict, UserDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -14,11 +16,13 @@ from torch.utils._pytree import tree_leaves
 
 from snapshot import UsageError
 
+WIDEST = 1000  # items of a container whose parts a step may change. A wider one is a table, such as a vocabulary
+_PLAIN_SETTERS = (dict.__setitem__, OrderedDict.__setitem__, UserDict.__setitem__)  # another dict may be read-only
+
 
 class _Whole(type):
     def __instancecheck__(cls, value: object) -> bool:
-        is_record = dataclasses.is_dataclass(value) and not isinstance(value, type)
-        return _is_array(value) or _is_column(value) or is_record
+        return _is_array(value) or _is_column(value) or _is_record(value)
 
 
 class _Part(metaclass=_Whole):
@@ -35,6 +39,27 @@ def length_of_batch(batch: object) -> int | None:
 def piece_of(batch: object, length: int, start: int, stop: int) -> Any:
     """Samples `start` to `stop`. Whatever is not per sample, such as a scalar or a name, goes to every piece."""
     return _each_sequence(batch, lambda part: part[start:stop] if _is_array(part) or len(part) == length else part)
+
+
+def copy_of(batch: Any, *, is_whole: bool = True) -> Any:
+    """A batch that a step may edit. No constructor runs, and of other objects only the batch itself is copied."""
+    inner = functools.partial(copy_of, is_whole=False)
+    if isinstance(batch, torch.Tensor):
+        return batch.clone()
+    if _is_array(batch) or _is_column(batch) or (isinstance(batch, dict | list) and len(batch) > WIDEST):
+        return copy.copy(batch)
+    if type(batch) in (list, tuple) or hasattr(type(batch), "_make"):
+        return getattr(type(batch), "_make", type(batch))(map(inner, batch))
+    if getattr(type(batch), "__setitem__", None) in _PLAIN_SETTERS:
+        twin = copy.copy(batch)
+        for key, each in batch.items():
+            twin[key] = inner(each)
+        return twin
+    if isinstance(batch, dict) or not (hasattr(batch, "__dict__") and (is_whole or _is_record(batch))):
+        return batch
+    twin = copy.copy(batch)
+    vars(twin).update(inner(dict(vars(twin))))
+    return twin
 
 
 def _has_samples_elsewhere(batch: object, batch_size: int) -> bool:
@@ -63,7 +88,11 @@ def _each_sequence(batch: object, function: Callable[[Any], object]) -> Any:
 
 
 def _is_array(value: Any) -> bool:
-    return getattr(value, "ndim", 0) > 0 and hasattr(value, "dtype")
+    return hasattr(type(value), "dtype") and getattr(value, "ndim", 0) > 0
+
+
+def _is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(type(value))
 
 
 def _is_column(value: Any) -> bool:
@@ -87,19 +116,6 @@ class Splitter:
         if self._split is not None:
             return len(batch) if length is None and hasattr(batch, "__len__") else length
         return None if batch_size and batch_size != length and _has_samples_elsewhere(batch, batch_size) else length
-
-    def copy(self, batch: Any, copy_tensor: Callable[[torch.Tensor], torch.Tensor] = torch.clone) -> Any:
-        """A batch that a step may edit. Of one of the user's own kind, the arrays that it holds directly are copied."""
-
-        def copied(part: Any) -> object:
-            return copy_tensor(part) if isinstance(part, torch.Tensor) else copy.copy(part)
-
-        if self._split is None or not hasattr(batch, "__dict__") or isinstance(batch, dict | torch.Tensor):
-            return _each_sequence(batch, copied)
-        twin = copy.copy(batch)
-        own = {name: each for name, each in vars(twin).items() if _is_array(each) or type(each) in (dict, list, tuple)}
-        vars(twin).update(_each_sequence(own, copied))
-        return twin
 
     def pieces(self, batch: Any, length: int, size: int) -> list[tuple[Any, int]]:
         """The pieces with their sizes, as even as they can be: a remainder of one sample would break BatchNorm."""

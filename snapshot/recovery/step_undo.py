@@ -1,6 +1,8 @@
 """Take back one training step, or one pass of it."""
 
 import collections
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -9,12 +11,13 @@ import torch
 from snapshot import UsageError
 from snapshot.interface import TorchGenerator, Trainer, global_rngs
 from snapshot.live.run_state import logged_sums
+from snapshot.objects.shapes import ATOM_TYPES
 from snapshot.objects.undo import REGISTRIES
-from snapshot.recovery.splitting import Splitter
+from snapshot.recovery.splitting import WIDEST
 
 LARGEST_BUFFER = 1 << 16  # bytes. Running statistics are smaller; masks and tables, which no step changes, are larger
 _TABLES = (dict, collections.defaultdict, collections.Counter)  # in which a step may collect values
-_WIDEST_TABLE = 1000
+_DEEPEST = 6  # levels of a batch
 
 
 @attrs.frozen(eq=False)
@@ -49,7 +52,7 @@ class StepUndo:
         states = [vars(metric)[name] for metric in metrics for name in metric._defaults]
         values = [*vars(model).values(), *states]
         tables = [each for name, each in vars(model).items() if type(each) in _TABLES and name not in REGISTRIES]
-        tables = [each for each in tables if len(each) <= _WIDEST_TABLE]
+        tables = [each for each in tables if len(each) <= WIDEST]
         self._attributes += [(each, dict(each)) for each in tables]
         values += [item for each in tables for item in each.values()]
         self._lengths = [(value, len(value)) for value in values if type(value) in (list, collections.deque)]
@@ -90,17 +93,29 @@ class StepUndo:
 
 
 class BatchUndo:
-    """Takes back what a step has done to its batch, such as `batch.pop("labels")` or `x /= 255`."""
+    """Takes back what a step has done to its batch, such as `batch.pop("labels")` or `x /= 255`.
 
-    def __init__(self, splitter: Splitter, batch: Any) -> None:
+    It is made before every step, so it only reads, whatever the batch's classes are.
+    """
+
+    def __init__(self, batch: Any) -> None:
+        self._containers: list[tuple[Any, Any]] = []  # each with what it held
         self._versions: list[tuple[torch.Tensor, int]] = []
         self._copies: list[torch.Tensor] = []
-        self.batch = splitter.copy(batch, self._noted)  # other containers, with the same tensors
+        self._note(batch, _DEEPEST)
 
-    def _noted(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_inference():  # no step can write into such a one
-            self._versions.append((tensor, tensor._version))
-        return tensor
+    def _note(self, part: Any, depth: int) -> None:
+        if isinstance(part, torch.Tensor):
+            self._versions += [] if part.is_inference() else [(part, part._version)]  # no step can write into such
+        elif isinstance(part, dict | list | tuple):
+            if not (depth and part and len(part) <= WIDEST) or (isinstance(part, list) and type(part[0]) in ATOM_TYPES):
+                return
+            held = dict(part) if isinstance(part, dict) else list(part)
+            self._containers.append((part, held))
+            for each in held.values() if isinstance(held, dict) else held:
+                self._note(each, depth - 1)
+        elif depth == _DEEPEST or isinstance(part, Mapping) or dataclasses.is_dataclass(type(part)):
+            self._note(getattr(part, "__dict__", {}), depth)
 
     def copy_tensors(self, *, to_host: bool) -> None:
         """Only for a step that may write into them. The host is slow, but a run that just fits still does."""
@@ -110,7 +125,15 @@ class BatchUndo:
     def is_written_into(self) -> bool:
         return any(tensor._version != version for tensor, version in self._versions)
 
-    def undo(self) -> None:
+    def undo_containers(self) -> None:
+        for container, held in self._containers:
+            if isinstance(container, list):
+                container[:] = held
+            elif isinstance(container, dict) and _identities(container) != _identities(held):  # it may be read-only
+                container.clear()
+                container.update(held)
+
+    def undo_tensors(self) -> None:
         if self.is_written_into and not self._copies:
             raise UsageError(
                 "A training step ran out of memory after it had changed its batch in place, which no step before it "
@@ -119,6 +142,10 @@ class BatchUndo:
         for (tensor, version), saved in zip(self._versions, self._copies, strict=False):
             if tensor._version != version:
                 tensor.data = saved.to(tensor.device)
+
+
+def _identities(table: dict[Any, Any]) -> list[int]:
+    return [id(each) for pair in dict.items(table) for each in pair]
 
 
 def is_small_tensor(value: Any) -> bool:

@@ -32,7 +32,7 @@ from snapshot.resume.replay import FINISHED, Destination, Replay
 from snapshot.trainer.archive import folder_at, read_archive
 from snapshot.trainer.record import Snapshot, contents_of, live_of, states_of
 from snapshot.trainer.savepoint import ByKind, remember, undone
-from snapshot.trainer.state import KINDS, OptimizerState, TrainerState, stored_callbacks
+from snapshot.trainer.state import KINDS, CallbackState, OptimizerState, TrainerState, stored_callbacks
 
 _EPOCH_IS_OVER = ("on_train_epoch_end", *FINISHED)
 
@@ -92,6 +92,7 @@ class InPlaceResume(Resume):
         stop_at = lightning.ProgressBar, lightning.Timer
         self._state = remember(job.trainer, *objects, weights=True, stop_at=stop_at, skip=self._newcomers)
         reset_timer(job.trainer)
+        CallbackState.restore(job, values["callbacks"])  # so that a Timer that has run out ends the fit at once
 
     def destination(self) -> Destination:
         job, values = self.job, self._values

@@ -85,6 +85,40 @@ def test_so_does_one_with_a_batch_of_its_own_kind(edit):
     )
 
 
+class Dotted(dict):
+    __getattr__ = dict.__getitem__
+
+    def __init__(self, x, y):
+        super().__init__(x=x, y=y)
+
+
+class Wrapped(collections.UserDict):
+    def __init__(self, x, y):
+        super().__init__(x=x, y=y, window=range(3))
+
+
+@pytest.mark.parametrize("cls", [Dotted, Wrapped])
+def test_a_batch_is_not_built_again_by_its_own_constructor(cls):
+    def split(batch, size):
+        return [cls(x, y) for x, y in zip(batch["x"].split(size), batch["y"].split(size), strict=True)]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Step, "transfer_batch_to_device", lambda self, batch, *_: batch)
+        both(
+            recovery=lambda: OutOfMemoryRecovery(split, lambda batch: len(batch["x"])),
+            collate=lambda samples: cls(*default_collate(samples)),
+            unpack=EDITS["pop"],
+            from_batch=1,
+        )
+
+
+def test_a_batch_may_be_a_bare_array():
+    both(
+        collate=lambda samples: default_collate(samples)[0].numpy(),
+        unpack=lambda batch: (torch.tensor(batch), torch.tensor(batch[:, 0] > 0).long()),
+    )
+
+
 def test_a_first_write_in_the_step_that_fails_is_refused():
     model = Step(3, from_batch=2)
     model.unpack = lambda batch: EDITS["in place"](batch) if model.global_step == 2 else batch.values()
@@ -108,6 +142,8 @@ OUTPUTS = {
     "by token": lambda logits, y: logits.flatten(),
     "some samples": lambda logits, y: logits[y == 1],
     "samples last": lambda logits, y: logits.T,
+    "a tally": lambda logits, y: dict(collections.Counter(y.tolist())),
+    "sparse": lambda logits, y: logits.to_sparse(),
     "nested": lambda logits, y: {"pair": Pair(logits, len(y)), "both": [logits, y]},
 }
 
@@ -135,19 +171,20 @@ def test_the_modules_numbers_move_as_for_the_whole_batch(from_batch):
     class Counts(Step):
         def __init__(self, *args, **options):
             super().__init__(*args, **options)
-            self.steps, self.samples, self.total, self.last, self.best = 0, 0, 0.0, 0.0, math.inf
+            self.steps, self.samples, self.total, self.worst, self.best = 0, 0, 0.0, 0.0, math.inf
 
         def training_step(self, batch, batch_idx):
             self.steps += 1
             self.samples += len(batch["y"])
             loss = super().training_step(batch, batch_idx)["loss"]
-            self.total, self.last, self.best = self.total + loss.item(), loss.item(), min(self.best, self.steps)
+            self.total, self.best = self.total + loss.item(), min(self.best, self.steps)
+            self.worst = max(self.worst, batch["x"].max().item())
             return loss * min(1.0, self.steps / 4)
 
     fit(free := seeded(Counts), limit_val_batches=0)
     fit(tight := seeded(Counts, 5, from_batch=from_batch), OutOfMemoryRecovery(), limit_val_batches=0)
     torch.testing.assert_close(tight.state_dict(), free.state_dict())
-    for name in ("steps", "samples", "total", "last", "best"):
+    for name in ("steps", "samples", "total", "worst", "best"):
         assert getattr(tight, name) == pytest.approx(getattr(free, name), rel=1e-5), name
 
 

@@ -238,6 +238,8 @@ def test_the_time_limit_holds_for_both_fits_together(monkeypatch):
     trainer.max_epochs = 9
     train_on(trainer, model)
     assert trainer.global_step == 8
+    train_on(trainer, model)
+    assert trainer.global_step == 8
 
 
 def test_new_callbacks_leave_the_time_limit():
