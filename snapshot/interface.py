@@ -51,7 +51,6 @@ from snapshot.adapter.loaders import (
     map_loaders,
     passed_loaders,
     plain_loaders_in,
-    tell_the_epoch,
 )
 from snapshot.adapter.loops import can_rebatch, has_workers_running, progress_kept, rebatch
 from snapshot.adapter.patches import (

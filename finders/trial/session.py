@@ -45,7 +45,6 @@ from snapshot.interface import (
     look_at,
     patch,
     patched,
-    tell_the_epoch,
     warn_of_rnn_dropout,
 )
 from snapshot.live import run_state
@@ -425,8 +424,6 @@ class Session:
             stage = run_state.running_stage(trainer)
             number = seen[stage, trainer.current_epoch]  # a later epoch may build its loaders again
             seen[stage, trainer.current_epoch] += 1
-            if stage == "train" and trainer.current_epoch:
-                tell_the_epoch(trainer, loader)
             loader = adapt(stage, number, loader) if adapt else loader
             if is_probe:
                 self._workers[stage, number].serve(loader)

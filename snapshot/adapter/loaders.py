@@ -83,8 +83,9 @@ class Stage:
         connector = module_for(trainer, "trainer.connectors.data_connector")
         fitting = module_for(trainer, "trainer.states").TrainerFn.FITTING
         fresh = [connector._process_dataloader(trainer, fitting, self._running, each) for each in self.ask()]
+        epoch = trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
         for loader in fresh:
-            tell_the_epoch(trainer, loader)
+            module_for(trainer, "loops.fit_loop")._set_sampler_epoch(loader, epoch)
         self.use(fresh)
 
     def take_over(self, live: Any, copy: Callable[[Any], Any]) -> None:
@@ -127,12 +128,6 @@ class Stage:
     @property
     def _running(self) -> Any:
         return module_for(self.trainer, "trainer.states").RunningStage("validate" if self.name == "val" else self.name)
-
-
-def tell_the_epoch(trainer: Trainer, loader: object) -> None:
-    """Call `set_epoch` on a new loader's samplers, as Lightning does only when an epoch starts."""
-    epoch = trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
-    module_for(trainer, "loops.fit_loop")._set_sampler_epoch(loader, epoch)
 
 
 @contextmanager
