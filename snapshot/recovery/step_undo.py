@@ -17,6 +17,7 @@ from snapshot.recovery.splitting import WIDEST
 
 LARGEST_BUFFER = 1 << 16  # bytes. Running statistics are smaller; masks and tables, which no step changes, are larger
 _TABLES = (dict, collections.defaultdict, collections.Counter)  # in which a step may collect values
+_MOST_SUMS = 32  # tensors in such a table. More are a cache, which is too slow to copy before each step
 _DEEPEST = 6  # levels of a batch
 
 
@@ -54,8 +55,9 @@ class StepUndo:
         tables = [each for name, each in vars(model).items() if type(each) in _TABLES and name not in REGISTRIES]
         tables = [each for each in tables if len(each) <= WIDEST]
         self._attributes += [(each, dict(each)) for each in tables]
-        values += [item for each in tables for item in each.values()]
-        self._lengths = [(value, len(value)) for value in values if type(value) in (list, collections.deque)]
+        collected = [item for each in tables for item in each.values()]
+        self._lengths = [(each, len(each)) for each in (*values, *collected) if type(each) in (list, collections.deque)]
+        values += [item for each in tables if len(each) <= _MOST_SUMS for item in each.values()]
         self._buffers = [table[name] for table, name in watch.buffers]
         small = [each for each in values if is_small_tensor(each) and each.is_leaf]
         self._tensors = [*filter(torch.is_tensor, self._buffers), *small]
