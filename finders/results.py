@@ -32,6 +32,10 @@ class SearchError(Error, RuntimeError):
     """The trials ran, and show that there is no answer. All state is back."""
 
 
+class DeviceLost(SearchError):
+    """A trial has left the device unusable, so the state is not back and the run cannot go on."""
+
+
 class MatplotlibMissing(UsageError, ImportError):
     """Plots are an extra."""
 

@@ -112,6 +112,16 @@ def test_a_search_with_no_answer_leaves_a_run_that_has_trained_to_go_on():
         fitted(seeded(BadStart), LearningRateFinder())
 
 
+def test_a_search_that_has_lost_the_device_ends_the_run():
+    class Asserts(Regression):
+        def on_train_batch_end(self, *_):
+            if finders.in_trial():
+                raise RuntimeError("CUDA error: device-side assert triggered")
+
+    with pytest.raises(finders.SearchError, match="device-side assert"):
+        fitted(seeded(Asserts), LearningRateFinder(epochs=[1]))
+
+
 class Centred(Regression):
     """Keeps a running mean of its targets, as DINO does of its outputs."""
 
