@@ -32,8 +32,8 @@ class SearchError(Error, RuntimeError):
     """The trials ran, and show that there is no answer. All state is back."""
 
 
-class DeviceLost(SearchError):
-    """A trial has left the device unusable, so the state is not back and the run cannot go on."""
+class FatalSearchError(SearchError):
+    """The run cannot go on after this search: a trial has left the device unusable, or another rank has failed."""
 
 
 class MatplotlibMissing(UsageError, ImportError):

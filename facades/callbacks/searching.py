@@ -10,7 +10,7 @@ import attrs
 from facades.tuning import Search, is_skipped, run_searches
 from finders.batch_size.find import SizeOptions
 from finders.learning_rate.find import RateOptions
-from finders.results import DeviceLost, SearchError
+from finders.results import FatalSearchError, SearchError
 from finders.search import Options
 from snapshot.interface import (
     AnyModule,
@@ -109,7 +109,7 @@ class Searching:
         try:
             result = run_searches(request, [self._search_of(finder)])[finder.name]
         except SearchError as error:
-            if finder is not RateOptions or not trainer.global_step or isinstance(error, DeviceLost):
+            if finder is not RateOptions or not trainer.global_step or isinstance(error, FatalSearchError):
                 raise
             warn(f"The run keeps its rate, as the search in epoch {trainer.current_epoch} has no answer: {error}")
             return None

@@ -20,7 +20,7 @@ import attrs
 import torch
 from torch import distributed
 
-from finders.results import SearchError
+from finders.results import FatalSearchError, SearchError
 from snapshot.interface import HeldSignals, LightningModule, Ranks, Trainer, module_for, patched, trainable_parameters
 
 T = TypeVar("T")
@@ -96,7 +96,7 @@ class Lockstep(Ranks):
             self._report(failed=error is not None)
         if self._has_failed or not self.is_shared:
             self._has_failed, self._has_agreed = False, True
-            self.raise_together(None if isinstance(error, PeerFailed) else error, SearchError)
+            self.raise_together(None if isinstance(error, PeerFailed) else error, FatalSearchError)
             self._has_agreed = False
 
     def leave(self, error: BaseException | None) -> None:

@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from finders.results import DeviceLost
+from finders.results import FatalSearchError
 from finders.trial import loops
 from finders.trial.output import hold_finetuning, hold_weight_averaging, silence_early_stopping
 from finders.trial.ranks import Deadline, Lockstep, OutOfTime, average_gradients, share_buffers
@@ -305,7 +305,7 @@ def is_device_assert(error: BaseException | None) -> bool:
     return error is not None
 
 
-def device_assert_error(rate: float) -> DeviceLost:
+def device_assert_error(rate: float) -> FatalSearchError:
     """The error to raise for such an assert. `rate` is the trial's highest, or 0 if its weights did not move."""
     cause = (
         f"while training at a rate of {rate:.3g}. The usual cause is a NaN from a diverged model in "
@@ -314,7 +314,7 @@ def device_assert_error(rate: float) -> DeviceLost:
         else "at no raised rate, so the cause is in the data or the model, such as a label out of range. Run a few "
         "steps on the CPU to see the line"
     )
-    return DeviceLost(
+    return FatalSearchError(
         f"A trial hit a device-side assert {cause}. The device is of no more use to this process, and the run could "
         "not be restored: start it again."
     )

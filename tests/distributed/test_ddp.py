@@ -150,10 +150,26 @@ def test_an_error_on_one_rank_ends_all_and_is_shown(hook):
         for finder in (finders.lr_find, finders.scale_batch_size):
             with pytest.raises(Exception, match="a typo") as caught:
                 finder(trainer, model)
-            errors.append((caught.type.__name__, "rank 1" in str(caught.value)))
+            errors.append((caught.type is KeyError, isinstance(caught.value, finders.SearchError)))
+            assert rank() or "rank 1" in str(caught.value)
         return errors, snapshot.diff(before, snapshot.capture(trainer, model))
 
-    assert on_ranks(2, run) == [([("SearchError", True)] * 2, []), ([("KeyError", False)] * 2, [])]
+    assert on_ranks(2, run) == [([(False, True)] * 2, []), ([(True, False)] * 2, [])]
+
+
+def test_an_error_on_one_rank_in_a_search_in_mid_run_ends_the_run_on_all():
+    class Broken(Classifier):
+        def on_after_backward(self):
+            if rank() == 1 and finders.in_trial():
+                raise KeyError("a typo")
+
+    def run():
+        trainer = ddp_trainer(facades.LearningRateFinder(epochs=[1]))
+        with pytest.raises(Exception, match="a typo"):
+            trainer.fit(seeded(Broken, rows=64))
+        return trainer.current_epoch
+
+    assert on_ranks(2, run) == [1, 1]
 
 
 def test_finetuning_keeps_unfrozen_parameters_in_step():
