@@ -147,8 +147,8 @@ class SearchMemory:
         """Remember the attributes that a search is about to replace."""
         raise NotImplementedError
 
-    def once(self, trainer: Trainer, options: Options, find: Callable[[], Report]) -> Report:
-        """The stored result of this search, or else that of `find()`, which is then stored."""
+    def once(self, trainer: Trainer, options: Options, find: Callable[[], Report]) -> tuple[Report, bool]:
+        """The stored result of this search, or else that of `find()`, which is then stored. And whether it is new."""
         raise NotImplementedError
 
 
@@ -179,29 +179,30 @@ def run_searches(
         _check_can_apply(request, [each for each in searches if each.applies])
         _give_a_rate_to_start_with(request, searches[1:])
         for search in searches:
-            find = _way_to_find(request, search, attrs.evolve(call, applies=search.applies), deadline, results)
-            results[search.name] = result = find()
-            outcomes.append(Outcome(result, applied := _apply(request, search, result), search.applies))
+            result, is_new = _find(request, search, attrs.evolve(call, applies=search.applies), deadline, results)
+            results[search.name] = result
+            applied = _apply(request, search, result)
+            outcomes.append(Outcome(result, applied, is_to_be_logged=search.applies and is_new))
             request = applied.request
         undo.pop_all()
     announce(trainer, outcomes)
-    for outcome in (each for each in outcomes if each.is_applied):
+    for outcome in (each for each in outcomes if each.is_to_be_logged):
         log_answer(request, outcome.result)
     return results
 
 
-def _way_to_find(
+def _find(
     request: Request, search: Search, call: Call, deadline: Deadline, earlier: dict[str, Report]
-) -> Callable[[], Report]:
-    """A result comes from an earlier search of this call, from an earlier start of the script, or from a search."""
+) -> tuple[Report, bool]:
+    """A result, and whether it is new. It is not if an earlier start of the script has found it, and so logged it."""
     left = min(max(deadline.seconds_left, 1e-9), search.options.time_limit or math.inf)
     options = attrs.evolve(search.options, time_limit=None if left == math.inf else left)
     known = collections.ChainMap(*(each._found_too() for each in earlier.values())).get(search.name)
     find = functools.partial(options.find, request, call) if known is None else lambda: known
     memory = _memory_of(request)
     if memory is None or not search.applies or request.method != "fit":
-        return find
-    return functools.partial(memory.once, request.trainer, options, find)
+        return find(), True
+    return memory.once(request.trainer, options, find)
 
 
 def _apply(request: Request, search: Search, result: Report) -> Applied:
@@ -292,7 +293,7 @@ def _memory_of(request: Request) -> SearchMemory | None:
 class Outcome(NamedTuple):
     result: Report
     applied: Applied
-    is_applied: bool
+    is_to_be_logged: bool
 
 
 def announce(trainer: Trainer, outcomes: Sequence[Outcome]) -> None:

@@ -66,14 +66,14 @@ class AutoResumeBase(SearchMemory):
         script = self._this_script()
         script.untuned = values | script.untuned
 
-    def once(self, trainer: Trainer, options: Options, find: Callable[[], Report]) -> Report:
+    def once(self, trainer: Trainer, options: Options, find: Callable[[], Report]) -> tuple[Report, bool]:
         with rng_kept():
             newest = None if self._this_script().has_fitted else self._series().newest(Ranks(None))
         stored = [fields for name, fields in stored_state(newest)[0].get("_tuned", []) if name == options.name]
         earlier = stored[sum(name == options.name for name, _ in self._tuned) :]
         result = options.result_class.from_dict(earlier[0]) if earlier else self._search(trainer, find)
         self._tuned.append([options.name, result.to_dict()])
-        return result
+        return result, not earlier
 
     def _search(self, trainer: Trainer, find: Callable[[], Report]) -> Report:
         """Search with a cluster's warning held back for the fit, which can store the answer."""

@@ -12,7 +12,7 @@ from pytorch_lightning.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import snapshot
-from facades import AutoResume
+from facades import AutoResume, Tuner
 from snapshot.storage import Folder
 from tests.facades.run_files import files
 from tests.facades.test_auto_resume import At, Crash, crash, crashed, names, start
@@ -57,18 +57,25 @@ def test_the_files_are_those_of_the_undisturbed_run_after_a_write_that_failed(mo
     assert files("disturbed") == files("calm")
 
 
-@pytest.mark.parametrize("crashes", [(3,), (13,), (9, 11, 14)])
-def test_tensorboard_has_the_undisturbed_runs_curves(crashes):
+@pytest.mark.parametrize(
+    ("crashes", "tunes"), [((3,), False), ((13,), False), ((9, 11, 14), False), ((3,), True), ((9, 14), True)]
+)
+def test_tensorboard_has_the_undisturbed_runs_curves(crashes, tunes):
     def curves(folder, *steps):
         for At.step in (*steps, None, None):
             At.action, logger = crash, TensorBoardLogger(folder, "", 0)
             resume = AutoResume(f"{folder}/runs", every_n_steps=4)
+            trainer, model = make_trainer(LearningRateMonitor("step"), resume, logger=logger), seeded()
+            if tunes:
+                Tuner(trainer).scale_batch_size(model, max_val=8)
+            trainer.callbacks.append(At())
             with contextlib.suppress(Crash):
-                make_trainer(At(), LearningRateMonitor("step"), resume, logger=logger).fit(seeded())
+                trainer.fit(model)
         events = EventAccumulator(f"{folder}/version_0", purge_orphaned_data=False).Reload()
         return {tag: [(each.step, each.value) for each in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
 
-    assert curves("disturbed", *crashes) == curves("calm") != {}
+    assert curves("disturbed", *crashes) == (calm := curves("calm")) != {}
+    assert calm.get("tuned/batch_size") == ([(0, 8)] if tunes else None)
 
 
 def test_an_mlflow_run_keeps_its_first_parameters():
