@@ -36,7 +36,8 @@ in_process: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictio
 _TELLING = 12  # characters, from which a string is taken for the secret wherever it turns up, as in a header
 # A name and its value. A tokenizer's tokens come in brackets, and the key of a column is short.
 _CREDENTIAL = re.compile(
-    r"(token|password|passwd|secret(_value)?|credentials?|auth|authorization|(api|access|secret)_?key(_id)?)=[^<\[]|key=\S{20}",
+    r"(token|passwords?|passwd|secret(s|_value)?|credentials?|auth|authorization|(api|access|secret)[-_]?key(s|_id)?)"
+    r"=[^<\[]|key=\S{20}",
     re.IGNORECASE,
 )
 
@@ -134,9 +135,17 @@ def is_credential(name: str, text: str) -> bool:
 
 
 def named_texts(nodes: Sequence[Node], indices: Iterable[int]) -> Iterator[tuple[Edge, str, str]]:
-    """The strings that these nodes hold, each with its place and its name there."""
+    """The strings that these nodes hold, each with its place and its name there.
+
+    The items of a list or a tuple that is named as a credential, as in `auth = (user, key)`, go by that name too.
+    """
     for index in indices:
-        yield from (((index, slot), str(slot[1]), text) for slot, text in slots_of(nodes[index]) if type(text) is str)
+        for slot, held in slots_of(nodes[index]):
+            if type(held) is str:
+                yield (index, slot), str(slot[1]), held
+            elif isinstance(held, Ref) and nodes[held.index].kind in ("list", "tuple"):
+                items = slots_of(nodes[held.index]) if is_credential(name := str(slot[1]), "any") else ()
+                yield from (((held.index, place), name, text) for place, text in items if type(text) is str)
 
 
 def without_secrets(snapshot: Snapshot) -> list[Node]:
