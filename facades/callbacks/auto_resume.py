@@ -24,6 +24,7 @@ from snapshot.interface import (
 )
 from snapshot.live.run_state import is_lightnings_finder
 from snapshot.live.side_effects import in_trial, is_trial_or_replay
+from snapshot.restart.files import event_files
 from snapshot.restart.fit import ResumableFit
 from snapshot.restart.script import Script, stored_state
 from snapshot.restart.signals import WaitingSignals
@@ -88,6 +89,10 @@ class AutoResumeBase(SearchMemory):
         if in_trial():
             return
         self._fit = None  # a restore may have brought back that of an earlier fit
+        script = self._this_script()
+        if stage != "fit" and (script.is_passing or not script.has_fitted):
+            with rng_kept():
+                script.repeated_logs += event_files(trainer)
         if stage != "fit" or trainer.fast_dev_run:
             return
         if sum(isinstance(each, AutoResumeBase) for each in trainer.callbacks) > 1:
@@ -102,7 +107,7 @@ class AutoResumeBase(SearchMemory):
                 f"AutoResume cannot continue a run with Lightning's own {name}, which would search again at a "
                 "restart. Import LearningRateFinder and BatchSizeFinder from `facades`. They take the same arguments."
             )
-        series, script = self._series(), self._this_script()
+        series = self._series()
         with rng_kept():
             newest = script.snapshot_to_continue(trainer, series, Ranks(trainer, "callbacks"))
             script.begin_fit(newest)

@@ -45,7 +45,7 @@ class RunFiles(Transient):
 
     def notes(self) -> dict[str, Any]:
         """What a snapshot holds of the files."""
-        events = {os.path.basename(url): size for url, size in _event_files(self._trainer).items()}
+        events = {os.path.basename(url): size for url, size in event_files(self._trainer).items()}
         return {"checkpoints": _starred(self._current), "logs": _read_tables(self._trainer), "events": events}
 
     def go_back_to(self, notes: dict[str, Any], ranks: Ranks, *, trains: bool) -> None:
@@ -60,7 +60,7 @@ class RunFiles(Transient):
                 moves = self._remove_all_since(notes.get("checkpoints", {}))
             if trains:
                 _cut_event_files(trainer, notes.get("events", {}))
-                for path in _event_files(trainer):
+                for path in event_files(trainer):
                     self._note_saving(path)
         _follow_moves(trainer, ranks.gather(moves)[0])
 
@@ -233,7 +233,7 @@ def _write_tables(trainer: Trainer, texts: list[str]) -> None:
             writer._fs.rm_file(writer.metrics_file_path)
 
 
-def _event_files(trainer: Trainer) -> dict[str, int]:
+def event_files(trainer: Trainer) -> dict[str, int]:
     """The file that each TensorBoardLogger is writing, with its size once all that was logged is in it."""
     sizes = {}
     for logger in _loggers(trainer, "TensorBoardLogger"):
@@ -254,6 +254,17 @@ def _cut_event_files(trainer: Trainer, sizes: dict[str, int]) -> None:
             os.truncate(path, size)
         else:
             fs.pipe_file(path, fs.cat_file(path, end=size))
+
+
+def remove_repeated_events(urls: Iterable[str], earlier: Collection[str]) -> None:
+    """Remove this start's files that lie beside those of an `earlier` one, which has logged the same.
+
+    At a step that goes back, as that of a `validate` before the fit does, TensorBoard drops the curve that it has.
+    """
+    for folder, name in map(os.path.split, urls):
+        if _exists(folder, name) and any(_exists(folder, each) for each in earlier):
+            fs, path = url_to_fs(os.path.join(folder, name))
+            fs.rm_file(path)
 
 
 def _loggers(trainer: Trainer, name: str) -> list[Any]:

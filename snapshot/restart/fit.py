@@ -30,7 +30,7 @@ from snapshot.live.run_state import tell
 from snapshot.recovery.health import Health, steps_done
 from snapshot.restart.changes import meanings_of
 from snapshot.restart.edits import Edits
-from snapshot.restart.files import RunFiles, keep_logged_parameters
+from snapshot.restart.files import RunFiles, keep_logged_parameters, remove_repeated_events
 from snapshot.restart.metrics import following_new_metrics
 from snapshot.restart.script import Script, Values, notes_of, rates_of, searches_in
 from snapshot.restart.signals import WaitingSignals, ending_signals
@@ -79,6 +79,8 @@ class ResumableFit(Transient):
         before_signal_handlers(trainer, self._signals.release)  # Lightning adds no handler where it finds one
         if newest is not None:
             self._continue_from(newest, recall)
+        else:
+            self._script.repeated_logs.clear()
         self._script.watch_the_set_up(has_checkpoint=bool(self._ckpt_path))  # last, or the replay would hide it
         with self.ranks.together(StorageError):
             if trainer.is_global_zero:
@@ -102,6 +104,8 @@ class ResumableFit(Transient):
             self._patches.enter_context(following_new_metrics(self._trainer, is_edited=bool(edits.changes)))
             if not (is_over and self._script.is_passing):  # the later fit has files of its own
                 self._files.go_back_to(notes, self.ranks, trains=not is_over)
+                with rng_kept(), self.ranks.together(StorageError):
+                    remove_repeated_events(self._script.repeated_logs, notes.get("events", ()))
 
         after_setup, goes_on = functools.partial(edits.recall_answers, recall), edits.overrule_a_stop()
         if_it_fails = continue_from(

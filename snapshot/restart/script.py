@@ -108,6 +108,7 @@ class Script(Transient):
         self.signals: set[int] = set()  # a cluster's warnings that came during a search
         self.ends: list[int | None] = []  # for each earlier fit of this Trainer, the number of its last snapshot
         self.checkpoints: set[str] = set()  # the best of those fits, which the code between them may load again
+        self.repeated_logs: list[str] = []  # TensorBoard's files of the evaluations before the first fit that trains
         self.postponed: Values = {}  # by field of the settings: the old values, for as long as an edit has to wait
         self.schedules: dict[str, BuiltSchedule] = {}
         self.has_fitted = False
@@ -260,6 +261,8 @@ class Script(Transient):
                 groups = [len(each["params"]) for each in optimizer.param_groups]
                 built.setdefault(f"the parameters in each group of {name}", groups)
         built.setdefault("the number of optimizers", len(trainer.optimizers))
+        dtypes = {str(each.dtype) for each in trainer.lightning_module.parameters()}
+        built.setdefault("the precision of the weights", sorted(dtypes))
         self.schedules = built_schedules(trainer, self._first_epoch)
         self.settings.rates = rates_of(trainer)
         self.settings.options = list(map(plain_options, trainer.optimizers))

@@ -78,6 +78,22 @@ def test_tensorboard_has_the_undisturbed_runs_curves(crashes, tunes):
     assert calm.get("tuned/batch_size") == ([(0, 8)] if tunes else None)
 
 
+@pytest.mark.parametrize("crashes", [(7,), (13, 14), (7, 14)])
+def test_tensorboard_has_each_validation_outside_the_fits_once(crashes):
+    def curve(folder, *steps):
+        for At.step in (*steps, None):
+            At.action, logger, model = crash, TensorBoardLogger(folder, "", 0), seeded()
+            trainer = make_trainer(At(), AutoResume(f"{folder}/runs", every_n_steps=1), logger=logger)
+            with contextlib.suppress(Crash):
+                for trainer.fit_loop.max_epochs in (2, 4):
+                    trainer.validate(model, verbose=False)
+                    trainer.fit(model)
+        events = EventAccumulator(f"{folder}/version_0", purge_orphaned_data=False).Reload()
+        return [(each.step, each.value) for each in events.Scalars("val_loss")]
+
+    assert curve("disturbed", *crashes) == (calm := curve("calm")) and len(calm) == 6
+
+
 def test_an_mlflow_run_keeps_its_first_parameters():
     logged = {}
 
