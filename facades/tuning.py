@@ -182,11 +182,11 @@ def run_searches(
             result, is_new = _find(request, search, attrs.evolve(call, applies=search.applies), deadline, results)
             results[search.name] = result
             applied = _apply(request, search, result)
-            outcomes.append(Outcome(result, applied, is_to_be_logged=search.applies and is_new))
+            outcomes.append(Outcome(result, applied, search.applies, is_new))
             request = applied.request
         undo.pop_all()
     announce(trainer, outcomes)
-    for outcome in (each for each in outcomes if each.is_to_be_logged):
+    for outcome in (each for each in outcomes if each.is_applied and each.is_new):
         log_answer(request, outcome.result)
     return results
 
@@ -293,14 +293,19 @@ def _memory_of(request: Request) -> SearchMemory | None:
 class Outcome(NamedTuple):
     result: Report
     applied: Applied
-    is_to_be_logged: bool
+    is_applied: bool
+    is_new: bool
+
+    def reason(self) -> str:
+        origin = "" if self.is_new else "An earlier start has found this, and an edit of yours replaces it in the fit."
+        return " ".join(filter(None, (self.result._summary(), self.applied.advice, origin)))
 
 
 def announce(trainer: Trainer, outcomes: Sequence[Outcome]) -> None:
     """Give the settings as a table, then the scores of the runs that decided, and then the reasons."""
     settings = [("setting", "yours", "new", "written to"), *(row for each in outcomes for row in _rows_of(each))]
     tables = [settings, *filter(None, (each.result._deciding_runs() for each in outcomes))]
-    reasons = [" ".join(filter(None, (each.result._summary(), each.applied.advice))) for each in outcomes]
+    reasons = [each.reason() for each in outcomes]
     tell(trainer, "\n\n".join([*map(aligned, tables), "\n".join(reasons)]))
     for warning in filter(None, (each.applied.warning for each in outcomes)):
         warn(warning)

@@ -67,7 +67,7 @@ ON_INSTANCES = {
     "callbacks.ModelCheckpoint": "_every_n_train_steps _last_checkpoint_saved _last_time_checked "
     "_save_last_checkpoint _save_topk_checkpoint",
     "callbacks.LearningRateFinder": "_early_exit",
-    "callbacks.StochasticWeightAveraging": "_average_model _device",
+    "callbacks.StochasticWeightAveraging": "_average_model _device _initialized _swa_epoch_start",
     "core.LightningModule": "_apply_batch_transfer_handler _compiler_ctx _current_fx_name _device _device_mesh "
     "_fabric _fabric_optimizers _log_hyperparams _metric_attributes _on_before_batch_transfer _trainer",
     "callbacks.TQDMProgressBar": "_train_progress_bar",

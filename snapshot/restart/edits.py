@@ -18,6 +18,7 @@ from snapshot.live.groups import follow_options
 from snapshot.live.rates import USUAL_NAMES, move_backbone_rate, moved, nominal_rates, scale_rates, schedulers_of
 from snapshot.live.run_state import change_setting, is_inside_epoch, settings_of, tell
 from snapshot.objects.nodes import node_at
+from snapshot.restart.averaging import Averaging
 from snapshot.restart.baseline import OWNERS, callbacks_by_key, readable
 from snapshot.restart.changes import BaselineDiff, Change
 from snapshot.restart.files import follow_lower_top_k
@@ -60,6 +61,7 @@ class Edits:
         self._now = now = script.settings
         self._earlier = earlier = ScriptSettings(**notes["declared"]) if notes else now  # an older snaptune took none
         self._callbacks = callbacks_by_key(trainer)
+        self._averaging = Averaging(snapshot, self._states, self.by_stored_name())
         self._gone = [key for key in earlier.callbacks if key not in now.callbacks]
         if any(key.startswith("GradientAccumulationScheduler") for key in self._gone):  # its last factor goes too
             stored = node_at(contents_of(snapshot).nodes, snapshot.trainer.settings, "object")
@@ -163,6 +165,7 @@ class Edits:
             tell(trainer, f"The run in {self._url} has finished, by the limits that it has now. Nothing is trained.")
             return
         share_lambdas(trainer)
+        self._averaging.follow(trainer)
         self._write(self._attributes)
         self._use_callbacks()
         self._use_rates(rates)
@@ -250,6 +253,7 @@ class Edits:
             built = built | {name: each for name, each in self._flags.items() if name in _OF_THE_TRAINING}
             others = _said(diff.of_another_run(), self._attributes | built | origin)
         else:
+            self._averaging.check(self._url)
             seed = {name: each for name, each in origin.items() if name == "the seed"}
             others = _said(diff.of_another_fold_or_seed(), seed)
         if not others and self._earlier.split:
@@ -329,7 +333,7 @@ class Edits:
 
     def _announce(self, changes: list[Change], built: dict[str, Edit], *, is_postponed: bool) -> None:
         trainer, edits = self._trainer, self._attributes | built | self._flags
-        new = [f"{key} is new" for key in self._now.callbacks if key not in self._earlier.callbacks]
+        new = [_as_new(key, each) for key, each in self._callbacks.items() if key not in self._earlier.callbacks]
         # Writing an edited attribute over a search's answer has changed its holders too.
         named = [each for each in changes if each.is_used and not (self._attributes and each.path.endswith(_HPARAMS))]
         if used := "; ".join(filter(None, [_said(named, edits), *new])):
@@ -360,6 +364,12 @@ def _said(changes: list[Change], edits: dict[str, Edit]) -> str:
         text = name if isinstance(new, str) else f"{name} from {before!r} to {after!r}"
         named.setdefault(name if name in SETTINGS else (repr(old), repr(new)), {name: text})
     return listing([text for alike in named.values() for text in alike.values()], 30)
+
+
+def _as_new(key: str, callback: Any) -> str:
+    searches_only_at_the_start = hasattr(callback, "_records") and getattr(callback, "epochs", ()) is None
+    advice = ", and needs `epochs=` to search in a run that has begun" if searches_only_at_the_start else ""
+    return f"{key} is new{advice}"
 
 
 def _has_stopped_early(state: Values) -> bool:

@@ -313,6 +313,33 @@ def test_a_weight_decay_reaches_the_optimizer_and_is_announced_once(start, sched
     assert not start.announced
 
 
+@pytest.mark.parametrize("precision", ["bf16-true", "64-true"])
+def test_weights_of_another_precision_are_refused(start, precision):
+    start(crash_at=7)
+    with pytest.raises(snapshot.UsageError, match=r"the precision of the weights from \['torch.float32'\]"):
+        start(precision=precision)
+    start(precision="bf16-mixed")
+    assert start.trainer.current_epoch == 3
+
+
+def test_a_stored_answer_is_shown_as_such(start, caplog):
+    def tune(trainer, model):
+        Tuner(trainer).scale_batch_size(model, max_val=8)
+        shown.append("An earlier start has found this" in caplog.text)
+
+    shown = []
+    start(crash_at=7, before=tune)
+    start(before=tune)
+    assert shown == [False, True]
+
+
+def test_a_finder_that_comes_too_late_says_so(start):
+    start(crash_at=7)
+    start(BatchSizeFinder(max_val=16), LearningRateFinder(epochs=[2], num_training_steps=10))
+    assert start.announced[0].count(" is new") == 2 and start.announced[0].count("needs `epochs=`") == 1
+    assert start.model.hparams.batch_size == 8
+
+
 @pytest.mark.parametrize("edit", [{"optimizer": "NAdam"}, {"schedule": "cosine"}])
 def test_an_edit_that_cannot_be_used_is_refused_with_nothing_changed(start, edit):
     start(crash_at=7)

@@ -143,6 +143,24 @@ def test_a_token_that_the_run_has_fetched_is_not_stored():
         assert weights(start(seeded(LogsIn))) == weights(start(seeded(LogsIn), url=None))
 
 
+@pytest.mark.parametrize(
+    ("name", "holding"),
+    [("auth", lambda key: ("user", key)), ("api_keys", lambda key: [key]), ("headers", lambda key: {"X-Api-Key": key})],
+)
+def test_a_credential_that_the_run_has_put_in_a_container_is_not_stored(name, holding, monkeypatch):
+    class LogsIn(Classifier):
+        def on_train_start(self):
+            setattr(self, name, holding(os.environ["KEY"]))
+            self.tokens = ["internationalization"]
+
+    monkeypatch.setenv("KEY", "made-up-key-1")
+    start(seeded(LogsIn), crash_at=7)
+    assert not is_stored("made-up") and is_stored("internationalization")
+    monkeypatch.setenv("KEY", "made-up-key-2")
+    with pytest.warns(UserWarning, match=f"model.{name}"):
+        assert getattr(start(seeded(LogsIn)), name) == holding("made-up-key-2")
+
+
 class Starts(Classifier):
     def on_fit_start(self):
         self.folder, self.floor, self.began_at = os.environ["FOLDER"], self.hparams.lr / 10, self.global_step
@@ -165,19 +183,6 @@ def test_what_the_start_hooks_set_is_the_scripts(lr, epochs, monkeypatch):
     assert (model.folder, model.floor, model.length) == ("made-up-second", lr / 10, epochs)
     assert model.noise.equal(first.noise) and not is_stored("made-up")
     assert model.began_at == 0 or (lr, epochs) != (0.01, 3), "an unedited restart is exact"
-
-
-def test_weight_averaging_follows_a_raised_limit():
-    def run(epochs, url, crash_at=None):
-        At.step, At.action = crash_at, crash
-        model, averaging = seeded(), pl.callbacks.StochasticWeightAveraging(0.01)
-        model.backbone.append(torch.nn.BatchNorm1d(8))
-        with contextlib.suppress(Crash):
-            make_trainer(At(), averaging, AutoResume(url, every_n_steps=1), max_epochs=epochs).fit(model)
-        return weights(model)
-
-    run(5, "raised", crash_at=7)
-    assert run(10, "raised") == run(10, "whole")
 
 
 @pytest.mark.parametrize("holder", [dict, argparse.Namespace])

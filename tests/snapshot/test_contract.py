@@ -25,7 +25,7 @@ PRIVATE = [
     *(ROOT / f"snapshot/live/{name}.py" for name in ("loaders", "run_state")),
     ROOT / "snapshot/recovery/pieces.py",
     ROOT / "snapshot/recovery/step_undo.py",
-    *(ROOT / f"snapshot/restart/{name}.py" for name in ("files", "metrics")),
+    *(ROOT / f"snapshot/restart/{name}.py" for name in ("averaging", "files", "metrics")),
     ROOT / "facades/tuning.py",
 ]
 # Names on objects that only a run makes, and those that only some versions have, which the code checks for.
@@ -35,6 +35,8 @@ NOT_REQUIRED = (
     "_parse_time_interval_seconds _val_check_time_interval "
     # Those that an object has only once it is in use, and that are read with a default.
     "_class_path _experiment _fs _hparams _hparams_initial _should _sync "
+    # Those that StochasticWeightAveraging sets in a fit.
+    "_accumulate_grad_batches _max_epochs "
     # Those that need TensorBoard or tensorboardX.
     "_default_hp_metric _ev_writer _file_name _get_file_writer _log_graph "
     # Parts of names, and our own.
