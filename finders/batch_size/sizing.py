@@ -12,7 +12,8 @@ import attrs
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from finders.batch_size.data import DataLimits, LargestSamples, at_its_heaviest, bytes_in, data_limits, whole_data
+from finders.batch_size.data import DataLimits, data_limits, whole_data
+from finders.batch_size.heaviest import LargestSamples, at_its_heaviest, bytes_in
 from finders.batch_size.result import BatchSizeResult
 from finders.batch_size.search import Answer, Cap, SizeSearch, SizeTrial, first_size
 from finders.results import SearchError

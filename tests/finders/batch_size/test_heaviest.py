@@ -130,3 +130,43 @@ def test_the_effort_is_bounded_and_reported(name, total, monkeypatch):
     result = exact(Tokens(PADDED[name]))
     assert 64 < result.samples_seen <= 128
     assert f"Looked at {result.samples_seen} of {total} samples" in str(result)
+
+
+def pictures(shapes):
+    return torch.ones(len(shapes), *map(max, zip(*shapes, strict=True)))
+
+
+def texts_and_summaries(lengths):
+    return {name: torch.ones(len(lengths), max(each[part] for each in lengths)) for part, name in enumerate("xy")}
+
+
+class Summarizes(Tokens):
+    def predict_step(self, batch, index):
+        return super().predict_step(torch.cat([batch["x"], batch["y"]], dim=1), index)
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+@pytest.mark.parametrize(
+    ("model", "collate", "usual", "rare"),
+    [
+        (Tokens, pictures, (3, 3), {17: (10, 4), 417: (2, 10)}),
+        (Tokens, pictures, (5, 4), {17: (10, 2), 417: (2, 10)}),
+        (Summarizes, texts_and_summaries, (20, 5), {17: (70, 5), 417: (10, 30)}),
+    ],
+    ids=["tall and wide", "all of one area", "a long text and a long summary"],
+)
+def test_each_axis_is_padded_to_its_own_longest(model, collate, usual, rare, is_stream):
+    samples = [rare.get(index, usual) for index in range(600)]
+    dataset = Stream(samples) if is_stream else samples
+    found = exact(model(lambda size: DataLoader(dataset, size, not is_stream, collate_fn=collate)))
+    assert found.suggestion() == TOKENS // 100
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_a_light_sample_with_one_long_part_does_not_lighten_a_packed_batch(is_stream):
+    def packed(lengths):
+        return {name: torch.ones(1, sum(each[part] for each in lengths)) for part, name in enumerate("xy")}
+
+    samples = [(1, 20)] + [(400, 1)] * 99
+    dataset = Stream(samples) if is_stream else samples
+    assert exact(Summarizes(lambda size: DataLoader(dataset, size, collate_fn=packed))).suggestion() == 4
