@@ -177,7 +177,7 @@ def test_all_ranks_end_when_one_cannot_write(search):
     kinds, messages = outcomes_on_two_ranks(
         lambda: search(ddp_trainer(), kit.Classifier(), snapshot_url=f"place-{rank()}/a")
     )
-    assert kinds == ("SearchError", "StorageError") and all("place-1" in each for each in messages)
+    assert kinds == ("FatalSearchError", "StorageError") and all("place-1" in each for each in messages)
 
 
 @pytest.mark.integration
@@ -197,7 +197,7 @@ def test_ranks_with_uneven_data_finish_or_say_so(synchronised, kind):
 
 @pytest.mark.integration
 @pytest.mark.parametrize(
-    ("how", "kinds"), [("exit", ("SearchError", "SystemExit")), ("signal", ("SIGTERMException",) * 2)]
+    ("how", "kinds"), [("exit", ("FatalSearchError", "SystemExit")), ("signal", ("SIGTERMException",) * 2)]
 )
 def test_all_ranks_end_when_one_is_told_to(how, kinds):
     class Ends(kit.Classifier):
