@@ -22,7 +22,7 @@ from finders.trial.run import loss_curve
 from finders.trial.session import Session
 from snapshot.interface import batch_size_of, is_a
 from snapshot.live.apply import Values, size_in_use
-from snapshot.live.run_state import saves_by_step
+from snapshot.live.run_state import saves_by_step, settings_of
 from snapshot.recovery.out_of_memory import first_line_of, let_go_of
 from snapshot.recovery.pieces import CuttingCallback
 
@@ -76,7 +76,7 @@ class EfficientSize:
         self._share = min(_SHARE, max(0.0, budget.left() - spare) / _USUAL_TRIALS)
         self._chosen = self.start = Choice(self.first, rates.allowed(rates.result.suggestion()))
         self._steps[self.first] = budget.steps
-        self.why_it_stays = self.why_it_stays or _cannot_follow(self._session)
+        self.why_it_stays = self.why_it_stays or _cannot_follow(self._session, self._sizing)
         if self._sizing is not None and not self.why_it_stays:
             with suppress(OverBudget), self.at_another_size():
                 factor = 1 / 4 if budget.real_steps < FEW_STEPS else 4
@@ -259,7 +259,7 @@ def _have_one_schedule(first: RunTrial, second: RunTrial) -> bool:
     return fmean(gaps) < _SAME_SCHEDULE
 
 
-def _cannot_follow(session: Session) -> str:
+def _cannot_follow(session: Session, sizing: Sizing | None) -> str:
     """What would be left behind by another size, as far as that shows without a trial."""
     session.rewind()
     trainer = session.trainer
@@ -267,6 +267,9 @@ def _cannot_follow(session: Session) -> str:
         return "the data can be read only once, and so cannot be batched anew"
     if any(is_a(each, "ModelCheckpoint") and saves_by_step(each) for each in trainer.callbacks):
         return "checkpoints are written every so many steps"
-    if trainer.enable_validation and isinstance(trainer.val_check_interval, int):
+    if trainer.enable_validation and isinstance(settings_of(trainer)["val_check_interval"], int):
         return "validation runs every so many batches"
+    limit = trainer.limit_val_batches
+    if sizing and isinstance(limit, int) and 0 < limit * (sizing.own or 0) < sizing.data.shared_val_samples:
+        return f"validation shares it, and with limit_val_batches={limit} would see other samples"
     return ""

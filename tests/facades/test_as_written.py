@@ -276,6 +276,8 @@ def only_small_batches(self, batch, batch_idx):
         (scheduled(3 * 512), {}, "schedule has a length in steps"),
         ({}, {"callbacks": [ModelCheckpoint(every_n_train_steps=500)]}, "checkpoints are written every so many steps"),
         ({}, {"flags": {"val_check_interval": 100}}, "validation runs every so many batches"),
+        ({}, {"flags": {"limit_val_batches": 2}}, "with limit_val_batches=2 would see other samples"),
+        ({}, {"flags": {"limit_val_batches": 1000}}, None),
         ({}, {"train_dataloaders": DataLoader(Blobs(2048), 4)}, "the loader was passed in"),
         ({"on_train_batch_start": only_small_batches}, {}, "fails at another size (RuntimeError"),
     ],
