@@ -337,7 +337,7 @@ class _Comparing:
         race, monitor, decision = self._race, self._session.monitor, self._decision
         best, reason = race.best, self._reason()
         has_whole_runs = decision is not None and monitor.metric is not None and decision.rival is not None
-        if decision is not None and has_whole_runs and race.share < 1:
+        if decision is not None and has_whole_runs and (race.share < 1 or decision.ends_worse(best)):
             best, reason = self._by_whole_runs(decision)
         elif best:
             why = self._budget.why_the_fit_may_differ if has_whole_runs else why_unverified

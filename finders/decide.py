@@ -18,7 +18,7 @@ from finders.trial.ranks import Deadline
 from finders.trial.run import Until
 from finders.trial.session import Session
 from snapshot.live.apply import Values
-from snapshot.live.run_state import epochs_may_differ, is_inside_epoch, tell
+from snapshot.live.run_state import epochs_may_differ, is_inside_epoch, tell, validates_by_the_clock
 from snapshot.recovery.divergence import RewindingCallback
 from snapshot.recovery.health import History
 
@@ -142,6 +142,8 @@ class Budget:
             return "the run keeps its model by another score"
         if session.lengths.is_ended_by_the_clock:
             return "the clock decides where the run ends"
+        if validates_by_the_clock(session.trainer):
+            return "the clock decides where the run validates"
         return ""
 
     def spent(self) -> float:
@@ -332,17 +334,29 @@ class Decision(Generic[Candidate]):
             return monitor.as_loss(monitor.score([value for _, value in trial.curve]))
         return math.inf if trial.stopped and not monitor.keeps_best else monitor.as_loss(trial.score)
 
+    def ends_worse(self, candidate: Candidate) -> bool:
+        """Whether its fit hands back a worse model than the user's, whatever its last validation has logged."""
+        if self.own is None or self.own not in self.trials or candidate not in self.trials:
+            return False
+        return self._loss_at_the_end(candidate) > self._loss_at_the_end(self.own)
+
+    def _loss_at_the_end(self, candidate: Candidate) -> float:
+        finished = details_of(self.trials[candidate]).finished
+        return self.loss(candidate) if finished is None else self.monitor.as_loss(finished)
+
     @property
     def rival(self) -> Candidate | None:
-        """The best of those that are not the user's values."""
-        return min((each for each in self.trials if each != self.own), key=self.loss, default=None)
+        """The best of those that are not the user's values, and if possible one that does not end worse."""
+        rivals = (each for each in self.trials if each != self.own)
+        return min(rivals, key=lambda each: (self.ends_worse(each), self.loss(each)), default=None)
 
     @property
     def lead(self) -> float:
         """How much better the rival scores than the user's values. NaN unless both have a score to compare."""
         if self.rival is None or self.own is None or self.own not in self.trials or self.trials[self.own].stopped:
             return math.nan
-        return self.loss(self.own) - self.loss(self.rival)
+        loss = self._loss_at_the_end if self.ends_worse(self.rival) else self.loss
+        return loss(self.own) - loss(self.rival)
 
     @property
     def is_verified(self) -> bool:
@@ -371,6 +385,9 @@ class Decision(Generic[Candidate]):
             return "Yours stay, as no other values could be run to the end within the budget."
         if best == self.own and self.trials[best].diverged and rival.diverged:
             return "Yours stay, as every run has diverged, yours too. Look for a sample that makes the loss NaN."
+        if best == self.own and self.ends_worse(ahead := min(self.trials, key=self.loss)):
+            scores = monitor.versus(self._loss_at_the_end(best), self._loss_at_the_end(ahead))
+            return f"Yours stay, as they end with the better model: {scores} once the run is over."
         if best == self.own:
             scores = monitor.versus(self.loss(best), monitor.as_loss(rival.score))
             how = "where that was stopped" if rival.stopped else in_trials_of(self.share)

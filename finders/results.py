@@ -66,6 +66,7 @@ class Details:
     validated: float = 0.0  # samples in one validation
     step_seconds: float = math.inf  # of the quickest step
     validation_seconds: float = 0.0  # of the quickest validation
+    finished: float | None = None  # the score of the model that a whole run ends with, if it has not validated that
 
 
 @attrs.frozen

@@ -193,6 +193,14 @@ def validate(trainer: Trainer) -> None:
     connector._first_loop_iter = first_loop_iter
 
 
+def finish_the_model(trainer: Trainer) -> None:
+    """After a whole run, give the model the average that a fit ends with, and stand in the last epoch again."""
+    base = module_for(trainer, "callbacks").StochasticWeightAveraging  # a subclass's hook may write or upload
+    for averaging in (each for each in trainer.callbacks if isinstance(each, base)):
+        base.on_train_end(averaging, trainer, trainer.lightning_module)
+    set_epoch(trainer, max(0, trainer.current_epoch - 1))
+
+
 def watch_saves(checkpoint: Any, on_save: Callable[[Mapping[str, Any]], object]) -> None:
     """Have a silenced ModelCheckpoint follow its own rules again, and call `on_save(metrics)` where it would save."""
     base = module_for(checkpoint, "callbacks").ModelCheckpoint  # a subclass's hooks may write or upload

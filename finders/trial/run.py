@@ -9,15 +9,17 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import attrs
+from torch import Tensor
 
 from finders.results import Curve, Details, RunTrial, early_and_late, finite, label_of
 from finders.trial import loops
 from finders.trial.monitor import keeping_checkpoints
 from finders.trial.ranks import Deadline
-from finders.trial.trial import Trial, is_divergence
+from finders.trial.trial import Trial, is_divergence, weight_norm
 from snapshot.interface import Trainer, batch_size_of, timer_of
 from snapshot.live.apply import Values, name_of
 from snapshot.live.run_state import RunLength, length_of_run, schedulers_in, share_of_epoch_done
+from snapshot.recovery.health import floats_in, norms_of
 
 if TYPE_CHECKING:
     from finders.trial.session import Session
@@ -148,7 +150,9 @@ class ScoredRun:
         self._curves: dict[str, dict[int, float]] = {}  # by name. Until the monitor is settled, of all that is logged
         self._kept: list[float] = []  # the values that the run's ModelCheckpoint has looked at
         self._logged: dict[str, Any] = {}  # a tensor stays among the metrics until there is a new one
-        self._has_validated = self._has_diverged = self._is_stopped = self.was_too_fast = False
+        self._validated_model: str | None = None  # its fingerprint at the last validation of a whole run
+        self._finished: dict[str, float] = {}  # what the model that the run ends with logs, if that is another
+        self._has_diverged = self._is_stopped = self.was_too_fast = False
 
     @property
     def _curve(self) -> Curve:
@@ -211,7 +215,10 @@ class ScoredRun:
         diverged |= not (math.isfinite(score) or stopped)
         score = monitor.worst if diverged else score
         steps = len(self._losses)
-        return RunTrial(by_name(settings), score, curve, steps, self._share, diverged, stopped, self._details)
+        details = self._details
+        if (finished := self._finished.get(monitor.name)) is not None:
+            details = attrs.evolve(details, finished=monitor.score([finished]))
+        return RunTrial(by_name(settings), score, curve, steps, self._share, diverged, stopped, details)
 
     def _whole(self) -> Iterator[None]:
         session, trainer, metric = self._session, self._trainer, self._session.monitor.metric
@@ -221,9 +228,21 @@ class ScoredRun:
         for _ in loops.whole_run(trainer, session.request.position, self._note):
             trainer.should_stop |= end.has_passed(session.ranks)
             yield
-        if trainer.enable_validation and not self._has_validated:  # it has ended before its first validation
+        if not trainer.enable_validation:
+            return
+        loops.finish_the_model(trainer)
+        if self._validated_model is None:  # it has ended before its first validation
             loops.validate(trainer)
             self._note(False)
+        elif not session.monitor.keeps_best and any(session.ranks.gather(self._validated_model != self._fingerprint())):
+            loops.validate(trainer)
+            self._finished = self._newly_logged()
+
+    def _fingerprint(self) -> str:
+        """It shows any steps, averaging or pruning. It is a text, as a NaN would not equal itself."""
+        model = self._session.model
+        buffers = [each for each in floats_in(list(model.buffers())) if type(each) is Tensor and each.itemsize > 1]
+        return repr([len(self._losses), weight_norm(model), norms_of([each for each in buffers if not each.is_meta])])
 
     def _shortened(self, length: RunLength, planned: int) -> Iterator[None]:
         session, into_epoch = self._session, self._session.lengths.into_epoch
@@ -259,18 +278,22 @@ class ScoredRun:
             self._kept.append(float(metrics[monitor]))
 
     def _note(self, has_epoch_ended: bool) -> None:
-        """Add the values that have been logged since the last call, as their means over the ranks."""
+        if self._share == 1 and not has_epoch_ended:
+            self._validated_model = self._fingerprint()
+        for name, value in self._newly_logged().items():
+            self._curves.setdefault(name, {})[len(self._losses)] = value
+
+    def _newly_logged(self) -> dict[str, float]:
+        """The values that have been logged since the last call, as their means over the ranks."""
         session, monitor, metrics = self._session, self._session.monitor, self._trainer.callback_metrics
-        self._has_validated |= not has_epoch_ended
         names = {monitor.name, *(() if monitor.is_settled else self._trial.validation_names)}
         own = {
             name: float(each) for name, each in metrics.items() if name in names and each is not self._logged.get(name)
         }
         self._logged = dict(metrics)
         by_rank = session.ranks.gather(own)
-        for name in dict.fromkeys(name for each in by_rank for name in each):
-            values = [each[name] for each in by_rank if name in each]
-            self._curves.setdefault(name, {})[len(self._losses)] = sum(values) / len(values)
+        values = {name: [each[name] for each in by_rank if name in each] for name in itertools.chain(*by_rank)}
+        return {name: sum(each) / len(each) for name, each in values.items()}
 
 
 def by_name(settings: Values) -> dict[str, Any]:

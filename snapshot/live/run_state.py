@@ -308,6 +308,10 @@ def place_average(averaging: Any, trainer: Trainer, model: LightningModule) -> N
         averaging._average_model.to(averaging._device or model.device)
 
 
+def validates_by_the_clock(trainer: Trainer) -> bool:
+    return vars(trainer).get("_val_check_time_interval") is not None
+
+
 @contextmanager
 def clocks_stopped(trainer: Trainer) -> Iterator[None]:
     """The time that a block takes counts neither towards `max_time` nor towards a timed validation."""
@@ -320,7 +324,7 @@ def clocks_stopped(trainer: Trainer) -> Iterator[None]:
             for stage, start in timer._start_time.items():
                 if start is not None and (timer._end_time[stage] is None or timer._end_time[stage] < start):
                     timer._start_time[stage] = start + took
-        if vars(trainer).get("_val_check_time_interval") is not None and "_last_val_time" in vars(trainer):
+        if validates_by_the_clock(trainer) and "_last_val_time" in vars(trainer):
             trainer._last_val_time += took
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
+from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint, ModelPruning, StochasticWeightAveraging
 
 import facades
 from tests.kit import Classifier, make_trainer, seeded
@@ -50,3 +50,33 @@ def score(door, seed, lr, batch_size, mislabelled, epochs, keeps_best, patience)
 @given(jobs)
 def test_a_tuned_run_scores_no_worse(door, job):
     assert score(DOORS[door], **job) <= score(None, **job)
+
+
+AFTER_THE_LAST_VALIDATION = {
+    "epochs": lambda: make_trainer(max_epochs=19, check_val_every_n_epoch=10),
+    "steps": lambda: make_trainer(max_epochs=-1, max_steps=110, val_check_interval=60, check_val_every_n_epoch=None),
+    "averaging": lambda: make_trainer(StochasticWeightAveraging(0.3, 0.5, 1), max_epochs=12),
+    "pruning": lambda: make_trainer(
+        ModelPruning("l1_unstructured", amount=0.25, use_lottery_ticket_hypothesis=False), max_epochs=6
+    ),
+}
+
+
+@pytest.mark.parametrize(("door", "seed"), [("tune", 1), ("compare", 0), ("compare", 1)])
+@pytest.mark.parametrize("ending", AFTER_THE_LAST_VALIDATION)
+def test_a_model_that_changes_after_the_last_validation_ends_no_worse(ending, door, seed):
+    def scores(door):
+        model, trainer = seeded(Classifier, seed=seed, lr=0.005, rows=48), AFTER_THE_LAST_VALIDATION[ending]()
+        model.train_set.y[::3] = torch.randint(3, (16,))
+        door(trainer, model)
+        trainer.fit(model)
+        return trainer.callback_metrics["val_loss"], make_trainer().validate(model, verbose=False)[0]["val_loss"]
+
+    tuned, untuned = scores(DOORS[door]), scores(lambda *_: None)
+    assert tuned[0] <= untuned[0] and tuned[1] <= untuned[1] + 1e-6, "another size sums in another order"
+
+
+def test_a_run_that_validates_by_the_clock_gets_an_estimate():
+    trainer = make_trainer(max_epochs=20, val_check_interval={"seconds": 60}, check_val_every_n_epoch=None)
+    found = facades.tune(trainer, seeded(Classifier, lr=1e-5))["lr_find"]
+    assert not found.verified and "the clock decides where the run validates" in found.reason
