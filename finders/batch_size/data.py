@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from finders.batch_size.heaviest import LargestSamples, bounded, largest_samples, weigh
+from finders.batch_size.scan import LargestSamples, bounded, largest_samples, weigh
 from finders.batch_size.search import Cap
 from finders.trial.loaders import is_stream
 from finders.trial.session import Session

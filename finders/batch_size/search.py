@@ -85,6 +85,7 @@ class SizeSearch:
     margin: float = 0.0
     divides: int | None = None  # the answer must divide this
     trials: dict[int, SizeTrial] = attrs.Factory(dict)
+    is_steady: bool = True  # a size that fits vouches for smaller ones. Under a sampler that groups, it does not
 
     def answer(self, mode: str) -> Answer:
         """Search by a mode. Where nothing is trained, "efficient" is "power". For a fit, `tune.py` has it."""
@@ -132,7 +133,12 @@ class SizeSearch:
             size = min(fits, max(1, int(limit * (1 - self.margin))))
             seen = f"{fits} ran, and the memory budget ends at about {limit}" if is_predicted else f"{limit} fits"
             answer = Answer(size, f"{seen}; the margin is {self.margin:.0%}.", "memory")
-        return answer._replace(size=self._up_to(answer.size)[-1]) if answer.size else answer
+        size = answer.size and self._up_to(answer.size)[-1]
+        if size and not self.is_steady and size not in self.trials:
+            self.trials[size] = self._try_size(size)
+            if not self.trials[size].fits:
+                return self._with_margin()
+        return answer._replace(size=size)
 
     def _fastest(self) -> Answer:
         sizes, speeds = self.sizes(), dict[int, float]()

@@ -13,8 +13,9 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from finders.batch_size.data import DataLimits, data_limits, whole_data
-from finders.batch_size.heaviest import LargestSamples, at_its_heaviest, bytes_in
+from finders.batch_size.heaviest import at_its_heaviest
 from finders.batch_size.result import BatchSizeResult
+from finders.batch_size.scan import LargestSamples, bytes_in
 from finders.batch_size.search import Answer, Cap, SizeSearch, SizeTrial, first_size
 from finders.results import SearchError
 from finders.trial import memory
@@ -66,6 +67,7 @@ class MemoryProbe:
         self._signs: dict[tuple[str, int], tuple[int, float]] = {}  # by stage and size: retries, and the kept bytes
         self._kept_bytes = 0.0  # that an epoch would leave on the device
         self._queued: dict[str, int] = {}  # by stage, the bytes of the workers' full queues
+        self._turns: dict[str, int] = {}  # by stage, how many heaviest batches its loaders take turns among
         rooms = {"/dev/shm": memory.free_shared_memory(), "the host's memory": memory.free_physical()}
         self._queues_place = min(rooms, key=rooms.__getitem__)
         self._queues_room = USABLE_SHARE * rooms[self._queues_place] / ranks
@@ -143,11 +145,13 @@ class MemoryProbe:
 
     def _heaviest(self, stage: str, number: int, loader: Loader) -> Any:
         scans = self.scans.get(stage, [])
-        return at_its_heaviest(loader, scans[number]) if number < len(scans) else loader
+        loader, turns = at_its_heaviest(loader, scans[number]) if number < len(scans) else (loader, 1)
+        self._turns[stage] = max(turns, self._turns.get(stage, 1))
+        return loader
 
     def _measure(self, blank: SizeTrial, settings: Values, stages: tuple[str, ...], accumulation: int) -> SizeTrial:
         """Run the stages, and fill in the `blank` record of a trial with what they show."""
-        self._kept_bytes, self._queued = 0.0, {}
+        self._kept_bytes, self._queued, self._turns = 0.0, {}, {}
         with searching(MEASURING_MEMORY), self._session.trial(settings, self._heaviest) as trial:
             lift_batch_limits(self._trainer)
             trial.drop_workspaces()
@@ -186,21 +190,22 @@ class MemoryProbe:
         trial.start_fit()
         trial.on_batch_end = functools.partial(self._note_queues, "train")
         trainer.accumulate_grad_batches = min(accumulation or _most_accumulation(trainer), _MOST_ACCUMULATED)
-        # Other loaders take turns between their two heaviest batches, or may end on a short one.
-        least = max(self._steps, _LEAST_UPDATES + (not all(map(batches_plainly, trial.loaders("train")))))
+        may_end_short = not all(map(batches_plainly, trial.loaders("train")))
+        updates = _LEAST_UPDATES - 1 + self._turns.get("train", 1)
+        least = max(self._steps, _LEAST_UPDATES + may_end_short, updates)
         marks, held = [(self._now(), 0)], []
         for count, _ in enumerate(trial.steps(), 1):
             marks.append((self._now(), trial.batches))
             held.append(self._meter.held())
-            if count >= least and not self._awaits_state(trial, count):
+            if count >= least and not self._awaits_state(trial, count, updates):
                 break
         self._has_frozen_weights = any(not each.requires_grad for each in trial.model.parameters())
         self._count_kept_outputs(trial, "train", held, trial.batches)
         self.trains_batch_norm = any(isinstance(each, _BatchNorm) and each.training for each in trial.model.modules())
         return [(end - start) / (after - before) for (start, before), (end, after) in itertools.pairwise(marks)]
 
-    def _awaits_state(self, trial: Trial, steps: int) -> bool:
-        if trial.fewest_updates >= _LEAST_UPDATES or steps >= _MOST_SKIPPED_UPDATES:
+    def _awaits_state(self, trial: Trial, steps: int, updates: int) -> bool:
+        if trial.fewest_updates >= updates or steps >= _MOST_SKIPPED_UPDATES:
             return False
         if not trial.model.automatic_optimization:  # one optimizer may be stepped more rarely than another
             return trial.batches < _LEAST_UPDATES * MOST_BATCHES_PER_STEP
@@ -218,7 +223,9 @@ class MemoryProbe:
         trial.on_batch_end = mark
         interval = self.flags["val_check_interval"]
         mid_epoch = not isinstance(interval, float) or interval != 1.0
-        trial.evaluate(stage, self._steps, keep_gradients=mid_epoch and _most_accumulation(self._trainer) > 1)
+        trial.loaders(stage)  # which counts their turns
+        batches = max(self._steps, self._turns.get(stage, 1))
+        trial.evaluate(stage, batches, keep_gradients=mid_epoch and _most_accumulation(self._trainer) > 1)
         self._count_kept_outputs(trial, stage, held, len(held))
         return [end - start for start, end in itertools.pairwise(marks)]
 
@@ -299,6 +306,7 @@ class Sizing:
         try_size = functools.partial(self._probe.run, self._stages, self._per_rank)
         cap, divides = self._lowest(caps), self._per_rank or None
         self.search = SizeSearch(try_size, options.init_val, cap, self.data.start, options.margin, divides)
+        self.search.is_steady = not self._is_grouped(self._stages)
 
     def by_mode(self) -> Iterator[BatchSizeResult]:
         """Yield the answer of a mode that goes by memory or speed."""
@@ -423,6 +431,7 @@ class Sizing:
         per_step = small * (result.accumulate_grad_batches or 0)
         try_size = functools.partial(self._probe.run, self._all_stages, per_step, small)
         search = SizeSearch(try_size, options.init_val, cap, start, options.margin)
+        search.is_steady = not self._is_grouped(("val",))
         try:
             with self._session.beyond_the_deadline():
                 search.largest_up_to(start)
@@ -435,6 +444,11 @@ class Sizing:
             trials=(*result.trials, *search.trials.values()),
             notes=(f"Validation batch size {answer.size}. {answer.reason}", *result.notes),
             cut_short=result.cut_short or answer.limited_by == "time",
+        )
+
+    def _is_grouped(self, stages: tuple[str, ...]) -> bool:
+        return any(
+            self._session.ranks.gather(any(scan.is_grouped for each in stages for scan in self.data.scans[each]))
         )
 
     def _data_limits(self, most_samples: float) -> DataLimits:

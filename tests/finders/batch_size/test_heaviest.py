@@ -170,3 +170,92 @@ def test_a_light_sample_with_one_long_part_does_not_lighten_a_packed_batch(is_st
     samples = [(1, 20)] + [(400, 1)] * 99
     dataset = Stream(samples) if is_stream else samples
     assert exact(Summarizes(lambda size: DataLoader(dataset, size, collate_fn=packed))).suggestion() == 4
+
+
+class Costs(Tokens):
+    """Its batches are lists of samples, and `cost` stands for their memory."""
+
+    def __init__(self, loader, cost):
+        super().__init__(loader)
+        self.cost = cost
+
+    def predict_step(self, batch, index):
+        if self.cost(batch) > TOKENS:
+            raise torch.OutOfMemoryError
+        return self.weight * 1
+
+    test_step, test_dataloader = predict_step, Tokens.train_dataloader
+
+
+def pairs(first, second, count=600):
+    source = random.Random(0)
+    return [tuple(torch.ones(int(source.lognormvariate(*each)) + 1) for each in (first, second)) for _ in range(count)]
+
+
+def longest(batch, part):
+    return max(len(sample[part]) for sample in batch)
+
+
+def in_chunks(samples, size):
+    return [samples[start : start + size] for start in range(0, len(samples), size)]
+
+
+def within_a_budget(order, budget):
+    batches = [[]]
+    for index in order:
+        if batches[-1] and (len(batches[-1]) + 1) * len(TEXTS[index][0]) > budget:
+            batches.append([])
+        batches[-1].append(index)
+    return batches
+
+
+TEXTS, GRAPHS = pairs((4, 0.5), (1.5, 0.7)), pairs((6, 0.3), (2, 1))
+BY_LENGTH = sorted(range(len(TEXTS)), key=lambda index: len(TEXTS[index][0]))
+COSTS = {
+    "attention under a budget of tokens": (
+        lambda size: DataLoader(TEXTS, batch_sampler=within_a_budget(BY_LENGTH, 16 * size), collate_fn=list),
+        lambda batch: len(batch) * longest(batch, 0) ** 2 / 150,
+    ),
+    "long targets in buckets by source": (
+        lambda size: DataLoader(TEXTS, batch_sampler=in_chunks(BY_LENGTH, size), collate_fn=list),
+        lambda batch: len(batch) * longest(batch, 1),
+    ),
+    "edges beside wide nodes": (
+        lambda size: DataLoader(GRAPHS, size, collate_fn=list),
+        lambda batch: 3 * sum(len(edges) for _, edges in batch),
+    ),
+    "strings that the step pads": (
+        lambda size: DataLoader([{"x": "x" * len(x), "y": "y" * len(y)} for x, y in TEXTS], size),
+        lambda batch: len(batch["y"]) * max(map(len, batch["y"])),
+    ),
+}
+
+
+@pytest.mark.parametrize("method", ["fit", "test"])
+@pytest.mark.parametrize("name", COSTS)
+def test_memory_may_follow_any_axis(name, method):
+    loader, cost = COSTS[name]
+    size = exact(Costs(loader, cost), method).suggestion()
+    assert TOKENS / 2 < max(map(cost, loader(size))) <= TOKENS
+
+
+@pytest.mark.parametrize("limit", [27, 41, 55])
+def test_a_size_with_a_margin_is_tried_where_the_longest_end_in_a_short_batch(limit):
+    def loader(size):
+        return DataLoader(TEXTS, batch_sampler=in_chunks(BY_LENGTH, size), collate_fn=list)
+
+    def cost(batch):
+        return TOKENS * len(batch) / limit * (longest(batch, 0) / longest(TEXTS, 0)) ** 2
+
+    size = finders.scale_batch_size(kit.make_trainer(), Costs(loader, cost), mode="binsearch").suggestion()
+    assert max(map(cost, loader(size))) <= TOKENS
+
+
+def test_samples_that_a_sampler_keeps_apart_are_not_mixed():
+    shapes = [torch.ones(10, 10)] * 24 + [torch.ones(5, 8)] * 576
+
+    def loader(size):
+        batches = [*in_chunks(range(24), size), *in_chunks(range(24, 600), size)]
+        return DataLoader(shapes, size, sampler=[index for each in batches if len(each) == size for index in each])
+
+    assert finders.scale_batch_size(kit.make_trainer(), Tokens(loader)).suggestion() in (16, 32)

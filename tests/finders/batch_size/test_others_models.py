@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 import facades
 import finders
 import snapshot
-from finders.batch_size.heaviest import bytes_in, weigh
+from finders.batch_size.scan import bytes_in, weigh
 from finders.trial import memory
 from tests.kit import FEATURES, Blobs, Classifier, make_trainer, no_steps, seeded, sizes
 
