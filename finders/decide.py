@@ -157,6 +157,10 @@ class Budget:
         return 1.0 if share == 1 else self._samples_of(share) / self._samples_of_a_run
 
     @property
+    def cost_of_a_validation(self) -> float:
+        return self._weight * self._validated / self._samples_of_a_run
+
+    @property
     def steps_for_a_run(self) -> float:
         """How many updates of short trials cost as much as one run."""
         steps = self.steps / self.session.lengths.steps_an_update
@@ -191,7 +195,8 @@ class Budget:
         is_own = settings == self._own
         if is_own and self.own_run is not None:
             return self.own_run
-        left, before = self.left(), self._samples_spent()
+        has_a_tail = self.own_run is not None and details_of(self.own_run).finished is not None
+        left, before = self.left() - has_a_tail * self.cost_of_a_validation, self._samples_spent()
         if left < (0.5 if self.session.monitor.keeps_best else 1 - LEEWAY):
             raise OverBudget
         most = (max(left, 1.0) if left >= 1 - LEEWAY else left) * self.stretch

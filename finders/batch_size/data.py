@@ -47,7 +47,6 @@ class DataLimits:
     samples: float  # the size at which one batch is a whole epoch of the first stage
     start: int  # a size from which the loaders follow
     counts_samples: bool  # the first stage's loaders have a batch size, and no budget of another kind
-    shared_val_samples: float  # of the longest validation loader that follows the size too, or 0
 
     def ends_on_one_sample(self, size: int) -> bool:
         return any((length % size or size) == 1 for length in self.kept_whole if length != math.inf)
@@ -96,8 +95,7 @@ def data_limits(
             kept_whole += found.shares or [facts.samples if facts.shards == 1 else math.inf]
     samples = max((largest for largest, _ in moving[stages[0]]), default=math.inf)
     counts_samples = all(facts.says_size for facts, _ in first)
-    shared = max((largest for largest, _ in moving.get("val", ())), default=0)
-    return DataLimits(scans, caps, bool(moving[stages[0]]), kept_whole, samples, size, counts_samples, shared)
+    return DataLimits(scans, caps, bool(moving[stages[0]]), kept_whole, samples, size, counts_samples)
 
 
 def whole_data(length: float) -> Cap:

@@ -76,7 +76,7 @@ class EfficientSize:
         self._share = min(_SHARE, max(0.0, budget.left() - spare) / _USUAL_TRIALS)
         self._chosen = self.start = Choice(self.first, rates.allowed(rates.result.suggestion()))
         self._steps[self.first] = budget.steps
-        self.why_it_stays = self.why_it_stays or _cannot_follow(self._session, self._sizing)
+        self.why_it_stays = self.why_it_stays or _cannot_follow(self._session)
         if self._sizing is not None and not self.why_it_stays:
             with suppress(OverBudget), self.at_another_size():
                 factor = 1 / 4 if budget.real_steps < FEW_STEPS else 4
@@ -190,14 +190,23 @@ class EfficientSize:
 
     def _shortfall(self, choice: Choice) -> float:
         """Try a choice. Return the share of the best drop in the training loss that it gives up, or inf if unknown."""
+        again = self._budget.cost_of_a_validation  # at the user's size
         for each in (self._chosen, choice):
             if each not in self._trials:
-                self._trials[each] = self._budget.shortened(self.settings_of(each), self._share, spare=self._spare)
+                self._trials[each] = self._budget.shortened(
+                    self.settings_of(each), self._share, spare=self._spare + again
+                )
         losses = details_of(self._trials[self.start]).losses
         first = max(finite([*losses[:1], early_and_late(losses)[0]]), default=0.0)
         best = min(self._per_sample(each) for each in self._trials if each != choice)
         if not first - best > _LEAST_DROP * abs(first):
             self._reason = "The training loss moved too little in short trials to compare sizes by."
+            return math.inf
+        if details_of(self._trials[choice]).goes_by_the_size:
+            self._reason = (
+                f"At {choice.size}, the same model has another {self._session.monitor.name}, so the runs could not be "
+                "compared. Give validation a batch size of its own."
+            )
             return math.inf
         if not _have_one_schedule(self._trials[self._chosen], self._trials[choice]):
             self._reason = "The schedule has a length in steps, which would not follow another size."
@@ -259,7 +268,7 @@ def _have_one_schedule(first: RunTrial, second: RunTrial) -> bool:
     return fmean(gaps) < _SAME_SCHEDULE
 
 
-def _cannot_follow(session: Session, sizing: Sizing | None) -> str:
+def _cannot_follow(session: Session) -> str:
     """What would be left behind by another size, as far as that shows without a trial."""
     session.rewind()
     trainer = session.trainer
@@ -269,7 +278,4 @@ def _cannot_follow(session: Session, sizing: Sizing | None) -> str:
         return "checkpoints are written every so many steps"
     if trainer.enable_validation and isinstance(settings_of(trainer)["val_check_interval"], int):
         return "validation runs every so many batches"
-    limit = trainer.limit_val_batches
-    if sizing and isinstance(limit, int) and 0 < limit * (sizing.own or 0) < sizing.data.shared_val_samples:
-        return f"validation shares it, and with limit_val_batches={limit} would see other samples"
     return ""

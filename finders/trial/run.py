@@ -16,8 +16,9 @@ from finders.trial import loops
 from finders.trial.monitor import keeping_checkpoints
 from finders.trial.ranks import Deadline
 from finders.trial.trial import Trial, is_divergence, weight_norm
-from snapshot.interface import Trainer, batch_size_of, timer_of
-from snapshot.live.apply import Values, name_of
+from snapshot.interface import Stage, Trainer, batch_size_of, timer_of
+from snapshot.live.apply import Size, Values, name_of
+from snapshot.live.loaders import batches_plainly, with_batch_size
 from snapshot.live.run_state import RunLength, length_of_run, schedulers_in, share_of_epoch_done
 from snapshot.recovery.health import floats_in, norms_of
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 # Is shown the steps so far, those of the whole run, and the curve. All ranks must get the same answer.
 Until = Callable[[int, int, Curve], bool]
 _LOSS_POINTS = 16  # of a curve of the training loss
+_NO_EFFECT, _ROUNDING = 1e-3, 1e-5  # of a score
 _STEPS_TO_TIME = 3  # the first pays for starting up
 _MOST_COUNTED, _SECONDS_TO_COUNT = 4096, 30.0  # batches of a loader that has no length
 
@@ -39,6 +41,7 @@ class Lengths:
     Attributes:
         own: What is left of the user's run, once `measure` has been called.
         stops_after: The steps that it takes, once it has been seen to stop early or to go on.
+        val_sizes: The batch size of each of its validation loaders that could be given another.
         is_counted: False if a stream's epoch is only known to be at least as long as `own` has it.
         steps_an_update: Under manual optimization each batch counts as a step, and the model may accumulate several.
     """
@@ -50,6 +53,7 @@ class Lengths:
         self.seconds_left = math.inf if left is None else max(0.0, left)  # under `max_time`
         self.own, self.stops_after, self.is_counted = RunLength(), math.inf, True
         self.validates = self.is_over = self._has_measured = self._has_counted = False
+        self.val_sizes: list[int | None] = []
         self._steps_in_time = self._stream_samples = math.inf
         self.steps_an_update = 1
 
@@ -110,7 +114,8 @@ class Lengths:
 
     def _look_at(self, trial: Trial) -> None:
         trainer = trial.trainer
-        self.validates = bool(trial.loaders("val"))
+        self.val_sizes = _plain_sizes(trial.loaders("val"))
+        self.validates = bool(self.val_sizes)
         epochs_done = trainer.current_epoch + self.into_epoch
         self.is_over = 0 <= (trainer.max_epochs or 0) <= epochs_done or 0 <= trainer.max_steps <= trainer.global_step
 
@@ -130,6 +135,10 @@ class Lengths:
         batches, has_ended = min(session.ranks.gather((batches, has_ended)))
         if has_ended or length.most_steps == math.inf:
             self._stream_samples, self.is_counted = batches * _samples_a_step(trial) / accumulation, has_ended
+
+
+def _plain_sizes(loaders: Sequence[Any]) -> list[int | None]:
+    return [batch_size_of(each) if batches_plainly(each) else None for each in loaders]
 
 
 def _samples_a_step(trial: Trial) -> int:
@@ -152,7 +161,7 @@ class ScoredRun:
         self._logged: dict[str, Any] = {}  # a tensor stays among the metrics until there is a new one
         self._validated_model: str | None = None  # its fingerprint at the last validation of a whole run
         self._finished: dict[str, float] = {}  # what the model that the run ends with logs, if that is another
-        self._has_diverged = self._is_stopped = self.was_too_fast = False
+        self._has_diverged = self._is_stopped = self._goes_by_the_size = self.was_too_fast = False
 
     @property
     def _curve(self) -> Curve:
@@ -189,6 +198,7 @@ class ScoredRun:
                     return
             if self._share < 1:
                 self._validate_for_a_score(first_epoch + int((planned - 1) // length.epoch), first_epoch)
+                self._goes_by_the_size = self._scores_otherwise_at_own_size()
         finally:
             samples, seconds = min(trial.validations, key=lambda each: each[1], default=(0, 0.0))
             rates = () if any(each.reduce_on_plateau for each in trainer.lr_scheduler_configs) else self._rates
@@ -215,7 +225,7 @@ class ScoredRun:
         diverged |= not (math.isfinite(score) or stopped)
         score = monitor.worst if diverged else score
         steps = len(self._losses)
-        details = self._details
+        details = attrs.evolve(self._details, goes_by_the_size=self._goes_by_the_size)
         if (finished := self._finished.get(monitor.name)) is not None:
             details = attrs.evolve(details, finished=monitor.score([finished]))
         return RunTrial(by_name(settings), score, curve, steps, self._share, diverged, stopped, details)
@@ -260,6 +270,25 @@ class ScoredRun:
                 loops.set_epoch(self._trainer, epoch)
                 loops.validate(self._trainer)
                 self._note(False)
+
+    def _scores_otherwise_at_own_size(self) -> bool:
+        """Whether validation shares a size that is on trial, and its score depends on that, as a mean of means does."""
+        session, stage, curve = self._session, Stage(self._trainer, "val"), self._curve
+        loaders, own_sizes = stage.loaders or [], session.lengths.val_sizes
+        is_resized = any(isinstance(key, Size) for key in session.on_trial) and _plain_sizes(loaders) != own_sizes
+        if not (all(session.ranks.gather(is_resized)) and curve):
+            return False
+        score = curve[-1][1]
+
+        def gap(other_loaders: list[Any]) -> float:
+            stage.use(other_loaders)
+            loops.validate(self._trainer)
+            return abs(self._newly_logged().get(session.monitor.name, math.nan) - score)
+
+        pairs = zip(loaders, own_sizes, strict=False)
+        effect = gap([with_batch_size(loader, size) if size else loader for loader, size in pairs])
+        # A score that differs at the same size too is drawn at random, and tells nothing.
+        return effect > _NO_EFFECT * abs(score) and gap(loaders) <= _ROUNDING * abs(score)
 
     def _lacks_a_last_score(self) -> bool:
         monitor, steps = self._session.monitor, len(self._losses)

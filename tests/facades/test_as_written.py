@@ -265,6 +265,14 @@ def scheduled(total):
     return {"configure_optimizers": configure_optimizers}
 
 
+def of_a_batch(self, batch, batch_idx):
+    self.log("val_loss", nn.functional.cross_entropy(self(batch[0]), batch[1], reduction="none").max())
+
+
+def with_noise(self, batch, batch_idx):
+    self.log("val_loss", self.loss("val", (batch[0] + 0.3 * torch.randn_like(batch[0]), batch[1])))
+
+
 def only_small_batches(self, batch, batch_idx):
     torch.zeros(4)[: len(batch[0])].copy_(batch[1])
 
@@ -276,7 +284,9 @@ def only_small_batches(self, batch, batch_idx):
         (scheduled(3 * 512), {}, "schedule has a length in steps"),
         ({}, {"callbacks": [ModelCheckpoint(every_n_train_steps=500)]}, "checkpoints are written every so many steps"),
         ({}, {"flags": {"val_check_interval": 100}}, "validation runs every so many batches"),
-        ({}, {"flags": {"limit_val_batches": 2}}, "with limit_val_batches=2 would see other samples"),
+        ({}, {"flags": {"limit_val_batches": 2}}, "the same model has another val_loss"),
+        ({"validation_step": of_a_batch}, {}, "the same model has another val_loss"),
+        ({"validation_step": with_noise}, {}, None),
         ({}, {"flags": {"limit_val_batches": 1000}}, None),
         ({}, {"train_dataloaders": DataLoader(Blobs(2048), 4)}, "the loader was passed in"),
         ({"on_train_batch_start": only_small_batches}, {}, "fails at another size (RuntimeError"),
