@@ -179,7 +179,11 @@ def run_searches(
         _check_can_apply(request, [each for each in searches if each.applies])
         _give_a_rate_to_start_with(request, searches[1:])
         for search in searches:
-            result, is_new = _find(request, search, attrs.evolve(call, applies=search.applies), deadline, results)
+            options = _within(deadline, search.options)
+            find = _way_to_find(request, options, attrs.evolve(call, applies=search.applies), results)
+            memory = _memory_of(request) if search.applies and request.method == "fit" else None
+            # It is not new if an earlier start of the script has found it, and so logged it.
+            result, is_new = (find(), True) if memory is None else memory.once(trainer, options, find)
             results[search.name] = result
             applied = _apply(request, search, result)
             outcomes.append(Outcome(result, applied, search.applies, is_new))
@@ -191,18 +195,14 @@ def run_searches(
     return results
 
 
-def _find(
-    request: Request, search: Search, call: Call, deadline: Deadline, earlier: dict[str, Report]
-) -> tuple[Report, bool]:
-    """A result, and whether it is new. It is not if an earlier start of the script has found it, and so logged it."""
-    left = min(max(deadline.seconds_left, 1e-9), search.options.time_limit or math.inf)
-    options = attrs.evolve(search.options, time_limit=None if left == math.inf else left)
-    known = collections.ChainMap(*(each._found_too() for each in earlier.values())).get(search.name)
-    find = functools.partial(options.find, request, call) if known is None else lambda: known
-    memory = _memory_of(request)
-    if memory is None or not search.applies or request.method != "fit":
-        return find(), True
-    return memory.once(request.trainer, options, find)
+def _within(deadline: Deadline, options: Options) -> Options:
+    left = min(max(deadline.seconds_left, 1e-9), options.time_limit or math.inf)
+    return attrs.evolve(options, time_limit=None if left == math.inf else left)
+
+
+def _way_to_find(request: Request, options: Options, call: Call, earlier: dict[str, Report]) -> Callable[[], Report]:
+    known = collections.ChainMap(*(each._found_too() for each in earlier.values())).get(options.name)
+    return functools.partial(options.find, request, call) if known is None else lambda: known
 
 
 def _apply(request: Request, search: Search, result: Report) -> Applied:
