@@ -23,13 +23,14 @@ from torch.utils.data import DataLoader
 
 from finders.results import SHORTEST, RunTrial, label_of
 from finders.trial import loops
+from finders.trial.lengths import Lengths
 from finders.trial.live_loaders import LiveLoaders
 from finders.trial.loaders import Recording, Workers, seed_rngs
 from finders.trial.memory import free_host_memory, in_units
 from finders.trial.monitor import monitor_of
 from finders.trial.output import Progress, quiet_lightning, silence_callbacks
 from finders.trial.ranks import Deadline, Lockstep, OutOfTime, PeerFailed, share_weights, sigterm_held
-from finders.trial.run import Lengths, ScoredRun, Until, by_name
+from finders.trial.run import ScoredRun, Until, by_name
 from finders.trial.trial import Trial, device_assert_error, is_device_assert
 from snapshot import Error, UsageError
 from snapshot.interface import (
