@@ -190,7 +190,7 @@ class EfficientSize:
 
     def _shortfall(self, choice: Choice) -> float:
         """Try a choice. Return the share of the best drop in the training loss that it gives up, or inf if unknown."""
-        again = self._budget.cost_of_a_validation  # at the user's size
+        again = any(self._session.lengths.val_sizes) * self._budget.cost_of_a_validation  # at the user's size
         for each in (self._chosen, choice):
             if each not in self._trials:
                 self._trials[each] = self._budget.shortened(
