@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -30,14 +30,15 @@ def at_its_heaviest(loader: DataLoader, found: LargestSamples) -> tuple[Any, int
         fill = functools.partial(_fill, size, found.heaviest, target)
         return altered(loader, collate_fn=Around(fill, loader.collate_fn)), 1
     sampler: Any = loader.batch_sampler
+    own = list(filter(None, first_batches(sampler))) if found.is_grouped else sampler  # it may give them only once
     if found.is_grouped:
-        heaviest = _of_its_own(list(filter(None, first_batches(sampler))), found)
+        heaviest = _of_its_own(own, found)
     elif batches_plainly(loader):
         size = len(next(iter(sampler), ())) if found.heaviest else 0
         heaviest = _of_any_samples(size, found) if size else []
     else:
         return loader, 1
-    return altered(loader, batch_sampler=_Heaviest(sampler, heaviest)), len(heaviest) or 1
+    return altered(loader, batch_sampler=_Heaviest(sampler, own, heaviest)), len(heaviest) or 1
 
 
 class _Heaviest(Wrapper):
@@ -46,12 +47,12 @@ class _Heaviest(Wrapper):
     Where all samples are alike, it only keeps a short batch out.
     """
 
-    def __init__(self, batches: Any, heaviest: list[list[Any]]) -> None:
-        self._wrapped, self._heaviest = batches, heaviest
+    def __init__(self, sampler: Any, own: Iterable[list[Any]], heaviest: list[list[Any]]) -> None:
+        self._wrapped, self._own, self._heaviest = sampler, own, heaviest
 
     def __iter__(self) -> Iterator[list[Any]]:
         first: list[Any] = []
-        for number, batch in enumerate(self._wrapped):
+        for number, batch in enumerate(self._own):
             first = first or batch
             if self._heaviest:
                 yield list(self._heaviest[number % len(self._heaviest)])

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, cast
 
 import attrs
+from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader
 
 from snapshot import UsageError, rewindable
@@ -132,7 +133,7 @@ def first_batches(batches: Iterable[Any]) -> Iterator[list[Any]]:
     """A batch sampler's batches, up to `MOST_SAMPLES` samples, as it may have no end."""
     count = 0
     for batch in batches:
-        yield list(batch)
+        yield batch.tolist() if isinstance(batch, Tensor) else list(batch)
         count += len(batch)
         if count >= MOST_SAMPLES:
             return

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -249,6 +250,18 @@ def test_a_size_with_a_margin_is_tried_where_the_longest_end_in_a_short_batch(li
 
     size = finders.scale_batch_size(kit.make_trainer(), Costs(loader, cost), mode="binsearch").suggestion()
     assert max(map(cost, loader(size))) <= TOKENS
+
+
+@pytest.mark.parametrize("form", [np.array, torch.tensor, iter])
+def test_a_sampler_may_give_arrays_or_give_its_batches_once(form):
+    def loader(size):
+        batches = in_chunks(BY_LENGTH, size)
+        return DataLoader(
+            TEXTS, batch_sampler=iter(batches) if form is iter else list(map(form, batches)), collate_fn=list
+        )
+
+    cost = COSTS["long targets in buckets by source"][1]
+    assert TOKENS / 2 < max(map(cost, loader(exact(Costs(loader, cost), max_epochs=1).suggestion()))) <= TOKENS
 
 
 def test_samples_that_a_sampler_keeps_apart_are_not_mixed():
