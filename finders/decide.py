@@ -103,7 +103,8 @@ class Budget:
         """How many whole runs the budget and the time buy beside `spare` runs. The user's counts, once it has run."""
         if not (self.can_score_whole_runs and self._knows_the_end):
             return 0
-        return int(max(0.0, min(self.left(), self._runs_in_time()) - spare + 1e-9)) + (self.own_run is not None)
+        room = max(0.0, min(self.left(), self._runs_in_time()) - spare + 1e-9)
+        return int(room / self.cost(1.0)) + (self.own_run is not None)
 
     @property
     def why_unverified(self) -> str:
@@ -132,6 +133,8 @@ class Budget:
             return "a callback searches again in the fit, and does not in trials"
         if self.own_run is not None and self._may_be_rewound(self.own_run):
             return "DivergenceRecovery may save your own run, and is off in trials"
+        if self.own_run is not None and details_of(self.own_run).has_unknown_end:
+            return "the model changes after the last validation, and your hooks fail in another one"
         if is_inside_epoch(position):
             return "a trial that starts inside an epoch does not end that epoch as the fit does"
         if session.is_told_to_stop:
@@ -154,7 +157,17 @@ class Budget:
 
     def cost(self, share: float) -> float:
         """What a trial of this share costs."""
-        return 1.0 if share == 1 else self._samples_of(share) / self._samples_of_a_run
+        if share < 1:
+            return self._samples_of(share) / self._samples_of_a_run
+        return 1.0 + self._validates_its_end * self.cost_of_a_validation
+
+    @property
+    def _validates_its_end(self) -> bool:
+        """Whether a whole trial validates once more than the run does."""
+        if self.own_run is not None:
+            return details_of(self.own_run).finished is not None
+        between = self.length.between_validations
+        return not self.session.monitor.keeps_best and self.steps > between and self.steps % between > 0
 
     @property
     def cost_of_a_validation(self) -> float:
@@ -174,7 +187,7 @@ class Budget:
         """The cost of up to so many whole runs that fit `beside` the short trials. Short of two, half is for parts."""
         count = min(most_runs, self.whole_runs(_FEWEST_BESIDE / self.steps if beside is None else beside))
         if count > 1:
-            return count - (self.own_run is not None)
+            return (count - (self.own_run is not None)) * self.cost(1.0)
         return 0.0 if self.session.monitor.metric is None else self.left() / 2
 
     def share_for_each(self, count: int) -> float:
@@ -195,8 +208,7 @@ class Budget:
         is_own = settings == self._own
         if is_own and self.own_run is not None:
             return self.own_run
-        has_a_tail = self.own_run is not None and details_of(self.own_run).finished is not None
-        left, before = self.left() - has_a_tail * self.cost_of_a_validation, self._samples_spent()
+        left, before = self.left() - (self.cost(1.0) - 1), self._samples_spent()
         if left < (0.5 if self.session.monitor.keeps_best else 1 - LEEWAY):
             raise OverBudget
         most = (max(left, 1.0) if left >= 1 - LEEWAY else left) * self.stretch

@@ -47,6 +47,7 @@ class DataLimits:
     samples: float  # the size at which one batch is a whole epoch of the first stage
     start: int  # a size from which the loaders follow
     counts_samples: bool  # the first stage's loaders have a batch size, and no budget of another kind
+    is_shared: bool  # a fit's validation follows the size too
 
     def ends_on_one_sample(self, size: int) -> bool:
         return any((length % size or size) == 1 for length in self.kept_whole if length != math.inf)
@@ -95,7 +96,8 @@ def data_limits(
             kept_whole += found.shares or [facts.samples if facts.shards == 1 else math.inf]
     samples = max((largest for largest, _ in moving[stages[0]]), default=math.inf)
     counts_samples = all(facts.says_size for facts, _ in first)
-    return DataLimits(scans, caps, bool(moving[stages[0]]), kept_whole, samples, size, counts_samples)
+    is_shared = bool(moving.get("val"))
+    return DataLimits(scans, caps, bool(moving[stages[0]]), kept_whole, samples, size, counts_samples, is_shared)
 
 
 def whole_data(length: float) -> Cap:

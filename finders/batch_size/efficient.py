@@ -78,6 +78,8 @@ class EfficientSize:
         self._steps[self.first] = budget.steps
         self.why_it_stays = self.why_it_stays or _cannot_follow(self._session)
         if self._sizing is not None and not self.why_it_stays:
+            if any(self._session.ranks.gather(self._sizing.data.is_shared)):
+                self._session.shared_size = {self._options.key: self.first}
             with suppress(OverBudget), self.at_another_size():
                 factor = 1 / 4 if budget.real_steps < FEW_STEPS else 4
                 while self._move_by(self._sizing, factor):
@@ -190,7 +192,7 @@ class EfficientSize:
 
     def _shortfall(self, choice: Choice) -> float:
         """Try a choice. Return the share of the best drop in the training loss that it gives up, or inf if unknown."""
-        again = any(self._session.lengths.val_sizes) * self._budget.cost_of_a_validation  # at the user's size
+        again = bool(self._session.shared_size) * self._budget.cost_of_a_validation  # at the user's size
         for each in (self._chosen, choice):
             if each not in self._trials:
                 self._trials[each] = self._budget.shortened(

@@ -3,8 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import attrs
 
@@ -12,7 +11,6 @@ from finders.trial import loops
 from finders.trial.trial import Trial
 from snapshot.interface import batch_size_of, timer_of
 from snapshot.live.apply import Values
-from snapshot.live.loaders import batches_plainly
 from snapshot.live.run_state import RunLength, length_of_run, share_of_epoch_done
 
 if TYPE_CHECKING:
@@ -30,7 +28,6 @@ class Lengths:
     Attributes:
         own: What is left of the user's run, once `measure` has been called.
         stops_after: The steps that it takes, once it has been seen to stop early or to go on.
-        val_sizes: The batch size of each of its validation loaders that could be given another.
         is_counted: False if a stream's epoch is only known to be at least as long as `own` has it.
         steps_an_update: Under manual optimization each batch counts as a step, and the model may accumulate several.
     """
@@ -42,7 +39,6 @@ class Lengths:
         self.seconds_left = math.inf if left is None else max(0.0, left)  # under `max_time`
         self.own, self.stops_after, self.is_counted = RunLength(), math.inf, True
         self.validates = self.is_over = self._has_measured = self._has_counted = False
-        self.val_sizes: list[int | None] = []
         self._steps_in_time = self._stream_samples = math.inf
         self.steps_an_update = 1
 
@@ -103,8 +99,7 @@ class Lengths:
 
     def _look_at(self, trial: Trial) -> None:
         trainer = trial.trainer
-        self.val_sizes = plain_sizes(trial.loaders("val"))
-        self.validates = bool(self.val_sizes)
+        self.validates = bool(trial.loaders("val"))
         epochs_done = trainer.current_epoch + self.into_epoch
         self.is_over = 0 <= (trainer.max_epochs or 0) <= epochs_done or 0 <= trainer.max_steps <= trainer.global_step
 
@@ -124,10 +119,6 @@ class Lengths:
         batches, has_ended = min(session.ranks.gather((batches, has_ended)))
         if has_ended or length.most_steps == math.inf:
             self._stream_samples, self.is_counted = batches * _samples_a_step(trial) / accumulation, has_ended
-
-
-def plain_sizes(loaders: Sequence[Any]) -> list[int | None]:
-    return [batch_size_of(each) if batches_plainly(each) else None for each in loaders]
 
 
 def _samples_a_step(trial: Trial) -> int:

@@ -337,7 +337,8 @@ def steps_of_share(total: int, share: float) -> int:
 
 
 def validations_of_share(length: RunLength, total: int, share: float) -> int:
-    return max(1, round(share * total / length.between_validations))
+    count = share * total / length.between_validations
+    return max(1, round(count) if share < 1 else int(count))
 
 
 def shortened_run(

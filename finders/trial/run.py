@@ -13,13 +13,11 @@ from torch import Tensor
 
 from finders.results import Curve, Details, RunTrial, early_and_late, finite, label_of
 from finders.trial import loops
-from finders.trial.lengths import plain_sizes
 from finders.trial.monitor import keeping_checkpoints
 from finders.trial.ranks import Deadline
-from finders.trial.trial import Trial, is_divergence, weight_norm
+from finders.trial.trial import Trial, is_device_assert, is_divergence, weight_norm
 from snapshot.interface import Stage, Trainer
-from snapshot.live.apply import Size, Values, name_of
-from snapshot.live.loaders import with_batch_size
+from snapshot.live.apply import Values, name_of, write
 from snapshot.live.run_state import RunLength, schedulers_in
 from snapshot.recovery.health import floats_in, norms_of
 
@@ -43,6 +41,7 @@ class ScoredRun:
         self._logged: dict[str, Any] = {}  # a tensor stays among the metrics until there is a new one
         self._validated_model: str | None = None  # its fingerprint at the last validation of a whole run
         self._finished: dict[str, float] = {}  # what the model that the run ends with logs, if that is another
+        self._is_past_the_run = False  # in a validation of ours, for which the user's hooks may not be ready
         self._has_diverged = self._is_stopped = self._goes_by_the_size = self.was_too_fast = False
 
     @property
@@ -52,7 +51,9 @@ class ScoredRun:
         return tuple((step, value if math.isfinite(value) else monitor.worst) for step, value in points)
 
     def is_expected(self, error: Exception) -> bool:
-        """Whether it has diverged, or has been too fast for the user's hooks."""
+        """Whether it has diverged, or the user's hooks fail as it is too fast or validates once more."""
+        if self._is_past_the_run:
+            return not is_device_assert(error)
         if self._losses and is_divergence(error, self._session.model):
             return True
         self.was_too_fast = loops.is_from_a_hurried_epoch(error)
@@ -92,7 +93,8 @@ class ScoredRun:
             self._details = Details(tuple(self._losses), tuple(rates), options, *costs)
 
     def record(self, settings: Values, has_failed: bool) -> RunTrial:
-        session, diverged, stopped = self._session, self._has_diverged or has_failed, self._is_stopped
+        session, diverged, stopped = self._session, self._has_diverged, self._is_stopped
+        diverged |= has_failed and not self._is_past_the_run
         last = {name: points[max(points)] for name, points in self._curves.items()}
         if not session.monitor.is_settled and (session.monitor.choice_among(last) or not (diverged or stopped)):
             session.monitor = session.monitor.settled_by(last)
@@ -107,9 +109,13 @@ class ScoredRun:
         diverged |= not (math.isfinite(score) or stopped)
         score = monitor.worst if diverged else score
         steps = len(self._losses)
-        details = attrs.evolve(self._details, goes_by_the_size=self._goes_by_the_size)
-        if (finished := self._finished.get(monitor.name)) is not None:
-            details = attrs.evolve(details, finished=monitor.score([finished]))
+        finished = self._finished.get(monitor.name)
+        details = attrs.evolve(
+            self._details,
+            finished=None if finished is None else monitor.score([finished]),
+            has_unknown_end=has_failed and self._is_past_the_run,
+            goes_by_the_size=self._goes_by_the_size,
+        )
         return RunTrial(by_name(settings), score, curve, steps, self._share, diverged, stopped, details)
 
     def _whole(self) -> Iterator[None]:
@@ -127,8 +133,8 @@ class ScoredRun:
             loops.validate(trainer)
             self._note(False)
         elif not session.monitor.keeps_best and any(session.ranks.gather(self._validated_model != self._fingerprint())):
-            loops.validate(trainer)
-            self._finished = self._newly_logged()
+            self._is_past_the_run = True
+            self._finished = self._validate_again()
 
     def _fingerprint(self) -> str:
         """It shows any steps, averaging or pruning. It is a text, as a NaN would not equal itself."""
@@ -155,22 +161,24 @@ class ScoredRun:
 
     def _scores_otherwise_at_own_size(self) -> bool:
         """Whether validation shares a size that is on trial, and its score depends on that, as a mean of means does."""
-        session, stage, curve = self._session, Stage(self._trainer, "val"), self._curve
-        loaders, own_sizes = stage.loaders or [], session.lengths.val_sizes
-        is_resized = any(isinstance(key, Size) for key in session.on_trial) and plain_sizes(loaders) != own_sizes
-        if not (all(session.ranks.gather(is_resized)) and curve):
+        session, curve = self._session, self._curve
+        on_trial = {key: session.on_trial[key] for key in session.shared_size if key in session.on_trial}
+        if on_trial in ({}, session.shared_size) or not curve:
             return False
         score = curve[-1][1]
 
-        def gap(other_loaders: list[Any]) -> float:
-            stage.use(other_loaders)
-            loops.validate(self._trainer)
-            return abs(self._newly_logged().get(session.monitor.name, math.nan) - score)
+        def gap(size: Values) -> float:
+            write(size, session.model, session.request.datamodule)
+            Stage(self._trainer, "val").renew()
+            return abs(self._validate_again().get(session.monitor.name, math.nan) - score)
 
-        pairs = zip(loaders, own_sizes, strict=False)
-        effect = gap([with_batch_size(loader, size) if size else loader for loader, size in pairs])
         # A score that differs at the same size too is drawn at random, and tells nothing.
-        return effect > _NO_EFFECT * abs(score) and gap(loaders) <= _ROUNDING * abs(score)
+        self._is_past_the_run = True
+        return gap(session.shared_size) > _NO_EFFECT * abs(score) and gap(on_trial) <= _ROUNDING * abs(score)
+
+    def _validate_again(self) -> dict[str, float]:
+        loops.validate(self._trainer)
+        return self._newly_logged()
 
     def _lacks_a_last_score(self) -> bool:
         monitor, steps = self._session.monitor, len(self._losses)

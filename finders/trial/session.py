@@ -81,6 +81,7 @@ class Session:
         steps: The optimizer steps that all trials have taken.
         trained, validated: The samples that all trials have taken.
         on_trial, highest_rate: The settings of the trial at hand, and the highest rate that it was given.
+        shared_size: The user's batch size, where validation shares it and shortened runs try others.
         at_exit: For what must follow the restore.
     """
 
@@ -96,6 +97,7 @@ class Session:
         self.has_a_fast_clock = True  # in shortened runs
         self.steps = self.trained = self.validated = 0
         self.on_trial: Values = {}
+        self.shared_size: Values = {}
         self.highest_rate = 0.0
         self._workers = collections.defaultdict[tuple[str, int], Workers](Workers)
         self._recordings: dict[tuple[str, int], Recording] = {}

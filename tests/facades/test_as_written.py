@@ -273,6 +273,11 @@ def with_noise(self, batch, batch_idx):
     self.log("val_loss", self.loss("val", (batch[0] + 0.3 * torch.randn_like(batch[0]), batch[1])))
 
 
+def by_the_attribute(self, batch, batch_idx):
+    total = nn.functional.cross_entropy(self(batch[0]), batch[1], reduction="sum")
+    self.log("val_loss", total / min(self.hparams.batch_size, len(self.val_set)))
+
+
 def only_small_batches(self, batch, batch_idx):
     torch.zeros(4)[: len(batch[0])].copy_(batch[1])
 
@@ -287,6 +292,7 @@ def only_small_batches(self, batch, batch_idx):
         ({}, {"flags": {"limit_val_batches": 2}}, "the same model has another val_loss"),
         ({"validation_step": of_a_batch}, {}, "the same model has another val_loss"),
         ({"validation_step": with_noise}, {}, None),
+        ({"validation_step": by_the_attribute}, {}, None),
         ({}, {"flags": {"limit_val_batches": 1000}}, None),
         ({}, {"train_dataloaders": DataLoader(Blobs(2048), 4)}, "the loader was passed in"),
         ({"on_train_batch_start": only_small_batches}, {}, "fails at another size (RuntimeError"),

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint, ModelPruning, StochasticWeightAveraging
 
 import facades
-from tests.kit import Classifier, make_trainer, seeded
+from tests.kit import JOURNAL, Blobs, Classifier, make_trainer, seeded
 
 DOORS = {
     "tune": facades.tune,
@@ -80,3 +80,37 @@ def test_a_run_that_validates_by_the_clock_gets_an_estimate():
     trainer = make_trainer(max_epochs=20, val_check_interval={"seconds": 60}, check_val_every_n_epoch=None)
     found = facades.tune(trainer, seeded(Classifier, lr=1e-5))["lr_find"]
     assert not found.verified and "the clock decides where the run validates" in found.reason
+
+
+class ReadsItsEpoch(Classifier):
+    def on_train_epoch_start(self):
+        self.seen = [1]
+
+    def on_train_epoch_end(self):
+        self.seen.clear()
+
+    def on_validation_epoch_end(self):
+        if not self.trainer.sanity_checking:
+            self.log("first", float(self.seen[0]))
+
+
+def test_hooks_that_cannot_validate_after_the_run_make_the_answer_an_estimate():
+    trainer = make_trainer(max_epochs=-1, max_steps=63)
+    found = facades.tune(trainer, seeded(ReadsItsEpoch, lr=1e-5))["lr_find"]
+    assert found.suggestion() > 1e-3 and not found.verified and "your hooks fail in another one" in found.reason
+
+
+def test_they_still_get_a_larger_size():
+    model = seeded(ReadsItsEpoch, lr=1e-5, batch_size=4, rows=2048)
+    assert facades.tune(make_trainer(), model, budget=1.5)["scale_batch_size"] > 4
+
+
+@pytest.mark.parametrize("budget", [4, 6])
+def test_the_validation_after_a_run_is_within_the_budget(budget):
+    def spent():
+        return sum(samples / (3 if stage == "val" else 1) for stage, _, _, samples, *_ in JOURNAL)
+
+    model = seeded(Classifier, rows=512, batch_size=16)
+    model.val_set, flags = Blobs(2048), {"check_val_every_n_epoch": 2, "num_sanity_val_steps": 0}
+    facades.tune(make_trainer(**flags), model, budget=budget)
+    assert spent() <= 1.05 * budget * (3 * 512 + 2048 / 3)
