@@ -42,7 +42,7 @@ def test_the_links_on_a_page_lead_somewhere(page):
         linked = page.parent / target if target else page
         assert linked.exists(), target
         if anchor:
-            assert re.search(rf"(?im)^#+ {anchor.replace('-', '[ -]')}$", linked.read_text(encoding="utf-8")), anchor
+            assert re.search(rf"(?im)^#+ {anchor.replace('-', ',?[ -]')}$", linked.read_text(encoding="utf-8")), anchor
 
 
 @pytest.mark.integration
