@@ -51,7 +51,7 @@ def copy_of(batch: Any, *, is_whole: bool = True) -> Any:
     if type(batch) in (list, tuple) or hasattr(type(batch), "_make"):
         return getattr(type(batch), "_make", type(batch))(map(inner, batch))
     if getattr(type(batch), "__setitem__", None) in _PLAIN_SETTERS:
-        twin = copy.copy(batch)
+        twin = _shallow_copy(batch)
         for key, each in batch.items():
             twin[key] = inner(each)
         return twin
@@ -59,6 +59,15 @@ def copy_of(batch: Any, *, is_whole: bool = True) -> Any:
         return batch
     twin = copy.copy(batch)
     vars(twin).update(inner(dict(vars(twin))))
+    return twin
+
+
+def _shallow_copy(table: Any) -> Any:
+    """Python 3.10's `copy` fails on a dict whose keys are its attributes, as it asks that for `__getstate__`."""
+    if type(table).__base__ is not dict or not hasattr(type(table), "__getattr__"):
+        return copy.copy(table)
+    twin = dict.__new__(type(table))
+    vars(twin).update(vars(table))
     return twin
 
 

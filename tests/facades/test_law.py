@@ -3,6 +3,7 @@
 import tempfile
 
 import pytest
+import pytorch_lightning as pl
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -76,6 +77,7 @@ def test_a_model_that_changes_after_the_last_validation_ends_no_worse(ending, do
     assert tuned[0] <= untuned[0] and tuned[1] <= untuned[1] + 1e-6, "another size sums in another order"
 
 
+@pytest.mark.skipif(pl.__version__ < "2.6", reason="new in Lightning 2.6")
 def test_a_run_that_validates_by_the_clock_gets_an_estimate():
     trainer = make_trainer(max_epochs=20, val_check_interval={"seconds": 60}, check_val_every_n_epoch=None)
     found = facades.tune(trainer, seeded(Classifier, lr=1e-5))["lr_find"]
