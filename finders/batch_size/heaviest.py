@@ -30,8 +30,9 @@ def at_its_heaviest(loader: DataLoader, found: LargestSamples) -> tuple[Any, int
         fill = functools.partial(_fill, size, found.heaviest, target)
         return altered(loader, collate_fn=Around(fill, loader.collate_fn)), 1
     sampler: Any = loader.batch_sampler
-    own = list(filter(None, first_batches(sampler))) if found.is_grouped else sampler  # it may give them only once
+    own = sampler
     if found.is_grouped:
+        own = list(filter(None, first_batches(sampler)))  # it may give them only once
         heaviest = _of_its_own(own, found)
     elif batches_plainly(loader):
         size = len(next(iter(sampler), ())) if found.heaviest else 0

@@ -84,8 +84,8 @@ class SizeSearch:
     start: int  # the size to try first
     margin: float = 0.0
     divides: int | None = None  # the answer must divide this
-    trials: dict[int, SizeTrial] = attrs.Factory(dict)
     is_steady: bool = True  # a size that fits vouches for smaller ones. Under a sampler that groups, it does not
+    trials: dict[int, SizeTrial] = attrs.Factory(dict)
 
     def answer(self, mode: str) -> Answer:
         """Search by a mode. Where nothing is trained, "efficient" is "power". For a fit, `tune.py` has it."""

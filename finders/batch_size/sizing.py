@@ -305,8 +305,8 @@ class Sizing:
             caps.append(Cap(self._per_rank, "effective_batch_size", "that is the effective batch size"))
         try_size = functools.partial(self._probe.run, self._stages, self._per_rank)
         cap, divides = self._lowest(caps), self._per_rank or None
-        self.search = SizeSearch(try_size, options.init_val, cap, self.data.start, options.margin, divides)
-        self.search.is_steady = not self._is_grouped(self._stages)
+        is_steady = self._is_steady(self._stages)
+        self.search = SizeSearch(try_size, options.init_val, cap, self.data.start, options.margin, divides, is_steady)
 
     def by_mode(self) -> Iterator[BatchSizeResult]:
         """Yield the answer of a mode that goes by memory or speed."""
@@ -430,8 +430,7 @@ class Sizing:
         small = min(result.suggestion(), start)  # for training
         per_step = small * (result.accumulate_grad_batches or 0)
         try_size = functools.partial(self._probe.run, self._all_stages, per_step, small)
-        search = SizeSearch(try_size, options.init_val, cap, start, options.margin)
-        search.is_steady = not self._is_grouped(("val",))
+        search = SizeSearch(try_size, options.init_val, cap, start, options.margin, is_steady=self._is_steady(("val",)))
         try:
             with self._session.beyond_the_deadline():
                 search.largest_up_to(start)
@@ -446,10 +445,9 @@ class Sizing:
             cut_short=result.cut_short or answer.limited_by == "time",
         )
 
-    def _is_grouped(self, stages: tuple[str, ...]) -> bool:
-        return any(
-            self._session.ranks.gather(any(scan.is_grouped for each in stages for scan in self.data.scans[each]))
-        )
+    def _is_steady(self, stages: tuple[str, ...]) -> bool:
+        is_grouped = any(scan.is_grouped for stage in stages for scan in self.data.scans[stage])
+        return not any(self._session.ranks.gather(is_grouped))
 
     def _data_limits(self, most_samples: float) -> DataLimits:
         options, settings, start = self._options, self._probe.settings, first_size(self._options.init_val)

@@ -144,7 +144,8 @@ def named_texts(nodes: Sequence[Node], indices: Iterable[int]) -> Iterator[tuple
             if type(held) is str:
                 yield (index, slot), str(slot[1]), held
             elif isinstance(held, Ref) and nodes[held.index].kind in ("list", "tuple"):
-                items = slots_of(nodes[held.index]) if is_credential(name := str(slot[1]), "any") else ()
+                name = str(slot[1])
+                items = slots_of(nodes[held.index]) if is_credential(name, "any") else ()
                 yield from (((held.index, place), name, text) for place, text in items if type(text) is str)
 
 
