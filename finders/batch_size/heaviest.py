@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from finders.batch_size.scan import Extents, LargestSamples, measure_sample, weigh
+from finders.batch_size.scan import Extents, LargestSamples, collated, measure_sample, weigh
 from finders.trial.loaders import Around, Collate, Wrapper, is_stream
 from snapshot.live.loaders import altered, batches_plainly, first_batches
 
@@ -118,6 +118,6 @@ def _fill(size: int, heaviest: tuple[Any, ...], target: float, collate: Collate,
             if total >= target:
                 break
     if len(heaviest) < 2:
-        return collate(samples)
+        return collated(collate, samples)
     with_the_longest = [*heaviest, *samples[len(heaviest) :]][:size]
-    return max(collate(with_the_longest), collate(samples), key=weigh)
+    return max(collated(collate, with_the_longest), collated(collate, samples), key=weigh)

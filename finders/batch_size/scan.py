@@ -1,12 +1,14 @@
 """Measure a loader's samples, with no model and within a bounded effort."""
 
 import collections
+import copy
 import dataclasses
 import itertools
 import math
 import random
 import time
 from array import array
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -110,11 +112,16 @@ def _extents(batch: Any) -> Extents:
     return sum(count for _, count in leaves), *itertools.islice(itertools.chain(*shapes), _MOST_AXES)
 
 
+def collated(collate: Collate, samples: Iterable[Any]) -> Any:
+    """Collate samples that may be used again, or stand twice in the batch. A collator may pop their keys."""
+    return collate([copy.copy(each) if type(each) is dict or isinstance(each, UserDict) else each for each in samples])
+
+
 def measure_sample(collate: Collate, sample: Any) -> Extents:
     """Return the extents of two copies of a sample, collated. It is two, as a collator may need more than one."""
     if collate is not data.default_collate:
         try:
-            return _extents(collate([sample, sample]))
+            return _extents(collated(collate, [sample, sample]))
         except Exception as error:  # if the fault is real, a trial will meet it
             warn(f"The `collate_fn` refuses a batch of two ({type(error).__name__}), so {_MAY_NOT_FIT}")
     weight, *lengths = _extents(sample)
@@ -137,7 +144,7 @@ def _uneven_axes(measured: Sequence[Extents]) -> Iterator[Extents]:
 
 def _can_share_a_batch(collate: Collate, samples: list[Any]) -> bool:
     try:
-        collate(samples)
+        collated(collate, samples)
     except Exception:  # so the run has a sampler that keeps them apart, or fails by itself
         return False
     return True
@@ -262,7 +269,7 @@ def _measure_chunk(collate: Collate, samples: Any) -> list[Extents]:
     if collate is not data.default_collate and len(set(map(weigh, samples))) == 1:
         first, last = measure_sample(collate, samples[0]), measure_sample(collate, samples[-1])
         with suppress(Exception):  # this is only a short cut
-            if first == last and 2 * weigh(collate(list(samples))) == first[0] * len(samples):
+            if first == last and 2 * weigh(collated(collate, samples)) == first[0] * len(samples):
                 return [first] * len(samples)
     return [measure_sample(collate, sample) for sample in samples]
 

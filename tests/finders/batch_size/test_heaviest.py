@@ -73,6 +73,20 @@ def padded(samples):
     return pad_sequence(samples, batch_first=True)
 
 
+class Records:
+    """Only the collator knows how long a row is."""
+
+    def __len__(self):
+        return len(RARE)
+
+    def __getitem__(self, index):
+        return {"length": len(RARE[index])}
+
+
+def popped(records):
+    return padded([torch.ones(each.pop("length")) for each in records])
+
+
 RARE = rows(lambda index: 100 if index == 417 else 10)
 PADDED = {
     "one long row": lambda size: DataLoader(RARE, batch_size=size, collate_fn=padded),
@@ -88,6 +102,8 @@ PADDED = {
     "built by the collator": lambda size: DataLoader(
         range(600), size, collate_fn=lambda ids: padded([RARE[i] for i in ids])
     ),
+    "popped by the collator": lambda size: DataLoader(Records(), size, collate_fn=popped),
+    "popped from a stream": lambda size: DataLoader(Stream(Records()), size, collate_fn=popped),
     "text": lambda size: DataLoader(
         [{"text": "x" * len(row)} for row in RARE],
         size,
