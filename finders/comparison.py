@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from finders.budget import LEEWAY, Budget, OverBudget
 from finders.candidates import (
     Candidates,
     changes_in,
@@ -17,7 +18,7 @@ from finders.candidates import (
     refuse_a_finished_run,
     refuse_idle_settings,
 )
-from finders.decide import ENDED_EARLY, LEEWAY, Budget, Decision, OverBudget, estimate_as
+from finders.decide import ENDED_EARLY, Decision, estimate_as
 from finders.race import Race, Rung, cost_of, rounds_for
 from finders.results import (
     ROLES,

@@ -8,7 +8,8 @@ import attrs
 
 from finders.batch_size.efficient import EfficientSize
 from finders.batch_size.result import BatchSizeResult
-from finders.decide import ENDED_EARLY, Budget, Choice, Decision, are_alike, decide
+from finders.budget import Budget
+from finders.decide import ENDED_EARLY, Choice, Decision, are_alike, decide
 from finders.learning_rate.find import RATE_DEFAULTS, RateFinder
 from finders.learning_rate.result import LearningRateResult
 from finders.search import INTERRUPTIONS, Call, Policy

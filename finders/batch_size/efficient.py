@@ -14,7 +14,8 @@ import attrs
 from finders.batch_size.result import BatchSizeResult
 from finders.batch_size.search import Answer
 from finders.batch_size.sizing import FEW_STEPS, Sizing
-from finders.decide import Budget, Choice, OverBudget, quality_trials
+from finders.budget import Budget, OverBudget
+from finders.decide import Choice, quality_trials
 from finders.learning_rate.find import RateFinder
 from finders.results import RunTrial, details_of, early_and_late, finite
 from finders.trial.ranks import OutOfTime

@@ -8,13 +8,12 @@ from typing import Any
 
 import attrs
 
+from finders.budget import Budget, OverBudget
 from finders.decide import (
     ENDED_EARLY,
     LEAST_SHARE,
-    Budget,
     Choice,
     Decision,
-    OverBudget,
     answer_of,
     best_of,
     decide,
