@@ -142,9 +142,10 @@ class Budget:
 
     def cost(self, share: float) -> float:
         """What a trial of this share costs."""
+        at_own_size = bool(self.session.shared_size) * self._cost_of_a_validation
         if share < 1:
-            return self._samples_of(share) / self._samples_of_a_run
-        return 1.0 + self._validates_its_end * self.cost_of_a_validation
+            return self._samples_of(share) / self._samples_of_a_run + at_own_size
+        return 1.0 + self._validates_its_end * self._cost_of_a_validation + at_own_size
 
     @property
     def _validates_its_end(self) -> bool:
@@ -155,7 +156,7 @@ class Budget:
         return not self.session.monitor.keeps_best and self.steps > between and self.steps % between > 0
 
     @property
-    def cost_of_a_validation(self) -> float:
+    def _cost_of_a_validation(self) -> float:
         return self._weight * self._validated / self._samples_of_a_run
 
     @property

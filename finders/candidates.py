@@ -14,7 +14,18 @@ from finders.trial.output import progress_bar
 from finders.trial.ranks import Deadline
 from finders.trial.session import Session
 from snapshot import UsageError
-from snapshot.interface import AnyDataModule, AnyModule, AnyTrainer, Loaders, Url, listing, spawns, undone
+from snapshot.interface import (
+    AnyDataModule,
+    AnyModule,
+    AnyTrainer,
+    Loaders,
+    Url,
+    batch_size_of,
+    listing,
+    spawns,
+    undone,
+)
+from snapshot.live.apply import Values
 from snapshot.live.run_state import check_hook, request_for
 from snapshot.live.side_effects import is_trial_or_replay
 
@@ -91,6 +102,17 @@ def current_values(
         if isinstance(value, numbers.Number) and isinstance(current[name], tuple | list):
             raise UsageError(f"`{name}` is {current[name]!r}, and {value!r} is one number. Give whole values.")
     return current
+
+
+def sizes_of_validation(session: Session, candidates: Sequence[dict[str, Any]], current: Values) -> Values:
+    """The user's values of the settings that validation's batch size follows."""
+
+    def size(settings: Values) -> int | None:
+        with session.probe(settings, needs_weights=False) as trial:
+            return batch_size_of(trial.new_loaders("val"))
+
+    counts = {name: value for each in candidates for name, value in each.items() if type(current[name]) is int}
+    return {name: current[name] for name, value in counts.items() if size({name: value}) != size({})}
 
 
 def refuse_a_finished_run(session: Session) -> None:

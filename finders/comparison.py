@@ -17,6 +17,7 @@ from finders.candidates import (
     current_values,
     refuse_a_finished_run,
     refuse_idle_settings,
+    sizes_of_validation,
 )
 from finders.decide import ENDED_EARLY, Decision, estimate_as
 from finders.race import Race, Rung, cost_of, rounds_for
@@ -28,6 +29,7 @@ from finders.results import (
     RunTrial,
     SearchError,
     Table,
+    details_of,
     draw_curves,
     in_trials_of,
     label_of,
@@ -49,6 +51,7 @@ if TYPE_CHECKING:
 
 _FOR_THE_RACE = 0.1  # of the budget, at least, beside more than two whole runs
 _AS_PLANNED = 0.8  # of the race's part. The rest is for candidates whose trials cost more, as with a larger batch
+_ALSO_AT_OWN_SIZE = "the others had to win at yours too. To compare them freely, give validation a size of its own."
 _STEPS_TO_MATTER = 100  # that a setting gets to show an effect, or a third of the run if that is less
 
 
@@ -251,6 +254,7 @@ class _Comparing:
         self._budget = budget = Budget(session, {}, self._runs, is_racing=True)
         self._plan()  # a budget that is too small is refused before it is spent
         refuse_idle_settings(session, self._candidates, min(1 / 3, _STEPS_TO_MATTER / budget.steps))
+        session.shared_size = sizes_of_validation(session, self._candidates, self._current)
         is_tight = budget.whole_runs() <= len(self._candidates)
         self._decision = Decision(budget, self._candidates.__getitem__, 0, stops_losers=is_tight)
         rounds = self._plan()
@@ -346,6 +350,8 @@ class _Comparing:
                 reason += f" {estimate_as(why)}"
         elif race.rival is not None and not has_whole_runs and race.share < 1:
             reason += f" Whole runs might show otherwise, but {why_unverified}."
+        if any(details_of(each).size_bias for each in self._trials):
+            reason += f" {monitor.name} depends on validation's batch size, so {_ALSO_AT_OWN_SIZE}"
         return Comparison(
             self._current,
             self._candidates[best],

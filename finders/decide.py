@@ -129,7 +129,7 @@ class Decision(Generic[Candidate]):
             return "Yours stay, as every run has diverged, yours too. Look for a sample that makes the loss NaN."
         if best == self.own and self.ends_worse(ahead := min(self.trials, key=self.loss)):
             scores = monitor.versus(self._loss_at_the_end(best), self._loss_at_the_end(ahead))
-            return f"Yours stay, as they end with the better model: {scores} once the run is over."
+            return f"Yours stay, as they end with the better model: {scores} once the run is over, validated alike."
         if best == self.own:
             scores = monitor.versus(self.loss(best), monitor.as_loss(rival.score))
             how = "where that was stopped" if rival.stopped else in_trials_of(self.share)

@@ -68,7 +68,7 @@ class Details:
     validation_seconds: float = 0.0  # of the quickest validation
     finished: float | None = None  # the score of the model that a whole run ends with, if it has not validated that
     has_unknown_end: bool = False  # as the user's hooks have failed in that validation
-    goes_by_the_size: bool = False  # a shortened run's model scores otherwise at the user's batch size
+    size_bias: float = 0.0  # what its model's score gains if it is validated at the user's batch size
 
 
 @attrs.frozen

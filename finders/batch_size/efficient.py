@@ -87,6 +87,7 @@ class EfficientSize:
                     continue
                 if factor > 1 and self._missed_by < 2.5 * _TOLERANCE:
                     self._move_by(self._sizing, 2)
+            self._session.shared_size = {}  # the score does not depend on the size that is chosen
         rates.update(rate=self._chosen.rate)
         return self._chosen
 
@@ -193,19 +194,16 @@ class EfficientSize:
 
     def _shortfall(self, choice: Choice) -> float:
         """Try a choice. Return the share of the best drop in the training loss that it gives up, or inf if unknown."""
-        again = bool(self._session.shared_size) * self._budget.cost_of_a_validation  # at the user's size
         for each in (self._chosen, choice):
             if each not in self._trials:
-                self._trials[each] = self._budget.shortened(
-                    self.settings_of(each), self._share, spare=self._spare + again
-                )
+                self._trials[each] = self._budget.shortened(self.settings_of(each), self._share, spare=self._spare)
         losses = details_of(self._trials[self.start]).losses
         first = max(finite([*losses[:1], early_and_late(losses)[0]]), default=0.0)
         best = min(self._per_sample(each) for each in self._trials if each != choice)
         if not first - best > _LEAST_DROP * abs(first):
             self._reason = "The training loss moved too little in short trials to compare sizes by."
             return math.inf
-        if details_of(self._trials[choice]).goes_by_the_size:
+        if details_of(self._trials[choice]).size_bias:
             self._reason = (
                 f"At {choice.size}, the same model has another {self._session.monitor.name}, so the runs could not be "
                 "compared. Give validation a batch size of its own."

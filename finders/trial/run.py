@@ -42,7 +42,8 @@ class ScoredRun:
         self._validated_model: str | None = None  # its fingerprint at the last validation of a whole run
         self._finished: dict[str, float] = {}  # what the model that the run ends with logs, if that is another
         self._is_past_the_run = False  # in a validation of ours, for which the user's hooks may not be ready
-        self._has_diverged = self._is_stopped = self._goes_by_the_size = self.was_too_fast = False
+        self._size_bias = 0.0
+        self._has_diverged = self._is_stopped = self.was_too_fast = False
 
     @property
     def _curve(self) -> Curve:
@@ -77,11 +78,13 @@ class ScoredRun:
                 self._has_diverged = can_be_lost and trial.has_lost_weights()
                 if self._until is not None:
                     self._is_stopped = self._until(len(self._losses), planned, self._curve)
-                if self._has_diverged or self._is_stopped:
+                if self._has_diverged:
                     return
+                if self._is_stopped:
+                    break
             if self._share < 1:
                 self._validate_for_a_score(first_epoch + int((planned - 1) // length.epoch), first_epoch)
-                self._goes_by_the_size = self._scores_otherwise_at_own_size()
+            self._size_bias = self._measure_size_bias()
         finally:
             samples, seconds = min(trial.validations, key=lambda each: each[1], default=(0, 0.0))
             rates = () if any(each.reduce_on_plateau for each in trainer.lr_scheduler_configs) else self._rates
@@ -109,13 +112,14 @@ class ScoredRun:
         diverged |= not (math.isfinite(score) or stopped)
         score = monitor.worst if diverged else score
         steps = len(self._losses)
-        finished = self._finished.get(monitor.name)
+        finished = self._finished.get(monitor.name, score if self._size_bias else None)
         details = attrs.evolve(
             self._details,
-            finished=None if finished is None else monitor.score([finished]),
+            finished=None if finished is None else monitor.score([finished + self._size_bias]),
             has_unknown_end=has_failed and self._is_past_the_run,
-            goes_by_the_size=self._goes_by_the_size,
+            size_bias=self._size_bias,
         )
+        score += self._size_bias if self._share < 1 else 0.0  # a whole trial keeps the score that its fit will log
         return RunTrial(by_name(settings), score, curve, steps, self._share, diverged, stopped, details)
 
     def _whole(self) -> Iterator[None]:
@@ -159,22 +163,26 @@ class ScoredRun:
                 loops.validate(self._trainer)
                 self._note(False)
 
-    def _scores_otherwise_at_own_size(self) -> bool:
-        """Whether validation shares a size that is on trial, and its score depends on that, as a mean of means does."""
+    def _measure_size_bias(self) -> float:
+        """Where validation shares a size that is on trial, its score may depend on that, as a mean of means does."""
         session, curve = self._session, self._curve
-        on_trial = {key: session.on_trial[key] for key in session.shared_size if key in session.on_trial}
-        if on_trial in ({}, session.shared_size) or not curve:
-            return False
-        score = curve[-1][1]
+        own = {key: size for key, size in session.shared_size.items() if session.on_trial.get(key, size) != size}
+        if not own or not curve:
+            return 0.0
 
-        def gap(size: Values) -> float:
-            write(size, session.model, session.request.datamodule)
+        def score_at(sizes: Values) -> float:
+            write({key: sizes[key] for key in own}, session.model, session.request.datamodule)
             Stage(self._trainer, "val").renew()
-            return abs(self._validate_again().get(session.monitor.name, math.nan) - score)
+            return self._validate_again().get(session.monitor.name, math.nan)
 
-        # A score that differs at the same size too is drawn at random, and tells nothing.
         self._is_past_the_run = True
-        return gap(session.shared_size) > _NO_EFFECT * abs(score) and gap(on_trial) <= _ROUNDING * abs(score)
+        last, at_own = curve[-1][1], score_at(own)
+        if math.isclose(at_own, last, rel_tol=_NO_EFFECT):
+            return 0.0
+        again = score_at(session.on_trial)  # the model may have moved on since the last
+        is_steady = math.isclose(again, last, rel_tol=_ROUNDING) or again == score_at(session.on_trial)
+        # A score that differs at the same size too is drawn at random, and tells nothing.
+        return at_own - again if is_steady and abs(at_own - again) > _NO_EFFECT * abs(again) else 0.0
 
     def _validate_again(self) -> dict[str, float]:
         loops.validate(self._trainer)

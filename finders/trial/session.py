@@ -81,7 +81,7 @@ class Session:
         steps: The optimizer steps that all trials have taken.
         trained, validated: The samples that all trials have taken.
         on_trial, highest_rate: The settings of the trial at hand, and the highest rate that it was given.
-        shared_size: The user's batch size, where validation shares it and shortened runs try others.
+        shared_size: The user's batch size, where validation shares it. A run at another validates at this one too.
         at_exit: For what must follow the restore.
     """
 

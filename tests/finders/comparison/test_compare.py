@@ -12,7 +12,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
-from pytorch_lightning.callbacks import EarlyStopping
+from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 
 import facades
 import finders
@@ -144,6 +144,22 @@ def test_every_candidate_is_tried_and_each_run_of_budget_buys_about_one_whole_ru
 
 def test_a_larger_batch_whose_trials_cost_more_still_gets_its_whole_run():
     assert finders.compare(make_trainer(), job(), {"batch_size": [48]}).verified
+
+
+@pytest.mark.parametrize(("keeps_best", "budget"), [(False, 4), (True, 4), (False, 1), (False, 40)])
+@pytest.mark.parametrize(("size", "wins"), [(64, False), (4, True)])
+def test_a_batch_size_does_not_win_by_what_it_does_to_validation(size, wins, keeps_best, budget, tmp_path):
+    class Flattered(Job):
+        """Any other size than 8 flatters the score. Only a smaller one trains better."""
+
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", self.loss("val", batch) - float(len(batch[0]) != 8))
+
+    callbacks = [ModelCheckpoint(tmp_path, monitor="val_loss")] if keeps_best else []
+    trainer, model = make_trainer(*callbacks, enable_checkpointing=keeps_best), seeded(Flattered, lr=1e-3, rows=512)
+    result = finders.compare(trainer, model, {"batch_size": [size]}, budget=budget)
+    assert result.changes == ({"batch_size": size} if wins else {})
+    assert "val_loss depends on validation's batch size" in result.reason
 
 
 def test_a_rival_that_the_budget_has_stopped_while_it_led_verifies_nothing():
