@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from snapshot.interface import Trainer
 from snapshot.live.run_state import logged_sums
-from snapshot.recovery.health import Health, floats_in, norms_of
+from snapshot.recovery.health import Health, floats_in, is_a_normaliser, norms_of
 
 LARGEST_STATISTIC = 1 << 20  # bytes. It is copied before each update, and larger buffers are mostly fixed tables
 
@@ -26,7 +26,8 @@ class ForwardUndo:
         self.has_statistics = bool(self._places or health.running_statistics)
         self._values: list[Noted] = []
         self._tensors: list[torch.Tensor] = []
-        self._copies: Sequence[torch.Tensor] = ()
+        self._copies: list[torch.Tensor] = []
+        self._forms: list[tuple[torch.Size, torch.dtype]] = []
         self._sums: dict[str, dict[str, Any]] = {}
         self.note()
 
@@ -37,10 +38,17 @@ class ForwardUndo:
             self._values = [(table, name, table.get(name)) for table, name in self._places]
             self._values = [place for place in self._values if _may_be_a_statistic(place[2])]
             own = [value for *_, value in self._values if isinstance(value, torch.Tensor) and not value.requires_grad]
-            self._tensors = self._health.running_statistics + own
-            self._copies = torch._foreach_add(self._tensors, 0) if self._tensors else ()
+            self._copy(self._health.running_statistics + own)
         if self._logged:  # Lightning replaces the tensors of these sums, so none needs a copy
             self._sums = {key: vars(each).copy() for key, each in self._logged.items()}
+
+    def _copy(self, tensors: list[torch.Tensor]) -> None:
+        """Into the last copies if they still fit, as making new ones takes six times as long."""
+        self._tensors, forms = tensors, [(each.shape, each.dtype) for each in tensors]
+        if forms != self._forms:
+            self._forms, self._copies = forms, [each.clone() for each in tensors]
+        elif tensors:
+            torch._foreach_copy_(self._copies, tensors)
 
     def has_been_ruined(self) -> bool:
         """Whether a tensor has become NaN, or one of BatchNorm's infinite. A mask is infinite on purpose."""
@@ -90,7 +98,7 @@ class ForwardUndo:
 def _places_of_own_statistics(model: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
     """The buffers and the public attributes in which the user's layers may keep a centre, a codebook or a baseline."""
     for module in model.modules():
-        if hasattr(module, "add_state") or hasattr(module, "track_running_stats"):  # a metric, or a normalising layer
+        if hasattr(module, "add_state") or is_a_normaliser(module):  # a metric has the first
             continue
         yield from ((module._buffers, name) for name, each in module._buffers.items() if _may_be_a_statistic(each))
         if not type(module).__module__.startswith("torch."):

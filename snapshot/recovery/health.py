@@ -21,6 +21,7 @@ LAG = 20  # updates after which a gradient or an update counts as usual
 FIRST_SPREAD = 5  # by which the first few of those may differ
 UNLEARNT = 0.25  # the share of all progress that a lasting rise must have undone
 
+_STATISTICS = ("running_mean", "running_var")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 NOT_FINITE, SUDDEN, SUSTAINED = "is not finite", "has spiked", "has stayed far above its usual range"
@@ -54,6 +55,11 @@ def floats_in(values: Sequence[object]) -> list[Tensor]:
     return [each for each in values if isinstance(each, Tensor) and each.is_floating_point()]
 
 
+def is_a_normaliser(module: nn.Module) -> bool:
+    """Whether it keeps running statistics as BatchNorm does."""
+    return hasattr(module, "track_running_stats") and all(module._buffers.get(name) is not None for name in _STATISTICS)
+
+
 class Reading(NamedTuple):
     gradient: float = 0.0  # the norm of all
     norms: Sequence[float] = ()  # of each weight
@@ -73,14 +79,14 @@ class Health:
         """Find the model's weights and normalising layers anew, as it may have got others."""
         named = self._model.named_parameters()
         self._weights = {name: each for name, each in named if each.requires_grad and not nn.parameter.is_lazy(each)}
-        norms = [each for each in self._model.modules() if getattr(each, "track_running_stats", False)]
+        norms = filter(is_a_normaliser, self._model.modules())
         self._normalisers: list[Any] = [each for each in norms if not any(map(nn.parameter.is_lazy, each.buffers()))]
 
     @property
     def running_statistics(self) -> list[Tensor]:
         """Those of BatchNorm and its like, which a forward pass changes. With no momentum, the count is one too."""
         counts = [each.num_batches_tracked for each in self._normalisers if getattr(each, "momentum", 0) is None]
-        return [each for module in self._normalisers for each in (module.running_mean, module.running_var)] + counts
+        return [each._buffers[name] for each in self._normalisers for name in _STATISTICS] + counts
 
     def with_nans(self) -> set[str]:
         """The names of the parameters and buffers that hold one, whether they train or not."""

@@ -156,6 +156,14 @@ def test_a_bad_batch_is_taken_back_from_the_models_own_statistics(way, poison, s
     assert len(events) == 8 and all(each.step - each.to_step <= 1 for each in events)
 
 
+def test_a_module_that_only_passes_on_batch_norms_flag_has_its_own_statistics_taken_back():
+    model = seeded(Centred, "rebound", math.nan)
+    model.track_running_stats = True
+    with pytest.warns(UserWarning, match="have gone back to step"):
+        assert len(fitted(model)) == 8
+    assert abs(float(model.centre)) < 0.2
+
+
 @pytest.mark.parametrize("skips", [False, True])
 def test_a_statistic_too_large_to_copy_costs_a_rewind_at_once(skips):
     class Once(Centred):
