@@ -40,6 +40,13 @@ class MatplotlibMissing(UsageError, ImportError):
     """Plots are an extra."""
 
 
+def no_batches(stage: str = "train") -> UsageError:
+    limit = f"limit_{stage.replace('validate', 'val')}_batches"
+    return UsageError(
+        f"The {stage} loader is empty, or {limit} is 0, so there is nothing to search on. Give it batches."
+    )
+
+
 class Stored:
     """The base of what snapshots and pickles hold. One that was stored before a field existed has its default."""
 

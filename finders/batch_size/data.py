@@ -9,9 +9,9 @@ import attrs
 
 from finders.batch_size.scan import LargestSamples, bounded, largest_samples, weigh
 from finders.batch_size.search import Cap
+from finders.results import no_batches
 from finders.trial.loaders import is_stream
 from finders.trial.session import Session
-from snapshot import UsageError
 from snapshot.interface import Loader, batch_size_of, length_of
 from snapshot.live.apply import Values
 from snapshot.live.loaders import MOST_SAMPLES, batches_plainly, largest_batch
@@ -83,7 +83,7 @@ def data_limits(
     scans = each_loader(size, scan)
     first = list(zip(small[stages[0]], scans[stages[0]], strict=True))
     if all(0 in (facts.samples, found.total) for facts, found in first):
-        raise UsageError(f"The {stages[0]} loader is empty, so there is nothing to search on. Give it batches.")
+        raise no_batches(stages[0])
     moving: dict[str, list[tuple[float, LoaderFacts]]] = {stage: [] for stage in stages}
     for stage in stages:
         for before, after, found in zip(small[stage], large[stage], scans[stage], strict=True):

@@ -9,7 +9,7 @@ import torch
 from finders.learning_rate.route import UNRESPONSIVE, Route, start_to_train
 from finders.learning_rate.sweep import Sweep
 from finders.learning_rate.trials import NEVER_FINITE, NO_LOSS, USUAL_RATE, Plan, Stop, TrialLosses
-from finders.results import SearchError
+from finders.results import SearchError, no_batches
 from finders.trial import loops
 from finders.trial.session import Session
 from finders.trial.trial import Trial, is_divergence
@@ -91,7 +91,7 @@ class RateProbe:
             try:
                 loss = math.inf if steering.is_lost else next(steps)
             except StopIteration:
-                raise UsageError("The training loader gives no batches, so there is nothing to search on.") from None
+                raise no_batches() from None
             except (LookupError, ValueError) as error:  # the user's own table or schedule may end with the run
                 if taken != session.lengths.own.cap or is_divergence(error, session.model):
                     raise

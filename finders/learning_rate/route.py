@@ -13,7 +13,7 @@ from torch.optim import LBFGS, Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LambdaLR
 
 from finders.learning_rate.trials import USUAL_RATE
-from finders.results import SearchError, details_of
+from finders.results import SearchError, details_of, no_batches
 from finders.trial.session import Session
 from finders.trial.trial import Trial
 from snapshot import UsageError
@@ -151,7 +151,7 @@ class Route:
         with session.probe(self.written(self.neutral if self._may_rebuild else None), session.replayed) as trial:
             start_to_train(trial, new_optimizers=self._may_rebuild)
             if not trial.loaders("train") or trainer.num_training_batches == 0:
-                raise UsageError("The training loader is empty, so there is nothing to search on. Give it batches.")
+                raise no_batches()
             self._rates, self._members = _rates(trainer), members_of(trainer)
             self.optimizers = _check_optimizers(self._rates, chosen)
             session.lengths.read_from(trial)

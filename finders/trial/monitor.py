@@ -94,7 +94,7 @@ class Monitor:
             return attrs.evolve(self, is_settled=True, logged=tuple(logged))
         if self.is_named:
             remedy = "Log it in `validation_step`, in the first or the last epoch at least."
-            hint = did_you_mean(self.name, list(logged)) if logged else "Nothing is."
+            hint = did_you_mean(self.name, list(logged)) if logged else "Nothing is, as when limit_val_batches is 0."
             raise UsageError(f"monitor={self.name!r} is not logged in a trial. {hint} {remedy}")
         return Monitor(name, _is_a_score(name or ""), is_settled=True, stands_in_for=self.metric, logged=tuple(logged))
 

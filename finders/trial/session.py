@@ -21,7 +21,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from finders.results import SHORTEST, RunTrial, label_of
+from finders.results import SHORTEST, RunTrial, label_of, no_batches
 from finders.trial import loops
 from finders.trial.lengths import Lengths
 from finders.trial.live_loaders import LiveLoaders
@@ -253,7 +253,7 @@ class Session:
         """The shortest trial of the user's run. It shows the monitor, and what a step and a validation cost."""
         self._first_look = self._first_look or self.run(settings, SHORTEST)
         if not self._first_look.steps:
-            raise UsageError("The training loader gives no batches, so there is nothing to search on.")
+            raise no_batches()
         return self._first_look
 
     def settle_scaler(self, settings: Values) -> None:

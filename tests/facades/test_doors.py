@@ -309,3 +309,9 @@ def test_a_facade_inside_a_trial_applies_nothing():
 
     finders.lr_find(make_trainer(Again()), Classifier(), num_training=2)
     assert set(seen) == {False}
+
+
+@pytest.mark.parametrize("find", [finders.lr_find, finders.scale_batch_size, facades.tune])
+def test_a_run_whose_batches_are_limited_to_none_is_refused_by_that_limit(find):
+    with pytest.raises(snapshot.UsageError, match="limit_train_batches is 0"):
+        find(make_trainer(limit_train_batches=0), seeded())
