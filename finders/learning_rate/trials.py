@@ -340,9 +340,14 @@ class RateSearch:
     def _most_promising(self) -> int:
         """Return the index to climb from: the best coarse rate or, if little was learned, the highest harmless one."""
         coarse = self._coarse
-        if coarse[coarse.best].gain > _PLAIN * coarse.noise:
+        gain, highest = coarse[coarse.best].gain, coarse.harmless(slack=coarse.noise / 2)
+        if gain > _PLAIN * coarse.noise:
             return coarse.best
-        return coarse.harmless(slack=coarse.noise / 2)
+        if not gain > coarse.noise:
+            return highest
+        # A normalised network that a rate has wiped out still learns the targets' mean, and so seems unharmed.
+        sufficient = min(index for index, outcome in coarse.outcomes.items() if outcome.gain >= gain / 2)
+        return min(highest, sufficient + _PER_DECADE)
 
     def _climb(self, start: int) -> None:
         """Try neighbouring rates until the best has a worse one on each side."""

@@ -123,6 +123,26 @@ def test_trained_model_gets_a_cautious_rate(seed):
     assert 5e-5 < verdict.rate < 0.2
 
 
+@laws
+@given(seeds)
+def test_rates_that_wipe_out_a_normalised_network_are_not_taken_for_harmless(seed):
+    """From 0.3 to 300 it still learns the mean, which in a few noisy steps is as much as a good rate learns."""
+    source = random.Random(seed)
+    batches = [10 + (-1) ** step * source.uniform(0.8, 1.2) for step in range(400)]
+
+    def gain(rate, step):
+        if rate < 0.3:
+            return min(1.0, rate / 0.01) * min(4.0, 1.5 + step / 20)
+        return 2.0 + math.log10(rate) / 20 if rate < 300 else -20.0
+
+    def train(rates, stop):
+        losses = [batches[step] - bool(step) * gain(rate, step) for step, rate in enumerate(rates)]
+        end = next((end for end in range(1, len(losses)) if stop(losses[:end])), len(losses))
+        return TrialLosses(tuple(losses[:end]))
+
+    assert 1e-3 < settle(train, PLAN).rate < 0.3
+
+
 def test_loss_that_every_rate_raises_gets_a_cautious_rate():
     verdict = settle(landscape(lambda rate: 1 + rate), PLAN)
     assert not verdict.confident
