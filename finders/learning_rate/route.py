@@ -364,7 +364,7 @@ def step_growth_of(
                 warnings.simplefilter("ignore")
                 return _travel(cls, options | {"lr": rate}, device, min(planned_steps, _MOST_STEPS))
         except Exception:  # it wraps another, or needs a closure or sparse gradients
-            report(f"{cls.__name__} cannot be run on its own, so its steps are taken to keep their size over the run.")
+            report(f"The rate will not allow for any warm-up inside {cls.__name__}, as that cannot be simulated.")
             return [0.0]
 
     def growth(steps: int) -> float:

@@ -105,6 +105,7 @@ class Session:
         self.live_loaders = LiveLoaders(request)
         self._probes_set_up = False  # whether `setup` must see their settings
         self._is_untouched = True
+        self._told_at = logging.NOTSET  # that its snapshot is on disk
         self._within_reach = set[str]()
         self._scaler_state: dict[str, float] | None = None
         self._first_look: RunTrial | None = None
@@ -467,7 +468,9 @@ class Session:
         else:
             return None
         place = f"The search keeps its snapshot of {in_units(size)} on disk, in the temporary folder {self._scratch}"
-        tell(self.trainer, f"{place}, {why}. Pass `snapshot_url=` for another place.", level)
+        if level > self._told_at:  # a search that runs `setup` in each trial takes many
+            self._told_at = level
+            tell(self.trainer, f"{place}, {why}. Pass `snapshot_url=` for another place.", level)
         return self._scratch
 
 

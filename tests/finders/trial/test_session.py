@@ -123,7 +123,7 @@ def test_a_snapshot_that_does_not_fit_goes_to_disk(search, temporary, monkeypatc
     monkeypatch.setattr(logger, "handlers", [caplog.handler])
     with caplog.at_level(logging.WARNING), unchanged(trainer, model):
         search(trainer, model)
-    assert "on disk" in caplog.text
+    assert sum("on disk" in each.message for each in set(caplog.records)) == 1
     assert files
     assert list(temporary.iterdir()) == []
 
