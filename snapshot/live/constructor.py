@@ -82,9 +82,11 @@ def saved_as(setting: Attribute) -> list[str]:
     for owner in (each for each in (setting.model, setting.datamodule) if each is not None):
         saved = hyperparameters_of(owner)[0] or {}
         for target, value in (pair for cls in _own_classes(type(owner)) for pair in _assignments(cls, "__init__")):
-            source = _bare(_path_of(value) or "")
+            # A config of any class may have got it by a keyword, as in `TrainingArguments(learning_rate=lr)`.
+            given = {f"{target}.{each.arg}": each.value for each in getattr(value, "keywords", ())} | {target: value}
+            source = _bare(_path_of(given.get(f"self.{setting.name}")) or "")
             is_kept = source in saved or (setting.name.endswith(f".{source}") and _is_own_copy(setting, source))
-            if target == f"self.{setting.name}" and source != setting.name and is_kept:
+            if source != setting.name and is_kept:
                 names.append(source)
         names += [setting.key] if any(_is_spread_over(config, saved) for _, config in setting.holders()) else []
     return [name for name in names if name != setting.name]
@@ -211,7 +213,7 @@ def _unpacked(target: ast.expr | str, value: ast.expr) -> Iterator[tuple[str, as
         yield path, value
 
 
-def _path_of(node: ast.AST) -> str | None:
+def _path_of(node: ast.AST | None) -> str | None:
     """A name, an attribute or an item under a text as one dotted path."""
     if isinstance(node, ast.Name):
         return node.id

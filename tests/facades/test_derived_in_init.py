@@ -275,6 +275,20 @@ class InKeywords(Bare):
         return torch.optim.Adam(self.parameters(), **self.options)
 
 
+class Arguments:
+    def __init__(self, learning_rate):
+        self.learning_rate = learning_rate
+
+
+class InArguments(Bare):
+    def __init__(self, peak=1e-5):
+        super().__init__()
+        self.hparams.peak, self.args = peak, Arguments(learning_rate=peak)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), self.args.learning_rate)
+
+
 class InGroups(Bare):
     def __init__(self, lr=1e-5):
         super().__init__()
@@ -308,6 +322,11 @@ def test_the_arguments_own_attribute_gets_the_answer_too(cls):
     by_hand = seeded(cls, model.lr)
     by_hand.hparams.batch_size = model.hparams.batch_size
     assert model.lr > 1e-4 and tuned == fitted(by_hand, SetsTheRate("lr"))
+
+
+def test_the_hyperparameter_that_a_config_was_built_from_gets_the_answer_too():
+    fitted(model := seeded(InArguments), tunes=True)
+    assert model.hparams.peak == model.args.learning_rate > 1e-4
 
 
 def test_the_callback_finds_a_rate_of_another_name():
