@@ -61,11 +61,12 @@ def parse_strategy(strategy: Any) -> Freezing:
 
 
 def modules_to_freeze(model: LightningModule, given: Any) -> list[torch.nn.Module]:
-    named = dict(model.named_modules(remove_duplicate=False))
-    inside = set(map(id, named.values()))
+    inside = set(map(id, model.modules()))
     modules = []
     for each in _asked_for(model, given) or [None]:
-        module = named.get(each) if isinstance(each, str) else each
+        module = each
+        with suppress(AttributeError):  # it is refused below
+            module = model.get_submodule(each) if isinstance(each, str) else each
         if not isinstance(module, torch.nn.Module) or inside.isdisjoint(map(id, module.modules())):
             what = repr(each) if isinstance(each, str) else f"a {type(each).__name__}"
             raise UsageError(
