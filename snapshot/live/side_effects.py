@@ -257,10 +257,12 @@ _NATIVE_WRITERS = {
     "torch._C:ScriptModule": "save",
     "torch._C:ScriptFunction": "save",
     "safetensors.torch": "serialize_file",
+    "tokenizers:Tokenizer": "save",
 }
 _CACHING = (
     *("importlib.", "torch._dynamo.convert_frame.", "torch._inductor.", "torch.utils.cpp_extension.", "triton."),
-    *("torch.hub.", "huggingface_hub.", "urllib.", "datasets.", "joblib.memory.", "matplotlib.font_manager."),
+    *("torch.hub.", "urllib.", "datasets.", "joblib.memory.", "matplotlib.font_manager."),
+    *("huggingface_hub.file_download.", "huggingface_hub._snapshot_download.", "huggingface_hub._login."),
     *("numba.", "logging.", "torch.utils.data."),
 )
 _PREPARING = ("setup", "prepare_data", "configure_model", "_dataloader")
