@@ -28,6 +28,7 @@ import attrs
 import torch
 from torch.utils import data
 
+from snapshot.objects.added_tokens import AddedTokensSlot, is_a_tokenizer
 from snapshot.objects.rng import DeviceStream, rng_family
 
 # Rewinding the Python half of something whose other half is in the operating system, on a server or on another
@@ -134,6 +135,8 @@ class Rules:
             return {"dynamo_ctx", "forward", "get_compiler_config", "_torchdynamo_wrapper_id"}
         if cls.__module__ == "datasets.arrow_dataset":  # `map` hashes its function's object too, up to the Trainer
             return {"_fingerprint"}
+        if cls.__module__ == "transformers.generation.configuration_utils":  # the hash of a text
+            return {"_original_object_hash"}
         # A scheduler's wrapper of `step` only notes that it was called.
         own = {"step"} if issubclass(cls, torch.optim.Optimizer) else set(getattr(cls, "_process_local", ()))
         return own | {"_iterator"} if hasattr(cls, "__iter__") else own
@@ -153,7 +156,9 @@ def shape_of(cls: type, rules: Rules = TORCH_RULES) -> Shape:
     return Shape(kind, has_dict, slots, rules.policy(cls), issubclass(cls, torch.nn.Module))
 
 
-def _slots_of(cls: type) -> Iterator[tuple[str, types.MemberDescriptorType]]:
+def _slots_of(cls: type) -> Iterator[tuple[str, Any]]:
+    if is_a_tokenizer(cls):
+        yield AddedTokensSlot.name, AddedTokensSlot()
     for base in cls.__mro__:
         if "__slots__" in vars(base):
             for name, member in vars(base).items():

@@ -9,6 +9,7 @@ import collections
 import dataclasses
 import enum
 import math
+import os
 import random
 import sys
 import types
@@ -66,6 +67,7 @@ _BUILDING_BLOCKS = (
     "torchmetrics.utilities.data.",
 )
 _OF_A_METRIC = "_update_signature"  # it cannot be stored, and `__setstate__` makes it again
+_OF_A_COLLATOR = "_generator_pid"  # Hugging Face's seed their generator anew if they find another process's id there
 _FACTORIES = {cls.__name__: cls for cls in (list, dict, set, int, float, str)}
 
 
@@ -290,6 +292,8 @@ class Transfer:
         # The run may likewise have put a layer in the place of a None.
         attributes = {name: each for name, each in attributes.items() if name in node.attributes or name not in layers}
         attributes.update({name: self.get(value) for name, value in stored.items() if not self.is_lost(value)})
+        if attributes.get(_OF_A_COLLATOR) is not None:
+            attributes[_OF_A_COLLATOR] = os.getpid()
         write_attributes(obj, shape, attributes)
         if _OF_A_METRIC in node.attributes and _OF_A_METRIC not in attributes and shape.is_module:
             # A new metric wraps its two methods, which were stored by the names of those that they wrap.

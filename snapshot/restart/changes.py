@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from snapshot import Snapshot
 from snapshot.blobs import reading
 from snapshot.errors import without_passwords
+from snapshot.objects.added_tokens import AddedTokensSlot
 from snapshot.objects.large import FEW
 from snapshot.objects.nodes import Node, Ref, Value, reachable
 from snapshot.objects.undo import item_step
@@ -23,6 +24,7 @@ _ABSENT = Ref(-1)
 _GONE = "gone#"  # for the digest of a layer that the script no longer has
 _A_RATE = re.compile(r"(lr|eta_min)$")
 _OF_A_RUN = re.compile(r"[._](k?fold|seed|random_state)(_(id|idx|index|no|num|number))?$", re.IGNORECASE)
+_OF_PRETRAINED = re.compile(r"^model\..*(config\._?name_or_path|pretrained_cfg\.(tag|hf_hub_id|file))$")
 _OF_THE_MACHINE = re.compile(r"[._](workers|prefetch_factor|pin_memory)$")
 _MOST_LISTED, _MOST_READ, _END_BYTES = 2000, 100, 1 << 18  # files of a folder, and bytes at each end of one
 
@@ -93,6 +95,8 @@ class BaselineDiff:
             for path, value in roots_in(snapshot, callbacks).items():
                 if self._earlier.get(path) and self._differs(path):
                     self._compare_parts(path, value, is_used=False)
+        # An earlier snaptune took no digest of a tokenizer's added tokens.
+        self.changes = [each for each in self.changes if each.old or not each.path.endswith(AddedTokensSlot.name)]
 
     def replaces_the_data(self) -> bool:
         """Whether the run is to go on with edited data, split as the script now splits it."""
@@ -109,6 +113,10 @@ class BaselineDiff:
         """The edits of arguments that name one run of several."""
         edits = [each for each in self.changes if each.is_used and each.old is not None and each.new.is_argument]
         return [each for each in edits if _OF_A_RUN.search(readable(each.path))]
+
+    def renames_the_pretrained_model(self) -> bool:
+        """Whether transformers or timm has noted another name for it, as also for a folder that has only moved."""
+        return any(each.old is not None and _OF_PRETRAINED.search(readable(each.path)) for each in self.changes)
 
     def of_another_run(self) -> list[Change]:
         """The changes that a start of the same script would not show, even with its data moved or a token renewed."""

@@ -255,7 +255,10 @@ class Edits:
         else:
             self._averaging.check(self._url)
             seed = {name: each for name, each in origin.items() if name == "the seed"}
-            others = _said(diff.of_another_fold_or_seed(), seed)
+            weights = Edit(self._earlier.largest_weight, self._now.largest_weight)
+            is_swapped = weights.old not in ("", weights.new) and diff.renames_the_pretrained_model()
+            swap = {"the pretrained model": weights} if is_swapped else {}
+            others = _said(diff.of_another_fold_or_seed(), seed | swap)
         if not others and self._earlier.split:
             is_seeded = bool(self._now.origin) and not origin
             if self._script.split().is_another_fold(self._earlier.split, is_seeded=is_seeded):

@@ -87,6 +87,7 @@ class ScriptSettings:
     factors: Values = attrs.Factory(dict)  # of each LambdaLR at some steps, which show whether its function is new
     total_steps: float | str = 0  # that the schedules were made for
     origin: Values = attrs.Factory(dict)  # the seed and the first weights, of a script that is seeded
+    largest_weight: str = ""  # a digest, which tells one pretrained model from another whatever the seed
     edited: list[str] = attrs.Factory(list)  # the attributes whose edits replace the answers of a search
     numbers: Values = attrs.Factory(dict)  # all that a callback's search may replace, by the digests of their paths
     split: Values = attrs.Factory(dict)  # which shows another fold
@@ -195,6 +196,7 @@ class Script(Transient):
         self.untuned = {name: set_since.get(name, value) for name, value in self.untuned.items()}
         numbers = last.numbers | self._by_key(set_since)
         self.settings = ScriptSettings(attributes, flags, callbacks, numbers=numbers, origin=last.origin)
+        self.settings.largest_weight = last.largest_weight
         self.settings.built = last.built if self._is_in_a_fit else {}  # another attempt must build the same
         if _FROZEN in self.settings.built:
             self.settings.built[_FROZEN] += _frozen_in(self._trainer.lightning_module) - self._frozen_at_end
@@ -225,8 +227,9 @@ class Script(Transient):
         self.baseline.read(self._trainer, self._owners())
         weights, origin = list(self._trainer.lightning_module.parameters()), self.settings.origin
         self.settings.built.setdefault(_FROZEN, _frozen_in(self._trainer.lightning_module))
+        dense = [each for each in weights if type(each) is torch.nn.Parameter and not each.is_meta]
+        self.settings.largest_weight = self.settings.largest_weight or _digest_of_largest(dense)
         if self.baseline.is_seeded and not origin:
-            dense = [each for each in weights if type(each) is torch.nn.Parameter and not each.is_meta]
             some = [each for each in dense[:: len(dense) // 16 + 1] if not each.is_sparse]
             sample = [each.detach().flatten()[:8].tolist() for each in some]
             origin |= {"the seed": torch.initial_seed(), "the first weights": digest_of(repr(sample), "")}
@@ -321,6 +324,13 @@ def rate_from_tuner(trainer: Trainer) -> NextFitsOptimizers | None:
 
 def _frozen_in(model: torch.nn.Module) -> int:
     return sum(not each.requires_grad for each in model.parameters())
+
+
+def _digest_of_largest(weights: list[torch.nn.Parameter]) -> str:
+    """Of some values from its first half, as added tokens get random rows at the end."""
+    dense = (each.detach() for each in weights if each.layout is torch.strided)
+    values = max(dense, key=torch.numel, default=torch.zeros(0)).flatten()
+    return digest_of(repr(values[: len(values) // 2 : len(values) // 128 + 1].tolist()), "")
 
 
 def _with_functions(trainer: Trainer) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from snapshot.objects.added_tokens import added_tokens, is_a_tokenizer, set_added_tokens
 from snapshot.objects.large import MOST_LITERALS
 from snapshot.objects.withheld import digest_of
 
@@ -9,7 +10,7 @@ _MOST_TYPED = 8  # items of a dict that may be settings, such as weights of 0 an
 
 
 class Vocabulary(NamedTuple):
-    """A list of distinct strings, or a dict between such strings and consecutive numbers."""
+    """A list of distinct strings, a dict between such strings and consecutive numbers, or a tokenizer's added ones."""
 
     live: Any
     words: list[str]  # in the order of their numbers
@@ -18,6 +19,9 @@ class Vocabulary(NamedTuple):
 
     @classmethod
     def of(cls, value: object, salt: str) -> "Vocabulary | None":
+        if is_a_tokenizer(type(value)):
+            added = cls.of([each["content"] for each in added_tokens(value)], salt)
+            return added and added._replace(live=value)
         if not isinstance(value, list | dict) or not 2 <= len(value) <= MOST_LITERALS:
             return None
         keys, items = (range(len(value)), value) if isinstance(value, list) else (value.keys(), value.values())
@@ -38,6 +42,10 @@ class Vocabulary(NamedTuple):
         numbered = dict(enumerate(map(by_digest.__getitem__, order), self.first))
         if isinstance(self.live, list):
             self.live[:] = numbered.values()
+        elif is_a_tokenizer(type(self.live)):
+            tokens = {each["content"]: each for each in added_tokens(self.live)}
+            places = zip(numbered.values(), tokens.values(), strict=True)
+            set_added_tokens(self.live, [tokens[word] | {"id": old["id"]} for word, old in places])
         elif _has_words_for_keys(self.live):
             renumbered = {numbered[number]: number for number in self.live.values()}
             self.live.clear()
