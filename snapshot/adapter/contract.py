@@ -84,7 +84,7 @@ ON_INSTANCES = {
 # By a module or a class. Instances of most of these start processes, so a name that the class's code uses counts too.
 IN_TORCH = {
     "torch": "_foreach_copy_ _foreach_norm _make_per_channel_quantized_tensor _make_per_tensor_quantized_tensor",
-    "torch:Tensor": "_backward_hooks _indices _nnz _post_accumulate_grad_hooks _values _version",
+    "torch:Tensor": "_backward_hooks _base _indices _nnz _post_accumulate_grad_hooks _values _version",
     "torch._C": "DisableTorchFunction _current_graph_task_id _get_privateuse1_backend_name",
     "torch._C:_functions.NllLossBackward0": "_input_metadata _saved_reduction _saved_total_weight",
     "torch._C:_functions.DivBackward0": "_saved_other",

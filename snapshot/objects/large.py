@@ -71,7 +71,7 @@ def is_large(values: list[Any], most_objects: int, shape: ShapeOf) -> bool:
         objects += len(inner)
         if objects > most_objects:
             return True
-        held = [_values_of(obj, shape(type(obj))) for obj in inner.values()]
+        held = [values_of(obj, shape(type(obj))) for obj in inner.values()]
         if sum(len(each) > FEW for each in held) <= FEW:  # a few long ones are neighbours, each judged by itself
             held = [each for each in held if len(each) <= FEW]
         if 8 * sum(map(len, held)) > MOST_BYTES:
@@ -80,7 +80,7 @@ def is_large(values: list[Any], most_objects: int, shape: ShapeOf) -> bool:
     return False
 
 
-def _values_of(obj: Any, shape: Shape) -> Collection[object]:
+def values_of(obj: Any, shape: Shape) -> Collection[object]:
     if shape.kind in CONTAINERS:
         return CONTAINERS[shape.kind].values(obj) if shape.kind in MAPPINGS else obj
     return read_attributes(obj, shape).values() if shape.kind == "object" and shape.policy is None else ()

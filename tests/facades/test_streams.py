@@ -1,7 +1,9 @@
 """Restarts on streams: litdata's and Hugging Face's own, and loaders that work as they do."""
 
 import os
+import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -128,3 +130,113 @@ def test_a_stream_in_workers_that_comes_back_in_another_order_is_named():
     run(make_loader, "runs", 12)
     with pytest.warns(UserWarning, match="could not be recovered"):
         run(make_loader, "runs")
+
+
+class Stream(IterableDataset):
+    def __init__(self, samples, data):
+        type(self).samples, self.data = staticmethod(samples), data
+
+    def __iter__(self):
+        return self.samples(self.data)
+
+
+def rows_by_number(data):
+    for index in torch.randperm(96).tolist():
+        row = data[index]
+        yield torch.as_tensor(row[:5]).clone(), index % 3
+
+
+def rows_by_a_tensor(data):
+    for index in torch.randperm(3 * 96) % 96:
+        yield torch.as_tensor(data[index][:5]), int(index) % 3
+
+
+def rows_in_turn(data):
+    for shard in torch.randperm(4).tolist():
+        for row in data[24 * shard : 24 * shard + 24]:
+            yield torch.as_tensor(row[:5]), shard % 3
+
+
+def batches_that_wait_for_the_next_sample(data):
+    """As webdataset's do."""
+    batch = []
+    for sample in ((data[index][:5].clone(), index % 3) for index in torch.randperm(96).tolist()):
+        if len(batch) == 4:
+            yield torch.utils.data.default_collate(batch)
+            batch = []
+        batch.append(sample)
+    yield torch.utils.data.default_collate(batch)
+
+
+WIDE = torch.cat([DATA.x, torch.zeros(96, 25_000)], 1)  # large data, of which a snapshot has no copy
+FORMS = {
+    "tensor": torch.clone,
+    "array": lambda rows: rows.numpy().copy(),
+    "tensors": lambda rows: [each.clone() for each in rows],
+    "lists": lambda rows: rows[:, :5].tolist(),
+}
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 15), reason="a loop's place over a tuple is out of reach there")
+@pytest.mark.parametrize("is_global", [False, True])
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("samples", [rows_by_number, rows_by_a_tensor])
+def test_finding_the_place_in_a_stream_leaves_its_data_as_it_is(samples, form, is_global):
+    data = FORMS[form](WIDE)
+    assert_resumes(lambda: DataLoader(Stream(lambda _: samples(data), None if is_global else data), 4))
+    assert [list(row[:5]) for row in data] == DATA.x.tolist()
+
+
+@pytest.mark.parametrize("form", ["tensor", "array"])
+def test_a_loop_over_a_part_of_the_data_resumes_exactly_or_says_so(form, recwarn):
+    def make_loader():
+        return DataLoader(Stream(rows_in_turn, data), 4)
+
+    warnings.simplefilter("always")
+    data = FORMS[form](WIDE)
+    expected = run(make_loader, "calm")
+    run(make_loader, "disturbed", 12)
+    is_exact = run(make_loader, "disturbed") == expected[10:]
+    assert is_exact != any("could not be recovered" in str(each.message) for each in recwarn)
+    assert [list(row[:5]) for row in data] == DATA.x.tolist()
+
+
+def test_a_sample_that_waits_in_a_variable_keeps_its_label():
+    assert_resumes(lambda: DataLoader(Stream(batches_that_wait_for_the_next_sample, DATA.x), None))
+
+
+class Wrapper:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __len__(self):
+        return len(self.loader)
+
+    def __iter__(self):
+        for x, y in self.loader:
+            yield x.clone(), y
+
+
+def test_a_loader_inside_a_generator_keeps_its_order():
+    assert_resumes(lambda: Wrapper(DataLoader(DATA, 4, shuffle=True)))
+
+
+def lines_of_shuffled_files(_):
+    for number in torch.randperm(8).tolist():
+        with open(f"shard-{number}") as file:
+            yield from (DATA[int(line)] for line in file)
+
+
+@pytest.mark.parametrize(
+    "make_loader",
+    [
+        pytest.param(lambda: Wrapper(DataLoader(DATA, 4, True, num_workers=1)), marks=pytest.mark.integration),
+        lambda: DataLoader(Stream(lines_of_shuffled_files, None), 4),
+    ],
+)
+def test_a_place_in_another_file_or_in_a_hidden_worker_is_said_to_be_lost(make_loader):
+    for number in range(8):
+        Path(f"shard-{number}").write_text("\n".join(map(str, range(number, 96, 8))))
+    run(make_loader, "disturbed", 12)
+    with pytest.warns(UserWarning, match="could not be recovered"):
+        run(make_loader, "disturbed")

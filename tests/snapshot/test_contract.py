@@ -37,6 +37,8 @@ NOT_REQUIRED = (
     "_class_path _experiment _fs _hparams _hparams_initial _should _sync "
     # Those that StochasticWeightAveraging sets in a fit.
     "_accumulate_grad_batches _max_epochs "
+    # NumPy's.
+    "_mmap "
     # Those that need TensorBoard or tensorboardX.
     "_default_hp_metric _ev_writer _file_name _get_file_writer _log_graph "
     # Parts of names, and our own.

@@ -299,8 +299,8 @@ def test_a_loader_that_only_hands_on_a_dataloaders_iterator_can_be_captured():
 
     first = kit.seeded()
     kit.make_trainer(Stores()).fit(first, Wrapper(first.train_dataloader()))
+    whole = kit.steps()
     trainer, second = kit.make_trainer(), kit.seeded()
     snapshot.restore("wrapped", trainer, second)
-    with pytest.warns(UserWarning, match="for the rest of this epoch could not be recovered"):
-        trainer.fit(second, Wrapper(second.train_dataloader()))
-    assert (trainer.global_step, len(kit.steps())) == (15, 13)
+    trainer.fit(second, Wrapper(second.train_dataloader()))
+    assert kit.steps() == whole[2:]

@@ -1,0 +1,312 @@
+"""The insides of a Python iterator: how to read them, and how to give them to a new one that has gone as far.
+
+A replay brings a generator to the same line. The numbers, containers and random generators among its locals are then
+replaced with those of the old one. That recovers a shuffled order with no help from the sampler.
+"""
+
+import functools
+import gc
+import io
+import itertools
+import operator
+import os
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import BatchSampler, dataloader
+
+from snapshot.adapter.classes import Loader
+from snapshot.adapter.interpreter import held_by, set_variables, variables_of
+from snapshot.objects.large import ShapeOf, is_numbers, values_of
+from snapshot.objects.rng import SavedRNG
+from snapshot.objects.shapes import ATOM_TYPES, CONTAINERS, read_attributes, read_items, shape_of, write_items
+from snapshot.objects.undo import UndoLog
+
+_LIST_ITERATOR: Any = type(iter([]))
+_TUPLE_ITERATOR: Any = type(iter(()))
+_COUNTED = (_LIST_ITERATOR, type(iter(range(0))))
+_OF_A_LOADER = dataloader._BaseDataLoaderIter
+_MOST_LOCALS = 256  # a tuple longer than this holds samples, not the state of an iteration
+_DEEPEST = 4
+_SCALARS = (bool, int, float, str)
+_SAMPLES = ("list", "dict", "tensor", "array")  # the kinds of a variable that may name a part of the data
+
+
+class Data:
+    """What the loaders held before a replay. An iterator may hold parts of that, which must not be written into."""
+
+    def __init__(self, log: UndoLog) -> None:
+        self._log = log
+
+    def __contains__(self, obj: object) -> bool:
+        return id(_base_of(obj)) in self._ids or getattr(_base_of(obj), "_mmap", None) is not None
+
+    @functools.cached_property
+    def _ids(self) -> set[int]:
+        found = {key: entry.obj for key, entry in self._log.entries.items()}
+        shape: ShapeOf = functools.cache(shape_of)
+        level = [entry.obj for entry in self._log.data]  # the walk has not gone into these
+        for _ in range(_DEEPEST):
+            held = (part for each in level for part in values_of(each, shape(type(each))))
+            new = {id(part): part for part in held if type(part) not in ATOM_TYPES and id(part) not in found}
+            found, level = found | new, list(new.values())
+        return {id(_base_of(each)) for each in found.values()}
+
+
+def _base_of(obj: Any) -> Any:
+    """The tensor or the array that a view is of. Anything else is its own base."""
+    if isinstance(obj, torch.Tensor):
+        return obj if obj._base is None else obj._base
+    is_array = isinstance(obj, getattr(sys.modules.get("numpy"), "ndarray", ()))
+    return obj.base if is_array and hasattr(obj.base, "base") else obj
+
+
+def source_of(iterator: dataloader._BaseDataLoaderIter) -> Any:
+    """The iterator in this process that decides what comes next."""
+    order = () if vars(iterator).get("_regrouped") else iterator._sampler_iter  # its recipe is stored whole
+    return getattr(getattr(iterator, "_dataset_fetcher", None), "dataset_iter", order)
+
+
+def epoch_order(loader: Loader, saved: list[Any]) -> Any:
+    """The epoch's batches of indices from the start, so that workers see what they saw before."""
+    order = iter(loader._index_sampler)
+    first = next(order, ())  # a generator shuffles when it is first asked
+    one_batch = (1, len(first) if isinstance(first, list) else 1)
+    fresh = locals_of(order, loader)
+    if list(map(type, fresh)) == list(map(type, saved)):
+        for cursor in [part for part in _parts(order) if isinstance(part, _LIST_ITERATOR)]:
+            if len(state := cursor.__reduce__()) == 3:
+                items = state[1][0]
+                old = next((old for old, new in zip(saved, fresh, strict=True) if new is items), ())
+                if len(old) == len(items) and state[2] in one_batch:
+                    items[:] = old
+                    cursor.__setstate__(0)
+                    return order
+    return iter(loader._index_sampler)
+
+
+def _parts(iterator: Iterator[Any]) -> list[Any]:
+    """What a generator or a built-in iterator holds, and what the iterators among those hold, in a fixed order.
+
+    What an earlier snaptune did not look into comes last, so that its snapshots describe the start of this list.
+    """
+    found = {id(iterator): iterator}
+    for look in (_held_by_part, lambda part: _held_by_part(part) + _hidden_in(part)):
+        queue = list(found.values())
+        for obj in queue:
+            new = {id(part): part for part in look(obj) if id(part) not in found}
+            found |= new
+            queue += new.values()
+    return list(found.values())
+
+
+def _held_by_part(part: object) -> list[Any]:
+    if isinstance(part, types.GeneratorType):
+        is_batching = part.gi_code is BatchSampler.__iter__.__code__  # its other locals are batches handed out
+        variables = variables_of(part) if is_batching else None
+        return held_by(part) if variables is None else [variables.get("sampler_iter")]
+    if isinstance(part, types.CellType) or (type(part) is tuple and len(part) <= _MOST_LOCALS):
+        return gc.get_referents(part)
+    return gc.get_referents(part) if isinstance(part, Iterator) and not hasattr(part, "__dict__") else []
+
+
+def _hidden_in(part: object) -> list[Any]:
+    """The source of a loader's iterator, and the tensor behind a long loop, which is one over a tuple of its views."""
+    if isinstance(part, _OF_A_LOADER):
+        return [source_of(part)]
+    first = part[0] if type(part) is tuple and len(part) > _MOST_LOCALS else None
+    return [first._base] if isinstance(first, torch.Tensor) and first._base is not None else []
+
+
+def _counted(parts: list[Any]) -> list[Any]:
+    return [part for kinds in (_COUNTED, (_TUPLE_ITERATOR,)) for part in parts if type(part) in kinds]
+
+
+def locals_of(iterator: Iterator[Any], loader: Loader) -> list[Any]:
+    """The mutable values inside an iterator, apart from the loader and what it holds: they are kept anyway."""
+    known = {id(loader), *map(id, getattr(loader, "__dict__", {}).values())}
+    kinds = ("list", "deque", "dict", "set", "tensor", "array", "generator", "object")
+    return [part for part in _parts(iterator) if id(part) not in known and shape_of(type(part)).kind in kinds]
+
+
+def read_insides(iterator: Iterator[Any], loader: Loader) -> dict[str, Any]:
+    parts = _parts(iterator)
+    return {
+        "locals": locals_of(iterator, loader),
+        "scalars": [_scalars(part) for part in parts if isinstance(part, types.GeneratorType)],
+        "left": list(map(operator.length_hint, _counted(parts))),
+        "files": _files_among(parts),
+    }
+
+
+def _files_among(parts: list[Any]) -> list[str]:
+    names = (getattr(part, "name", None) for part in parts if isinstance(part, io.IOBase) and not part.closed)
+    return [os.path.basename(name) for name in names if isinstance(name, str | os.PathLike)]
+
+
+def _scalars(generator: Any) -> dict[str, Any] | None:
+    """The variables of a generator that cannot be overwritten in place, or None if it has ended."""
+    variables = variables_of(generator)
+    return variables and {name: value for name, value in variables.items() if _is_scalar_or_sample(value)}
+
+
+def _is_scalar_or_sample(value: object) -> bool:
+    if type(value) is not tuple or len(value) > _MOST_LOCALS:
+        return type(value) in _SCALARS
+    return all(shape_of(type(each)).kind in ("atom", "tensor", "array") for each in tree_leaves(value))
+
+
+def mend(cursor: dict[str, Any], iterator: Iterator[Any], loader: Loader, data: Data, has_arrived: bool | None) -> bool:
+    """Make a replayed iterator like the old one. Return whether it is at that one's place, or was already."""
+    has_workers = any(part._num_workers for part in _parts(iterator) if isinstance(part, _OF_A_LOADER))
+    if has_workers and has_arrived is None:  # of a loader inside it. What they have loaded cannot be replaced
+        has_arrived = is_same(locals_of(iterator, loader), cursor["locals"])
+    return (_make_like(cursor, iterator, loader, data) and not has_workers) or bool(has_arrived)
+
+
+def _make_like(cursor: dict[str, Any], iterator: Iterator[Any], loader: Loader, data: Data) -> bool:
+    if isinstance(iterator, types.GeneratorType) and cursor["scalars"] == [None]:
+        iterator.close()
+        return True
+    parts, live = _parts(iterator), locals_of(iterator, loader)
+    generators = [part for part in parts if isinstance(part, types.GeneratorType)]
+    counted, lengths = _counted(parts), [len(cursor[name]) for name in ("locals", "scalars", "left")]
+    if "files" not in cursor:  # an earlier snaptune has stored it
+        live, generators, counted = live[: lengths[0]], generators[: lengths[1]], counted[: lengths[2]]
+    if [len(live), len(generators), len(counted)] != lengths:
+        return False
+    if not all(_can_be_stored(each, _DEEPEST) for each in live):
+        return False
+    if (files := _files_among(parts)) != cursor.get("files", files):  # it would go on with half of another's sample
+        return False
+    pairs = [(old if _is_whole(old, new) else None, new) for old, new in zip(cursor["locals"], live, strict=True)]
+    in_use = _in_use(parts)
+    if not all(_can_take(old, new, data, is_in_use=id(new) in in_use) for old, new in pairs):
+        return False
+    is_in_step = all(
+        map(functools.partial(_is_in_step, cursor["locals"], live, counted), generators, cursor["scalars"])
+    )
+    replacements = {}
+    for old, new in (pair for pair in pairs if type(pair[0]) is type(pair[1])):
+        if id(new) not in in_use and (shape_of(type(new)).kind in _SAMPLES or new in data):
+            replacements[id(new)] = old
+        else:
+            _overwrite(old, new, data, _DEEPEST)
+    for generator, scalars in zip(generators, cursor["scalars"], strict=True):
+        variables = (variables_of(generator) or {}).items()
+        replaced = {name: replacements[id(value)] for name, value in variables if id(value) in replacements}
+        set_variables(generator, replaced | (scalars or {}))
+    for part, left in zip(counted, cursor["left"], strict=True):
+        skip(part, max(0, operator.length_hint(part) - left))
+    return is_in_step and list(map(operator.length_hint, counted)) == cursor["left"]
+
+
+def _in_use(parts: list[Any]) -> set[int]:
+    """The ids of what is being iterated over, or has a method or a helper at work on it. It must keep its identity."""
+    found: list[Any] = []
+    for part in parts:
+        if isinstance(part, _TUPLE_ITERATOR):
+            found += [each for items in gc.get_referents(part) for each in _held_by_part(items) + _hidden_in(items)]
+        elif isinstance(part, Iterator | types.BuiltinMethodType) and not isinstance(part, types.GeneratorType):
+            found += gc.get_referents(part)
+        elif (shape := shape_of(type(part))).kind == "object" and shape.policy is None:
+            found += [each for each in read_attributes(part, shape).values() if type(each) in (list, dict)]
+    return set(map(id, found))
+
+
+def _is_whole(old: Any, new: Any) -> bool:
+    """A snapshot has None for the items that it could not store."""
+    if old is new or (isinstance(old, list) and old and is_numbers(old)):
+        return True
+    has_gaps, had_gaps = (any(leaf is None for leaf in tree_leaves(each)) for each in (old, new))
+    return had_gaps or not has_gaps
+
+
+def _can_take(old: Any, new: Any, data: Data, *, is_in_use: bool) -> bool:
+    """Whether the iterator can get the old value without harm to the data."""
+    if old is None:  # it was too large to be stored, as the data itself may be
+        return new in data or not (is_in_use or isinstance(new, list))
+    if old is new or not is_in_use or (isinstance(new, torch.Tensor) and new._base is not None):
+        return True
+    return getattr(old, "shape", ()) == getattr(new, "shape", ()) and (new not in data or is_same(new, old))
+
+
+def _can_be_stored(value: Any, depth: int) -> bool:
+    """Whether a snapshot holds all of this. It has None for threads, generators and an extension's objects."""
+    kind = shape_of(type(value)).kind
+    if kind in CONTAINERS and depth:
+        return all(_can_be_stored(item, depth - 1) for item in read_items(value, kind)[1][:_MOST_LOCALS])
+    return kind not in ("opaque", "one-shot") or callable(value)
+
+
+def _is_in_step(
+    stored: list[Any], live: list[Any], counted: list[Any], generator: Any, scalars: dict[str, Any] | None
+) -> bool:
+    """Whether a generator is at the old one's place. From Python 3.15, only a loop's variable shows that."""
+    if sys.version_info < (3, 15):
+        return True
+    moved = {id(part) for each in counted for part in gc.get_referents(each)}
+    held = set(map(id, held_by(generator))) - moved
+    now = _scalars(generator) or {}
+    pairs = ((value, now.get(name)) for name, value in (scalars or {}).items() if type(value) in _SCALARS)
+    changed = [(was, value) for was, value in pairs if was != value]
+    for old, new in zip(stored, live, strict=True):
+        if id(new) not in held or type(old) is not list or type(new) is not list:
+            continue
+        old, new = _only_scalars(old), _only_scalars(new)
+        places = [(old.index(was), new.index(value)) for was, value in changed if was in old and value in new]
+        if old != new and places and not any(was == place for was, place in places):
+            return False
+    return True
+
+
+def _only_scalars(items: list[Any]) -> list[Any]:
+    """The list with a placeholder for all but its scalars, as tensors cannot be compared with `==`."""
+    return [each if type(each) in _SCALARS else ... for each in items]
+
+
+def _overwrite(old: Any, new: Any, data: Data, depth: int) -> None:
+    shape = shape_of(type(new))
+    if old is new or type(old) is not type(new) or not depth:
+        return
+    if shape.kind == "tensor" and new._base is not None:  # it gets other memory, as its own may be that of the data
+        new.data = old
+    elif new in data:
+        return
+    elif shape.kind in ("list", "deque"):
+        new.clear()
+        new.extend(old)
+    elif shape.kind in ("dict", "set"):
+        write_items(new, shape.kind, *read_items(old, shape.kind))
+    elif shape.kind == "generator":
+        SavedRNG.of(old).put_back(new)
+    elif shape.kind == "tensor" and old.shape == new.shape and not torch.equal(old, new):
+        new.data.copy_(old)
+    elif shape.kind == "array" and old.shape == new.shape and new.flags.writeable:
+        new[...] = old
+    elif shape.kind == "object":
+        for name, value in read_attributes(old, shape).items():
+            _overwrite(value, getattr(new, name, None), data, depth - 1)
+
+
+def skip(iterator: Iterator[Any], count: int) -> None:
+    for _ in itertools.islice(iterator, count):
+        pass
+
+
+def is_same(new: Any, old: Any) -> bool:
+    """Whether two batches or states have equal tensors, numbers and text."""
+    first, second = tree_leaves(new), tree_leaves(old)
+    return len(first) == len(second) and all(map(_is_same_leaf, first, second))
+
+
+def _is_same_leaf(new: Any, old: Any) -> bool:
+    if isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor) and new.layout is old.layout is torch.strided:
+        return new.shape == old.shape and torch.allclose(new.cpu(), old.to("cpu", new.dtype), 0, 0, equal_nan=True)
+    if shape_of(type(new)).kind == "array":
+        return type(old) is type(new) and new.tobytes() == old.tobytes()
+    return not isinstance(new, int | str) or new == old
