@@ -30,12 +30,13 @@ from snapshot.interface import (
     family_of,
     held_where_raised,
     module_for,
+    remember,
     trainable_parameters,
 )
 from snapshot.live import run_state
 from snapshot.live.groups import groups_added_once
 from snapshot.live.run_state import LOST, Request
-from snapshot.live.side_effects import silence_trackers
+from snapshot.live.side_effects import silence_trackers, trained_outside
 from snapshot.recovery.out_of_memory import is_out_of_memory
 
 MOST_BATCHES_PER_STEP = 64  # under manual optimization: when to stop waiting for an optimizer to be stepped
@@ -109,6 +110,8 @@ class Trial:
         """
         if new_optimizers or self._position.is_ahead("configure_optimizers"):
             run_state.make_optimizers(self.trainer)
+        if outside := trained_outside(self.model, self.trainer.optimizers):  # the search's snapshot may lack them
+            self._patches.enter_context(remember(self.trainer, *outside, weights=True, skip=[self.model]))
         if self._share < 1:
             silence_early_stopping(self.trainer)
         if not self._share:

@@ -91,15 +91,29 @@ def is_trial_or_replay(trainer: Trainer) -> bool:
 
 def global_generators(trainer: Trainer) -> list[Any]:
     """The random generators in the global variables of the user's own modules, and the data there that has one."""
+    return [each for each in _global_values(_may_draw) if look_at(trainer, each).generators]
+
+
+def _may_draw(cls: type) -> bool:
+    return bool(rng_family(cls)) or issubclass(cls, _DATA)
+
+
+def trained_outside(model: LightningModule, optimizers: list[Any]) -> list[Any]:
+    """The parameters that are trained and are not the model's, as Pyro's are, and the global modules that have them."""
+    trained = (each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"])
+    strays = set(trained).difference(model.parameters())
+    modules = _global_values(lambda cls: issubclass(cls, torch.nn.Module)) if strays else []
+    return [*strays, *(each for each in modules if not strays.isdisjoint(each.parameters()))]
+
+
+def _global_values(is_wanted: Callable[[type], bool]) -> list[Any]:
     installed = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
     found = []
     for name, module in list(sys.modules.items()):
         variables = vars(module) if type(module) is types.ModuleType else {}
         if name == "__main__" or not (variables.get("__file__") or installed[0]).startswith(installed):
-            found += [
-                each for each in list(variables.values()) if rng_family(type(each)) or issubclass(type(each), _DATA)
-            ]
-    return [each for each in found if look_at(trainer, each).generators]
+            found += [each for each in list(variables.values()) if is_wanted(type(each))]
+    return found
 
 
 _PLACE = re.compile("dir|path|folder|file")  # a trial must not write there

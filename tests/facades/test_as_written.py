@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 import facades
 import finders
 import snapshot
+from tests import kit
 from tests.finders.helpers import variant
 from tests.kit import FEATURES, Blobs, make_trainer, no_steps, outcome, seeded
 
@@ -306,3 +307,21 @@ def test_a_size_changes_only_if_the_whole_run_follows(methods, arguments, why):
     assert (size.suggestion() == model.hparams.batch_size == 4) == (why is not None)
     assert (why or "") in size.reason
     assert (size.error is not None) == ("on_train_batch_start" in methods)
+
+
+@pytest.mark.parametrize("is_a_module", [False, True])
+def test_what_is_trained_in_a_global_variable_is_put_back(is_a_module, monkeypatch):
+    outside = nn.BatchNorm1d(3) if is_a_module else nn.Parameter(torch.ones(3))
+    monkeypatch.setitem(globals(), "OUTSIDE", outside)
+    tensors = list(outside.state_dict(keep_vars=True).values()) if is_a_module else [outside]
+    before = [each.tolist() for each in tensors]
+
+    class Leans(kit.Classifier):
+        def forward(self, x):
+            return outside(super().forward(x)) if is_a_module else outside * super().forward(x)
+
+        def configure_optimizers(self):
+            return torch.optim.Adam([*self.parameters(), *tensors[:2]], self.hparams.lr)
+
+    facades.tune(make_trainer(), seeded(Leans))
+    assert [each.tolist() for each in tensors] == before and tensors[0].grad is None
