@@ -103,7 +103,7 @@ class BatchSizeResult(Report):
         }
 
     def _summary(self) -> str:
-        head = f"Batch size {self._size}{self._mark}"
+        head = f"Batch size {self._size or 'unknown'}{self._mark}"
         if self.accumulate_grad_batches is not None:
             head += f", accumulated over {self.accumulate_grad_batches}"
         rank = [] if self.limiting_rank is None else [f"The limit is that of rank {self.limiting_rank}."]

@@ -214,6 +214,13 @@ def _without_repeats(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def is_a_leaf(tensor: Tensor) -> bool:
+    try:
+        return tensor.is_leaf
+    except RuntimeError:  # a view of a weight that was taken without gradients, after the weight has been updated
+        return False
+
+
 @attrs.define(eq=False)
 class SavedTensor:
     values: Values
@@ -228,7 +235,7 @@ class SavedTensor:
             tensor._backward_hooks.clear()
         if tensor._post_accumulate_grad_hooks and self.hooks[1] is None:
             tensor._post_accumulate_grad_hooks.clear()
-        is_leaf = self.is_leaf and tensor.is_leaf
+        is_leaf = self.is_leaf and is_a_leaf(tensor)
         grad = self.grad_tensor() if self.grad_tensor else None
         if is_leaf and tensor.grad is not grad:
             tensor.grad = None

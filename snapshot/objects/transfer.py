@@ -41,7 +41,7 @@ from snapshot.objects.shapes import (
     write_attributes,
     write_items,
 )
-from snapshot.objects.tensors import Values, new_gradient, overwrite_bytes
+from snapshot.objects.tensors import Values, is_a_leaf, new_gradient, overwrite_bytes
 
 _IMMUTABLE = ("tuple", "frozenset")
 
@@ -242,7 +242,7 @@ class Transfer:
         values, grad = node.detail["values"], node.detail["grad"]
         if values.layout in ("lazy", "valueless"):
             return
-        if tensor.is_leaf:
+        if is_a_leaf(tensor):
             tensor.grad = None
         if is_live and values.suits(tensor):
             values.fill(tensor, reader)
@@ -252,7 +252,7 @@ class Transfer:
             tensor.data = self._build_tensor(values, reader).to(tensor.device)
             if torch.nn.parameter.is_lazy(tensor):
                 tensor.__class__ = tensor.cls_to_become  # type: ignore[union-attr]
-        if tensor.is_leaf and not tensor.is_inference():
+        if is_a_leaf(tensor) and not tensor.is_inference():
             tensor.requires_grad = node.detail["requires_grad"]
             tensor.grad = None if grad is None else new_gradient(grad, tensor, reader)
 

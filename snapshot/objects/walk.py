@@ -27,7 +27,7 @@ from snapshot.objects.shapes import (
     read_items,
     shape_of,
 )
-from snapshot.objects.tensors import SavedArray, SavedSequence, SavedTensor, Values, lend_bytes
+from snapshot.objects.tensors import SavedArray, SavedSequence, SavedTensor, Values, is_a_leaf, lend_bytes
 from snapshot.objects.undo import REGISTRIES, Entry, UndoLog, plain_torch
 
 # The bytes of arrays that one attribute may hold before they count as large data.
@@ -221,7 +221,7 @@ class Walk(Unwalked):
             return True
         if obj.is_nested or obj.is_quantized or obj.is_meta:
             return True
-        return (obj.is_leaf and obj.requires_grad) or obj.shape in weights
+        return (is_a_leaf(obj) and obj.requires_grad) or obj.shape in weights
 
     def _save(self, entry: Entry) -> None:
         obj = entry.obj
@@ -231,8 +231,8 @@ class Walk(Unwalked):
             return
         # An empty table, such as `torch.load` gives every tensor, is as good as none.
         hooks = (obj._backward_hooks or None, obj._post_accumulate_grad_hooks or None)
-        entry.saved = saved = SavedTensor(self._values(obj), obj.requires_grad, obj.is_leaf, hooks)
-        if obj.is_leaf and obj.grad is not None:
+        entry.saved = saved = SavedTensor(self._values(obj), obj.requires_grad, is_a_leaf(obj), hooks)
+        if is_a_leaf(obj) and obj.grad is not None:
             saved.grad_tensor = weakref.ref(obj.grad)
             saved.grad = self._values(obj.grad)
 

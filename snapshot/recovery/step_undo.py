@@ -12,6 +12,7 @@ from snapshot import UsageError
 from snapshot.interface import TorchGenerator, Trainer, global_rngs
 from snapshot.live.run_state import logged_sums
 from snapshot.objects.shapes import ATOM_TYPES
+from snapshot.objects.tensors import is_a_leaf
 from snapshot.objects.undo import REGISTRIES
 from snapshot.recovery.splitting import WIDEST
 
@@ -59,7 +60,7 @@ class StepUndo:
         self._lengths = [(each, len(each)) for each in (*values, *collected) if type(each) in (list, collections.deque)]
         values += [item for each in tables if len(each) <= _MOST_SUMS for item in each.values()]
         self._buffers = [table[name] for table, name in watch.buffers]
-        small = [each for each in values if is_small_tensor(each) and each.is_leaf]
+        small = [each for each in values if is_small_tensor(each) and is_a_leaf(each)]
         self._tensors = [*filter(torch.is_tensor, self._buffers), *small]
         with torch.no_grad():
             self._copies = [each.clone() for each in self._tensors]

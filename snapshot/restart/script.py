@@ -6,6 +6,7 @@ fit then ends with the state that it had ended with, so the code between the fit
 
 import json
 import math
+import sys
 from typing import Any, NamedTuple
 
 import attrs
@@ -25,6 +26,7 @@ from snapshot.interface import (
     call_off_replay,
     is_replaying,
     length_of,
+    look_at,
     stored_callbacks,
 )
 from snapshot.live.attribute import Attribute, numbers_held
@@ -227,6 +229,7 @@ class Script(Transient):
         self.baseline.read(self._trainer, self._owners())
         weights, origin = list(self._trainer.lightning_module.parameters()), self.settings.origin
         self.settings.built.setdefault(_FROZEN, _frozen_in(self._trainer.lightning_module))
+        self.settings.built = _vocabularies_in(self._trainer) | self.settings.built
         dense = [each for each in weights if type(each) is torch.nn.Parameter and not each.is_meta]
         self.settings.largest_weight = self.settings.largest_weight or _digest_of_largest(dense)
         if self.baseline.is_seeded and not origin:
@@ -257,7 +260,9 @@ class Script(Transient):
             built.setdefault(f"the class of {name}", type(optimizer).__name__)
             schedule = [type(each).__name__ for each in schedulers_of(trainer, optimizer)]
             built.setdefault(f"the schedule of {name}", schedule)
-            if "max_lr" in (first := optimizer.param_groups[0]) and first["max_lr"]:  # only its peak can be moved
+            if (
+                "max_lr" in (first := next(iter(optimizer.param_groups), {})) and first["max_lr"]
+            ):  # only its peak can be moved
                 ends = [float(f"{first.get(key, 0) / first['max_lr']:.4g}") for key in ("initial_lr", "min_lr")]
                 built.setdefault(f"the first and the last rate of {name}, over its highest", ends)
             if not has_checkpoint:  # from which finetuning callbacks have added groups by now
@@ -324,6 +329,16 @@ def rate_from_tuner(trainer: Trainer) -> NextFitsOptimizers | None:
 
 def _frozen_in(model: torch.nn.Module) -> int:
     return sum(not each.requires_grad for each in model.parameters())
+
+
+def _vocabularies_in(trainer: Trainer) -> Values:
+    """Those of Hugging Face's tokenizers. One that `setup` trains may number its tokens otherwise at each start."""
+    if "tokenizers" not in sys.modules:
+        return {}
+    held = look_at(trainer, trainer.lightning_module, trainer.datamodule).objects(sys.modules["tokenizers"].Tokenizer)
+    digests = {digest_of(repr(sorted(each.get_vocab(with_added_tokens=False).items())), "") for each in held}
+    name = "the tokenizer's vocabulary" if len(digests) == 1 else f"the vocabularies of the {len(digests)} tokenizers"
+    return {f"{name} (if the script trains it, save it and load it)": " ".join(sorted(digests))}
 
 
 def _digest_of_largest(weights: list[torch.nn.Parameter]) -> str:

@@ -29,6 +29,7 @@ from snapshot.adapter.hooks import (
 )
 from snapshot.adapter.interpreter import in_signal_handler
 from snapshot.adapter.job import Job
+from snapshot.adapter.loaders import Stage
 from snapshot.adapter.loops import on_device, write_counters
 from snapshot.adapter.patches import do_nothing, patched
 from snapshot.adapter.usage import UsageError
@@ -148,9 +149,14 @@ class Replay:
         else:
             self._around(loop, "on_run_start", after=self._wake if to.hook in FINISHED else self._enter_loop)
         if to.hook != "on_fit_start":
-            self._patch(trainer, "_run_sanity_check", do_nothing)
+            self._patch(trainer, "_run_sanity_check", self._feign_sanity_check)
         # A Trainer with nothing left to do skips its loop, and must have the state all the same.
         self._around(loop, "run", after=self._finish)
+
+    def _feign_sanity_check(self) -> None:
+        """Build its loaders where it would, so that a hook which draws a seed or a split draws as it did before."""
+        if self._trainer.enable_validation and self._trainer.num_sanity_val_steps and not self._to.started:
+            Stage(self._trainer, "val").build()
 
     def _finish(self) -> None:
         trainer, to = self._trainer, self._to

@@ -104,6 +104,13 @@ def test_a_finished_run_that_was_stored_without_the_added_tokens_is_still_the_sa
     assert weights(start(seeded(), data())) == weights(whole)
 
 
+def test_a_tokenizer_that_numbers_its_words_otherwise_is_refused(monkeypatch):
+    start(seeded(Masked), crash_at=5)
+    monkeypatch.setitem(globals(), "WORDS", [*WORDS[:3], *reversed(WORDS[3:])])
+    with pytest.raises(snapshot.UsageError, match="the tokenizer's vocabulary"):
+        start(seeded(Masked))
+
+
 def test_a_seeded_collator_goes_on_with_its_masks_in_another_process(monkeypatch):
     whole = start(seeded(Masked, masks_seed=1), url=None)
     with monkeypatch.context() as patches:

@@ -550,3 +550,46 @@ def test_a_drawn_split_stays_the_runs_whatever_its_lengths(kind, seed):
 
     assert run(16, crash_at=11) == run(25)
     assert len(steps()) == 3 * 8 - 11
+
+
+def test_a_seed_that_a_validation_hook_draws_is_drawn_alike_at_a_restart():
+    class Seeded(Blobs):
+        def __init__(self, seed=None):
+            super().__init__()
+            self.seed = random.randint(0, 10**6)
+            self.stages = [*range(9), str(self.seed)]
+
+    class Draws(Classifier):
+        def train_dataloader(self):
+            return DataLoader(Seeded(), 8)
+
+        val_dataloader = train_dataloader
+
+    whole = start(seeded(Draws), url=None)
+    start(seeded(Draws), crash_at=7)
+    resumed = start(seeded(Draws))
+    assert weights(resumed) == weights(whole)
+    assert resumed.trainer.val_dataloaders.dataset.stages == whole.trainer.val_dataloaders.dataset.stages
+
+
+def test_a_view_of_a_weight_that_was_taken_without_gradients_is_stored():
+    class Views(Classifier):
+        def on_train_batch_start(self, *_):
+            with torch.no_grad():
+                self.row = self.head[1].weight[0]
+
+    start(seeded(Views), crash_at=7)
+    assert weights(start(seeded(Views))) == weights(start(seeded(Views), url=None))
+
+
+def test_a_fit_with_no_optimizer_is_stored():
+    class Counts(Classifier):
+        automatic_optimization, count = False, 0
+
+        def training_step(self, batch, batch_idx):
+            self.count += 1
+
+        def configure_optimizers(self):
+            return None
+
+    assert [start(seeded(Counts)).count, len(steps()), start(seeded(Counts)).count] == [15, 0, 15]
