@@ -10,7 +10,7 @@ from finders.batch_size.efficient import EfficientSize
 from finders.batch_size.result import BatchSizeResult
 from finders.budget import Budget
 from finders.decide import ENDED_EARLY, Choice, Decision, are_alike, decide
-from finders.learning_rate.find import RATE_DEFAULTS, RateFinder
+from finders.learning_rate.find import RATE_DEFAULTS, RateFinder, usable_with
 from finders.learning_rate.result import LearningRateResult
 from finders.search import INTERRUPTIONS, Call, Policy
 from finders.settings import Reach
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _STEPS_A_SCALE = 5  # the most that `lr_find` usually takes, for each of `num_training`
 _FAR_OFF = 30  # times the proposal: such a rate is a placeholder, and a doubtful answer is still better
-_BLIND = "the training loss does not fall as training goes on, and `monitor=` names nothing else to judge by"
+_BLIND = "the training loss shows no clear and lasting fall in short trials, and no score can check another value"
 _ENOUGH = "Short trials nearly solved the job, so this rate is enough for the run, and a higher one would add noise."
 
 
@@ -55,7 +55,7 @@ def tune(options: "SizeOptions", reach: Reach, call: Call, session: Session) -> 
         affordable = round((budget.left() - spare) * budget.steps_for_a_run / _STEPS_A_SCALE)
         for _ in rates.propose(min(rates.options.num_training, max(8, affordable)), sweeps=False):
             yield answer(*rates.unchecked(ENDED_EARLY, own, sizes.first))
-    if session.monitor.metric is None and own is not None:
+    if own is not None and budget.whole_runs() < 2 and not budget.share_for_each(2):
         proposal = _propose_unchecked(sizes, rates, budget, spare, own)
     else:
         proposal = sizes.propose(rates, budget, spare)
@@ -81,7 +81,7 @@ def tune(options: "SizeOptions", reach: Reach, call: Call, session: Session) -> 
 
 
 def _propose_unchecked(sizes: EfficientSize, rates: RateFinder, budget: Budget, spare: float, own: Choice) -> Choice:
-    """Propose with more care, for a run that logs no score to check the proposal by."""
+    """Propose with more care, for a run that has no score or no budget to check the proposal by."""
     verdict, rate = rates.verdict, rates.allowed(rates.result.suggestion())
     if verdict is not None and verdict.is_blind and rate / _FAR_OFF < own.rate < rate * _FAR_OFF:
         rates.update(rate=own.rate, reason=f"Yours stays, as {_BLIND}.")
@@ -99,5 +99,7 @@ def _answer(
 ) -> BatchSizeResult:
     if rates.why_it_stays:
         rate = attrs.evolve(rate, rate=rates.route.current, reason=f"It stays, as {rates.why_it_stays}.")
+    if rate.usable is not None:
+        rate = attrs.evolve(rate, usable=usable_with(rate, rate.suggestion()))
     result = sizes.result(size, rate.suggestion())
     return attrs.evolve(result, monitor=rate.monitor, rate_result=rate if call.rate_options else None)

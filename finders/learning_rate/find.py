@@ -282,7 +282,9 @@ class RateFinder:
         if not why_lowered:
             return size, result
         reason = why_lowered if choice == own else f"{why_lowered} {estimate_as(why)}"
-        return choice.size, attrs.evolve(result, rate=choice.rate, reason=reason, usable=self._usable_with(choice))
+        return choice.size, attrs.evolve(
+            result, rate=choice.rate, reason=reason, usable=usable_with(result, choice.rate)
+        )
 
     def adopt(self, decision: Decision[Choice], otherwise: Choice) -> Answer:
         """The size that has won, and the result with its rate and the runs that show it."""
@@ -297,7 +299,7 @@ class RateFinder:
             tried=result.tried or decision.rival is not None,
             verified=decision.is_verified,
             confident=result.confident or decision.is_verified,
-            usable=self._usable_with(best),
+            usable=usable_with(result, best.rate),
             steps=self._session.steps,
             monitor=decision.monitor.metric,
             trials_monitor=result.monitor or "",
@@ -305,9 +307,10 @@ class RateFinder:
         )
         return best.size, self.result if decision.share == 1 else self.estimate(decision.budget.why_unverified)
 
-    def _usable_with(self, answer: Choice) -> tuple[float, float]:
-        rates = [*(self.result.usable or ()), answer.rate]
-        return min(rates), max(rates)
+
+def usable_with(result: LearningRateResult, answer: float) -> tuple[float, float]:
+    rates = [*(result.usable or ()), answer]
+    return min(rates), max(rates)
 
 
 def _finder_for(name: str | None, held: Numbers, applies: bool, options: RateOptions, session: Session) -> RateFinder:

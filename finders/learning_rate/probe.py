@@ -51,7 +51,8 @@ class RateProbe:
         sweep = num_training, options.mode, options.early_stop_threshold
         decays = any(route.schedules[number].decays for number in route.optimizers)
         maximize = options.monitor is not None and session.monitor.maximize
-        return Plan(options.min_lr, options.max_lr, *sweep, steps, decays, route.step_growth, maximize, first_rate)
+        rates = first_rate, route.current if route.has_rate and route.current > 0 else math.inf
+        return Plan(options.min_lr, options.max_lr, *sweep, steps, decays, route.step_growth, maximize, *rates)
 
     def train(self, rates: Sequence[float], stop: Stop) -> TrialLosses:
         """Take one step at each rate, from the saved state."""

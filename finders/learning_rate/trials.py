@@ -5,6 +5,7 @@ rate. The first of them goes on until its loss has clearly fallen, and so sets t
 then turns their best rate into one for the run. All of it is pure: it is handed the function that trains.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from statistics import fmean
@@ -52,6 +53,7 @@ class Plan:
     step_growth: Callable[[int], float] = lambda steps: 1.0
     maximize: bool = False  # the monitor is a score, which `TrialLosses.validation` holds negated
     first_rate: float = USUAL_RATE
+    own_rate: float = math.inf  # the user's, if the run has one
 
     @property
     def bounds(self) -> tuple[float, float]:
@@ -143,9 +145,13 @@ class Round:
         return any(outcome.is_clear for outcome in self.outcomes.values())
 
     def harmless(self, slack: float = 0.0) -> int:
-        """Return the index of the highest rate that left the loss no worse, or else of the lowest that was tried."""
-        indices = [index for index, outcome in self.outcomes.items() if outcome.gain >= -max(slack, outcome.error)]
-        return max(indices, default=min(self.runs))
+        """Return the index of the highest rate below the first that did harm, or else of the lowest that was tried.
+
+        A network that a yet higher rate has wiped out guesses the targets' mean, and so may seem unharmed.
+        """
+        outcomes = self.outcomes
+        rising = itertools.takewhile(lambda each: outcomes[each].gain >= -max(slack, outcomes[each].error), outcomes)
+        return max(rising, default=min(self.runs))
 
     @property
     def noise(self) -> float:
@@ -338,16 +344,15 @@ class RateSearch:
             self._try(coarse, index)
 
     def _most_promising(self) -> int:
-        """Return the index to climb from: the best coarse rate or, if little was learned, the highest harmless one."""
+        """Return the index to climb from: a rate that has learned well or, if none has, the highest harmless one."""
         coarse = self._coarse
-        gain, highest = coarse[coarse.best].gain, coarse.harmless(slack=coarse.noise / 2)
-        if gain > _PLAIN * coarse.noise:
-            return coarse.best
+        gain = coarse[coarse.best].gain
         if not gain > coarse.noise:
-            return highest
-        # A normalised network that a rate has wiped out still learns the targets' mean, and so seems unharmed.
-        sufficient = min(index for index, outcome in coarse.outcomes.items() if outcome.gain >= gain / 2)
-        return min(highest, sufficient + _PER_DECADE)
+            return coarse.harmless(slack=coarse.noise / 2)
+        # Where any rate learns the targets' mean, the gains are alike over decades, and the good rates come first.
+        good = [index for index, outcome in coarse.outcomes.items() if outcome.gain >= gain / 2]
+        highest = max(index for index in good if index <= good[0] + _PER_DECADE)
+        return min(highest, coarse.best) if gain > _PLAIN * coarse.noise else highest
 
     def _climb(self, start: int) -> None:
         """Try neighbouring rates until the best has a worse one on each side."""
@@ -503,6 +508,11 @@ def _from_the_best(coarse: Round, trials: Round) -> tuple[float, tuple[float, fl
     factor = plan.for_the_run(trials.steps, steepness) ** (1 - trained)
     if trained and not trials.by_monitor:
         factor *= _room_to_recover(coarse, trials, centre, gain) ** trained
+        # Trials cannot tell a setback that heals from a slow collapse, so only the user's own rate vouches for one.
+        factor = min(factor, max(plan.for_the_run(trials.steps), _CLEARANCE * plan.own_rate / centre))
+    if len(weights) == 1 and trials.clip(best - 1) < best == min(outcomes) < max(outcomes):
+        # The trials have ended on their way down. The answer goes on that way, as far as the user's own rate.
+        factor = max(factor / _CLEARANCE, min(factor, plan.own_rate / centre))
     rate = centre * factor
     usable = min(rate, min(weights) * min(1.0, factor)) * _HALF_THE_SPACING, max(weights)
     if plan.min_lr is not None and rate <= plan.min_lr:

@@ -310,3 +310,19 @@ def test_a_stream_without_a_length_is_counted():
 def test_a_model_that_gives_its_own_callbacks_is_judged_by_them():
     model = variant(configure_callbacks=lambda self: [pl.callbacks.EarlyStopping("val_loss")])
     assert tuned(model=model).monitor == "val_loss"
+
+
+def test_with_no_budget_to_check_it_a_merely_cautious_rate_is_not_applied():
+    class LearnsNothing(Classifier):
+        """Any step harms it."""
+
+        def training_step(self, batch, batch_idx):
+            bias = self.head[1].bias
+            moved = sum((each - first).square().sum() for each, first in zip(self.parameters(), start, strict=True))
+            return batch[0].mean() + moved + (bias - bias.detach()).sum()
+
+    model = seeded(LearnsNothing, lr=1e-3, rows=256)
+    start = [each.detach().clone() for each in model.parameters()]
+    found = facades.tune(make_trainer(max_epochs=2), model, budget=1)["lr_find"]
+    assert found.suggestion() == 1e-3 and "no clear and lasting fall" in found.reason
+    assert found.usable[0] <= 1e-3 <= found.usable[1]

@@ -261,6 +261,39 @@ def test_a_partly_trained_model_gets_a_rate_that_first_sets_it_back():
     assert "partly trained" in verdict.reason
 
 
+def test_only_the_users_own_rate_vouches_for_one_above_the_trials_best():
+    def loss_at(rate, step):
+        return 2 + (1500 * rate**2 if step else 0) - 0.1 * math.log1p(rate * step * 3)
+
+    free, near, far = (settle(over_time(loss_at, []), evolve(PLAN, own_rate=own)) for own in (math.inf, 0.01, 1e-5))
+    best = min((trial for trial in far.trials if trial.steps > 50), key=lambda trial: trial.score)
+    assert best.rate / 3 < far.rate < best.rate < near.rate == free.rate
+
+
+def test_a_rate_above_one_that_does_harm_is_not_harmless():
+    """A contrastive loss that has collapsed is about as high as it began."""
+    verdict = settle(over_time(lambda rate, step: 2 + (step > 0) * (0.03 < rate < 0.3) * (step % 2) * 6, []), PLAN)
+    assert verdict.rate < 0.03
+
+
+def test_of_rates_that_gain_alike_over_decades_the_first_are_climbed():
+    verdict = settle(landscape(lambda rate: 1 if rate < 5e-3 else 0.6 if rate < 5 else 0.5 if rate < 50 else 9), PLAN)
+    assert verdict.rate < 0.2
+
+
+def test_trials_that_are_stopped_on_their_way_down_answer_below_their_lowest():
+    def train(rates, stop):
+        if len(rates) > 10 and 0 < rates[0] < 0.04:
+            raise TimeoutError
+        best = 0.1 if len(rates) <= 10 else 0.003
+        return over_time(lambda rate, step: peak_at(best)(rate) * 10 if rate and step else 10, [])(rates, stop)
+
+    search = RateSearch(train, evolve(PLAN, planned_steps=500, own_rate=1e-4))
+    with pytest.raises(TimeoutError):
+        search.run()
+    assert search.verdict().rate < 0.02
+
+
 def test_an_optimizer_that_speeds_up_gets_less_and_one_that_slows_down_more():
     def rate(step_growth):
         return settle(landscape(peak_at(1e-2)), evolve(PLAN, step_growth=lambda steps: step_growth)).rate
