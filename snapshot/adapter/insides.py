@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import BatchSampler, dataloader
 
 from snapshot.adapter.classes import Loader
-from snapshot.adapter.interpreter import held_by, set_variables, variables_of
+from snapshot.adapter.interpreter import globals_named_by, held_by, set_variables, variables_of
 from snapshot.objects.large import ShapeOf, is_numbers, values_of
 from snapshot.objects.rng import SavedRNG
 from snapshot.objects.shapes import ATOM_TYPES, CONTAINERS, read_attributes, read_items, shape_of, write_items
@@ -36,11 +36,18 @@ _SCALARS = (bool, int, float, str)
 _SAMPLES = ("list", "dict", "tensor", "array")  # the kinds of a variable that may name a part of the data
 
 
-class Data:
-    """What the loaders held before a replay. An iterator may hold parts of that, which must not be written into."""
+class _Data:
+    """What the loaders held before a replay, and the global variables that the generators name.
 
-    def __init__(self, log: UndoLog) -> None:
-        self._log = log
+    An iterator may hold parts of these, which must not be written into.
+    """
+
+    def __init__(self, log: UndoLog, generators: list[Any]) -> None:
+        self._log, self._globals = log, [value for each in generators for value in globals_named_by(each)]
+
+    def protects(self, obj: object) -> bool:
+        """A global itself may be an order that is shuffled in place, which nothing else would put back."""
+        return not any(obj is each for each in self._globals) and obj in self
 
     def __contains__(self, obj: object) -> bool:
         return id(_base_of(obj)) in self._ids or getattr(_base_of(obj), "_mmap", None) is not None
@@ -49,7 +56,7 @@ class Data:
     def _ids(self) -> set[int]:
         found = {key: entry.obj for key, entry in self._log.entries.items()}
         shape: ShapeOf = functools.cache(shape_of)
-        level = [entry.obj for entry in self._log.data]  # the walk has not gone into these
+        level = [*(entry.obj for entry in self._log.data), self._globals]  # the walk has not gone into these
         for _ in range(_DEEPEST):
             held = (part for each in level for part in values_of(each, shape(type(each))))
             new = {id(part): part for part in held if type(part) not in ATOM_TYPES and id(part) not in found}
@@ -160,15 +167,18 @@ def _is_scalar_or_sample(value: object) -> bool:
     return all(shape_of(type(each)).kind in ("atom", "tensor", "array") for each in tree_leaves(value))
 
 
-def mend(cursor: dict[str, Any], iterator: Iterator[Any], loader: Loader, data: Data, has_arrived: bool | None) -> bool:
-    """Make a replayed iterator like the old one. Return whether it is at that one's place, or was already."""
+def mend(cursor: dict[str, Any], iterator: Any, loader: Loader, before: UndoLog, has_arrived: bool | None) -> bool:
+    """Make a replayed iterator like the old one. Return whether it is at that one's place, or was already.
+
+    `before` is what the loaders held before the replay.
+    """
     has_workers = any(part._num_workers for part in _parts(iterator) if isinstance(part, _OF_A_LOADER))
     if has_workers and has_arrived is None:  # of a loader inside it. What they have loaded cannot be replaced
         has_arrived = is_same(locals_of(iterator, loader), cursor["locals"])
-    return (_make_like(cursor, iterator, loader, data) and not has_workers) or bool(has_arrived)
+    return (_make_like(cursor, iterator, loader, before) and not has_workers) or bool(has_arrived)
 
 
-def _make_like(cursor: dict[str, Any], iterator: Iterator[Any], loader: Loader, data: Data) -> bool:
+def _make_like(cursor: dict[str, Any], iterator: Iterator[Any], loader: Loader, before: UndoLog) -> bool:
     if isinstance(iterator, types.GeneratorType) and cursor["scalars"] == [None]:
         iterator.close()
         return True
@@ -184,7 +194,7 @@ def _make_like(cursor: dict[str, Any], iterator: Iterator[Any], loader: Loader, 
     if (files := _files_among(parts)) != cursor.get("files", files):  # it would go on with half of another's sample
         return False
     pairs = [(old if _is_whole(old, new) else None, new) for old, new in zip(cursor["locals"], live, strict=True)]
-    in_use = _in_use(parts)
+    in_use, data = _in_use(parts), _Data(before, generators)
     if not all(_can_take(old, new, data, is_in_use=id(new) in in_use) for old, new in pairs):
         return False
     is_in_step = all(
@@ -192,7 +202,7 @@ def _make_like(cursor: dict[str, Any], iterator: Iterator[Any], loader: Loader, 
     )
     replacements = {}
     for old, new in (pair for pair in pairs if type(pair[0]) is type(pair[1])):
-        if id(new) not in in_use and (shape_of(type(new)).kind in _SAMPLES or new in data):
+        if id(new) not in in_use and (shape_of(type(new)).kind in _SAMPLES or data.protects(new)):
             replacements[id(new)] = old
         else:
             _overwrite(old, new, data, _DEEPEST)
@@ -226,13 +236,13 @@ def _is_whole(old: Any, new: Any) -> bool:
     return had_gaps or not has_gaps
 
 
-def _can_take(old: Any, new: Any, data: Data, *, is_in_use: bool) -> bool:
+def _can_take(old: Any, new: Any, data: _Data, *, is_in_use: bool) -> bool:
     """Whether the iterator can get the old value without harm to the data."""
     if old is None:  # it was too large to be stored, as the data itself may be
         return new in data or not (is_in_use or isinstance(new, list))
     if old is new or not is_in_use or (isinstance(new, torch.Tensor) and new._base is not None):
         return True
-    return getattr(old, "shape", ()) == getattr(new, "shape", ()) and (new not in data or is_same(new, old))
+    return getattr(old, "shape", ()) == getattr(new, "shape", ()) and (not data.protects(new) or is_same(new, old))
 
 
 def _can_be_stored(value: Any, depth: int) -> bool:
@@ -269,13 +279,13 @@ def _only_scalars(items: list[Any]) -> list[Any]:
     return [each if type(each) in _SCALARS else ... for each in items]
 
 
-def _overwrite(old: Any, new: Any, data: Data, depth: int) -> None:
+def _overwrite(old: Any, new: Any, data: _Data, depth: int) -> None:
     shape = shape_of(type(new))
     if old is new or type(old) is not type(new) or not depth:
         return
     if shape.kind == "tensor" and new._base is not None:  # it gets other memory, as its own may be that of the data
         new.data = old
-    elif new in data:
+    elif data.protects(new):
         return
     elif shape.kind in ("list", "deque"):
         new.clear()

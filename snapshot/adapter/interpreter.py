@@ -66,6 +66,11 @@ def variables_of(generator: types.GeneratorType) -> dict[str, Any] | None:
     return None if frame is None else dict(frame.f_locals)
 
 
+def globals_named_by(generator: types.GeneratorType) -> list[object]:
+    frame = generator.gi_frame
+    return [] if frame is None else [frame.f_globals.get(name) for name in frame.f_code.co_names]
+
+
 def set_variables(generator: types.GeneratorType, values: Mapping[str, object]) -> None:
     """Overwrite a generator's local variables. It cannot be copied, so a new one gets the counters of the old."""
     if (frame := generator.gi_frame) is not None:

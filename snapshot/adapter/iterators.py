@@ -17,9 +17,10 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset, dataloader
 
 from snapshot.adapter.classes import Loader
-from snapshot.adapter.insides import Data, epoch_order, is_same, locals_of, mend, read_insides, skip, source_of
+from snapshot.adapter.insides import epoch_order, is_same, locals_of, mend, read_insides, skip, source_of
 from snapshot.adapter.loaders import length_of
 from snapshot.adapter.patches import patched
+from snapshot.objects.undo import UndoLog
 
 
 def is_stateful(loader: object) -> TypeGuard[Any]:
@@ -44,19 +45,19 @@ def read_cursor(loader: Loader, iterator: Iterator[Any], taken: int) -> dict[str
 
 
 def seek(
-    loader: Loader, cursor: dict[str, Any], data: Data, *, load: bool = True, last: Any = None
+    loader: Loader, cursor: dict[str, Any], before: UndoLog, *, load: bool = True, last: Any = None
 ) -> tuple[Any, bool]:
     """A new iterator at the cursor, and whether its order could be recovered. It disturbs the random generators.
 
-    With `load=False` the epoch is over, so the iterator only has to exist. `last` is the old iterator's last batch,
-    where that is known. A replay that ends in another has missed the place.
+    `before` is what the loaders hold now. With `load=False` the epoch is over, so the iterator only has to exist.
+    `last` is the old iterator's last batch, where that is known. A replay that ends in another has missed the place.
     """
     if "state" in cursor:
         return _from_own_state(loader, cursor["state"], load)
     taken = cursor["taken"] if load else 0
     if "seed" not in cursor or not isinstance(loader, DataLoader):
         iterator = iter(loader)
-        return iterator, not load or mend(cursor, iterator, loader, data, _replay(iterator, taken, last))
+        return iterator, not load or mend(cursor, iterator, loader, before, _replay(iterator, taken, last))
     if not load:
         return _start_iterator(loader, cursor["seed"], None), True
     if not isinstance(loader.dataset, IterableDataset):
@@ -65,14 +66,14 @@ def seek(
         live = _seek_by_index(loader, cursor)
         if len(_in_flight(live)) != len(cursor["in_flight"]):  # other workers, so the sampler is not as far ahead
             return live, is_same(locals_of(source_of(live), loader), cursor["locals"])
-        return live, mend(cursor, source_of(live), loader, data, None)
+        return live, mend(cursor, source_of(live), loader, before, None)
     recipe = cursor.get("regrouped")
     live = _start_iterator(loader, cursor["seed"], recipe and _regrouped_order(recipe))
     live._regrouped = recipe
     has_arrived = _replay(live, taken, last)
     if loader.num_workers:  # the stream is in their processes
         return live, has_arrived is not False
-    return live, mend(cursor, source_of(live), loader, data, has_arrived)
+    return live, mend(cursor, source_of(live), loader, before, has_arrived)
 
 
 def _from_own_state(loader: Any, state: Any, load: bool) -> tuple[Any, bool]:

@@ -9,7 +9,6 @@ from typing import Any
 from snapshot.adapter.classes import LIGHTNING_RULES, LightningModule, Trainer, module_for
 from snapshot.adapter.distributed import Ranks, move_to, reshard, rewrap, trainable_parameters, write_buckets
 from snapshot.adapter.hooks import HookPosition
-from snapshot.adapter.insides import Data
 from snapshot.adapter.iterators import forget_workers, is_stateful, seek
 from snapshot.adapter.job import Job, global_rngs, job_of, rng_kept, warn_of_rnn_dropout
 from snapshot.adapter.loaders import Stage, passed_loaders, set_epoch_length
@@ -281,13 +280,12 @@ def seek_data(job: Job, values: ByKind) -> None:
         last["train"] = _batch_of_the_hook(values["loops"], train)
     sought: dict[str, list[Any]] = {}
     lost = []
-    with undone(trainer, train, val, job.datamodule, checks=not between_epochs) as log:
-        held = Data(log)
+    with undone(trainer, train, val, job.datamodule, checks=not between_epochs) as before:
         for stage, each in places.items():
             for loader, cursor in with_cursors(trainer, stage, each):
                 if has_workers_running(loader):
                     forget_workers(loader)
-                iterator, exact = seek(loader, cursor, held, load=not between_epochs, last=last.get(stage))
+                iterator, exact = seek(loader, cursor, before, load=not between_epochs, last=last.get(stage))
                 sought.setdefault(stage, []).append(iterator)
                 if not exact:
                     lost.append(loader)

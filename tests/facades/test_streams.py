@@ -151,9 +151,12 @@ def rows_by_a_tensor(data):
         yield torch.as_tensor(data[index][:5]), int(index) % 3
 
 
+ROWS = None
+
+
 def rows_in_turn(data):
     for shard in torch.randperm(4).tolist():
-        for row in data[24 * shard : 24 * shard + 24]:
+        for row in (ROWS if data is None else data)[24 * shard : 24 * shard + 24]:
             yield torch.as_tensor(row[:5]), shard % 3
 
 
@@ -187,18 +190,29 @@ def test_finding_the_place_in_a_stream_leaves_its_data_as_it_is(samples, form, i
     assert [list(row[:5]) for row in data] == DATA.x.tolist()
 
 
+@pytest.mark.parametrize("is_global", [False, True])
 @pytest.mark.parametrize("form", ["tensor", "array"])
-def test_a_loop_over_a_part_of_the_data_resumes_exactly_or_says_so(form, recwarn):
+def test_a_loop_over_a_part_of_the_data_resumes_exactly_or_says_so(form, is_global, recwarn, monkeypatch):
     def make_loader():
-        return DataLoader(Stream(rows_in_turn, data), 4)
+        return DataLoader(Stream(rows_in_turn, None if is_global else data), 4)
 
     warnings.simplefilter("always")
     data = FORMS[form](WIDE)
+    monkeypatch.setitem(globals(), "ROWS", data if is_global else None)
     expected = run(make_loader, "calm")
     run(make_loader, "disturbed", 12)
     is_exact = run(make_loader, "disturbed") == expected[10:]
     assert is_exact != any("could not be recovered" in str(each.message) for each in recwarn)
     assert [list(row[:5]) for row in data] == DATA.x.tolist()
+
+
+def test_a_global_order_that_is_shuffled_in_place_is_put_back(monkeypatch):
+    def samples(_):
+        ROWS[:] = torch.randperm(96).tolist()
+        yield from (DATA[index] for index in ROWS)
+
+    monkeypatch.setitem(globals(), "ROWS", [])
+    assert_resumes(lambda: DataLoader(Stream(samples, None), 4))
 
 
 def test_a_sample_that_waits_in_a_variable_keeps_its_label():
