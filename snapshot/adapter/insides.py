@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import BatchSampler, dataloader
 
 from snapshot.adapter.classes import Loader
-from snapshot.adapter.interpreter import globals_named_by, held_by, set_variables, variables_of
+from snapshot.adapter.interpreter import globals_named_by, held_by, on_the_stack_of, set_variables, variables_of
 from snapshot.objects.large import ShapeOf, is_numbers, values_of
 from snapshot.objects.rng import SavedRNG
 from snapshot.objects.shapes import ATOM_TYPES, CONTAINERS, read_attributes, read_items, shape_of, write_items
@@ -219,10 +219,12 @@ def _in_use(parts: list[Any]) -> set[int]:
     """The ids of what is being iterated over, or has a method or a helper at work on it. It must keep its identity."""
     found: list[Any] = []
     for part in parts:
-        if isinstance(part, _TUPLE_ITERATOR):
-            found += [each for items in gc.get_referents(part) for each in _held_by_part(items) + _hidden_in(items)]
-        elif isinstance(part, Iterator | types.BuiltinMethodType) and not isinstance(part, types.GeneratorType):
-            found += gc.get_referents(part)
+        if isinstance(part, Iterator | types.BuiltinMethodType):
+            # From Python 3.15, a loop over a list or a tuple has that on the stack, and no iterator.
+            is_generator = isinstance(part, types.GeneratorType)
+            held = on_the_stack_of(part) if is_generator else gc.get_referents(part)  # type: ignore[arg-type]
+            looped = [each for each in held if type(each) is tuple and (is_generator or type(part) is _TUPLE_ITERATOR)]
+            found += [*held, *(each for items in looped for each in _held_by_part(items) + _hidden_in(items))]
         elif (shape := shape_of(type(part))).kind == "object" and shape.policy is None:
             found += [each for each in read_attributes(part, shape).values() if type(each) in (list, dict)]
     return set(map(id, found))

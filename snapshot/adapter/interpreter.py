@@ -3,6 +3,7 @@
 Each is used because Lightning or Python offers no other way to learn the fact, and each has a contract test.
 """
 
+import collections
 import ctypes
 import gc
 import inspect
@@ -55,7 +56,8 @@ def held_by(generator: types.GeneratorType) -> list[object]:
         return []
     namespaces = {id(frame.f_globals), id(frame.f_builtins), id(frame.f_locals)}
     found = gc.get_referents(generator)
-    if any(each is frame for each in found):  # in some Pythons, the frame holds them
+    # In Python 3.10 the frame holds them. From 3.14 it holds the values that `set_variables` has replaced.
+    if sys.version_info < (3, 14) and any(each is frame for each in found):
         found = [part for each in found for part in (gc.get_referents(each) if each is frame else [each])]
     return [each for each in found if id(each) not in namespaces]
 
@@ -64,6 +66,13 @@ def variables_of(generator: types.GeneratorType) -> dict[str, Any] | None:
     """A generator's local variables, or None if it has ended."""
     frame = generator.gi_frame
     return None if frame is None else dict(frame.f_locals)
+
+
+def on_the_stack_of(generator: types.GeneratorType) -> list[object]:
+    """What a generator holds more often than its variables account for."""
+    held, variables = held_by(generator), (variables_of(generator) or {}).values()
+    spare = collections.Counter(map(id, held)) - collections.Counter(map(id, variables))
+    return [each for each in held if id(each) in spare]
 
 
 def globals_named_by(generator: types.GeneratorType) -> list[object]:

@@ -1,7 +1,6 @@
 """Restarts on streams: litdata's and Hugging Face's own, and loaders that work as they do."""
 
 import os
-import sys
 import warnings
 from pathlib import Path
 
@@ -180,7 +179,6 @@ FORMS = {
 }
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 15), reason="a loop's place over a tuple is out of reach there")
 @pytest.mark.parametrize("is_global", [False, True])
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("samples", [rows_by_number, rows_by_a_tensor])
