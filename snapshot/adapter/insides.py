@@ -28,12 +28,14 @@ from snapshot.objects.undo import UndoLog
 
 _LIST_ITERATOR: Any = type(iter([]))
 _TUPLE_ITERATOR: Any = type(iter(()))
+_INDEX_ITERATOR: Any = type(iter(type("Indexed", (), {"__getitem__": id})()))  # as that of a NumPy array is
 _COUNTED = (_LIST_ITERATOR, type(iter(range(0))))
 _OF_A_LOADER = dataloader._BaseDataLoaderIter
 _MOST_LOCALS = 256  # a tuple longer than this holds samples, not the state of an iteration
 _DEEPEST = 4
 _SCALARS = (bool, int, float, str)
-_SAMPLES = ("list", "dict", "tensor", "array")  # the kinds of a variable that may name a part of the data
+
+Pairs = list[tuple[Any, Any]]
 
 
 class _Data:
@@ -45,23 +47,27 @@ class _Data:
     def __init__(self, log: UndoLog, generators: list[Any]) -> None:
         self._log, self._globals = log, [value for each in generators for value in globals_named_by(each)]
 
+    def __contains__(self, obj: object) -> bool:
+        return id(_base_of(obj)) in self._ids or getattr(_base_of(obj), "_mmap", None) is not None
+
     def protects(self, obj: object) -> bool:
         """A global itself may be an order that is shuffled in place, which nothing else would put back."""
         return not any(obj is each for each in self._globals) and obj in self
 
-    def __contains__(self, obj: object) -> bool:
-        return id(_base_of(obj)) in self._ids or getattr(_base_of(obj), "_mmap", None) is not None
-
     @functools.cached_property
     def _ids(self) -> set[int]:
-        found = {key: entry.obj for key, entry in self._log.entries.items()}
-        shape: ShapeOf = functools.cache(shape_of)
-        level = [*(entry.obj for entry in self._log.data), self._globals]  # the walk has not gone into these
-        for _ in range(_DEEPEST):
-            held = (part for each in level for part in values_of(each, shape(type(each))))
-            new = {id(part): part for part in held if type(part) not in ATOM_TYPES and id(part) not in found}
-            found, level = found | new, list(new.values())
-        return {id(_base_of(each)) for each in found.values()}
+        large = [entry.obj for entry in self._log.data]  # the walk has not gone into these
+        return {id(_base_of(entry.obj)) for entry in self._log.entries.values()} | _ids_inside([*large, self._globals])
+
+
+def _ids_inside(level: list[Any]) -> set[int]:
+    found: dict[int, object] = {}
+    shape: ShapeOf = functools.cache(shape_of)
+    for _ in range(_DEEPEST):
+        held = (part for each in level for part in values_of(each, shape(type(each))))
+        new = {id(part): part for part in held if type(part) not in ATOM_TYPES and id(part) not in found}
+        found, level = found | new, list(new.values())
+    return {id(_base_of(each)) for each in found.values()}
 
 
 def _base_of(obj: Any) -> Any:
@@ -70,6 +76,14 @@ def _base_of(obj: Any) -> Any:
         return obj if obj._base is None else obj._base
     is_array = isinstance(obj, getattr(sys.modules.get("numpy"), "ndarray", ()))
     return obj.base if is_array and hasattr(obj.base, "base") else obj
+
+
+def _is_a_view(obj: object) -> bool:
+    return _base_of(obj) is not obj
+
+
+def _shape(obj: object) -> object:
+    return getattr(obj, "shape", ())
 
 
 def source_of(iterator: dataloader._BaseDataLoaderIter) -> Any:
@@ -130,7 +144,7 @@ def _hidden_in(part: object) -> list[Any]:
 
 
 def _counted(parts: list[Any]) -> list[Any]:
-    return [part for kinds in (_COUNTED, (_TUPLE_ITERATOR,)) for part in parts if type(part) in kinds]
+    return [part for kinds in (_COUNTED, (_TUPLE_ITERATOR, _INDEX_ITERATOR)) for part in parts if type(part) in kinds]
 
 
 def locals_of(iterator: Iterator[Any], loader: Loader) -> list[Any]:
@@ -151,8 +165,18 @@ def read_insides(iterator: Iterator[Any], loader: Loader) -> dict[str, Any]:
 
 
 def _files_among(parts: list[Any]) -> list[str]:
-    names = (getattr(part, "name", None) for part in parts if isinstance(part, io.IOBase) and not part.closed)
+    """The names of the files that are still being read."""
+    looped = {id(each) for part in parts if not isinstance(part, types.BuiltinMethodType) for each in _worked_on(part)}
+    files = [part for part in parts if isinstance(part, io.IOBase) and not part.closed]
+    names = (getattr(each, "name", None) for each in files if id(each) in looped or _has_more(each))
     return [os.path.basename(name) for name in names if isinstance(name, str | os.PathLike)]
+
+
+def _has_more(file: io.IOBase) -> bool:
+    try:
+        return os.lseek(file.fileno(), 0, os.SEEK_CUR) < os.fstat(file.fileno()).st_size
+    except OSError:  # a pipe, or a file in a store
+        return True
 
 
 def _scalars(generator: Any) -> dict[str, Any] | None:
@@ -162,9 +186,13 @@ def _scalars(generator: Any) -> dict[str, Any] | None:
 
 
 def _is_scalar_or_sample(value: object) -> bool:
-    if type(value) is not tuple or len(value) > _MOST_LOCALS:
-        return type(value) in _SCALARS
-    return all(shape_of(type(each)).kind in ("atom", "tensor", "array") for each in tree_leaves(value))
+    return type(value) in _SCALARS or (type(value) is tuple and _is_plain(value))
+
+
+def _is_plain(value: Any) -> bool:
+    if (kind := shape_of(type(value)).kind) in CONTAINERS:
+        return len(value) <= _MOST_LOCALS and all(map(_is_plain, read_items(value, kind)[1]))
+    return kind in ("atom", "tensor", "array")
 
 
 def mend(cursor: dict[str, Any], iterator: Any, loader: Loader, before: UndoLog, has_arrived: bool | None) -> bool:
@@ -172,10 +200,13 @@ def mend(cursor: dict[str, Any], iterator: Any, loader: Loader, before: UndoLog,
 
     `before` is what the loaders held before the replay.
     """
-    has_workers = any(part._num_workers for part in _parts(iterator) if isinstance(part, _OF_A_LOADER))
-    if has_workers and has_arrived is None:  # of a loader inside it. What they have loaded cannot be replaced
-        has_arrived = is_same(locals_of(iterator, loader), cursor["locals"])
-    return (_make_like(cursor, iterator, loader, before) and not has_workers) or bool(has_arrived)
+    # What the workers of a loader inside it have loaded cannot be replaced, so their order must be right already.
+    inner = [part for part in _parts(iterator) if isinstance(part, _OF_A_LOADER) and part._num_workers]
+    if inner and has_arrived is None:
+        orders = {id(part) for each in inner for part in _parts(each)}
+        pairs = zip(locals_of(iterator, loader), cursor["locals"], strict=False)
+        has_arrived = all(is_same(new, old) for new, old in pairs if id(new) in orders)
+    return (_make_like(cursor, iterator, loader, before) and not inner) or bool(has_arrived)
 
 
 def _make_like(cursor: dict[str, Any], iterator: Iterator[Any], loader: Loader, before: UndoLog) -> bool:
@@ -194,40 +225,53 @@ def _make_like(cursor: dict[str, Any], iterator: Iterator[Any], loader: Loader, 
     if (files := _files_among(parts)) != cursor.get("files", files):  # it would go on with half of another's sample
         return False
     pairs = [(old if _is_whole(old, new) else None, new) for old, new in zip(cursor["locals"], live, strict=True)]
-    in_use, data = _in_use(parts), _Data(before, generators)
-    if not all(_can_take(old, new, data, is_in_use=id(new) in in_use) for old, new in pairs):
+    in_use, data = {id(each) for part in parts for each in _worked_on(part)}, _Data(before, generators)
+    lost = (new for old, new in pairs if old is None and new not in data)  # too large, or of a class of a library
+    if any(id(new) in in_use or isinstance(new, list | Iterator) for new in lost):
         return False
-    is_in_step = all(
-        map(functools.partial(_is_in_step, cursor["locals"], live, counted), generators, cursor["scalars"])
-    )
-    replacements = {}
-    for old, new in (pair for pair in pairs if type(pair[0]) is type(pair[1])):
-        if id(new) not in in_use and (shape_of(type(new)).kind in _SAMPLES or data.protects(new)):
-            replacements[id(new)] = old
-        else:
-            _overwrite(old, new, data, _DEEPEST)
-    for generator, scalars in zip(generators, cursor["scalars"], strict=True):
-        variables = (variables_of(generator) or {}).items()
-        replaced = {name: replacements[id(value)] for name, value in variables if id(value) in replacements}
-        set_variables(generator, replaced | (scalars or {}))
+    pairs = [(old, new) for old, new in pairs if type(old) is type(new) and old is not new]
+    scalars = list(zip(generators, cursor["scalars"], strict=True))
+    is_in_step = all(_is_in_step(cursor["locals"], live, counted, *each) for each in scalars)
+    held = ((variables_of(generator) or {}, stored or {}) for generator, stored in scalars)
+    tuples = [(old, own[name]) for own, stored in held for name, old in stored.items() if type(own.get(name)) is tuple]
+    looped = [pair for pair in (*pairs, *tuples) if id(pair[1]) in in_use]
+    is_in_step &= _loops_can_follow(looped, scalars, data)
+    _put_in(pairs, scalars, in_use, _ids_inside(live), data)
+    is_in_step &= all(data.protects(new) or is_same(new, old) for old, new in looped)
     for part, left in zip(counted, cursor["left"], strict=True):
         skip(part, max(0, operator.length_hint(part) - left))
     return is_in_step and list(map(operator.length_hint, counted)) == cursor["left"]
 
 
-def _in_use(parts: list[Any]) -> set[int]:
-    """The ids of what is being iterated over, or has a method or a helper at work on it. It must keep its identity."""
-    found: list[Any] = []
-    for part in parts:
-        if isinstance(part, Iterator | types.BuiltinMethodType):
-            # From Python 3.15, a loop over a list or a tuple has that on the stack, and no iterator.
-            is_generator = isinstance(part, types.GeneratorType)
-            held = on_the_stack_of(part) if is_generator else gc.get_referents(part)  # type: ignore[arg-type]
-            looped = [each for each in held if type(each) is tuple and (is_generator or type(part) is _TUPLE_ITERATOR)]
-            found += [*held, *(each for items in looped for each in _held_by_part(items) + _hidden_in(items))]
-        elif (shape := shape_of(type(part))).kind == "object" and shape.policy is None:
-            found += [each for each in read_attributes(part, shape).values() if type(each) in (list, dict)]
-    return set(map(id, found))
+def _put_in(pairs: Pairs, scalars: Pairs, in_use: set[int], inside_others: set[int], data: _Data) -> None:
+    """Overwrite the locals in place, as others may hold them too. A variable that may name data gets another value."""
+    variables = [variables_of(generator) or {} for generator, _ in scalars]
+    free = {id(value) for each in variables for value in each.values()} - in_use
+    replacements = {}
+    for old, new in sorted(pairs, key=lambda pair: _is_a_view(pair[1])):
+        if _is_a_view(new) and is_same(new, old):  # it has changed with its base, and must go on doing so
+            continue
+        is_a_part = id(new) in inside_others or (_is_a_view(new) and not isinstance(new, torch.Tensor))
+        if id(new) in free and (is_a_part or data.protects(new) or _shape(old) != _shape(new)):
+            replacements[id(new)] = old
+        else:
+            _overwrite(old, new, data, _DEEPEST)
+    for (generator, stored), own in zip(scalars, variables, strict=True):
+        values = {name: replacements[id(value)] for name, value in own.items() if id(value) in replacements}
+        values |= {name: value for name, value in (stored or {}).items() if _is_whole(value, own.get(name))}
+        set_variables(generator, values)
+
+
+def _worked_on(part: Any) -> list[Any]:
+    """What an iterator, a method or a helper is at work on. That must keep its identity."""
+    if isinstance(part, Iterator | types.BuiltinMethodType) and not hasattr(part, "__dict__"):
+        # From Python 3.15, a loop over a list or a tuple has that on the stack, and no iterator.
+        is_generator = isinstance(part, types.GeneratorType)
+        held = on_the_stack_of(part) if is_generator else gc.get_referents(part)  # type: ignore[arg-type]
+        looped = [each for each in held if type(each) is tuple and (is_generator or type(part) is _TUPLE_ITERATOR)]
+        return [*held, *(each for items in looped for each in _held_by_part(items) + _hidden_in(items))]
+    shape = shape_of(type(part))
+    return list(read_attributes(part, shape).values()) if shape.kind == "object" and shape.policy is None else []
 
 
 def _is_whole(old: Any, new: Any) -> bool:
@@ -238,13 +282,14 @@ def _is_whole(old: Any, new: Any) -> bool:
     return had_gaps or not has_gaps
 
 
-def _can_take(old: Any, new: Any, data: _Data, *, is_in_use: bool) -> bool:
-    """Whether the iterator can get the old value without harm to the data."""
-    if old is None:  # it was too large to be stored, as the data itself may be
-        return new in data or not (is_in_use or isinstance(new, list))
-    if old is new or not is_in_use or (isinstance(new, torch.Tensor) and new._base is not None):
+def _loops_can_follow(pairs: Pairs, scalars: Pairs, data: _Data) -> bool:
+    """A loop over another part of the data cannot. If nothing else has gone otherwise, that data has been edited."""
+    protected = [pair for pair in pairs if data.protects(pair[1])]
+    if all(is_same(new, old) for old, new in protected):
         return True
-    return getattr(old, "shape", ()) == getattr(new, "shape", ()) and (not data.protects(new) or is_same(new, old))
+    numbers = ((_scalars(generator) or {}, stored or {}) for generator, stored in scalars)
+    moved = (now.get(name) != was for now, stored in numbers for name, was in stored.items() if type(was) in _SCALARS)
+    return not any(moved) and all(data.protects(new) or is_same(new, old) for old, new in pairs)
 
 
 def _can_be_stored(value: Any, depth: int) -> bool:
@@ -283,12 +328,10 @@ def _only_scalars(items: list[Any]) -> list[Any]:
 
 def _overwrite(old: Any, new: Any, data: _Data, depth: int) -> None:
     shape = shape_of(type(new))
-    if old is new or type(old) is not type(new) or not depth:
+    if old is new or type(old) is not type(new) or not depth or data.protects(new):
         return
-    if shape.kind == "tensor" and new._base is not None:  # it gets other memory, as its own may be that of the data
+    if shape.kind == "tensor" and _is_a_view(new):  # it gets other memory, as its own may be that of the data
         new.data = old
-    elif data.protects(new):
-        return
     elif shape.kind in ("list", "deque"):
         new.clear()
         new.extend(old)
@@ -302,6 +345,8 @@ def _overwrite(old: Any, new: Any, data: _Data, depth: int) -> None:
         new[...] = old
     elif shape.kind == "object":
         for name, value in read_attributes(old, shape).items():
+            if type(value) in _SCALARS and type(getattr(new, name, None)) is type(value):
+                object.__setattr__(new, name, value)
             _overwrite(value, getattr(new, name, None), data, depth - 1)
 
 

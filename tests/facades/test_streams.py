@@ -1,9 +1,13 @@
 """Restarts on streams: litdata's and Hugging Face's own, and loaders that work as they do."""
 
+import functools
 import os
+import random
+import sys
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -14,6 +18,7 @@ from tests.kit import Blobs, Classifier, make_trainer, seeded, steps
 from tests.libraries import library
 
 DATA = Blobs(96)
+WITH_IS_A_LOOP = sys.version_info >= (3, 14)  # on the stack, a file in a `with` then looks like one in a `for`
 
 
 class Reads(Classifier):
@@ -213,6 +218,76 @@ def test_a_global_order_that_is_shuffled_in_place_is_put_back(monkeypatch):
     assert_resumes(lambda: DataLoader(Stream(samples, None), 4))
 
 
+def tokens_packed_in_a_tensor(_):
+    left = torch.zeros(0)
+    for index in np.random.permutation(400):
+        left = torch.cat([left, torch.full((1 + index % 7,), index / 400)])
+        while len(left) >= 5:
+            yield left[:5], 0
+            left = left[5:]
+
+
+def views_of_one_buffer(_):
+    buffer = torch.empty(6)
+    x, y = buffer[:5], buffer[5]
+    for _ in range(96):
+        buffer.normal_()
+        yield x.clone(), int(y > 0)
+
+
+def an_order_that_a_partial_holds(_):
+    order = torch.randperm(96).tolist()
+    yield from map(functools.partial(lambda order, place: DATA[order[place]], order), range(96))
+
+
+def shuffled_files_that_are_read_whole(_):
+    for number in torch.randperm(8).tolist():
+        with open(f"shard-{number}") as file:
+            lines = file.readlines()
+            for line in lines:
+                yield DATA[int(line)]
+
+
+class Counts:
+    def __init__(self, _):
+        self.order, self.place = torch.randperm(96).tolist(), random.randrange(4)
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.place += 1
+        if self.place > 96:
+            raise StopIteration
+        return DATA[self.order[self.place - 1]]
+
+
+def write_shards():
+    for number in range(8):
+        Path(f"shard-{number}").write_text("\n".join(map(str, range(number, 96, 8))))
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [
+        tokens_packed_in_a_tensor,
+        views_of_one_buffer,
+        an_order_that_a_partial_holds,
+        pytest.param(shuffled_files_that_are_read_whole, marks=pytest.mark.skipif(WITH_IS_A_LOOP, reason="it warns")),
+        Counts,
+    ],
+)
+def test_a_stream_as_people_write_it(samples):
+    write_shards()
+    assert_resumes(lambda: DataLoader(Stream(samples, None), 4))
+
+
+def in_the_order_of_a_tuple(_):
+    order = tuple(torch.randperm(96).tolist())
+    for index in order:
+        yield DATA[index]
+
+
 def test_a_sample_that_waits_in_a_variable_keeps_its_label():
     assert_resumes(lambda: DataLoader(Stream(batches_that_wait_for_the_next_sample, DATA.x), None))
 
@@ -244,11 +319,11 @@ def lines_of_shuffled_files(_):
     [
         pytest.param(lambda: Wrapper(DataLoader(DATA, 4, True, num_workers=1)), marks=pytest.mark.integration),
         lambda: DataLoader(Stream(lines_of_shuffled_files, None), 4),
+        lambda: DataLoader(Stream(in_the_order_of_a_tuple, None), 4),
     ],
 )
-def test_a_place_in_another_file_or_in_a_hidden_worker_is_said_to_be_lost(make_loader):
-    for number in range(8):
-        Path(f"shard-{number}").write_text("\n".join(map(str, range(number, 96, 8))))
+def test_a_place_in_a_hidden_worker_a_file_or_a_tuple_is_said_to_be_lost(make_loader):
+    write_shards()
     run(make_loader, "disturbed", 12)
     with pytest.warns(UserWarning, match="could not be recovered"):
         run(make_loader, "disturbed")
