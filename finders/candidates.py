@@ -112,7 +112,8 @@ def sizes_of_validation(session: Session, candidates: Sequence[dict[str, Any]], 
             return batch_size_of(trial.new_loaders("val"))
 
     counts = {name: value for each in candidates for name, value in each.items() if type(current[name]) is int}
-    return {name: current[name] for name, value in counts.items() if size({name: value}) != size({})}
+    own = size({}) if counts else None
+    return {name: current[name] for name, value in counts.items() if size({name: value}) != own}
 
 
 def refuse_a_finished_run(session: Session) -> None:

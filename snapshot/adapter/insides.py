@@ -166,8 +166,10 @@ def read_insides(iterator: Iterator[Any], loader: Loader) -> dict[str, Any]:
 
 def _files_among(parts: list[Any]) -> list[str]:
     """The names of the files that are still being read."""
-    looped = {id(each) for part in parts if not isinstance(part, types.BuiltinMethodType) for each in _worked_on(part)}
     files = [part for part in parts if isinstance(part, io.IOBase) and not part.closed]
+    if not files:
+        return []
+    looped = {id(each) for part in parts if not isinstance(part, types.BuiltinMethodType) for each in _worked_on(part)}
     names = (getattr(each, "name", None) for each in files if id(each) in looped or _has_more(each))
     return [os.path.basename(name) for name in names if isinstance(name, str | os.PathLike)]
 

@@ -232,7 +232,7 @@ class Walk(Unwalked):
         # An empty table, such as `torch.load` gives every tensor, is as good as none.
         hooks = (obj._backward_hooks or None, obj._post_accumulate_grad_hooks or None)
         entry.saved = saved = SavedTensor(self._values(obj), obj.requires_grad, is_a_leaf(obj), hooks)
-        if is_a_leaf(obj) and obj.grad is not None:
+        if saved.is_leaf and obj.grad is not None:
             saved.grad_tensor = weakref.ref(obj.grad)
             saved.grad = self._values(obj.grad)
 

@@ -260,9 +260,8 @@ class Script(Transient):
             built.setdefault(f"the class of {name}", type(optimizer).__name__)
             schedule = [type(each).__name__ for each in schedulers_of(trainer, optimizer)]
             built.setdefault(f"the schedule of {name}", schedule)
-            if (
-                "max_lr" in (first := next(iter(optimizer.param_groups), {})) and first["max_lr"]
-            ):  # only its peak can be moved
+            first = optimizer.param_groups[0] if optimizer.param_groups else {}
+            if first.get("max_lr"):  # only its peak can be moved
                 ends = [float(f"{first.get(key, 0) / first['max_lr']:.4g}") for key in ("initial_lr", "min_lr")]
                 built.setdefault(f"the first and the last rate of {name}, over its highest", ends)
             if not has_checkpoint:  # from which finetuning callbacks have added groups by now
