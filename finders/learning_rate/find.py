@@ -25,8 +25,9 @@ from finders.decide import (
 from finders.learning_rate.probe import RateProbe
 from finders.learning_rate.result import LearningRateResult
 from finders.learning_rate.route import Route
+from finders.learning_rate.search import RateSearch
 from finders.learning_rate.sweep import RULES, Rule, Sweep, Sweeper, rate_by_rule, sweep_length
-from finders.learning_rate.trials import RateSearch, Verdict
+from finders.learning_rate.verdict import Verdict
 from finders.results import SearchError
 from finders.search import INTERRUPTIONS, Call, Options, TimeLimit, checked, positive, search
 from finders.settings import Numbers, sure_rate_holder

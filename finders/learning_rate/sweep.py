@@ -11,7 +11,8 @@ from statistics import fmean, median
 
 import attrs
 
-from finders.learning_rate.trials import PATIENCE, ROUNDING, Plan, Train, Verdict, broke_down
+from finders.learning_rate.trials import PATIENCE, ROUNDING, Plan, Train, broke_down
+from finders.learning_rate.verdict import Verdict
 from finders.results import SearchError, finite
 from snapshot.interface import whole
 

@@ -14,12 +14,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from finders.num_workers.search import Mark, Timing, WorkerTrial, ends_a_round, is_enough, whole_epoch
+from finders.results import no_batches
 from finders.trial import loops, memory
 from finders.trial.loaders import Wrapper, is_shuffling, is_stream, stop_workers
 from finders.trial.memory import USABLE_SHARE, Meter, in_units
 from finders.trial.session import Session
 from finders.trial.trial import Trial
-from snapshot import UsageError
 from snapshot.interface import Loader, Transient, length_of, look_at
 from snapshot.live.loaders import altered
 from snapshot.live.run_state import RunLength, length_of_run, settings_of
@@ -197,7 +197,7 @@ class TimingProbe:
         for _ in loops.without_end(self._trainer, ends_epochs=False):
             self._session.check_time()
             yield
-        raise UsageError("The train loader is empty, so there is nothing to time. Give it batches.")
+        raise no_batches()
 
     def _warm_up(self, trial: Trial) -> None:
         """Run a few untimed batches, as first steps compile and choose kernels. Note the epoch's and a batch's size."""

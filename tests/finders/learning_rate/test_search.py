@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from finders import SearchError
-from finders.learning_rate.trials import Plan, RateSearch, TrialLosses
+from finders.learning_rate.search import RateSearch
+from finders.learning_rate.trials import Plan, TrialLosses
 
 PLAN = Plan(None, None, 100, "exponential", 4.0, 1500)
 

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from finders.learning_rate.sweep import Sweeper, sweep_length
-from finders.learning_rate.trials import Plan, TrialLosses, Verdict
+from finders.learning_rate.trials import Plan, TrialLosses
+from finders.learning_rate.verdict import Verdict
 
 PLAN = Plan(None, None, 100, "exponential", 4.0, 1000)
 VERDICT = Verdict(3e-3, (), (1e-3, 1e-2), True, "")
