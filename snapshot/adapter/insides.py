@@ -12,6 +12,7 @@ import operator
 import os
 import sys
 import types
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -148,16 +149,20 @@ def _counted(parts: list[Any]) -> list[Any]:
 
 
 def locals_of(iterator: Iterator[Any], loader: Loader) -> list[Any]:
-    """The mutable values inside an iterator, apart from the loader and what it holds: they are kept anyway."""
+    return _mutable(_parts(iterator), loader)
+
+
+def _mutable(parts: list[Any], loader: Loader) -> list[Any]:
+    """The mutable values among an iterator's parts, apart from the loader and what it holds: they are kept anyway."""
     known = {id(loader), *map(id, getattr(loader, "__dict__", {}).values())}
     kinds = ("list", "deque", "dict", "set", "tensor", "array", "generator", "object")
-    return [part for part in _parts(iterator) if id(part) not in known and shape_of(type(part)).kind in kinds]
+    return [part for part in parts if id(part) not in known and shape_of(type(part)).kind in kinds]
 
 
 def read_insides(iterator: Iterator[Any], loader: Loader) -> dict[str, Any]:
     parts = _parts(iterator)
     return {
-        "locals": locals_of(iterator, loader),
+        "locals": _mutable(parts, loader),
         "scalars": [_scalars(part) for part in parts if isinstance(part, types.GeneratorType)],
         "left": list(map(operator.length_hint, _counted(parts))),
         "files": _files_among(parts),
@@ -202,47 +207,78 @@ def mend(cursor: dict[str, Any], iterator: Any, loader: Loader, before: UndoLog,
 
     `before` is what the loaders held before the replay.
     """
-    # What the workers of a loader inside it have loaded cannot be replaced, so their order must be right already.
-    inner = [part for part in _parts(iterator) if isinstance(part, _OF_A_LOADER) and part._num_workers]
-    if inner and has_arrived is None:
-        orders = {id(part) for each in inner for part in _parts(each)}
-        pairs = zip(locals_of(iterator, loader), cursor["locals"], strict=False)
-        has_arrived = all(is_same(new, old) for new, old in pairs if id(new) in orders)
-    return (_make_like(cursor, iterator, loader, before) and not inner) or bool(has_arrived)
-
-
-def _make_like(cursor: dict[str, Any], iterator: Iterator[Any], loader: Loader, before: UndoLog) -> bool:
     if isinstance(iterator, types.GeneratorType) and cursor["scalars"] == [None]:
         iterator.close()
         return True
-    parts, live = _parts(iterator), locals_of(iterator, loader)
-    generators = [part for part in parts if isinstance(part, types.GeneratorType)]
-    counted, lengths = _counted(parts), [len(cursor[name]) for name in ("locals", "scalars", "left")]
-    if "files" not in cursor:  # an earlier snaptune has stored it
-        live, generators, counted = live[: lengths[0]], generators[: lengths[1]], counted[: lengths[2]]
-    if [len(live), len(generators), len(counted)] != lengths:
-        return False
-    if not all(_can_be_stored(each, _DEEPEST) for each in live):
-        return False
-    if (files := _files_among(parts)) != cursor.get("files", files):  # it would go on with half of another's sample
-        return False
-    pairs = [(old if _is_whole(old, new) else None, new) for old, new in zip(cursor["locals"], live, strict=True)]
-    in_use, data = {id(each) for part in parts for each in _worked_on(part)}, _Data(before, generators)
-    lost = (new for old, new in pairs if old is None and new not in data)  # too large, or of a class of a library
-    if any(id(new) in in_use or isinstance(new, list | Iterator) for new in lost):
-        return False
-    pairs = [(old, new) for old, new in pairs if type(old) is type(new) and old is not new]
-    scalars = list(zip(generators, cursor["scalars"], strict=True))
-    is_in_step = all(_is_in_step(cursor["locals"], live, counted, *each) for each in scalars)
+    replayed = _Replayed(cursor, iterator, loader, before)
+    # What the workers of a loader inside it have loaded cannot be replaced, so their order must be right already.
+    inner = [part for part in replayed.parts if isinstance(part, _OF_A_LOADER) and part._num_workers]
+    if inner and has_arrived is None:
+        orders = {id(part) for each in inner for part in _parts(each)}
+        has_arrived = all(is_same(new, old) for old, new in replayed.pairs if id(new) in orders)
+    is_mended = replayed.can_follow() and replayed.follow()
+    return (is_mended and not inner) or bool(has_arrived)
+
+
+class _Replayed:
+    """The parts of a replayed iterator, beside what the cursor has of the old one's.
+
+    Attributes:
+        pairs: Each old local, with the new one in its place.
+    """
+
+    def __init__(self, cursor: dict[str, Any], iterator: Iterator[Any], loader: Loader, before: UndoLog) -> None:
+        self._cursor, self.parts = cursor, _parts(iterator)
+        generators = [part for part in self.parts if isinstance(part, types.GeneratorType)]
+        self._found = {"locals": _mutable(self.parts, loader), "scalars": generators, "left": _counted(self.parts)}
+        if "files" not in cursor:  # an earlier snaptune has stored it
+            self._found = {name: found[: len(cursor[name])] for name, found in self._found.items()}
+        self.pairs = list(zip(cursor["locals"], self._found["locals"], strict=False))
+        self._in_use = {id(each) for part in self.parts for each in _worked_on(part)}
+        self._data = _Data(before, self._found["scalars"])
+
+    def can_follow(self) -> bool:
+        """Whether it is built like the old one, and the cursor has all that decides its course."""
+        cursor, files = self._cursor, _files_among(self.parts)
+        return (
+            all(len(found) == len(cursor[name]) for name, found in self._found.items())
+            and all(_can_be_stored(each, _DEEPEST) for each in self._found["locals"])
+            and files == cursor.get("files", files)  # or it would go on with half of another's sample
+            and not any(id(each) in self._in_use or isinstance(each, list | Iterator) for each in self._lost)
+        )
+
+    def follow(self) -> bool:
+        """Give it the old one's values, and move its loops on. Return whether it is then at that one's place."""
+        cursor, data, (live, generators, counted) = self._cursor, self._data, self._found.values()
+        pairs = [(old, new) for old, new in self._whole if type(old) is type(new) and old is not new]
+        scalars = list(zip(generators, cursor["scalars"], strict=True))
+        looped = [pair for pair in (*pairs, *_tuples_among(scalars)) if id(pair[1]) in self._in_use]
+        is_in_step = all(_is_in_step(self.pairs, counted, *each) for each in scalars)
+        is_in_step &= _loops_can_follow(looped, scalars, data) and not any(map(_holds_samples, self._lost))
+        _put_in(pairs, scalars, self._in_use, _ids_inside(live), data)
+        is_in_step &= all(data.protects(new) or is_same(new, old) for old, new in looped)
+        for part, left in zip(counted, cursor["left"], strict=True):
+            skip(part, max(0, operator.length_hint(part) - left))
+        return is_in_step and list(map(operator.length_hint, counted)) == cursor["left"]
+
+    @functools.cached_property
+    def _whole(self) -> Pairs:
+        return [(old if _is_whole(old, new) else None, new) for old, new in self.pairs]
+
+    @functools.cached_property
+    def _lost(self) -> list[Any]:
+        """The locals that were not stored, as they are too large or of a library's class."""
+        return [new for old, new in self._whole if old is None and new not in self._data]
+
+
+def _holds_samples(helper: object) -> bool:
+    """As a buffer does. The list of a pipeline of transforms holds only functions."""
+    return any(isinstance(each, list | deque) and not all(map(callable, each)) for each in _worked_on(helper))
+
+
+def _tuples_among(scalars: Pairs) -> Pairs:
     held = ((variables_of(generator) or {}, stored or {}) for generator, stored in scalars)
-    tuples = [(old, own[name]) for own, stored in held for name, old in stored.items() if type(own.get(name)) is tuple]
-    looped = [pair for pair in (*pairs, *tuples) if id(pair[1]) in in_use]
-    is_in_step &= _loops_can_follow(looped, scalars, data)
-    _put_in(pairs, scalars, in_use, _ids_inside(live), data)
-    is_in_step &= all(data.protects(new) or is_same(new, old) for old, new in looped)
-    for part, left in zip(counted, cursor["left"], strict=True):
-        skip(part, max(0, operator.length_hint(part) - left))
-    return is_in_step and list(map(operator.length_hint, counted)) == cursor["left"]
+    return [(old, own[name]) for own, stored in held for name, old in stored.items() if type(own.get(name)) is tuple]
 
 
 def _put_in(pairs: Pairs, scalars: Pairs, in_use: set[int], inside_others: set[int], data: _Data) -> None:
@@ -302,18 +338,16 @@ def _can_be_stored(value: Any, depth: int) -> bool:
     return kind not in ("opaque", "one-shot") or callable(value)
 
 
-def _is_in_step(
-    stored: list[Any], live: list[Any], counted: list[Any], generator: Any, scalars: dict[str, Any] | None
-) -> bool:
+def _is_in_step(pairs: Pairs, counted: list[Any], generator: Any, scalars: dict[str, Any] | None) -> bool:
     """Whether a generator is at the old one's place. From Python 3.15, only a loop's variable shows that."""
     if sys.version_info < (3, 15):
         return True
     moved = {id(part) for each in counted for part in gc.get_referents(each)}
     held = set(map(id, held_by(generator))) - moved
     now = _scalars(generator) or {}
-    pairs = ((value, now.get(name)) for name, value in (scalars or {}).items() if type(value) in _SCALARS)
-    changed = [(was, value) for was, value in pairs if was != value]
-    for old, new in zip(stored, live, strict=True):
+    numbers = ((value, now.get(name)) for name, value in (scalars or {}).items() if type(value) in _SCALARS)
+    changed = [(was, value) for was, value in numbers if was != value]
+    for old, new in pairs:
         if id(new) not in held or type(old) is not list or type(new) is not list:
             continue
         old, new = _only_scalars(old), _only_scalars(new)

@@ -314,15 +314,41 @@ def lines_of_shuffled_files(_):
             yield from (DATA[int(line)] for line in file)
 
 
+class Helper:
+    __module__ = "a_library"
+
+    def __init__(self, *items):
+        self.items = list(items)
+
+
+def through_a_librarys_buffer(_):
+    buffer = Helper()
+    for index in torch.randperm(96).tolist():
+        buffer.items.append(index)
+        if len(buffer.items) > 8:
+            yield DATA[buffer.items.pop(0)]
+
+
+def through_a_librarys_transforms(_):
+    transforms = Helper(abs)
+    for index in torch.randperm(96).tolist():
+        yield DATA[transforms.items[0](index)]
+
+
+def test_a_librarys_helper_that_holds_no_samples_need_not_be_stored():
+    assert_resumes(lambda: DataLoader(Stream(through_a_librarys_transforms, None), 4))
+
+
 @pytest.mark.parametrize(
     "make_loader",
     [
+        lambda: DataLoader(Stream(through_a_librarys_buffer, None), 4),
         pytest.param(lambda: Wrapper(DataLoader(DATA, 4, True, num_workers=1)), marks=pytest.mark.integration),
         lambda: DataLoader(Stream(lines_of_shuffled_files, None), 4),
         lambda: DataLoader(Stream(in_the_order_of_a_tuple, None), 4),
     ],
 )
-def test_a_place_in_a_hidden_worker_a_file_or_a_tuple_is_said_to_be_lost(make_loader):
+def test_a_place_in_a_hidden_worker_a_file_a_tuple_or_a_librarys_buffer_is_said_to_be_lost(make_loader):
     write_shards()
     run(make_loader, "disturbed", 12)
     with pytest.warns(UserWarning, match="could not be recovered"):
