@@ -50,7 +50,7 @@ def tune(options: "SizeOptions", reach: Reach, call: Call, session: Session) -> 
     budget = Budget(session, rates.route.own_settings, call.aims.budget)
     budget.announce("Tuning")
     spare, least = budget.to_spare_for(3), budget.to_spare_for(2)
-    if not why_rate_stays:
+    if not rates.why_it_stays:
         rates.probe.before_trial = lambda steps: budget.require(steps / budget.steps_for_a_run, least)
         affordable = round((budget.left() - spare) * budget.steps_for_a_run / _STEPS_A_SCALE)
         for _ in rates.propose(min(rates.options.num_training, max(8, affordable)), sweeps=False):
@@ -62,7 +62,7 @@ def tune(options: "SizeOptions", reach: Reach, call: Call, session: Session) -> 
 
     # 3. The user's own run decides. If it is too long, a part of it can still show that the proposal is worse.
     share = 1.0 if budget.whole_runs() >= 2 else budget.share_for_each(2)
-    if not share or (proposal == own and (why_rate_stays or share < 1)):
+    if not share or (proposal == own and (rates.why_it_stays or share < 1)):
         yield answer(*rates.unchecked(budget.why_unverified, own, proposal.size))
         return
     yield answer(*rates.unchecked(ENDED_EARLY, own, proposal.size))

@@ -197,8 +197,9 @@ class RateFinder:
     def __init__(
         self, session: Session, options: RateOptions, name: str | None, others: Values, why_it_stays: str = ""
     ) -> None:
-        self._session, self.options, self.why_it_stays = session, options, why_it_stays
+        self._session, self.options = session, options
         self.route = route = Route(session, options, name, others)
+        self.why_it_stays = why_it_stays or route.why_in_vain
         self.probe = RateProbe(session, options, route)
         self.verdict: Verdict | None = None
         self.result = LearningRateResult(
@@ -319,7 +320,7 @@ def _finder_for(name: str | None, held: Numbers, applies: bool, options: RateOpt
     with session.beyond_the_deadline():
         name = sure_rate_holder(session, held) if held else name
     rates = RateFinder(session, options, name, {})
-    if applies:
+    if applies or rates.why_it_stays:
         rates.route.check_can_apply()
     return rates
 

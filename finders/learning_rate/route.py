@@ -60,6 +60,7 @@ class Route:
         neutral: An ordinary rate, for when the user's code needs some.
         built: What is built at the attribute's present value, where optimizers that exist are to be changed.
         reference: The value of the attribute that their rates stand for.
+        why_in_vain: Why no rate would change the run, if none would, to follow "as".
     """
 
     def __init__(self, session: Session, options: "RateOptions", name: str | None, others: Values) -> None:
@@ -78,6 +79,7 @@ class Route:
         self.reference: float | None = None
         self._read_the_run()
         self._choose()
+        self.why_in_vain = self._why_in_vain()
 
     @property
     def key(self) -> Rate:
@@ -100,6 +102,8 @@ class Route:
     def check_can_apply(self) -> None:
         """Raise, before any step, if the answer could not be applied. Warn if it would move fixed groups too."""
         session, name = self._session, self._name
+        if self.why_in_vain:
+            raise UsageError(f"No learning rate would change this run, as {self.why_in_vain}.")
         has_optimizers = self._is_ready_made or not session.request.position.is_ahead("configure_optimizers")
         if not (self.rebuilds or has_optimizers or (session.is_resumed and self._follows)):
             if name is None:
@@ -121,6 +125,24 @@ class Route:
                 f"`configure_optimizers` does not take the rate of {listing(self._fixed)} from `{name}`, but in "
                 f"mid-run it is scaled with the others. To leave it as it is, give the search attr_name={name!r}."
             )
+
+    def _why_in_vain(self) -> str:
+        """A scheduler that is not torch's may write the same rates whatever the optimizer was given."""
+        session, courses = self._session, []
+        unknown = [cls for number in self.optimizers for cls in self._schedulers[number] if not _is_torchs(cls)]
+        if not unknown or session.has_trained or not self._schedules_run_alone or not self.current > 0:
+            return ""
+        for rate in (self.current, self.current / 2):
+            with session.tolerating(), session.trial(self.settings(rate), session.replayed, share=1.0) as trial:
+                start_to_train(trial, new_optimizers=False)
+                by_optimizer = run_schedules(self._trainer)
+                courses.append([course[1:] for number in self.optimizers for course in by_optimizer[number]])
+        if courses[0] != courses[1]:
+            return ""
+        return (
+            f"{unknown[0].__name__} sets rates of its own. To have them tuned, let it multiply them by its "
+            "`base_lrs`, and give the optimizer lr=1"
+        )
 
     def allow_for_hooks(self) -> None:
         """The model may raise the rate as an epoch ends. Then what it was built with is only the start of a warm-up."""
@@ -162,7 +184,10 @@ class Route:
             if not (session.has_trained and trainer.global_step):
                 first = trainer.optimizers[self.optimizers[0]]
                 self.step_growth = step_growth_of(first, self.neutral, length.steps, functools.partial(tell, trainer))
-            self.schedules = _schedule_shapes(trainer, length)
+            are_known = all(_is_known(trainer, each) for each in trainer.optimizers)
+            courses = [] if are_known else run_schedules(trainer)
+            self._schedules_run_alone = any(len(course) > 1 for groups in courses for course in groups)
+            self.schedules = _schedule_shapes(trainer, length, self._rates, courses)
             self.is_lbfgs = [isinstance(each, LBFGS) for each in trainer.optimizers]
             self._schedulers = [list(map(type, schedulers_of(trainer, each))) for each in trainer.optimizers]
 
@@ -299,11 +324,9 @@ def _powers(first: ByGroup, second: ByGroup, ratio: float) -> ByGroup:
     return [[power(*pair) for pair in zip(*rows, strict=True)] for rows in zip(first, second, strict=True)]
 
 
-def _schedule_shapes(trainer: Trainer, length: RunLength) -> list[Shape]:
+def _schedule_shapes(trainer: Trainer, length: RunLength, nominal: ByGroup, courses: list[ByGroup]) -> list[Shape]:
     """The shape of each optimizer's schedule. This moves the schedulers, so it is for a trial."""
-    nominal = _rates(trainer)
     unknown = [number for number, each in enumerate(trainer.optimizers) if not _is_known(trainer, each)]
-    courses = run_schedules(trainer) if unknown else []
     shapes = [_known_shape(trainer, optimizer, length) for optimizer in trainer.optimizers]
     for number in (each for each in unknown if nominal[each] and nominal[each][0] > 0):
         course = courses[number][0]
@@ -318,7 +341,11 @@ def _is_known(trainer: Trainer, optimizer: Optimizer) -> bool:
     """Whether an optimizer has at most one scheduler, and that is torch's. Several may multiply their rates."""
     schedulers = (config.scheduler for config in trainer.lr_scheduler_configs)
     own = [each for each in schedulers if getattr(each, "optimizer", None) is optimizer]
-    return len(own) < 2 and all(type(each).__module__ == lr_scheduler.__name__ for each in own)
+    return len(own) < 2 and all(_is_torchs(type(each)) for each in own)
+
+
+def _is_torchs(scheduler: type) -> bool:
+    return scheduler.__module__ == lr_scheduler.__name__
 
 
 def _known_shape(trainer: Trainer, optimizer: Optimizer, length: RunLength) -> Shape:

@@ -28,6 +28,7 @@ _RUN_SHARE = 0.1  # of the run, for each of three or four trials, so that the se
 _SHORTEST_TRIAL = 8  # steps, however short the run
 _EXTENSIONS = (1.0, 1.6, 2.4)  # the lengths at which the first trial may end, as multiples of the usual one
 _FEWEST_LOSSES = 4  # the first precedes any update, and an error estimate needs two in the scored half
+_LONGEST_WAIT = 6  # steps. RAdam has no estimate of the variance before its sixth
 _MOST_TRIALS = 8  # over two decades, which is further than the coarse trials are ever wrong by
 _USUAL_COARSE, _USUAL_TRIALS = 5, 4  # for the estimate of the time left
 _PLAIN = 3.0  # times the noise between batches: learning just the mean of the targets gains less than this
@@ -49,6 +50,8 @@ class RateSearch:
         self._on_phase("coarse trials", _USUAL_COARSE * coarse.steps + _USUAL_TRIALS * trials.steps)
         self._meet_the_loss()
         self._walk_by_decades()
+        if not any(each.effect for each in coarse.outcomes.values()) and self._responds_later():
+            self._walk_by_decades()
         # The training loss judges these trials if it responds, as a score hardly moves in a few steps.
         if coarse.has_monitor and not any(each.effect and each.finite for each in coarse.outcomes.values()):
             coarse.by_monitor = True
@@ -75,6 +78,16 @@ class RateSearch:
             is_infinite = any(map(math.isinf, untrained.losses))
             raise SearchError(NEVER_FINITE if is_infinite else NO_LOSS.format(steps=self._usual))
         coarse.untrained, coarse.steps = untrained, max(coarse.steps, len(untrained.losses))
+
+    def _responds_later(self) -> bool:
+        """Lengthen the coarse trials if longer ones respond. Some optimizers only watch their first gradients."""
+        coarse, index = self._coarse, self._coarse.clip(index_of(self._plan.first_rate))
+        steps = _LONGEST_WAIT + coarse.steps
+        longer = Round(self._plan, self._train([0.0] * steps, broke_down), steps)
+        self._try(longer, index)
+        if longer[index].effect:
+            coarse.untrained, coarse.steps, coarse.runs = longer.untrained, steps, longer.runs
+        return bool(longer[index].effect)
 
     def _walk_by_decades(self) -> None:
         """Try rates a decade apart: up until one is too high, then down until one is too low to matter."""

@@ -3,7 +3,7 @@
 import math
 import numbers
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -23,6 +23,7 @@ from snapshot.live.rates import (
     move_backbone_rate,
     moved,
     nominal_rates,
+    peaks_of,
     reference_rate,
     scale_rates,
     schedulers_of,
@@ -111,12 +112,13 @@ def move_settings(owner: HasOptimizers, old: Built, new: Built) -> None:
 def other_settings_of(owner: HasOptimizers) -> Iterator[tuple[str, dict[str, Any], str]]:
     """The path, the dict and the key of each number, or list of numbers, that is not one of the rates."""
     for number, optimizer in enumerate(owner.optimizers):
-        holders = [(f"group {index}", group) for index, group in enumerate(optimizer.param_groups)]
-        holders += [
-            (f"{type(each).__name__} {index}", vars(each)) for index, each in enumerate(schedulers_of(owner, optimizer))
+        nominal = nominal_rates(owner, optimizer)
+        holders: list[tuple[str, dict[str, Any], Sequence[str]]] = [
+            (f"group {index}", group, GROUP_RATES) for index, group in enumerate(optimizer.param_groups)
         ]
-        for label, holder in holders:
-            rates = GROUP_RATES if "params" in holder else SCHEDULER_RATES
+        for index, each in enumerate([*schedulers_of(owner, optimizer), optimizer]):
+            holders.append((f"{type(each).__name__} {index}", vars(each), [*SCHEDULER_RATES, *peaks_of(each, nominal)]))
+        for label, holder, rates in holders:
             for name, value in holder.items():
                 if name not in rates and isinstance(_first(value), float):
                     yield f"{name} of optimizer {number}, {label}", holder, name

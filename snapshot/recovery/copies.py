@@ -2,7 +2,9 @@
 
 import copy
 import enum
+import inspect
 import math
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,13 +18,14 @@ from torch.utils._pytree import tree_leaves
 
 from snapshot import Snapshot
 from snapshot.interface import Trainer, UndoLog, hook_name_kept, module_for, remember
-from snapshot.live.rates import move_backbone_rate, scale_rates
+from snapshot.live.rates import GROUP_RATES, SHARED_KEYS, all_peaks, move_backbone_rate, scale_rates
 from snapshot.recovery.health import History, Peaks
 from snapshot.recovery.updates import PROBATION, Course
 
 SHARE = 0.003  # of the run's time, for the copies
 _LIGHTNING = ("pytorch_lightning.", "lightning.")
 _GOING_ON = (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler, data.DataLoader, data.Dataset, data.Sampler)
+_SCHEDULED = (*GROUP_RATES, *SHARED_KEYS, "momentum", "betas", "weight_decay", "lr_scale")  # also under a wrapper
 
 
 @attrs.frozen
@@ -39,7 +42,9 @@ class StateCopy:
     def now(cls, trainer: Trainer, step: int, history: History, *peaks: Peaks) -> "StateCopy":
         model, lightning = trainer.lightning_module, module_for(trainer)
         derived = [part for callback in trainer.callbacks for part in _derived_in(callback, model)]
-        going_on = (*_GOING_ON, lightning.LightningDataModule, lightning.Callback)
+        # The steps that are undone have seen private data all the same, so Opacus must go on counting them.
+        accountants = [sys.modules["opacus.accountants"].IAccountant] if "opacus.accountants" in sys.modules else []
+        going_on = (*_GOING_ON, *accountants, lightning.LightningDataModule, lightning.Callback)
         gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
         try:
             for parameter, _ in gradients:  # a rewind drops them anyway
@@ -193,20 +198,28 @@ def _is_array(value: Any) -> bool:
 def _schedule_kept(trainer: Trainer) -> Iterator[None]:
     """Around a rewind, keep what follows the step count, as that goes on: the rates, and what is frozen."""
     model = trainer.lightning_module
-    settings = [
-        copy.deepcopy({key: value for key, value in each.items() if key != "params"}) for each in _groups(trainer)
-    ]
+    settings = [_settings_in(group, optimizer) for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    peaks = [each for optimizer in trainer.optimizers for each in all_peaks(trainer, optimizer)]
     trainable = [(each, each.requires_grad) for each in model.parameters()]
     modes = [(each, each.training) for each in model.modules()]
     with hook_name_kept(model), _rates_in_place(trainer):
         yield
         for group, kept in zip(_groups(trainer), settings, strict=True):
             group.update(kept)
+    for attributes, own in peaks:
+        attributes.update(own)
     for parameter, requires_grad in trainable:
         parameter.requires_grad = requires_grad
     for module, training in modes:
         module.training = training
     model.zero_grad()
+
+
+def _settings_in(group: dict[str, Any], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Optimizers other than torch's may also keep state in their groups, as Prodigy keeps its step size."""
+    is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+    names = set(group) if is_torchs else {*inspect.signature(type(optimizer)).parameters, *_SCHEDULED}
+    return copy.deepcopy({key: value for key, value in group.items() if key in names and key != "params"})
 
 
 @contextmanager

@@ -15,7 +15,16 @@ from snapshot import Snapshot, UsageError
 from snapshot.interface import SETTINGS, HookPosition, Ranks, Stage, Trainer, is_ready_made, listing, warn
 from snapshot.live.attribute import Attribute, numbers_held
 from snapshot.live.groups import follow_options
-from snapshot.live.rates import USUAL_NAMES, move_backbone_rate, moved, nominal_rates, scale_rates, schedulers_of
+from snapshot.live.rates import (
+    USUAL_NAMES,
+    OwnPeaks,
+    all_peaks,
+    move_backbone_rate,
+    moved,
+    rates_of_groups,
+    scale_rates,
+    schedulers_of,
+)
 from snapshot.live.run_state import change_setting, is_inside_epoch, settings_of, tell
 from snapshot.objects.nodes import node_at
 from snapshot.restart.averaging import Averaging
@@ -158,6 +167,7 @@ class Edits:
         with Ranks(trainer, "callbacks").together(UsageError):
             self._check(diff, built, is_over=is_over)
         diff.leave_to_the_script()
+        peaks = [all_peaks(trainer, each) for each in trainer.optimizers]
         self.changes = diff.changes
         yield
         self._put_back_bound_numbers()
@@ -168,7 +178,7 @@ class Edits:
         self._averaging.follow(trainer)
         self._write(self._attributes)
         self._use_callbacks()
-        self._use_rates(rates)
+        self._use_rates(rates, peaks)
         self._use_options()
         self._forget_old_plateaus()
         for name in self._flags.keys() & _CLIPPING:
@@ -291,13 +301,13 @@ class Edits:
                 callback.stopped_epoch = 0
         follow_lower_top_k(self._trainer)
 
-    def _use_rates(self, rates: dict[str, Edit]) -> None:
-        """Scale each group by its own edit, as the script may give each a rate of its own."""
+    def _use_rates(self, rates: dict[str, Edit], peaks: list[OwnPeaks]) -> None:
+        """Scale each group by its own edit, as the script may give each a rate of its own. The `peaks` are its too."""
         trainer, last_move = self._trainer, (1.0, 1.0)
         for number, optimizer in enumerate(trainer.optimizers):
             is_lowered = any(isinstance(each, ReduceLROnPlateau) for each in schedulers_of(trainer, optimizer))
             moves: list[tuple[float, float]] = []
-            for index, top in enumerate(tops := nominal_rates(trainer, optimizer)):
+            for index, top in enumerate(tops := rates_of_groups(trainer, optimizer)):
                 if (edit := rates.get(f"{number} {index}")) is not None:
                     moves.append((edit.old if is_lowered or self._follows_the_size(edit) else top, edit.new))
                 elif f"{number} {index}" in self._now.rates:
@@ -308,6 +318,8 @@ class Edits:
             if any(old != new for old, new in moves):
                 scale_rates(trainer, optimizer, moves)
                 last_move = moves[-1]
+                for attributes, own in peaks[number]:
+                    attributes.update(own)
         move_backbone_rate(trainer, *last_move)
 
     def _use_options(self) -> None:

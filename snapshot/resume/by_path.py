@@ -232,7 +232,8 @@ def rebuild(snapshot: Snapshot, job: Job, *values: Value) -> list[Any]:
 
 
 def _packages(job: Job) -> set[str]:
-    owners = (job.model, job.datamodule, *job.trainer.callbacks)
+    optimizers = (each for each in job.trainer.optimizers if not type(each).__module__.startswith("torch."))
+    owners = (job.model, job.datamodule, *job.trainer.callbacks, *optimizers)
     return {type(owner).__module__.partition(".")[0] for owner in owners if owner is not None} | {"__main__"}
 
 

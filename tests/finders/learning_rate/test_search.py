@@ -332,3 +332,10 @@ def test_a_ruined_model_that_gets_some_batches_right_is_not_harmless(planned_ste
         return TrialLosses(tuple(losses))
 
     assert settle(train, evolve(PLAN, planned_steps=planned_steps)).rate < 0.1
+
+
+def test_an_optimizer_that_sits_out_its_first_steps_gets_a_rate():
+    def train(rates, stop):
+        return bowl()([rate * (step >= 5) for step, rate in enumerate(rates)], stop)
+
+    assert 0.01 < settle(train, evolve(PLAN, planned_steps=120)).rate < 2
