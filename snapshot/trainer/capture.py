@@ -34,10 +34,10 @@ KEPT_BY_TRAINER = 4  # stored snapshots whose live half outlasts their record, f
 in_process: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictionary()
 
 _TELLING = 12  # characters, from which a string is taken for the secret wherever it turns up, as in a header
-# A name and its value. A tokenizer's tokens come in brackets, and the key of a column is short.
+# A name and its value. A tokenizer's tokens come in brackets, and the key of a column or a config is short, or words.
 _CREDENTIAL = re.compile(
     r"(token|passwords?|passwd|secret(s|_value)?|credentials?|auth|authorization|(api|access|secret)[-_]?key(s|_id)?)"
-    r"=[^<\[]|key=\S{20}",
+    r"=[^<\[]|key=(?!(?-i:[a-z_]{20}))\S{20}",
     re.IGNORECASE,
 )
 
@@ -181,10 +181,15 @@ def without_url_passwords(nodes: list[Node]) -> list[Node]:
 
 
 def copies_of(secrets: Iterable[str], nodes: Sequence[Node]) -> dict[Edge, str]:
-    """The strings in the nodes that hold one of the secrets."""
+    """The strings in the nodes that hold one of the secrets.
+
+    A restart cannot do without ModelCheckpoint's paths, whose folder may well be an argument that is left out, or
+    without AutoResume's notes. Those only name callbacks, files and the Trainer's settings.
+    """
     telling = [each for each in secrets if len(each) >= _TELLING]
-    texts = named_texts(nodes, range(len(nodes) if telling else 0))
-    return {edge: text for edge, _, text in texts if any(each in text for each in telling)}
+    holders = (index for index, node in enumerate(nodes if telling else ()) if "best_k_models" not in node.attributes)
+    texts = named_texts(nodes, holders)
+    return {edge: text for edge, name, text in texts if name != "_notes" and any(each in text for each in telling)}
 
 
 def marks_for(texts: dict[Edge, str], salt: str) -> dict[Edge, Node]:

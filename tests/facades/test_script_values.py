@@ -593,3 +593,29 @@ def test_a_fit_with_no_optimizer_is_stored():
             return None
 
     assert [start(seeded(Counts)).count, len(steps()), start(seeded(Counts)).count] == [15, 0, 15]
+
+
+class WithAFolder(Classifier):
+    def __init__(self, lr, folder):
+        super().__init__(lr)
+        self.folder = folder
+
+
+class WithAConfig(Classifier):
+    def __init__(self, lr, _):
+        super().__init__(lr)
+        self.cfg = OmegaConf.create({"accumulate_grad_batches": 1})
+
+
+@pytest.mark.parametrize("cls", [WithAFolder, WithAConfig])
+def test_a_private_string_that_also_names_a_file_or_a_setting_does_not_hide_an_edit(cls):
+    def fit(lr, crash_at=None):
+        At.step, At.action = crash_at, crash
+        model = seeded(cls, lr, "experiment-one")
+        callbacks = At(), pl.callbacks.ModelCheckpoint("experiment-one"), AutoResume("runs", every_n_steps=1)
+        make_trainer(*callbacks, enable_checkpointing=True).fit(model)
+        return model.trainer.optimizers[0].param_groups[0]["lr"]
+
+    with pytest.raises(Crash):
+        fit(0.01, crash_at=7)
+    assert fit(0.002) == 0.002
