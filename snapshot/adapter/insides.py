@@ -14,6 +14,7 @@ import sys
 import types
 from collections import deque
 from collections.abc import Iterator
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ _INDEX_ITERATOR: Any = type(iter(type("Indexed", (), {"__getitem__": id})()))  #
 _COUNTED = (_LIST_ITERATOR, type(iter(range(0))))
 _OF_A_LOADER = dataloader._BaseDataLoaderIter
 _MOST_LOCALS = 256  # a tuple longer than this holds samples, not the state of an iteration
-_DEEPEST = 4
+_DEEPEST, _SAMPLED = 4, 32
 _SCALARS = (bool, int, float, str)
 
 Pairs = list[tuple[Any, Any]]
@@ -98,9 +99,12 @@ def epoch_order(loader: Loader, saved: list[Any]) -> Any:
     order = iter(loader._index_sampler)
     first = next(order, ())  # a generator shuffles when it is first asked
     one_batch = (1, len(first) if isinstance(first, list) else 1)
-    fresh = locals_of(order, loader)
-    if list(map(type, fresh)) == list(map(type, saved)):
-        for cursor in [part for part in _parts(order) if isinstance(part, _LIST_ITERATOR)]:
+    parts = _parts(order)
+    fresh = _mutable(parts, loader)
+    # A list's iterator can be put back to its start, but an `islice` around it cannot.
+    keeps_count = any(type(part).__module__ == "itertools" or type(part) is enumerate for part in parts)
+    if list(map(type, fresh)) == list(map(type, saved)) and not keeps_count:
+        for cursor in [part for part in parts if isinstance(part, _LIST_ITERATOR)]:
             if len(state := cursor.__reduce__()) == 3:
                 items = state[1][0]
                 old = next((old for old, new in zip(saved, fresh, strict=True) if new is items), ())
@@ -166,7 +170,15 @@ def read_insides(iterator: Iterator[Any], loader: Loader) -> dict[str, Any]:
         "scalars": [_scalars(part) for part in parts if isinstance(part, types.GeneratorType)],
         "left": list(map(operator.length_hint, _counted(parts))),
         "files": _files_among(parts),
+        "tuples": _left_in_tuples(parts),
     }
+
+
+def _left_in_tuples(parts: list[Any]) -> list[int]:
+    """Some of the numbers that the loops over tuples have yet to give. They show another order, which nothing mends."""
+    states: list[Any] = [part.__reduce__() for part in parts if type(part) is _TUPLE_ITERATOR]
+    samples = (state[1][0][state[2] :: len(state[1][0]) // _SAMPLED + 1] for state in states if len(state) == 3)
+    return [int(leaf) for each in samples for leaf in tree_leaves(each)[:_MOST_LOCALS] if isinstance(leaf, Integral)]
 
 
 def _files_among(parts: list[Any]) -> list[str]:
@@ -259,6 +271,7 @@ class _Replayed:
         is_in_step &= all(data.protects(new) or is_same(new, old) for old, new in looped)
         for part, left in zip(counted, cursor["left"], strict=True):
             skip(part, max(0, operator.length_hint(part) - left))
+        is_in_step &= (in_tuples := _left_in_tuples(self.parts)) == cursor.get("tuples", in_tuples)
         return is_in_step and list(map(operator.length_hint, counted)) == cursor["left"]
 
     @functools.cached_property

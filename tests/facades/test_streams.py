@@ -1,6 +1,7 @@
 """Restarts on streams: litdata's and Hugging Face's own, and loaders that work as they do."""
 
 import functools
+import itertools
 import os
 import random
 import sys
@@ -353,3 +354,37 @@ def test_a_place_in_a_hidden_worker_a_file_a_tuple_or_a_librarys_buffer_is_said_
     run(make_loader, "disturbed", 12)
     with pytest.warns(UserWarning, match="could not be recovered"):
         run(make_loader, "disturbed")
+
+
+class Order:
+    def __init__(self, make):
+        type(self).make = staticmethod(make)
+
+    def __len__(self):
+        return 88
+
+    def __iter__(self):
+        return self.make(torch.randperm(96).tolist())
+
+
+def first_of(order):
+    yield from itertools.islice(order, 88)
+
+
+@pytest.mark.parametrize("make", [lambda order: itertools.islice(order, 88), first_of])
+def test_a_sampler_that_cuts_its_order_short_loses_no_batch(make):
+    assert_resumes(lambda: DataLoader(DATA, 4, sampler=Order(make)))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda order: iter(tuple(order[:88])), lambda order: itertools.chain(*zip(order[:44], order[52:], strict=True))],
+)
+def test_a_samplers_place_in_shuffled_tuples_is_said_to_be_lost(make):
+    run(make_loader := lambda: DataLoader(DATA, 4, sampler=Order(make)), "disturbed", 12)
+    with pytest.warns(UserWarning, match="could not be recovered"):
+        run(make_loader, "disturbed")
+
+
+def test_a_samplers_place_in_a_fixed_tuple_is_found():
+    assert_resumes(lambda: DataLoader(DATA, 4, sampler=Order(lambda _: iter(tuple(range(88))))))
