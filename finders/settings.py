@@ -90,7 +90,8 @@ def size_holder(session: Session, held: Numbers) -> str | None:
     counts = {path: value for path, value in held.items() if isinstance(value, int) and value > 0}
     alike = filter(_LIKE_A_SIZE.search, counts)
     for path in list(dict.fromkeys([*usual, *_equal(counts, [live], _LIKE_A_SIZE), *alike]))[:_MOST_TRIED]:
-        if _tried(size, {path: held[path] // 2 if live > 1 else 2 * held[path]}) not in (None, live):
+        halved = _tried(size, {path: held[path] // 2}) if live > 1 else None  # a sampler may need a least size
+        if (halved or _tried(size, {path: 2 * held[path]})) not in (None, live):
             return path
     return None
 

@@ -223,6 +223,7 @@ class Sizing:
         """Return the data's limits, or None if the loaders do not follow the size.
 
         A budget of nodes or tokens may mean nothing while it is small, so the user's own value is tried next.
+        So it is where `tune` goes on from that value, as a sampler may need a multiple of some number.
         """
         start, too_small = first_size(self._options.init_val), None
         own = max(start, self.own or 0)
@@ -230,11 +231,11 @@ class Sizing:
             try:
                 found = data_limits(self._session, settings, stages, size, self._probe.flags, most)
             except Exception as error:
-                if size == own:
+                if size == own or isinstance(error, OSError):
                     raise
                 too_small = error
                 continue
-            if too_small is not None and found.counts_samples:
+            if too_small is not None and found.counts_samples and self._options.mode != "efficient":
                 raise too_small
             if any(self._session.ranks.gather(found.follows)):
                 return found

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _STEPS_TO_TIME = 3  # the first pays for starting up
 _MOST_COUNTED, _SECONDS_TO_COUNT = 4096, 30.0  # batches of a loader that has no length
+_MOST_USED_UP = 128  # of one that gives each batch only once. The trials of a longer run would take as many
 
 
 class Lengths:
@@ -107,9 +108,9 @@ class Lengths:
         """Read a stream to its end, if the run's length depends on that and it does not take too long."""
         session, length, accumulation = self._session, self.of_trial(trial), trial.trainer.accumulate_grad_batches
         goes_by_steps = length.most_steps < math.inf and length.epochs == math.inf
-        if length.epoch < math.inf or goes_by_steps or session.has_one_shots:
+        if length.epoch < math.inf or goes_by_steps:
             return
-        most = min(_MOST_COUNTED, length.most_steps * accumulation)
+        most = min(_MOST_USED_UP if session.has_one_shots else _MOST_COUNTED, length.most_steps * accumulation)
         end = time.monotonic() + min(_SECONDS_TO_COUNT, session.deadline.seconds_left / 4)
         batches, has_ended = 0, True
         for batches, _ in enumerate(loops.training_data(trial.trainer), 1):
@@ -117,7 +118,7 @@ class Lengths:
                 has_ended = False
                 break
         batches, has_ended = min(session.ranks.gather((batches, has_ended)))
-        if has_ended or length.most_steps == math.inf:
+        if has_ended or (length.most_steps == math.inf and not session.has_one_shots):
             self._stream_samples, self.is_counted = batches * _samples_a_step(trial) / accumulation, has_ended
 
 

@@ -193,6 +193,8 @@ def batch_size_of(loader: object) -> int | None:
     if isinstance(loader, Mapping | list | tuple):
         first = next(iter(loader.values() if isinstance(loader, Mapping) else loader), None)
         return batch_size_of(first) if holds_loaders(first) else None
+    if isinstance(inner := getattr(loader, "dataset", None), DataLoader):  # a wrapper, whose own sampler is unused
+        return batch_size_of(inner)
     size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
     return size if isinstance(size, int) else None
 

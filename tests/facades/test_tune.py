@@ -1,6 +1,7 @@
 """A bare `tune()`: a size that trains well, a cost that fits the run, and a way to stop."""
 
 import datetime
+import itertools
 import logging
 import re
 import time
@@ -244,3 +245,39 @@ def test_the_callback_takes_the_mode_in_mid_run():
 def _saved(callback):
     torch.save(callback.state_dict(), "state.pt")
     return "state.pt"
+
+
+def test_a_size_that_must_be_a_multiple_is_tuned():
+    class InFours(Classifier):
+        def train_dataloader(self):
+            assert self.hparams.batch_size % 4 == 0
+            return super().train_dataloader()
+
+    found = facades.tune(make_trainer(), seeded(InFours, batch_size=4, rows=ROWS))["scale_batch_size"]
+    assert found > 4
+
+
+def test_a_loader_around_a_loader_has_that_ones_size():
+    class Around(torch.utils.data.DataLoader):
+        def __iter__(self):
+            return iter(self.dataset)
+
+    class Wrapped(Classifier):
+        def train_dataloader(self):
+            return Around(torch.utils.data.DataLoader(self.train_set, 10))
+
+    assert facades.tune(make_trainer(), Wrapped())["scale_batch_size"] == 10
+
+
+def test_short_epochs_of_an_endless_generator_are_counted():
+    class Epochs:
+        def __init__(self, loader):
+            self.batches = (batch for _ in itertools.count() for batch in loader)
+
+        def __iter__(self):
+            return itertools.islice(self.batches, 20)
+
+    model = seeded()
+    with pytest.warns(UserWarning, match="cannot be rewound"):
+        facades.tune(make_trainer(), model, Epochs(model.train_dataloader()))
+    assert 0 < len(sizes(trial=True)) <= 4 * 3 * 20
