@@ -42,6 +42,7 @@ def tune(options: "SizeOptions", reach: Reach, call: Call, session: Session) -> 
         rates = RateFinder(session, reach.rate_options, rate_name, sizes.settings(sizes.first), why_rate_stays)
     if call.applies_rate and not call.is_bare:
         rates.route.check_can_apply()
+        rates.route.check_has_effect()
     answer = functools.partial(_answer, sizes, rates, call)
     yield answer(sizes.first, rates.result)
     own = Choice(sizes.own, rates.own) if sizes.first == sizes.own and rates.own is not None else None

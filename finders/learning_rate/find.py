@@ -320,8 +320,9 @@ def _finder_for(name: str | None, held: Numbers, applies: bool, options: RateOpt
     with session.beyond_the_deadline():
         name = sure_rate_holder(session, held) if held else name
     rates = RateFinder(session, options, name, {})
-    if applies or rates.why_it_stays:
+    if applies:
         rates.route.check_can_apply()
+    rates.route.check_has_effect()
     return rates
 
 

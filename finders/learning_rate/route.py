@@ -21,7 +21,7 @@ from snapshot.interface import Trainer, listing, warn
 from snapshot.live.apply import Values
 from snapshot.live.attribute import missing_rate
 from snapshot.live.optimizers import LOOK_AHEAD, Built, ByGroup, Rate, end_of_run, members_of, read_built, run_schedules
-from snapshot.live.rates import factors_of, nominal_rates, reference_among, schedulers_of
+from snapshot.live.rates import factors_of, is_torchs, nominal_rates, reference_among, schedulers_of
 from snapshot.live.run_state import RunLength, length_of_run, make_optimizers, tell
 from snapshot.recovery.out_of_memory import first_line_of
 
@@ -102,8 +102,6 @@ class Route:
     def check_can_apply(self) -> None:
         """Raise, before any step, if the answer could not be applied. Warn if it would move fixed groups too."""
         session, name = self._session, self._name
-        if self.why_in_vain:
-            raise UsageError(f"No learning rate would change this run, as {self.why_in_vain}.")
         has_optimizers = self._is_ready_made or not session.request.position.is_ahead("configure_optimizers")
         if not (self.rebuilds or has_optimizers or (session.is_resumed and self._follows)):
             if name is None:
@@ -126,23 +124,26 @@ class Route:
                 f"mid-run it is scaled with the others. To leave it as it is, give the search attr_name={name!r}."
             )
 
+    def check_has_effect(self) -> None:
+        if self.why_in_vain:  # after a SearchError, a callback lets a run that has trained go on
+            error = SearchError if self._session.has_trained else UsageError
+            raise error(f"No learning rate would change this run, as {self.why_in_vain}.")
+
     def _why_in_vain(self) -> str:
-        """A scheduler that is not torch's may write the same rates whatever the optimizer was given."""
-        session, courses = self._session, []
-        unknown = [cls for number in self.optimizers for cls in self._schedulers[number] if not _is_torchs(cls)]
-        if not unknown or session.has_trained or not self._schedules_run_alone or not self.current > 0:
+        """A scheduler that is not torch's may rise to the same peak whatever the optimizer was given."""
+        session, peaks = self._session, []
+        unknown = [cls for number in self.optimizers for cls in self._schedulers[number] if not is_torchs(cls)]
+        if not (unknown and self._schedules_run_alone):
             return ""
-        for rate in (self.current, self.current / 2):
+        for rate in (self.current, (self.current or self.neutral) / 100):
             with session.tolerating(), session.trial(self.settings(rate), session.replayed, share=1.0) as trial:
                 start_to_train(trial, new_optimizers=False)
-                by_optimizer = run_schedules(self._trainer)
-                courses.append([course[1:] for number in self.optimizers for course in by_optimizer[number]])
-        if courses[0] != courses[1]:
+                courses = run_schedules(self._trainer, tells=False)
+                peaks.append([max(each[1:], default=0.0) for number in self.optimizers for each in courses[number]])
+        if any(low < own / 2 for own, low in zip(*peaks, strict=True)) or not any(peaks[0]):
             return ""
-        return (
-            f"{unknown[0].__name__} sets rates of its own. To have them tuned, let it multiply them by its "
-            "`base_lrs`, and give the optimizer lr=1"
-        )
+        remedy = "tune before the fit" if session.has_trained and self._follows else "work them out from `self.lr`"
+        return f"{unknown[0].__name__} sets rates of its own. To have them tuned, {remedy}"
 
     def allow_for_hooks(self) -> None:
         """The model may raise the rate as an epoch ends. Then what it was built with is only the start of a warm-up."""
@@ -341,11 +342,7 @@ def _is_known(trainer: Trainer, optimizer: Optimizer) -> bool:
     """Whether an optimizer has at most one scheduler, and that is torch's. Several may multiply their rates."""
     schedulers = (config.scheduler for config in trainer.lr_scheduler_configs)
     own = [each for each in schedulers if getattr(each, "optimizer", None) is optimizer]
-    return len(own) < 2 and all(_is_torchs(type(each)) for each in own)
-
-
-def _is_torchs(scheduler: type) -> bool:
-    return scheduler.__module__ == lr_scheduler.__name__
+    return len(own) < 2 and all(is_torchs(type(each)) for each in own)
 
 
 def _known_shape(trainer: Trainer, optimizer: Optimizer, length: RunLength) -> Shape:

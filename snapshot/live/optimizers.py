@@ -128,7 +128,7 @@ def _first(value: Any) -> Any:
     return value[0] if isinstance(value, list) and value else value
 
 
-def run_schedules(trainer: Trainer) -> list[list[list[float]]]:
+def run_schedules(trainer: Trainer, *, tells: bool = True) -> list[list[list[float]]]:
     """Step the schedulers through the run, and return the rate at each step, by optimizer and group."""
     configs = [each for each in trainer.lr_scheduler_configs if not each.reduce_on_plateau]
     by_step = any(each.interval == "step" for each in configs)
@@ -145,7 +145,7 @@ def run_schedules(trainer: Trainer) -> list[list[list[float]]]:
                 for config in (each for each in configs if each.interval == "step" or step % epoch == 0):
                     cast(Any, type(config.scheduler)).step(config.scheduler)  # a trial mutes the instance's own
             except Exception as error:  # one may need a metric, or end before the run does
-                if step < length:
+                if tells and step < length:
                     failure = f"{type(config.scheduler).__name__} fails at step {step} when it is run on its own"
                     tell(trainer, f"{failure} ({error!r}), so its peak is sought before that.")
                 break

@@ -18,10 +18,9 @@ from snapshot.live.run_state import is_inside_epoch
 USUAL_NAMES = ("lr", "learning_rate")  # of the attribute that holds the rate
 GROUP_RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 SCHEDULER_RATES = ("base_lrs", "max_lrs", "_last_lr", "base_values")  # the last is timm's
-_NAME_OF_A_RATE = re.compile("(^|_)(lr|eta)($|_)")
-_NAME_OF_A_PEAK, _NAME_OF_A_FLOOR = re.compile("(max|peak|base)_(lr|eta)$"), re.compile("min|init|start|end|final|warm")
-
-OwnPeaks = list[tuple[dict[str, Any], dict[str, float]]]  # the attributes of each holder, with the peaks among them
+# Among the attributes of a scheduler or an optimizer that is not torch's.
+NAME_OF_A_PEAK = re.compile(r"(?<!min)(?<!end)(?<!final)(\b|_)(lr|lr_max|eta_max)$")
+_NAME_OF_A_FLOOR = re.compile(r"(min|init|start|end|final|warmup)_lr$|(lr|eta)_(min|init)$")
 
 
 class HasOptimizers(Protocol):
@@ -51,12 +50,6 @@ def parts_of(*schedulers: Any) -> list[Any]:
 
 def nominal_rates(trainer: HasOptimizers, optimizer: Optimizer) -> list[float]:
     """Each group's rate as the user gave it: the top of its schedule, wherever the schedule is now."""
-    peak = next(filter(None, (_own_rates(each).get("max_lr") for each in schedulers_of(trainer, optimizer))), None)
-    return [peak or rate for rate in rates_of_groups(trainer, optimizer)]
-
-
-def rates_of_groups(trainer: HasOptimizers, optimizer: Optimizer) -> list[float]:
-    """Likewise, but without the one peak that a scheduler may set for all of them."""
     cyclic = next((each.max_lrs for each in schedulers_of(trainer, optimizer) if hasattr(each, "max_lrs")), ())
     groups = optimizer.param_groups
     rates = [group.get("max_lr", group.get("initial_lr", group.get("lr"))) for group in groups]
@@ -87,49 +80,48 @@ def scale_rates(trainer: HasOptimizers, optimizer: Optimizer, moves: Sequence[tu
     """Move every rate of each group from an old value to a new one. A floor stays, unless it is above the new top."""
     schedulers, nominal = schedulers_of(trainer, optimizer), nominal_rates(trainer, optimizer)
     top = max(moved(rate, *move) for rate, move in zip(nominal, moves, strict=True))
-    floors = {rate for each in schedulers for rate in _floors_of(each, nominal).values() if 0 < rate < top}
+    # Another library's schedule may stand at its floor, or go on from there.
+    floors = (rate for outermost in schedulers[:1] for rate in _named(outermost, _NAME_OF_A_FLOOR).values())
+    staying = {rate for rate in floors if rate < top and rate not in nominal}
 
     def move(rate: Any, old_and_new: tuple[float, float]) -> Any:
-        return rate if isinstance(rate, float) and rate in floors else moved(rate, *old_and_new)
+        return rate if isinstance(rate, float) and rate in staying else moved(rate, *old_and_new)
 
     defaults = getattr(optimizer, "defaults", {})
     for group, each in (*zip(optimizer.param_groups, moves, strict=True), (defaults, moves[0])):
         group.update({key: move(group[key], each) for key in GROUP_RATES if group.get(key) is not None})
     for holder in (optimizer, *schedulers):
-        too_high = {name: rate for name, rate in _floors_of(holder, nominal).items() if rate >= top > 0}
-        vars(holder).update(
-            {name: moved(rate, *moves[0]) for name, rate in (peaks_of(holder, nominal) | too_high).items()}
-        )
+        for name, rate in peaks_of(holder, nominal).items():
+            setattr(holder, name, moved(rate, *moves[nominal.index(rate)]))
         for name in (*SCHEDULER_RATES, "min_lrs"):
             rates = vars(holder).get(name)
             if isinstance(rates, list) and (name in SCHEDULER_RATES or max(rates, default=0) >= top):
                 setattr(holder, name, list(map(move, rates, moves)))
-    for timms in (each for each in schedulers if getattr(each, "warmup_t", 0) and hasattr(each, "base_values")):
-        timms.warmup_steps = [(rate - timms.warmup_lr_init) / timms.warmup_t for rate in timms.base_values]  # a slope
+    for part in schedulers:
+        if getattr(part, "eta_min", 0) >= top > 0:
+            part.eta_min = moved(part.eta_min, *moves[0])
+    renew_slopes(schedulers)
 
 
-def _own_rates(holder: object) -> dict[str, float]:
-    """The numbers that a scheduler or an optimizer keeps beside the groups, and names like rates."""
-    return {
-        name: each for name, each in vars(holder).items() if isinstance(each, float) and _NAME_OF_A_RATE.search(name)
-    }
+def renew_slopes(schedulers: Iterable[Any]) -> None:
+    """timm's schedulers work out the slopes of their warm-up only once, and call them `warmup_steps`."""
+    for each in schedulers:
+        if getattr(each, "warmup_t", 0) and hasattr(each, "base_values"):
+            each.warmup_steps = [(rate - each.warmup_lr_init) / each.warmup_t for rate in each.base_values]
 
 
 def peaks_of(holder: object, nominal: Sequence[float]) -> dict[str, float]:
-    """Its own copies of the rate, which it would write over a new one."""
-    return {name: rate for name, rate in _own_rates(holder).items() if rate in nominal or _NAME_OF_A_PEAK.search(name)}
+    """The copies that a scheduler or an optimizer keeps of the groups' rates, and would write over new ones."""
+    return {name: rate for name, rate in _named(holder, NAME_OF_A_PEAK).items() if rate and rate in nominal}
 
 
-def all_peaks(trainer: HasOptimizers, optimizer: Optimizer) -> OwnPeaks:
-    nominal = nominal_rates(trainer, optimizer)
-    return [(vars(each), peaks_of(each, nominal)) for each in (optimizer, *schedulers_of(trainer, optimizer))]
+def _named(holder: object, pattern: re.Pattern[str]) -> dict[str, float]:
+    own = {} if is_torchs(type(holder)) else vars(holder)
+    return {name: value for name, value in own.items() if isinstance(value, float) and pattern.search(name)}
 
 
-def _floors_of(holder: Any, nominal: Sequence[float]) -> dict[str, float]:
-    """The rates at which a schedule starts or ends."""
-    others = {} if isinstance(holder, Optimizer) else _own_rates(holder)
-    peaks = peaks_of(holder, nominal)
-    return {name: rate for name, rate in others.items() if name not in peaks and _NAME_OF_A_FLOOR.search(name)}
+def is_torchs(cls: type) -> bool:
+    return cls.__module__.startswith("torch.optim.")
 
 
 def move_backbone_rate(trainer: Trainer, old: float, new: float) -> None:
@@ -161,7 +153,7 @@ def factors_of(scheduler: lr_scheduler.LambdaLR, steps: Iterable[int]) -> list[f
 
 _USUAL_RATIO = 0.1  # Lightning's and Flash's, for an unfrozen group, where the head's rate is too small to tell by
 _SHARED_LISTS = ("lr_lambdas", "min_lrs", "base_momentums", "max_momentums")
-SHARED_KEYS = ("base_momentum", "max_momentum", "swa_lr")
+_SHARED_KEYS = ("base_momentum", "max_momentum", "swa_lr")
 _LENGTHS = ("total_steps", "T_max", "total_iters")
 
 
@@ -174,7 +166,7 @@ def follow_new_groups(trainer: Trainer) -> None:
             by = "initial_lr" if "initial_lr" in group and head.get("initial_lr") else "lr"  # a schedule may be at 0
             ratio = float(group[by] / head[by]) if head[by] else _USUAL_RATIO
             ratios.append(ratio)
-            for key in (*GROUP_RATES, *SHARED_KEYS):
+            for key in (*GROUP_RATES, *_SHARED_KEYS):
                 if key in head and key not in group:
                     group[key] = head[key] * ratio if key in GROUP_RATES else head[key]
         for scheduler in schedulers_of(trainer, optimizer):

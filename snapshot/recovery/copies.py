@@ -2,7 +2,6 @@
 
 import copy
 import enum
-import inspect
 import math
 import sys
 import time
@@ -18,14 +17,16 @@ from torch.utils._pytree import tree_leaves
 
 from snapshot import Snapshot
 from snapshot.interface import Trainer, UndoLog, hook_name_kept, module_for, remember
-from snapshot.live.rates import GROUP_RATES, SHARED_KEYS, all_peaks, move_backbone_rate, scale_rates
+from snapshot.live.constructor import names_read_by, own_classes
+from snapshot.live.rates import GROUP_RATES, move_backbone_rate, nominal_rates, peaks_of, scale_rates
 from snapshot.recovery.health import History, Peaks
 from snapshot.recovery.updates import PROBATION, Course
+from snapshot.trainer.capture import parameters_of
 
 SHARE = 0.003  # of the run's time, for the copies
 _LIGHTNING = ("pytorch_lightning.", "lightning.")
 _GOING_ON = (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler, data.DataLoader, data.Dataset, data.Sampler)
-_SCHEDULED = (*GROUP_RATES, *SHARED_KEYS, "momentum", "betas", "weight_decay", "lr_scale")  # also under a wrapper
+_SCHEDULED = (*GROUP_RATES, "momentum", "betas", "weight_decay", "lr_scale")  # also under a wrapper
 
 
 @attrs.frozen
@@ -199,15 +200,15 @@ def _schedule_kept(trainer: Trainer) -> Iterator[None]:
     """Around a rewind, keep what follows the step count, as that goes on: the rates, and what is frozen."""
     model = trainer.lightning_module
     settings = [_settings_in(group, optimizer) for optimizer in trainer.optimizers for group in optimizer.param_groups]
-    peaks = [each for optimizer in trainer.optimizers for each in all_peaks(trainer, optimizer)]
+    peaks = [(each, peaks_of(each, nominal_rates(trainer, each))) for each in trainer.optimizers]
     trainable = [(each, each.requires_grad) for each in model.parameters()]
     modes = [(each, each.training) for each in model.modules()]
     with hook_name_kept(model), _rates_in_place(trainer):
         yield
         for group, kept in zip(_groups(trainer), settings, strict=True):
             group.update(kept)
-    for attributes, own in peaks:
-        attributes.update(own)
+    for optimizer, rates in peaks:
+        vars(optimizer).update(rates)
     for parameter, requires_grad in trainable:
         parameter.requires_grad = requires_grad
     for module, training in modes:
@@ -216,10 +217,10 @@ def _schedule_kept(trainer: Trainer) -> Iterator[None]:
 
 
 def _settings_in(group: dict[str, Any], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Optimizers other than torch's may also keep state in their groups, as Prodigy keeps its step size."""
-    is_torchs = type(optimizer).__module__.startswith("torch.optim.")
-    names = set(group) if is_torchs else {*inspect.signature(type(optimizer)).parameters, *_SCHEDULED}
-    return copy.deepcopy({key: value for key, value in group.items() if key in names and key != "params"})
+    """All but the optimizer's state, such as Prodigy's step size: the keys that its code names, and it is not given."""
+    named = {name for cls in own_classes(type(optimizer)) for name in names_read_by(cls)}
+    state = named.difference(parameters_of(optimizer), _SCHEDULED) | {"params"}
+    return copy.deepcopy({key: value for key, value in group.items() if key not in state})
 
 
 @contextmanager

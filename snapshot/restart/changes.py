@@ -57,19 +57,19 @@ class BaselineDiff:
         callbacks: dict[str, str],
         *,
         is_longer: bool,
-        is_in_a_new_schedule: Callable[[str], bool],
+        is_seen_to: Callable[[str], bool],
         has_its_seed: bool,
         is_planned_anew: bool,
     ) -> None:
-        """`is_longer` says that the run has another number of steps. What a schedule that is made anew
-        for that has in its course is no change here: `schedules.py` sees to it.
+        """`is_longer` says that the run has another number of steps. `is_seen_to` tells the paths that are no change
+        here: the course of a schedule that is made anew for that number, and a copy of a group's rate.
 
         `has_its_seed` says that the script is seeded as it was at the last start, and `is_planned_anew` that it
         has passed a loader of another size, which no hook can build again from the run's plan of batches.
         """
         self._has_its_seed, self._meanings = has_its_seed, notes.get("meanings", {})
         self._snapshot, self._now, self._is_longer, self._is_planned_anew = snapshot, now, is_longer, is_planned_anew
-        self._is_in_a_new_schedule = is_in_a_new_schedule
+        self._is_seen_to = is_seen_to
         self._nodes: Sequence[Node] = contents_of(snapshot).nodes
         self._stored_digests: dict[str, str] = notes.get("digests", {})
         self._earlier = {path: self._stored_digests.get(now.key_of(path)) for path in now.seen}
@@ -178,7 +178,7 @@ class BaselineDiff:
         node = self._nodes[value.index] if isinstance(value, Ref) and value != _ABSENT else None
         slots = dict(slots_of(node)) if node else {}
         for slot, path in self._now.seen[holder].parts.items():
-            if not self._differs(path) or self._is_in_a_new_schedule(path):
+            if not self._differs(path) or self._is_seen_to(path):
                 continue
             old, new, held = self._earlier[path], self._now.seen[path], slots.get(slot, _ABSENT)
             is_given = is_used or self._is_scripts(holder, path, held)

@@ -16,19 +16,19 @@ from snapshot.interface import SETTINGS, HookPosition, Ranks, Stage, Trainer, is
 from snapshot.live.attribute import Attribute, numbers_held
 from snapshot.live.groups import follow_options
 from snapshot.live.rates import (
+    NAME_OF_A_PEAK,
     USUAL_NAMES,
-    OwnPeaks,
-    all_peaks,
     move_backbone_rate,
     moved,
-    rates_of_groups,
+    nominal_rates,
+    renew_slopes,
     scale_rates,
     schedulers_of,
 )
 from snapshot.live.run_state import change_setting, is_inside_epoch, settings_of, tell
 from snapshot.objects.nodes import node_at
 from snapshot.restart.averaging import Averaging
-from snapshot.restart.baseline import OWNERS, callbacks_by_key, readable
+from snapshot.restart.baseline import OPTIMIZERS, OWNERS, callbacks_by_key, readable
 from snapshot.restart.changes import BaselineDiff, Change
 from snapshot.restart.files import follow_lower_top_k
 from snapshot.restart.length import ACCUMULATION, NewLength
@@ -158,7 +158,9 @@ class Edits:
             self._script.baseline,
             earlier.names_of_callbacks,
             is_longer=length.differs,
-            is_in_a_new_schedule=lambda path: any(each.has_in_its_course(path) for each in length.schedules),
+            is_seen_to=lambda path: (
+                self._is_a_rate(path) or any(each.has_in_its_course(path) for each in length.schedules)
+            ),
             has_its_seed=has_its_seed,
             is_planned_anew="train" in sizes and is_ready_made(Stage(trainer, "train").source),
         )
@@ -167,7 +169,6 @@ class Edits:
         with Ranks(trainer, "callbacks").together(UsageError):
             self._check(diff, built, is_over=is_over)
         diff.leave_to_the_script()
-        peaks = [all_peaks(trainer, each) for each in trainer.optimizers]
         self.changes = diff.changes
         yield
         self._put_back_bound_numbers()
@@ -178,13 +179,23 @@ class Edits:
         self._averaging.follow(trainer)
         self._write(self._attributes)
         self._use_callbacks()
-        self._use_rates(rates, peaks)
+        self._use_rates(rates)
         self._use_options()
         self._forget_old_plateaus()
         for name in self._flags.keys() & _CLIPPING:
             change_setting(trainer, name, settings[name])
         length.follow(self._position)
         self._announce(diff.changes, built, is_postponed=length.is_postponed)
+
+    def _is_a_rate(self, path: str) -> bool:
+        """Whether a scheduler or an optimizer keeps a group's rate here at both starts, or the slopes to the rates."""
+        baseline = self._script.baseline
+        if path.endswith(".warmup_steps"):
+            return path.removesuffix("warmup_steps") + "base_values" in baseline.seen
+        if not (path.startswith(OPTIMIZERS) and NAME_OF_A_PEAK.search(path)):
+            return False
+        old, new = self._notes.get("digests", {}).get(baseline.key_of(path)), baseline.seen[path].digest
+        return old in map(repr, self._earlier.rates.values()) and new in map(repr, self._now.configured.values())
 
     def _name_of_rate(self, key: str) -> str:
         optimizer, group = key.split()
@@ -301,13 +312,13 @@ class Edits:
                 callback.stopped_epoch = 0
         follow_lower_top_k(self._trainer)
 
-    def _use_rates(self, rates: dict[str, Edit], peaks: list[OwnPeaks]) -> None:
-        """Scale each group by its own edit, as the script may give each a rate of its own. The `peaks` are its too."""
+    def _use_rates(self, rates: dict[str, Edit]) -> None:
+        """Scale each group by its own edit, as the script may give each a rate of its own."""
         trainer, last_move = self._trainer, (1.0, 1.0)
         for number, optimizer in enumerate(trainer.optimizers):
             is_lowered = any(isinstance(each, ReduceLROnPlateau) for each in schedulers_of(trainer, optimizer))
             moves: list[tuple[float, float]] = []
-            for index, top in enumerate(tops := rates_of_groups(trainer, optimizer)):
+            for index, top in enumerate(tops := nominal_rates(trainer, optimizer)):
                 if (edit := rates.get(f"{number} {index}")) is not None:
                     moves.append((edit.old if is_lowered or self._follows_the_size(edit) else top, edit.new))
                 elif f"{number} {index}" in self._now.rates:
@@ -318,8 +329,7 @@ class Edits:
             if any(old != new for old, new in moves):
                 scale_rates(trainer, optimizer, moves)
                 last_move = moves[-1]
-                for attributes, own in peaks[number]:
-                    attributes.update(own)
+            renew_slopes(schedulers_of(trainer, optimizer))
         move_backbone_rate(trainer, *last_move)
 
     def _use_options(self) -> None:

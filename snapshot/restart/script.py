@@ -33,7 +33,7 @@ from snapshot.live.attribute import Attribute, numbers_held
 from snapshot.live.freezing import unfreezes_of
 from snapshot.live.groups import options_of
 from snapshot.live.loaders import before_next_epoch
-from snapshot.live.rates import USUAL_NAMES, rates_of_groups, schedulers_of
+from snapshot.live.rates import USUAL_NAMES, nominal_rates, schedulers_of
 from snapshot.live.run_state import loaders_of, settings_of
 from snapshot.live.side_effects import in_trial
 from snapshot.objects.withheld import digest_of
@@ -364,7 +364,7 @@ def _check_reaches(trainer: Trainer, limits: Values, series: Series) -> None:
 
 def rates_of(trainer: Trainer) -> Values:
     """By the numbers of the optimizer and of the group."""
-    rates = [rates_of_groups(trainer, each) for each in trainer.optimizers]
+    rates = [nominal_rates(trainer, each) for each in trainer.optimizers]
     return {f"{number} {index}": _plain(rate) for number, own in enumerate(rates) for index, rate in enumerate(own)}
 
 

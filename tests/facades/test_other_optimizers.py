@@ -6,16 +6,17 @@ import types
 import warnings
 
 import pytest
+import torch
 from pytorch_lightning.callbacks import LambdaCallback
 from torch.optim import SGD
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, LRScheduler, SequentialLR
 
 import facades
 import finders
 import snapshot
 from facades import AutoResume, DivergenceRecovery, LearningRateFinder
 from snapshot.recovery.copies import cut_rates
-from tests.facades.test_auto_resume import Crash, crash, crashed, start
+from tests.facades.test_auto_resume import At, Crash, crash, crashed, start
 from tests.kit import Classifier, make_trainer, seeded, steps
 
 
@@ -29,6 +30,17 @@ class WithAPeak(LRScheduler):
     def get_lr(self):
         self.max_lr = self.base_max_lr
         return [self.min_lr + (self.max_lr - self.min_lr) * self.last_epoch / 20]
+
+
+class WithARatioAndACap(LRScheduler):
+    """Neither number is a copy of the rate, whatever its name."""
+
+    def __init__(self, optimizer):
+        self.min_lr_ratio, self.max_lr = 0.1, 100.0
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [min(self.max_lr, self.base_lrs[0] * max(self.min_lr_ratio, 1 - self.last_epoch / 10))]
 
 
 class WithASlope:
@@ -68,8 +80,8 @@ def scheduled(optimizer, make):
 
 
 KINDS = {
-    "a peak": lambda weights, lr: scheduled(SGD(weights, 0.5), lambda each: WithAPeak(each, lr)),
-    "a peak that is the optimizer's": lambda weights, lr: scheduled(SGD(weights, lr), lambda each: WithAPeak(each, lr)),
+    "a peak": lambda weights, lr: scheduled(SGD(weights, lr), lambda each: WithAPeak(each, lr)),
+    "a ratio and a cap": lambda weights, lr: scheduled(SGD(weights, lr), WithARatioAndACap),
     "a slope": lambda weights, lr: scheduled(SGD(weights, lr), WithASlope),
     "a copy": WithItsOwnCopy,
 }
@@ -154,6 +166,47 @@ class Noam(LRScheduler):
         return [0.01 / math.sqrt(self.last_epoch + 1)]
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_literal_that_a_callback_has_tuned_outlasts_a_restart(kind):
+    def run(url, crash_at=None):
+        At.step, At.action = crash_at, crash
+        callbacks = At(), LearningRateFinder(min_lr=0.02, num_training_steps=8), AutoResume(url, every_n_steps=3)
+        return fitted(model_of(KINDS[kind], literal=0.001), *callbacks)
+
+    with pytest.raises(Crash):
+        run("runs", crash_at=7)
+    assert run("runs") == run("calm")[6:]
+    assert run("runs") == [], "it has finished, and is the same run"
+
+
+def test_a_floor_of_torchs_that_a_rate_happens_to_equal_changes_nothing():
+    def make(weights, lr):
+        optimizer = SGD(weights, lr)
+        parts = [LinearLR(optimizer, 0.5, total_iters=5), CosineAnnealingLR(optimizer, 10, eta_min=0.0005)]
+        return scheduled(optimizer, lambda each: SequentialLR(each, parts, [5]))
+
+    model, trainer = model_of(make, literal=0.001), make_trainer()
+    found = facades.tune(trainer, model, max_batch_size=8)["lr_find"].suggestion()
+    trainer.fit(model)
+    assert found > 0.01 and steps() == fitted(model_of(make, literal=found))
+
+
+def test_a_table_of_rates_keeps_them_in_mid_run_and_is_named():
+    class Table(LRScheduler):
+        def __init__(self, optimizer, lr):
+            self.table = torch.linspace(lr, lr / 2, 40)
+            super().__init__(optimizer)
+
+        def get_lr(self):
+            return [float(self.table[self.last_epoch])]
+
+    def make(weights, lr):
+        return scheduled(SGD(weights, lr), lambda each: Table(each, lr))
+
+    with pytest.warns(UserWarning, match="Table sets rates of its own. To have them tuned, tune before the fit"):
+        assert fitted(model_of(make), LearningRateFinder(epochs=[1])) == fitted(model_of(make))
+
+
 @pytest.mark.parametrize("literal", [None, 0.001])
 def test_a_scheduler_that_takes_no_notice_of_the_rate_is_named(literal):
     model = model_of(lambda weights, lr: scheduled(SGD(weights, lr), Noam), literal)
@@ -180,6 +233,8 @@ class Counts:
 def test_a_rewind_takes_back_the_state_in_the_groups_but_not_the_privacy_spent(monkeypatch):
     def spend_and_ruin(trainer, model, *_):
         model.accountant.steps += 1
+        if trainer.global_step == 5:
+            trainer.optimizers[0].param_groups[0]["the user's own"] = 1
         if trainer.global_step == 6:
             model.head[1].weight.data.fill_(math.nan)
 
@@ -189,6 +244,7 @@ def test_a_rewind_takes_back_the_state_in_the_groups_but_not_the_privacy_spent(m
     fitted(model, LambdaCallback(on_train_batch_end=spend_and_ruin), recovery)
     assert len(recovery.events) == 1
     assert math.isfinite(model.trainer.optimizers[0].param_groups[0]["d"])
+    assert model.trainer.optimizers[0].param_groups[0]["the user's own"] == 1
     assert model.accountant.steps == model.trainer.global_step
 
 
