@@ -12,6 +12,7 @@ import operator
 import os
 import sys
 import types
+import zlib
 from collections import deque
 from collections.abc import Iterator
 from numbers import Integral
@@ -32,6 +33,9 @@ _LIST_ITERATOR: Any = type(iter([]))
 _TUPLE_ITERATOR: Any = type(iter(()))
 _INDEX_ITERATOR: Any = type(iter(type("Indexed", (), {"__getitem__": id})()))  # as that of a NumPy array is
 _COUNTED = (_LIST_ITERATOR, type(iter(range(0))))
+_CALLING = (map, filter, type(iter(int, 0)))
+_OF_A_DEQUE = type(iter(deque[int]()))  # which fails once the deque has been written to
+_UNFATHOMED = ("set_iterator", "groupby", "flatiter", "nditer")  # nothing shows what these will give next
 _OF_A_LOADER = dataloader._BaseDataLoaderIter
 _MOST_LOCALS = 256  # a tuple longer than this holds samples, not the state of an iteration
 _DEEPEST, _SAMPLED = 4, 32
@@ -170,15 +174,32 @@ def read_insides(iterator: Iterator[Any], loader: Loader) -> dict[str, Any]:
         "scalars": [_scalars(part) for part in parts if isinstance(part, types.GeneratorType)],
         "left": list(map(operator.length_hint, _counted(parts))),
         "files": _files_among(parts),
-        "tuples": _left_in_tuples(parts),
+        "hidden": _hidden_orders(parts),
     }
 
 
-def _left_in_tuples(parts: list[Any]) -> list[int]:
-    """Some of the numbers that the loops over tuples have yet to give. They show another order, which nothing mends."""
-    states: list[Any] = [part.__reduce__() for part in parts if type(part) is _TUPLE_ITERATOR]
-    samples = (state[1][0][state[2] :: len(state[1][0]) // _SAMPLED + 1] for state in states if len(state) == 3)
-    return [int(leaf) for each in samples for leaf in tree_leaves(each)[:_MOST_LOCALS] if isinstance(leaf, Integral)]
+def _hidden_orders(parts: list[Any]) -> int:
+    """A checksum of the orders that cannot be overwritten, which shows whether a replay has others.
+
+    Those are the rest of a loop over a tuple, and what the function of a `map` or its like is bound to.
+    """
+    orders = [part for part in parts if type(part) is _TUPLE_ITERATOR]
+    for function in (each for part in parts if type(part) in _CALLING for each in gc.get_referents(part)):
+        orders += gc.get_referents(*getattr(function, "__closure__", None) or ())
+        orders.append(getattr(function, "__self__", None))
+    samples = (order[:: len(order) // _SAMPLED + 1] for order in map(_rest_of, orders))
+    leaves = (tree_leaves(each.tolist() if hasattr(each, "tolist") else each)[:_MOST_LOCALS] for each in samples)
+    numbers = [int(leaf) for leaf in itertools.chain.from_iterable(leaves) if isinstance(leaf, Integral)]
+    return zlib.crc32(repr(numbers).encode())
+
+
+def _rest_of(order: Any) -> Any:
+    if type(order) in (_TUPLE_ITERATOR, _LIST_ITERATOR):
+        state = order.__reduce__()
+        return state[1][0][state[2] :] if len(state) == 3 else ()
+    is_a_vector = type(order).__name__ in ("Tensor", "ndarray") and order.ndim == 1
+    is_a_vector = is_a_vector and getattr(order, "layout", torch.strided) is torch.strided
+    return order if is_a_vector or type(order) in (list, tuple) else ()
 
 
 def _files_among(parts: list[Any]) -> list[str]:
@@ -254,6 +275,7 @@ class _Replayed:
         cursor, files = self._cursor, _files_among(self.parts)
         return (
             all(len(found) == len(cursor[name]) for name, found in self._found.items())
+            and _OF_A_DEQUE not in map(type, self.parts)
             and all(_can_be_stored(each, _DEEPEST) for each in self._found["locals"])
             and files == cursor.get("files", files)  # or it would go on with half of another's sample
             and not any(id(each) in self._in_use or isinstance(each, list | Iterator) for each in self._lost)
@@ -271,7 +293,8 @@ class _Replayed:
         is_in_step &= all(data.protects(new) or is_same(new, old) for old, new in looped)
         for part, left in zip(counted, cursor["left"], strict=True):
             skip(part, max(0, operator.length_hint(part) - left))
-        is_in_step &= (in_tuples := _left_in_tuples(self.parts)) == cursor.get("tuples", in_tuples)
+        is_in_step &= not any(type(part).__name__ in _UNFATHOMED for part in self.parts)
+        is_in_step &= (hidden := _hidden_orders(self.parts)) == cursor.get("hidden", hidden)
         return is_in_step and list(map(operator.length_hint, counted)) == cursor["left"]
 
     @functools.cached_property

@@ -1,5 +1,6 @@
 """Restarts on streams: litdata's and Hugging Face's own, and loaders that work as they do."""
 
+import collections
 import functools
 import itertools
 import os
@@ -376,11 +377,19 @@ def test_a_sampler_that_cuts_its_order_short_loses_no_batch(make):
     assert_resumes(lambda: DataLoader(DATA, 4, sampler=Order(make)))
 
 
-@pytest.mark.parametrize(
-    "make",
-    [lambda order: iter(tuple(order[:88])), lambda order: itertools.chain(*zip(order[:44], order[52:], strict=True))],
-)
-def test_a_samplers_place_in_shuffled_tuples_is_said_to_be_lost(make):
+HIDDEN = {
+    "a tuple": lambda order: iter(tuple(order[:88])),
+    "pairs": lambda order: itertools.chain(*zip(order[:44], order[52:], strict=True)),
+    "a closure": lambda order: map(lambda place: order[place], range(88)),  # noqa: C417
+    "an array's method": lambda order: map(np.array(order).item, range(88)),
+    "an array's flat view": lambda order: np.array(order[:88]).flat,
+    "a deque": lambda order: iter(collections.deque(order[:88])),
+    "a set": lambda order: iter(set(order[:88])),
+}
+
+
+@pytest.mark.parametrize("make", HIDDEN.values(), ids=HIDDEN)
+def test_a_samplers_place_in_an_order_that_cannot_be_overwritten_is_said_to_be_lost(make):
     run(make_loader := lambda: DataLoader(DATA, 4, sampler=Order(make)), "disturbed", 12)
     with pytest.warns(UserWarning, match="could not be recovered"):
         run(make_loader, "disturbed")
