@@ -12,8 +12,9 @@ from snapshot.objects.nodes import Node, Ref, Value, reachable
 Slot = tuple[bool, Value]  # whether it is an attribute, and its name, key or position
 Edge = tuple[int, Slot]  # with the number of the node that has the slot
 
-_BLANK = Node("reference", "builtins:object", detail={"name": ""})
+_UNREACHED = Node("reference", "builtins:object", detail={"name": ""})
 
+BLANK = "\0"  # around the name of an argument, in the template of a string that was made from it
 DEEPEST = 100  # attributes and items below a root. A submodule takes two, and so does a level of a config
 _MOST_READ = 32 << 20  # bytes. A larger array that is not large data is a copy of the weights
 
@@ -25,6 +26,14 @@ def digest_of(content: bytes | str, salt: str) -> str:
 
 def mark(digest: str, **more: object) -> Node:
     return Node("reference", "builtins:object", detail={"name": "", "withheld": digest, **more})
+
+
+def filled_in(node: Node, arguments: Mapping[str, str]) -> str | None:
+    """The string that a mark stands for, if it has a template and these arguments fill all of its blanks."""
+    text = str(node.detail.get("template", BLANK))
+    for blank, argument in arguments.items():
+        text = text.replace(blank, argument)
+    return None if BLANK in text else text
 
 
 def is_mark(node: Node) -> bool:
@@ -71,7 +80,7 @@ def holding(node: Node, values: Mapping[Slot, Value]) -> Node:
 def without_unreachable(nodes: Sequence[Node], roots: Iterable[Value]) -> tuple[list[Node], set[Blob]]:
     """Blank the nodes that only withheld values led to. Also return the blobs that the others need."""
     reached = set(reachable(nodes, roots))
-    kept = [node if index in reached else _BLANK for index, node in enumerate(nodes)]
+    kept = [node if index in reached else _UNREACHED for index, node in enumerate(nodes)]
     return kept, {blob for node in kept for blob in blobs_of(node)}
 
 

@@ -32,15 +32,14 @@ from snapshot.objects.nodes import Node, Numbering, Ref, Value, describe, reacha
 from snapshot.objects.shapes import shape_of
 from snapshot.objects.undo import REGISTRIES, attribute_step, item_step, plain_torch
 from snapshot.objects.walk import Walk
-from snapshot.objects.withheld import DEEPEST, Digests, Edge, Slot, digest_of, mark, slots_of, with_marks
+from snapshot.objects.withheld import BLANK, DEEPEST, Digests, Edge, Slot, digest_of, mark, slots_of, with_marks
 from snapshot.restart.vocabulary import Vocabulary
 from snapshot.trainer.capture import (
-    copies_of,
     is_credential,
-    left_out,
-    marks_for,
+    marks_for_copies,
     named_texts,
     parameters_of,
+    texts_left_out,
     without_url_passwords,
 )
 from snapshot.trainer.record import contents_of
@@ -54,6 +53,13 @@ _OF_A_MODULE = (*REGISTRIES, "_non_persistent_buffers_set")  # `state_dict` is r
 _OF_WORDS = re.compile(
     "label|class|vocab|tag|categor|token|char|word|name|col|feat|target|itos|id2|idx2", re.IGNORECASE
 )
+_OF_ONE_START = re.compile(
+    "(^|_)(id|out|output|logs?|save|ckpt|checkpoints?|cache|tmp|job|run|exp|experiment|project|time|timestamp|date"
+    "|version|tag|notes?|host|hostname|user|username|key|pw|pwd|pass|device)(_|$)|^_?name$",
+    re.IGNORECASE,
+)
+_OF_DATA = re.compile("data|train|val|image|label|csv", re.IGNORECASE)
+_A_WORD = re.compile(r"[a-z][a-z_]*\d{0,3}[a-z_]*")  # which no token or time stamp is
 _NOISE = re.compile(r"\{.*\}|\._(content|val|parent|modules|buffers)\b")  # a callback's key, and the insides of holders
 
 
@@ -276,7 +282,8 @@ class Baseline(Transient):
         self.renumbered: list[str] = []  # the vocabularies that have been given the last start's order
         self._word_orders: dict[str, list[str]] = notes.get("words", {})
         self.seen: dict[str, Seen] = {}
-        self.secrets: set[str] = set()
+        self.secrets: set[str] = set()  # which may be renewed, and are never stored
+        self._left_out: dict[str, str] = {}  # the strings among the arguments, which are never stored either
         self.from_hooks: set[str] | None = None  # the paths that `on_fit_start` has set, once that is known
         self.is_seeded: bool | None = None
         self._large: dict[int, LargeData] = {}  # by `id`, so that large data is read once
@@ -311,7 +318,8 @@ class Baseline(Transient):
         """
         if self.is_seeded is None:
             self.is_seeded = is_seeded()
-            self.secrets = {text for each in roots.values() for text in left_out(each).values() if type(text) is str}
+            self._left_out = texts_left_out(roots["model"], roots["datamodule"])
+            self.secrets = {text for name, text in self._left_out.items() if not _is_a_setting(name, text)}
         now = self._look_at(trainer, roots)
         if self._renumber(now):
             now = self._look_at(trainer, roots)
@@ -399,14 +407,14 @@ class Baseline(Transient):
 
     def withholding(self, callbacks: dict[str, str]) -> Callable[[Snapshot, list[Source]], list[Node]]:
         """A function for another thread, which gives a snapshot's nodes without the script's values and secrets."""
-        seen, secrets = dict(self.seen), set(self.secrets)
+        seen, secrets = dict(self.seen), self.secrets.union(self._left_out.values())
 
         def nodes_of(snapshot: Snapshot, sources: list[Source]) -> list[Node]:
             nodes, roots = without_url_passwords(list(contents_of(snapshot).nodes)), roots_in(snapshot, callbacks)
             nodes = with_marks(nodes, _marks_of_the_script(nodes, roots, seen, Digests.lent(nodes, sources, self.salt)))
             of_the_run = named_texts(nodes, reachable(nodes, roots.values()))
             fetched = {text for _, name, text in of_the_run if _is_secret(name, text)}
-            return with_marks(nodes, marks_for(copies_of(secrets | fetched, nodes), self.salt))
+            return with_marks(nodes, marks_for_copies(secrets | fetched, self._left_out, nodes, self.salt))
 
         return nodes_of
 
@@ -456,6 +464,14 @@ def _marks_of_the_script(
     return marks
 
 
+def _is_a_setting(name: str, text: str) -> bool:
+    """Whether a string that the hyperparameters leave out tells one run from another, as a loss's name or data do."""
+    name = name.strip(BLANK).partition(".")[2]
+    if _OF_ONE_START.search(name) or is_credential(name, text):
+        return False
+    return bool(_A_WORD.fullmatch(text)) or (bool(_OF_DATA.search(name)) and os.path.exists(text))
+
+
 def _is_secret(name: str, text: str) -> bool:
     return is_credential(name, text) or ("://" in text and without_passwords(text) != text)
 
@@ -465,4 +481,4 @@ def _tells(nodes: Sequence[Node], value: Value) -> bool:
     if not isinstance(value, Ref):
         return isinstance(value, str) and bool(value)
     node = nodes[value.index]
-    return node.items != [] and node.detail.get("codec") != "float"
+    return node.items != [] and node.detail.get("codec") != "float" and not node.class_name.startswith(("int", "float"))

@@ -21,8 +21,9 @@ from snapshot.objects.rng import host_rngs
 from snapshot.objects.shapes import read_attributes
 from snapshot.objects.transfer import Transfer
 from snapshot.objects.undo import plain_torch
-from snapshot.objects.withheld import is_mark
+from snapshot.objects.withheld import filled_in, is_mark
 from snapshot.storage import keep_nearby
+from snapshot.trainer.capture import texts_left_out
 from snapshot.trainer.record import Snapshot, contents_of, paths_in, states_of
 from snapshot.trainer.state import State
 
@@ -53,6 +54,8 @@ class Plan:
             states = [state for state in states_of(snapshot) if is_built or state.name in ("loops", "random")]
             roots = [root for state in states for root in self._pair(state)]
             self._match.settle_withheld()
+            self._remade = self._strings_made_again()
+            self._match.found |= self._remade
             self._transfer = Transfer(self._match, roots, _packages(job))
             keep_nearby(contents.blobs)
             reader.verify(contents.blobs)
@@ -80,6 +83,11 @@ class Plan:
             )
         self._warn_of_move()
         return frozenset(missing)
+
+    def _strings_made_again(self) -> dict[int, str]:
+        arguments = texts_left_out(self._job.model, self._job.datamodule)
+        texts = {index: filled_in(node, arguments) for index, node in enumerate(self._nodes) if is_mark(node)}
+        return {index: text for index, text in texts.items() if text is not None}
 
     def _missing(self) -> list[str]:
         indices = [index for index in self._transfer.reached if self._is_missing(index) and not self._is_here(index)]
@@ -176,7 +184,7 @@ class Plan:
     def _is_missing(self, index: int) -> bool:
         node, found = self._nodes[index], index in self._match.found
         if is_mark(node):
-            return self._stage != "before" and not self._match.is_as_stored(index)
+            return self._stage != "before" and not (index in self._remade or self._match.is_as_stored(index))
         is_checked_later = "checksum" in node.detail or "hooks" in node.detail
         if self._stage == "before" and (is_checked_later or not found):
             return node.kind == "reference" and len(node.detail) == 1  # the fit's set-up may yet make the others

@@ -5,7 +5,7 @@ import functools
 import inspect
 import re
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -22,7 +22,7 @@ from snapshot.errors import without_passwords
 from snapshot.objects.nodes import Node, Numbering, Ref, reachable
 from snapshot.objects.shapes import Unwalked
 from snapshot.objects.undo import hold_weakly, plain_torch
-from snapshot.objects.withheld import Edge, digest_of, mark, slots_of, with_marks
+from snapshot.objects.withheld import BLANK, Edge, digest_of, mark, slots_of, with_marks
 from snapshot.storage import Folder, fresh_id
 from snapshot.trainer.archive import write_archive
 from snapshot.trainer.record import Contents, Live, Snapshot, contents_of, live_of
@@ -34,6 +34,8 @@ KEPT_BY_TRAINER = 4  # stored snapshots whose live half outlasts their record, f
 in_process: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictionary()
 
 _TELLING = 12  # characters, from which a string is taken for the secret wherever it turns up, as in a header
+# A restart cannot do without these, which name only files, callbacks and the Trainer's settings.
+_NEEDED = ("_notes", "best_model_path", "kth_best_model_path", "last_model_path", "_last_checkpoint_saved")
 # A name and its value. A tokenizer's tokens come in brackets, and the key of a column or a config is short, or words.
 _CREDENTIAL = re.compile(
     r"(token|passwords?|passwd|secret(s|_value)?|credentials?|auth|authorization|(api|access|secret)[-_]?key(s|_id)?)"
@@ -162,7 +164,8 @@ def without_secrets(snapshot: Snapshot) -> list[Node]:
             found |= {(root.index, (True, name)): text for name, text in held.items() if type(text) is str and text}
             inside = named_texts(nodes, reachable(nodes, held.values()))
             found |= {edge: text for edge, name, text in inside if is_credential(name, text)}
-    marks = marks_for(found | copies_of(found.values(), nodes), contents.id)
+    marks = marks_for_copies(found.values(), texts_left_out(job.model, job.datamodule), nodes, contents.id)
+    marks |= {edge: mark(digest_of(text, contents.id), salt=contents.id) for edge, text in found.items()}
     return without_url_passwords(with_marks(nodes, marks))
 
 
@@ -180,17 +183,28 @@ def without_url_passwords(nodes: list[Node]) -> list[Node]:
     return nodes
 
 
-def copies_of(secrets: Iterable[str], nodes: Sequence[Node]) -> dict[Edge, str]:
-    """The strings in the nodes that hold one of the secrets.
+def marks_for_copies(
+    secrets: Collection[str], arguments: dict[str, str], nodes: Sequence[Node], salt: str
+) -> dict[Edge, Node]:
+    """A mark for each string in the nodes that holds one of the secrets.
 
-    A restart cannot do without ModelCheckpoint's paths, whose folder may well be an argument that is left out, or
-    without AutoResume's notes. Those only name callbacks, files and the Trainer's settings.
+    If those are all among the `arguments`, as a folder in a path may be, the mark says how to make the string again.
     """
     telling = [each for each in secrets if len(each) >= _TELLING]
-    holders = (index for index, node in enumerate(nodes if telling else ()) if "best_k_models" not in node.attributes)
-    texts = named_texts(nodes, holders)
-    return {edge: text for edge, name, text in texts if name != "_notes" and any(each in text for each in telling)}
+    blanks = {text: blank for blank, text in arguments.items() if len(text) >= _TELLING}
+    marks = {}
+    for edge, name, text in named_texts(nodes, range(len(nodes) if telling else 0)):
+        if name not in _NEEDED and (held := {each for each in telling if each in text}):
+            template = text
+            for each in sorted(held & blanks.keys(), key=len, reverse=True):
+                template = template.replace(each, blanks[each])
+            is_safe = held <= blanks.keys() and without_passwords(text) == text
+            marks[edge] = mark(digest_of(text, salt), salt=salt, **{"template": template} if is_safe else {})
+    return marks
 
 
-def marks_for(texts: dict[Edge, str], salt: str) -> dict[Edge, Node]:
-    return {edge: mark(digest_of(text, salt), salt=salt) for edge, text in texts.items()}
+def texts_left_out(model: object, datamodule: object) -> dict[str, str]:
+    """The strings among the arguments that are left out, by the blanks that stand for them in a template."""
+    owners = {"model": model, "datamodule": datamodule}
+    held = ((f"{root}.{name}", each) for root, owner in owners.items() for name, each in left_out(owner).items())
+    return {f"{BLANK}{path}{BLANK}": text for path, text in held if type(text) is str}

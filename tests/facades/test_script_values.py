@@ -619,3 +619,58 @@ def test_a_private_string_that_also_names_a_file_or_a_setting_does_not_hide_an_e
     with pytest.raises(Crash):
         fit(0.01, crash_at=7)
     assert fit(0.002) == 0.002
+
+
+class Exports(WithAFolder):
+    best_path = None
+
+    def on_train_epoch_end(self):
+        self.best_path = self.best_path or f"{self.folder}/epoch-{self.current_epoch}.pt"
+
+
+@pytest.mark.parametrize("folder", ["experiment-one", "moved/elsewhere"])
+def test_a_path_that_the_run_has_made_from_a_private_folder_is_made_again(folder):
+    start(seeded(Exports, 0.01, "experiment-one"), crash_at=7)
+    assert not is_stored("experiment-one")
+    assert start(seeded(Exports, 0.01, folder)).best_path == f"{folder}/epoch-0.pt"
+
+
+def test_a_snapshot_by_hand_makes_such_a_path_again_too():
+    model = start(seeded(Exports, 0.01, "experiment-one"), url=None)
+    snapshot.capture(model.trainer, model, url="by-hand")
+    del model  # so that only the stored form is left
+    gc.collect()
+    with pytest.warns(UserWarning, match=r"as they are: model.folder\."):
+        snapshot.restore("by-hand", make_trainer(), other := Exports(0.01, "experiment-two"))
+    assert (other.best_path, is_stored("experiment-one", "by-hand")) == ("experiment-two/epoch-0.pt", False)
+
+
+class LeavesOut(Classifier):
+    def __init__(self, loss_name="mse", data_dir="cats", job_id="first", out_dir="here", login="Zq81xK3vT0pLm77aa"):
+        super().__init__()
+        self.loss_name, self.data_dir, self.job_id, self.out_dir, self.login = (
+            loss_name,
+            data_dir,
+            job_id,
+            out_dir,
+            login,
+        )
+
+
+@pytest.mark.parametrize(
+    ("edit", "is_another_run"),
+    [
+        ({"loss_name": "l1"}, True),
+        ({"data_dir": "dogs"}, True),
+        ({"data_dir": "cats-moved"}, False),
+        ({"job_id": "second", "out_dir": "dogs", "login": "Yp70wJ2uS9oKl66zz"}, False),
+    ],
+)
+def test_a_finished_run_knows_the_settings_that_its_hyperparameters_leave_out(edit, is_another_run):
+    for folder in ("cats", "cats-moved", "dogs"):
+        Path(folder).mkdir()
+        Path(folder, "first.txt").write_text(folder[:4])
+    start(seeded(LeavesOut))
+    with pytest.raises(snapshot.UsageError, match=next(iter(edit))) if is_another_run else contextlib.nullcontext():
+        start(seeded(LeavesOut, **edit))
+    assert not steps()
