@@ -136,10 +136,13 @@ class Route:
         if not (unknown and self._schedules_run_alone):
             return ""
         for rate in (self.current, (self.current or self.neutral) / 100):
-            with session.tolerating(), session.trial(self.settings(rate), session.replayed, share=1.0) as trial:
+            trying = session.trial(self.settings(rate), session.replayed, share=1.0)
+            with session.tolerating(lambda error: True) as attempt, trying as trial:
                 start_to_train(trial, new_optimizers=False)
                 courses = run_schedules(self._trainer, tells=False)
                 peaks.append([max(each[1:], default=0.0) for number in self.optimizers for each in courses[number]])
+            if attempt.has_failed:  # as it may below its floor, and so it does take notice of the rate
+                return ""
         if any(low < own / 2 for own, low in zip(*peaks, strict=True)) or not any(peaks[0]):
             return ""
         remedy = "tune before the fit" if session.has_trained and self._follows else "work them out from `self.lr`"

@@ -481,4 +481,5 @@ def _tells(nodes: Sequence[Node], value: Value) -> bool:
     if not isinstance(value, Ref):
         return isinstance(value, str) and bool(value)
     node = nodes[value.index]
-    return node.items != [] and node.detail.get("codec") != "float" and not node.class_name.startswith(("int", "float"))
+    is_a_number = node.kind == "atom" and node.class_name.startswith(("int", "uint", "float"))  # NumPy's too
+    return node.items != [] and not is_a_number

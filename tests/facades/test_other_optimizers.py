@@ -217,6 +217,14 @@ def test_a_scheduler_that_takes_no_notice_of_the_rate_is_named(literal):
         finders.lr_find(make_trainer(), model)
 
 
+def test_a_scheduler_that_refuses_a_rate_below_its_floor_is_tuned_above_it():
+    def make(weights, lr):
+        assert lr > 1e-4
+        return scheduled(SGD(weights, lr), WithARatioAndACap)
+
+    assert finders.lr_find(make_trainer(), model_of(make), min_lr=1e-3).suggestion() > 1e-3
+
+
 class Adapts(SGD):
     """As Prodigy, it keeps what it has learnt of the gradients in its groups."""
 
