@@ -31,11 +31,11 @@ from snapshot.objects.undo import UndoLog
 
 _LIST_ITERATOR: Any = type(iter([]))
 _TUPLE_ITERATOR: Any = type(iter(()))
+_SET_ITERATOR: Any = type(iter(set()))
 _INDEX_ITERATOR: Any = type(iter(type("Indexed", (), {"__getitem__": id})()))  # as that of a NumPy array is
 _COUNTED = (_LIST_ITERATOR, type(iter(range(0))))
 _CALLING = (map, filter, type(iter(int, 0)))
 _OF_A_DEQUE = type(iter(deque[int]()))  # which fails once the deque has been written to
-_UNFATHOMED = ("set_iterator", "groupby", "flatiter", "nditer")  # nothing shows what these will give next
 _OF_A_LOADER = dataloader._BaseDataLoaderIter
 _MOST_LOCALS = 256  # a tuple longer than this holds samples, not the state of an iteration
 _DEEPEST, _SAMPLED = 4, 32
@@ -181,22 +181,23 @@ def read_insides(iterator: Iterator[Any], loader: Loader) -> dict[str, Any]:
 def _hidden_orders(parts: list[Any]) -> int:
     """A checksum of the orders that cannot be overwritten, which shows whether a replay has others.
 
-    Those are the rest of a loop over a tuple, and what the function of a `map` or its like is bound to.
+    Those are the rest of a loop over a tuple or a set, and what the function of a `map` or its like is bound to.
     """
-    orders = [part for part in parts if type(part) is _TUPLE_ITERATOR]
+    orders = [part for part in parts if type(part) in (_TUPLE_ITERATOR, _SET_ITERATOR)]
+    orders += [part.base.reshape(-1) for part in parts if type(part).__name__ == "flatiter"]
     for function in (each for part in parts if type(part) in _CALLING for each in gc.get_referents(part)):
         orders += gc.get_referents(*getattr(function, "__closure__", None) or ())
         orders.append(getattr(function, "__self__", None))
     samples = (order[:: len(order) // _SAMPLED + 1] for order in map(_rest_of, orders))
-    leaves = (tree_leaves(each.tolist() if hasattr(each, "tolist") else each)[:_MOST_LOCALS] for each in samples)
-    numbers = [int(leaf) for leaf in itertools.chain.from_iterable(leaves) if isinstance(leaf, Integral)]
-    return zlib.crc32(repr(numbers).encode())
+    items = (item for each in samples for item in (each.tolist() if hasattr(each, "tolist") else each))
+    leaves = (leaf for item in items for leaf in (item[:_SAMPLED] if type(item) in (list, tuple) else [item]))
+    return zlib.crc32(repr([str(leaf) for leaf in leaves if isinstance(leaf, Integral | str)]).encode())
 
 
 def _rest_of(order: Any) -> Any:
-    if type(order) in (_TUPLE_ITERATOR, _LIST_ITERATOR):
-        state = order.__reduce__()
-        return state[1][0][state[2] :] if len(state) == 3 else ()
+    if type(order) in (_TUPLE_ITERATOR, _LIST_ITERATOR, _SET_ITERATOR):
+        _, (items,), *place = order.__reduce__()
+        return items[sum(place) :]
     is_a_vector = type(order).__name__ in ("Tensor", "ndarray") and order.ndim == 1
     is_a_vector = is_a_vector and getattr(order, "layout", torch.strided) is torch.strided
     return order if is_a_vector or type(order) in (list, tuple) else ()
@@ -276,6 +277,7 @@ class _Replayed:
         return (
             all(len(found) == len(cursor[name]) for name, found in self._found.items())
             and _OF_A_DEQUE not in map(type, self.parts)
+            and not any(type(new) is set and id(new) in self._in_use and new != old for old, new in self.pairs)
             and all(_can_be_stored(each, _DEEPEST) for each in self._found["locals"])
             and files == cursor.get("files", files)  # or it would go on with half of another's sample
             and not any(id(each) in self._in_use or isinstance(each, list | Iterator) for each in self._lost)
@@ -285,15 +287,19 @@ class _Replayed:
         """Give it the old one's values, and move its loops on. Return whether it is then at that one's place."""
         cursor, data, (live, generators, counted) = self._cursor, self._data, self._found.values()
         pairs = [(old, new) for old, new in self._whole if type(old) is type(new) and old is not new]
+        pairs = [
+            (old, new) for old, new in pairs if type(new) is not set or new != old
+        ]  # filled anew, its order may change
         scalars = list(zip(generators, cursor["scalars"], strict=True))
         looped = [pair for pair in (*pairs, *_tuples_among(scalars)) if id(pair[1]) in self._in_use]
         is_in_step = all(_is_in_step(self.pairs, counted, *each) for each in scalars)
         is_in_step &= _loops_can_follow(looped, scalars, data) and not any(map(_holds_samples, self._lost))
+        if itertools.groupby in map(type, self.parts):  # it has read ahead in what the replay gave it
+            is_in_step &= all(is_same(new, old) for old, new in looped)
         _put_in(pairs, scalars, self._in_use, _ids_inside(live), data)
         is_in_step &= all(data.protects(new) or is_same(new, old) for old, new in looped)
         for part, left in zip(counted, cursor["left"], strict=True):
             skip(part, max(0, operator.length_hint(part) - left))
-        is_in_step &= not any(type(part).__name__ in _UNFATHOMED for part in self.parts)
         is_in_step &= (hidden := _hidden_orders(self.parts)) == cursor.get("hidden", hidden)
         return is_in_step and list(map(operator.length_hint, counted)) == cursor["left"]
 

@@ -395,5 +395,6 @@ def test_a_samplers_place_in_an_order_that_cannot_be_overwritten_is_said_to_be_l
         run(make_loader, "disturbed")
 
 
-def test_a_samplers_place_in_a_fixed_tuple_is_found():
-    assert_resumes(lambda: DataLoader(DATA, 4, sampler=Order(lambda _: iter(tuple(range(88))))))
+@pytest.mark.parametrize("kind", [name for name in HIDDEN if name != "a deque"])
+def test_a_samplers_place_in_such_an_order_is_found_if_that_is_fixed(kind):
+    assert_resumes(lambda: DataLoader(DATA, 4, sampler=Order(lambda _: HIDDEN[kind](list(range(96))))))
