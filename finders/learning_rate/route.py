@@ -131,22 +131,26 @@ class Route:
 
     def _why_in_vain(self) -> str:
         """A scheduler that is not torch's may rise to the same peak whatever the optimizer was given."""
-        session, peaks = self._session, []
         unknown = [cls for number in self.optimizers for cls in self._schedulers[number] if not is_torchs(cls)]
-        if not (unknown and self._schedules_run_alone):
+        own = self._courses_at(self.current) if unknown else []
+        if all(len(set(course)) < 2 for course in own):  # it cannot run alone, or has come to its floor
             return ""
-        for rate in (self.current, (self.current or self.neutral) / 100):
-            trying = session.trial(self.settings(rate), session.replayed, share=1.0)
-            with session.tolerating(lambda error: True) as attempt, trying as trial:
-                start_to_train(trial, new_optimizers=False)
-                courses = run_schedules(self._trainer, tells=False)
-                peaks.append([max(each[1:], default=0.0) for number in self.optimizers for each in courses[number]])
-            if attempt.has_failed:  # as it may below its floor, and so it does take notice of the rate
+        for factor in (0.01, 100):
+            other = self._courses_at(factor * (self.current or self.neutral))
+            peaks = ((max(first), max(second)) for first, second in zip(own, other, strict=False))
+            if not other or any(max(pair) > 2 * min(pair) for pair in peaks):
                 return ""
-        if any(low < own / 2 for own, low in zip(*peaks, strict=True)) or not any(peaks[0]):
-            return ""
-        remedy = "tune before the fit" if session.has_trained and self._follows else "work them out from `self.lr`"
+        remedy = "tune before the fit" if self._session.has_trained and self._follows else "take them from `self.lr`"
         return f"{unknown[0].__name__} sets rates of its own. To have them tuned, {remedy}"
+
+    def _courses_at(self, rate: float) -> list[list[float]]:
+        """Each group's rates from the schedule's next step on. Empty if the user's code refuses this rate."""
+        session, found = self._session, []
+        with session.tolerating(lambda error: True), session.trial(self.settings(rate), session.replayed, 1.0) as trial:
+            start_to_train(trial, new_optimizers=False)
+            courses = run_schedules(self._trainer, tells=False)
+            found = [course[1:] or [0.0] for number in self.optimizers for course in courses[number]]
+        return found
 
     def allow_for_hooks(self) -> None:
         """The model may raise the rate as an epoch ends. Then what it was built with is only the start of a warm-up."""
@@ -188,10 +192,7 @@ class Route:
             if not (session.has_trained and trainer.global_step):
                 first = trainer.optimizers[self.optimizers[0]]
                 self.step_growth = step_growth_of(first, self.neutral, length.steps, functools.partial(tell, trainer))
-            are_known = all(_is_known(trainer, each) for each in trainer.optimizers)
-            courses = [] if are_known else run_schedules(trainer)
-            self._schedules_run_alone = any(len(course) > 1 for groups in courses for course in groups)
-            self.schedules = _schedule_shapes(trainer, length, self._rates, courses)
+            self.schedules = _schedule_shapes(trainer, length)
             self.is_lbfgs = [isinstance(each, LBFGS) for each in trainer.optimizers]
             self._schedulers = [list(map(type, schedulers_of(trainer, each))) for each in trainer.optimizers]
 
@@ -328,9 +329,11 @@ def _powers(first: ByGroup, second: ByGroup, ratio: float) -> ByGroup:
     return [[power(*pair) for pair in zip(*rows, strict=True)] for rows in zip(first, second, strict=True)]
 
 
-def _schedule_shapes(trainer: Trainer, length: RunLength, nominal: ByGroup, courses: list[ByGroup]) -> list[Shape]:
+def _schedule_shapes(trainer: Trainer, length: RunLength) -> list[Shape]:
     """The shape of each optimizer's schedule. This moves the schedulers, so it is for a trial."""
+    nominal = _rates(trainer)
     unknown = [number for number, each in enumerate(trainer.optimizers) if not _is_known(trainer, each)]
+    courses = run_schedules(trainer) if unknown else []
     shapes = [_known_shape(trainer, optimizer, length) for optimizer in trainer.optimizers]
     for number in (each for each in unknown if nominal[each] and nominal[each][0] > 0):
         course = courses[number][0]

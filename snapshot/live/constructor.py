@@ -27,11 +27,11 @@ def used_up(setting: Attribute, callbacks: Collection[object], but: Collection[s
     They would keep their old values if the setting changed. Those in `but` and those that `setup` assigns would not.
     """
     owners = [each for each in (setting.model, setting.datamodule) if each is not None]
-    readers = (cls for each in (*owners, *callbacks) for cls in own_classes(type(each)))
-    read, paths = {name for cls in readers for name in names_read_by(cls)}, []
+    readers = (cls for each in (*owners, *callbacks) for cls in _own_classes(type(each)))
+    read, paths = {name for cls in readers for name in _names_read_by(cls)}, []
     but = (*but, *saved_as(setting))
     for owner in owners:
-        classes = own_classes(type(owner))
+        classes = _own_classes(type(owner))
         renewed = {_bare(target) for cls in classes for target, _ in _assignments(cls, "setup")}
         for target, origin in collections.ChainMap(*(_origins(cls, setting.name) for cls in classes)).items():
             path = _bare(target)
@@ -54,17 +54,17 @@ def _copies_in(layers: object, setting: Attribute) -> Iterator[str]:
     """Where the layers that were built with the setting keep it for themselves, as a Dropout or a loss may."""
     value = setting.read()
     for place, layer in layers.named_modules() if isinstance(layers, torch.nn.Module) and value else ():
-        classes = own_classes(type(layer))
+        classes = _own_classes(type(layer))
         for name, each in vars(layer).items():
             is_alike = type(each) is type(value) and each == value and (name == setting.key or type(value) is float)
-            if is_alike and (not classes or any(name in names_read_by(cls) for cls in classes)):
+            if is_alike and (not classes or any(name in _names_read_by(cls) for cls in classes)):
                 yield f".{place}.{name}" if place else f".{name}"
 
 
 def _used_up_by_its_config(setting: Attribute, read: set[str]) -> Iterator[str]:
     prefix = setting.name.removesuffix(setting.key)
     for label, config in setting.holders() if prefix else ():
-        for cls in own_classes(type(config)):
+        for cls in _own_classes(type(config)):
             for target, origin in _origins(cls, setting.key).items():
                 if origin == "arithmetic" and target.startswith("self.") and _bare(target) in read:
                     yield f"{label}.{prefix}{_bare(target)}"
@@ -72,7 +72,7 @@ def _used_up_by_its_config(setting: Attribute, read: set[str]) -> Iterator[str]:
 
 def is_handed_on(setting: Attribute) -> bool:
     """Whether the model's `__init__` has built another attribute with the setting, such as a list of groups."""
-    targets = (target for cls in own_classes(type(setting.model)) for target in _origins(cls, setting.name))
+    targets = (target for cls in _own_classes(type(setting.model)) for target in _origins(cls, setting.name))
     return any(each.startswith("self.") and _bare(each) != setting.name for each in targets)
 
 
@@ -81,7 +81,7 @@ def saved_as(setting: Attribute) -> list[str]:
     names = []
     for owner in (each for each in (setting.model, setting.datamodule) if each is not None):
         saved = hyperparameters_of(owner)[0] or {}
-        for target, value in (pair for cls in own_classes(type(owner)) for pair in _assignments(cls, "__init__")):
+        for target, value in (pair for cls in _own_classes(type(owner)) for pair in _assignments(cls, "__init__")):
             # A config of any class may have got it by a keyword, as in `TrainingArguments(learning_rate=lr)`.
             given = {f"{target}.{each.arg}": each.value for each in getattr(value, "keywords", ())} | {target: value}
             source = _bare(_path_of(given.get(f"self.{setting.name}")) or "")
@@ -117,11 +117,11 @@ def _numbers_of(value: Any) -> list[float]:
     return [each for each in parts if type(each) in (int, float)]
 
 
-def own_classes(cls: type) -> list[type]:
+def _own_classes(cls: type) -> list[type]:
     return [each for each in cls.__mro__ if each.__module__.partition(".")[0] not in _LIBRARIES]
 
 
-def names_read_by(cls: type) -> Iterator[str]:
+def _names_read_by(cls: type) -> Iterator[str]:
     """The names in a class's methods and properties, the constructor apart."""
     for name, member in vars(cls).items():
         function = member.fget if isinstance(member, property) else member
@@ -176,7 +176,7 @@ def _source_of(cls: type, method: str, *, is_a_helper: bool) -> ast.FunctionDef 
 
     A helper's own variables get its name before theirs, so that none is taken for the constructor's.
     """
-    function = next((vars(each)[method] for each in own_classes(cls) if method in vars(each)), None)
+    function = next((vars(each)[method] for each in _own_classes(cls) if method in vars(each)), None)
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]  # type: ignore[arg-type]
     except (OSError, TypeError, SyntaxError):

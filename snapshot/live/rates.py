@@ -19,7 +19,7 @@ USUAL_NAMES = ("lr", "learning_rate")  # of the attribute that holds the rate
 GROUP_RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 SCHEDULER_RATES = ("base_lrs", "max_lrs", "_last_lr", "base_values")  # the last is timm's
 # Among the attributes of a scheduler or an optimizer that is not torch's.
-NAME_OF_A_PEAK = re.compile(r"(?<!min)(?<!end)(?<!final)(\b|_)(lr|lr_max|eta_max)$")
+NAME_OF_A_PEAK = re.compile(r"\b_?((base_)?(max|peak|base|init|initial|starting|target)_lr|lr|lr_max|eta_max)$")
 _NAME_OF_A_FLOOR = re.compile(r"(min|init|start|end|final|warmup)_lr$|(lr|eta)_(min|init)$")
 
 

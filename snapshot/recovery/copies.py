@@ -2,11 +2,13 @@
 
 import copy
 import enum
+import inspect
 import math
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import attrs
@@ -17,16 +19,15 @@ from torch.utils._pytree import tree_leaves
 
 from snapshot import Snapshot
 from snapshot.interface import Trainer, UndoLog, hook_name_kept, module_for, remember
-from snapshot.live.constructor import names_read_by, own_classes
-from snapshot.live.rates import GROUP_RATES, move_backbone_rate, nominal_rates, peaks_of, scale_rates
+from snapshot.live.rates import GROUP_RATES, is_torchs, move_backbone_rate, nominal_rates, peaks_of, scale_rates
 from snapshot.recovery.health import History, Peaks
 from snapshot.recovery.updates import PROBATION, Course
-from snapshot.trainer.capture import parameters_of
 
 SHARE = 0.003  # of the run's time, for the copies
 _LIGHTNING = ("pytorch_lightning.", "lightning.")
 _GOING_ON = (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler, data.DataLoader, data.Dataset, data.Sampler)
-_SCHEDULED = (*GROUP_RATES, "momentum", "betas", "weight_decay", "lr_scale")  # also under a wrapper
+_SCHEDULED = (*GROUP_RATES, "step")  # a schedule inside an optimizer goes by the last
+_WRITTEN_KEY = re.compile(r"""\[["'](\w+)["']\](?: *[-+*/]?=[^=]|\.\w+_\()""")
 
 
 @attrs.frozen
@@ -217,10 +218,13 @@ def _schedule_kept(trainer: Trainer) -> Iterator[None]:
 
 
 def _settings_in(group: dict[str, Any], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """All but the optimizer's state, such as Prodigy's step size: the keys that its code names, and it is not given."""
-    named = {name for cls in own_classes(type(optimizer)) for name in names_read_by(cls)}
-    state = named.difference(parameters_of(optimizer), _SCHEDULED) | {"params"}
-    return copy.deepcopy({key: value for key, value in group.items() if key not in state})
+    """All but the state that an optimizer's own code writes into its groups, as Prodigy does with its step size."""
+    state = {"params"}
+    for cls in (each for each in type(optimizer).__mro__ if not is_torchs(each)):
+        for method in filter(inspect.isfunction, vars(cls).values()):
+            with suppress(OSError):  # it has no source
+                state.update(_WRITTEN_KEY.findall(inspect.getsource(method)))
+    return copy.deepcopy({key: value for key, value in group.items() if key in _SCHEDULED or key not in state})
 
 
 @contextmanager

@@ -225,12 +225,21 @@ def test_a_scheduler_that_refuses_a_rate_below_its_floor_is_tuned_above_it():
     assert finders.lr_find(make_trainer(), model_of(make), min_lr=1e-3).suggestion() > 1e-3
 
 
+def test_a_scheduler_whose_floor_is_the_users_rate_is_tuned_above_it():
+    class Floored(LRScheduler):
+        def get_lr(self):
+            return [max(0.001, self.base_lrs[0]) * (1 - self.last_epoch / 20)]
+
+    model = model_of(lambda weights, lr: scheduled(SGD(weights, lr), Floored))
+    assert facades.tune(make_trainer(), model)["lr_find"].suggestion() > 0.01
+
+
 class Adapts(SGD):
     """As Prodigy, it keeps what it has learnt of the gradients in its groups."""
 
     def step(self, closure):
         loss, group = super().step(closure), self.param_groups[0]
-        group["d"] = group.get("d", 0.0) + float(group["params"][0].grad.norm())
+        group["d"] = group.get("d", 0.0) + float(group["params"][0].grad.norm()) + group.get("scheduled", 0)
         return loss
 
 
@@ -242,7 +251,7 @@ def test_a_rewind_takes_back_the_state_in_the_groups_but_not_the_privacy_spent(m
     def spend_and_ruin(trainer, model, *_):
         model.accountant.steps += 1
         if trainer.global_step == 5:
-            trainer.optimizers[0].param_groups[0]["the user's own"] = 1
+            trainer.optimizers[0].param_groups[0]["scheduled"] = 1
         if trainer.global_step == 6:
             model.head[1].weight.data.fill_(math.nan)
 
@@ -252,7 +261,7 @@ def test_a_rewind_takes_back_the_state_in_the_groups_but_not_the_privacy_spent(m
     fitted(model, LambdaCallback(on_train_batch_end=spend_and_ruin), recovery)
     assert len(recovery.events) == 1
     assert math.isfinite(model.trainer.optimizers[0].param_groups[0]["d"])
-    assert model.trainer.optimizers[0].param_groups[0]["the user's own"] == 1
+    assert model.trainer.optimizers[0].param_groups[0]["scheduled"] == 1
     assert model.accountant.steps == model.trainer.global_step
 
 
