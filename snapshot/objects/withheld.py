@@ -1,6 +1,7 @@
 """Values that a stored snapshot leaves to the script, and the salted digests that stand in their place."""
 
 import hashlib
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -29,11 +30,13 @@ def mark(digest: str, **more: object) -> Node:
 
 
 def filled_in(node: Node, arguments: Mapping[str, str]) -> str | None:
-    """The string that a mark stands for, if it has a template and these arguments fill all of its blanks."""
+    """The string that a mark stands for, if its template gives that with these arguments, or a path that has moved."""
     text = str(node.detail.get("template", BLANK))
     for blank, argument in arguments.items():
         text = text.replace(blank, argument)
-    return None if BLANK in text else text
+    if BLANK in text:
+        return None
+    return text if digest_of(text, node.detail["salt"]) == node.detail["withheld"] or os.path.exists(text) else None
 
 
 def is_mark(node: Node) -> bool:

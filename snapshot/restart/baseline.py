@@ -53,13 +53,9 @@ _OF_A_MODULE = (*REGISTRIES, "_non_persistent_buffers_set")  # `state_dict` is r
 _OF_WORDS = re.compile(
     "label|class|vocab|tag|categor|token|char|word|name|col|feat|target|itos|id2|idx2", re.IGNORECASE
 )
-_OF_ONE_START = re.compile(
-    "(^|_)(id|out|output|logs?|save|ckpt|checkpoints?|cache|tmp|job|run|exp|experiment|project|time|timestamp|date"
-    "|version|tag|notes?|host|hostname|user|username|key|pw|pwd|pass|device)(_|$)|^_?name$",
-    re.IGNORECASE,
-)
-_OF_DATA = re.compile("data|train|val|image|label|csv", re.IGNORECASE)
-_A_WORD = re.compile(r"[a-z][a-z_]*\d{0,3}[a-z_]*")  # which no token or time stamp is
+_OF_A_CHOICE = re.compile(r"(\b|_)(loss|criterion|optim|schedul|model|arch|backbone|encoder|activation|task|data)")
+_OF_DATA = re.compile(r"(\b|_)(data|csv|image|label)(?!.*(out|cache|tmp))")
+_A_WORD = re.compile(r"[a-z][a-z_]*\d{0,3}[a-z_]*")  # which no path, token or time stamp is
 _NOISE = re.compile(r"\{.*\}|\._(content|val|parent|modules|buffers)\b")  # a callback's key, and the insides of holders
 
 
@@ -466,10 +462,10 @@ def _marks_of_the_script(
 
 def _is_a_setting(name: str, text: str) -> bool:
     """Whether a string that the hyperparameters leave out tells one run from another, as a loss's name or data do."""
-    name = name.strip(BLANK).partition(".")[2]
-    if _OF_ONE_START.search(name) or is_credential(name, text):
-        return False
-    return bool(_A_WORD.fullmatch(text)) or (bool(_OF_DATA.search(name)) and os.path.exists(text))
+    name = name.partition(".")[2]
+    if os.path.exists(text):
+        return bool(_OF_DATA.search(name))
+    return bool(_OF_A_CHOICE.search(name) and _A_WORD.fullmatch(text)) and not is_credential(name.strip(BLANK), text)
 
 
 def _is_secret(name: str, text: str) -> bool:

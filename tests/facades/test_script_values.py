@@ -632,7 +632,15 @@ class Exports(WithAFolder):
 def test_a_path_that_the_run_has_made_from_a_private_folder_is_made_again(folder):
     start(seeded(Exports, 0.01, "experiment-one"), crash_at=7)
     assert not is_stored("experiment-one")
+    Path("moved/elsewhere").mkdir(parents=True)
+    Path("moved/elsewhere/epoch-0.pt").touch()
     assert start(seeded(Exports, 0.01, folder)).best_path == f"{folder}/epoch-0.pt"
+
+
+def test_such_a_path_is_named_if_its_file_has_not_moved_along():
+    start(seeded(Exports, 0.01, "experiment-one"), crash_at=7)
+    with pytest.warns(UserWarning, match="as they are: model.best_path"):
+        start(seeded(Exports, 0.01, "experiment-two"))
 
 
 def test_a_snapshot_by_hand_makes_such_a_path_again_too():
@@ -640,9 +648,8 @@ def test_a_snapshot_by_hand_makes_such_a_path_again_too():
     snapshot.capture(model.trainer, model, url="by-hand")
     del model  # so that only the stored form is left
     gc.collect()
-    with pytest.warns(UserWarning, match=r"as they are: model.folder\."):
-        snapshot.restore("by-hand", make_trainer(), other := Exports(0.01, "experiment-two"))
-    assert (other.best_path, is_stored("experiment-one", "by-hand")) == ("experiment-two/epoch-0.pt", False)
+    snapshot.restore("by-hand", make_trainer(), other := Exports(0.01, "experiment-one"))
+    assert (other.best_path, is_stored("experiment-one", "by-hand")) == ("experiment-one/epoch-0.pt", False)
 
 
 class LeavesOut(Classifier):
