@@ -35,7 +35,7 @@ in_process: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictio
 
 _TELLING = 12  # characters, from which a string is taken for the secret wherever it turns up, as in a header
 # A restart cannot do without these, which name only files, callbacks and the Trainer's settings.
-_NEEDED = ("_notes", "best_model_path", "kth_best_model_path", "last_model_path", "_last_checkpoint_saved")
+_NEEDED = ("_notes", "best_model_path", "kth_best_model_path", "last_model_path")
 # A name and its value. A tokenizer's tokens come in brackets, and the key of a column or a config is short, or words.
 _CREDENTIAL = re.compile(
     r"(token|passwords?|passwd|secret(s|_value)?|credentials?|auth|authorization|(api|access|secret)[-_]?key(s|_id)?)"
