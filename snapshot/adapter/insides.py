@@ -287,9 +287,8 @@ class _Replayed:
         """Give it the old one's values, and move its loops on. Return whether it is then at that one's place."""
         cursor, data, (live, generators, counted) = self._cursor, self._data, self._found.values()
         pairs = [(old, new) for old, new in self._whole if type(old) is type(new) and old is not new]
-        pairs = [
-            (old, new) for old, new in pairs if type(new) is not set or new != old
-        ]  # filled anew, its order may change
+        # An equal set is left alone, as filling it anew may change its order.
+        pairs = [(old, new) for old, new in pairs if type(new) is not set or new != old]
         scalars = list(zip(generators, cursor["scalars"], strict=True))
         looped = [pair for pair in (*pairs, *_tuples_among(scalars)) if id(pair[1]) in self._in_use]
         is_in_step = all(_is_in_step(self.pairs, counted, *each) for each in scalars)

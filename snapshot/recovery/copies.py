@@ -200,7 +200,7 @@ def _is_array(value: Any) -> bool:
 def _schedule_kept(trainer: Trainer) -> Iterator[None]:
     """Around a rewind, keep what follows the step count, as that goes on: the rates, and what is frozen."""
     model = trainer.lightning_module
-    settings = [_settings_in(group, optimizer) for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    settings = [each for optimizer in trainer.optimizers for each in _settings_of(optimizer)]
     peaks = [(each, peaks_of(each, nominal_rates(trainer, each))) for each in trainer.optimizers]
     trainable = [(each, each.requires_grad) for each in model.parameters()]
     modes = [(each, each.training) for each in model.modules()]
@@ -217,14 +217,16 @@ def _schedule_kept(trainer: Trainer) -> Iterator[None]:
     model.zero_grad()
 
 
-def _settings_in(group: dict[str, Any], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+def _settings_of(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
     """All but the state that an optimizer's own code writes into its groups, as Prodigy does with its step size."""
     state = {"params"}
     for cls in (each for each in type(optimizer).__mro__ if not is_torchs(each)):
         for method in filter(inspect.isfunction, vars(cls).values()):
             with suppress(OSError):  # it has no source
                 state.update(_WRITTEN_KEY.findall(inspect.getsource(method)))
-    return copy.deepcopy({key: value for key, value in group.items() if key in _SCHEDULED or key not in state})
+    state.difference_update(_SCHEDULED)
+    groups = optimizer.param_groups
+    return [copy.deepcopy({key: value for key, value in each.items() if key not in state}) for each in groups]
 
 
 @contextmanager
