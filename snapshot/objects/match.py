@@ -24,7 +24,7 @@ from snapshot.objects.shapes import (
 )
 from snapshot.objects.tensors import Values, wrapper_signature
 from snapshot.objects.undo import plain_torch
-from snapshot.objects.withheld import digest_of, is_mark
+from snapshot.objects.withheld import is_mark, stands_for
 
 CPU = torch.device("cpu")
 
@@ -123,7 +123,7 @@ class Match:
         """Whether a value that could not be stored has a live counterpart with the same name or checksum."""
         node, live = self.nodes[index], self.found.get(index)
         if is_mark(node):  # only a secret has a salt of its own, and may be something that the run has changed
-            return "salt" not in node.detail or digest_of(str(live), node.detail["salt"]) == node.detail["withheld"]
+            return "salt" not in node.detail or stands_for(node, live)
         if live is None:
             return False
         if node.detail.get("hooks"):
@@ -179,7 +179,7 @@ class Match:
         for key, value in node.as_dict().items():
             if isinstance(key, Ref) and self.nodes[key.index].kind == "code":
                 self.pair(key, by_name.get(self.nodes[key.index].detail["name"]))
-            if isinstance(key, Ref) and key.index in self.found:
+            if isinstance(key, Ref) and key.index in self.found and not is_mark(self.nodes[key.index]):
                 pairs.append((value, by_identity.get(id(self.found[key.index]), _ABSENT)))
             elif isinstance(value, Ref):
                 with suppress(TypeError):  # a slice cannot be looked up
@@ -191,6 +191,8 @@ class Match:
         node = self.nodes[value.index] if isinstance(value, Ref) else None
         if node is None or not depth:
             return value
+        if isinstance(value, Ref) and is_mark(node):
+            return self.found.get(value.index, value)
         if node.kind == "atom":
             return decode_atom(node.detail["codec"], node.detail["text"])
         if node.kind == "enum":

@@ -29,14 +29,25 @@ def mark(digest: str, **more: object) -> Node:
     return Node("reference", "builtins:object", detail={"name": "", "withheld": digest, **more})
 
 
-def filled_in(node: Node, arguments: Mapping[str, str]) -> str | None:
+def blank_for(name: str) -> str:
+    return f"{BLANK}{name}{BLANK}"
+
+
+def filled_in(node: Node, arguments: Mapping[str, str]) -> str | bytes | None:
     """The string that a mark stands for, if its template gives that with these arguments, or a path that has moved."""
     text = str(node.detail.get("template", BLANK))
-    for blank, argument in arguments.items():
-        text = text.replace(blank, argument)
-    if BLANK in text:
+    for name, argument in arguments.items():
+        text = text.replace(blank_for(name), argument)
+    if BLANK in text or not (stands_for(node, text) or os.path.exists(text)):
         return None
-    return text if digest_of(text, node.detail["salt"]) == node.detail["withheld"] or os.path.exists(text) else None
+    return text.encode() if node.detail.get("is_bytes") else text
+
+
+def stands_for(node: Node, value: object) -> bool:
+    """Whether this is the secret that a mark has taken the place of."""
+    return bool(
+        digest_of(value if type(value) is bytes else str(value), node.detail["salt"]) == node.detail["withheld"]
+    )
 
 
 def is_mark(node: Node) -> bool:

@@ -32,17 +32,17 @@ from snapshot.objects.nodes import Node, Numbering, Ref, Value, describe, reacha
 from snapshot.objects.shapes import shape_of
 from snapshot.objects.undo import REGISTRIES, attribute_step, item_step, plain_torch
 from snapshot.objects.walk import Walk
-from snapshot.objects.withheld import BLANK, DEEPEST, Digests, Edge, Slot, digest_of, mark, slots_of, with_marks
+from snapshot.objects.withheld import DEEPEST, Digests, Edge, Slot, digest_of, mark, slots_of, with_marks
 from snapshot.restart.vocabulary import Vocabulary
-from snapshot.trainer.capture import (
+from snapshot.trainer.record import contents_of
+from snapshot.trainer.secrets import (
     is_credential,
-    marks_for_copies,
     named_texts,
     parameters_of,
     texts_left_out,
+    without_copies,
     without_url_passwords,
 )
-from snapshot.trainer.record import contents_of
 
 OWNERS = ("model", "datamodule")  # the roots that a script builds, beside its callbacks
 OPTIMIZERS, LOADERS = ("optimizers", "schedulers"), ("train_loaders", "val_loaders")  # the roots that a fit builds
@@ -410,7 +410,7 @@ class Baseline(Transient):
             nodes = with_marks(nodes, _marks_of_the_script(nodes, roots, seen, Digests.lent(nodes, sources, self.salt)))
             of_the_run = named_texts(nodes, reachable(nodes, roots.values()))
             fetched = {text for _, name, text in of_the_run if _is_secret(name, text)}
-            return with_marks(nodes, marks_for_copies(secrets | fetched, self._left_out, nodes, self.salt))
+            return without_copies(nodes, secrets | fetched, self._left_out, self.salt)
 
         return nodes_of
 
@@ -465,7 +465,7 @@ def _is_a_setting(name: str, text: str) -> bool:
     name = name.partition(".")[2]
     if os.path.exists(text):
         return bool(_OF_DATA.search(name))
-    return bool(_OF_A_CHOICE.search(name) and _A_WORD.fullmatch(text)) and not is_credential(name.strip(BLANK), text)
+    return bool(_OF_A_CHOICE.search(name) and _A_WORD.fullmatch(text)) and not is_credential(name, text)
 
 
 def _is_secret(name: str, text: str) -> bool:

@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -19,6 +19,7 @@ from snapshot.objects.undo import item_step
 from snapshot.objects.withheld import Digests, Edge, Slot, digest_of, holding, is_mark, mark, slots_of, with_marks
 from snapshot.restart.baseline import Baseline, Owner, Seen, readable, roots_in
 from snapshot.trainer.record import contents_of
+from snapshot.trainer.secrets import telling
 
 _ABSENT = Ref(-1)
 _GONE = "gone#"  # for the digest of a layer that the script no longer has
@@ -36,9 +37,12 @@ class Change(NamedTuple):
     old: str | None  # its digest
     new: Seen
     is_used: bool  # otherwise the run keeps its own
+    secrets: Collection[str] = ()  # which a key in its path may hold
 
     def __str__(self) -> str:
         name = readable(self.path)
+        for secret in telling(self.secrets):
+            name = name.replace(secret, "***")
         if self.new.is_argument:  # the user knows it as the constructor does
             name = re.sub(r"\._(\w+)$", r".\1", name)
         if self.old is None or self.new.digest == _GONE:
@@ -190,7 +194,7 @@ class BaselineDiff:
             is_explained = is_alike and self._compare_parts(path, held, is_used=is_scripts)
             is_an_alias = new.first_path != path and new.first_path in self._earlier and self._differs(new.first_path)
             if not (is_explained or is_an_alias) and (new.owner is not Owner.RUN or is_scripts):
-                self.changes.append(Change(path, old, new, is_scripts))
+                self.changes.append(Change(path, old, new, is_scripts, self._now.secrets))
             has_found |= is_explained or is_an_alias or len(self.changes) > count
             kept = [each for each in self.changes[count:] if not each.is_used and each.new.owner is not Owner.DRAWN]
             if kept or (is_an_alias and new.first_path in self._kept):

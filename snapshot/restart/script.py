@@ -41,7 +41,7 @@ from snapshot.restart.baseline import Baseline, callbacks_by_key
 from snapshot.restart.files import best_checkpoints
 from snapshot.restart.schedules import BuiltSchedule, built_schedules
 from snapshot.restart.split import Split
-from snapshot.trainer.capture import parameters_of
+from snapshot.trainer.secrets import parameters_of
 
 Values = dict[str, Any]
 _FROZEN = "the number of frozen parameters"

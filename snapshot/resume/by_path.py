@@ -23,8 +23,8 @@ from snapshot.objects.transfer import Transfer
 from snapshot.objects.undo import plain_torch
 from snapshot.objects.withheld import filled_in, is_mark
 from snapshot.storage import keep_nearby
-from snapshot.trainer.capture import texts_left_out
 from snapshot.trainer.record import Snapshot, contents_of, paths_in, states_of
+from snapshot.trainer.secrets import texts_left_out
 from snapshot.trainer.state import State
 
 _LIBRARIES = {"facades", "finders", "lightning", "pytorch_lightning", "snapshot", "torch", "torchmetrics"}
@@ -47,6 +47,8 @@ class Plan:
         self.devices = Devices() if stage == "before" else self._devices()
         self._match = Match(self._nodes, LIGHTNING_RULES, self.devices)
         self._match.follows_devices = stage == "inside"
+        self._remade = self._strings_made_again()
+        self._match.found |= self._remade
         self._parts: dict[State, dict[str, Value]] = {}
         reshard(job.model)
         with plain_torch(), contents.folder.errors("read"), reading() as reader:
@@ -54,8 +56,6 @@ class Plan:
             states = [state for state in states_of(snapshot) if is_built or state.name in ("loops", "random")]
             roots = [root for state in states for root in self._pair(state)]
             self._match.settle_withheld()
-            self._remade = self._strings_made_again()
-            self._match.found |= self._remade
             self._transfer = Transfer(self._match, roots, _packages(job))
             keep_nearby(contents.blobs)
             reader.verify(contents.blobs)
@@ -84,7 +84,7 @@ class Plan:
         self._warn_of_move()
         return frozenset(missing)
 
-    def _strings_made_again(self) -> dict[int, str]:
+    def _strings_made_again(self) -> dict[int, str | bytes]:
         arguments = texts_left_out(self._job.model, self._job.datamodule)
         texts = {index: filled_in(node, arguments) for index, node in enumerate(self._nodes) if is_mark(node)}
         return {index: text for index, text in texts.items() if text is not None}
@@ -92,6 +92,8 @@ class Plan:
     def _missing(self) -> list[str]:
         indices = [index for index in self._transfer.reached if self._is_missing(index) and not self._is_here(index)]
         paths = paths_in(self._snapshot) if indices else {}
+        keys = ((key, path) for index, path in paths.items() for key in self._nodes[index].keys or ())
+        paths = {key.index: f"{path}.keys()" for key, path in keys if isinstance(key, Ref)} | paths
         # A new object that would lack a part is left out whole, and it is the whole that the user will miss.
         dropped = self._transfer.lost - self._transfer.unbuildable if self._stage != "before" else set()
         wholes = sorted(paths[index] for index in dropped if index in paths)

@@ -40,7 +40,8 @@ def weights(model):
 
 def is_stored(content, folder="runs"):
     content = content.encode() if isinstance(content, str) else content.numpy().tobytes()
-    return any(content in each.read_bytes() for each in Path(folder).rglob("*") if each.is_file())
+    files = [each.read_bytes() for each in Path(folder).rglob("*") if each.is_file()]
+    return any(form in file for form in (content, content.hex().encode()) for file in files)
 
 
 class Records(torch.utils.data.Dataset):
@@ -159,6 +160,59 @@ def test_a_credential_that_the_run_has_put_in_a_container_is_not_stored(name, ho
     monkeypatch.setenv("KEY", "made-up-key-2")
     with pytest.warns(UserWarning, match=f"model.{name}"):
         assert getattr(start(seeded(LogsIn)), name) == holding("made-up-key-2")
+
+
+class Signs(Private):
+    """It keeps its token as bytes, and in the keys of the answers that it has had."""
+
+    def __init__(self, token):
+        super().__init__(token)
+        self.calls = {token: torch.zeros(())}
+        self.first = self.calls[token]
+
+    def on_train_batch_start(self, *_):
+        self.calls[self._token] += 1
+        self.calls[f"/step?key={self._token}&at={self.global_step}"] = self.global_step
+        self.signer = self._token.encode()
+
+
+def test_a_credential_in_a_key_or_in_bytes_is_not_stored_and_is_made_again():
+    start(seeded(Signs, "made-up-token-1"), crash_at=7)
+    assert not is_stored("made-up")
+    unbroken = start(seeded(Signs, "made-up-token-1"), url=None)
+    for _ in ("unfinished", "finished"):
+        model = start(seeded(Signs, "made-up-token-1"))
+        assert (model.calls, model.signer, model.first) == (unbroken.calls, b"made-up-token-1", 15)
+
+
+def test_a_dict_whose_keys_held_an_older_credential_is_named(caplog):
+    caplog.set_level(logging.INFO)
+    start(seeded(Signs, "made-up-token-1"), crash_at=7)
+    with pytest.warns(UserWarning, match="model.calls") as caught:
+        model = start(seeded(Signs, "made-up-token-2"))
+    assert model.calls["made-up-token-2"] == 8 and "model.calls['***'] is new" in caplog.text
+    assert "made-up" not in caplog.text + str([each.message for each in caught])
+
+
+@pytest.mark.parametrize("token", ["made-up-token", b"made-up-token"])
+def test_a_snapshot_by_hand_holds_no_secret_as_bytes(token):
+    def made():
+        model = seeded(Private, token)
+        model.signer = b"HMAC made-up-token"
+        return model
+
+    snapshot.capture(make_trainer(), made(), url="runs")
+    snapshot.restore("runs", make_trainer(), model := made())
+    assert (model._token, model.signer) == (token, b"HMAC made-up-token") and not is_stored("made-up")
+
+
+def test_a_credential_that_the_run_has_fetched_as_bytes_is_not_stored():
+    class LogsIn(Classifier):
+        def on_train_start(self):
+            self.secret, self.quota, self.noise = b"made-up-in-mid-run", {"made-up-in-mid-run": 3}, bytes([255] * 20)
+
+    start(seeded(LogsIn), crash_at=7)
+    assert not is_stored("made-up") and is_stored(torch.full([20], 255, dtype=torch.uint8))
 
 
 class Starts(Classifier):
