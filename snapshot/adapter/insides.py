@@ -236,6 +236,13 @@ def _is_plain(value: Any) -> bool:
     return kind in ("atom", "tensor", "array")
 
 
+def has_the_lengths(cursor: dict[str, Any], iterator: Iterator[Any], loader: Loader) -> bool:
+    """Whether a replayed iterator's loops have as far to go as the old one's, and its arrays are as large."""
+    now = read_insides(iterator, loader)
+    pairs = zip(cursor["locals"], now["locals"], strict=False)
+    return now["left"] == cursor["left"] and all(_shape(old) == _shape(new) for old, new in pairs)
+
+
 def mend(cursor: dict[str, Any], iterator: Any, loader: Loader, before: UndoLog, has_arrived: bool | None) -> bool:
     """Make a replayed iterator like the old one. Return whether it is at that one's place, or was already.
 

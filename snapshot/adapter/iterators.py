@@ -8,7 +8,7 @@ import collections
 import inspect
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any, TypeGuard
 
@@ -17,7 +17,16 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset, dataloader
 
 from snapshot.adapter.classes import Loader
-from snapshot.adapter.insides import epoch_order, is_same, locals_of, mend, read_insides, skip, source_of
+from snapshot.adapter.insides import (
+    epoch_order,
+    has_the_lengths,
+    is_same,
+    locals_of,
+    mend,
+    read_insides,
+    skip,
+    source_of,
+)
 from snapshot.adapter.loaders import length_of
 from snapshot.adapter.patches import patched
 from snapshot.objects.undo import UndoLog
@@ -54,10 +63,8 @@ def seek(
     """
     if "state" in cursor:
         return _from_own_state(loader, cursor["state"], load)
-    taken = cursor["taken"] if load else 0
     if "seed" not in cursor or not isinstance(loader, DataLoader):
-        iterator = iter(loader)
-        return iterator, not load or mend(cursor, iterator, loader, before, _replay(iterator, taken, last))
+        return _seek_by_replay(lambda: iter(loader), loader, cursor, before, last) if load else (iter(loader), True)
     if not load:
         return _start_iterator(loader, cursor["seed"], None), True
     if not isinstance(loader.dataset, IterableDataset):
@@ -67,13 +74,43 @@ def seek(
         if len(_in_flight(live)) != len(cursor["in_flight"]):  # other workers, so the sampler is not as far ahead
             return live, is_same(locals_of(source_of(live), loader), cursor["locals"])
         return live, mend(cursor, source_of(live), loader, before, None)
-    recipe = cursor.get("regrouped")
-    live = _start_iterator(loader, cursor["seed"], recipe and _regrouped_order(recipe))
-    live._regrouped = recipe
-    has_arrived = _replay(live, taken, last)
+
+    def start() -> Any:
+        recipe = cursor.get("regrouped")
+        live = _start_iterator(loader, cursor["seed"], recipe and _regrouped_order(recipe))
+        live._regrouped = recipe
+        return live
+
     if loader.num_workers:  # the stream is in their processes
-        return live, has_arrived is not False
-    return live, mend(cursor, source_of(live), loader, before, has_arrived)
+        return (live := start()), _replay(live, cursor["taken"], last) is not False
+    return _seek_by_replay(start, loader, cursor, before, last)
+
+
+def _seek_by_replay(
+    start: Callable[[], Any], loader: Loader, cursor: dict[str, Any], before: UndoLog, last: Any
+) -> tuple[Any, bool]:
+    """A stream may fill its owner's lists and then loop over them, as with the rollout of a policy.
+
+    Those hold the old stream's items already, and a replay adds as many again. It is then made anew without the old.
+    """
+
+    def replayed() -> tuple[Any, Any, bool | None]:
+        live = start()
+        has_arrived = _replay(live, cursor["taken"], last)
+        return live, source_of(live) if isinstance(live, dataloader._BaseDataLoaderIter) else live, has_arrived
+
+    live, source, has_arrived = replayed()
+    lists = [entry for entry in before.entries.values() if entry.shape.kind == "list" and entry.items]
+    grown = [(entry.obj, added) for entry in lists if (added := len(entry.obj) - len(entry.items or ())) > 0]
+    if not grown or has_the_lengths(cursor, source, loader):
+        return live, mend(cursor, source, loader, before, has_arrived)
+    before.put_back()
+    for held, added in grown:
+        del held[-added:]
+    live, source, has_arrived = replayed()
+    before.put_back()  # a rollout's length may be drawn, and a loop's place is told from its end
+    is_alike = has_the_lengths(cursor, source, loader)
+    return live, mend(cursor, source, loader, before, has_arrived) and is_alike
 
 
 def _from_own_state(loader: Any, state: Any, load: bool) -> tuple[Any, bool]:

@@ -1,6 +1,7 @@
 """Restarts on streams: litdata's and Hugging Face's own, and loaders that work as they do."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import os
@@ -398,3 +399,53 @@ def test_a_samplers_place_in_an_order_that_cannot_be_overwritten_is_said_to_be_l
 @pytest.mark.parametrize("kind", [name for name in HIDDEN if name != "a deque"])
 def test_a_samplers_place_in_such_an_order_is_found_if_that_is_fixed(kind):
     assert_resumes(lambda: DataLoader(DATA, 4, sampler=Order(lambda _: HIDDEN[kind](list(range(96))))))
+
+
+class Rollouts(Classifier):
+    """Its stream fills lists of the model's, goes through them and empties them, as that of a policy gradient does."""
+
+    def __init__(self, loop, is_drawn):
+        super().__init__()
+        self.loop, self.is_drawn, self.states, self.actions = loop, is_drawn, [], []
+
+    def samples(self):
+        for _ in range(2):
+            for index in torch.randperm(96)[: random.randrange(41, 45) if self.is_drawn else 44]:
+                self.states.append(DATA.x[index].clone())
+                self.actions.append(DATA.y[index].clone())
+            if self.loop == "zip":
+                yield from zip(self.states, self.actions, strict=True)
+            elif self.loop == "range":
+                for index in range(len(self.states)):
+                    yield self.states[index], self.actions[index]
+            else:
+                states, actions = torch.stack(self.states), torch.stack(self.actions)
+                for index in torch.randperm(len(states)).tolist():
+                    yield states[index], actions[index]
+            self.states.clear()
+            self.actions.clear()
+
+    def train_dataloader(self):
+        return DataLoader(Experience(self.samples), 4)
+
+
+class Experience(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return self.samples()
+
+
+@pytest.mark.filterwarnings("error:The (snapshot|order)")
+@pytest.mark.parametrize("crash_at", [4, 16, 27])
+@pytest.mark.parametrize(("loop", "is_drawn"), [("zip", False), ("zip", True), ("range", False), ("stack", False)])
+def test_a_stream_that_fills_the_models_lists(loop, is_drawn, crash_at):
+    def weights(url, crash_at=None):
+        At.step, At.action, model = crash_at, crash, seeded(Rollouts, loop, is_drawn)
+        with contextlib.suppress(Crash):
+            make_trainer(At(), AutoResume(url, every_n_steps=3), max_epochs=2).fit(model)
+        return [each.tolist() for each in model.parameters()]
+
+    weights("disturbed", crash_at)
+    assert weights("disturbed") == weights("calm")
