@@ -55,6 +55,16 @@ def write_counters(trainer: Trainer, counters: dict[str, Any]) -> None:
     epoch_loop.val_loop._seen_batches_per_dataloader = collections.defaultdict(int, counters["logged_validation_steps"])
 
 
+@contextmanager
+def counted_as(trainer: Trainer, counters: dict[str, Any]) -> Iterator[None]:
+    own = read_counters(trainer)
+    write_counters(trainer, counters)
+    try:
+        yield
+    finally:
+        write_counters(trainer, own)
+
+
 def batches_begun(counters: dict[str, Any]) -> list[int]:
     return [tracker["total"]["ready"] for path, tracker in counters.items() if path.endswith("batch_progress")]
 

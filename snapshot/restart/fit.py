@@ -92,10 +92,13 @@ class ResumableFit(Transient):
         notes, edits = notes_of(snapshot), Edits(self._trainer, snapshot, self._script, str(self._owner.url))
         self._check_ckpt_path(notes)
 
-        @contextmanager
-        def around_restore() -> Iterator[None]:
+        def read_loaders() -> None:
             build_stored_loaders(snapshot, self._trainer)
             self._script.read_loaders()
+
+        @contextmanager
+        def around_restore() -> Iterator[None]:
+            read_loaders()
             is_over = not self._has_started
             with edits.around_restore(is_over=is_over):
                 tell(self._trainer, f"Continuing from step {snapshot.loops.global_step}, stored at {snapshot.url}.")
@@ -109,7 +112,13 @@ class ResumableFit(Transient):
 
         after_setup, goes_on = functools.partial(edits.recall_answers, recall), edits.overrule_a_stop()
         if_it_fails = continue_from(
-            snapshot, self._trainer, after_setup, around_restore, edits.by_stored_name(), overrules_stop=goes_on
+            snapshot,
+            self._trainer,
+            after_setup,
+            read_loaders,
+            around_restore,
+            edits.by_stored_name(),
+            overrules_stop=goes_on,
         )
         self._patches.callback(if_it_fails)
         self._is_resumed, self._newest = True, Series.number_of(snapshot)

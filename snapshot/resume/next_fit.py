@@ -203,13 +203,14 @@ def stored_position(snapshot: Snapshot, job: Job) -> dict[str, Any]:
     loops, contents = snapshot.loops, contents_of(snapshot)
     with contents.folder.errors("read"):
         stored = node_at(contents.nodes, loops.arguments, "list").items or []
-    had, counters, *arguments = rebuild(snapshot, job, loops.had, loops.counters, *stored)
+        reloaded = node_at(contents.nodes, loops.running, "dict").as_dict()["reloaded"] if loops.running else None
+    had, counters, reloaded, *arguments = rebuild(snapshot, job, loops.had, loops.counters, reloaded, *stored)
     if loops.hook == "on_train_batch_start" and arguments[0] is None and stored[0] is not None:
         raise UsageError(
             f"The snapshot at {snapshot.url} was taken in on_train_batch_start, with a batch that cannot be stored. "
             "Capture in on_train_batch_end."
         )
-    return {"hook": loops.hook, "had": had, "counters": counters, "arguments": arguments}
+    return {"hook": loops.hook, "had": had, "counters": counters, "reloaded": reloaded, "arguments": arguments}
 
 
 def live_values(snapshot: Snapshot) -> ByKind:
@@ -225,6 +226,7 @@ def continue_from(
     snapshot: Snapshot,
     trainer: Trainer,
     after_setup: Callable[[], None],
+    before_reload: Callable[[], None],
     around_restore: Callable[[], AbstractContextManager[None]],
     by_stored_name: dict[str, Any],
     *,
@@ -234,6 +236,7 @@ def continue_from(
 
     Args:
         after_setup: Runs in place of the loading of a checkpoint.
+        before_reload: Runs while the fit has its first loaders, if the run has gone on to others.
         around_restore: A context around the putting back of the state.
         by_stored_name: By a callback's name in the snapshot, the callback that gets its state, or None.
         overrules_stop: Whether to go on although the stored run had been told to stop.
@@ -261,7 +264,9 @@ def continue_from(
             _wake(job, functools.partial(_put_back_by_path, snapshot, job, by_stored_name))
             trainer.should_stop = should_stop
 
-    destination = Destination(job, position, should_stop, wake, by_stored_name=by_stored_name)
+    destination = Destination(
+        job, position, should_stop, wake, by_stored_name=by_stored_name, before_reload=before_reload
+    )
     replay = Replay(trainer, lambda: destination)
     replay.begin_in_setup(after_setup)
     return replay.__exit__

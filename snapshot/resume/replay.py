@@ -30,7 +30,7 @@ from snapshot.adapter.hooks import (
 from snapshot.adapter.interpreter import in_signal_handler
 from snapshot.adapter.job import Job
 from snapshot.adapter.loaders import Stage
-from snapshot.adapter.loops import on_device, write_counters
+from snapshot.adapter.loops import counted_as, on_device, read_counters, write_counters
 from snapshot.adapter.patches import do_nothing, patched
 from snapshot.adapter.usage import UsageError
 from snapshot.errors import warn
@@ -91,11 +91,14 @@ class Destination:
         *,
         started: Sequence[object] = (),
         by_stored_name: dict[str, Any] | None = None,
+        before_reload: Action = do_nothing,
     ) -> None:
         """`loops` has the values of a `LoopState`, and `by_stored_name` the callbacks that go by other names there.
 
-        Those `started` need no start hooks, as they are the very objects that ran them.
+        Those `started` need no start hooks, as they are the very objects that ran them. `before_reload` sees the run's
+        first loaders, if it has gone on to others.
         """
+        self.reloaded, self.before_reload = loops.get("reloaded", ()), before_reload
         self.hook, self.counters = loops["hook"], loops["counters"]
         self.arguments = on_device(loops["arguments"], job.trainer.strategy.root_device)
         self.should_stop, self.wake, self.started = should_stop, wake, started
@@ -115,7 +118,9 @@ class Replay:
 
     def __init__(self, trainer: Trainer, plan: Callable[[], Destination]) -> None:
         self._trainer, self._plan = trainer, plan
-        self._patches = ExitStack()
+        self._patches, self._first_loaders = ExitStack(), ExitStack()
+        self._patches.push(self._first_loaders)
+        self._reloads: dict[str, int] = {}  # by stage, the epoch in which the run has built the loaders that it has
         _replaying[id(trainer)] = self
         self._patches.callback(_replaying.pop, id(trainer), None)
 
@@ -137,6 +142,8 @@ class Replay:
     def _begin(self) -> None:
         trainer, loop = self._trainer, self._trainer.fit_loop
         self._to = to = self._plan()
+        if getattr(trainer, "reload_dataloaders_every_n_epochs", 0) and to.reloaded:
+            self._begin_with_first_loaders()
         write_counters(trainer, to.counters)
         if to.hook in FINISHED:
             trainer.should_stop = to.should_stop
@@ -152,6 +159,26 @@ class Replay:
             self._patch(trainer, "_run_sanity_check", self._feign_sanity_check)
         # A Trainer with nothing left to do skips its loop, and must have the state all the same.
         self._around(loop, "run", after=self._finish)
+
+    def _begin_with_first_loaders(self) -> None:
+        """A hook may build its loader by the epoch, as for a curriculum. The set-up must get what the first one did."""
+        trainer, first = self._trainer, read_counters(self._trainer)
+        for stage, epoch in zip(("train", "val"), self._to.reloaded, strict=True):
+            loop = Stage(trainer, stage).loop
+            self._first_loaders.enter_context(patched(loop, "setup_data", counted_as(trainer, first)(loop.setup_data)))
+            if epoch > trainer.current_epoch and (stage == "train" or trainer.enable_validation):
+                self._reloads[stage] = epoch
+
+    def _reload(self) -> None:
+        """Build the loaders that the run has gone on to, in the epoch in which it did."""
+        trainer, reloads, self._reloads = self._trainer, self._reloads, {}
+        if reloads:
+            self._to.before_reload()
+        self._first_loaders.close()
+        for stage, epoch in reloads.items():
+            with patched(trainer.fit_loop.epoch_progress.current, "completed", epoch):
+                Stage(trainer, stage).drop()
+                Stage(trainer, stage).build()
 
     def _feign_sanity_check(self) -> None:
         """Build its loaders where it would, so that a hook which draws a seed or a split draws as it did before."""
@@ -181,6 +208,7 @@ class Replay:
     def _enter_loop(self) -> None:
         trainer, to = self._trainer, self._to
         epoch_loop = trainer.fit_loop.epoch_loop
+        self._reload()
         for owner in (*trainer.callbacks, trainer.lightning_module):
             if not is_a(owner, "ProgressBar"):
                 for hook in _IN_LOOP:
@@ -260,6 +288,7 @@ class Replay:
 
     def _wake(self) -> None:
         if is_replaying(self._trainer):
+            self._reload()
             self._patches.close()
             with hook_name_kept(self._trainer.lightning_module):
                 self._to.wake()
