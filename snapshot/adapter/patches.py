@@ -136,7 +136,7 @@ class _EndOfRun(RunPatch):
         for owner in (self.trainer, *_OWNERS(self.trainer)):
             while patch := _a_patch_on(owner):  # lifting one may uncover another
                 patch.lift()
-        if self.trainer.state.fn == "fit":
+        if self.trainer.state.fn == "fit" and not self.trainer.interrupted:  # another attempt needs it again
             NextFitsOptimizers.lift_from(self.trainer.strategy, "setup_optimizers")
         self.original()
 

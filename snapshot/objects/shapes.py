@@ -27,6 +27,7 @@ from typing import Any
 import attrs
 import torch
 from torch.utils import data
+from torch.utils.hooks import RemovableHandle
 
 from snapshot.objects.added_tokens import AddedTokensSlot, is_a_tokenizer
 from snapshot.objects.rng import DeviceStream, rng_family
@@ -131,6 +132,8 @@ class Rules:
         """The attributes that mean nothing in another process, and so are not stored."""
         if cls is DeviceStream:
             return {"device"}
+        if cls is RemovableHandle:  # it counts all the hooks of the process, a trial's too
+            return {"id"}
         if cls.__name__ == "OptimizedModule":  # `torch.compile` makes them again
             return {"dynamo_ctx", "forward", "get_compiler_config", "_torchdynamo_wrapper_id"}
         if cls.__module__ == "datasets.arrow_dataset":  # `map` hashes its function's object too, up to the Trainer

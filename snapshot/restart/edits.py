@@ -168,6 +168,7 @@ class Edits:
         built |= {self._name_of_rate(key): each for key, each in rates.items()}
         with Ranks(trainer, "callbacks").together(UsageError):
             self._check(diff, built, is_over=is_over)
+        self._script.take_back_the_last_attempt()
         diff.leave_to_the_script()
         self.changes = diff.changes
         yield

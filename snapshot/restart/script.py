@@ -7,6 +7,7 @@ fit then ends with the state that it had ended with, so the code between the fit
 import json
 import math
 import sys
+import weakref
 from typing import Any, NamedTuple
 
 import attrs
@@ -37,6 +38,7 @@ from snapshot.live.rates import USUAL_NAMES, nominal_rates, schedulers_of
 from snapshot.live.run_state import loaders_of, settings_of
 from snapshot.live.side_effects import in_trial
 from snapshot.objects.withheld import digest_of
+from snapshot.restart.attempts import SmallValues
 from snapshot.restart.baseline import Baseline, callbacks_by_key
 from snapshot.restart.files import best_checkpoints
 from snapshot.restart.schedules import BuiltSchedule, built_schedules
@@ -45,6 +47,9 @@ from snapshot.trainer.secrets import parameters_of
 
 Values = dict[str, Any]
 _FROZEN = "the number of frozen parameters"
+# By model: what its script was after a Trainer's first fit. A notebook's cell, run again, makes a new Trainer for it.
+_left_with: weakref.WeakKeyDictionary[object, Values] = weakref.WeakKeyDictionary()
+_HANDED_ON = ("settings", "baseline", "untuned", "_small", "_is_in_a_fit", "_numbers_at_end", "_frozen_at_end")
 
 
 class Edit(NamedTuple):
@@ -124,6 +129,7 @@ class Script(Transient):
         self._first_epoch = 0  # of this fit's schedulers
         self._numbers_at_end: Values = {}  # of the last fit
         self._frozen_at_end = 0
+        self._small: SmallValues | None = None  # as the run began with them
         self._before_sanity: dict[str, str] = {}  # the digests, while that check runs
 
     def snapshot_to_continue(self, trainer: Trainer, series: Series, ranks: Ranks) -> Snapshot | None:
@@ -169,15 +175,21 @@ class Script(Transient):
         callbacks = {key: _described(each, names[id(each)]) for key, each in callbacks_by_key(trainer).items()}
         flags = {name: _plain(value) for name, value in settings_of(trainer).items()} | {"precision": trainer.precision}
         self.follows_a_fit = model is self._model and not self._is_in_a_fit
+        left = _left_with.get(model)
         if model is self._model:
-            self._begin_again(flags, callbacks, has_snapshot=newest is not None)
+            self._begin_again(flags, callbacks, self._numbers_held(), has_snapshot=newest is not None)
+        elif left and not self.ends and _is_continued(left, notes_of(newest), flags):
+            held = self._numbers_held() | {name: _plain(value) for name, value in self.untuned.items()}
+            vars(self).update(left, _is_in_a_fit=True)
+            self._begin_again(flags, callbacks, held, has_snapshot=True)
         else:
             self._begin_first(flags, callbacks, notes_of(newest))
+        self._small = self._small if self._is_in_a_fit and newest is not None else None
         self._model, self._is_in_a_fit, self.postponed = model, True, {}
 
     def _begin_first(self, flags: Values, callbacks: dict[str, Values], notes: Values) -> None:
         owners = self._trainer.lightning_module, self._trainer.datamodule
-        self.baseline, self._first_rates = Baseline(notes), {}
+        self.baseline, self._first_rates, self._small = Baseline(notes), {}, None
         usual = {name: Attribute(name, *owners).read() for name in (*USUAL_NAMES, "batch_size")}
         own = {name: value for name, value in usual.items() if value is not None} | self.untuned
         self.settings = ScriptSettings({name: _plain(value) for name, value in own.items()}, flags, callbacks)
@@ -190,9 +202,9 @@ class Script(Transient):
     def _by_key(self, numbers: Values) -> Values:
         return {self.baseline.key_of(name): value for name, value in numbers.items()}
 
-    def _begin_again(self, flags: Values, callbacks: dict[str, Values], *, has_snapshot: bool) -> None:
+    def _begin_again(self, flags: Values, callbacks: dict[str, Values], held: Values, *, has_snapshot: bool) -> None:
         """For a later fit of one model, the settings that the script has not set since are those of the last."""
-        last, held = self.settings, self._numbers_held()
+        last = self.settings
         set_since = {name: value for name, value in held.items() if value != self._numbers_at_end.get(name)}
         attributes = {name: set_since.get(name, value) for name, value in last.attributes.items()}
         self.untuned = {name: set_since.get(name, value) for name, value in self.untuned.items()}
@@ -273,6 +285,12 @@ class Script(Transient):
         self.schedules = built_schedules(trainer, self._first_epoch)
         self.settings.rates = rates_of(trainer)
         self.settings.options = list(map(plain_options, trainer.optimizers))
+        self._small = self._small or SmallValues(trainer, self._owners())
+
+    def take_back_the_last_attempt(self) -> None:
+        """Before a snapshot is written over objects that have gone on since."""
+        if self._small is not None and self._small.take_back():
+            self._small = SmallValues(self._trainer, self._owners())
 
     def begin_sanity_check(self) -> None:
         self._before_sanity = self.baseline.digests_now(self._trainer, self._owners())
@@ -319,6 +337,23 @@ class Script(Transient):
         """The script may edit the live objects before the next fit, or before another attempt at a failed one."""
         self._numbers_at_end, self._frozen_at_end = self._numbers_held(), _frozen_in(self._trainer.lightning_module)
         self.baseline.end_fit(self._trainer, self._owners())
+        if self._small is not None:
+            self._small.note_changes()
+        self._hand_on()
+
+    def _hand_on(self) -> None:
+        first = _left_with.get(self._model, vars(self))["baseline"]
+        if first is not self.baseline and first.salt == self.baseline.salt:  # this one has read a trained model
+            return
+        _left_with.pop(self._model, None)
+        if len(self.ends) + self._is_in_a_fit == 1:
+            _left_with[self._model] = {name: getattr(self, name) for name in _HANDED_ON}
+
+
+def _is_continued(left: Values, notes: Values, flags: Values) -> bool:
+    """Whether a new Trainer goes on with the run that has left its model so. After its end, that takes new limits."""
+    has_new_limits = any(left["settings"].trainer[name] != flags[name] for name in ("max_epochs", "max_steps"))
+    return left["baseline"].salt == notes.get("salt") and (left["_is_in_a_fit"] or has_new_limits)
 
 
 def rate_from_tuner(trainer: Trainer) -> NextFitsOptimizers | None:

@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import attrs
+from torch.utils._pytree import tree_map
 
 from snapshot.adapter.classes import Trainer, is_a
 from snapshot.adapter.distributed import Ranks
@@ -125,7 +126,8 @@ class Replay:
         self._patches.callback(_replaying.pop, id(trainer), None)
 
     def __enter__(self) -> None:
-        self._around(self._trainer._data_connector, "prepare_data", before=self._begin)
+        unbegun = tree_map(lambda count: type(count)(), read_counters(self._trainer))  # the restore has moved them
+        self._around(self._trainer._data_connector, "prepare_data", before=lambda: self._begin(unbegun))
 
     def begin_in_setup(self, instead_of_checkpoint: Callable[[], None]) -> None:
         """Start the replay in a run that is at its `setup` hooks. The caller calls `__exit__` if that run fails."""
@@ -134,16 +136,17 @@ class Replay:
             "_restore_modules_and_callbacks",
             lambda *_, **__: instead_of_checkpoint(),
         )
-        self._begin()
+        self._begin(read_counters(self._trainer))
 
     def __exit__(self, *error: object) -> None:
         self._patches.close()
 
-    def _begin(self) -> None:
+    def _begin(self, first: dict[str, Any]) -> None:
+        """`first` has the counters with which the snapshot's fit began."""
         trainer, loop = self._trainer, self._trainer.fit_loop
         self._to = to = self._plan()
         if getattr(trainer, "reload_dataloaders_every_n_epochs", 0) and to.reloaded:
-            self._begin_with_first_loaders()
+            self._begin_with_first_loaders(first)
         write_counters(trainer, to.counters)
         if to.hook in FINISHED:
             trainer.should_stop = to.should_stop
@@ -160,9 +163,10 @@ class Replay:
         # A Trainer with nothing left to do skips its loop, and must have the state all the same.
         self._around(loop, "run", after=self._finish)
 
-    def _begin_with_first_loaders(self) -> None:
+    def _begin_with_first_loaders(self, first: dict[str, Any]) -> None:
         """A hook may build its loader by the epoch, as for a curriculum. The set-up must get what the first one did."""
-        trainer, first = self._trainer, read_counters(self._trainer)
+        trainer = self._trainer
+        write_counters(trainer, first)
         for stage, epoch in zip(("train", "val"), self._to.reloaded, strict=True):
             loop = Stage(trainer, stage).loop
             self._first_loaders.enter_context(patched(loop, "setup_data", counted_as(trainer, first)(loop.setup_data)))
