@@ -4,7 +4,9 @@ A snapshot leaves out what the run had not changed by then, and a restart finds 
 objects have gone on since, as when a hook has halved a loss's weight in a dict.
 """
 
+import enum
 import operator
+import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -15,7 +17,6 @@ from snapshot.objects.shapes import (
     Shape,
     read_attributes,
     read_items,
-    shape_of,
     write_attributes,
     write_items,
 )
@@ -73,10 +74,13 @@ class SmallValues:
 
 
 def _places_in(trainer: Trainer, owners: Mapping[str, Any]) -> Iterator[_Held]:
+    in_bulk = set()
     for entry in look_at(trainer, *owners.values()).entries.values():
-        if entry.shape.kind in CONTAINERS and _is_small(entry.obj):
+        if entry.holder in in_bulk or len(entry.items or ()) > _MOST_ITEMS:
+            in_bulk.add(entry)
+        elif entry.shape.kind in CONTAINERS and _is_small(entry.obj):
             yield _Held(_weakly(entry.obj), entry.shape, None)
-        if entry.shape.kind == "object":
+        elif entry.shape.kind == "object":
             local = LIGHTNING_RULES.process_local(entry.cls)
             names = (name for name, value in (entry.attributes or {}).items() if name not in local and _is_small(value))
             yield from (_Held(_weakly(entry.obj), entry.shape, name) for name in names)
@@ -88,7 +92,7 @@ def _weakly(obj: object) -> Callable[[], Any]:
 
 def _is_small(value: Any, depth: int = _DEEPEST) -> bool:
     """None and an empty container are stored, and what the run has put in their place may be impossible to store."""
-    kind = shape_of(type(value)).kind
-    if kind not in CONTAINERS or not depth:
-        return kind == "atom" and value is not None
-    return len(value) <= _MOST_ITEMS and any(_is_small(each, depth - 1) for each in read_items(value, kind)[1])
+    if not (depth and isinstance(value, tuple(CONTAINERS.values()))):
+        return isinstance(value, str | int | float | enum.Enum | os.PathLike)
+    items: Any = dict.values(value) if isinstance(value, dict) else value
+    return len(items) <= _MOST_ITEMS and any(_is_small(each, depth - 1) for each in items)
