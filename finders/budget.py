@@ -98,7 +98,9 @@ class Budget:
             return "no trial of the run has come to its end"
         if self.session.monitor.metric is None:
             return self.session.monitor.why_there_is_none
-        if self.session.lengths.is_over or not self.has_an_end:
+        if self.session.lengths.is_over:
+            return "this Trainer has reached its limit, and trains no more until you raise that"
+        if not self.has_an_end:
             return "the run has no end ahead of it to compare scores at"
         if self.session.has_one_shots:
             return "the data can be read only once"

@@ -106,6 +106,14 @@ def test_lr_find_has_whole_runs_decide_only_if_they_fit_its_scale():
     assert "It is an estimate, and may do worse than yours, as two whole runs take more than 25 times" in short.reason
 
 
+def test_a_trainer_that_has_finished_is_told_why_no_whole_run_decides():
+    trainer, model = make_trainer(max_epochs=1), seeded()
+    trainer.fit(model)
+    result = facades.tune(trainer, model)["lr_find"]
+    assert not result.verified
+    assert "as this Trainer has reached its limit" in result.reason
+
+
 def test_a_cap_that_is_never_reached_changes_nothing():
     def answer(cap):
         result = tuned(EarlyStopping("val_loss", patience=2), model=seeded(rows=64, lr=0.03), flags={"max_epochs": cap})
