@@ -48,11 +48,11 @@ class RateProbe:
             route.allow_for_hooks()
         # LBFGS scales its own steps. Far below 1, it estimates the curvature from rounding errors.
         first_rate = 1.0 if any(route.is_lbfgs[number] for number in route.optimizers) else USUAL_RATE
-        sweep = num_training, options.mode, options.early_stop_threshold
+        limits = options.min_lr, options.max_lr, num_training, options.mode, options.early_stop_threshold
         decays = any(route.schedules[number].decays for number in route.optimizers)
         maximize = options.monitor is not None and session.monitor.maximize
-        rates = first_rate, route.current if route.has_rate and route.current > 0 else math.inf
-        return Plan(options.min_lr, options.max_lr, *sweep, steps, decays, route.step_growth, maximize, *rates)
+        own_rate = route.current if route.has_rate and route.current > 0 else math.inf
+        return Plan(*limits, steps, decays, route.step_growth, maximize, first_rate, own_rate, route.makes_its_data)
 
     def train(self, rates: Sequence[float], stop: Stop) -> TrialLosses:
         """Take one step at each rate, from the saved state."""

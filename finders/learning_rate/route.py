@@ -9,11 +9,13 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import LBFGS, Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LambdaLR
 
 from finders.learning_rate.trials import USUAL_RATE
 from finders.results import SearchError, details_of, no_batches
+from finders.trial.loaders import is_stream
 from finders.trial.session import Session
 from finders.trial.trial import Trial
 from snapshot import UsageError
@@ -61,6 +63,7 @@ class Route:
         built: What is built at the attribute's present value, where optimizers that exist are to be changed.
         reference: The value of the attribute that their rates stand for.
         why_in_vain: Why no rate would change the run, if none would, to follow "as".
+        makes_its_data: Whether the model does, as a policy does in a rollout.
     """
 
     def __init__(self, session: Session, options: "RateOptions", name: str | None, others: Values) -> None:
@@ -195,6 +198,8 @@ class Route:
             self.schedules = _schedule_shapes(trainer, length)
             self.is_lbfgs = [isinstance(each, LBFGS) for each in trainer.optimizers]
             self._schedulers = [list(map(type, schedulers_of(trainer, each))) for each in trainer.optimizers]
+            makes_its_data = _is_fed_by_its_model(trial)
+        self.makes_its_data = any(session.ranks.gather(makes_its_data))
 
     def _choose(self) -> None:
         built, powers = self._what_follows()
@@ -287,6 +292,16 @@ def start_to_train(trial: Trial, *, new_optimizers: bool) -> None:
         if "empty parameter list" in str(error):
             raise SearchError(UNRESPONSIVE.format(cause="the optimizer got no parameters")) from error
         raise
+
+
+def _is_fed_by_its_model(trial: Trial) -> bool:
+    """Whether a stream runs a layer that is being trained, to make its first batch."""
+    called: set[torch.nn.Module] = set()
+    for stream in (each for each in trial.loaders("train") if is_stream(each) and not each.num_workers):
+        with register_module_forward_pre_hook(lambda module, _: called.add(module)):
+            next(iter(stream), None)
+    own = called.intersection(trial.trainer.lightning_module.modules())
+    return any(each.requires_grad for module in own for each in module.parameters())
 
 
 def _are_alike(new: list[set[int]], live: list[set[int]]) -> bool:

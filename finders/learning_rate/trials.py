@@ -55,6 +55,7 @@ class Plan:
     maximize: bool = False  # the monitor is a score, which `TrialLosses.validation` holds negated
     first_rate: float = USUAL_RATE
     own_rate: float = math.inf  # the user's, if the run has one
+    makes_its_data: bool = False  # the model does, as a policy does in a rollout
 
     @property
     def bounds(self) -> tuple[float, float]:

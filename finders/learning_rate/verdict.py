@@ -20,8 +20,7 @@ _TRAINED = 4.0  # a model counts as partly trained where its gain is this many t
 _RISEN = 1.5  # times the gain of the longer trials
 _SOLVED, _STRETCH = 0.15, 4  # of the untrained loss, as the mean of so many steps
 _FURTHER = 3.0  # the last of a loss takes longer to go than the first
-_SAME = 1e-4  # of a trial's effect on the loss. Two rates that train differ by far more
-_SATURATED = "Yours stays, as the best trials have the same losses at different rates, as when a policy has collapsed."
+_OWN_DATA = "Yours stays, as the model makes its own data. Its loss also falls when a policy collapses."
 
 
 @frozen
@@ -47,9 +46,9 @@ def verdict_from(coarse: Round, trials: Round) -> Verdict:
     if not any(outcome.finite for outcome in trials.outcomes.values()):
         remedy = "Lower `min_lr`, or check" if trials.plan.min_lr else "Check"
         raise SearchError(f"The loss is not finite at any rate {trials.span}. {remedy} the data and the loss function.")
-    if _is_saturated(trials) and (own := trials.plan.own_rate) < math.inf:
-        own = trials.plan.within(own)
-        return Verdict(own, record, (own, own), False, _SATURATED, trials.start, is_blind=True)
+    if trials.plan.makes_its_data and not trials.by_monitor and trials.plan.own_rate < math.inf:
+        own = trials.plan.within(trials.plan.own_rate)
+        return Verdict(own, record, (own, own), False, _OWN_DATA, trials.start, is_blind=True)
     rate, usable, reason = _from_the_best(coarse, trials) if trials.learned else _cautious(trials)
     doubt = _doubt(trials)
     rate, bottom, top = (trials.plan.within(value) for value in (rate, *usable))
@@ -109,15 +108,6 @@ def _room_to_recover(coarse: Round, trials: Round, centre: float, gain: float) -
     costly = next((rate * math.sqrt(gain / harm) for rate, harm in harms if rate >= centre and harm > 0), centre)
     longer = trials.plan.planned_steps / trials.steps
     return max(1.0, min(math.sqrt(min(costly / centre, longer)), _CLEARANCE))
-
-
-def _is_saturated(trials: Round) -> bool:
-    """Whether the best trial's rate is beyond mattering. Its loss may have fallen because the job has become empty."""
-    best, effect = trials.runs[trials.best].losses, trials.outcome(trials.best, by_monitor=False).effect
-    rate = trials.rate(trials.best)
-    others = (run.losses for index, run in trials.runs.items() if not rate / 2 < trials.rate(index) < 2 * rate)
-    gaps = (finite([abs(first - second) for first, second in zip(best, each, strict=False)]) for each in others)
-    return effect < math.inf and any(max(each, default=math.inf) < _SAME * effect for each in gaps)
 
 
 def _is_blind(coarse: Round, trials: Round) -> bool:

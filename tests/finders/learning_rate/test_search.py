@@ -282,15 +282,6 @@ def test_of_rates_that_gain_alike_over_decades_the_first_are_climbed():
     assert verdict.rate < 0.2
 
 
-@pytest.mark.parametrize("jitter", [0, 1e-6])
-def test_a_loss_that_is_lowest_at_all_high_rates_alike_leaves_the_users_own(jitter):
-    """A policy that has collapsed ends its episodes at once, and its critic then has little to get wrong."""
-    source = random.Random(0)
-    train = landscape(lambda rate: 1 - rate if rate < 0.5 else 0.1 + jitter * source.random() if rate < 2e7 else 9)
-    verdict = settle(train, evolve(PLAN, own_rate=3e-4))
-    assert (verdict.rate, verdict.confident, verdict.is_blind) == (3e-4, False, True)
-
-
 def test_trials_that_are_stopped_on_their_way_down_answer_below_their_lowest():
     def train(rates, stop):
         if len(rates) > 10 and 0 < rates[0] < 0.04:
