@@ -36,6 +36,7 @@ from snapshot.objects.withheld import DEEPEST, Digests, Edge, Slot, digest_of, m
 from snapshot.restart.vocabulary import Vocabulary
 from snapshot.trainer.record import contents_of
 from snapshot.trainer.secrets import (
+    A_WORD,
     is_credential,
     named_texts,
     parameters_of,
@@ -55,7 +56,6 @@ _OF_WORDS = re.compile(
 )
 _OF_A_CHOICE = re.compile(r"(\b|_)(loss|criterion|optim|schedul|model|arch|backbone|encoder|activation|task|data)")
 _OF_DATA = re.compile(r"(\b|_)(data|csv|image|label)(?!.*(out|cache|tmp))")
-_A_WORD = re.compile(r"[a-z][a-z_]*\d{0,3}[a-z_]*")  # which no path, token or time stamp is
 _NOISE = re.compile(r"\{.*\}|\._(content|val|parent|modules|buffers)\b")  # a callback's key, and the insides of holders
 
 
@@ -465,7 +465,7 @@ def _is_a_setting(name: str, text: str) -> bool:
     name = name.partition(".")[2]
     if os.path.exists(text):
         return bool(_OF_DATA.search(name))
-    return bool(_OF_A_CHOICE.search(name) and _A_WORD.fullmatch(text)) and not is_credential(name, text)
+    return bool(_OF_A_CHOICE.search(name) and A_WORD.fullmatch(text)) and not is_credential(name, text)
 
 
 def _is_secret(name: str, text: str) -> bool:

@@ -19,7 +19,8 @@ from snapshot.trainer.record import Snapshot, contents_of, live_of
 _TELLING = 12  # characters
 # A restart cannot do without these, which name only files, callbacks and the Trainer's settings.
 _NEEDED = ("_notes", "best_model_path", "kth_best_model_path", "last_model_path")
-_NEEDED_KEYS = (*REGISTRIES, "best_k_models")  # a checkpoint has them too
+_NEEDED_KEYS = (*REGISTRIES, "best_k_models", "_metadata")  # a checkpoint has them too. The last is a state dict's
+A_WORD = re.compile(r"[a-z][a-z_]*\d{0,3}[a-z_]*")  # which no path, token or time stamp is
 # A name and its value. A tokenizer's tokens come in brackets, and the key of a column or a config is short, or words.
 _CREDENTIAL = re.compile(
     r"(token|passwords?|passwd|secret(s|_value)?|credentials?|auth|authorization|(api|access|secret)[-_]?key(s|_id)?)"
@@ -129,7 +130,7 @@ def without_copies(nodes: list[Node], secrets: Collection[str], arguments: dict[
         return nodes
     blanks = {text: blank_for(name) for name, text in arguments.items()}
 
-    def mark_for(text: object, **more: object) -> Node | None:
+    def mark_for(text: object, sought: list[str] = sought, **more: object) -> Node | None:
         if type(text) is not str or not (held := {each for each in sought if each in text}):
             return None
         template = text
@@ -142,11 +143,14 @@ def without_copies(nodes: list[Node], secrets: Collection[str], arguments: dict[
     nodes = [mark_for(_decoded(node), is_bytes=True) or node for node in nodes]
     texts = ((edge, text) for edge, name, text in named_texts(nodes, range(len(nodes))) if name not in _NEEDED)
     nodes = with_marks(nodes, {edge: found for edge, text in texts if (found := mark_for(text))})
-    return _with_marked_keys(nodes, mark_for)
+    # A word such as a column's name is a key by chance, and its dict would be lost if the argument were edited.
+    words = {text for name, text in arguments.items() if A_WORD.fullmatch(text) and not is_credential(name, text)}
+    return _with_marked_keys(nodes, functools.partial(mark_for, sought=[each for each in sought if each not in words]))
 
 
 def _with_marked_keys(nodes: list[Node], mark_for: Callable[[Value], Node | None]) -> list[Node]:
     needed = {node.attributes.get(name) for node in nodes for name in _NEEDED_KEYS}
+    needed |= {Ref(index) for index, node in enumerate(nodes) if "_metadata" in node.attributes}
     changed = list(nodes)
     for index, node in enumerate(nodes):
         keys = list(node.keys or ()) if Ref(index) not in needed else []

@@ -215,6 +215,30 @@ def test_a_credential_that_the_run_has_fetched_as_bytes_is_not_stored():
     assert not is_stored("made-up") and is_stored(torch.full([20], 255, dtype=torch.uint8))
 
 
+class Named(Classifier):
+    """One of its keys is also the value of an argument that it leaves out."""
+
+    def __init__(self, target):
+        super().__init__()
+        self.target, self.counts = target, {"median_house_value": 0, "median_income_value": 0}
+
+    def on_train_batch_start(self, *_):
+        self.counts["median_house_value"] += 1
+
+
+def test_a_dict_keeps_a_key_that_is_a_left_out_word():
+    start(seeded(Named, "median_house_value"), crash_at=7)
+    assert start(seeded(Named, "median_income_value")).counts["median_house_value"] == 15
+
+
+def test_a_state_dict_keeps_the_name_of_a_layer_that_is_a_left_out_string():
+    model = seeded(Named, "Sentiment-Task-2")
+    model.heads = torch.nn.ModuleDict({model.target: torch.nn.Linear(1, 1)})
+    model.norm = torch.nn.BatchNorm1d(1)  # which has a state dict of its own
+    snapshot.capture(make_trainer(), model, url="runs")
+    assert list(snapshot.load("runs").model.state_dict()) == list(model.state_dict())
+
+
 class Starts(Classifier):
     def on_fit_start(self):
         self.folder, self.floor, self.began_at = os.environ["FOLDER"], self.hparams.lr / 10, self.global_step
