@@ -5,7 +5,6 @@ objects have gone on since, as when a hook has halved a loss's weight in a dict.
 """
 
 import enum
-import operator
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -22,6 +21,7 @@ from snapshot.objects.shapes import (
 )
 
 _MOST_ITEMS, _DEEPEST = 1000, 4
+_PLAIN = (str, int, float, enum.Enum, os.PathLike)
 
 
 class _Held(NamedTuple):
@@ -49,7 +49,11 @@ class _Held(NamedTuple):
             write_items(holder, self.shape.kind, None, values)
 
     def has(self, values: list[Any]) -> bool:
-        return len(now := self.read()) == len(values) and all(map(operator.is_, now, values))
+        return len(now := self.read()) == len(values) and all(map(_is_same, now, values))
+
+
+def _is_same(first: object, second: object) -> bool:
+    return first is second or (type(first) is type(second) and isinstance(first, _PLAIN) and first == second)
 
 
 class SmallValues:
@@ -58,6 +62,13 @@ class SmallValues:
     def __init__(self, trainer: Trainer, owners: Mapping[str, Any]) -> None:
         self._first = [(each, each.read()) for each in _places_in(trainer, owners)]
         self._last: list[list[Any]] | None = None
+        self._changed_by: dict[
+            int, set[int]
+        ] = {}  # by the number of a snapshot: the `id`s of places that it speaks for
+
+    def note_snapshot(self, number: int) -> None:
+        """What has changed by now must not be taken back. The snapshot may lack it, as it does a token or a file."""
+        self._changed_by[number] = {id(each) for each, first in self._first if not each.has(first)}
 
     def note_changes(self) -> None:
         """As the fit ends. If the next attempt fails before it takes them back, what has changed is still the same."""
@@ -65,10 +76,10 @@ class SmallValues:
             self._first = [(each, first) for each, first in self._first if not each.has(first)]
             self._last = [each.read() for each, _ in self._first]
 
-    def take_back(self) -> bool:
+    def take_back(self, number: int) -> bool:
         """Return whether a fit had ended. What the script has set since stays, as it is an edit."""
         for (each, first), last in zip(self._first, self._last or (), strict=False):
-            if each.holder() is not None and each.has(last):
+            if each.holder() is not None and each.has(last) and id(each) not in self._changed_by.get(number, ()):
                 each.write(first)
         return self._last is not None
 
@@ -93,6 +104,6 @@ def _weakly(obj: object) -> Callable[[], Any]:
 def _is_small(value: Any, depth: int = _DEEPEST) -> bool:
     """None and an empty container are stored, and what the run has put in their place may be impossible to store."""
     if not (depth and isinstance(value, tuple(CONTAINERS.values()))):
-        return isinstance(value, str | int | float | enum.Enum | os.PathLike)
+        return isinstance(value, _PLAIN)
     items: Any = dict.values(value) if isinstance(value, dict) else value
     return len(items) <= _MOST_ITEMS and any(_is_small(each, depth - 1) for each in items)

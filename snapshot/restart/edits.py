@@ -151,7 +151,7 @@ class Edits:
         settings, rates, sizes = settings_of(trainer), self._rates(), self._sizes()
         has_tuned_size = bool(searches_in(self._answers, "scale_batch_size"))
         length = NewLength(trainer, self._script, earlier, self._notes, sizes, has_tuned_size=has_tuned_size)
-        has_its_seed = bool(now.origin) and now.origin == earlier.origin
+        has_its_seed = bool(now.origin) and now.origin == earlier.origin and not self._script.is_another_attempt
         diff = BaselineDiff(
             self._snapshot,
             self._notes,
@@ -168,7 +168,7 @@ class Edits:
         built |= {self._name_of_rate(key): each for key, each in rates.items()}
         with Ranks(trainer, "callbacks").together(UsageError):
             self._check(diff, built, is_over=is_over)
-        self._script.take_back_the_last_attempt()
+        self._script.take_back_the_last_attempt(self._snapshot)
         diff.leave_to_the_script()
         self.changes = diff.changes
         yield
@@ -282,7 +282,7 @@ class Edits:
             swap = {"the pretrained model": weights} if is_swapped else {}
             others = _said(diff.of_another_fold_or_seed(), seed | swap)
         if not others and self._earlier.split:
-            is_seeded = bool(self._now.origin) and not origin
+            is_seeded = bool(self._now.origin) and not (origin or self._script.is_another_attempt)
             if self._script.split().is_another_fold(self._earlier.split, is_seeded=is_seeded):
                 others = "its fold, as it trains on the samples that the stored run holds out"
         if others and self._script.is_passing:

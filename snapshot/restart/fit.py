@@ -118,6 +118,7 @@ class ResumableFit(Transient):
             read_loaders,
             around_restore,
             edits.by_stored_name(),
+            first_counters=self._script.first_counters,
             overrules_stop=goes_on,
         )
         self._patches.callback(if_it_fails)
@@ -207,6 +208,7 @@ class ResumableFit(Transient):
             self._newest = self._writer.store(trainer, position, withholding, [self._sound, *script.ends])
         finally:
             owner._notes = ""
+        script.note_snapshot(self._newest)
         self._files.begin_snapshot()
         self._stored_at = time.monotonic()
         return True

@@ -15,6 +15,7 @@ import torch
 from torch.optim import Optimizer
 
 from snapshot import Snapshot, StorageError, UsageError
+from snapshot.adapter.loops import read_counters
 from snapshot.adapter.patches import before_checkpoint_loads
 from snapshot.interface import (
     NextFitsOptimizers,
@@ -121,6 +122,8 @@ class Script(Transient):
         self.schedules: dict[str, BuiltSchedule] = {}
         self.has_fitted = False
         self.follows_a_fit = False  # of the same model, which has come to its end
+        self.is_another_attempt = False  # in one process, so its set-up draws other random numbers than the first did
+        self.first_counters: Values = {}  # those that the first attempt began with
         self.is_passing = False  # the fit at hand only ends as it did before, as the store has a later one
         self._is_in_a_fit = False  # or the last one has failed
         self._model: object = None
@@ -139,6 +142,8 @@ class Script(Transient):
             self._first_epoch = trainer.current_epoch
         if not has_fitted or trainer is not self._trainer:
             self._trainer, self.ends = trainer, []
+        if not (self._is_in_a_fit and self.first_counters):
+            self.first_counters = read_counters(trainer)
         if is_replaying(trainer) and has_fitted and (self._is_in_a_fit or not self.ends):  # restored by hand
             return None
         newest = series.newest(ranks, trainer.global_rank, trainer.world_size)
@@ -184,7 +189,8 @@ class Script(Transient):
             self._begin_again(flags, callbacks, held, has_snapshot=True)
         else:
             self._begin_first(flags, callbacks, notes_of(newest))
-        self._small = self._small if self._is_in_a_fit and newest is not None else None
+        self.is_another_attempt = self._is_in_a_fit and newest is not None
+        self._small = self._small if self.is_another_attempt else None
         self._model, self._is_in_a_fit, self.postponed = model, True, {}
 
     def _begin_first(self, flags: Values, callbacks: dict[str, Values], notes: Values) -> None:
@@ -287,9 +293,13 @@ class Script(Transient):
         self.settings.options = list(map(plain_options, trainer.optimizers))
         self._small = self._small or SmallValues(trainer, self._owners())
 
-    def take_back_the_last_attempt(self) -> None:
+    def note_snapshot(self, number: int) -> None:
+        if self._small is not None:
+            self._small.note_snapshot(number)
+
+    def take_back_the_last_attempt(self, snapshot: Snapshot) -> None:
         """Before a snapshot is written over objects that have gone on since."""
-        if self._small is not None and self._small.take_back():
+        if self._small is not None and self._small.take_back(Series.number_of(snapshot)):
             self._small = SmallValues(self._trainer, self._owners())
 
     def begin_sanity_check(self) -> None:

@@ -230,6 +230,7 @@ def continue_from(
     around_restore: Callable[[], AbstractContextManager[None]],
     by_stored_name: dict[str, Any],
     *,
+    first_counters: dict[str, Any],
     overrules_stop: bool,
 ) -> Callable[[], None]:
     """Have this fit continue from the snapshot. Return what to call if the fit fails.
@@ -239,6 +240,7 @@ def continue_from(
         before_reload: Runs while the fit has its first loaders, if the run has gone on to others.
         around_restore: A context around the putting back of the state.
         by_stored_name: By a callback's name in the snapshot, the callback that gets its state, or None.
+        first_counters: Those with which the snapshot's fit began.
         overrules_stop: Whether to go on although the stored run had been told to stop.
     """
     job = job_of(trainer)
@@ -268,7 +270,7 @@ def continue_from(
         job, position, should_stop, wake, by_stored_name=by_stored_name, before_reload=before_reload
     )
     replay = Replay(trainer, lambda: destination)
-    replay.begin_in_setup(after_setup)
+    replay.begin_in_setup(after_setup, first_counters)
     return replay.__exit__
 
 

@@ -9,7 +9,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import attrs
@@ -129,14 +129,14 @@ class Replay:
         unbegun = tree_map(lambda count: type(count)(), read_counters(self._trainer))  # the restore has moved them
         self._around(self._trainer._data_connector, "prepare_data", before=lambda: self._begin(unbegun))
 
-    def begin_in_setup(self, instead_of_checkpoint: Callable[[], None]) -> None:
+    def begin_in_setup(self, instead_of_checkpoint: Callable[[], None], first_counters: dict[str, Any]) -> None:
         """Start the replay in a run that is at its `setup` hooks. The caller calls `__exit__` if that run fails."""
         self._patch(
             self._trainer._checkpoint_connector,
             "_restore_modules_and_callbacks",
             lambda *_, **__: instead_of_checkpoint(),
         )
-        self._begin(read_counters(self._trainer))
+        self._begin(first_counters)
 
     def __exit__(self, *error: object) -> None:
         self._patches.close()
@@ -169,9 +169,22 @@ class Replay:
         write_counters(trainer, first)
         for stage, epoch in zip(("train", "val"), self._to.reloaded, strict=True):
             loop = Stage(trainer, stage).loop
-            self._first_loaders.enter_context(patched(loop, "setup_data", counted_as(trainer, first)(loop.setup_data)))
+            Stage(trainer, stage).drop()  # a failed attempt has left later ones
+            build = functools.partial(self._build_first, loop.setup_data, first, max(0, epoch))
+            self._first_loaders.enter_context(patched(loop, "setup_data", build))
             if epoch > trainer.current_epoch and (stage == "train" or trainer.enable_validation):
                 self._reloads[stage] = epoch
+
+    def _build_first(self, build: Action, first: dict[str, Any], last_reload: int) -> None:
+        try:
+            with counted_as(self._trainer, first):
+                build()
+        except FileNotFoundError:  # the run has deleted the shards that it has used
+            with self._in_epoch(last_reload):
+                build()
+
+    def _in_epoch(self, epoch: int) -> AbstractContextManager[object]:
+        return patched(self._trainer.fit_loop.epoch_progress.current, "completed", epoch)
 
     def _reload(self) -> None:
         """Build the loaders that the run has gone on to, in the epoch in which it did."""
@@ -180,7 +193,7 @@ class Replay:
             self._to.before_reload()
         self._first_loaders.close()
         for stage, epoch in reloads.items():
-            with patched(trainer.fit_loop.epoch_progress.current, "completed", epoch):
+            with self._in_epoch(epoch):
                 Stage(trainer, stage).drop()
                 Stage(trainer, stage).build()
 

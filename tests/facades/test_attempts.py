@@ -85,6 +85,39 @@ def test_an_edit_of_such_a_value_stays_also_after_a_refusal():
     assert (model.name, model.weights) == ("edited" + "er" * 3, {"kl": 0.125})
 
 
+def test_what_the_snapshot_cannot_hold_is_not_taken_back():
+    class Renews(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.token, self.tools = "made-up-token-0", {"name": "noise", "scale": lambda x: x}
+
+        def on_train_batch_start(self, *_):
+            if self.global_step == 2:
+                self.token, self.tools["scale"] = "made-up-token-1", lambda x: 2 * x
+
+    fit(trainer := trainer_at("runs"), model := seeded(Renews), 6)
+    with pytest.warns(UserWarning, match="stay as they are"):
+        fit(trainer, model)
+    assert (model.token, model.tools["scale"](1)) == ("made-up-token-1", 2)
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_a_split_that_setup_draws_anew_is_no_other_fold(is_new):
+    class Splits(Classifier):
+        def setup(self, stage):
+            self.parts = torch.utils.data.random_split(self.train_set, [38, 2])
+
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(self.parts[0], 8, shuffle=True)
+
+        def val_dataloader(self):
+            return torch.utils.data.DataLoader(self.parts[1], 8)
+
+    expected = fit(trainer_at("calm"), seeded(Splits))
+    fit(trainer := trainer_at("runs"), model := seeded(Splits), 6)
+    assert fit(trainer_at("runs") if is_new else trainer, model) == expected
+
+
 def test_a_tuned_literal_rate_holds_for_another_attempt():
     model = seeded(Literal)
     expected = fit(tuned(trainer_at("calm"), model), model)

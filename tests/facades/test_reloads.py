@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from pathlib import Path
 
 import pytest
 import torch
@@ -70,3 +71,29 @@ def test_a_snapshot_by_hand_gets_them_too():
     snapshot.restore("stored", trainer := make_trainer(At(), **flags), model := seeded(Curriculum))
     trainer.fit(model)
     assert steps() == expected
+
+
+@pytest.mark.parametrize(("every", "crash_at"), [(1, 5), (1, 13), (2, 11)])
+def test_another_attempt_of_the_same_trainer_gets_them_too(every, crash_at):
+    expected, model = run(Curriculum, every)[0], seeded(Curriculum)
+    callbacks = At(), AutoResume("runs", every_n_steps=3 * every)
+    trainer = make_trainer(*callbacks, max_epochs=EPOCHS, reload_dataloaders_every_n_epochs=every)
+    At.step, At.action = crash_at, crash
+    with pytest.raises(Crash):
+        trainer.fit(model)
+    At.step = None
+    trainer.fit(model)
+    assert [each.tolist() for each in model.parameters()] == expected
+
+
+def test_the_first_shard_may_be_gone():
+    class Rolling(Classifier):
+        def train_dataloader(self):
+            return DataLoader(Blobs(16, seed=int(Path(f"shard-{self.current_epoch}").read_text())), 4)
+
+    for epoch in range(EPOCHS):
+        Path(f"shard-{epoch}").write_text(str(epoch))
+    expected = run(Rolling, 1)
+    run(Rolling, 1, "runs", crash_at=10)
+    Path("shard-0").unlink()
+    assert run(Rolling, 1, "runs") == expected
