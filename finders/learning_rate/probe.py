@@ -12,9 +12,10 @@ from finders.learning_rate.trials import NEVER_FINITE, NO_LOSS, USUAL_RATE, Plan
 from finders.results import SearchError, no_batches
 from finders.trial import loops
 from finders.trial.session import Session
-from finders.trial.trial import Trial, is_divergence
+from finders.trial.trial import Trial
 from snapshot import UsageError
 from snapshot.live.rates import nominal_rates, reference_rate, set_rate
+from snapshot.recovery.numerical_errors import is_divergence
 
 if TYPE_CHECKING:
     from finders.learning_rate.find import RateOptions

@@ -15,11 +15,12 @@ from finders.results import Curve, Details, RunTrial, early_and_late, finite, la
 from finders.trial import loops
 from finders.trial.monitor import keeping_checkpoints
 from finders.trial.ranks import Deadline
-from finders.trial.trial import Trial, is_device_assert, is_divergence, weight_norm
+from finders.trial.trial import Trial
 from snapshot.interface import Stage, Trainer
 from snapshot.live.apply import Values, name_of, write
 from snapshot.live.run_state import RunLength, schedulers_in
 from snapshot.recovery.health import floats_in, norms_of
+from snapshot.recovery.numerical_errors import is_device_assert, is_divergence, weight_norm
 
 if TYPE_CHECKING:
     from finders.trial.session import Session

@@ -31,7 +31,7 @@ from finders.trial.monitor import monitor_of
 from finders.trial.output import Progress, quiet_lightning, silence_callbacks
 from finders.trial.ranks import Deadline, Lockstep, OutOfTime, PeerFailed, share_weights, sigterm_held
 from finders.trial.run import ScoredRun, Until, by_name
-from finders.trial.trial import Trial, device_assert_error, is_device_assert
+from finders.trial.trial import Trial, device_assert_error
 from snapshot import Error, UsageError
 from snapshot.interface import (
     HookPosition,
@@ -55,6 +55,7 @@ from snapshot.live.loaders import altered, use_resized
 from snapshot.live.optimizers import Rate
 from snapshot.live.run_state import Request, tell
 from snapshot.live.side_effects import WrittenFiles, global_generators, searching, silence_loggers, trackers_muted
+from snapshot.recovery.numerical_errors import is_device_assert
 from snapshot.recovery.out_of_memory import first_line_of, is_out_of_memory, let_go_of, release_memory
 
 if TYPE_CHECKING:

@@ -1,16 +1,14 @@
-"""One trial: real steps, through Lightning's own loops, and the signs that they have diverged."""
+"""One trial: real steps, through Lightning's own loops."""
 
 import collections
 import functools
 import math
-import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -18,7 +16,6 @@ from finders.results import FatalSearchError
 from finders.trial import loops
 from finders.trial.output import hold_finetuning, hold_weight_averaging, silence_early_stopping
 from finders.trial.ranks import Deadline, Lockstep, OutOfTime, average_gradients, share_buffers
-from snapshot import Error
 from snapshot.interface import (
     LightningModule,
     Local,
@@ -28,7 +25,6 @@ from snapshot.interface import (
     broadcasts_buffers,
     do_nothing,
     family_of,
-    held_where_raised,
     module_for,
     remember,
     trainable_parameters,
@@ -37,15 +33,9 @@ from snapshot.live import run_state
 from snapshot.live.groups import groups_added_once
 from snapshot.live.run_state import LOST, Request
 from snapshot.live.side_effects import silence_trackers, trained_outside
-from snapshot.recovery.out_of_memory import is_out_of_memory
+from snapshot.recovery.numerical_errors import weight_norm
 
 MOST_BATCHES_PER_STEP = 64  # under manual optimization: when to stop waiting for an optimizer to be stepped
-_BLOWN_UP = 1e6  # a norm of the weights this large is the work of the rate: no model is initialised or trained to it
-_NUMERICAL = (ValueError, RuntimeError, ArithmeticError, AssertionError)
-_BUGS = (LookupError, TypeError, AttributeError, NameError, ImportError, OSError)
-# torch's distributions, factorisations and some losses raise on a bad value, where other code would return NaN.
-_BY_TORCH = re.compile(r"to satisfy the constraint|not positive.definite|should be between 0 and 1|`inf`, `nan`")
-_NOT_FINITE = re.compile(r"\b(nan|inf|infinity|(not |non-)finite)\b", re.IGNORECASE)
 
 
 class Trial:
@@ -270,42 +260,6 @@ class Trial:
 def _identity(optimizer: Optimizer) -> int:
     """A key that is the same for an optimizer and for one that wraps it, as Lookahead does."""
     return next((id(parameter) for group in optimizer.param_groups for parameter in group["params"]), 0)
-
-
-def weight_norm(model: LightningModule) -> float:
-    """The norm of the trainable weights, or NaN if one is NaN. The largest value would take ten times as long."""
-    weights = [getattr(each, "_local_tensor", each) for each in model.parameters() if each.requires_grad]
-    dense = [each.detach() for each in weights if not is_lazy(each) and each.numel() and each.layout is torch.strided]
-    return float(torch.nn.utils.get_total_norm(dense))
-
-
-def is_divergence(error: Exception, model: LightningModule) -> bool:
-    """Whether an error after a trial's first step comes from the rate, and not from the data or the code.
-
-    A message that speaks of NaN is not enough: the code that raised it must also hold such a number.
-    """
-    if isinstance(error, (Error, *_BUGS)) or is_device_assert(error) or is_out_of_memory(error, smaller_has_run=False):
-        return False
-    if isinstance(error, _NUMERICAL) and (_BY_TORCH.search(str(error)) or not weight_norm(model) < _BLOWN_UP):
-        return True
-    gradients = [each.grad for each in model.parameters()]
-    return bool(_NOT_FINITE.search(str(error))) and any(map(_is_not_finite, [*held_where_raised(error), *gradients]))
-
-
-def _is_not_finite(value: Any) -> bool:
-    if isinstance(value, torch.Tensor):
-        value = getattr(value, "_local_tensor", value)
-        return value.layout is torch.strided and not value.is_meta and not value.isfinite().all()
-    if getattr(getattr(value, "dtype", None), "kind", "") == "f":  # NumPy's
-        return not math.isfinite(value.sum())
-    return isinstance(value, float) and not math.isfinite(value)
-
-
-def is_device_assert(error: BaseException | None) -> bool:
-    """Whether an assert in a kernel is behind this error. CUDA then refuses every call, the clean-up's too."""
-    while error is not None and "device-side assert" not in str(error):
-        error = error.__context__
-    return error is not None
 
 
 def device_assert_error(rate: float) -> FatalSearchError:

@@ -89,8 +89,8 @@ IN_TORCH = {
     "torch._C:_functions.NllLossBackward0": "_input_metadata _saved_reduction _saved_total_weight",
     "torch._C:_functions.DivBackward0": "_saved_other",
     "torch._C:_functions.MulBackward0": "_saved_other _saved_self",
-    "torch.nn:Module": "_buffers _modules _non_persistent_buffers_set _parameters _save_to_state_dict "
-    "_state_dict_hooks _state_dict_pre_hooks _version",
+    "torch.nn:Module": "_buffers _forward_hooks _forward_pre_hooks _modules _non_persistent_buffers_set _parameters "
+    "_save_to_state_dict _state_dict_hooks _state_dict_pre_hooks _version",
     "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.nn.modules.dropout": "_DropoutNd",
     "torch.optim:Optimizer": "_optimizer_state_dict_post_hooks _optimizer_state_dict_pre_hooks",

@@ -7,6 +7,7 @@ import math
 import re
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -154,6 +155,14 @@ class SetBetweenEpochs:
         for (_, name), (step, table, value) in self._latest.items():
             if step > since:
                 table[name] = value
+
+
+def layers_of(model: nn.Module) -> int:
+    """A checksum of the names and classes of its layers, and of how many hooks they have."""
+    hooks = (
+        (name, each, len(each._forward_hooks), len(each._forward_pre_hooks)) for name, each in model.named_modules()
+    )
+    return zlib.crc32(repr([(name, type(each).__name__, *counts) for name, each, *counts in hooks]).encode())
 
 
 def cut_rates(trainer: Trainer, factor: float) -> None:

@@ -11,14 +11,17 @@ from typing import Any, Protocol, cast
 
 import attrs
 import torch
+from torch.nn.parameter import is_lazy
 
 from snapshot import Error, Snapshot
 from snapshot.interface import Ranks, RunPatch, Trainer, Transient, warn
 from snapshot.live.run_state import is_accumulating, length_of_run
 from snapshot.live.side_effects import is_trial_or_replay
-from snapshot.recovery.copies import Copies, SetBetweenEpochs, Standing, StateCopy, cut_rates, load_weights
+from snapshot.recovery.copies import Copies, SetBetweenEpochs, Standing, StateCopy, cut_rates, layers_of, load_weights
 from snapshot.recovery.forward_undo import ForwardUndo
 from snapshot.recovery.health import NOT_FINITE, RUINED, SUDDEN, WARY, Peaks, are_lost, steps_done
+from snapshot.recovery.numerical_errors import is_divergence
+from snapshot.recovery.out_of_memory import first_line_of
 from snapshot.recovery.updates import POISON, PROBATION, STEEP, Course, Update, Watcher
 
 FEWEST_COPIES = 10  # in a run, however short
@@ -89,6 +92,28 @@ class _CheckFirst(RunPatch):
         return self.original(*args, **kwargs)
 
 
+@attrs.define(eq=False)
+class _NanForError(RunPatch):
+    """Where other code gives NaN, torch's distributions and `BCELoss` raise. Such a step gets a NaN loss too."""
+
+    has_had_a_loss: Callable[[], bool]
+    has_warned: bool = False
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        try:
+            return self.original(*args, **kwargs)
+        except Exception as error:
+            trainer, model = self.trainer, self.trainer.lightning_module
+            can_go_on = model.automatic_optimization and self.has_had_a_loss() and not is_trial_or_replay(trainer)
+            if not (can_go_on and is_divergence(error, model)):
+                raise
+            if not self.has_warned:
+                warn(f"At step {trainer.global_step}, this error counts as a NaN loss: {first_line_of(error)}")
+            self.has_warned = True
+        trained = (each for group in trainer.optimizers[0].param_groups for each in group["params"])
+        return [each for each in trained if each.requires_grad][-1].sum() * math.nan
+
+
 class Rewinder(Transient):
     """One fit under DivergenceRecovery. It decides what to do about the faults that its `Watcher` sees."""
 
@@ -99,7 +124,7 @@ class Rewinder(Transient):
         self._trainer, self._ranks = trainer, Ranks(trainer, "callbacks")
         self._count_searches, self._find_stored = searches, stored
         self._watcher = Watcher(trainer, self._ranks, lambda: self._course)
-        self._has_begun = self._has_had_backward = False
+        self._has_begun = self._has_had_backward = self._was_lazy = False
         self._undo: StateCopy | None = None  # from just before the update under way
         self._suspect: StateCopy | None = None  # set aside while the trusted one is tried
         self._layout: tuple[object, ...] = ((),)
@@ -107,6 +132,11 @@ class Rewinder(Transient):
         self._between_epochs = SetBetweenEpochs()
         self._surplus = 0  # how many more updates have lately been bad than good
         _CheckFirst(trainer, trainer, "save_checkpoint", self.check_weights).install()
+        if not self._ranks.is_shared:  # the others would wait for this one's gradients
+            _NanForError(trainer, trainer.strategy, "training_step", self._has_had_a_loss).install()
+
+    def _has_had_a_loss(self) -> bool:
+        return self._has_begun and bool(self._course.history.recent or self._owner.events)
 
     @property
     def _course(self) -> Course:
@@ -131,8 +161,11 @@ class Rewinder(Transient):
         if self._between_epochs.is_under_way:
             self._between_epochs.end(steps_done(trainer))
         groups = [(id(each), len(each.param_groups)) for each in trainer.optimizers]
-        if not is_in_turn or groups != self._layout[0] or self._copies.is_due or self._streak.to_try:
-            self._keep_up_copies((groups, self._count_searches()))
+        may_have_changed = not is_in_turn or groups != self._layout[0] or self._was_lazy
+        if may_have_changed or self._copies.is_due or self._streak.to_try:
+            self._was_lazy = False
+            layers = self._ranks.gather(layers_of(trainer.lightning_module))
+            self._keep_up_copies((groups, self._count_searches(), layers))
         if self._suspect is None and not self._watcher.losses:
             self._forward.note()
         if self._suspect is None and self._streak.to_try:
@@ -140,7 +173,7 @@ class Rewinder(Transient):
             self._go_back_to(self._copies.trusted)
 
     def _keep_up_copies(self, layout: tuple[object, ...]) -> None:
-        """A copy from before a change of the `layout` would undo an unfreeze or a tuned value."""
+        """A copy from before a change of the `layout` would undo an unfreeze, a tuned value or a new layer."""
         if layout != self._layout or self._copies.newest.step > steps_done(self._trainer):  # a restore has gone back
             self._start_afresh(layout)
         elif self._copies.is_due and not self._streak.length:
@@ -156,7 +189,7 @@ class Rewinder(Transient):
         if self._has_begun and self._has_ruined_weights():
             raise Diverged(
                 f"At step {steps_done(trainer)} the weights are not finite, and no copy can be put back, as an "
-                "unfreeze or a search has just changed the optimizers. Check the hooks that change the weights."
+                "unfreeze, a search or a new layer has just changed the run. Check the hooks that change the weights."
             )
         if self._stored is not None:
             self._stored.check_weights = partial(self.check_weights, is_for_restart=True)
@@ -172,6 +205,7 @@ class Rewinder(Transient):
         every = self._owner.every_n_steps or min(self._ranks.gather(by_length))
         self._copies = Copies(self._copy, every, standing)
         self._layout, self._has_begun = layout, True
+        self._was_lazy = any(self._ranks.gather(any(map(is_lazy, trainer.lightning_module.parameters()))))
         self._undo = self._suspect = self._streak.to_try = None
 
     def _copy(self, step: int | None = None) -> StateCopy:

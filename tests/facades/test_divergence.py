@@ -869,3 +869,76 @@ def test_a_thawed_backbone_keeps_its_lower_rate():
     thawing = pl.callbacks.BackboneFinetuning(1, lambda epoch: 1)
     fitted(model := seeded(Shaken), thawing, every_n_steps=10)
     assert [each["lr"] for each in model.trainer.optimizers[0].param_groups] == pytest.approx([0.025, 0.0025])
+
+
+class Changes(Regression):
+    """It changes its layers at step 80, and has a NaN gradient two steps later."""
+
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 4:
+            self.change(self.net)
+            self.changed = repr(self.net), len(self.net[0]._forward_hooks)
+
+    def on_after_backward(self):
+        if self.global_step == 82:
+            self.net[2].bias.grad.fill_(math.nan)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda net: nn.utils.parametrizations.spectral_norm(net[0]),
+        lambda net: net.append(nn.Identity()),
+        lambda net: net[0].register_forward_hook(lambda *_: None),
+    ],
+    ids=["parametrization", "layer", "hook"],
+)
+def test_a_rewind_does_not_undo_a_change_of_layers_between_epochs(change):
+    model, recovery = seeded(Changes, change), DivergenceRecovery(every_n_steps=50)
+    with pytest.warns(UserWarning, match="gone back to step 80"):
+        make_trainer(recovery, max_epochs=5).fit(model)
+    assert (repr(model.net), len(model.net[0]._forward_hooks)) == model.changed
+
+
+def test_a_model_whose_layers_are_all_lazy_gets_copies_too():
+    model, recovery = seeded(Regression, poison=math.nan), DivergenceRecovery()
+    model.net = nn.Sequential(nn.LazyLinear(16), nn.LazyLinear(1))
+    with pytest.warns(UserWarning, match="not finite"):
+        make_trainer(recovery, max_epochs=3).fit(model)
+    assert [event.step - event.to_step for event in recovery.events] == [1, 1, 1]
+
+
+class Likelihood(Regression):
+    """torch's distributions raise an error for a NaN."""
+
+    def __init__(self, scale=lambda step: 1.0):
+        super().__init__()
+        self.scale = scale
+
+    def training_step(self, batch, batch_idx):
+        normal = torch.distributions.Normal(self.net(batch[0]), self.scale(self.global_step))
+        return -normal.log_prob(batch[1]).mean()
+
+    def on_after_backward(self):
+        if self.global_step == 45:
+            self.net[2].bias.grad.fill_(math.nan)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_an_error_for_a_nan_counts_as_a_nan_loss(precision):
+    model, recovery = seeded(Likelihood), DivergenceRecovery()
+    with pytest.warns(UserWarning, match="At step 46, this error counts as a NaN loss: ValueError: Expected"):
+        make_trainer(recovery, max_epochs=5, precision=precision).fit(model)
+    assert len(recovery.events) == 1 and model.error() < 0.1
+
+
+@pytest.mark.parametrize(
+    ("scale", "error"), [(lambda step: -1.0, ValueError), (lambda step: {0: 1.0, 1: 1.0, 2: 1.0}[step], KeyError)]
+)
+def test_a_fault_in_the_code_still_ends_the_run(scale, error):
+    with pytest.raises(error):
+        make_trainer(DivergenceRecovery()).fit(seeded(Likelihood, scale))
