@@ -2,10 +2,11 @@
 
 import functools
 import inspect
+import itertools
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Container, Iterator, Mapping, MutableMapping
+from collections.abc import Container, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from dataclasses import is_dataclass
 from types import SimpleNamespace
@@ -19,7 +20,9 @@ from snapshot.objects.shapes import read_attributes, shape_of
 
 _DEEPEST = 8  # levels of a nested config that are searched for a holder
 _WIDEST = 1000  # items of a config among which a number is looked for
-_CONFIG = re.compile("(cfg|config|settings|args|arguments|params|parameters|options)$", re.IGNORECASE)  # a class's name
+_CONFIG = re.compile(
+    "(cfg|config|configdict|settings|args|arguments|params|parameters|options)$", re.IGNORECASE
+)  # a class's name
 
 
 class MissingSetting(UsageError, AttributeError):
@@ -76,7 +79,8 @@ class Attribute:
                 (_force if force else _set)(holder, self.key, value)
             except Exception as error:  # a frozen dataclass and a read-only config each have an error of their own
                 raise UsageError(
-                    f"{label}.{self.name} cannot be set to {value!r}: {error}. Make it writable, or name another."
+                    f"{label}.{self.name} cannot be set to {value!r}: {error}. Make it writable, name another, or give "
+                    "the search bounds that it accepts."
                 ) from None
             for owner in (self.model, self.datamodule):
                 # Loggers get a copy that was made when the hyperparameters were saved.
@@ -162,7 +166,12 @@ def is_config(value: Any) -> bool:
 def _names_in(holder: Any) -> list[str]:
     if isinstance(holder, Mapping):
         return list(map(str, holder.keys()))
-    own = [*read_attributes(holder, shape_of(type(holder))), *getattr(holder, "_modules", ())]
+    shape = shape_of(type(holder))
+    own = [*read_attributes(holder, shape), *getattr(holder, "_modules", ())]
+    if _is_pydantics(holder):
+        own += holder.model_extra or ()
+    elif shape.kind == "object" and is_config(holder) and isinstance(holder, Iterable):  # its values are in a table
+        own += [name for name in itertools.islice(holder, _WIDEST) if isinstance(name, str)]
     return own + [name for name, value in vars(type(holder)).items() if isinstance(value, int | float | str)]
 
 
@@ -179,8 +188,12 @@ def _get(holder: Any, key: str) -> Any:
 def _set(holder: Any, key: str, value: object) -> None:
     if isinstance(holder, MutableMapping):
         holder[key] = value
-    else:
-        setattr(holder, key, value)
+        return
+    before = getattr(holder, key)
+    setattr(holder, key, value)
+    if _is_pydantics(holder) and (validated := getattr(holder, key)) != value:
+        object.__setattr__(holder, key, before)
+        raise ValueError(f"its validator makes {validated!r} of that")
 
 
 def _is_read_only(holder: Any) -> bool:

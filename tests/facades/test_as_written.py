@@ -101,6 +101,28 @@ def configured(cfg):
     )
 
 
+class TableConfig:
+    """As those of mmengine and ml_collections, it is no Mapping, and keeps its values in one."""
+
+    def __init__(self, **values):
+        vars(self)["_values"] = values
+
+    def __iter__(self):
+        return iter(self._values)
+
+    def __getattr__(self, name):
+        if name not in vars(self).get("_values", ()):
+            raise AttributeError(name)
+        return self._values[name]
+
+    def __setattr__(self, name, value):
+        self._values[name] = value
+
+
+def with_extras():
+    return pytest.importorskip("pydantic").create_model("Made", __config__={"extra": "allow"})(lr=1e-4, rows=4)
+
+
 def with_bounds():
     pydantic = pytest.importorskip("pydantic")
     fields = {"lr": (float, pydantic.Field(1e-4, lt=0.9)), "rows": (int, 4)}
@@ -113,6 +135,8 @@ CONFIGS = {
     "attrs": attrs.make_class("Made", {"lr": attrs.field(default=1e-4), "rows": attrs.field(default=4)}, slots=True),
     "pydantic": lambda: pytest.importorskip("pydantic").create_model("Made", lr=(float, 1e-4), rows=(int, 4))(),
     "pydantic with bounds": with_bounds,
+    "pydantic's extras": with_extras,
+    "a table": lambda: TableConfig(lr=1e-4, rows=4),
     "a dict with attributes": lambda: type("Dots", (dict,), {"__getattr__": dict.__getitem__})(lr=1e-4, rows=4),
     "jsonargparse": lambda: jsonargparse.Namespace(lr=1e-4, rows=4),
 }
@@ -126,6 +150,16 @@ def test_both_are_found_in_any_kind_of_config_and_a_finder_leaves_it_as_it_was(k
     _, size, rate = tune(model)
     assert (rate.attr_name, size.attr_name) == ("cfg.lr", "cfg.rows")
     assert model.cfg.lr == rate.suggestion() > CFG.lr == 1e-4
+
+
+def test_an_answer_that_a_validator_would_change_is_refused():
+    pydantic = pytest.importorskip("pydantic")
+    cap = {"cap": pydantic.field_validator("lr")(lambda rate: min(rate, 2e-4))}
+    options = {"__config__": {"validate_assignment": True}, "__validators__": cap}
+    model = configured(pydantic.create_model("Made", **options, lr=(float, 1e-4), rows=(int, 4))())
+    with pytest.raises(snapshot.UsageError, match=r"its validator makes 0\.0002 of that.* bounds"):
+        tune(model)
+    assert (model.cfg.lr, model.cfg.rows) == (1e-4, 4)
 
 
 @pytest.mark.parametrize(
