@@ -134,6 +134,8 @@ class Rules:
             return {"device"}
         if cls is RemovableHandle:  # it counts all the hooks of the process, a trial's too
             return {"id"}
+        if issubclass(cls, torch.jit.ScriptModule):  # they stand for its side in C++, whose tensors are its items
+            return {"_c", "_concrete_type", "_parameters", "_buffers", "_modules", "forward", "_actual_script_module"}
         if cls.__name__ == "OptimizedModule":  # `torch.compile` makes them again
             return {"dynamo_ctx", "forward", "get_compiler_config", "_torchdynamo_wrapper_id"}
         if cls.__module__ == "datasets.arrow_dataset":  # `map` hashes its function's object too, up to the Trainer

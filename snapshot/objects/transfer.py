@@ -277,7 +277,7 @@ class Transfer:
 
     def _write_attributes(self, node: Node, obj: Any) -> None:
         shape = self._match.shape(type(obj))
-        if not node.attributes or not (shape.has_dict or shape.slots):
+        if not node.attributes or not (shape.has_dict or shape.slots) or isinstance(obj, torch.jit.ScriptModule):
             return
         if node.detail.get("module") and not vars(obj):
             torch.nn.Module.__init__(obj)  # for its tables of hooks, which are not stored

@@ -109,6 +109,8 @@ class UndoLog(Unwalked):
     data: list[Entry] = attrs.Factory(list)  # too large to copy
     loose: list[tuple[Any, Any, Any]] = attrs.Factory(list)  # see `let_go`
     scripted_modes: list[tuple[Any, bool]] = attrs.Factory(list)
+    # torch gives each parametrized layer a class of its own, and adds and removes the properties there.
+    properties: dict[type, dict[str, property]] = attrs.Factory(dict)
 
     def __enter__(self) -> "UndoLog":
         return self
@@ -142,6 +144,11 @@ class UndoLog(Unwalked):
                 held[key] = placeholder
             for module, training in self.scripted_modes:
                 module.training = training
+            for cls, properties in self.properties.items():
+                for name in properties_of(cls):
+                    delattr(cls, name)
+                for name, each in properties.items():
+                    setattr(cls, name, each)
             self.put_back_rngs()  # again, in case the store's client has drawn random numbers
         if failures:
             first = failures[0][1]
@@ -193,6 +200,10 @@ class UndoLog(Unwalked):
         found = ((entry.path, entry.cls.__name__) for entry in self.one_shots if _is_source(entry.obj))
         # A loader's `_iterator` is the live iterator, which is accounted for by its cursor.
         return [f"{path} (a {name})" for path, name in found if "._iterator" not in path]
+
+
+def properties_of(cls: type) -> dict[str, property]:
+    return {name: each for name, each in vars(cls).items() if isinstance(each, property)}
 
 
 def _is_source(obj: object) -> bool:

@@ -28,7 +28,7 @@ from snapshot.objects.shapes import (
     shape_of,
 )
 from snapshot.objects.tensors import SavedArray, SavedSequence, SavedTensor, Values, is_a_leaf, lend_bytes
-from snapshot.objects.undo import REGISTRIES, Entry, UndoLog, plain_torch
+from snapshot.objects.undo import REGISTRIES, Entry, UndoLog, plain_torch, properties_of
 
 # The bytes of arrays that one attribute may hold before they count as large data.
 LARGE_BYTES = {Policy.PLAIN: 32 << 20, Policy.DATA: 8 << 20, Policy.SHALLOW: 0}
@@ -177,6 +177,8 @@ class Walk(Unwalked):
                 self._queue.append(((value,), entry, _STATE, None))
             else:
                 self._queue.append(((value,), entry, policy, group if in_collection else (entry, name)))
+        if shape.is_module and entry.cls.__module__ == torch.nn.utils.parametrize.__name__:
+            self.log.properties[entry.cls] = properties_of(entry.cls)
         if shape.is_module and isinstance(entry.obj, torch.jit.ScriptModule):  # its state is on the C++ side
             self.log.scripted_modes.append((entry.obj, entry.obj.training))
             entry.items = list(entry.obj.state_dict(keep_vars=True).values())

@@ -98,7 +98,8 @@ class ForwardUndo:
 def _places_of_own_statistics(model: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
     """The buffers and the public attributes in which the user's layers may keep a centre, a codebook or a baseline."""
     for module in model.modules():
-        if hasattr(module, "add_state") or is_a_normaliser(module):  # a metric has the first
+        is_a_metric = hasattr(module, "add_state")
+        if is_a_metric or is_a_normaliser(module) or isinstance(module, torch.jit.ScriptModule):
             continue
         yield from ((module._buffers, name) for name, each in module._buffers.items() if _may_be_a_statistic(each))
         if not type(module).__module__.startswith("torch."):

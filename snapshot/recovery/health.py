@@ -57,7 +57,9 @@ def floats_in(values: Sequence[object]) -> list[Tensor]:
 
 def is_a_normaliser(module: nn.Module) -> bool:
     """Whether it keeps running statistics as BatchNorm does."""
-    return hasattr(module, "track_running_stats") and all(module._buffers.get(name) is not None for name in _STATISTICS)
+    return (
+        hasattr(module, "track_running_stats") and set(_STATISTICS) <= dict(module.named_buffers(recurse=False)).keys()
+    )
 
 
 class Reading(NamedTuple):

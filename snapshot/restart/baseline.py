@@ -101,6 +101,11 @@ def readable(path: str) -> str:
     return re.sub(r"\['(\w+)'\]", r".\1", _NOISE.sub("", path))
 
 
+def form_of(digest: str) -> str:
+    """The class and the shape that a digest begins with."""
+    return digest.rpartition("#")[0]
+
+
 def is_seeded() -> bool:
     """Whether the script has given torch a fixed seed, and NumPy too if it has drawn from that."""
     if torch.initial_seed() >= _LEAST_DRAWN_SEED:
@@ -446,9 +451,12 @@ def _marks_of_the_script(
     """A mark for each value of a snapshot that belongs to the script, and is still as the script began with it."""
     marks: dict[Edge, Node] = {}
     queue = [(seen[path], root) for path, root in roots.items() if path in seen and path not in OPTIMIZERS]
-    for holder, value in queue:
-        if not (holder.parts and isinstance(value, Ref)):
+    done = set[tuple[str, Value]]()
+    for own, value in queue:
+        holder = own if own.parts or form_of(own.digest) != form_of(digests.of(value)) else seen[own.first_path]
+        if not (holder.parts and isinstance(value, Ref)) or (holder.first_path, value) in done:
             continue
+        done.add((holder.first_path, value))
         for slot, held in slots_of(nodes[value.index]):
             if slot not in holder.parts:
                 continue

@@ -94,7 +94,7 @@ class ResumableFit(Transient):
 
         def read_loaders() -> None:
             build_stored_loaders(snapshot, self._trainer)
-            self._script.read_loaders()
+            self._script.read_before_training()
 
         @contextmanager
         def around_restore() -> Iterator[None]:
@@ -102,6 +102,7 @@ class ResumableFit(Transient):
             is_over = not self._has_started
             with edits.around_restore(is_over=is_over):
                 tell(self._trainer, f"Continuing from step {snapshot.loops.global_step}, stored at {snapshot.url}.")
+                self._script.hooks.remove_again()
                 yield
             self._owner._notes = ""
             self._patches.enter_context(following_new_metrics(self._trainer, is_edited=bool(edits.changes)))

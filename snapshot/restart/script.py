@@ -42,6 +42,7 @@ from snapshot.objects.withheld import digest_of
 from snapshot.restart.attempts import SmallValues
 from snapshot.restart.baseline import Baseline, callbacks_by_key
 from snapshot.restart.files import best_checkpoints
+from snapshot.restart.hooks import RemovedHooks
 from snapshot.restart.schedules import BuiltSchedule, built_schedules
 from snapshot.restart.split import Split
 from snapshot.trainer.secrets import parameters_of
@@ -110,6 +111,7 @@ class Script(Transient):
 
     settings: ScriptSettings
     baseline: Baseline
+    hooks: RemovedHooks
     _trainer: Trainer
 
     def __init__(self) -> None:
@@ -180,6 +182,7 @@ class Script(Transient):
         callbacks = {key: _described(each, names[id(each)]) for key, each in callbacks_by_key(trainer).items()}
         flags = {name: _plain(value) for name, value in settings_of(trainer).items()} | {"precision": trainer.precision}
         self.follows_a_fit = model is self._model and not self._is_in_a_fit
+        self.hooks = RemovedHooks(model, notes_of(newest).get("removed_hooks", {}))
         left = _left_with.get(model)
         if model is self._model:
             self._begin_again(flags, callbacks, self._numbers_held(), has_snapshot=newest is not None)
@@ -231,7 +234,7 @@ class Script(Transient):
         """Read the rest of what the script begins with, as the fit builds it."""
         trainer = self._trainer
         before_checkpoint_loads(trainer, self._read_model, lambda: self._read_optimizers(has_checkpoint=has_checkpoint))
-        before_next_epoch(trainer, self.read_loaders)
+        before_next_epoch(trainer, self.read_before_training)
         if tuning := rate_from_tuner(trainer):  # it scales the optimizers as soon as they are made
             before_next(trainer, tuning, "_action", self._read_own_rates)
         else:
@@ -309,6 +312,10 @@ class Script(Transient):
         before, self._before_sanity = self._before_sanity, {}
         self.baseline.discount_sanity_check(before, self.baseline.digests_now(self._trainer, self._owners()))
 
+    def read_before_training(self) -> None:
+        self.hooks.note_first()
+        self.read_loaders()
+
     def read_loaders(self) -> None:
         """Read the loaders that have been built since the last call. Those of validation may come late."""
         trainer, settings = self._trainer, self.settings
@@ -336,7 +343,8 @@ class Script(Transient):
         """What the next start compares itself with. It is to see a postponed edit again."""
         bound = self._by_key({name: value for name, value in self._numbers_held().items() if ".keywords." in name})
         declared = attrs.asdict(self.settings) | self.postponed
-        return {"declared": declared, "ends": self.ends, "bound": bound} | self.baseline.notes()
+        own = {"declared": declared, "ends": self.ends, "bound": bound, "removed_hooks": self.hooks.gone()}
+        return own | self.baseline.notes()
 
     def end_fit(self, last_snapshot: int | None) -> None:
         self.checkpoints.update(best_checkpoints(self._trainer))

@@ -1,0 +1,121 @@
+"""Runs that change more than their weights, and models with layers that are not plain."""
+
+import contextlib
+import dataclasses
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize
+
+import snapshot
+from facades import AutoResume, DivergenceRecovery
+from tests.facades.test_auto_resume import At, Crash, crash
+from tests.facades.test_script_values import is_stored
+from tests.kit import Classifier, make_trainer, seeded
+
+pytestmark = pytest.mark.filterwarnings("error:The (snapshot|order)", "ignore:`torch.jit")
+
+
+def fit(model, url="runs", crash_at=None, more=()):
+    At.step, At.action = crash_at, crash
+    with contextlib.suppress(Crash):
+        make_trainer(At(), *more, AutoResume(url, every_n_steps=1)).fit(model)
+    return [each.tolist() for each in model.state_dict().values()]
+
+
+def halve(*arguments):
+    return arguments[-1] / 2
+
+
+class Unhooks(Classifier):
+    """It halves an output or a gradient in its first epoch only."""
+
+    def __init__(self, where):
+        super().__init__()
+        self.where, self.handles = where, []
+        if where == "layer":
+            self.handles.append(self.head.register_forward_hook(halve))
+
+    def on_train_start(self):
+        if self.where == "weight":
+            self.handles.append(self.head[1].weight.register_hook(halve))
+
+    def on_train_epoch_end(self):
+        while self.handles:
+            self.handles.pop().remove()
+
+
+@pytest.mark.parametrize("where", ["layer", "weight"])
+def test_a_hook_that_the_run_has_removed_stays_removed(where):
+    for crash_at in (3, 7, 12):
+        fit(seeded(Unhooks, where), crash_at=crash_at)
+    assert fit(seeded(Unhooks, where)) == fit(seeded(Unhooks, where), "calm")
+    fit(finished := seeded(Unhooks, where))
+    assert not finished.head._forward_hooks
+
+
+def test_a_hook_that_an_edit_has_added_beside_it_stays():
+    fit(seeded(Unhooks, "layer"), crash_at=7)
+    model = seeded(Unhooks, "layer")
+    model.head.register_forward_hook(watch := lambda *_: None)
+    fit(model)
+    assert list(model.head._forward_hooks.values()) == [watch]
+
+
+class Named(NamedTuple):
+    scale: float
+    phase: int
+    api_key: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    scale: float
+    phase: int
+    api_key: str
+
+
+class Replaces(Classifier):
+    def __init__(self, cfg):
+        super().__init__()
+        self.hparams["cfg"] = self.cfg = cfg
+
+    def on_train_epoch_end(self):
+        self.cfg = type(self.cfg)(self.cfg.scale, self.cfg.phase + 1, self.cfg.api_key)
+
+
+@pytest.mark.parametrize("cls", [Named, Frozen])
+def test_an_edit_reaches_the_copy_that_the_run_has_made_of_a_config(cls):
+    fit(seeded(Replaces, cls(1.0, 0, "made-up-key-1")), crash_at=7)
+    assert not is_stored("made-up")
+    fit(model := seeded(Replaces, cls(2.0, 0, "made-up-key-2")))
+    assert model.cfg == cls(2.0, 3, "made-up-key-2")
+
+
+@pytest.mark.parametrize("compile", [torch.jit.script, lambda layer: torch.jit.trace(layer, torch.randn(4, 8))])
+def test_a_model_with_a_scripted_layer_resumes(compile):
+    def made():
+        model = seeded()
+        model.backbone.append(compile(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))))
+        return model
+
+    fit(made(), crash_at=7, more=[DivergenceRecovery()])
+    assert fit(made(), more=[DivergenceRecovery()]) == fit(made(), "calm")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: parametrize.remove_parametrizations(layer, "weight"),
+        lambda layer: parametrize.register_parametrization(layer, "bias", nn.Tanh()),
+    ],
+    ids=["removed", "added"],
+)
+def test_a_change_of_a_layers_parametrizations_is_undone(change):
+    layer, x = parametrizations.weight_norm(nn.Linear(2, 2)), torch.randn(2)
+    expected = layer(x)
+    with snapshot.rewindable(layer):
+        change(layer)
+    assert torch.equal(layer(x), expected)
