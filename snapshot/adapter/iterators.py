@@ -100,6 +100,11 @@ def _seek_by_replay(
         return live, source_of(live) if isinstance(live, dataloader._BaseDataLoaderIter) else live, has_arrived
 
     live, source, has_arrived = replayed()
+    if handed_over := _handed_over(before, locals_of(source, loader)):
+        before.put_back()
+        for attributes, name in handed_over:  # or putting the owner back would empty the stream's list
+            attributes[name] = list(attributes[name])
+        live, source, has_arrived = replayed()
     lists = [entry for entry in before.entries.values() if entry.shape.kind == "list" and entry.items]
     grown = [(entry.obj, added) for entry in lists if (added := len(entry.obj) - len(entry.items or ())) > 0]
     if not grown or has_the_lengths(cursor, source, loader):
@@ -111,6 +116,14 @@ def _seek_by_replay(
     before.put_back()  # a rollout's length may be drawn, and a loop's place is told from its end
     is_alike = has_the_lengths(cursor, source, loader)
     return live, mend(cursor, source, loader, before, has_arrived) and is_alike
+
+
+def _handed_over(before: UndoLog, own: list[Any]) -> list[tuple[dict[str, Any], str]]:
+    """The attributes whose lists a stream has made its `own`, as in `rollout, self.buffer = self.buffer, []`."""
+    lists = {id(each) for each in own if type(each) is list}
+    owners = [entry for entry in before.entries.values() if entry.shape.has_dict] if lists else []
+    held = ((vars(entry.obj), *pair) for entry in owners for pair in (entry.attributes or {}).items())
+    return [(now, name) for now, name, old in held if id(old) in lists and now.get(name, old) is not old]
 
 
 def _from_own_state(loader: Any, state: Any, load: bool) -> tuple[Any, bool]:

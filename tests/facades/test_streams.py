@@ -415,6 +415,9 @@ class Rollouts(Classifier):
                 self.actions.append(DATA.y[index].clone())
             if self.loop == "zip":
                 yield from zip(self.states, self.actions, strict=True)
+            elif self.loop == "handed over":
+                states, actions, self.states, self.actions = self.states, self.actions, [], []
+                yield from zip(states, actions, strict=True)
             elif self.loop == "range":
                 for index in range(len(self.states)):
                     yield self.states[index], self.actions[index]
@@ -439,7 +442,9 @@ class Experience(IterableDataset):
 
 @pytest.mark.filterwarnings("error:The (snapshot|order)")
 @pytest.mark.parametrize("crash_at", [4, 16, 27])
-@pytest.mark.parametrize(("loop", "is_drawn"), [("zip", False), ("zip", True), ("range", False), ("stack", False)])
+@pytest.mark.parametrize(
+    ("loop", "is_drawn"), [("zip", False), ("zip", True), ("range", False), ("stack", False), ("handed over", False)]
+)
 def test_a_stream_that_fills_the_models_lists(loop, is_drawn, crash_at):
     def weights(url, crash_at=None):
         At.step, At.action, model = crash_at, crash, seeded(Rollouts, loop, is_drawn)
