@@ -68,6 +68,7 @@ _BUILDING_BLOCKS = (
 )
 _OF_A_METRIC = "_update_signature"  # it cannot be stored, and `__setstate__` makes it again
 _OF_A_COLLATOR = "_generator_pid"  # Hugging Face's seed their generator anew if they find another process's id there
+_OF_A_RECORD = ("__attrs_attrs__", "__pydantic_fields_set__")
 _FACTORIES = {cls.__name__: cls for cls in (list, dict, set, int, float, str)}
 
 
@@ -176,7 +177,7 @@ class Transfer:
             return None
         if node.detail.get("factory") and node.detail["factory"] not in _FACTORIES:
             return None
-        is_record = dataclasses.is_dataclass(cls) or hasattr(cls, "__attrs_attrs__")
+        is_record = dataclasses.is_dataclass(cls) or any(hasattr(cls, name) for name in _OF_A_RECORD)
         is_trusted = issubclass(cls, _STATE_CLASSES) or cls.__module__.partition(".")[0] in self._packages
         return cls if is_record or is_trusted or _is_of_subclass(node) else None
 

@@ -77,21 +77,27 @@ class Frozen:
     api_key: str
 
 
+def validated():
+    pydantic = pytest.importorskip("pydantic")
+    return pydantic.create_model("Made", __module__="library", scale=(float, ...), phase=(int, ...), api_key=(str, ...))
+
+
 class Replaces(Classifier):
     def __init__(self, cfg):
         super().__init__()
         self.hparams["cfg"] = self.cfg = cfg
 
     def on_train_epoch_end(self):
-        self.cfg = type(self.cfg)(self.cfg.scale, self.cfg.phase + 1, self.cfg.api_key)
+        self.cfg = type(self.cfg)(scale=self.cfg.scale, phase=self.cfg.phase + 1, api_key=self.cfg.api_key)
 
 
-@pytest.mark.parametrize("cls", [Named, Frozen])
-def test_an_edit_reaches_the_copy_that_the_run_has_made_of_a_config(cls):
-    fit(seeded(Replaces, cls(1.0, 0, "made-up-key-1")), crash_at=7)
+@pytest.mark.parametrize("make", [lambda: Named, lambda: Frozen, validated])
+def test_an_edit_reaches_the_copy_that_the_run_has_made_of_a_config(make):
+    cls = make()
+    fit(seeded(Replaces, cls(scale=1.0, phase=0, api_key="made-up-key-1")), crash_at=7)
     assert not is_stored("made-up")
-    fit(model := seeded(Replaces, cls(2.0, 0, "made-up-key-2")))
-    assert model.cfg == cls(2.0, 3, "made-up-key-2")
+    fit(model := seeded(Replaces, cls(scale=2.0, phase=0, api_key="made-up-key-2")))
+    assert model.cfg == cls(scale=2.0, phase=3, api_key="made-up-key-2")
 
 
 @pytest.mark.parametrize("compile", [torch.jit.script, lambda layer: torch.jit.trace(layer, torch.randn(4, 8))])
