@@ -127,6 +127,8 @@ class Decision(Generic[Candidate]):
             return "Yours stay, as no other values could be run to the end within the budget."
         if best == self.own and self.trials[best].diverged and rival.diverged:
             return "Yours stay, as every run has diverged, yours too. Look for a sample that makes the loss NaN."
+        if best == self.own and self.lead == 0 and details_of(rival).losses == details_of(self.trials[best]).losses:
+            return "Yours stay, as other values gave the very same run. A hook of yours may write over them."
         if best == self.own and self.ends_worse(ahead := min(self.trials, key=self.loss)):
             scores = monitor.versus(self._loss_at_the_end(best), self._loss_at_the_end(ahead))
             return f"Yours stay, as they end with the better model: {scores} once the run is over, validated alike."

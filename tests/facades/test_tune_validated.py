@@ -114,6 +114,15 @@ def test_a_trainer_that_has_finished_is_told_why_no_whole_run_decides():
     assert "as this Trainer has reached its limit" in result.reason
 
 
+def test_a_hook_that_writes_over_every_rate_is_suspected():
+    class Overwrites(Classifier):
+        def on_train_batch_start(self, *_):
+            self.trainer.optimizers[0].param_groups[0]["lr"] = 1e-4
+
+    result = facades.tune(make_trainer(max_epochs=10), seeded(Overwrites, lr=1e-4))["lr_find"]
+    assert result.suggestion() == 1e-4 and "the very same run. A hook of yours" in result.reason
+
+
 def test_a_cap_that_is_never_reached_changes_nothing():
     def answer(cap):
         result = tuned(EarlyStopping("val_loss", patience=2), model=seeded(rows=64, lr=0.03), flags={"max_epochs": cap})
