@@ -300,8 +300,8 @@ def _is_fed_by_its_model(trial: Trial) -> bool:
     for stream in (each for each in trial.loaders("train") if is_stream(each) and not each.num_workers):
         with register_module_forward_pre_hook(lambda module, _: called.add(module)):
             next(iter(stream), None)
-    own = called.intersection(trial.trainer.lightning_module.modules())
-    return any(each.requires_grad for module in own for each in module.parameters())
+    used = {each for module in called for each in module.parameters() if each.requires_grad}
+    return any(not used.isdisjoint(group["params"]) for each in trial.trainer.optimizers for group in each.param_groups)
 
 
 def _are_alike(new: list[set[int]], live: list[set[int]]) -> bool:

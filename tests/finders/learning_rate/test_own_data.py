@@ -17,9 +17,15 @@ class Streams(Classifier):
         super().__init__(lr=1e-5)
         self.judge = judge
         self.frozen = torch.nn.Linear(self.train_set.x.shape[1], 2).requires_grad_(False)
+        self.unused = torch.nn.Linear(self.train_set.x.shape[1], 2)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(
+            [each for name, each in self.named_parameters() if "unused" not in name], self.hparams.lr
+        )
 
     def samples(self):
-        layer = {"trained": self, "frozen": self.frozen}.get(self.judge)
+        layer = {"trained": self, "frozen": self.frozen, "unused": self.unused}.get(self.judge)
         for x, y in self.train_set:
             if layer is None or layer(x[None]).softmax(1).max() < 0.999:
                 yield x, y
@@ -32,7 +38,7 @@ def trainer():
     return make_trainer(max_epochs=20, limit_val_batches=0)
 
 
-@pytest.mark.parametrize("judge", ["trained", "frozen", None])
+@pytest.mark.parametrize("judge", ["trained", "frozen", "unused", None])
 def test_the_rate_stays_only_if_the_stream_runs_a_layer_that_is_trained(judge):
     found = finders.lr_find(trainer(), seeded(Streams, judge), num_training=20)
     facades.tune(trainer(), model := seeded(Streams, judge))
