@@ -20,7 +20,7 @@ from snapshot.live.side_effects import is_trial_or_replay
 from snapshot.recovery.copies import Copies, SetBetweenEpochs, Standing, StateCopy, cut_rates, layers_of, load_weights
 from snapshot.recovery.forward_undo import ForwardUndo
 from snapshot.recovery.health import NOT_FINITE, RUINED, SUDDEN, WARY, Peaks, are_lost, steps_done
-from snapshot.recovery.numerical_errors import is_divergence
+from snapshot.recovery.numerical_errors import is_for_a_nan
 from snapshot.recovery.out_of_memory import first_line_of
 from snapshot.recovery.updates import POISON, PROBATION, STEEP, Course, Update, Watcher
 
@@ -105,7 +105,7 @@ class _NanForError(RunPatch):
         except Exception as error:
             trainer, model = self.trainer, self.trainer.lightning_module
             can_go_on = model.automatic_optimization and self.has_had_a_loss() and not is_trial_or_replay(trainer)
-            if not (can_go_on and is_divergence(error, model)):
+            if not (can_go_on and is_for_a_nan(error, model)):
                 raise
             if not self.has_warned:
                 warn(f"At step {trainer.global_step}, this error counts as a NaN loss: {first_line_of(error)}")
@@ -173,8 +173,12 @@ class Rewinder(Transient):
             self._go_back_to(self._copies.trusted)
 
     def _keep_up_copies(self, layout: tuple[object, ...]) -> None:
-        """A copy from before a change of the `layout` would undo an unfreeze, a tuned value or a new layer."""
-        if layout != self._layout or self._copies.newest.step > steps_done(self._trainer):  # a restore has gone back
+        """A copy from before a change of the `layout` would undo an unfreeze, a tuned value or a new layer.
+
+        The last is the lesser loss while the weights are in doubt.
+        """
+        is_new = layout[:2] != self._layout[:2] or (layout != self._layout and not self._watcher.has_just_leapt())
+        if is_new or self._copies.newest.step > steps_done(self._trainer):  # a restore has gone back
             self._start_afresh(layout)
         elif self._copies.is_due and not self._streak.length:
             self._watcher.health.look_again()

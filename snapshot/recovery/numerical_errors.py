@@ -39,6 +39,14 @@ def is_divergence(error: Exception, model: LightningModule) -> bool:
     return bool(_NOT_FINITE.search(str(error))) and any(map(_is_not_finite, [*held_where_raised(error), *gradients]))
 
 
+def is_for_a_nan(error: Exception, model: LightningModule) -> bool:
+    """Whether torch has raised it over a NaN, and not over a label or an argument that is out of range."""
+    if is_device_assert(error) or not _BY_TORCH.search(str(error)):
+        return False
+    held = (each for each in held_where_raised(error) if isinstance(each, torch.Tensor) and _is_not_finite(each))
+    return any(each.isnan().any() for each in held) or not math.isfinite(weight_norm(model))
+
+
 def _is_not_finite(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         value = getattr(value, "_local_tensor", value)

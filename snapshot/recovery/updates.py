@@ -222,6 +222,12 @@ class Watcher:
         moved, size = distance(norms, self._calm_norms), max(math.hypot(*self._calm_norms), 1.0)
         return moved > SOARING * size and self._course().updates.is_passed_by(moved, POISON)
 
+    def has_just_leapt(self) -> bool:
+        """Whether the last updates, on any rank, have moved the weights so far that the next losses may show harm."""
+        course = self._course()
+        moved = distance(self.health.read().norms, course.norms)
+        return any(self._ranks.gather(course.updates.has_leapt(STEEP) or course.updates.is_passed_by(moved, STEEP)))
+
     def is_usual(self, loss: float | None) -> bool:
         return loss is not None and -math.inf < loss <= self._ceiling
 

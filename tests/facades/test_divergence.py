@@ -904,6 +904,21 @@ def test_a_rewind_does_not_undo_a_change_of_layers_between_epochs(change):
     assert (repr(model.net), len(model.net[0]._forward_hooks)) == model.changed
 
 
+def test_a_new_hook_does_not_cost_the_good_copy_after_a_huge_update():
+    class Watches(Regression):
+        def on_train_epoch_start(self):
+            self.net.register_forward_hook(lambda *_: None)
+
+        def on_train_batch_end(self, *_):
+            if self.global_step == 80:
+                self.net[2].weight.data.add_(30)
+
+    model, recovery = seeded(Watches), DivergenceRecovery()
+    with pytest.warns(UserWarning, match="gone back to step [67]"):
+        make_trainer(recovery, max_epochs=5).fit(model)
+    assert model.error() < 0.1
+
+
 def test_a_model_whose_layers_are_all_lazy_gets_copies_too():
     model, recovery = seeded(Regression, poison=math.nan), DivergenceRecovery()
     model.net = nn.Sequential(nn.LazyLinear(16), nn.LazyLinear(1))
@@ -937,7 +952,7 @@ def test_an_error_for_a_nan_counts_as_a_nan_loss(precision):
 
 
 @pytest.mark.parametrize(
-    ("scale", "error"), [(lambda step: -1.0, ValueError), (lambda step: {0: 1.0, 1: 1.0, 2: 1.0}[step], KeyError)]
+    ("scale", "error"), [(lambda step: 3.0 - step, ValueError), (lambda step: {0: 1.0, 1: 1.0, 2: 1.0}[step], KeyError)]
 )
 def test_a_fault_in_the_code_still_ends_the_run(scale, error):
     with pytest.raises(error):
