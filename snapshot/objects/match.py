@@ -67,6 +67,7 @@ class Match:
         self.shape: Callable[[type], Shape] = functools.cache(functools.partial(shape_of, rules=rules))
         self.follows_devices = False  # the live model is on its device
         self._taken: set[int] = set()
+        self._copies: list[tuple[Ref, Any]] = []  # the nodes whose live object another has taken
 
     def pair(self, root: Value, live: Any) -> None:
         queue = collections.deque([(root, live, True)])
@@ -90,7 +91,10 @@ class Match:
             if node.kind in ("atom", "enum"):  # it cannot be written into, so the stored one takes its place
                 self.classes.setdefault(qualified(type(obj)), type(obj))
                 continue
-            if id(obj) in self._taken or not self._agrees(node, obj, is_root):
+            if not self._agrees(node, obj, is_root):
+                continue
+            if id(obj) in self._taken:
+                self._copies.append((value, obj))
                 continue
             self.classes[node.cls] = type(obj)
             if node.kind in ("tuple", "frozenset") or _is_frozen(type(obj)):
@@ -104,6 +108,7 @@ class Match:
 
     def settle_withheld(self) -> None:
         """After all pairing, see that nothing is written into a withheld value, as a stored one began as its alias."""
+        self._pair_marks_in_copies()
         marks = {index: node for index, node in enumerate(self.nodes) if is_mark(node)}
         queue, inside = [self.found[index] for index in marks if index in self.found], set()
         for obj in queue:
@@ -118,6 +123,20 @@ class Match:
                 del self.found[index]
         homes = {index: node.detail.get("same_as") for index, node in marks.items()}
         self.found |= {index: self.found[home] for index, home in homes.items() if home in self.found}
+
+    def _pair_marks_in_copies(self) -> None:
+        """Two places that began with one object may have parted. What is built anew needs the withheld parts too."""
+        visited = set()
+        for value, obj in self._copies:
+            if value.index in self.found or value in visited:
+                continue
+            visited.add(value)
+            node = self.nodes[value.index]
+            if is_mark(node) and "same_as" not in node.detail:
+                self.found[value.index] = obj
+            elif self._agrees(node, obj, is_root=False):
+                pairs = self._children(node, obj)
+                self._copies += [(each, held) for each, held in pairs if isinstance(each, Ref) and held is not _ABSENT]
 
     def is_as_stored(self, index: int) -> bool:
         """Whether a value that could not be stored has a live counterpart with the same name or checksum."""

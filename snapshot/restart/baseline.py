@@ -56,6 +56,7 @@ _OF_WORDS = re.compile(
 )
 _OF_A_CHOICE = re.compile(r"(\b|_)(loss|criterion|optim|schedul|model|arch|backbone|encoder|activation|task|data)")
 _OF_DATA = re.compile(r"(\b|_)(data|csv|image|label)(?!.*(out|cache|tmp))")
+_A_HYPERPARAMETER = re.compile(r"(model|datamodule)\.hparams\['\w+'\]")
 _NOISE = re.compile(r"\{.*\}|\._(content|val|parent|modules|buffers)\b")  # a callback's key, and the insides of holders
 
 
@@ -101,11 +102,6 @@ def readable(path: str) -> str:
     return re.sub(r"\['(\w+)'\]", r".\1", _NOISE.sub("", path))
 
 
-def form_of(digest: str) -> str:
-    """The class and the shape that a digest begins with."""
-    return digest.rpartition("#")[0]
-
-
 def is_seeded() -> bool:
     """Whether the script has given torch a fixed seed, and NumPy too if it has drawn from that."""
     if torch.initial_seed() >= _LEAST_DRAWN_SEED:
@@ -138,6 +134,8 @@ class OwnerFinder:
         self._lists: dict[str, Listed] = {}
         self._vocabularies: dict[str, Vocabulary | None] = {}
         self._paths: dict[Value, str] = {}
+        # The attribute with such a config shares them. The run may put a copy there, which an edit must still reach.
+        self._parts_of_hyperparameters: dict[Value, dict[Slot, str]] = {}
         self.seen: dict[str, Seen] = {}
 
     def visit(self, value: Value, place: Place) -> Owner:
@@ -151,9 +149,12 @@ class OwnerFinder:
             owner = Owner.RUN
         elif value.index in self._owners:
             owner = self._owners[value.index]
+            parts = self._parts_of_hyperparameters.pop(value, {}) if place.depth == 1 else {}
         else:
             self._owners[value.index] = Owner.RUN  # what a cycle gets
             owner = self._owners[value.index] = self._of_node(value.index, place, parts)
+            if _A_HYPERPARAMETER.fullmatch(place.path):
+                self._parts_of_hyperparameters[value] = parts
         owner = max(owner, place.at_least)
         if not place.is_in_bulk:
             first_path = self._paths.setdefault(value, place.path) if isinstance(value, Ref) else place.path
@@ -451,12 +452,9 @@ def _marks_of_the_script(
     """A mark for each value of a snapshot that belongs to the script, and is still as the script began with it."""
     marks: dict[Edge, Node] = {}
     queue = [(seen[path], root) for path, root in roots.items() if path in seen and path not in OPTIMIZERS]
-    done = set[tuple[str, Value]]()
-    for own, value in queue:
-        holder = own if own.parts or form_of(own.digest) != form_of(digests.of(value)) else seen[own.first_path]
-        if not (holder.parts and isinstance(value, Ref)) or (holder.first_path, value) in done:
+    for holder, value in queue:
+        if not (holder.parts and isinstance(value, Ref)):
             continue
-        done.add((holder.first_path, value))
         for slot, held in slots_of(nodes[value.index]):
             if slot not in holder.parts:
                 continue

@@ -17,7 +17,7 @@ from snapshot.objects.large import FEW
 from snapshot.objects.nodes import Node, Ref, Value, reachable
 from snapshot.objects.undo import item_step
 from snapshot.objects.withheld import Digests, Edge, Slot, digest_of, holding, is_mark, mark, slots_of, with_marks
-from snapshot.restart.baseline import Baseline, Owner, Seen, form_of, readable, roots_in
+from snapshot.restart.baseline import Baseline, Owner, Seen, readable, roots_in
 from snapshot.trainer.record import contents_of
 from snapshot.trainer.secrets import telling
 
@@ -93,7 +93,6 @@ class BaselineDiff:
         self._marks: dict[Edge, Node] = {}
         self._layouts: dict[int, list[Slot]] = {}  # by node: the layers or buffers of a module, in their order
         self._kept: list[str] = []
-        self._compared: set[tuple[str, Value]] = set()
         self.changes: list[Change] = []
         with contents_of(snapshot).folder.errors("read"), reading() as reader:
             self._digests = Digests(self._nodes, reader.read, now.salt)
@@ -180,7 +179,6 @@ class BaselineDiff:
     def _compare_parts(self, holder: str, value: Value, *, is_used: bool) -> bool:
         """Note the changes inside a value. Return whether any was found, if only as the alias of another."""
         has_found = False
-        self._compared.add((holder, value))
         node = self._nodes[value.index] if isinstance(value, Ref) and value != _ABSENT else None
         slots = dict(slots_of(node)) if node else {}
         for slot, path in self._now.seen[holder].parts.items():
@@ -192,11 +190,9 @@ class BaselineDiff:
             has_room = node is not None and (slot in slots or (node.keys is not None and not slot[0]))
             if is_scripts and not is_used and has_room and isinstance(value, Ref):
                 self._marks[value.index, slot] = mark(new.digest)
-            count, is_alike = len(self.changes), old is not None and form_of(old) == form_of(new.digest)
+            count, is_alike = len(self.changes), old is not None and _form(old) == _form(new.digest)
             is_explained = is_alike and self._compare_parts(path, held, is_used=is_scripts)
             is_an_alias = new.first_path != path and new.first_path in self._earlier and self._differs(new.first_path)
-            if is_an_alias and is_alike and not is_scripts and self._is_a_copy(new.first_path, held):
-                self._compare_parts(new.first_path, held, is_used=False)
             if not (is_explained or is_an_alias) and (new.owner is not Owner.RUN or is_scripts):
                 self.changes.append(Change(path, old, new, is_scripts, self._now.secrets))
             has_found |= is_explained or is_an_alias or len(self.changes) > count
@@ -206,12 +202,6 @@ class BaselineDiff:
         if isinstance(value, Ref) and slots and not is_used and holder.endswith(("._modules", "._buffers")):
             has_found |= self._follow_layout(holder, value.index, slots)
         return has_found
-
-    def _is_a_copy(self, original: str, held: Value) -> bool:
-        """Whether the run has put another object of its kind in an alias's place, as with `dataclasses.replace`."""
-        if held == _ABSENT or (original, held) in self._compared:
-            return False
-        return form_of(self._digests.of(held)) == form_of(self._now.seen[original].digest)
 
     def _follow_layout(self, holder: str, index: int, slots: dict[Slot, Value]) -> bool:
         """Drop the layers that the script has removed, and take its order. Return whether any was dropped."""
@@ -247,14 +237,14 @@ class BaselineDiff:
             return not (self._has_new_arguments or (self._is_longer and path in (self._now.from_hooks or ())))
         if new.is_data and self._has_new_lengths:
             return self._may_be_split_anew
-        if form_of(self._earlier[path] or "") != form_of(new.digest):
+        if _form(self._earlier[path] or "") != _form(new.digest):
             return False
         others = [each for each in self._now.seen[holder].parts.values() if each != path]
         beside = [each for each in others if _rows(self._now.seen[each].digest) == _rows(new.digest)]
         if new.indices:  # a column of ids must go with the rows that it names
             edited = (each for each in beside if self._differs(each) and each not in self._dealt)
             return not any(self._now.seen[each].owner < Owner.DRAWN for each in edited)
-        is_short, is_a_vector = _rows(new.digest) <= FEW, "," not in form_of(new.digest)
+        is_short, is_a_vector = _rows(new.digest) <= FEW, "," not in _form(new.digest)
         # The same seed would draw alike, so this is worked out, as class weights or a diffusion's schedule are.
         if self._has_its_seed and is_a_vector and not new.is_data and (is_short or self._has_new_arguments):
             return False
@@ -269,8 +259,13 @@ def _is_own_text(seen: Seen) -> bool:
     return seen.digest.startswith("#") and not (seen.is_argument or seen.is_data)
 
 
+def _form(digest: str) -> str:
+    """The class and the shape that a digest begins with."""
+    return digest.rpartition("#")[0]
+
+
 def _rows(digest: str) -> int:
-    found = re.search(r"\[(\d+)", form_of(digest))
+    found = re.search(r"\[(\d+)", _form(digest))
     return int(found[1]) if found else 0
 
 

@@ -182,7 +182,7 @@ class Script(Transient):
         callbacks = {key: _described(each, names[id(each)]) for key, each in callbacks_by_key(trainer).items()}
         flags = {name: _plain(value) for name, value in settings_of(trainer).items()} | {"precision": trainer.precision}
         self.follows_a_fit = model is self._model and not self._is_in_a_fit
-        self.hooks = RemovedHooks(model, notes_of(newest).get("removed_hooks", {}))
+        self.hooks = RemovedHooks(model, notes_of(newest).get("hooks_left", {}))
         left = _left_with.get(model)
         if model is self._model:
             self._begin_again(flags, callbacks, self._numbers_held(), has_snapshot=newest is not None)
@@ -235,6 +235,7 @@ class Script(Transient):
         trainer = self._trainer
         before_checkpoint_loads(trainer, self._read_model, lambda: self._read_optimizers(has_checkpoint=has_checkpoint))
         before_next_epoch(trainer, self.read_before_training)
+        before_next(trainer, trainer.fit_loop, "on_run_end", self.hooks.note_last)
         if tuning := rate_from_tuner(trainer):  # it scales the optimizers as soon as they are made
             before_next(trainer, tuning, "_action", self._read_own_rates)
         else:
@@ -343,7 +344,7 @@ class Script(Transient):
         """What the next start compares itself with. It is to see a postponed edit again."""
         bound = self._by_key({name: value for name, value in self._numbers_held().items() if ".keywords." in name})
         declared = attrs.asdict(self.settings) | self.postponed
-        own = {"declared": declared, "ends": self.ends, "bound": bound, "removed_hooks": self.hooks.gone()}
+        own = {"declared": declared, "ends": self.ends, "bound": bound, "hooks_left": self.hooks.left()}
         return own | self.baseline.notes()
 
     def end_fit(self, last_snapshot: int | None) -> None:

@@ -5,6 +5,7 @@ import dataclasses
 from typing import NamedTuple
 
 import pytest
+import pytorch_lightning as pl
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
@@ -18,10 +19,10 @@ from tests.kit import Classifier, make_trainer, seeded
 pytestmark = pytest.mark.filterwarnings("error:The (snapshot|order)", "ignore:`torch.jit")
 
 
-def fit(model, url="runs", crash_at=None, more=()):
+def fit(model, url="runs", crash_at=None, more=(), **flags):
     At.step, At.action = crash_at, crash
     with contextlib.suppress(Crash):
-        make_trainer(At(), *more, AutoResume(url, every_n_steps=1)).fit(model)
+        make_trainer(At(), *more, AutoResume(url, every_n_steps=1), **flags).fit(model)
     return [each.tolist() for each in model.state_dict().values()]
 
 
@@ -64,6 +65,31 @@ def test_a_hook_that_an_edit_has_added_beside_it_stays():
     assert list(model.head._forward_hooks.values()) == [watch]
 
 
+@pytest.mark.parametrize("which", [0, 1])
+def test_of_two_hooks_with_one_name_the_right_one_is_removed(which):
+    class Twice(Classifier):
+        def on_train_start(self):
+            self.handles = [self.head.register_forward_hook(lambda *args, by=by: args[-1] * by) for by in (2, 3)]
+
+        def on_train_epoch_end(self):
+            self.handles[which].remove()
+
+    fit(seeded(Twice), crash_at=7)
+    assert fit(seeded(Twice)) == fit(seeded(Twice), "calm")
+
+
+def test_a_hook_that_is_removed_as_the_run_ends_is_there_for_a_longer_one():
+    class Tidies(pl.Callback):
+        def on_train_start(self, trainer, model):
+            self.handle = model.head.register_forward_hook(halve)
+
+        def on_train_end(self, *_):
+            self.handle.remove()
+
+    fit(seeded(), more=[Tidies()], max_epochs=2)
+    assert fit(seeded(), more=[Tidies()]) == fit(seeded(), "calm", more=[Tidies()])
+
+
 class Named(NamedTuple):
     scale: float
     phase: int
@@ -98,6 +124,30 @@ def test_an_edit_reaches_the_copy_that_the_run_has_made_of_a_config(make):
     assert not is_stored("made-up")
     fit(model := seeded(Replaces, cls(scale=2.0, phase=0, api_key="made-up-key-2")))
     assert model.cfg == cls(scale=2.0, phase=3, api_key="made-up-key-2")
+
+
+@dataclasses.dataclass
+class Stage:
+    weight: float = 1.0
+    name: str = "plain"
+
+
+@pytest.mark.parametrize("changes_the_original", [False, True])
+def test_each_copy_of_a_config_keeps_the_runs_values(changes_the_original):
+    class Anneals(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.hparams["cfg"] = self.cfg = self.best = Stage()
+
+        def on_train_epoch_end(self):
+            self.best, self.cfg = self.cfg, dataclasses.replace(self.cfg, weight=self.cfg.weight / 2)
+            self.hparams["cfg"].weight += changes_the_original
+
+    fit(calm := seeded(Anneals), "calm")
+    fit(seeded(Anneals), crash_at=12)
+    for _ in ("unfinished", "finished"):
+        fit(model := seeded(Anneals))
+        assert (model.cfg, model.best, model.hparams["cfg"]) == (calm.cfg, calm.best, calm.hparams["cfg"])
 
 
 @pytest.mark.parametrize("compile", [torch.jit.script, lambda layer: torch.jit.trace(layer, torch.randn(4, 8))])
