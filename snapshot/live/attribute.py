@@ -20,9 +20,8 @@ from snapshot.objects.shapes import read_attributes, shape_of
 
 _DEEPEST = 8  # levels of a nested config that are searched for a holder
 _WIDEST = 1000  # items of a config among which a number is looked for
-_CONFIG = re.compile(
-    "(cfg|config|configdict|settings|args|arguments|params|parameters|options)$", re.IGNORECASE
-)  # a class's name
+# The end of a class's name.
+_CONFIG = re.compile("(cfg|config|configdict|settings|args|arguments|params|parameters|options)$", re.IGNORECASE)
 
 
 class MissingSetting(UsageError, AttributeError):
@@ -191,7 +190,7 @@ def _set(holder: Any, key: str, value: object) -> None:
         return
     before = getattr(holder, key)
     setattr(holder, key, value)
-    if _is_pydantics(holder) and (validated := getattr(holder, key)) != value:
+    if _is_pydantics(holder) and isinstance(value, int | float) and (validated := getattr(holder, key)) != value:
         object.__setattr__(holder, key, before)
         raise ValueError(f"its validator makes {validated!r} of that")
 
