@@ -30,7 +30,7 @@ from snapshot.adapter.hooks import (
 )
 from snapshot.adapter.interpreter import in_signal_handler
 from snapshot.adapter.job import Job
-from snapshot.adapter.loaders import Stage
+from snapshot.adapter.loaders import Stage, loader_classes_kept
 from snapshot.adapter.loops import counted_as, on_device, read_counters, write_counters
 from snapshot.adapter.patches import do_nothing, patched
 from snapshot.adapter.usage import UsageError
@@ -177,7 +177,7 @@ class Replay:
 
     def _build_first(self, build: Action, first: dict[str, Any], last_reload: int) -> None:
         try:
-            with counted_as(self._trainer, first):
+            with counted_as(self._trainer, first), loader_classes_kept():
                 build()
         except FileNotFoundError:  # the run has deleted the shards that it has used
             with self._in_epoch(last_reload):

@@ -96,4 +96,6 @@ def test_the_first_shard_may_be_gone():
     expected = run(Rolling, 1)
     run(Rolling, 1, "runs", crash_at=10)
     Path("shard-0").unlink()
+    before = dict(vars(DataLoader))
     assert run(Rolling, 1, "runs") == expected
+    assert vars(DataLoader) == before  # Lightning wraps its methods while it calls the hook
