@@ -159,10 +159,11 @@ class SetBetweenEpochs:
 
 def layers_of(model: nn.Module) -> int:
     """A checksum of the names and classes of its layers, and of how many hooks they have."""
-    hooks = (
-        (name, each, len(each._forward_hooks), len(each._forward_pre_hooks)) for name, each in model.named_modules()
-    )
-    return zlib.crc32(repr([(name, type(each).__name__, *counts) for name, each, *counts in hooks]).encode())
+    layers = [
+        (name, type(each).__name__, len(each._forward_hooks), len(each._forward_pre_hooks))
+        for name, each in model.named_modules()
+    ]
+    return zlib.crc32(repr(layers).encode())
 
 
 def cut_rates(trainer: Trainer, factor: float) -> None:

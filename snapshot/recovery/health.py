@@ -57,9 +57,8 @@ def floats_in(values: Sequence[object]) -> list[Tensor]:
 
 def is_a_normaliser(module: nn.Module) -> bool:
     """Whether it keeps running statistics as BatchNorm does."""
-    return (
-        hasattr(module, "track_running_stats") and set(_STATISTICS) <= dict(module.named_buffers(recurse=False)).keys()
-    )
+    buffers = dict(module.named_buffers(recurse=False)) if hasattr(module, "track_running_stats") else {}
+    return all(name in buffers for name in _STATISTICS)
 
 
 class Reading(NamedTuple):

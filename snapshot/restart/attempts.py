@@ -62,9 +62,7 @@ class SmallValues:
     def __init__(self, trainer: Trainer, owners: Mapping[str, Any]) -> None:
         self._first = [(each, each.read()) for each in _places_in(trainer, owners)]
         self._last: list[list[Any]] | None = None
-        self._changed_by: dict[
-            int, set[int]
-        ] = {}  # by the number of a snapshot: the `id`s of places that it speaks for
+        self._changed_by: dict[int, set[int]] = {}  # the `id`s of places, by the number of a snapshot
 
     def note_snapshot(self, number: int) -> None:
         """What has changed by now must not be taken back. The snapshot may lack it, as it does a token or a file."""
