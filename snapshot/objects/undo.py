@@ -145,10 +145,7 @@ class UndoLog(Unwalked):
             for module, training in self.scripted_modes:
                 module.training = training
             for cls, properties in self.properties.items():
-                for name in properties_of(cls):
-                    delattr(cls, name)
-                for name, each in properties.items():
-                    setattr(cls, name, each)
+                _write_properties(cls, properties)
             self.put_back_rngs()  # again, in case the store's client has drawn random numbers
         if failures:
             first = failures[0][1]
@@ -204,6 +201,14 @@ class UndoLog(Unwalked):
 
 def properties_of(cls: type) -> dict[str, property]:
     return {name: each for name, each in vars(cls).items() if isinstance(each, property)}
+
+
+def _write_properties(cls: type, properties: dict[str, property]) -> None:
+    now = properties_of(cls)
+    for name in now.keys() - properties.keys():
+        delattr(cls, name)
+    for name, each in properties.items() - now.items():
+        setattr(cls, name, each)
 
 
 def _is_source(obj: object) -> bool:

@@ -182,16 +182,16 @@ class Script(Transient):
         callbacks = {key: _described(each, names[id(each)]) for key, each in callbacks_by_key(trainer).items()}
         flags = {name: _plain(value) for name, value in settings_of(trainer).items()} | {"precision": trainer.precision}
         self.follows_a_fit = model is self._model and not self._is_in_a_fit
-        self.hooks = RemovedHooks(model, notes_of(newest).get("hooks_left", {}))
-        left = _left_with.get(model)
+        notes, left = notes_of(newest), _left_with.get(model)
+        self.hooks = RemovedHooks(model, notes.get("hooks_left", {}))
         if model is self._model:
             self._begin_again(flags, callbacks, self._numbers_held(), has_snapshot=newest is not None)
-        elif left and not self.ends and _is_continued(left, notes_of(newest), flags):
+        elif left and not self.ends and _is_continued(left, notes, flags):
             held = self._numbers_held() | {name: _plain(value) for name, value in self.untuned.items()}
             vars(self).update(left, _is_in_a_fit=True)
             self._begin_again(flags, callbacks, held, has_snapshot=True)
         else:
-            self._begin_first(flags, callbacks, notes_of(newest))
+            self._begin_first(flags, callbacks, notes)
         self.is_another_attempt = self._is_in_a_fit and newest is not None
         self._small = self._small if self.is_another_attempt else None
         self._model, self._is_in_a_fit, self.postponed = model, True, {}
